@@ -1,0 +1,40 @@
+"""Tells which Keras an object comes from."""
+
+import enum
+import importlib
+from types import ModuleType
+
+
+class Flavour(enum.Enum):
+    """A Keras, by the name of its package."""
+
+    TF_KERAS = "tf_keras"
+    KERAS_3 = "keras"
+
+    def __str__(self) -> str:
+        return "Keras 3" if self is Flavour.KERAS_3 else "tf_keras"
+
+    @property
+    def module(self) -> ModuleType:
+        """The package itself."""
+        return importlib.import_module(self.value)
+
+
+_BY_PACKAGE = {flavour.value: flavour for flavour in Flavour}
+
+
+def flavour_of(value: object) -> Flavour | None:
+    """Returns the Keras that defines the class of `value` or a base of it, else None."""
+    for cls in type(value).__mro__:
+        if flavour := _BY_PACKAGE.get((cls.__module__ or "").partition(".")[0]):
+            return flavour
+    return None
+
+
+def is_keras(value: object, kind: str) -> bool:
+    """Whether `value` is a `kind`, such as `"layers.Layer"`, of either Keras."""
+    flavour = flavour_of(value)
+    if flavour is None:
+        return False
+    package, name = kind.split(".")
+    return isinstance(value, getattr(getattr(flavour.module, package), name))

@@ -1,0 +1,60 @@
+"""Who writes, and how the workers of one job agree."""
+
+import json
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def num_workers(strategy: tf.distribute.Strategy) -> int:
+    """Returns how many processes run this same program in step with each other."""
+    if not isinstance(strategy, _MULTI_WORKER):
+        return 1
+    return strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
+
+
+def worker_index(strategy: tf.distribute.Strategy) -> int:
+    """Returns this process's place among those workers. The chief is 0."""
+    if num_workers(strategy) == 1:
+        return 0
+    resolver = strategy.cluster_resolver
+    follows_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
+    return int(resolver.task_id) + follows_chief
+
+
+def is_chief(strategy: tf.distribute.Strategy | None = None) -> bool:
+    """Whether this process is the one that writes summaries, metrics and exports.
+
+    Args:
+        strategy: The job's strategy. Without it, the one in scope decides; outside any scope,
+            `TF_CONFIG` does, and a process that belongs to no cluster is its own chief.
+    """
+    if strategy is not None or tf.distribute.has_strategy():
+        return worker_index(strategy or tf.distribute.get_strategy()) == 0
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    jobs = resolver.cluster_spec().jobs
+    if not jobs or resolver.task_type in ("chief", "evaluator"):
+        return True
+    return "chief" not in jobs and (resolver.task_type, resolver.task_id) == ("worker", 0)
+
+
+def from_each_worker(strategy: tf.distribute.Strategy, value: Any) -> list[Any]:
+    """Exchanges a small JSON value, and returns those of all workers, the chief's first.
+
+    This is a collective: every worker must call it, at the same point of the program.
+    """
+    if num_workers(strategy) == 1:
+        return [value]
+    line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8).astype(np.int32)
+    lines = strategy.gather(
+        strategy.experimental_distribute_values_from_function(lambda _: tf.constant(line)), axis=0
+    )
+    of_each_replica = lines.numpy().astype(np.uint8).tobytes().splitlines()
+    return [json.loads(text) for text in of_each_replica[:: len(strategy.extended.worker_devices)]]
+
+
+_MULTI_WORKER = (
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.experimental.MultiWorkerMirroredStrategy,
+)

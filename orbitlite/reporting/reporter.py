@@ -1,0 +1,29 @@
+"""The events that a Controller reports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Reporter:
+    """Hears what a run does, on the host. Each method does nothing until it is overridden.
+
+    An `output` holds NumPy values, and may be nested.
+    """
+
+    def restored(self, step: int, path: str) -> None:
+        """The checkpoint at `path` was loaded."""
+
+    def training(self, step: int, last_step: int | None) -> None:
+        """Training starts or goes on, up to `last_step`, or with None to the end of the data."""
+
+    def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
+        """One inner loop ended."""
+
+    def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
+        """One evaluation ended."""
+
+    def saved(self, step: int, path: str) -> None:
+        """A checkpoint was written."""
+
+    def stopped(self, step: int, reason: str) -> None:
+        """An action ended training early."""

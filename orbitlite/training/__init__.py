@@ -1,0 +1,1 @@
+"""The inner loop: Trainer, Evaluator, the gradient path, plans and their tuner."""

@@ -1,0 +1,62 @@
+"""The Trainer's settings. This module does not import TensorFlow, so configs check at once."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+PLANS = ("auto", "eager", "graph", "xla_step", "xla_loop")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainerOptions:
+    """How a Trainer runs its steps.
+
+    Attributes:
+        plan: How steps are compiled. `"auto"` times the candidates on your own step and keeps
+            the fastest. Name one to repeat a run bit for bit.
+        accumulation_steps: The number of batches whose gradients make one update, and one step.
+        clip_norm: The largest global norm of the combined, unscaled gradient.
+        ema_decay: The decay of a moving average of the weights, kept in `trainer.averages`.
+        seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`.
+    """
+
+    plan: str = "auto"
+    accumulation_steps: int = 1
+    clip_norm: float | None = None
+    ema_decay: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._require("plan", self.plan in PLANS, f"one of {', '.join(PLANS)}")
+        self._require(
+            "accumulation_steps",
+            _is_int(self.accumulation_steps) and self.accumulation_steps >= 1,
+            "a whole number of 1 or more",
+        )
+        self._require(
+            "clip_norm",
+            self.clip_norm is None or _is_between(self.clip_norm, 0, math.inf),
+            "a number above 0, or None for no clipping",
+        )
+        self._require(
+            "ema_decay",
+            self.ema_decay is None or _is_between(self.ema_decay, 0, 1),
+            "a number between 0 and 1, such as 0.999, or None for no averages",
+        )
+        self._require(
+            "seed", _is_int(self.seed) and 0 <= self.seed < 2**31, "a whole number in [0, 2**31)"
+        )
+
+    def _require(self, name: str, holds: bool, remedy: str) -> None:
+        if not holds:
+            raise ValueError(f"`{name}` is {getattr(self, name)!r}. Use {remedy}.")
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and low < float(value) < high

@@ -1,0 +1,37 @@
+"""Gives every test process four logical CPUs, seeded property tests and both Keras flavours."""
+
+import importlib
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import pytest
+import tensorflow as tf
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("tpu") and not os.environ.get("ORBITLITE_TEST_TPU"):
+        pytest.skip("needs the address of a TPU in ORBITLITE_TEST_TPU")
+
+
+@pytest.fixture(scope="session", params=["tf_keras", "keras"])
+def keras(request):
+    """Each Keras in turn."""
+    return importlib.import_module(request.param)
