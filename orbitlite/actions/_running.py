@@ -1,0 +1,32 @@
+"""Calls actions, and hears their requests to stop."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from orbitlite.runner import Output
+
+# Runs on the host, on every worker, with the output of a training loop or of an evaluation.
+Action = Callable[[Output], Any]
+
+
+class StopTraining(Exception):
+    """Raise this in an action to end training. The other actions still run, and the run is saved.
+
+    Attributes:
+        reason: Why, for people to read.
+    """
+
+    def __init__(self, reason: str = "an action asked to stop") -> None:
+        super().__init__(reason)
+        self.reason = str(reason)
+
+
+def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
+    """Calls every action, and returns the first request to stop that any of them raised."""
+    first = None
+    for action in actions:
+        try:
+            action(output)
+        except StopTraining as stop:
+            first = first or stop
+    return first

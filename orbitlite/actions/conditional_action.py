@@ -1,0 +1,34 @@
+"""Separates when to act from what to do."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.actions._running import Action, run_actions
+from orbitlite.runner import Output
+
+__all__ = ["Condition", "ConditionalAction"]
+
+Condition = Callable[[Output], bool | tf.Tensor]
+
+
+class ConditionalAction:
+    """Runs one action, or several in order, on each output for which a condition holds."""
+
+    def __init__(self, condition: Condition, action: Action | Sequence[Action]) -> None:
+        self.condition = condition
+        self.action = action
+
+    def __call__(self, output: Output) -> None:
+        if self.condition(output) and (stop := run_actions(tf.nest.flatten(self.action), output)):
+            raise stop
+
+
+def parts_of(actions: Iterable[Any]) -> Iterator[Any]:
+    """Yields the objects behind actions, through ConditionalActions and bound methods."""
+    for action in actions:
+        owner = getattr(action, "__self__", action)
+        yield owner
+        if isinstance(owner, ConditionalAction):
+            yield from parts_of([owner.condition, *tf.nest.flatten(owner.action)])

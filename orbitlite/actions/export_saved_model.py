@@ -1,0 +1,150 @@
+"""Exports SavedModels under numbered names, and keeps the newest."""
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.distribute.destinations import Destination
+from orbitlite.distribute.workers import is_chief
+
+__all__ = ["ExportFileManager", "ExportSavedModel", "safe_normpath"]
+
+
+def safe_normpath(path: str) -> str:
+    """Normalises a path as `os.path.normpath` does, but leaves a scheme such as `gs://` whole."""
+    scheme, separator, rest = os.fspath(path).rpartition("://")
+    return scheme + separator + os.path.normpath(rest)
+
+
+class ExportFileManager:
+    """Names exports `{base_name}-{id}`, and removes old ones. Subclass it for other schemes."""
+
+    def __init__(
+        self,
+        base_name: str,
+        max_to_keep: int = 5,
+        next_id_fn: Callable[[], int] | None = None,
+        subdirectory: str | None = None,
+    ) -> None:
+        """Looks for earlier exports, so as to number on from them.
+
+        Args:
+            base_name: The start of each path.
+            max_to_keep: How many exports `clean_up` leaves, by highest id. 0 or less leaves all.
+            next_id_fn: Returns the next id, as `global_step.numpy` would. By default ids count up.
+            subdirectory: Makes the paths `{base_name}-{id}/{subdirectory}`.
+        """
+        self._base_name = safe_normpath(base_name)
+        self._max_to_keep = max_to_keep
+        self._subdirectory = subdirectory or ""
+        if next_id_fn is None:
+            next_id_fn = itertools.count(max(self._by_id(), default=-1) + 1).__next__
+        self._next_id_fn = next_id_fn
+
+    @property
+    def managed_files(self) -> list[str]:
+        """The paths of the exports that exist, lowest id first."""
+        return [path for _, path in sorted(self._by_id().items())]
+
+    def clean_up(self) -> None:
+        """Removes all but the `max_to_keep` exports with the highest ids."""
+        if self._max_to_keep > 0:
+            for path in self.managed_files[: -self._max_to_keep]:
+                _remove(path)
+
+    def next_name(self) -> str:
+        """Returns the path for a new export."""
+        return self._path(self._next_id_fn())
+
+    def _path(self, export_id: int | str) -> str:
+        return safe_normpath(os.path.join(f"{self._base_name}-{export_id}", self._subdirectory))
+
+    def _by_id(self) -> dict[int, str]:
+        # Not a glob, to which brackets and stars in the name would mean something.
+        folder, name = os.path.split(self._base_name)
+        entries = tf.io.gfile.listdir(folder or ".") if tf.io.gfile.isdir(folder or ".") else []
+        matches = (re.fullmatch(rf"{re.escape(name)}-(\d+)/?", entry) for entry in entries)
+        paths = {int(match[1]): self._path(match[1]) for match in matches if match}
+        return {number: path for number, path in paths.items() if tf.io.gfile.exists(path)}
+
+
+class ExportSavedModel:
+    """An action that exports a model. Each export appears whole or not at all.
+
+    Of workers that export to the same place, all trace and read the model but the first writes.
+    """
+
+    def __init__(
+        self,
+        model: tf.Module,
+        file_manager: ExportFileManager,
+        signatures: Any,
+        options: tf.saved_model.SaveOptions | None = None,
+    ) -> None:
+        """Takes what names the exports, and the arguments of `tf.saved_model.save`."""
+        self.model = model
+        self.file_manager = file_manager
+        self.signatures = signatures
+        self.options = options
+        # A manager of the user's own need not say where it writes.
+        base_name = getattr(file_manager, "_base_name", None)
+        self.destination = None if base_name is None else Destination(base_name)
+
+    def __call__(self, _: Any) -> None:
+        if not (is_chief() if self.destination is None else self.destination.is_mine):
+            # Reading a sync-on-read variable is a collective, so the writer cannot export alone.
+            with tempfile.TemporaryDirectory(prefix="orbitlite-") as scratch:
+                self._save(scratch)
+            return
+        path = safe_normpath(self.file_manager.next_name())
+        staged = _beside(path, "partial")
+        _remove(staged)  # A killed job may have left it.
+        try:
+            self._save(staged)
+            _publish(staged, path)
+        finally:
+            _remove(staged)
+        self.file_manager.clean_up()
+
+    def _save(self, path: str) -> None:
+        tf.saved_model.save(self.model, path, self.signatures, self.options)
+
+
+def _publish(staged: str, path: str) -> None:
+    if "://" in path:
+        _publish_file_by_file(staged, path)
+        return
+    replaced = _beside(path, "replaced")
+    _remove(replaced)
+    if tf.io.gfile.exists(path):
+        tf.io.gfile.rename(path, replaced)
+    tf.io.gfile.rename(staged, path)
+    _remove(replaced)
+
+
+def _publish_file_by_file(staged: str, path: str) -> None:
+    """Object stores cannot rename a folder at once, so the file that loaders seek goes last."""
+    _remove(path)
+    files = [
+        os.path.join(top, name) for top, _, names in tf.io.gfile.walk(staged) for name in names
+    ]
+    for file in sorted(files, key=lambda file: file.endswith("saved_model.pb")):
+        target = path + file.removeprefix(staged)
+        tf.io.gfile.makedirs(os.path.dirname(target))
+        tf.io.gfile.rename(file, target)
+
+
+def _beside(path: str, purpose: str) -> str:
+    """Returns a hidden name on the same file system, which no one takes for an export."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}.{purpose}")
+
+
+def _remove(path: str) -> None:
+    if tf.io.gfile.exists(path):
+        tf.io.gfile.rmtree(path)

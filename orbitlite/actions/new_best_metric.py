@@ -1,0 +1,123 @@
+"""Remembers the best value of a metric, across restarts if asked."""
+
+import json
+import os
+import sys
+import uuid
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.actions._metric import MetricFn, read_metric
+from orbitlite.distribute.destinations import Destination
+from orbitlite.runner import Output
+
+__all__ = ["JSONPersistedValue", "MetricFn", "NewBestMetric"]
+
+
+class NewBestMetric:
+    """A condition that holds when a metric is strictly better than ever before. NaN never is.
+
+    Calling it tests and records at once. To record a value only after its export succeeded, use
+    `ConditionalAction(best.test, [export, best.commit])`.
+    """
+
+    def __init__(
+        self,
+        metric: str | MetricFn,
+        higher_is_better: bool = True,
+        filename: str | None = None,
+        write_metric: bool = True,
+    ) -> None:
+        """Starts from the value in `filename`, if that exists.
+
+        Args:
+            metric: A key of the output, or a function of the output.
+            higher_is_better: False for a loss.
+            filename: A file that keeps the best value.
+            write_metric: False to read that file but never write it.
+        """
+        self.metric = metric
+        self.higher_is_better = higher_is_better
+        worst = -sys.float_info.max if higher_is_better else sys.float_info.max
+        self._best_value = JSONPersistedValue(worst, filename, write_metric)
+        self.destination = self._best_value.destination
+
+    def __call__(self, output: Output) -> bool:
+        return self.commit(output)
+
+    @property
+    def best_value(self) -> float:
+        """The best value committed; before any, the worst finite number."""
+        return self._best_value.read()
+
+    def metric_value(self, output: Output) -> float:
+        """Returns the metric's value in `output`."""
+        return read_metric(self.metric, output)
+
+    def test(self, output: Output) -> bool:
+        """Returns whether `output` is a new best, and records nothing."""
+        value = self.metric_value(output)
+        return value > self.best_value if self.higher_is_better else value < self.best_value
+
+    def commit(self, output: Output) -> bool:
+        """Returns whether `output` is a new best, and records it if so."""
+        is_best = self.test(output)
+        if is_best:
+            self._best_value.write(self.metric_value(output))
+        return is_best
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what a resumed run needs, as JSON values."""
+        return {"best_value": self.best_value}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self._best_value.write(state["best_value"])
+
+
+class JSONPersistedValue:
+    """A JSON value with a file behind it, read once and replaced whole on each write."""
+
+    def __init__(self, initial_value: Any, filename: str | None, write_value: bool = True) -> None:
+        """Reads the file, or creates it.
+
+        Args:
+            initial_value: The value if there is no file yet, or only an empty one.
+            filename: The file; None to keep the value in memory alone. Of workers that name the
+                same file, only the first writes.
+            write_value: False to read the file but never write it.
+
+        Raises:
+            ValueError: If the file holds something other than JSON.
+        """
+        self.destination = Destination(filename) if filename and write_value else None
+        text = b""
+        if filename and tf.io.gfile.exists(filename):
+            with tf.io.gfile.GFile(filename, "rb") as file:
+                text = file.read()
+        if not text:
+            self.write(initial_value)
+            return
+        try:
+            self._value = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"{filename} is not JSON ({error}). Repair or remove it.") from error
+
+    def read(self) -> Any:
+        """Returns the value."""
+        return self._value
+
+    def write(self, value: Any) -> None:
+        """Sets the value, and stores it."""
+        if self.destination is not None and self.destination.is_mine:
+            _replace(self.destination.prefix, json.dumps(value))
+        self._value = value
+
+
+def _replace(path: str, text: str) -> None:
+    tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+    staged = f"{path}.{uuid.uuid4().hex}.partial"
+    with tf.io.gfile.GFile(staged, "w") as file:
+        file.write(text)
+    tf.io.gfile.rename(staged, path, overwrite=True)

@@ -1,0 +1,46 @@
+"""Where a Controller's summaries go, and when those inside steps are recorded."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.distribute.destinations import Destination
+from orbitlite.utils import SummaryManager, SummaryManagerInterface
+
+
+class SummaryFolder:
+    """A folder of events that the Controller was given, or None for no summaries."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self.destination = None if path is None else Destination(os.path.join(path, "events"))
+
+    def open(self, step: tf.Variable) -> SummaryManager:
+        """Returns its manager, which writes nothing if another worker writes this folder."""
+        writes = self.destination is not None and self.destination.is_mine
+        return SummaryManager(self._path if writes else None, tf.summary.scalar, step)
+
+
+@contextlib.contextmanager
+def recording_every(
+    interval: int | None, manager: SummaryManagerInterface, step: tf.Variable
+) -> Iterator[None]:
+    """Records `tf.summary` calls at multiples of `interval`, and never without one."""
+    condition = (lambda: step % interval == 0) if interval else False
+    with recording(manager, step), tf.summary.record_if(condition):
+        yield
+
+
+def recording(manager: SummaryManagerInterface, step: tf.Variable) -> Any:
+    """Returns a context that sends `tf.summary` calls to the manager's top folder."""
+    tf.summary.experimental.set_step(step)  # A newer Controller may have set its own.
+    return manager.summary_writer().as_default()
+
+
+def write(manager: SummaryManagerInterface, values: Mapping[str, Any]) -> None:
+    """Writes values where TensorBoard sees them at once."""
+    manager.write_summaries(values)
+    manager.flush()

@@ -1,0 +1,44 @@
+"""One plain line on stdout for each event."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from orbitlite.reporting._values import flatten
+from orbitlite.reporting.reporter import Reporter
+
+__all__ = ["LogLines"]
+
+
+class LogLines(Reporter):
+    """Prints what the run does, on every worker. This is the Controller's default reporter."""
+
+    def restored(self, step: int, path: str) -> None:
+        _print("ckpt", step, f"restored from {path}")
+
+    def training(self, step: int, last_step: int | None) -> None:
+        goal = "the end of the data" if last_step is None else f"step {last_step}"
+        _print("train", step, f"training to {goal}")
+
+    def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
+        _print("train", step, f"{steps_per_second:.1f} steps/s", *_describe(output))
+
+    def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
+        _print("eval", step, f"{seconds:.1f} s", *_describe(output))
+
+    def saved(self, step: int, path: str) -> None:
+        _print("ckpt", step, f"saved to {path}")
+
+    def stopped(self, step: int, reason: str) -> None:
+        _print("train", step, f"stopped early: {reason}")
+
+
+def _describe(output: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {reprlib.repr(value)}"
+        for name, value in flatten(output).items()
+    ]
+
+
+def _print(topic: str, step: int, *parts: str) -> None:
+    print(f"{topic:>5}", f"step {step:>6}", *parts, sep=" | ", flush=True)

@@ -1,0 +1,51 @@
+"""The history of a run, as JSON lines."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.distribute.destinations import Destination
+from orbitlite.reporting._values import flatten
+from orbitlite.reporting.reporter import Reporter
+
+__all__ = ["MetricsFile"]
+
+
+class MetricsFile(Reporter):
+    """Appends a JSON object for each training loop and each evaluation.
+
+    Each has `step`, `split` (`"train"` or `"eval"`) and the output's values, with nested names
+    joined by "/". Training adds `steps_per_second`. NaN and infinities, which JSON lacks, are
+    written as null. Of workers that name the same file, only the first writes.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """Takes the file's path, which may be on any file system that `tf.io.gfile` knows."""
+        self.destination = Destination(path)
+
+    def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
+        self._append(step, "train", {**output, "steps_per_second": steps_per_second})
+
+    def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
+        self._append(step, "eval", output)
+
+    def _append(self, step: int, split: str, output: Mapping[str, Any]) -> None:
+        if not self.destination.is_mine:
+            return
+        record = {"step": int(step), "split": split}
+        for name, value in flatten(output).items():
+            record[f"output/{name}" if name in ("step", "split") else name] = _finite(value)
+        path = self.destination.prefix
+        tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+        with tf.io.gfile.GFile(path, "a") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

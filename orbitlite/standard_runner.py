@@ -1,0 +1,257 @@
+"""Inner loops for which you write one step, and hooks around the loop."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
+from orbitlite.utils import loop_fns
+from orbitlite.utils._end_of_data import END_OF_DATA, can_end, fetch_in_order
+
+__all__ = [
+    "StandardEvaluator",
+    "StandardEvaluatorOptions",
+    "StandardTrainer",
+    "StandardTrainerOptions",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class StandardTrainerOptions:
+    """How a StandardTrainer compiles its loop.
+
+    Attributes:
+        use_tf_function: Whether `train_step` is traced. The hooks around it never are.
+        use_tf_while_loop: Whether the loop is in the graph too. Needs `use_tf_function`.
+        use_tpu_summary_optimization: Whether to trace the loop twice, with and without
+            summaries, so that a TPU pays for them only in steps that record. Needs
+            `use_tf_while_loop`.
+    """
+
+    use_tf_function: bool = True
+    use_tf_while_loop: bool = True
+    use_tpu_summary_optimization: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class StandardEvaluatorOptions:
+    """How a StandardEvaluator compiles its loop and reads its data.
+
+    Attributes:
+        use_tf_function: Whether `eval_step` is traced.
+        use_tf_while_loop: Whether the loop, and so `eval_reduce`, is in the graph too. Needs
+            `use_tf_function`.
+        recreate_iterator_for_each_eval: Whether each evaluation starts at the first batch,
+            rather than where the one before it stopped.
+    """
+
+    use_tf_function: bool = True
+    use_tf_while_loop: bool = False
+    recreate_iterator_for_each_eval: bool = True
+
+
+# One class may inherit from both runners, so they share no attribute. The private names are keys
+# in the checkpoints of programs that save their trainer, so they are the ones that Orbit writes.
+
+
+class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
+    """Runs `train_loop_begin`, then `train_step` many times, then `train_loop_end`.
+
+    Attributes:
+        data_exhausted: Whether the data ended during the latest call of `train`. The next call
+            then starts a new pass.
+    """
+
+    data_exhausted = False
+
+    def __init__(self, train_dataset: Any, options: StandardTrainerOptions | None = None) -> None:
+        """Takes a dataset, a distributed dataset, or any nest of those."""
+        options = options or StandardTrainerOptions()
+        _check_needs(options, "use_tf_while_loop", "use_tf_function")
+        _check_needs(options, "use_tpu_summary_optimization", "use_tf_while_loop")
+        self._train_options = options
+        self._train_dataset = train_dataset
+        self._train_iter: Any = None
+        self._train_loop_fn: Callable[..., Any] | None = None
+
+    @property
+    def train_dataset(self) -> Any:
+        """The training data. Setting it makes the next loop start at its first batch."""
+        return self._train_dataset
+
+    @train_dataset.setter
+    def train_dataset(self, train_dataset: Any) -> None:
+        if can_end(train_dataset) and not can_end(self._train_dataset):
+            self._train_loop_fn = None  # It was built for endless data.
+        self._train_dataset = train_dataset
+        self._train_iter = None
+
+    def create_train_loop_fn(self) -> Callable[..., Any]:
+        """Returns the function `(iterator, num_steps)` that repeats `train_step`."""
+        options = self._train_options
+        if not options.use_tf_while_loop:
+            step_fn = self.train_step
+            if options.use_tf_function:
+                step_fn = tf.function(fetch_in_order(step_fn))
+            return loop_fns.create_unguarded_loop_fn(step_fn)
+        loop_fn = loop_fns.create_tf_while_loop_fn(
+            self.train_step, endless_data=not can_end(self.train_dataset)
+        )
+        if options.use_tpu_summary_optimization:
+            return loop_fns.LoopFnWithSummaries(loop_fn)
+        return tf.function(loop_fn)
+
+    def train(self, num_steps: tf.Tensor) -> Output | None:
+        """Calls `train_step` `num_steps` times, and returns what `train_loop_end` does.
+
+        Raises:
+            tf.errors.OutOfRangeError: If the data ends inside an in-graph loop. A loop in Python
+                returns early instead. Either way, each step that had its data is complete.
+        """
+        self.train_loop_begin()
+        if self._train_loop_fn is None:
+            self._train_loop_fn = self.create_train_loop_fn()
+        if self._train_iter is None or self.data_exhausted:
+            self._train_iter = tf.nest.map_structure(iter, self.train_dataset)
+        self.data_exhausted = False
+        try:
+            self._train_loop_fn(self._train_iter, num_steps)
+        except END_OF_DATA:
+            self.data_exhausted = True
+            tf.experimental.async_clear_error()
+            if self._train_options.use_tf_while_loop:
+                raise
+        return self.train_loop_end()
+
+    def train_loop_begin(self) -> None:
+        """Runs eagerly before each loop, and before the iterator is made. Reset metrics here."""
+
+    @abc.abstractmethod
+    def train_step(self, iterator: Any) -> Any:
+        """Takes one step, and advances the global step.
+
+        It runs in cross-replica context, traced unless the options say otherwise.
+
+        Args:
+            iterator: An iterator for each dataset, nested as `train_dataset` is.
+        """
+
+    def train_loop_end(self) -> Output | None:
+        """Runs eagerly after each loop, and returns the loop's output."""
+        return None
+
+
+class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
+    """Runs `eval_begin`, then `eval_step` and `eval_reduce` many times, then `eval_end`."""
+
+    def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:
+        """Takes a dataset, a distributed dataset, or any nest of those."""
+        options = options or StandardEvaluatorOptions()
+        _check_needs(options, "use_tf_while_loop", "use_tf_function")
+        self._eval_options = options
+        self._eval_dataset = eval_dataset
+        self._eval_iter: Any = None
+        self._eval_loop_fn: Callable[..., Any] | None = None
+
+    @property
+    def eval_dataset(self) -> Any:
+        """The evaluation data. Setting it makes the next evaluation start at its first batch."""
+        return self._eval_dataset
+
+    @eval_dataset.setter
+    def eval_dataset(self, eval_dataset: Any) -> None:
+        self._eval_dataset = eval_dataset
+        self._eval_iter = None
+
+    def create_eval_loop_fn(self, has_state: bool) -> Callable[..., Any]:
+        """Returns the function `(iterator, num_steps, state, reduce_fn)` that repeats `eval_step`.
+
+        Args:
+            has_state: Whether `eval_begin` returned a state. An in-graph loop without one takes
+                only the first two arguments.
+        """
+        options = self._eval_options
+        if not options.use_tf_while_loop:
+            step_fn = self.eval_step
+            if options.use_tf_function:
+                step_fn = tf.function(fetch_in_order(step_fn))
+            return loop_fns.create_loop_fn(step_fn)
+        if has_state:
+            # A state that grows, by `tf.concat` say, must not cost a trace for each size.
+            loop_fn = loop_fns.create_tf_while_loop_fn_with_state(self.eval_step)
+            return tf.function(loop_fn, reduce_retracing=True)
+        return tf.function(loop_fns.create_tf_while_loop_fn(self.eval_step))
+
+    def evaluate(self, num_steps: tf.Tensor) -> Output | None:
+        """Calls `eval_step` `num_steps` times, and returns what `eval_end` does.
+
+        With -1, it goes on until any of the datasets ends.
+
+        Raises:
+            tf.errors.OutOfRangeError: If an in-graph loop gets a number of steps that the data
+                does not have. A loop in Python returns early instead.
+        """
+        state = self.eval_begin()
+        if self._eval_loop_fn is None:
+            self._eval_loop_fn = self.create_eval_loop_fn(state is not None)
+        iterator = self._eval_iter
+        if iterator is None:
+            iterator = tf.nest.map_structure(iter, self.eval_dataset)
+            if not self._eval_options.recreate_iterator_for_each_eval:
+                self._eval_iter = iterator
+
+        loop_fn, reduce_fn = self._eval_loop_fn, self.eval_reduce
+        in_graph = self._eval_options.use_tf_while_loop
+        if in_graph and num_steps == -1:
+            state = _run_graph_loop_to_end(loop_fn, iterator, state, reduce_fn)
+        elif in_graph and state is None:
+            loop_fn(iterator, num_steps)
+        else:
+            state = loop_fn(iterator, num_steps, state=state, reduce_fn=reduce_fn)
+        return self.eval_end() if state is None else self.eval_end(state)
+
+    def eval_begin(self) -> Any:
+        """Runs eagerly before each evaluation, and returns the first state for `eval_reduce`."""
+        return None
+
+    @abc.abstractmethod
+    def eval_step(self, iterator: Any) -> Any:
+        """Takes one step, and returns the `step_outputs` for `eval_reduce`.
+
+        It runs in cross-replica context, traced unless the options say otherwise.
+
+        Args:
+            iterator: An iterator for each dataset, nested as `eval_dataset` is.
+        """
+
+    def eval_reduce(self, state: Any = None, step_outputs: Any = None) -> Any:
+        """Returns the state after one more step. It is traced only in an in-graph loop."""
+        return None
+
+    def eval_end(self, *args: Any) -> Output | None:
+        """Runs eagerly, with the last state unless that is None, and returns the output."""
+        return None
+
+
+def _run_graph_loop_to_end(
+    loop_fn: Callable[..., Any], iterator: Any, state: Any, reduce_fn: Callable[..., Any]
+) -> Any:
+    with contextlib.suppress(*END_OF_DATA):
+        if state is None:
+            loop_fn(iterator, tf.constant(tf.int32.max))
+        else:
+            # The end of the data aborts a call and all that it carries, so the host keeps the state.
+            one_step = tf.constant(1)
+            while True:
+                state = loop_fn(iterator, one_step, state=state, reduce_fn=reduce_fn)
+    tf.experimental.async_clear_error()
+    return state
+
+
+def _check_needs(options: object, option: str, needed: str) -> None:
+    if getattr(options, option) and not getattr(options, needed):
+        raise ValueError(f"`{option}=True` needs `{needed}=True`. Set both, or `{option}=False`.")

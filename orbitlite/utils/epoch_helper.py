@@ -1,0 +1,46 @@
+"""Epochs, for loops that count steps."""
+
+import tensorflow as tf
+
+__all__ = ["EpochHelper"]
+
+
+class EpochHelper:
+    """Tells, between inner loops, when the global step enters and leaves an epoch."""
+
+    def __init__(self, epoch_steps: int, global_step: tf.Variable) -> None:
+        """Takes the length of an epoch in steps, and the variable that counts them."""
+        self._epoch_steps = epoch_steps
+        self._global_step = global_step
+        self._epoch: int | None = None
+        self._first_step = 0
+        self._is_open = False
+
+    def epoch_begin(self) -> bool:
+        """Opens an epoch at the current step unless one is open, and returns whether it did."""
+        if self._is_open:
+            return False
+        self._first_step = self._step()
+        self._epoch = self._first_step // self._epoch_steps
+        self._is_open = True
+        return True
+
+    def epoch_end(self) -> bool:
+        """Closes the open epoch if the step has left it, and returns whether it did."""
+        if self._epoch is None or not self._is_open:
+            raise ValueError("No epoch is open. Call `epoch_begin()` before `epoch_end()`.")
+        self._is_open = self._step() // self._epoch_steps <= self._epoch
+        return not self._is_open
+
+    @property
+    def batch_index(self) -> int:
+        """The number of steps since the latest epoch was opened."""
+        return self._step() - self._first_step
+
+    @property
+    def current_epoch(self) -> int | None:
+        """The number of the latest epoch opened, from 0; None before the first."""
+        return self._epoch
+
+    def _step(self) -> int:
+        return int(self._global_step.numpy())

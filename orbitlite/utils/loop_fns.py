@@ -1,0 +1,131 @@
+"""Turns a function that takes one step into one that takes many."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
+from orbitlite.utils.tpu_summaries import OptionalSummariesFunction
+
+__all__ = [
+    "LoopFnWithSummaries",
+    "create_loop_fn",
+    "create_tf_while_loop_fn",
+    "create_tf_while_loop_fn_with_state",
+]
+
+StepFn = Callable[[Any], Any]
+ReduceFn = Callable[[Any, Any], Any]
+
+
+def create_loop_fn(step_fn: StepFn) -> Callable[..., Any]:
+    """Returns `loop_fn(iterator, num_steps, state=None, reduce_fn=None)`, a loop in Python.
+
+    It calls `step_fn(iterator)` `num_steps` times, or without limit for -1, and stops quietly if
+    the data ends. After each step, `state = reduce_fn(state, outputs)`. It returns the last state.
+    """
+
+    def loop_fn(
+        iterator: Any, num_steps: Any, state: Any = None, reduce_fn: ReduceFn | None = None
+    ) -> Any:
+        try:
+            with tf.experimental.async_scope():  # Remote devices need not finish each step first.
+                for _ in _steps(num_steps):
+                    outputs = step_fn(iterator)
+                    if reduce_fn is not None:
+                        state = reduce_fn(state, outputs)
+        except END_OF_DATA:
+            tf.experimental.async_clear_error()
+        return state
+
+    return loop_fn
+
+
+def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
+    """Returns `loop_fn(iterator, num_steps)`, a loop in Python that lets the end of data out."""
+
+    def loop_fn(iterator: Any, num_steps: Any) -> None:
+        with tf.experimental.async_scope():
+            for _ in _steps(num_steps):
+                step_fn(iterator)
+
+    return loop_fn
+
+
+def create_tf_while_loop_fn(step_fn: StepFn, *, endless_data: bool = False) -> Callable[..., None]:
+    """Returns `loop_fn(iterator, num_steps)`, which `tf.function` turns into an in-graph loop.
+
+    If the data ends, the loop raises `tf.errors.OutOfRangeError`. Each earlier step is then
+    complete, and nothing after the failed `next(iterator)` has run.
+
+    Args:
+        step_fn: Takes the iterator. What it returns is dropped.
+        endless_data: Promises that the data never ends, which lets steps overlap.
+    """
+    step_fn = step_fn if endless_data else fetch_in_order(step_fn)
+    # An overlapping step that finds no data would abort those that are still running.
+    overlap = 10 if endless_data else 1
+
+    def loop_fn(iterator: Any, num_steps: tf.Tensor) -> None:
+        _check_is_tensor(num_steps)
+        for _ in tf.range(num_steps):
+            tf.autograph.experimental.set_loop_options(parallel_iterations=overlap)
+            with tf.name_scope(""):  # Keeps "while/" out of the tags of summaries.
+                step_fn(iterator)
+
+    return loop_fn
+
+
+def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Any]:
+    """Returns `loop_fn(iterator, num_steps, state, reduce_fn)`, an in-graph loop with a state.
+
+    It is like that of `create_tf_while_loop_fn`, but after each step
+    `state = reduce_fn(state, outputs)`, and it returns the last state. The tensors of the state
+    may change in size, but not in rank, type or nesting.
+    """
+    step_fn = fetch_in_order(step_fn)
+
+    def loop_fn(iterator: Any, num_steps: tf.Tensor, state: Any, reduce_fn: ReduceFn) -> Any:
+        _check_is_tensor(num_steps)
+        for _ in tf.range(num_steps):
+            tf.autograph.experimental.set_loop_options(
+                parallel_iterations=1,
+                shape_invariants=[(state, tf.nest.map_structure(_any_size, state))],
+            )
+            with tf.name_scope(""):
+                state = reduce_fn(state, step_fn(iterator))
+        return state
+
+    return loop_fn
+
+
+class LoopFnWithSummaries(OptionalSummariesFunction):
+    """Wraps a `create_tf_while_loop_fn` loop so that only its first step can write summaries."""
+
+    def __call__(self, iterator: Any, num_steps: tf.Tensor) -> Any:
+        output = None
+        if num_steps >= 1 and tf.summary.should_record_summaries():
+            output = self.with_summaries(iterator, tf.constant(1))
+            num_steps -= 1
+        if num_steps >= 1:
+            output = self.without_summaries(iterator, num_steps)
+        return output
+
+
+def _steps(num_steps: Any) -> Iterable[int]:
+    return itertools.count() if num_steps == -1 else range(int(num_steps))
+
+
+def _any_size(value: Any) -> tf.TensorShape:
+    rank = value.shape.rank if tf.is_tensor(value) else tf.convert_to_tensor(value).shape.rank
+    return tf.TensorShape(None if rank is None else [None] * rank)
+
+
+def _check_is_tensor(num_steps: Any) -> None:
+    if not isinstance(num_steps, tf.Tensor):
+        raise ValueError(
+            f"`num_steps` is {num_steps!r}, for each value of which the loop would be traced "
+            "again. Pass a tensor: `tf.constant(num_steps)`."
+        )

@@ -1,0 +1,68 @@
+"""Writes summaries for TensorBoard."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._flavours.variables import backing_variable, is_variable
+from orbitlite.utils.summary_manager_interface import SummaryManagerInterface
+
+__all__ = ["SummaryManager"]
+
+
+class SummaryManager(SummaryManagerInterface):
+    """Writes nested values to nested folders, which TensorBoard shows as curves of one chart."""
+
+    def __init__(
+        self,
+        summary_dir: str | os.PathLike[str] | None,
+        summary_fn: Callable[..., Any],
+        global_step: tf.Variable | None = None,
+    ) -> None:
+        """Creates no file until a writer is needed.
+
+        Args:
+            summary_dir: The top folder. With None, nothing is written.
+            summary_fn: Called as `summary_fn(name, value, step=step)`, like `tf.summary.scalar`.
+            global_step: The step to write at; by default `tf.summary.experimental.get_step()`.
+        """
+        if global_step is None:
+            global_step = tf.summary.experimental.get_step()
+        # Subclasses written for Orbit, the Model Garden's among them, read these names.
+        self._enabled = summary_dir is not None
+        self._summary_dir = summary_dir
+        self._summary_fn = summary_fn
+        self._summary_writers: dict[str, tf.summary.SummaryWriter] = {}
+        self._global_step = (
+            backing_variable(global_step) if is_variable(global_step) else global_step
+        )
+
+    def summary_writer(self, relative_path: str = "") -> tf.summary.SummaryWriter:
+        """Returns the one writer of a subfolder, or of the top folder."""
+        if relative_path not in self._summary_writers:
+            self._summary_writers[relative_path] = (
+                tf.summary.create_noop_writer()
+                if self._summary_dir is None
+                else tf.summary.create_file_writer(os.path.join(self._summary_dir, relative_path))
+            )
+        return self._summary_writers[relative_path]
+
+    def flush(self) -> None:
+        """Stores what each writer holds."""
+        for writer in self._summary_writers.values():
+            writer.flush()
+
+    def write_summaries(self, summary_dict: Mapping[str, Any]) -> None:
+        """Writes each value under its name, and each nested dict to a subfolder of its name."""
+        if self._enabled:
+            self._write_summaries(summary_dict)
+
+    def _write_summaries(self, summary_dict: Mapping[str, Any], relative_path: str = "") -> None:
+        for name, value in summary_dict.items():
+            if isinstance(value, Mapping):
+                self._write_summaries(value, os.path.join(relative_path, name))
+            else:
+                with self.summary_writer(relative_path).as_default():
+                    self._summary_fn(name, value, step=self._global_step)

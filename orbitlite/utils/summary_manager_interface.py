@@ -1,0 +1,23 @@
+"""What the Controller asks of whatever writes its summaries."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["SummaryManagerInterface"]
+
+
+class SummaryManagerInterface(abc.ABC):
+    """Implement this to send a Controller's summaries somewhere of your own."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Stores all that was written so far."""
+
+    @abc.abstractmethod
+    def summary_writer(self, relative_path: str = "") -> Any:
+        """Returns the `tf.summary.SummaryWriter` of a subfolder. Steps write to the top one."""
+
+    @abc.abstractmethod
+    def write_summaries(self, summary_dict: Mapping[str, Any]) -> None:
+        """Writes named values, which may be nested, at the current step."""
