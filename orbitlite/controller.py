@@ -106,6 +106,7 @@ class Controller:
         self.strategy = strategy or tf.distribute.get_strategy()
         self.train_actions = tuple(train_actions or ())
         self.eval_actions = tuple(eval_actions or ())
+        self._saves_in_background = enable_async_checkpointing
         self.checkpoint_manager = checkpoint_manager
         self.summary_interval = summary_interval
         self.step_timer: StepTimer | None = None
@@ -113,10 +114,6 @@ class Controller:
         self._steps_per_loop: Any = steps_per_loop
         self._reporters = (LogLines(),) if reporters is None else tuple(reporters)
         self._run: _Run | None = None
-        self._has_warned_of_no_saves = False
-        self._checkpoints = None
-        if checkpoint_manager is not None:
-            self._checkpoints = TfManagerAdapter(checkpoint_manager, enable_async_checkpointing)
 
         train_folder = _summaries.SummaryFolder(summary_dir)
         eval_folder = _summaries.SummaryFolder(eval_summary_dir or summary_dir)
@@ -125,13 +122,22 @@ class Controller:
         assign_writers(self.strategy, writers)
 
         self.summary_manager = summary_manager or train_folder.open(self.global_step)
-        if eval_summary_manager is None and eval_summary_dir in (None, summary_dir):
-            eval_summary_manager = self.summary_manager
+        if trainer is not None and eval_summary_dir in (None, summary_dir):
+            eval_summary_manager = eval_summary_manager or self.summary_manager
         self.eval_summary_manager = eval_summary_manager or eval_folder.open(self.global_step)
         tf.summary.experimental.set_step(self.global_step)
 
         if checkpoint_manager is not None:
             self.restore_checkpoint()
+
+    @property
+    def checkpoint_manager(self) -> tf.train.CheckpointManager | None:
+        """What saves and restores the run."""
+        return self._checkpoints and self._checkpoints.manager
+
+    @checkpoint_manager.setter
+    def checkpoint_manager(self, manager: tf.train.CheckpointManager | None) -> None:
+        self._checkpoints = manager and TfManagerAdapter(manager, self._saves_in_background)
 
     @property
     def steps_per_loop(self) -> int:
@@ -178,7 +184,11 @@ class Controller:
             raise tf.errors.OutOfRangeError(None, None, message)
 
     def evaluate(self, steps: int = -1) -> Output | None:
-        """Evaluates for `steps` steps, or with -1 on all the data, and returns NumPy values."""
+        """Evaluates for `steps` steps, or with -1 on all the data.
+
+        Returns:
+            The evaluator's output in NumPy, with `steps_per_second` unless `steps` is -1.
+        """
         evaluator = self._require("evaluator", "evaluate")
         _check_eval_steps("steps", steps)
         start = time.perf_counter()
@@ -187,9 +197,12 @@ class Controller:
         seconds = time.perf_counter() - start
 
         output, stop_reason = self._act(self.eval_actions, output)
-        _summaries.write(self.eval_summary_manager, output)
         self._report("evaluated", output, seconds)
-        if self._stop(stop_reason) and self.trainer is not None:
+        if steps != -1:
+            output = {**output, "steps_per_second": steps / seconds}
+        _summaries.write(self.eval_summary_manager, output)
+        # A job that only evaluates must not write into the folder of the one that trains.
+        if self._stop(stop_reason) and self.step_timer is not None:
             self._save_if_due(check_interval=False)
             self._wait_for_saves()
         return output
@@ -205,7 +218,8 @@ class Controller:
             eval_interval: The number of steps between evaluations. It cuts a loop short if it must.
 
         Returns:
-            The last evaluation's output; None if there was nothing to train.
+            The last evaluation's output; None if there was nothing to train, or if an action
+            stopped training before the first evaluation.
         """
         self._require("trainer", "train_and_evaluate")
         self._require("evaluator", "train_and_evaluate")
@@ -220,7 +234,8 @@ class Controller:
                 pause = pause if last_step is None else min(pause, last_step)
                 self.train(steps=pause, checkpoint_at_completion=False)
                 # The data may turn out to have ended exactly at the previous evaluation.
-                if not (run.data_ended and self._step() == evaluated_step):
+                is_repeat = run.data_ended and self._step() == evaluated_step
+                if self.stop_reason is None and not is_repeat:
                     output, evaluated_step = self.evaluate(steps=eval_steps), self._step()
             self._save_if_due(check_interval=False)
             self._wait_for_saves()
@@ -245,13 +260,12 @@ class Controller:
         self._require("evaluator", "evaluate_continuously")
         directory = self._require("checkpoint_manager", "evaluate_continuously").directory
         _check_eval_steps("steps", steps)
-        output = None
-        for path in tf.train.checkpoints_iterator(
-            directory, timeout=timeout, timeout_fn=timeout_fn
-        ):
+        output, earlier_reason = None, self.stop_reason
+        paths = tf.train.checkpoints_iterator(directory, timeout=timeout, timeout_fn=timeout_fn)
+        for path in paths:
             self.restore_checkpoint(path)
             output = self.evaluate(steps)
-            if self.stop_reason is not None:
+            if self.stop_reason != earlier_reason:
                 break
         return output
 
@@ -289,13 +303,8 @@ class Controller:
 
     def _announce(self, run: _Run) -> None:
         """Tells all concerned that training starts, and restarts the clock."""
-        if self._checkpoints and self._checkpoints.restores_only:
-            if not self._has_warned_of_no_saves:
-                logging.warning(
-                    "Training will save nothing, because `checkpoint_manager` has no interval. "
-                    "Give it `checkpoint_interval` and `step_counter`, or call `save_checkpoint()`."
-                )
-            self._has_warned_of_no_saves = True
+        if self._checkpoints is not None:
+            self._checkpoints.warn_if_restore_only()
         if isinstance(self.trainer, ExpectsSteps):
             left = None if run.last_step is None else run.last_step - self._step()
             self.trainer.expect_steps(left)
@@ -305,6 +314,7 @@ class Controller:
     def _train_loop(self, run: _Run, num_steps: int) -> None:
         """Runs one inner loop, then its actions, summaries and reports."""
         trainer: Any = self.trainer
+        timer: Any = self.step_timer
         first_step = self._step()
         with _summaries.recording_every(
             self.summary_interval, self.summary_manager, self.global_step
@@ -326,7 +336,7 @@ class Controller:
             return
 
         output, stop_reason = self._act(self.train_actions, output)
-        rate = self.step_timer.steps_per_second()
+        rate = timer.steps_per_second()
         _summaries.write(self.summary_manager, {**output, "steps_per_second": rate})
         self._report("trained", output, rate)
         self._stop(stop_reason)
@@ -348,7 +358,7 @@ class Controller:
         return True
 
     def _save_if_due(self, *, check_interval: bool) -> None:
-        if self._checkpoints is None or self._checkpoints.restores_only:
+        if self._checkpoints is None:
             return
         if path := self._checkpoints.save_if_due(self._step(), check_interval=check_interval):
             self._report("saved", path)

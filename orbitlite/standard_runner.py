@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
-from orbitlite.utils._end_of_data import END_OF_DATA, can_end, fetch_in_order
+from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
 
 __all__ = [
     "StandardEvaluator",
@@ -85,8 +85,6 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     @train_dataset.setter
     def train_dataset(self, train_dataset: Any) -> None:
-        if can_end(train_dataset) and not can_end(self._train_dataset):
-            self._train_loop_fn = None  # It was built for endless data.
         self._train_dataset = train_dataset
         self._train_iter = None
 
@@ -98,9 +96,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
             if options.use_tf_function:
                 step_fn = tf.function(fetch_in_order(step_fn))
             return loop_fns.create_unguarded_loop_fn(step_fn)
-        loop_fn = loop_fns.create_tf_while_loop_fn(
-            self.train_step, endless_data=not can_end(self.train_dataset)
-        )
+        loop_fn = loop_fns.create_tf_while_loop_fn(self.train_step)
         if options.use_tpu_summary_optimization:
             return loop_fns.LoopFnWithSummaries(loop_fn)
         return tf.function(loop_fn)
@@ -198,13 +194,15 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
         state = self.eval_begin()
         if self._eval_loop_fn is None:
             self._eval_loop_fn = self.create_eval_loop_fn(state is not None)
+            # Each look-up binds a new method object, for which `tf.function` would trace again.
+            self._eval_reduce_fn = self.eval_reduce
         iterator = self._eval_iter
         if iterator is None:
             iterator = tf.nest.map_structure(iter, self.eval_dataset)
             if not self._eval_options.recreate_iterator_for_each_eval:
                 self._eval_iter = iterator
 
-        loop_fn, reduce_fn = self._eval_loop_fn, self.eval_reduce
+        loop_fn, reduce_fn = self._eval_loop_fn, self._eval_reduce_fn
         in_graph = self._eval_options.use_tf_while_loop
         if in_graph and num_steps == -1:
             state = _run_graph_loop_to_end(loop_fn, iterator, state, reduce_fn)
@@ -244,7 +242,7 @@ def _run_graph_loop_to_end(
         if state is None:
             loop_fn(iterator, tf.constant(tf.int32.max))
         else:
-            # The end of the data aborts a call and all that it carries, so the host keeps the state.
+            # The end of the data aborts a call, and its state with it. So the host keeps that.
             one_step = tf.constant(1)
             while True:
                 state = loop_fn(iterator, one_step, state=state, reduce_fn=reduce_fn)

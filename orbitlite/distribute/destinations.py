@@ -1,5 +1,6 @@
 """Gives each place on disk one writer, whether or not the workers share a file system."""
 
+import contextlib
 import os
 import uuid
 from collections.abc import Iterable
@@ -40,9 +41,11 @@ def assign_writers(strategy: tf.distribute.Strategy, owners: Iterable[object]) -
     marks = {destination.prefix + suffix for destination in destinations}
     try:
         for mark in marks:
-            tf.io.gfile.makedirs(os.path.dirname(mark) or ".")
-            with tf.io.gfile.GFile(mark, "w") as file:
-                file.write("")
+            # A folder that is only restored from may be read-only. A real write says so itself.
+            with contextlib.suppress(tf.errors.PermissionDeniedError):
+                tf.io.gfile.makedirs(os.path.dirname(mark) or ".")
+                with tf.io.gfile.GFile(mark, "w") as file:
+                    file.write("")
         earlier = from_each_worker(strategy, suffix)[: worker_index(strategy)]
         for destination in destinations:
             taken = any(tf.io.gfile.exists(destination.prefix + other) for other in earlier)

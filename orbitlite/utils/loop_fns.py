@@ -54,24 +54,18 @@ def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
     return loop_fn
 
 
-def create_tf_while_loop_fn(step_fn: StepFn, *, endless_data: bool = False) -> Callable[..., None]:
+def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
     """Returns `loop_fn(iterator, num_steps)`, which `tf.function` turns into an in-graph loop.
 
-    If the data ends, the loop raises `tf.errors.OutOfRangeError`. Each earlier step is then
-    complete, and nothing after the failed `next(iterator)` has run.
-
-    Args:
-        step_fn: Takes the iterator. What it returns is dropped.
-        endless_data: Promises that the data never ends, which lets steps overlap.
+    It calls `step_fn(iterator)` and drops the result. If the data ends, it raises
+    `tf.errors.OutOfRangeError`. Each earlier step is then complete, and no update after the failed
+    `next(iterator)` has run.
     """
-    step_fn = step_fn if endless_data else fetch_in_order(step_fn)
-    # An overlapping step that finds no data would abort those that are still running.
-    overlap = 10 if endless_data else 1
+    step_fn = fetch_in_order(step_fn)
 
     def loop_fn(iterator: Any, num_steps: tf.Tensor) -> None:
         _check_is_tensor(num_steps)
         for _ in tf.range(num_steps):
-            tf.autograph.experimental.set_loop_options(parallel_iterations=overlap)
             with tf.name_scope(""):  # Keeps "while/" out of the tags of summaries.
                 step_fn(iterator)
 
@@ -91,8 +85,7 @@ def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Any]:
         _check_is_tensor(num_steps)
         for _ in tf.range(num_steps):
             tf.autograph.experimental.set_loop_options(
-                parallel_iterations=1,
-                shape_invariants=[(state, tf.nest.map_structure(_any_size, state))],
+                shape_invariants=[(state, tf.nest.map_structure(_any_size, state))]
             )
             with tf.name_scope(""):
                 state = reduce_fn(state, step_fn(iterator))

@@ -36,7 +36,7 @@ class OptionalSummariesFunction:
         self.with_summaries = traced_within(_soft_placement)
         self.without_summaries = traced_within(lambda: tf.summary.record_if(False))
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
+    def __get__(self, instance: object, owner: type | None) -> Self:
         if instance is None:
             return self
         # `tf.function` keeps the traces of each instance, so binding again costs none.
