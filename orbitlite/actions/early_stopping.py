@@ -35,9 +35,9 @@ class EarlyStopping:
             min_delta: An improvement beats the best value by more than this. NaN and infinities
                 never improve.
         """
-        if not isinstance(patience, numbers.Integral) or patience < 0:
+        if not isinstance(patience, int | numbers.Integral) or patience < 0:
             raise ValueError(f"`patience` is {patience!r}. Use a whole number of 0 or more.")
-        if not isinstance(min_delta, numbers.Real) or not 0 <= float(min_delta) < math.inf:
+        if not isinstance(min_delta, float | numbers.Real) or not 0 <= float(min_delta) < math.inf:
             raise ValueError(f"`min_delta` is {min_delta!r}. Use a number of 0 or more.")
         self.metric = metric
         self.higher_is_better = higher_is_better

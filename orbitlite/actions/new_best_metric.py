@@ -57,8 +57,7 @@ class NewBestMetric:
 
     def test(self, output: Output) -> bool:
         """Returns whether `output` is a new best, and records nothing."""
-        value = self.metric_value(output)
-        return value > self.best_value if self.higher_is_better else value < self.best_value
+        return self._beats_best(self.metric_value(output))
 
     def commit(self, output: Output) -> bool:
         """Returns whether `output` is a new best, and records it if so."""
@@ -72,8 +71,13 @@ class NewBestMetric:
         return {"best_value": self.best_value}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Goes on from what `get_state` returned."""
-        self._best_value.write(state["best_value"])
+        """Goes on from what `get_state` returned, unless the file holds a better value."""
+        # That one came after the checkpoint, and a worse model must not replace its export.
+        if self._beats_best(state["best_value"]):
+            self._best_value.write(state["best_value"])
+
+    def _beats_best(self, value: float) -> bool:
+        return value > self.best_value if self.higher_is_better else value < self.best_value
 
 
 class JSONPersistedValue:

@@ -30,7 +30,7 @@ class SummaryManager(SummaryManagerInterface):
         """
         if global_step is None:
             global_step = tf.summary.experimental.get_step()
-        # Subclasses written for Orbit, the Model Garden's among them, read these names.
+        # Subclasses written for Orbit, the Model Garden's among them, set these names.
         self._enabled = summary_dir is not None
         self._summary_dir = summary_dir
         self._summary_fn = summary_fn

@@ -73,6 +73,7 @@ def test_the_best_value_survives_in_its_file(tmp_path):
     path = tmp_path / "new" / "best.json"
     NewBestMetric("m", False, path)({"m": 2.0})
     reader = NewBestMetric("m", False, path, write_metric=False)
+    reader.set_state({"best_value": 5.0})  # From an older checkpoint.
     assert [reader({"m": 3.0}), reader({"m": 1.0})] == [False, True]
     assert (os.listdir(path.parent), path.read_text()) == (["best.json"], "2.0")
 
