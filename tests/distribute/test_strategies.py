@@ -1,0 +1,278 @@
+"""`get_strategy`, in this process with real CPUs and fake accelerators, and in real clusters."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import tensorflow as tf
+
+from orbitlite.distribute import devices, get_strategy, strategies
+from orbitlite.distribute.cluster import Cluster
+
+WORKERS = {"worker": ["localhost:1", "localhost:2"]}
+WITH_PS = {"chief": ["localhost:3"], **WORKERS, "ps": ["localhost:4"]}
+
+
+@pytest.fixture(autouse=True)
+def started_runtime_without_a_cluster(monkeypatch):
+    tf.constant(0)
+    names = ("TF_CONFIG", "SLURM_", "TPU_", "KUBE_GOOGLE")
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(names)}
+    monkeypatch.setattr(os, "environ", environ)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+    # The real one may call a cloud's metadata address.
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", None)
+
+
+def total_of_ranks(strategy):
+    def rank():
+        context = tf.distribute.get_replica_context()
+        own = tf.cast(context.replica_id_in_sync_group + 1, tf.float32)
+        return context.all_reduce("sum", own)
+
+    return float(strategy.experimental_local_results(tf.function(strategy.run)(rank))[0])
+
+
+@pytest.mark.parametrize("name", ["auto", "off", "OFF"])
+def test_one_cpu_needs_no_strategy(name):
+    os.environ["TF_CONFIG"] = ""
+    assert get_strategy(name) is tf.distribute.get_strategy()
+    assert "TF_CONFIG" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "kind", "replicas"),
+    [
+        ("One_Device", {}, tf.distribute.OneDeviceStrategy, 1),
+        ("mirrored", {}, tf.distribute.MirroredStrategy, 4),
+        ("auto", {"num_cpus": 2}, tf.distribute.MirroredStrategy, 2),
+        (
+            "mirrored",
+            {"num_cpus": 4, "all_reduce_alg": "hierarchical_copy", "num_packs": 2},
+            tf.distribute.MirroredStrategy,
+            4,
+        ),
+    ],
+)
+def test_local_strategies_of_any_size_reduce_in_one_process(name, arguments, kind, replicas):
+    strategy = get_strategy(name, **arguments)
+    assert isinstance(strategy, kind)
+    assert total_of_ranks(strategy) == sum(range(replicas + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("mirror", {}, "`distribution_strategy` is 'mirror'. Use one of auto, off"),
+        ("mirrored", {"num_gpus": 2}, "`num_gpus` is 2, but TensorFlow sees 0"),
+        ("mirrored", {"num_gpus": -1}, "`num_gpus` is -1"),
+        ("mirrored", {"num_cpus": 2.0}, "`num_cpus` is 2.0"),
+        ("mirrored", {"num_cpus": 2, "num_gpus": 1}, "on CPUs or on GPUs"),
+        ("one_device", {"num_gpus": 2}, "Use the strategy mirrored"),
+        ("multi_worker_mirrored", {"num_cpus": 2}, "only mirrored has several CPU replicas"),
+        ("mirrored", {"all_reduce_alg": "ring"}, "use nccl or hierarchical_copy"),
+        ("auto", {"all_reduce_alg": "ring"}, "With the strategy mirrored, use nccl"),
+        ("mirrored", {"all_reduce_alg": "nccl"}, "needs GPUs"),
+        ("mirrored", {"num_packs": 2}, "with an `all_reduce_alg`"),
+        ("mirrored", {"tpu_address": "local"}, "Use the strategy tpu"),
+        ("auto", {"connect_timeout": 0}, "`connect_timeout` is 0"),
+        ("parameter_server", {}, "TF_CONFIG has no `cluster.chief`"),
+        ("tpu", {}, "this machine has no TPU and none is named"),
+    ],
+)
+def test_wrong_arguments_say_what_to_change(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        get_strategy(name, **arguments)
+
+
+def test_it_is_too_late_for_more_cpus():
+    with pytest.raises(RuntimeError, match="too late to make 5 logical CPUs.*`get_strategy` first"):
+        get_strategy("mirrored", num_cpus=5)
+
+
+@pytest.mark.parametrize("jobs", [WORKERS, WITH_PS])
+def test_it_is_too_late_to_join_a_cluster(jobs):
+    os.environ["TF_CONFIG"] = Cluster(jobs, "worker", 0).to_tf_config()
+    with pytest.raises(RuntimeError, match="too late to join a cluster"):
+        get_strategy()
+
+
+def test_parameter_servers_do_not_fit_mirrored_workers():
+    os.environ["TF_CONFIG"] = Cluster(WITH_PS, "worker", 0).to_tf_config()
+    with pytest.raises(ValueError, match="`cluster.ps`"):
+        get_strategy("multi_worker_mirrored")
+
+
+def test_a_local_strategy_in_a_cluster_warns(caplog):
+    os.environ["TF_CONFIG"] = Cluster(WORKERS, "worker", 0).to_tf_config()
+    get_strategy("off")
+    assert "each trains alone" in caplog.text
+
+
+def test_an_absent_peer_ends_the_wait(monkeypatch):
+    monkeypatch.setattr(devices, "require_fresh_runtime", lambda purpose: None)
+    with socket.socket() as absent:
+        absent.bind(("127.0.0.1", 0))  # Bound, but not listening.
+        with socket.create_server(("127.0.0.1", 0)) as own:
+            addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (own, absent)]
+        os.environ["TF_CONFIG"] = Cluster({"worker": addresses}, "worker", 0).to_tf_config()
+        with pytest.raises(TimeoutError, match=addresses[1]):
+            get_strategy(connect_timeout=0.1)
+
+
+class TestFakeGpus:
+    @pytest.fixture
+    def fake(self, monkeypatch):
+        fake = mock.Mock()
+        fake.config.get_visible_devices.return_value = ["card0", "card1", "card2"]
+        fake.config.get_logical_device_configuration.return_value = None
+        fake.distribute.experimental = tf.distribute.experimental
+        monkeypatch.setattr(devices, "tf", fake)
+        monkeypatch.setattr(strategies, "tf", fake)
+        return fake
+
+    def test_the_chosen_gpus_grow_and_reduce_with_nccl(self, fake):
+        get_strategy("mirrored", num_gpus=2, all_reduce_alg="nccl", num_packs=3)
+        fake.config.set_visible_devices.assert_called_once_with(["card0", "card1"], "GPU")
+        growth = fake.config.experimental.set_memory_growth
+        assert growth.mock_calls == [mock.call("card0", True), mock.call("card1", True)]
+        fake.distribute.NcclAllReduce.assert_called_once_with(3)
+        fake.distribute.MirroredStrategy.assert_called_once_with(
+            ["/device:GPU:0", "/device:GPU:1"],
+            cross_device_ops=fake.distribute.NcclAllReduce.return_value,
+        )
+
+    def test_auto_mirrors_over_logical_gpus_and_keeps_their_limits(self, fake):
+        fake.config.get_logical_device_configuration.return_value = ["half", "half"]
+        get_strategy()
+        fake.config.experimental.set_memory_growth.assert_not_called()
+        assert len(fake.distribute.MirroredStrategy.call_args.args[0]) == 6
+
+    def test_late_memory_growth_warns(self, fake, caplog):
+        fake.config.experimental.set_memory_growth.side_effect = RuntimeError
+        get_strategy()
+        assert "keeps all GPUs and all their memory" in caplog.text
+
+    def test_slurm_tasks_reduce_with_nccl(self, fake, monkeypatch):
+        fake.config.threading.get_inter_op_parallelism_threads.return_value = 0
+        monkeypatch.setattr(strategies, "peers", fake.peers)
+        os.environ.update(
+            SLURM_STEP_NODELIST="localhost", SLURM_STEP_TASKS_PER_NODE="2", SLURM_PROCID="1"
+        )
+        get_strategy(all_reduce_alg="nccl")
+        arguments = fake.distribute.MultiWorkerMirroredStrategy.call_args.kwargs
+        assert arguments["communication_options"].implementation.name == "NCCL"
+        assert json.loads(os.environ["TF_CONFIG"])["task"] == {"type": "worker", "index": 1}
+
+
+class TestFakeTpu:
+    @pytest.fixture
+    def fake(self, monkeypatch):
+        fake = mock.Mock()
+        fake.resolve.return_value.cluster_spec.return_value = tf.train.ClusterSpec({})
+        monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", fake.resolve)
+        # The specs hold our calls to TensorFlow's real signatures.
+        for module, name in [
+            (tf.config, "experimental_connect_to_cluster"),
+            (tf.tpu.experimental, "initialize_tpu_system"),
+            (tf.distribute, "TPUStrategy"),
+        ]:
+            fake.attach_mock(mock.create_autospec(getattr(module, name)), name)
+            monkeypatch.setattr(module, name, getattr(fake, name))
+        return fake
+
+    @pytest.mark.parametrize("name", ["tpu", "auto"])
+    @pytest.mark.parametrize(
+        ("address", "target"),
+        [
+            ("my-tpu", "my-tpu"),
+            ("local", "local"),
+            ("grpc://localhost:1", "grpc://localhost:1"),
+            ("localhost:1", "grpc://localhost:1"),
+        ],
+    )
+    def test_connects_then_initialises(self, fake, name, address, target):
+        assert get_strategy(name, tpu_address=address) is fake.TPUStrategy.return_value
+        resolver = fake.resolve.return_value
+        assert fake.method_calls == [
+            mock.call.resolve(tpu=target),
+            mock.call.experimental_connect_to_cluster(resolver),
+            mock.call.initialize_tpu_system(resolver),
+            mock.call.TPUStrategy(resolver),
+        ]
+
+    def test_only_the_strategy_tpu_looks_up_a_name_from_the_environment(self, fake):
+        os.environ["TPU_NAME"] = "my-tpu"
+        get_strategy("auto")
+        fake.resolve.assert_not_called()
+        get_strategy("tpu")
+        fake.resolve.assert_called_once_with(tpu=None)
+
+    def test_auto_takes_attached_chips_without_a_look_up(self, fake, monkeypatch):
+        os.environ["TPU_NAME"] = "my-tpu"
+        monkeypatch.setattr(strategies.tpu, "is_attached", lambda: True)
+        get_strategy("auto")
+        fake.resolve.assert_called_once_with(tpu="local")
+
+    def test_an_unreachable_tpu_ends_the_wait(self, fake):
+        with socket.socket() as absent:
+            absent.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{absent.getsockname()[1]}"
+            spec = tf.train.ClusterSpec({"worker": [address]})
+            fake.resolve.return_value.cluster_spec.return_value = spec
+            with pytest.raises(TimeoutError, match=address):
+                get_strategy("tpu", tpu_address=address, connect_timeout=0.1)
+        fake.experimental_connect_to_cluster.assert_not_called()
+
+
+def launch(script, *options):
+    command = [sys.executable, "-m", "orbitlite.launch", *options, "--", sys.executable, "-c"]
+    result = subprocess.run(
+        [*command, script],
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    return sorted(result.stdout.splitlines())
+
+
+def test_two_launched_workers_reduce_together():
+    script = """
+import tensorflow as tf, orbitlite
+strategy = orbitlite.distribute.get_strategy()
+total = strategy.reduce("sum", strategy.run(lambda: tf.constant(1)), axis=None)
+print(int(total), orbitlite.distribute.is_chief())
+"""
+    assert launch(script, "--num_workers=2") == ["[worker 0] 2 True", "[worker 1] 2 False"]
+
+
+def test_only_the_chief_of_a_parameter_server_cluster_returns():
+    script = """
+import tensorflow as tf, orbitlite
+strategy = orbitlite.distribute.get_strategy()
+with strategy.scope():
+    count = tf.Variable(1)
+coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+print(coordinator.schedule(tf.function(lambda: count + 1)).fetch(), "job:ps" in count.device)
+"""
+    assert launch(script, "--num_workers=1", "--num_ps=1") == ["[chief 0] 2 True"]
+
+
+@pytest.mark.gpu
+def test_real_gpus_reduce_with_nccl(monkeypatch):
+    monkeypatch.undo()
+    strategy = get_strategy("mirrored", all_reduce_alg="nccl")
+    assert total_of_ranks(strategy) == sum(range(strategy.num_replicas_in_sync + 1))
+
+
+@pytest.mark.tpu
+def test_a_real_tpu_reduces(monkeypatch):
+    monkeypatch.undo()
+    strategy = get_strategy("tpu", tpu_address=os.environ["ORBITLITE_TEST_TPU"])
+    assert total_of_ranks(strategy) == sum(range(strategy.num_replicas_in_sync + 1))
