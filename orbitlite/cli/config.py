@@ -1,0 +1,73 @@
+"""The sections of a config, with their defaults and ranges."""
+
+import dataclasses
+from typing import Any
+
+from orbitlite.distribute.options import StrategyOptions
+from orbitlite.training.options import TrainerOptions
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuntimeConfig(StrategyOptions):
+    """Where a run computes, and in what precision."""
+
+    mixed_precision_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            "mixed_precision_dtype",
+            self.mixed_precision_dtype in (None, *_DTYPES),
+            f"Use one of {', '.join(_DTYPES)}",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainerConfig(TrainerOptions):
+    """How long to train and when to evaluate and save, beside the Trainer's own options."""
+
+    train_steps: int = 1000
+    steps_per_loop: int = 100
+    summary_interval: int | None = None
+    checkpoint_interval: int = 1000
+    max_to_keep: int | None = 3
+    validation_steps: int = -1
+    validation_interval: int = 1000
+    continuous_eval_timeout: float = 3600.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("train_steps", "steps_per_loop", "checkpoint_interval", "validation_interval"):
+            self._require(name, getattr(self, name) >= 1, "1 or more")
+        interval = self.summary_interval
+        self._require(
+            "summary_interval",
+            interval is None or (interval >= 1 and interval % self.steps_per_loop == 0),
+            f"a multiple of `steps_per_loop`, which is {self.steps_per_loop}",
+        )
+        self._require(
+            "max_to_keep",
+            self.max_to_keep is None or self.max_to_keep >= 1,
+            "1 or more, or None to keep all checkpoints",
+        )
+        self._require(
+            "validation_steps",
+            self.validation_steps == -1 or self.validation_steps >= 1,
+            "1 or more, or -1 for all the data",
+        )
+        self._require(
+            "continuous_eval_timeout",
+            0 <= self.continuous_eval_timeout < float("inf"),
+            "a number of seconds, 0 or more",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of a run. `task` is an instance of the experiment's own dataclass."""
+
+    runtime: RuntimeConfig
+    trainer: TrainerConfig
+    task: Any

@@ -1,0 +1,82 @@
+"""Keeps the screen for what the user needs to read."""
+
+import contextlib
+import logging
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from absl import flags
+from absl import logging as absl_logging
+
+_CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src)[/\\]")
+# What TensorFlow logs as an error on every machine that has no NVIDIA driver, or no GPU.
+_NO_GPU = (
+    rb"(WARNING: All log messages before.*\n)?"
+    rb".*cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE).*\n"
+    rb"(=== Source Location Trace.*\n(\S+:\d+\n)*\n)?"
+)
+
+
+def set_up_logging() -> None:
+    """Shows plain messages without the libraries' chatter. `--verbosity=1` shows everything."""
+    # With this absl looks up `sys.stderr` for each line, and so prints above the progress bar.
+    flags.FLAGS["logtostderr"].value = True
+    if absl_logging.level_debug():
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Errors still show.
+    handler = absl_logging.get_absl_handler()
+    handler.setFormatter(_PlainFormatter())
+    handler.addFilter(_is_worth_reading)
+
+
+def start_tensorflow() -> None:
+    """Imports TensorFlow and lets it look for devices, without its complaint about no GPU."""
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    quiet = not absl_logging.level_debug()
+    # Under `absl.app.run` the import itself looks for devices.
+    with _stderr_without(_NO_GPU) if quiet else contextlib.nullcontext():
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    if quiet:
+        tf.get_logger().setLevel(logging.WARNING)
+    tf.get_logger().propagate = False  # It has a handler of its own, which would double each line.
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        return text if record.levelno < logging.WARNING else f"{record.levelname}: {text}"
+
+
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING or not _CHATTY_LIBRARY.search(record.pathname)
+
+
+@contextlib.contextmanager
+def _stderr_without(noise: bytes) -> Iterator[None]:
+    """Holds back all that is written to stderr, from C++ too, then shows what is not that noise.
+
+    Another process does the holding, so that the last words of a crash are not lost with this one.
+    """
+    program = f"import re; open(1, 'wb', 0).write(re.sub({noise!r}, b'', open(0, 'rb').read()))"
+    sys.stderr.flush()
+    with open(os.dup(2), "wb") as stderr:
+        read_end, write_end = os.pipe()
+        holder = subprocess.Popen(
+            [sys.executable, "-ISc", program], stdin=read_end, stdout=stderr, start_new_session=True
+        )
+        os.dup2(write_end, 2)
+        os.close(read_end)
+        os.close(write_end)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr.fileno(), 2)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A child may still hold the pipe.
+                holder.wait(timeout=5)

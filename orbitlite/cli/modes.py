@@ -1,0 +1,155 @@
+"""Builds an experiment under its strategy, and drives the Controller as the mode says."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import rich.console
+import tensorflow as tf
+from absl import logging
+
+from orbitlite.cli.config import Config, RuntimeConfig, TrainerConfig
+from orbitlite.cli.errors import UsageError
+from orbitlite.cli.registry import Experiment
+from orbitlite.cli.resolve import to_yaml
+from orbitlite.controller import Controller
+from orbitlite.distribute import get_strategy, is_chief
+from orbitlite.reporting.log_lines import LogLines
+from orbitlite.reporting.metrics_file import MetricsFile
+from orbitlite.reporting.progress import ProgressBar
+from orbitlite.reporting.reporter import Reporter
+
+
+def run(
+    experiment: Experiment, config: Config, mode: str, model_dir: str
+) -> Mapping[str, Any] | None:
+    """Runs one mode, and returns the results of its last evaluation."""
+    schedule = config.trainer
+    trains = mode.startswith("train")
+    if not trains:
+        timeout = schedule.continuous_eval_timeout if mode == "continuous_eval" else 0
+        _require_checkpoint(model_dir, timeout)
+
+    strategy = _strategy(config.runtime)
+    _set_precision(config.runtime.mixed_precision_dtype)
+    with strategy.scope():
+        trainer, evaluator = experiment.build(config, strategy)
+    if evaluator is None and mode != "train":
+        raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
+    _make_folder(model_dir)
+
+    with _reporters(model_dir, schedule.train_steps) as reporters:
+        controller = Controller(
+            global_step=trainer.global_step,
+            trainer=trainer if trains else None,
+            evaluator=evaluator,
+            strategy=strategy,
+            steps_per_loop=schedule.steps_per_loop,
+            checkpoint_manager=_checkpoint_manager(trainer, model_dir, schedule),
+            summary_interval=schedule.summary_interval,
+            summary_dir=os.path.join(model_dir, "train"),
+            eval_summary_dir=os.path.join(model_dir, "validation"),
+            reporters=reporters,
+        )
+        # Only now, so that a config that does not fit the checkpoint leaves the record alone.
+        if trains and is_chief(strategy):
+            with tf.io.gfile.GFile(os.path.join(model_dir, "params.yaml"), "w") as file:
+                file.write(to_yaml(config))
+        if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
+            logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
+        return _drive(controller, mode, schedule, model_dir)
+
+
+def _drive(
+    controller: Controller, mode: str, schedule: TrainerConfig, model_dir: str
+) -> Mapping[str, Any] | None:
+    if mode == "train_and_eval":
+        return controller.train_and_evaluate(
+            schedule.train_steps, schedule.validation_steps, schedule.validation_interval
+        )
+    if mode == "continuous_eval":
+        return _evaluate_each_checkpoint(controller, schedule, model_dir)
+    if mode != "eval":
+        controller.train(schedule.train_steps)
+    return None if mode == "train" else controller.evaluate(schedule.validation_steps)
+
+
+def _evaluate_each_checkpoint(
+    controller: Controller, schedule: TrainerConfig, model_dir: str
+) -> Mapping[str, Any] | None:
+    # `evaluate_continuously` would sit out the whole timeout after the final checkpoint.
+    results = None
+    timeout = schedule.continuous_eval_timeout
+    for path in tf.train.checkpoints_iterator(model_dir, timeout=timeout):
+        controller.restore_checkpoint(path)
+        results = controller.evaluate(schedule.validation_steps)
+        if int(controller.global_step.numpy()) >= schedule.train_steps:
+            return results
+    logging.info("No new checkpoint came within %g s, so evaluation ends.", timeout)
+    return results
+
+
+def _require_checkpoint(model_dir: str, timeout: float) -> None:
+    if tf.train.latest_checkpoint(model_dir):
+        return
+    if timeout:
+        logging.info("Waiting up to %g s for a first checkpoint in %s.", timeout, model_dir)
+        if next(tf.train.checkpoints_iterator(model_dir, timeout=timeout), None):
+            return
+    raise UsageError(
+        f"There is no checkpoint to evaluate in {model_dir}. Train first, or correct --model_dir."
+    )
+
+
+def _strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
+    try:
+        return get_strategy(
+            runtime.distribution_strategy,
+            num_gpus=runtime.num_gpus,
+            num_cpus=runtime.num_cpus,
+            all_reduce_alg=runtime.all_reduce_alg,
+            num_packs=runtime.num_packs,
+            tpu_address=runtime.tpu,
+            connect_timeout=runtime.connect_timeout,
+        )
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from error
+
+
+def _set_precision(dtype: str | None) -> None:
+    if dtype is not None:
+        policy = dtype if dtype == "float32" else f"mixed_{dtype}"
+        for keras in ("keras", "tf_keras"):  # The model, not built yet, may come from either.
+            importlib.import_module(keras).mixed_precision.set_global_policy(policy)
+
+
+def _make_folder(model_dir: str) -> None:
+    try:
+        tf.io.gfile.makedirs(model_dir)
+    except tf.errors.OpError as error:
+        raise UsageError(f"Cannot use --model_dir={model_dir}: {error.message}.") from None
+
+
+def _checkpoint_manager(
+    trainer: Any, model_dir: str, schedule: TrainerConfig
+) -> tf.train.CheckpointManager:
+    return tf.train.CheckpointManager(
+        tf.train.Checkpoint(trainer=trainer),
+        model_dir,
+        max_to_keep=schedule.max_to_keep,
+        step_counter=trainer.global_step,
+        checkpoint_interval=schedule.checkpoint_interval,
+    )
+
+
+@contextlib.contextmanager
+def _reporters(model_dir: str, train_steps: int) -> Iterator[list[Reporter]]:
+    metrics_file = MetricsFile(os.path.join(model_dir, "metrics.jsonl"))
+    console = rich.console.Console()
+    if console.is_interactive:
+        with ProgressBar(train_steps, console) as bar:
+            yield [bar, metrics_file]
+    else:
+        yield [LogLines(), metrics_file]

@@ -1,0 +1,41 @@
+"""The model and the metric of `text_lm`."""
+
+import math
+from typing import Any
+
+import keras
+from keras import layers
+
+_NUM_BYTES = 256
+
+
+def byte_transformer(length: int, width: int, num_layers: int, num_heads: int) -> keras.Model:
+    """Returns a causal transformer that gives, at each position, logits for the next byte."""
+    tokens = keras.Input((length,), dtype="int32")
+    x = _AddPositions()(layers.Embedding(_NUM_BYTES, width)(tokens))
+    for _ in range(num_layers):
+        y = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(num_heads, width // num_heads)(y, y, use_causal_mask=True)
+        y = layers.Dense(4 * width, activation="relu")(layers.LayerNormalization()(x))
+        x += layers.Dense(width)(y)
+    # The logits stay in float32 under mixed precision, for a stable loss.
+    logits = layers.Dense(_NUM_BYTES, dtype="float32")(layers.LayerNormalization()(x))
+    return keras.Model(tokens, logits)
+
+
+def bits_per_byte() -> keras.metrics.Metric:
+    """Returns a metric of the cross-entropy in base 2."""
+
+    def bits_of_each_row(labels: Any, logits: Any) -> Any:
+        nats = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        return keras.ops.mean(nats, axis=-1) / math.log(2)
+
+    return keras.metrics.MeanMetricWrapper(bits_of_each_row, name="bits_per_byte")
+
+
+class _AddPositions(layers.Layer):
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        self.positions = self.add_weight(shape=input_shape[1:], initializer="uniform")
+
+    def call(self, x: Any) -> Any:
+        return x + self.positions
