@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._flavours.detect import Flavour, flavour_of
+from orbitlite._flavours.detect import Flavour, flavour_of, is_keras
 
 
 def is_variable(value: object) -> bool:
@@ -23,28 +23,48 @@ def backing_variable(variable: Any) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else variable._value
 
 
+def parts_of(module: tf.Module) -> dict[str, Any]:
+    """Returns the layers, modules, optimizers, metrics and variables that `module` itself holds.
+
+    The keys are attribute paths, such as `"blocks/0"`. What is held twice comes once.
+    """
+    found: dict[int, tuple[str, Any]] = {}
+    for path, part in module._flatten(recursive=False, predicate=_holds_state, with_path=True):
+        state = part.state if isinstance(part, tf.random.Generator) else part
+        found.setdefault(id(state), ("/".join(map(str, path)), state))
+    return dict(found.values())
+
+
 def variables_of(owner: Any, *, trainable_only: bool = False) -> list[Any]:
     """Returns each variable of a layer, module, optimizer, metric or variable once, in order.
 
     That includes random state, and Keras 3 layers inside a plain `tf.Module`, both of which the
     owner's own `variables` can miss. Keras 3 variables come back as they are, still wrapped.
     """
-    if is_variable(owner):
-        return [owner] if owner.trainable or not trainable_only else []
+    return list({id(v): v for v in _variables_of(owner, trainable_only, set())}.values())
+
+
+def _variables_of(owner: Any, trainable_only: bool, seen: set[int]) -> Iterable[Any]:
+    if id(owner) in seen:
+        return
+    seen.add(id(owner))
     flavour = flavour_of(owner)
-    if flavour is None:
-        parts = owner._flatten(predicate=_holds_state, recursive=False)
-        return _unique(
-            v for part in _parts(parts) for v in variables_of(part, trainable_only=trainable_only)
-        )
-    if trainable_only:
-        return _unique(getattr(owner, "trainable_variables", ()))
-    listed = owner.variables
-    # Legacy tf_keras optimizers have a method where all others have a property.
-    found = list(listed if isinstance(listed, list) else listed())
-    if flavour is Flavour.TF_KERAS:
-        found += _unlisted_in_tf_keras(owner)
-    return _unique(found)
+    if is_variable(owner):
+        if owner.trainable or not trainable_only:
+            yield owner
+    elif flavour is None:
+        for part in parts_of(owner).values():
+            yield from _variables_of(part, trainable_only, seen)
+    elif trainable_only:
+        # A tf_keras model that is not built raises when asked.
+        if flavour is Flavour.KERAS_3 or not is_keras(owner, "models.Model") or owner.built:
+            yield from getattr(owner, "trainable_variables", ())
+    elif flavour is Flavour.KERAS_3:
+        yield from owner.variables
+    elif hasattr(owner, "apply_gradients"):
+        yield from _of_tf_keras_optimizer(getattr(owner, "inner_optimizer", owner))
+    else:
+        yield from _of_tf_keras_layer(owner)
 
 
 def _holds_state(value: object) -> bool:
@@ -53,21 +73,23 @@ def _holds_state(value: object) -> bool:
     return flavour_of(value) is not None and hasattr(type(value), "variables")
 
 
-def _parts(values: Iterable[Any]) -> Iterable[Any]:
-    return (value.state if isinstance(value, tf.random.Generator) else value for value in values)
+def _of_tf_keras_optimizer(optimizer: Any) -> Iterable[tf.Variable]:
+    yield optimizer.iterations
+    yield from optimizer.variables()
+    # The learning rate is a variable too, but is not listed.
+    held = [*vars(optimizer).values(), *getattr(optimizer, "_hyper", {}).values()]
+    yield from (value for value in held if isinstance(value, tf.Variable))
 
 
-def _unlisted_in_tf_keras(owner: Any) -> Iterable[tf.Variable]:
-    """Yields the layers' random generators, and an optimizer's learning rate and step."""
-    if hasattr(owner, "_flatten_layers"):
-        for layer in owner._flatten_layers():
-            generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
-            if generator is not None:
-                yield generator.state
-    elif hasattr(owner, "apply_gradients"):
-        held = [owner.iterations, *vars(owner).values(), *getattr(owner, "_hyper", {}).values()]
-        yield from (value for value in held if isinstance(value, tf.Variable))
-
-
-def _unique(variables: Iterable[Any]) -> list[Any]:
-    return list({id(variable): variable for variable in variables}.values())
+def _of_tf_keras_layer(owner: Any) -> Iterable[tf.Variable]:
+    # Layer by layer, as `variables` changes its order when a layer is frozen, and raises while a
+    # model is not built.
+    for module in owner._flatten_modules():
+        if not hasattr(module, "_trainable_weights"):
+            yield from module.variables
+            continue
+        weights = (*module._trainable_weights, *module._non_trainable_weights)
+        yield from (weight for weight in weights if isinstance(weight, tf.Variable))
+        generator = getattr(getattr(module, "_random_generator", None), "_generator", None)
+        if generator is not None:
+            yield generator.state

@@ -1,6 +1,8 @@
 """Who writes, and how the workers of one job agree."""
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,11 +49,22 @@ def from_each_worker(strategy: tf.distribute.Strategy, value: Any) -> list[Any]:
     if num_workers(strategy) == 1:
         return [value]
     line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8).astype(np.int32)
-    lines = strategy.gather(
-        strategy.experimental_distribute_values_from_function(lambda _: tf.constant(line)), axis=0
-    )
+    lines = _gather_function(strategy)(tf.constant(line))
     of_each_replica = lines.numpy().astype(np.uint8).tobytes().splitlines()
     return [json.loads(text) for text in of_each_replica[:: len(strategy.extended.worker_devices)]]
+
+
+@functools.cache
+def _gather_function(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Traces the exchange once: called eagerly, `strategy.gather` would trace it each time."""
+
+    def gather(line: tf.Tensor) -> tf.Tensor:
+        copies = strategy.experimental_distribute_values_from_function(lambda _: line)
+        return strategy.gather(copies, axis=0)
+
+    return tf.function(gather, autograph=False).get_concrete_function(
+        tf.TensorSpec([None], tf.int32)
+    )
 
 
 _MULTI_WORKER = (

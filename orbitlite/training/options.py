@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 PLANS = ("auto", "eager", "graph", "xla_step", "xla_loop")
+NON_FINITE = ("raise", "skip", "rollback")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,12 @@ class TrainerOptions:
         accumulation_steps: The number of batches whose gradients make one update, and one step.
         clip_norm: The largest global norm of the combined, unscaled gradient.
         ema_decay: The decay of a moving average of the weights, kept in `trainer.averages`.
+        non_finite: What follows a NaN or infinite loss or gradient. Its update is never applied.
+            `"raise"` ends the loop with an error that names the step. `"skip"` goes on, and
+            raises only after `max_skips_in_a_row` such steps. `"rollback"` has the Controller
+            restore the last checkpoint and go on past the bad batches, `max_rollbacks` times.
+        max_skips_in_a_row: The limit for `non_finite="skip"`.
+        max_rollbacks: The limit for `non_finite="rollback"`.
         seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`.
     """
 
@@ -25,15 +32,19 @@ class TrainerOptions:
     accumulation_steps: int = 1
     clip_norm: float | None = None
     ema_decay: float | None = None
+    non_finite: str = "raise"
+    max_skips_in_a_row: int = 10
+    max_rollbacks: int = 3
     seed: int = 0
 
     def __post_init__(self) -> None:
         self._require("plan", self.plan in PLANS, f"one of {', '.join(PLANS)}")
         self._require(
-            "accumulation_steps",
-            _is_int(self.accumulation_steps) and self.accumulation_steps >= 1,
-            "a whole number of 1 or more",
+            "non_finite", self.non_finite in NON_FINITE, f"one of {', '.join(NON_FINITE)}"
         )
+        for name in ("accumulation_steps", "max_skips_in_a_row", "max_rollbacks"):
+            count = getattr(self, name)
+            self._require(name, _is_int(count) and count >= 1, "a whole number of 1 or more")
         self._require(
             "clip_norm",
             self.clip_norm is None or _is_between(self.clip_norm, 0, math.inf),

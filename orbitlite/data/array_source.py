@@ -1,0 +1,95 @@
+"""In-memory data whose batches are a pure function of a cursor."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite.keras_utils import slice_arrays
+
+_NO_END = 2**62
+
+
+class ArraySource:
+    """Batches of arrays in memory, in an order that depends on `seed` alone.
+
+    The position in the data is one number, the cursor: the count of examples taken so far, over
+    all epochs. So every worker sees the same order, and a run resumes without reading up to it.
+
+    Args:
+        arrays: Equally long arrays, nested as a batch is to be: `(x, y)`, say.
+        batch_size: The number of examples in a global batch.
+        shuffle: Whether each epoch has a new random order.
+        seed: Decides those orders.
+        repeat: Whether to go on for ever. Batches are then always full, and may span two epochs.
+            Otherwise each pass is one epoch, whose last batch may be short.
+    """
+
+    def __init__(
+        self,
+        arrays: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        repeat: bool = False,
+    ) -> None:
+        if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+            raise ValueError(f"`batch_size` is {batch_size!r}. Use a whole number of 1 or more.")
+        if not isinstance(seed, numbers.Integral):
+            raise ValueError(f"`seed` is {seed!r}. Use a whole number.")
+        slice_arrays(arrays, [])  # Raises if they are not equally long arrays.
+        with tf.device("CPU:0"):
+            self._tensors = _as_tensors(arrays)
+        leaves = [leaf for leaf in tf.nest.flatten(self._tensors) if leaf is not None]
+        self.num_examples: int = leaves[0].shape[0] if leaves else 0
+        if not self.num_examples:
+            raise ValueError("`arrays` holds no example. Give arrays of at least one row.")
+        self.batch_size = int(batch_size)
+        self.shuffle = shuffle
+        self.seed = int(seed)
+        self.repeat = repeat
+
+    def dataset(self, cursor: int = 0) -> tf.data.Dataset:
+        """Returns the batches from `cursor` on: to the end of its epoch, or for ever."""
+        first, offset = divmod(cursor, self.num_examples)
+
+        def order(epoch: tf.Tensor) -> tf.Tensor:
+            rows = tf.range(self.num_examples, dtype=tf.int64)
+            if self.shuffle:
+                seed = tf.stack([tf.constant(self.seed, tf.int64), epoch])
+                rows = tf.random.experimental.stateless_shuffle(rows, seed)
+            return rows[tf.where(epoch == first, offset, 0) :]
+
+        epochs = tf.data.Dataset.range(first, _NO_END if self.repeat else first + 1)
+        batches = epochs.map(order).rebatch(self.batch_size, drop_remainder=self.repeat)
+        # Not `slice_arrays`, whose checks would cost more than the gather for a small batch.
+        return batches.map(lambda rows: tf.nest.map_structure(_taking(rows), self._tensors))
+
+    def advanced(self, cursor: int, batches: int) -> int:
+        """Returns the cursor after that many batches of `dataset(cursor)`."""
+        end_of_epoch = (cursor // self.num_examples + 1) * self.num_examples
+        return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
+
+
+def _taking(rows: tf.Tensor) -> Any:
+    def take(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, tf.SparseTensor):
+            return slice_arrays(leaf, rows, contiguous=False)
+        return tf.gather(leaf, rows)
+
+    return take
+
+
+def _as_tensors(arrays: Any) -> Any:
+    """Converts the leaves, and turns lists into tuples, which `tf.data` would stack."""
+    if isinstance(arrays, Mapping):
+        return {name: _as_tensors(value) for name, value in arrays.items()}
+    if isinstance(arrays, list | tuple):
+        items = [_as_tensors(item) for item in arrays]
+        return type(arrays)(*items) if hasattr(arrays, "_fields") else tuple(items)
+    if arrays is None or isinstance(arrays, tf.RaggedTensor | tf.SparseTensor):
+        return arrays
+    return tf.convert_to_tensor(arrays if tf.is_tensor(arrays) else np.asarray(arrays))

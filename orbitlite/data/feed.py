@@ -1,0 +1,183 @@
+"""Turns the user's data into the shards of each step, and knows how much of it was used."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.data import shards
+from orbitlite.data.array_source import ArraySource
+from orbitlite.data.shards import Shard
+from orbitlite.distribute.placement import Placement
+from orbitlite.utils import common
+
+# One `tf.experimental.Optional` for each batch that a step reads.
+Pulled = list[Any]
+
+_MAX_BYTES_AHEAD = 32 << 20
+
+
+class Feed:
+    """This worker's input.
+
+    A dataset or an `ArraySource` has global batches, of which each replica takes its rows. A
+    dataset function gives batches for one replica, as it does in `tf.distribute`.
+
+    Args:
+        data: Any of those three.
+        placement: Where the steps run.
+        window: The number of batches that each replica takes in one step.
+
+    Attributes:
+        is_exhausted: Whether the data ended during the latest `run`. The next starts a new pass.
+    """
+
+    def __init__(self, data: Any, placement: Placement, window: int = 1) -> None:
+        self._placement = placement
+        self._window = window
+        self._source = data if isinstance(data, ArraySource) else None
+        self._is_global = isinstance(data, ArraySource | tf.data.Dataset)
+        self._batches_per_step = window * (1 if self._is_global else len(placement.local_replicas))
+        self._dataset = _dataset_of(data, placement)
+        self.element_spec = self._dataset.element_spec
+        self._cursor = 0  # Where in an ArraySource this pass began.
+        self._steps_taken = 0
+        self._iterator: tf.data.Iterator | None = None
+        self._ahead: list[Any] = []
+        self.is_exhausted = False
+
+    # On the host.
+
+    @property
+    def iterator(self) -> tf.data.Iterator:
+        """The iterator of the current pass."""
+        if self._iterator is None:
+            self._iterator = iter(self._dataset)
+        return self._iterator
+
+    def run(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
+        """Calls `loop(iterator, steps)` on the next batches, and returns how many steps it took."""
+        if self.is_exhausted:
+            self._next_pass()
+        done = 0
+        if self._ahead:
+            ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
+            done = loop(iter(self.replay()), ahead)
+            del self._ahead[: ahead * self._batches_per_step]
+        if done < steps:
+            done += loop(self.iterator, steps - done)
+        self._steps_taken += done
+        self.is_exhausted = done < steps
+        return done
+
+    def look_ahead(self, steps: int) -> Sequence[Any]:
+        """Returns the batches of the next few steps, or of fewer big ones, and keeps them for `run`."""
+        if self.is_exhausted:
+            self._next_pass()
+        while len(self._ahead) < steps * self._batches_per_step:
+            batches = list(itertools.islice(self.iterator, self._batches_per_step))
+            self._ahead += batches
+            if not batches or shards.count_bytes(self._ahead) > _MAX_BYTES_AHEAD:
+                break
+        return tuple(self._ahead)
+
+    def replay(self) -> tf.data.Dataset:
+        """Returns the batches that `look_ahead` kept, as a dataset of the same element spec."""
+        batches = tuple(self._ahead)
+        return tf.data.Dataset.from_generator(lambda: batches, output_signature=self.element_spec)
+
+    def steps_left(self) -> int | None:
+        """Returns how many steps this pass has left, if it ends and says when."""
+        batches = int(self._dataset.cardinality())
+        taken = 0 if self.is_exhausted else self._steps_taken
+        return None if batches < 0 else -(-batches // self._batches_per_step) - taken
+
+    def _next_pass(self) -> None:
+        """Starts on the data again. A shuffled source takes its next order."""
+        if self._source is not None:
+            self._cursor = self._source.advanced(self._cursor, self._steps_taken * self._window)
+            self._dataset = self._source.dataset(self._cursor)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Goes back to the start of this pass."""
+        self._iterator, self._ahead, self._steps_taken = None, [], 0
+        self.is_exhausted = False
+
+    # Traced.
+
+    def pull(self, iterator: tf.data.Iterator) -> Pulled:
+        """Reads the batches of one step."""
+        return [iterator.get_next_as_optional() for _ in range(self._batches_per_step)]
+
+    def pull_if(self, wanted: tf.Tensor, iterator: tf.data.Iterator) -> Pulled:
+        """Reads them only if `wanted`, so that a loop never reads past its last step."""
+        return tf.cond(wanted, lambda: self.pull(iterator), self.nothing)
+
+    def nothing(self) -> Pulled:
+        """Returns what `pull` does at the end of the data."""
+        empty = tf.experimental.Optional.empty
+        return [empty(self.element_spec) for _ in range(self._batches_per_step)]
+
+    def shards(self, pulled: Pulled, *, has_data: bool) -> list[list[Shard]]:
+        """Returns the window of shards for each local replica.
+
+        Args:
+            pulled: From `pull`. A batch that is missing becomes shards of no rows.
+            has_data: Whether the first batch is known to be there.
+        """
+        batches = [self._opened(batch, has_data and i == 0) for i, batch in enumerate(pulled)]
+        replicas = self._placement.local_replicas
+        if self._is_global:
+            parts = self._placement.num_replicas
+            return [[self._shard(*batch, r, parts) for batch in batches] for r in replicas]
+        return [
+            [self._shard(*batch, 0, 1) for batch in batches[i :: len(replicas)]]
+            for i in range(len(replicas))
+        ]
+
+    def _opened(self, optional: Any, is_there: bool) -> tuple[Any, tf.Tensor | None]:
+        if is_there:
+            return optional.get_value(), None
+        present = optional.has_value()
+        blank = functools.partial(shards.blank, self.element_spec)
+        return tf.cond(present, optional.get_value, blank), present
+
+    def _shard(self, batch: Any, present: tf.Tensor | None, index: int, parts: int) -> Shard:
+        shard = shards.split(batch, index, parts)
+        if self._placement.static_shapes:
+            shard = shards.padded(shard, -(-self._batch_size // parts), filler=batch)
+        return shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
+
+    @functools.cached_property
+    def _batch_size(self) -> int:
+        static = shards.static_rows(self.element_spec)
+        if static is not None:
+            return static
+        with tf.init_scope():
+            return max((int(shards.count_rows(batch)) for batch in self.look_ahead(1)), default=1)
+
+
+def _dataset_of(data: Any, placement: Placement) -> tf.data.Dataset:
+    if isinstance(data, ArraySource):
+        return data.dataset()
+    if isinstance(data, tf.data.Dataset):
+        return data
+    if not callable(data):
+        raise ValueError(
+            f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "
+            "distributed), a function that returns one, or `orbitlite.data.ArraySource(arrays, "
+            "batch_size)`."
+        )
+    context = tf.distribute.InputContext(
+        placement.num_workers, placement.worker_index, placement.num_replicas
+    )
+    dataset = data(input_context=context) if common._takes_input_context(data) else data()
+    if not isinstance(dataset, tf.data.Dataset):
+        raise ValueError(
+            f"The function given as `data` returned a {type(dataset).__name__}. "
+            "Return a `tf.data.Dataset`."
+        )
+    return dataset

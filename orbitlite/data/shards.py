@@ -1,0 +1,110 @@
+"""One replica's part of a batch."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from orbitlite.keras_utils import slice_arrays
+
+
+class Shard(NamedTuple):
+    """A batch whose first `rows` rows are real. Any others are padding."""
+
+    batch: Any
+    rows: tf.Tensor
+
+
+def static_rows(batch: Any) -> int | None:
+    """Returns the length of the first array in a batch or an element spec, if it is fixed."""
+    leaf = _first_array(batch)
+    return 1 if leaf is None else leaf.shape[0]
+
+
+def count_rows(batch: Any) -> int | tf.Tensor:
+    """Returns the length of the batch's first array, as an int if that is known while tracing."""
+    if (static := static_rows(batch)) is not None:
+        return static
+    leaf = _first_array(batch)
+    return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+def count_bytes(batches: Any) -> int:
+    """Returns the memory that eager batches take."""
+    leaves = (leaf for leaf in tf.nest.flatten(batches, expand_composites=True) if leaf is not None)
+    return sum(
+        int(tf.reduce_sum(tf.strings.length(leaf)))
+        if leaf.dtype == tf.string
+        else leaf.shape.num_elements() * leaf.dtype.size
+        for leaf in leaves
+    )
+
+
+def split(batch: Any, index: int, parts: int) -> Shard:
+    """Returns part `index` of `parts`. As in `tf.distribute`, the last may be short or empty."""
+    total = count_rows(batch)
+    if parts == 1:
+        return Shard(batch, tf.convert_to_tensor(total))
+    size = (total + parts - 1) // parts
+    least = min if isinstance(total, int) else tf.minimum
+    start, stop = least(index * size, total), least((index + 1) * size, total)
+    return Shard(_between(batch, start, stop), tf.convert_to_tensor(stop - start))
+
+
+def trimmed(shard: Shard) -> Shard:
+    """Returns the shard without its padding."""
+    return Shard(_between(shard.batch, 0, shard.rows), shard.rows)
+
+
+def padded(shard: Shard, size: int | tf.Tensor, filler: Any) -> Shard:
+    """Fills the shard up to `size` rows with the first row of `filler`, a batch of any length.
+
+    A real example is safer than zeros, on which a model may well give NaN.
+    """
+    fits = tf.debugging.assert_less_equal(
+        shard.rows, size, message="With static shapes, no batch may be larger than the first."
+    )
+    with tf.control_dependencies([] if fits is None else [fits]):
+        rows = tf.minimum(tf.range(size), shard.rows)
+
+    def pad(leaf: Any, fill: Any) -> Any:
+        if not _is_array(leaf):
+            return leaf
+        if isinstance(leaf, tf.SparseTensor):
+            return slice_arrays(tf.sparse.concat(0, [leaf, fill]), rows, contiguous=False)
+        return tf.gather(tf.concat([leaf, fill[:1]], axis=0), rows)
+
+    return Shard(tf.nest.map_structure(pad, shard.batch, filler), shard.rows)
+
+
+def blank(spec: Any) -> Any:
+    """Returns zeros of this element spec, to stand in for a batch that does not exist."""
+
+    def zeros(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return None
+        sizes = [None] if leaf.shape.rank is None else leaf.shape
+        dense = tf.zeros([1 if size is None else size for size in sizes], leaf.dtype)
+        if isinstance(leaf, tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(
+                dense, ragged_rank=leaf.ragged_rank, row_splits_dtype=leaf.row_splits_dtype
+            )
+        return tf.sparse.from_dense(dense) if isinstance(leaf, tf.SparseTensorSpec) else dense
+
+    return tf.nest.map_structure(zeros, spec)
+
+
+def _between(batch: Any, start: int | tf.Tensor, stop: int | tf.Tensor) -> Any:
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            return slice_arrays(leaf, tf.range(start, stop))
+        return leaf[start:stop] if _is_array(leaf) else leaf
+
+    return tf.nest.map_structure(cut, batch)
+
+
+def _first_array(batch: Any) -> Any:
+    return next(filter(_is_array, tf.nest.flatten(batch)), None)
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and leaf.shape.rank != 0

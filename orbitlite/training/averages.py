@@ -1,0 +1,40 @@
+"""A moving average of the weights, and a way to use it in their place."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._flavours.variables import backing_variable
+
+
+class Averages:
+    """An exponential moving average of each variable. Iterating gives `(variable, average)`."""
+
+    def __init__(self, variables: Sequence[Any], decay: float) -> None:
+        self._decay = decay
+        self._pairs = [
+            (variable, tf.Variable(variable.read_value(), trainable=False, name="average"))
+            for variable in map(backing_variable, variables)
+        ]
+
+    def __iter__(self) -> Iterator[tuple[tf.Variable, tf.Variable]]:
+        return iter(self._pairs)
+
+    def update(self, applied: tf.Tensor) -> None:
+        """Moves the averages towards the weights, if an update was `applied`. Traced."""
+        rate = tf.where(applied, 1 - self._decay, 0.0)
+        for variable, average in self._pairs:
+            average.assign_add((variable - average) * tf.cast(rate, average.dtype))
+
+
+@contextlib.contextmanager
+def substituted(weights: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Assigns each value to its variable for a while, so that exports and old graphs see it too."""
+    with contextlib.ExitStack() as stack:
+        for variable, value in weights:
+            variable = backing_variable(variable)
+            stack.callback(variable.assign, variable.read_value())
+            variable.assign(tf.convert_to_tensor(value, variable.dtype))
+        yield

@@ -1,0 +1,91 @@
+"""Stacks the input of many steps, for a compiled loop that cannot read from an iterator."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.data.feed import Feed, Pulled
+from orbitlite.data.shards import Shard
+from orbitlite.utils._graphs import graph_function
+
+MAX_BYTES = 8 << 20
+MAX_STEPS = 128
+
+
+class Blocks:
+    """Takes runs of equally shaped batches from a feed.
+
+    A block's length depends on the shape of its batches alone, and what is not filled is zeros.
+    So XLA compiles once for each shape of batch, however many steps a loop has.
+
+    Attributes:
+        spec: The type of the blocks that `take` returns.
+    """
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._take = graph_function(self._fill).get_concrete_function(
+            tf.data.IteratorSpec(feed.element_spec), feed.nothing(), tf.TensorSpec([], tf.int32)
+        )
+        self.spec = tf.nest.map_structure(_spec_of, self._take.structured_outputs[0])
+        self._nothing = feed.nothing()
+
+    def take(
+        self, iterator: tf.data.Iterator, held: Pulled | None, steps: int
+    ) -> tuple[list[list[Shard]], tf.Tensor, Pulled]:
+        """Reads up to `steps` steps of input, and never more.
+
+        Returns:
+            Each local replica's block, the number of steps in it, and what to pass as `held` next
+            time: a step that was read, but did not fit.
+        """
+        return self._take(iterator, held or self._nothing, tf.constant(steps))
+
+    def step_of(self, block: list[Shard], index: tf.Tensor) -> list[Shard]:
+        """Returns one step of a replica's block. Traced."""
+        rows = [tf.gather(leaf, index) for leaf in _leaves(block)]
+        return _like(block, rows)
+
+    def _fill(self, iterator: tf.data.Iterator, held: Pulled, steps: tf.Tensor) -> Any:
+        feed = self._feed
+        pulled = tf.cond(held[0].has_value(), lambda: held, lambda: feed.pull(iterator))
+        template = feed.shards(pulled, has_data=False)
+        first = _leaves(template)
+        size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
+        capacity = tf.cast(tf.clip_by_value(MAX_BYTES // size, 1, MAX_STEPS), tf.int32)
+        varying = [i for i, leaf in enumerate(first) if not leaf.shape.is_fully_defined()]
+
+        def fits(count: tf.Tensor, pulled: Pulled, _: Any) -> tf.Tensor:
+            checks = [pulled[0].has_value(), count < capacity]
+            if varying:
+                leaves = _leaves(feed.shards(pulled, has_data=False))
+                checks += [
+                    tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i])) for i in varying
+                ]
+            return tf.reduce_all(checks)
+
+        def append(count: tf.Tensor, pulled: Pulled, arrays: list[tf.TensorArray]) -> Any:
+            leaves = _leaves(feed.shards(pulled, has_data=True))
+            arrays = [array.write(count, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
+            return count + 1, feed.pull_if(count + 1 < steps, iterator), arrays
+
+        # Writing the first step tells an array its shape, even if the loop then never runs.
+        arrays = [
+            tf.TensorArray(leaf.dtype, capacity, element_shape=leaf.shape).write(0, leaf)
+            for leaf in first
+        ]
+        count, held, arrays = tf.while_loop(fits, append, (0, pulled, arrays))
+        return _like(template, [array.stack() for array in arrays]), count, held
+
+
+def _spec_of(leaf: tf.Tensor | None) -> tf.TensorSpec | None:
+    return None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype)
+
+
+def _leaves(structure: Any) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def _like(structure: Any, leaves: list[tf.Tensor]) -> Any:
+    remaining = iter(leaves)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)

@@ -1,0 +1,133 @@
+"""Gradients as sums, which add up over batches and replicas to those of the whole batch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from orbitlite.training.losses import Term, divided, merged
+
+# A tensor, `IndexedSlices`, or None for a variable that the loss does not depend on.
+Gradient = Any
+
+
+class Part(NamedTuple):
+    """A loss and its gradients, both still to be divided by `count` unless that is None."""
+
+    total: tf.Tensor
+    count: tf.Tensor | None
+    gradients: list[Gradient]
+
+
+def differentiate(
+    measure: Callable[[], Sequence[Term]],
+    variables: Sequence[tf.Variable],
+    scale: tf.Tensor | None,
+    *,
+    whole: bool,
+) -> list[Part]:
+    """Returns a part for each divisor among the terms that `measure` gives.
+
+    Args:
+        measure: The forward pass.
+        variables: What to differentiate by.
+        scale: The loss scale, if any. The gradients come back unscaled.
+        whole: Whether no other batch or replica adds to this update.
+    """
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(variables)
+        terms = merged(measure(), whole=whole)
+        # The scale applies to the mean, so that what overflows does not depend on the batch size.
+        factors = [
+            None if scale is None else divided(tf.cast(scale, t.total.dtype), t.count)
+            for t in terms
+        ]
+        targets = [
+            t.total if f is None else t.total * f for t, f in zip(terms, factors, strict=True)
+        ]
+
+    parts = []
+    for term, target, factor in zip(terms, targets, factors, strict=True):
+        gradients = tape.gradient(target, list(variables))
+        gradients = [_portable(g, v) for g, v in zip(gradients, variables, strict=True)]
+        parts.append(Part(term.total, term.count, _divided(gradients, factor)))
+    if all(gradient is None for part in parts for gradient in part.gradients):
+        raise ValueError(
+            f"The loss depends on none of the {len(variables)} variables to train. Check that the "
+            "model is not frozen, and that the loss is computed from its output with TensorFlow ops."
+        )
+    return parts
+
+
+def added(first: Any, second: Any) -> Any:
+    """Adds the parts of two batches."""
+    return tf.nest.map_structure(_add, first, second)
+
+
+def mean(
+    parts: Sequence[Part], variables: Sequence[tf.Variable]
+) -> tuple[tf.Tensor, list[Gradient]]:
+    """Returns the loss and the gradients of all that went into `parts`."""
+    loss = tf.add_n([tf.cast(divided(part.total, part.count), tf.float32) for part in parts])
+    columns = zip(*(_divided(part.gradients, part.count) for part in parts), strict=True)
+    return loss, [
+        functools.reduce(_add, (_with_shape(gradient, variable) for gradient in column))
+        for column, variable in zip(columns, variables, strict=True)
+    ]
+
+
+def all_finite(loss: tf.Tensor, gradients: Sequence[Gradient]) -> tf.Tensor:
+    """Whether the loss and every gradient are finite, as their sum then is."""
+    sums = [tf.reduce_sum(_values(g)) for g in gradients if g is not None]
+    return tf.math.is_finite(tf.add_n([tf.cast(value, tf.float32) for value in (loss, *sums)]))
+
+
+def clipped(gradients: Sequence[Gradient], clip_norm: float) -> list[Gradient]:
+    """Scales the gradients down to a global norm of at most `clip_norm`."""
+    # Slices of the same row must be added before they are squared.
+    dense = [tf.cast(tf.convert_to_tensor(g), tf.float32) for g in gradients if g is not None]
+    return _divided(gradients, tf.maximum(tf.linalg.global_norm(dense) / clip_norm, 1.0))
+
+
+def _divided(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gradient]:
+    if divisor is None:
+        return list(gradients)
+    factor = tf.math.reciprocal_no_nan(divisor)
+
+    def scale(gradient: Gradient) -> Gradient:
+        values = _values(gradient) * tf.cast(factor, gradient.dtype)
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        return values
+
+    return [None if gradient is None else scale(gradient) for gradient in gradients]
+
+
+def _add(first: Gradient, second: Gradient) -> Gradient:
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, tf.IndexedSlices) and isinstance(second, tf.IndexedSlices):
+        values = tf.concat([first.values, second.values], axis=0)
+        indices = tf.concat([first.indices, tf.cast(second.indices, first.indices.dtype)], axis=0)
+        return tf.IndexedSlices(values, indices, first.dense_shape)
+    return tf.convert_to_tensor(first) + tf.convert_to_tensor(second)
+
+
+def _values(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _portable(gradient: Gradient, variable: tf.Variable) -> Gradient:
+    """Leaves only static shape information, from which zeros can be made for an empty shard."""
+    if isinstance(gradient, tf.IndexedSlices):
+        values = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
+        return tf.IndexedSlices(values, gradient.indices)
+    return None if gradient is None else tf.ensure_shape(gradient, variable.shape)
+
+
+def _with_shape(gradient: Gradient, variable: tf.Variable) -> Gradient:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    shape = tf.constant(variable.shape.as_list(), gradient.indices.dtype)
+    return tf.IndexedSlices(gradient.values, gradient.indices, shape)

@@ -1,0 +1,175 @@
+"""The ways to run a step many times."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.data.feed import Feed, Pulled
+from orbitlite.data.shards import Shard
+from orbitlite.distribute.placement import Placement
+from orbitlite.training import obstacles
+from orbitlite.training.blocks import Blocks
+from orbitlite.utils._graphs import graph_function
+
+# Runs up to that many steps on the iterator's batches, and returns how many it did.
+Plan = Callable[[tf.data.Iterator, int], int]
+
+_COUNT = tf.TensorSpec([], tf.int32)
+_MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
+
+
+@dataclasses.dataclass
+class Program:
+    """A step, its input and where it runs.
+
+    Attributes:
+        step: Runs on each replica, given its shards and whether to compile its parts with XLA.
+        trains: Whether the step updates variables. It then returns whether any replica had data,
+            and workers that have none left keep up with those that do.
+    """
+
+    step: Callable[[list[Shard], bool], Any]
+    feed: Feed
+    placement: Placement
+    trains: bool = False
+
+    def plain_step(self, shards: list[Shard]) -> Any:
+        """Runs the step op by op."""
+        return self.step(shards, False)
+
+    def xla_step(self, shards: list[Shard]) -> Any:
+        """Runs the step with as much of it compiled as the placement allows."""
+        return self._compiled(shards) if self.placement.one_program else self.step(shards, True)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return graph_function(self.plain_step, jit_compile=True)
+
+
+def build_plan(name: str, program: Program) -> Plan:
+    """Returns the plan of that name. It is traced and compiled when it is first called."""
+    if program.trains and program.placement.is_asynchronous:
+        return ScheduledLoop(program)
+    if name == "eager":
+        return lambda iterator, steps: int(_loop(program, program.plain_step, iterator, steps))
+    return BlockLoop(program) if name == "xla_loop" else GraphLoop(program, name == "xla_step")
+
+
+class GraphLoop:
+    """`graph` and `xla_step`: one graph reads a batch and runs a step, again and again."""
+
+    def __init__(self, program: Program, compiles_step: bool = False) -> None:
+        self._program = program
+        self._step = program.xla_step if compiles_step else program.plain_step
+        self._executor = functools.partial(program.placement.executor, sequential=compiles_step)
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        """The loop, as a concrete function."""
+        loop = graph_function(functools.partial(_loop, self._program, self._step))
+        iterator = tf.data.IteratorSpec(self._program.feed.element_spec)
+        with self._executor():
+            return loop.get_concrete_function(iterator, _COUNT)
+
+    @functools.cached_property
+    def op_types(self) -> set[str]:
+        """The types of all ops in the loop."""
+        return obstacles.op_types(self.traced)
+
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        # Within one call a collective must keep its shape, which sparse gradients do not.
+        if self._program.placement.num_replicas > 1 and "CollectiveGatherV2" in self.op_types:
+            return next((done for done in range(steps) if not self._run(iterator, 1)), steps)
+        return self._run(iterator, steps)
+
+    def _run(self, iterator: tf.data.Iterator, steps: int) -> int:
+        with self._executor():
+            return int(self.traced(iterator, tf.constant(steps)))
+
+
+def _loop(program: Program, step: Callable[..., Any], iterator: Any, steps: Any) -> tf.Tensor:
+    feed, placement = program.feed, program.placement
+    ends_together = program.trains and placement.num_workers > 1
+
+    def body(done: tf.Tensor, _: tf.Tensor, pulled: Pulled) -> Any:
+        result = placement.run(step, feed.shards(pulled, has_data=not ends_together))
+        pulled = feed.pull_if(done + 1 < steps, iterator)
+        if not ends_together:
+            return done + 1, pulled[0].has_value(), pulled
+        had_data = placement.first(result)
+        return done + tf.cast(had_data, tf.int32), had_data & (done + 1 < steps), pulled
+
+    pulled = feed.pull(iterator)
+    goes_on = tf.constant(True) if ends_together else pulled[0].has_value()
+    return tf.while_loop(lambda _, goes_on, __: goes_on, body, (tf.constant(0), goes_on, pulled))[0]
+
+
+class BlockLoop:
+    """`xla_loop`: reads a block of batches, then runs all their steps in one compiled program."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        done, held = 0, None
+        with self._program.placement.executor(sequential=True):
+            while done < steps:
+                block, count, held = self._blocks.take(iterator, held, steps - done)
+                if not int(count):
+                    break
+                self._traced(block, count)
+                done += int(count)
+        return done
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks(self._program.feed)
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        compiled = graph_function(self._run_on_replica, jit_compile=True)
+
+        def run(block: list[list[Shard]], count: tf.Tensor) -> None:
+            inputs = [(shards, count) for shards in block]
+            self._program.placement.run(lambda pair: compiled(*pair), inputs)
+
+        return graph_function(run).get_concrete_function(self._blocks.spec, _COUNT)
+
+    def _run_on_replica(self, block: list[Shard], count: tf.Tensor) -> None:
+        def body(i: tf.Tensor) -> Any:
+            self._program.xla_step(self._blocks.step_of(block, i))
+            return (i + 1,)
+
+        # The count is a value, not a shape, so that one program serves loops of every length.
+        tf.while_loop(lambda i: i < count, body, (0,))
+
+
+class ScheduledLoop:
+    """`graph` on parameter servers: reads each batch here, and sends it to a worker that is free."""
+
+    def __init__(self, program: Program) -> None:
+        feed = program.feed
+        self._placement: Any = program.placement
+
+        def read(iterator: tf.data.Iterator) -> Any:
+            pulled = feed.pull(iterator)
+            return pulled[0].has_value(), feed.shards(pulled, has_data=False)
+
+        self._read = graph_function(read)
+        self._step = graph_function(functools.partial(self._placement.run, program.plain_step))
+
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        done = 0
+        while done < steps:
+            has_data, shards = self._read(iterator)
+            if not has_data:
+                break
+            self._placement.schedule(self._step, shards)
+            done += 1
+            if done % _MAX_SCHEDULED == 0:
+                self._placement.join()
+        self._placement.join()
+        return done

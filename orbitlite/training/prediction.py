@@ -1,0 +1,68 @@
+"""Runs a model over inputs on any strategy, and returns its outputs in their order."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._flavours import models
+from orbitlite.data import shards
+from orbitlite.data.array_source import ArraySource
+from orbitlite.distribute.placement import placement_of
+from orbitlite.training import checks
+from orbitlite.training.outputs import unpacked
+from orbitlite.training.tracing import call_user_code
+from orbitlite.utils._graphs import graph_function
+
+
+def predict(
+    model: Any,
+    inputs: Any,
+    *,
+    strategy: tf.distribute.Strategy | None = None,
+    batch_size: int = 256,
+) -> Any:
+    """Returns the model's outputs in NumPy, one row for each input, in order, on every worker.
+
+    Args:
+        model: A model of either Keras, or a `tf.Module`.
+        inputs: Arrays, nested as the model likes. Or a finite dataset or `ArraySource` of global
+            batches, from which the labels and weights of `(x, y, ...)` are left out.
+        strategy: Where to run; by default, the strategy in scope.
+        batch_size: The global batch size, if `inputs` are arrays.
+    """
+    placement = placement_of(strategy)
+    checks.check_model(model)
+    dataset = _batches_of(inputs, batch_size)
+    parts = placement.num_replicas
+
+    def forward(batch: Any) -> Any:
+        x, rows = unpacked(batch)[0], shards.count_rows(unpacked(batch)[0])
+        local = [shards.split(x, replica, parts) for replica in placement.local_replicas]
+        if parts > 1:  # Rows are independent here, so padding is the simple way to fill replicas.
+            local = [shards.padded(shard, (rows + parts - 1) // parts, x) for shard in local]
+        outputs = placement.run(
+            lambda x: call_user_code(models.call, model, x, False), [shard.batch for shard in local]
+        )
+        return tf.nest.map_structure(lambda output: output[:rows], placement.gather(outputs))
+
+    traced = graph_function(forward).get_concrete_function(dataset.element_spec)
+    outputs = [tf.nest.map_structure(lambda t: t.numpy(), traced(batch)) for batch in dataset]
+    if not outputs:
+        raise ValueError("`inputs` has no batch. Give at least one example.")
+    return tf.nest.map_structure(lambda *batches: np.concatenate(batches), *outputs)
+
+
+def _batches_of(inputs: Any, batch_size: int) -> tf.data.Dataset:
+    if callable(inputs):
+        raise ValueError(
+            "`inputs` is a function, whose batches have no order across replicas. Pass arrays or "
+            "a dataset of global batches."
+        )
+    if not isinstance(inputs, ArraySource | tf.data.Dataset):
+        inputs = ArraySource((inputs,), batch_size)
+    is_endless = getattr(inputs, "repeat", None) is True
+    dataset = inputs.dataset() if isinstance(inputs, ArraySource) else inputs
+    if is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
+    return dataset

@@ -1,0 +1,86 @@
+"""The gradient path of one optimizer: combine, guard, clip, apply."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from orbitlite._flavours import optimizers
+from orbitlite._flavours.variables import backing_variable, variables_of
+from orbitlite.distribute.placement import Placement
+from orbitlite.training import gradients
+from orbitlite.training.gradients import Part
+from orbitlite.training.guard import Guard
+from orbitlite.training.loss_scale import LossScale
+from orbitlite.training.options import TrainerOptions
+
+
+class Outcome(NamedTuple):
+    """What one update came to. It is the same on every replica."""
+
+    loss: tf.Tensor
+    had_data: tf.Tensor
+    applied: tf.Tensor
+
+
+class Updater:
+    """Builds an optimizer for `variables`, and applies its updates."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        variables: Sequence[Any],
+        *,
+        placement: Placement,
+        options: TrainerOptions,
+        global_step: tf.Variable,
+        computes_in_float16: bool,
+    ) -> None:
+        self.optimizer = optimizer
+        self._placement = placement
+        self._clip_norm = options.clip_norm
+        self._global_step = global_step
+        with placement.scope():
+            optimizers.build(optimizer, variables)
+            self._scale = LossScale.of(optimizer, computes_in_float16)
+            self.guard = Guard(options)
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The state of the path, beyond the optimizer's own."""
+        return [self.guard.counts, *(self._scale.variables if self._scale else ())]
+
+    def loss_scale(self) -> tf.Tensor | None:
+        """Returns what to multiply the loss by, if anything."""
+        return self._scale.value() if self._scale else None
+
+    def __call__(
+        self, parts: list[Part], rows: tf.Tensor, variables: Sequence[Any], jit_compile: bool
+    ) -> Outcome:
+        """Updates `variables` from the parts and the row count of every replica. Traced."""
+        parts, rows = self._placement.all_sum((parts, tf.cast(rows, tf.float32)))
+        state = [*variables, *variables_of(self.optimizer), *self.variables, self._global_step]
+        return self._placement.update(
+            functools.partial(self._apply, variables),
+            parts,
+            rows,
+            variables=[backing_variable(variable) for variable in state],
+            jit_compile=jit_compile,
+        )
+
+    def _apply(self, variables: Sequence[Any], parts: list[Part], rows: tf.Tensor) -> Outcome:
+        loss, grads = gradients.mean(parts, variables)
+        had_data, finite = rows > 0, gradients.all_finite(loss, grads)
+        applied, failed = had_data & finite, had_data & ~finite
+
+        def apply() -> None:
+            final = grads if self._clip_norm is None else gradients.clipped(grads, self._clip_norm)
+            pairs = [pair for pair in zip(final, variables, strict=True) if pair[0] is not None]
+            optimizers.apply(self.optimizer, *zip(*pairs, strict=True))
+
+        tf.cond(applied, apply, lambda: None)
+        if self._scale:
+            failed &= ~self._scale.adjust(applied, failed)
+        self.guard.record(applied, failed, self._global_step + 1)
+        return Outcome(loss, had_data, applied)
