@@ -1,0 +1,148 @@
+"""Takes rows out of arrays of any kind."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def list_to_tuple(x: Any) -> Any:
+    """Returns a list as a tuple, which `tf.data` will not stack, and anything else as it is."""
+    return tuple(x) if isinstance(x, list) else x
+
+
+def slice_arrays(arrays: Any, indices: Any, contiguous: bool = True) -> Any:
+    """Returns the rows `indices` of each array, in the same structure and of the same kind.
+
+    Args:
+      arrays: An array, or lists, tuples and dicts of them. Each is a NumPy array, a dense, ragged
+        or sparse tensor, a pandas object (taken by position) or None, and all are equally long.
+      indices: A sequence, array or tensor of row numbers. Negative ones count from the end. If
+        they are known only when a graph runs, every array comes back as a tensor.
+      contiguous: Allows a plain slice, which for NumPy is a view, if the indices are a range.
+
+    Raises:
+      ValueError: The arrays differ in length, or the indices are not a vector of integers.
+      IndexError: An index is out of range.
+    """
+    rows = _as_rows(indices)
+    leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
+    lengths = [_static_length(leaf) for leaf in leaves]
+    known = [length for length in lengths if length is not None]
+    if len(set(known)) > 1:
+        found = tf.nest.map_structure(lambda x: None if x is None else _static_length(x), arrays)
+        raise ValueError(f"All arrays must have the same length, but their lengths are {found}.")
+
+    if known and isinstance(rows, np.ndarray):
+        rows = _checked_now(rows, known[0])
+    if len(known) < len(leaves) or (leaves and tf.is_tensor(rows)):
+        checked = _checked_in_graph(rows, leaves)
+    else:
+        checked = None
+    if contiguous and isinstance(rows, np.ndarray) and rows.size and (np.diff(rows) == 1).all():
+        span = slice(int(rows[0]), int(rows[-1]) + 1)
+    else:
+        span = None
+
+    def take(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        if not tf.is_tensor(leaf) and not tf.is_tensor(rows):
+            return getattr(leaf, "iloc", leaf)[span or rows]
+        if isinstance(leaf, tf.SparseTensor):
+            return _gather_sparse(leaf, rows if checked is None else checked)
+        if checked is not None:
+            return tf.gather(leaf if tf.is_tensor(leaf) else np.asarray(leaf), checked)
+        return leaf[span] if span else tf.gather(leaf, rows)
+
+    return tf.nest.map_structure(take, arrays)
+
+
+def _as_rows(indices: Any) -> Any:
+    """Returns int64 indices: in NumPy if their values are known now, else in a tensor."""
+    if any(tf.is_tensor(index) for index in _one_of_each_type(indices)):
+        indices = tf.convert_to_tensor(indices)
+        static = tf.get_static_value(indices)
+        if static is None:
+            if not indices.dtype.is_integer or indices.shape.rank not in (1, None):
+                raise _not_a_vector(indices)
+            return tf.ensure_shape(tf.cast(indices, tf.int64), [None])
+        indices = static
+    rows = np.asarray(indices)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise _not_a_vector(rows)
+    return rows.astype(np.int64, copy=False)
+
+
+def _one_of_each_type(indices: Any) -> Any:
+    # Asking each of a long list's items whether it is a tensor would cost more than the gather.
+    if isinstance(indices, list | tuple):
+        return {type(index): index for index in indices}.values()
+    return [indices]
+
+
+def _not_a_vector(indices: Any) -> ValueError:
+    return ValueError(
+        f"indices must be a vector of integers, but have shape {indices.shape} and dtype "
+        f"{indices.dtype.name}. For a boolean mask, pass np.flatnonzero(mask)."
+    )
+
+
+def _static_length(leaf: Any) -> int | None:
+    shape = getattr(leaf, "shape", ())
+    if isinstance(shape, tf.TensorShape) and shape.rank is None:
+        return None
+    if len(shape) == 0:
+        raise ValueError(
+            f"arrays holds {leaf!r}, which has no rows. A list counts as several arrays, so "
+            "convert a list of numbers with np.asarray."
+        )
+    return shape[0]
+
+
+def _checked_now(rows: np.ndarray, length: int) -> np.ndarray:
+    outside = rows[(rows < -length) | (rows >= length)]
+    if outside.size:
+        raise IndexError(f"Index {outside[0]} is out of range for arrays of {length} rows.")
+    return np.where(rows < 0, rows + length, rows)
+
+
+def _checked_in_graph(rows: Any, leaves: list[Any]) -> tf.Tensor:
+    # A gather alone is no check: on a GPU it fills rows that are out of range with zeros.
+    lengths = tf.stack([_dynamic_length(leaf) for leaf in leaves])
+    rows, length = tf.convert_to_tensor(rows), lengths[0]
+    checks = [
+        tf.debugging.Assert(
+            tf.reduce_all(tf.equal(lengths, length)),
+            ["All arrays must have the same length, but their lengths are", lengths],
+        ),
+        tf.debugging.Assert(
+            tf.reduce_all((rows >= -length) & (rows < length)),
+            ["An index in", rows, "is out of range for arrays of length", length],
+        ),
+    ]
+    with tf.control_dependencies(checks):
+        return tf.where(rows < 0, rows + length, rows)
+
+
+def _dynamic_length(leaf: Any) -> tf.Tensor:
+    if (length := _static_length(leaf)) is not None:
+        return tf.constant(length, tf.int64)
+    if isinstance(leaf, tf.RaggedTensor):
+        return leaf.nrows(tf.int64)
+    return tf.shape(leaf, tf.int64)[0]
+
+
+def _gather_sparse(sparse: tf.SparseTensor, rows: Any) -> tf.SparseTensor:
+    ordered = tf.sparse.reorder(sparse)
+    row_of_entry = ordered.indices[:, 0]
+    entries = tf.ragged.range(
+        tf.searchsorted(row_of_entry, rows, side="left"),
+        tf.searchsorted(row_of_entry, rows, side="right"),
+    )
+    columns = tf.gather(ordered.indices[:, 1:], entries.values)
+    return tf.SparseTensor(
+        indices=tf.concat([entries.value_rowids()[:, None], columns], axis=1),
+        values=tf.gather(ordered.values, entries.values),
+        dense_shape=tf.concat([tf.shape(rows, tf.int64), sparse.dense_shape[1:]], axis=0),
+    )
