@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orbitlite import (
         actions,
+        checkpoint,
         cli,
         controller,
         data,
         distribute,
+        dtensor,
         keras_utils,
         runner,
         standard_runner,
         state,
         utils,
     )
+    from orbitlite.checkpoint import CheckpointError, CheckpointManager, Preempted, warm_start
     from orbitlite.controller import Action, Controller, StopTraining
     from orbitlite.runner import AbstractEvaluator, AbstractTrainer
     from orbitlite.standard_runner import (
@@ -38,8 +41,11 @@ __all__ = [
     "AbstractEvaluator",
     "AbstractTrainer",
     "Action",
+    "CheckpointError",
+    "CheckpointManager",
     "Controller",
     "Evaluator",
+    "Preempted",
     "StandardEvaluator",
     "StandardEvaluatorOptions",
     "StandardTrainer",
@@ -48,16 +54,19 @@ __all__ = [
     "Trainer",
     "TrainerOptions",
     "actions",
+    "checkpoint",
     "cli",
     "controller",
     "data",
     "distribute",
+    "dtensor",
     "keras_utils",
     "predict",
     "runner",
     "standard_runner",
     "state",
     "utils",
+    "warm_start",
 ]
 
 # The module that defines each name. A name of `__all__` that is missing here is itself a module.
@@ -65,8 +74,11 @@ _HOMES = {
     "AbstractEvaluator": "runner",
     "AbstractTrainer": "runner",
     "Action": "controller",
+    "CheckpointError": "checkpoint",
+    "CheckpointManager": "checkpoint",
     "Controller": "controller",
     "Evaluator": "training.evaluator",
+    "Preempted": "checkpoint",
     "StandardEvaluator": "standard_runner",
     "StandardEvaluatorOptions": "standard_runner",
     "StandardTrainer": "standard_runner",
@@ -75,6 +87,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "TrainerOptions": "training.options",
     "predict": "training.prediction",
+    "warm_start": "checkpoint",
 }
 
 

@@ -1,13 +1,14 @@
 """Builds and applies the optimizers of Keras 3, tf_keras and tf_keras's legacy package."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._flavours.detect import Flavour, flavour_of
 from orbitlite._flavours.overrides import overridden
-from orbitlite._flavours.variables import backing_variable
+from orbitlite._flavours.variables import backing_variable, is_variable
 
 
 class ScaleState(NamedTuple):
@@ -28,6 +29,27 @@ def unwrapped(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def is_built(optimizer: Any) -> bool:
+    """Whether the optimizer has its slots."""
+    if flavour_of(optimizer) is Flavour.KERAS_3:
+        return optimizer.built
+    inner = unwrapped(optimizer)
+    return inner._hypers_created if _is_legacy(inner) else getattr(inner, "_built", False)
+
+
+def built_for(optimizer: Any, variables: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of those `variables` that a built optimizer trains, in its own order."""
+    inner = unwrapped(optimizer)
+    if flavour_of(optimizer) is Flavour.KERAS_3:
+        keys = {id(variable): key for key, variable in variables.items()}
+        return [keys[id(v)] for v in inner._trainable_variables if id(v) in keys]
+    keys = {backing_variable(variable)._unique_id: key for key, variable in variables.items()}
+    if not _is_legacy(inner):
+        return [keys[known] for known in inner._index_dict if known in keys]
+    # One without slots has nothing to tell by, and needs nothing in particular.
+    return [keys[known] for known in inner._slots if known in keys] or list(variables)
+
+
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
     """Creates the optimizer's slots for `variables`, unless it has them."""
     if flavour_of(optimizer) is Flavour.KERAS_3:
@@ -39,6 +61,24 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
         inner._create_all_weights(variables)
     else:
         inner.build(list(variables))
+
+
+@contextlib.contextmanager
+def making_slots(
+    optimizer: Any, context_for: Callable[[tf.Variable], contextlib.AbstractContextManager[Any]]
+) -> Iterator[None]:
+    """Has the optimizer create each slot inside `context_for(the variable that it belongs to)`."""
+    inner = unwrapped(optimizer)
+    name = "add_slot" if _is_legacy(inner) else "add_variable_from_reference"
+    make = getattr(inner, name)
+
+    def make_in_context(*args: Any, **kwargs: Any) -> Any:
+        owner = next(filter(is_variable, (*args, *kwargs.values())))
+        with context_for(backing_variable(owner)):
+            return make(*args, **kwargs)
+
+    with overridden(inner, **{name: make_in_context}):
+        yield
 
 
 def scale_state(optimizer: Any) -> ScaleState | None:

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
-from orbitlite.data import shards
+from orbitlite.data import shards, shuffles
 from orbitlite.data.array_source import ArraySource
+from orbitlite.data.iterators import Bookmarks, discard
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
 from orbitlite.utils import common
@@ -46,6 +48,8 @@ class Feed:
         self._steps_taken = 0
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Any] = []
+        self._bookmarks = Bookmarks(self._dataset)
+        self._resume_at: Mapping[str, Any] | None = None  # Opened late: an evaluation job never is.
         self.is_exhausted = False
 
     # On the host.
@@ -53,14 +57,25 @@ class Feed:
     @property
     def iterator(self) -> tf.data.Iterator:
         """The iterator of the current pass."""
-        if self._iterator is None:
+        if self._iterator is not None:
+            return self._iterator
+        batches = self._steps_taken * self._batches_per_step
+        if self._source is not None:
             self._iterator = iter(self._dataset)
+            discard(self._iterator, batches)
+        elif self._resume_at is not None:
+            self._iterator = self._bookmarks.reopen(self._resume_at, batches)
+        else:
+            self._iterator = self._bookmarks.open()
+        self._resume_at = None
         return self._iterator
 
     def run(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
         """Calls `loop(iterator, steps)` on the next batches, and returns how many steps it took."""
         if self.is_exhausted:
             self._next_pass()
+        if self._placement.static_shapes:
+            _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
         done = 0
         if self._ahead:
             ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
@@ -73,7 +88,7 @@ class Feed:
         return done
 
     def look_ahead(self, steps: int) -> Sequence[Any]:
-        """Returns the batches of the next few steps, or of fewer big ones, and keeps them for `run`."""
+        """Returns the batches of the next steps, or of fewer big ones, and keeps them for `run`."""
         if self.is_exhausted:
             self._next_pass()
         while len(self._ahead) < steps * self._batches_per_step:
@@ -97,14 +112,83 @@ class Feed:
     def _next_pass(self) -> None:
         """Starts on the data again. A shuffled source takes its next order."""
         if self._source is not None:
-            self._cursor = self._source.advanced(self._cursor, self._steps_taken * self._window)
-            self._dataset = self._source.dataset(self._cursor)
+            self._seek(self._source.advanced(self._cursor, self._steps_taken * self._window))
+        # A pass that had ended when it was saved left the bookmark of the next.
+        resume_at = self._resume_at
         self.rewind()
+        self._resume_at = resume_at
+
+    def _seek(self, cursor: int) -> None:
+        if self._source is not None:
+            self._cursor, self._dataset = cursor, self._source.dataset(cursor)
 
     def rewind(self) -> None:
         """Goes back to the start of this pass."""
         self._iterator, self._ahead, self._steps_taken = None, [], 0
-        self.is_exhausted = False
+        self._resume_at, self.is_exhausted = None, False
+
+    def skip(self, steps: int) -> None:
+        """Passes over the batches of that many steps, into further passes if need be."""
+
+        def read(iterator: tf.data.Iterator, steps: int) -> int:
+            batches = discard(iterator, steps * self._batches_per_step)
+            return max(self._placement.from_each_worker(-(-batches // self._batches_per_step)))
+
+        while steps > 0:
+            is_new_pass = self.is_exhausted
+            done = self.run(read, steps)
+            if is_new_pass and not done:
+                return
+            steps -= done
+
+    # For checkpoints.
+
+    def prepare_to_save(self) -> None:
+        """Warns of what a resumed run will not repeat exactly."""
+        if self._source is None:
+            self._bookmarks.prepare()
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position of the batches that steps have used, whatever was read ahead."""
+        batches = self._steps_taken * self._batches_per_step
+        state = {"kind": self._kind(), "batches": batches, "is_exhausted": self.is_exhausted}
+        if self._source is not None:
+            return {**state, "cursor": self._source.advanced(self._cursor, batches)}
+        if self._resume_at is not None:
+            return {**state, "bookmark": self._resume_at}
+        if self.is_exhausted or self._iterator is None:
+            return {**state, "bookmark": self._bookmarks.mark_next_pass()}
+        return {**state, "bookmark": self._bookmarks.mark(None if self._ahead else self._iterator)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self.rewind()
+        if state["kind"] != self._kind():
+            message = "The input was %s and is now %s, so it starts from its beginning."
+            logging.warning(message, state["kind"], self._kind())
+            self._seek(0)
+            return
+        self.is_exhausted = state["is_exhausted"]
+        if self._source is None:
+            self._steps_taken = state["batches"] // self._batches_per_step
+            self._resume_at = state["bookmark"]
+        elif state["batches"] and not (
+            self._source.repeat or state["cursor"] % self._source.num_examples
+        ):
+            # The cursor alone would begin the next pass, where this one has yet to report its end.
+            self._seek(state["cursor"] - 1)
+            self._steps_taken = 1
+        else:
+            self._seek(state["cursor"])
+
+    def _kind(self) -> str:
+        """Describes the input by all that a position in it depends on."""
+        if self._source is not None:
+            return f"an ArraySource of {self._source.num_examples} examples"
+        if self._is_global:
+            return "a dataset of global batches"
+        workers, replicas = self._placement.num_workers, self._placement.num_replicas
+        return f"a dataset function for {replicas} replicas on {workers} workers"
 
     # Traced.
 
@@ -148,7 +232,8 @@ class Feed:
     def _shard(self, batch: Any, present: tf.Tensor | None, index: int, parts: int) -> Shard:
         shard = shards.split(batch, index, parts)
         if self._placement.static_shapes:
-            shard = shards.padded(shard, -(-self._batch_size // parts), filler=batch)
+            size, multiple = -(-self._batch_size // parts), self._placement.rows_multiple
+            shard = shards.padded(shard, size + -size % multiple, filler=batch)
         return shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
 
     @functools.cached_property
@@ -156,6 +241,8 @@ class Feed:
         static = shards.static_rows(self.element_spec)
         if static is not None:
             return static
+        if self._source is not None:
+            return min(self._source.batch_size, self._source.num_examples)
         with tf.init_scope():
             return max((int(shards.count_rows(batch)) for batch in self.look_ahead(1)), default=1)
 
@@ -164,7 +251,7 @@ def _dataset_of(data: Any, placement: Placement) -> tf.data.Dataset:
     if isinstance(data, ArraySource):
         return data.dataset()
     if isinstance(data, tf.data.Dataset):
-        return data
+        return shuffles.same_on_all_workers(data, placement)
     if not callable(data):
         raise ValueError(
             f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "

@@ -11,10 +11,15 @@ from orbitlite.distribute.workers import from_each_worker, is_chief, num_workers
 
 
 class Destination:
-    """A file, or the common start of the names of several, that other workers may name too."""
+    """A file, or the common start of the names of several, that other workers may name too.
+
+    Attributes:
+        workers: Those that name this same place, in order, once `assign_writers` has run.
+    """
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
         self.prefix = os.fspath(prefix)
+        self.workers = [0]
         self._is_mine: bool | None = None
 
     @property
@@ -42,14 +47,18 @@ def assign_writers(strategy: tf.distribute.Strategy, owners: Iterable[object]) -
     try:
         for mark in marks:
             # A folder that is only restored from may be read-only. A real write says so itself.
-            with contextlib.suppress(tf.errors.PermissionDeniedError):
+            with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.makedirs(os.path.dirname(mark) or ".")
                 with tf.io.gfile.GFile(mark, "w") as file:
                     file.write("")
-        earlier = from_each_worker(strategy, suffix)[: worker_index(strategy)]
+        suffixes, own = from_each_worker(strategy, suffix), worker_index(strategy)
         for destination in destinations:
-            taken = any(tf.io.gfile.exists(destination.prefix + other) for other in earlier)
-            destination._is_mine = not taken
+            destination.workers = [
+                worker
+                for worker, other in enumerate(suffixes)
+                if worker == own or tf.io.gfile.exists(destination.prefix + other)
+            ]
+            destination._is_mine = destination.workers[0] == own
         from_each_worker(strategy, None)  # All have looked before any mark goes.
     finally:
         for mark in filter(tf.io.gfile.exists, marks):

@@ -1,0 +1,158 @@
+"""Sorts a manager's `state` into variables, and objects that have state on the host."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from orbitlite._flavours import optimizers
+from orbitlite._flavours.detect import is_keras
+from orbitlite._flavours.variables import backing_variable, is_variable, variables_of
+from orbitlite.data.iterators import IteratorState
+
+
+class Stateful(Protocol):
+    """What has state on the host: JSON values, in which NumPy arrays and tensors may stand too."""
+
+    def get_state(self) -> Any:
+        """Returns the state."""
+
+    def set_state(self, state: Any, /) -> None:
+        """Goes on from what `get_state` returned."""
+
+
+def is_stateful(value: object) -> bool:
+    """Whether `value` is `Stateful`."""
+    return all(callable(getattr(value, name, None)) for name in ("get_state", "set_state"))
+
+
+class Contents:
+    """What a manager saves and restores.
+
+    Attributes:
+        trainer: The Trainer, if `state` is one or holds exactly one.
+        objects: The `Stateful` entries of `state`, by key.
+        tracked: More of those, which a checkpoint may lack.
+    """
+
+    def __init__(self, state: Any) -> None:
+        if not (_is_trainer(state) or isinstance(state, Mapping)) or not state:
+            raise ValueError(
+                f"`state` is {state!r:.80}. Pass an `orbitlite.Trainer`, or a dict such as "
+                '`{"model": model, "optimizer": optimizer}`.'
+            )
+        self._entries = dict(_entries(state, ""))
+        trainers = [entry for entry in self._entries.values() if _is_trainer(entry)]
+        self.trainer = trainers[0] if len(trainers) == 1 else None
+        self.objects: dict[str, Stateful] = {}
+        self.tracked: dict[str, Stateful] = {}
+        for key, entry in self._entries.items():
+            if _is_trainer(entry):
+                self.objects[key or "trainer"] = entry
+                self.objects[_joined(key, "input")] = entry.checkpointed_input()
+            elif isinstance(entry, tf.data.Iterator):
+                self.objects[key] = IteratorState(entry, key)
+            elif is_stateful(entry):
+                self.objects[key] = entry
+            elif not _has_variables(entry):
+                raise ValueError(
+                    f"`state[{key!r}]` is of type {type(entry).__name__}, which cannot be saved. "
+                    "Use models, optimizers, metrics, variables, iterators of datasets that are "
+                    "not distributed, and objects with `get_state` and `set_state`."
+                )
+
+    def strategy(self) -> tf.distribute.Strategy:
+        """Returns the Trainer's strategy, else that of the variables, else the one in scope."""
+        if self.trainer is not None:
+            return self.trainer.strategy
+        found = (getattr(v, "distribute_strategy", None) for v in self.variables().values())
+        return next(filter(None, found), None) or tf.distribute.get_strategy()
+
+    def prepare_input(self) -> None:
+        """Lets each Trainer's input warn of what it cannot save."""
+        for trainer in filter(_is_trainer, self._entries.values()):
+            trainer.checkpointed_input().prepare_to_save()
+
+    def is_within(self, key: str) -> bool:
+        """Whether a saved variable belongs to an entry of `state`, be it there or not."""
+        return any(key.startswith(_joined(name, "")) for name in self._entries)
+
+    def variables(self) -> dict[str, tf.Variable]:
+        """Returns each variable once, under a key such as `"model/3"`."""
+        return {key: backing_variable(variable) for key, variable in self._variables().items()}
+
+    def descriptions(self) -> dict[str, dict[str, Any]]:
+        """Returns each variable's name, type and shape."""
+        return {
+            key: {
+                "name": variable.name.removesuffix(":0"),
+                "dtype": variable.dtype.base_dtype.name,
+                "shape": None if variable.shape.rank is None else variable.shape.as_list(),
+            }
+            for key, variable in self.variables().items()
+        }
+
+    def trained_by(self) -> dict[str, list[str]]:
+        """Returns, for each built optimizer in `state`, the keys of what it trains."""
+        variables = self._variables()
+        return {
+            name: optimizers.built_for(optimizer, variables)
+            for name, optimizer in self._entries.items()
+            if optimizers.is_optimizer(optimizer) and optimizers.is_built(optimizer)
+        }
+
+    def build_optimizers(
+        self, trained_by: Mapping[str, list[str]], strategy: tf.distribute.Strategy
+    ) -> None:
+        """Gives optimizers that have not run yet the slots that they had in a checkpoint."""
+        variables = self._variables()
+        for name, keys in trained_by.items():
+            optimizer = self._entries.get(name)
+            is_due = optimizers.is_optimizer(optimizer) and not optimizers.is_built(optimizer)
+            if is_due and keys and variables.keys() >= set(keys):
+                with strategy.scope():
+                    optimizers.build(optimizer, [variables[key] for key in keys])
+
+    def _variables(self) -> dict[str, Any]:
+        found: dict[int, tuple[str, Any]] = {}
+        for name, entry in sorted(self._entries.items()):  # So that the dict's order is free.
+            for key, variable in _named_variables(entry).items():
+                found.setdefault(id(backing_variable(variable)), (_joined(name, key), variable))
+        return dict(found.values())
+
+
+def _entries(state: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(state, Mapping | list | tuple) and not is_stateful(state):
+        for name, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from _entries(value, _joined(key, str(name)))
+    else:
+        yield key, state
+
+
+def _named_variables(entry: Any) -> Mapping[str, Any]:
+    if _is_trainer(entry):
+        return entry.checkpointed_variables()
+    if not _has_variables(entry):
+        return {}
+    variables = [entry.state] if isinstance(entry, tf.random.Generator) else variables_of(entry)
+    if optimizers.is_optimizer(entry) and optimizers.is_built(entry):
+        variables += filter(is_variable, optimizers.scale_state(entry) or ())
+    return {str(index): variable for index, variable in enumerate(variables)}
+
+
+def _is_trainer(value: object) -> bool:
+    return hasattr(value, "checkpointed_variables")  # The class itself is in a layer above.
+
+
+def _has_variables(value: object) -> bool:
+    return (
+        is_variable(value)
+        or isinstance(value, tf.Module | tf.random.Generator)
+        or optimizers.is_optimizer(value)
+        or is_keras(value, "layers.Layer")
+        or is_keras(value, "metrics.Metric")
+    )
+
+
+def _joined(key: str, name: str) -> str:
+    return f"{key}/{name}" if key else name

@@ -1,0 +1,64 @@
+"""What can go wrong with checkpoints, and how one worker's trouble reaches the others."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from orbitlite.distribute.workers import from_each_worker
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written or restored. The message says why, and what to do."""
+
+
+class Damaged(CheckpointError):
+    """A file is missing, or is not as it was written."""
+
+
+class Gone(CheckpointError):
+    """The job that owns the folder removed or replaced a checkpoint while it was being read."""
+
+
+class Mismatch(CheckpointError, ValueError):
+    """The checkpoint is sound, but it is of another model or another format."""
+
+
+class CannotWrite(CheckpointError, OSError):
+    """The disk is full, read-only or out of reach."""
+
+
+class NonFiniteWeights(CheckpointError, FloatingPointError):
+    """A save was refused, since it would have put NaN in the place of a good checkpoint."""
+
+
+@contextlib.contextmanager
+def together(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Raises on every worker the CheckpointError that any of them meets inside. A collective."""
+    own = None
+    try:
+        yield
+    except CheckpointError as error:
+        own = error
+    reports = from_each_worker(strategy, own and [type(own).__name__, str(own)])
+    if own is not None:
+        raise own
+    kinds = {kind.__name__: kind for kind in CheckpointError.__subclasses__()}
+    for worker, report in enumerate(reports):
+        if report is not None:
+            raise kinds.get(report[0], CheckpointError)(f"On worker {worker}: {report[1]}")
+
+
+@contextlib.contextmanager
+def writing_to(path: str) -> Iterator[None]:
+    """Explains what the file system refuses inside."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (OSError, tf.errors.OpError) as error:
+        reason = str(getattr(error, "message", error)).rpartition("}} ")[2].strip()
+        raise CannotWrite(
+            f"Cannot write to {path}: {reason}. Earlier checkpoints are intact. Free some space or "
+            "make the folder writable. A job that only evaluates can pass `read_only=True`."
+        ) from error

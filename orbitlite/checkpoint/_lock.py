@@ -1,0 +1,70 @@
+"""Keeps a second job out of a local folder."""
+
+import errno
+import gc
+import os
+import socket
+import weakref
+
+from absl import logging
+
+from orbitlite.checkpoint import _files
+from orbitlite.checkpoint._errors import CheckpointError
+
+# The kernel's locks belong to a process, so they cannot tell two managers in one apart.
+_held: "weakref.WeakValueDictionary[tuple[int, int], Lock]" = weakref.WeakValueDictionary()
+
+
+class Lock:
+    """A lock that ends with its process, however that ends, and that forked children do not hold.
+
+    Object stores have no such thing, so there it does nothing.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self._file = None
+        if (folder := _files.local_path(directory)) is None:
+            return
+        path = os.path.join(folder, ".lock")
+        if _is_held_here(path):
+            gc.collect()  # Its manager may be out of reach, and only waiting to be collected.
+        if _is_held_here(path):
+            raise CheckpointError(
+                f"Another CheckpointManager of this process is writing to {directory}. Call its "
+                "`close()` first, or pass `read_only=True`."
+            )
+        file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        self._close = weakref.finalize(self, file.close)
+        file.seek(0)
+        try:
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except OSError as error:
+            holder = file.read().decode(errors="replace")
+            self._close()
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise CheckpointError(
+                    f"Another job ({holder}) is training in {directory}. End it, or choose another "
+                    "folder. A job that only evaluates can pass `read_only=True`."
+                ) from None
+            logging.warning("%s cannot be locked (%s). Run one job at a time.", directory, error)
+            return
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        self._file = _identity(path)
+        _held[self._file] = self
+
+    def release(self) -> None:
+        """Lets the next job in."""
+        if self._file is not None:
+            del _held[self._file]
+            self._file = None
+            self._close()
+
+
+def _is_held_here(path: str) -> bool:
+    return os.path.exists(path) and _identity(path) in _held
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

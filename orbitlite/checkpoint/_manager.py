@@ -1,0 +1,343 @@
+"""The CheckpointManager: when to save, and what to resume from."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._flavours.variables import backing_variable, is_variable
+from orbitlite.checkpoint import _loading
+from orbitlite.checkpoint._contents import Contents, Stateful
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, together
+from orbitlite.checkpoint._folder import Folder, Retention
+from orbitlite.checkpoint._format import Manifest
+from orbitlite.checkpoint._saving import Saver
+from orbitlite.checkpoint._signals import Preempted, Signals
+from orbitlite.checkpoint._trigger import Trigger
+from orbitlite.distribute.workers import from_each_worker
+
+_POLL_SECONDS = 1.0
+
+
+class CheckpointManager:
+    """Saves a run so that, killed at any moment, it resumes to the same bits.
+
+    With several workers, each makes the manager and calls the same methods in turn.
+
+    Args:
+        directory: The run's folder, on any file system that `tf.io.gfile` knows.
+        state: A Trainer. Or a dict of models, optimizers, metrics, variables, `tf.data` iterators
+            and objects with `get_state` and `set_state`.
+        step_counter: The variable that numbers the checkpoints; by default a Trainer's step.
+            Without one, they count up from 1.
+        every_steps: A save is due when the step reaches or passes a multiple of this.
+        every_secs: A save is due this long after the last.
+        max_to_keep: How many of the newest checkpoints to keep; None keeps all.
+        keep_best: How many to keep besides, the best by `best_metric`.
+        best_metric: A key of the values that `record_metrics` gets.
+        higher_is_better: False for a loss.
+        read_only: For a job that evaluates. It takes no lock, writes nothing, and ignores saved
+            entries that are not in `state`.
+        background: Whether `save` returns as soon as it has a snapshot.
+        config: Settings in JSON values. A restore lists those that differ from the checkpoint's.
+        init_fn: What `restore_or_initialize` calls if there is no checkpoint.
+        strategy: By default the Trainer's, or that of the variables.
+        clock: Returns the time in seconds, for `every_secs`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Any,
+        *,
+        step_counter: tf.Variable | None = None,
+        every_steps: int | None = None,
+        every_secs: float | None = None,
+        max_to_keep: int | None = 3,
+        keep_best: int = 0,
+        best_metric: str | None = None,
+        higher_is_better: bool = True,
+        read_only: bool = False,
+        background: bool = True,
+        config: Mapping[str, Any] | None = None,
+        init_fn: Callable[[], Any] | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.directory = os.fspath(directory)
+        self.read_only = read_only
+        self._folder = Folder(self.directory.rstrip("/") or self.directory)
+        self._contents = contents = Contents(state)
+        if step_counter is None and contents.trainer is not None:
+            step_counter = contents.trainer.global_step
+        if not is_variable(step_counter) and (step_counter is not None or every_steps is not None):
+            raise ValueError(
+                f"`step_counter` is {step_counter!r}. Pass the variable that counts the steps."
+            )
+        self._counter = None if step_counter is None else backing_variable(step_counter)
+        self._trigger = Trigger(every_steps, every_secs, clock, self._count() or 0)
+        self._retention = Retention(max_to_keep, keep_best, best_metric, higher_is_better)
+        self._background = background
+        self._config = config and json.loads(json.dumps(config, default=str))
+        self._init_fn = init_fn
+        self._strategy = strategy or contents.strategy()
+        self._signals = Signals()
+        self._saved_step: int | None = None  # Of the last save or restore.
+        self._metrics: tuple[int | None, dict[str, float]] = None, {}
+        self._saver = None
+        if not read_only:
+            self._saver = Saver(self._folder, self._retention, self._strategy)
+            contents.prepare_input()
+
+    # What there is.
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """The paths of the checkpoints, oldest first, once this worker has finished writing."""
+        return [self._folder.path(step) for step in self._settled().steps()]
+
+    @property
+    def latest_checkpoint(self) -> str | None:
+        """The path of the newest checkpoint, if there is one."""
+        return next(reversed(self.checkpoints), None)
+
+    @property
+    def best_checkpoint(self) -> str | None:
+        """With `keep_best`, the path of the best checkpoint, if one has been evaluated."""
+        best = self._retention.best(self._settled().metrics())
+        return self._folder.path(best[0]) if best else None
+
+    def track(self, name: str, value: Stateful) -> None:
+        """Saves and restores one more object. Unlike with `state`, either side may lack it."""
+        self._contents.tracked[name] = value
+
+    # Saving.
+
+    def is_due(self) -> bool:
+        """Whether `every_steps` or `every_secs` has passed. It raises a failed save's error."""
+        saver = self._require_saver()
+        own = [self._trigger.has_passed(self._count() or 0), saver.has_failed]
+        reports = from_each_worker(self._strategy, own)
+        if any(failed for _, failed in reports):
+            saver.sync()
+        return reports[0][0]  # The chief's clock decides.
+
+    def save(
+        self,
+        checkpoint_number: int | tf.Variable | None = None,
+        check_interval: bool = True,
+        *,
+        final: str | None = None,
+    ) -> str | None:
+        """Saves, and returns the path. A step that was saved before is replaced, safely.
+
+        Args:
+            checkpoint_number: By default, the step.
+            check_interval: Whether a manager with `every_steps` or `every_secs` returns None,
+                unless a save is due or is the run's first.
+            final: `"finished"` or `"stopped"` tells those who `follow` the run that it is over.
+        """
+        saver = self._require_saver()
+        has_interval = self._trigger.is_set and self._saved_step is not None
+        if check_interval and has_interval and not self.is_due():
+            return None
+        step = self._count() if checkpoint_number is None else int(np.asarray(checkpoint_number))
+        if step is None:
+            saver.sync()
+            step = max(from_each_worker(self._strategy, max(self._folder.steps(), default=0))) + 1
+        if step < 0:
+            raise ValueError(f"The checkpoint's number is {step}. Use 0 or more.")
+        metrics = self._metrics[1] if self._metrics[0] == step else {}
+        fields = {"counter": self._count(), "config": self._config, "metrics": metrics}
+        saver.save(self._contents, step=step, final=final, **fields)
+        self._saved_step = step
+        self._trigger.restart(self._count() or 0)
+        if not self._background:
+            saver.sync()
+        return self._folder.path(step)
+
+    def record_metrics(self, step: int, values: Mapping[str, Any]) -> bool:
+        """Notes a step's evaluation, before or after its save, for `keep_best`.
+
+        Returns:
+            Whether the step is among the best but has no checkpoint, and so is worth a `save`.
+        """
+        saver, name, step = self._require_saver(), self._retention.best_metric, int(step)
+        if name is None:
+            return False
+        if name not in values:
+            raise KeyError(f"`best_metric` is {name!r}. Use one of {', '.join(values)}.")
+        score = float(np.asarray(values[name]))
+        self._metrics = step, ({name: score} if math.isfinite(score) else {})
+        saver.sync()
+        saved = self._folder.metrics()
+        is_wanted = step in self._retention.best({**saved, step: self._metrics[1]})
+        is_wanted = from_each_worker(self._strategy, is_wanted and step not in saved)[0]
+        saver.set_metrics(*self._metrics)
+        return is_wanted
+
+    def sync(self) -> None:
+        """Returns when all that was saved is on disk, or raises why it is not."""
+        if self._saver is not None:
+            self._saver.sync()
+
+    def close(self) -> None:
+        """Finishes saving, and frees the folder for another job."""
+        saver, self._saver = self._saver, None
+        if saver is not None:
+            with contextlib.closing(saver):
+                saver.sync()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and self._saver is not None:  # The other workers may be gone.
+            saver, self._saver = self._saver, None
+            saver.close()
+        self.close()
+
+    # Preemption.
+
+    @contextlib.contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """Inside, SIGTERM and Ctrl-C do not end the process: `save_if_preempted` answers them."""
+        with self._signals.handling() as is_outermost:
+            yield
+        if is_outermost and self._signals.received:  # It came too late to be answered.
+            self._signals.clear()
+            raise Preempted(self.latest_checkpoint)
+
+    def is_preempted(self) -> bool:
+        """Whether any worker has had a signal since the last call."""
+        if not any(from_each_worker(self._strategy, self._signals.received)):
+            return False
+        self._signals.clear()
+        return True
+
+    def save_if_preempted(self, checkpoint_number: int | tf.Variable | None = None) -> None:
+        """If any worker has had a signal, all save and raise `Preempted`. Call it between steps."""
+        if self.is_preempted():
+            path = self.save(checkpoint_number, check_interval=False)
+            self.sync()
+            raise Preempted(path)
+
+    # Restoring.
+
+    def restore_or_initialize(self) -> str | None:
+        """Loads the newest sound checkpoint and returns its path. With none, calls `init_fn`.
+
+        Raises:
+            CheckpointError: If there are checkpoints but all are damaged, or the newest sound one
+                does not fit `state`. Nothing is loaded then.
+        """
+        self.sync()
+        while found := self._newest():
+            with contextlib.suppress(Gone):  # There is a newer one then.
+                return self._load(*found)
+        if self._init_fn is not None:
+            self._init_fn()
+            self._trigger.restart(self._count() or 0)
+            return None
+        with together(self._strategy):
+            if self._folder.has_plain_checkpoints():
+                raise Mismatch(
+                    f"{self.directory} holds checkpoints of `tf.train.Checkpoint`. Use "
+                    "`tf.train.CheckpointManager` for them, restore one in `init_fn`, or choose a "
+                    "new folder."
+                )
+        return None
+
+    def restore(self, path: str | os.PathLike[str]) -> str:
+        """Loads that checkpoint, of this folder or another. It never falls back to an older one."""
+        self.sync()
+        path = os.fspath(path).rstrip("/")
+        return self._load(path, _loading.verified(path, self._strategy))
+
+    def follow(
+        self,
+        timeout: float | None = None,
+        timeout_fn: Callable[[], bool] | None = None,
+        last_step: int | None = None,
+    ) -> Iterator[str]:
+        """Loads each newest checkpoint that another job writes, and yields its path.
+
+        Args:
+            timeout: The longest wait for a new one, in seconds; None for no limit.
+            timeout_fn: Called after each such wait. It returns True to end, or False to wait again.
+            last_step: The step to end at, unless the run stops early. By default, it ends at
+                whichever checkpoint is marked as final.
+        """
+        seen, loaded = None, None
+        while seen := self._wait_for_change(seen, timeout, timeout_fn):
+            try:
+                if (found := self._newest()) is None:
+                    continue
+                path, manifest = found
+                if (identity := (path, manifest.weights)) != loaded:
+                    self._load(path, manifest)
+                    loaded = identity
+                    yield path
+            except (Gone, Damaged) as error:
+                logging.warning("%s", error)
+                continue
+            is_last = manifest.final if last_step is None else manifest.step >= last_step
+            if is_last or manifest.final == "stopped":
+                logging.info("%s is the run's last checkpoint.", path)
+                return
+
+    def _wait_for_change(
+        self, seen: Any, timeout: float | None, timeout_fn: Callable[[], bool] | None
+    ) -> Any:
+        """Returns what tells the newest save from the `seen` one, or None if the wait is over."""
+        start, has_said = time.monotonic(), False
+        while True:
+            left = math.inf if timeout is None else start + timeout - time.monotonic()
+            newest, left = from_each_worker(self._strategy, [self._folder.newest_save(), left])[0]
+            if newest not in (None, seen):
+                return newest
+            if left <= 0:
+                if timeout_fn is None or from_each_worker(self._strategy, bool(timeout_fn()))[0]:
+                    logging.info("No new checkpoint came within %g s.", timeout)
+                    return None
+                start = time.monotonic()
+            elif not has_said:
+                limit = "" if timeout is None else f" up to {timeout:g} s"
+                logging.info("Waiting%s for a new checkpoint in %s.", limit, self.directory)
+                has_said = True
+            time.sleep(min(max(left, 0), _POLL_SECONDS))
+
+    def _newest(self) -> tuple[str, Manifest] | None:
+        is_writer = self._saver is not None and self._saver.destination.is_mine
+        return _loading.newest_sound(self._folder, self._strategy, sets_aside=is_writer)
+
+    def _load(self, path: str, manifest: Manifest) -> str:
+        if self._config is not None and manifest.config is not None:
+            _loading.log_changes(manifest.config, self._config)
+        _loading.load(path, manifest, self._contents, self._strategy, ignores_others=self.read_only)
+        if self._counter is not None and manifest.counter not in (None, self._count()):
+            self._counter.assign(manifest.counter)  # It is not part of `state`.
+        self._saved_step, self._metrics = manifest.step, (manifest.step, manifest.metrics)
+        self._trigger.restart(self._count() or 0)
+        return path
+
+    def _count(self) -> int | None:
+        return None if self._counter is None else int(self._counter.numpy())
+
+    def _settled(self) -> Folder:
+        if self._saver is not None:
+            self._saver.wait()
+        return self._folder
+
+    def _require_saver(self) -> Saver:
+        if self._saver is None:
+            how = "has `read_only=True`" if self.read_only else "is closed"
+            raise ValueError(f"The manager of {self.directory} {how}. Make another one to save.")
+        return self._saver

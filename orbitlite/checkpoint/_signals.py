@@ -1,0 +1,105 @@
+"""Turns SIGTERM and Ctrl-C into a request to save and exit."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_STATUS = 75  # EX_TEMPFAIL: try again later.
+# Python runs a handler only between its own instructions, never inside a long TensorFlow loop.
+_SECONDS_FOR_PYTHON = 0.5
+
+
+class Preempted(SystemExit):
+    """The run was asked to end, and is saved. Uncaught, it exits with status 75.
+
+    Attributes:
+        path: The checkpoint that the run resumes from.
+    """
+
+    def __init__(self, path: str | None = None) -> None:
+        super().__init__(_STATUS)
+        self.path = path
+
+
+class Signals:
+    """Notes the first signal. A second Ctrl-C stops at once.
+
+    Attributes:
+        received: Whether a signal has come, and has not been answered yet.
+    """
+
+    def __init__(self) -> None:
+        self.received = False
+        self._interrupted = False
+        self._earlier: dict[int, Any] = {}
+        self._answered = threading.Event()
+
+    def clear(self) -> None:
+        """Notes that the signal was answered."""
+        self.received = False
+
+    @contextlib.contextmanager
+    def handling(self) -> Iterator[bool]:
+        """Takes the signals for a while, and yields whether it did: only the main thread can."""
+        if self._earlier or threading.current_thread() is not threading.main_thread():
+            yield False
+            return
+        self.received = self._interrupted = False
+        self._answered.clear()
+        try:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self._earlier[number] = signal.signal(number, self._handle)
+            with self._watching_for_second_interrupt():
+                yield True
+        finally:
+            for earlier, handler in self._earlier.items():
+                signal.signal(earlier, signal.SIG_DFL if handler is None else handler)
+            self._earlier = {}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._interrupted:
+            self._answered.set()
+            raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
+        self.received = True
+        earlier = self._earlier.get(number)
+        if callable(earlier) and earlier is not signal.default_int_handler:
+            earlier(number, frame)
+
+    @contextlib.contextmanager
+    def _watching_for_second_interrupt(self) -> Iterator[None]:
+        reader, writer = socket.socketpair()
+        with reader, writer:
+            writer.setblocking(False)
+            if (earlier := signal.set_wakeup_fd(writer.fileno())) != -1:
+                signal.set_wakeup_fd(earlier)  # An event loop has it, as in a notebook.
+                yield
+                return
+            watcher = threading.Thread(target=self._watch, args=(reader,), daemon=True)
+            watcher.start()
+            try:
+                yield
+            finally:
+                signal.set_wakeup_fd(-1)
+                self._answered.set()
+                writer.shutdown(socket.SHUT_WR)
+                watcher.join()
+
+    def _watch(self, reader: socket.socket) -> None:
+        """Hears each signal as it comes, whatever the main thread is doing."""
+        interrupts = 0
+        while number := reader.recv(1):
+            if number[0] != signal.SIGINT:
+                continue
+            interrupts += 1
+            if interrupts == 1:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving after this loop. Press Ctrl-C again to stop at once.\n")
+            elif not self._answered.wait(_SECONDS_FOR_PYTHON):
+                os._exit(128 + signal.SIGINT)

@@ -1,0 +1,66 @@
+"""Looks inside a `tf.data` pipeline, which offers no public way to do so."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+# The random ops of `tf.data`, with the place of the first of their two seeds among their inputs.
+SEED_INPUT = {
+    "ShuffleDataset": 2,
+    "ShuffleDatasetV3": 2,
+    "RandomDataset": 0,
+    "RandomDatasetV2": 0,
+}
+
+
+def handle_of(iterator: tf.data.Iterator) -> tf.Tensor:
+    """Returns the resource behind an iterator."""
+    return tf.nest.flatten(iterator, expand_composites=True)[0]
+
+
+def stages(dataset: tf.data.Dataset) -> list[Any]:
+    """Returns the dataset and each that it reads from, once, in a stable order."""
+    inputs = [*dataset._inputs(), *getattr(dataset, "_made_from", ())]
+    found = [dataset, *(stage for source in inputs for stage in stages(source))]
+    return list({id(stage): stage for stage in found}.values())
+
+
+def has_unseeded_stage(dataset: tf.data.Dataset) -> bool:
+    """Whether a shuffle of the pipeline itself, as opposed to one in a function, has no seed."""
+    random = (stage for stage in stages(dataset) if hasattr(stage, "_seed2"))
+    return any(_are_zero([stage._seed, stage._seed2]) for stage in random)
+
+
+def has_unseeded_function(dataset: tf.data.Dataset) -> bool:
+    """Whether a function, such as that of `interleave`, makes a shuffle that has no seed."""
+    random = (op for op in _function_ops(dataset) if op.type in SEED_INPUT)
+    return any(_are_zero(op.inputs[SEED_INPUT[op.type] :][:2]) for op in random)
+
+
+def outside_state(dataset: tf.data.Dataset) -> str | None:
+    """Names what the pipeline uses, if anything, whose state no checkpoint can hold."""
+    for op in _function_ops(dataset):
+        if "PyFunc" in op.type and op.op_def.is_stateful:
+            return "a generator or another Python function"
+        is_random = op.type.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDist"))
+        if is_random and op.op_def.is_stateful and "Dataset" not in op.type:
+            return f"a stateful random op ({op.type})"
+    return None
+
+
+def _function_ops(dataset: tf.data.Dataset) -> Iterator[tf.Operation]:
+    for stage in stages(dataset):
+        for wrapper in stage._functions():
+            yield from _ops(wrapper.function.graph)
+
+
+def _ops(graph: tf.Graph) -> Iterator[tf.Operation]:
+    yield from graph.get_operations()
+    for function in graph._functions.values():
+        if (inner := getattr(function, "graph", None)) is not None:
+            yield from _ops(inner)
+
+
+def _are_zero(seeds: Any) -> bool:
+    return all(tf.get_static_value(seed) == 0 for seed in seeds)

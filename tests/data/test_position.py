@@ -1,0 +1,158 @@
+"""A feed that is saved and restored at any point gives the batches that an unbroken one does."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from orbitlite.data import ArraySource, pipelines, shuffles
+from orbitlite.data.feed import Feed
+from orbitlite.distribute.placement import placement_of
+
+ROWS = np.arange(10)
+
+
+def rows():
+    return tf.data.Dataset.from_tensor_slices(ROWS)
+
+
+def generated():
+    spec = tf.TensorSpec([], tf.int64)
+    return tf.data.Dataset.from_generator(lambda: ROWS, output_signature=spec)
+
+
+INPUTS = {
+    "source": lambda: ArraySource(ROWS, 4, shuffle=True, repeat=True),
+    "source_in_passes": lambda: ArraySource(ROWS, 5, shuffle=True),
+    "repeat_then_batch": lambda: rows().shuffle(10, seed=1).repeat().batch(4).prefetch(2),
+    "short_last_batch": lambda: rows().shuffle(10, seed=1).batch(4).repeat().prefetch(2),
+    "two_shuffles": lambda: rows().shuffle(10, seed=1).shuffle(4, seed=2).batch(2).repeat(),
+    "passes": lambda: rows().shuffle(10, seed=1).batch(4),
+    "generator_in_passes": lambda: generated().shuffle(10, seed=1).batch(4),
+    "function": lambda: lambda: rows().shuffle(10, seed=1).batch(4).repeat(),
+}
+
+
+def feed_of(data):
+    feed = Feed(data, placement_of(None))
+    feed.prepare_to_save()
+    return feed
+
+
+def take(feed):
+    """Returns the next batch, or None at the end of a pass."""
+    batches = []
+
+    def loop(iterator, _):
+        batches.extend(batch.numpy().tolist() for _, batch in zip(range(1), iterator, strict=False))
+        return len(batches)
+
+    return batches[0] if feed.run(loop, 1) else None
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_feed_resumes_from_every_position(name):
+    feed, states, batches = feed_of(INPUTS[name]()), [], []
+    for _ in range(16):
+        states.append(feed.get_state())
+        batches.append(take(feed))
+    for start in range(9):
+        resumed = feed_of(INPUTS[name]())
+        resumed.set_state(states[start])
+        resumed.set_state(resumed.get_state())  # As a save right after a restore would.
+        assert [take(resumed) for _ in range(8)] == batches[start : start + 8], start
+
+
+def test_being_saved_does_not_change_the_order_of_a_dataset():
+    plain = INPUTS["two_shuffles"]().take(12)
+    feed, batches = feed_of(INPUTS["two_shuffles"]()), []
+    for _ in range(12):
+        feed.get_state()
+        batches.append(take(feed))
+    assert batches == [batch.numpy().tolist() for batch in plain]
+
+
+def test_tensorflow_alone_loses_a_shuffles_epoch_after_a_short_last_batch(tmp_path):
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    first, second = (
+        iter(rows().shuffle(10, seed=1).batch(4).repeat().with_options(options)) for _ in range(2)
+    )
+    for _ in range(6):
+        next(first)
+    tf.train.Checkpoint(data=second).read(tf.train.Checkpoint(data=first).write(tmp_path / "a"))
+    assert next(first).numpy().tolist() != next(second).numpy().tolist()
+
+
+@pytest.mark.parametrize("name", ["source", "short_last_batch"])
+def test_batches_that_were_only_looked_at_are_not_counted(name):
+    feed, resumed = feed_of(INPUTS[name]()), feed_of(INPUTS[name]())
+    take(feed)
+    ahead = [batch.numpy().tolist() for batch in feed.look_ahead(4)]
+    resumed.set_state(feed.get_state())
+    assert [take(resumed) for _ in ahead] == ahead
+
+
+@pytest.mark.parametrize("name", ["source_in_passes", "passes"])
+def test_skipping_goes_on_into_the_next_pass(name):
+    feed, skipping = feed_of(INPUTS[name]()), feed_of(INPUTS[name]())
+    batches = [batch for _ in range(12) if (batch := take(feed))]
+    skipping.skip(7)
+    assert take(skipping) == batches[7]
+
+
+def test_a_source_seeks_to_any_step_and_keeps_its_place_at_another_batch_size():
+    feed = feed_of(ArraySource(ROWS, 3, repeat=True))
+    feed.set_state({**feed.get_state(), "cursor": 10**15 + 7})
+    assert take(feed) == [7, 8, 9]
+    wider = feed_of(ArraySource(ROWS, 4, repeat=True))
+    wider.set_state(feed.get_state())
+    assert take(wider) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "data, warning",
+    [
+        (lambda: rows().shuffle(4), "without a seed"),
+        (lambda: rows().flat_map(lambda i: tf.data.Dataset.range(i).shuffle(2)), "without a seed"),
+        (lambda: generated().repeat(), "a generator"),
+        (lambda: rows().map(lambda _: tf.random.uniform([])).repeat(), "RandomUniform"),
+        (lambda: rows().map(tf.function(lambda _: tf.random.normal([]))), "RandomStandardNormal"),
+        (lambda: rows().shuffle(4, seed=0).map(lambda i: i + 1), None),
+    ],
+)
+def test_input_that_cannot_resume_exactly_says_so_at_the_start(caplog, data, warning):
+    tf.random.set_seed(None)
+    feed_of(data().batch(2))
+    if warning is None:
+        assert "To cure this" not in caplog.text
+    else:
+        assert warning in caplog.text and "To cure this" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "data, warning, batch",
+    [
+        (lambda: ArraySource(ROWS, 2), "starts from its beginning", [0, 1]),
+        (lambda: rows().take(9).batch(2), "not the one saved", [2, 3]),
+    ],
+)
+def test_other_input_than_was_saved_says_what_it_does(caplog, data, warning, batch):
+    feed, changed = feed_of(rows().batch(2)), feed_of(data())
+    take(feed)
+    changed.set_state(feed.get_state())
+    assert take(changed) == batch
+    assert warning in caplog.text
+
+
+def test_a_seed_can_be_put_into_shuffles_that_had_none():
+    tf.random.set_seed(None)
+
+    def epochs(seed):
+        data = tf.data.Dataset.range(30).shuffle(30).map(lambda i: 2 * i).shuffle(5).batch(30)
+        assert pipelines.has_unseeded_stage(data)
+        data = shuffles.seeded(data, seed)
+        return [next(iter(data)).numpy().tolist() for _ in range(2)]
+
+    first, second = epochs(1)
+    assert epochs(1) == [first, second] != epochs(2)
+    assert first != second and sorted(first) == list(range(0, 60, 2))
