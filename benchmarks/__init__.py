@@ -1,0 +1,1 @@
+"""Measures orbitlite against its targets. `make bench` runs all of it."""
