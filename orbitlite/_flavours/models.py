@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._flavours.detect import is_keras
+from orbitlite._flavours.detect import Flavour, flavour_of, is_keras
 from orbitlite._flavours.variables import backing_variable, parts_of
 
 
@@ -43,6 +43,14 @@ def is_built(model: Any) -> bool:
 def added_losses(model: Any) -> list[tf.Tensor]:
     """Returns the regularisers, and the losses that layers added during the last call."""
     return [loss for layer in outermost_layers(model) for loss in layer.losses]
+
+
+def unfuse_normalization(*models: Any) -> None:
+    """Has the built normalization layers of tf_keras use plain ops, as those of Keras 3 do."""
+    for layer in all_layers(*models):
+        for switch in ("_fused", "fused"):
+            if flavour_of(layer) is Flavour.TF_KERAS and vars(layer).get(switch) is True:
+                setattr(layer, switch, False)
 
 
 def computes_in_float16(*models: Any) -> bool:

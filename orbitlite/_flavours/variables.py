@@ -23,6 +23,12 @@ def backing_variable(variable: Any) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else variable._value
 
 
+def stored_variable(variable: Any) -> tf.Variable:
+    """Like `backing_variable`, but also looks behind tf_keras's wrapper for mixed precision."""
+    variable = backing_variable(variable)
+    return variable._variable if flavour_of(variable) is Flavour.TF_KERAS else variable
+
+
 def parts_of(module: tf.Module) -> dict[str, Any]:
     """Returns the layers, modules, optimizers, metrics and variables that `module` itself holds.
 

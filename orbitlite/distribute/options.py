@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 STRATEGIES = (
@@ -105,6 +106,21 @@ class StrategyOptions:
     def _require(self, name: str, holds: bool, remedy: str) -> None:
         if not holds:
             raise ValueError(f"`{name}` is {getattr(self, name)!r}. {remedy}.")
+
+
+def check_mesh(axes: Any, device_type: Any, *, names: tuple[str, str]) -> None:
+    """Raises ValueError unless a mesh can have those axes and devices, by these settings' names."""
+    is_mapping = isinstance(axes, Mapping) and axes
+    if not is_mapping or not all(
+        isinstance(axis, str) and axis.isidentifier() and _is_count(size, least=1)
+        for axis, size in axes.items()
+    ):
+        raise ValueError(
+            f"`{names[0]}` is {axes!r}. Give each axis a name and a size of 1 or more, as in "
+            "{'batch': 2, 'model': 4}."
+        )
+    if device_type is not None and str(device_type).upper() not in ("CPU", "GPU", "TPU"):
+        raise ValueError(f"`{names[1]}` is {device_type!r}. Use CPU, GPU or TPU.")
 
 
 def _is_count(value: Any, *, least: int) -> bool:

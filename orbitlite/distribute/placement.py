@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite.distribute import replicas, workers
+from orbitlite.utils._graphs import graph_function
 
 
 class Placement:
@@ -22,6 +23,9 @@ class Placement:
         one_program: Whether XLA can compile a whole step, or only the parts between all-reduces.
         is_asynchronous: Whether training steps go to workers through `schedule`.
         static_shapes: Whether a replica's batch must be padded to always have the same shape.
+        rows_multiple: What the length of a padded batch must divide by.
+        is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
+        is_on_cpu: Whether all replicas are CPUs.
     """
 
     plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
@@ -29,6 +33,9 @@ class Placement:
     one_program = True
     is_asynchronous = False
     static_shapes = False
+    rows_multiple = 1
+    is_fed_by_host = False
+    is_on_cpu = False
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
@@ -37,7 +44,9 @@ class Placement:
         self.worker_index = workers.worker_index(strategy)
         count = self.num_replicas // self.num_workers
         self.local_replicas = range(self.worker_index * count, (self.worker_index + 1) * count)
-        self._on_host_alone = _runs_on_host_alone(strategy)
+        places = _places_of(strategy)
+        self.is_on_cpu = all(kind == "CPU" for _, kind, _ in places)
+        self._on_host_alone = places == [("localhost", "CPU", 0)]
 
     # On the host.
 
@@ -47,8 +56,15 @@ class Placement:
             return contextlib.nullcontext()
         return self.strategy.scope()
 
+    def beside(self, variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context, within `scope`, in which to create the slots of `variable`."""
+        return contextlib.nullcontext()
+
+    def adopt(self, parts: Iterable[Any]) -> None:
+        """Moves the variables of models, optimizers and metrics here, where that can be done."""
+
     def holds(self, variable: tf.Variable) -> bool:
-        """Whether `variable` was created in that context."""
+        """Whether `variable` was created in `scope`, or adopted."""
         return self.strategy.extended.variable_created_in_scope(variable)
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
@@ -71,6 +87,10 @@ class Placement:
         if sequential and self._on_host_alone:
             return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
         return contextlib.nullcontext()
+
+    def launcher(self, function: Callable[..., Any], row_axis: int = 0) -> Callable[..., Any]:
+        """Returns `function` as a graph that takes the host's batches, and returns to the host."""
+        return graph_function(function)
 
     # Traced, across the replicas.
 
@@ -186,6 +206,8 @@ def placement_of(strategy: tf.distribute.Strategy | Placement | None) -> Placeme
     """Adapts a strategy. None means the one in scope."""
     if isinstance(strategy, Placement):
         return strategy
+    if isinstance(strategy, workers.OnMesh):
+        return strategy._placement
     if strategy is None:
         strategy = tf.distribute.get_strategy()
     if isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
@@ -205,11 +227,11 @@ def placement_of(strategy: tf.distribute.Strategy | Placement | None) -> Placeme
     )
 
 
-def _runs_on_host_alone(strategy: tf.distribute.Strategy) -> bool:
+def _places_of(strategy: tf.distribute.Strategy) -> list[tuple[str, str, int]]:
+    """Returns the job, type and index of each replica's device."""
     try:
         devices = strategy.extended.worker_devices
     except RuntimeError:  # The default strategy names no device, and takes a GPU if there is one.
-        return not tf.config.list_logical_devices("GPU")
+        devices = ["GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"]
     specs = [tf.DeviceSpec.from_string(device) for device in devices]
-    places = [(spec.job or "localhost", spec.device_type, spec.device_index or 0) for spec in specs]
-    return places == [("localhost", "CPU", 0)]
+    return [(spec.job or "localhost", spec.device_type, spec.device_index or 0) for spec in specs]

@@ -9,8 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 
+class OnMesh:
+    """The base of `Sharding`, which goes wherever a strategy goes and brings its own placement."""
+
+    _placement: Any
+
+
 def num_workers(strategy: tf.distribute.Strategy) -> int:
     """Returns how many processes run this same program in step with each other."""
+    if isinstance(strategy, OnMesh):
+        return strategy._placement.num_processes
     if not isinstance(strategy, _MULTI_WORKER):
         return 1
     return strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
@@ -20,6 +28,8 @@ def worker_index(strategy: tf.distribute.Strategy) -> int:
     """Returns this process's place among those workers. The chief is 0."""
     if num_workers(strategy) == 1:
         return 0
+    if isinstance(strategy, OnMesh):
+        return strategy._placement.process_index
     resolver = strategy.cluster_resolver
     follows_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
     return int(resolver.task_id) + follows_chief
@@ -48,6 +58,8 @@ def from_each_worker(strategy: tf.distribute.Strategy, value: Any) -> list[Any]:
     """
     if num_workers(strategy) == 1:
         return [value]
+    if isinstance(strategy, OnMesh):
+        return strategy._placement.from_each_worker(value)
     line = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8).astype(np.int32)
     lines = _gather_function(strategy)(tf.constant(line))
     of_each_replica = lines.numpy().astype(np.uint8).tobytes().splitlines()

@@ -29,7 +29,8 @@ def check_optimizer(optimizer: Any, model: Any = None) -> None:
         if (other := flavour_of(layer)) is not own and other is not None:
             raise ValueError(
                 f"The model's {type(layer).__name__} is from {other}, but the optimizer "
-                f"{type(optimizer).__name__} is from {own}. Take it from `{other.value}.optimizers`."
+                f"{type(optimizer).__name__} is from {own}. Take it from "
+                f"`{other.value}.optimizers`."
             )
 
 

@@ -51,6 +51,7 @@ class Evaluator(runner.AbstractEvaluator):
         self.strategy = placement.strategy
         checks.check_model(model)
         self.model = model
+        placement.adopt(parts_of(self).values())
         checks.check_placed(parts_of(self), placement)
         self._objective = Objective(model, loss, Metrics(metrics, placement), placement)
         self._terms = Means(placement)

@@ -1,11 +1,13 @@
 """Gradients as sums, which add up over batches and replicas to those of the whole batch."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from orbitlite.training import rewrites
 from orbitlite.training.losses import Term, divided, merged
 
 # A tensor, `IndexedSlices`, or None for a variable that the loss does not depend on.
@@ -26,6 +28,7 @@ def differentiate(
     scale: tf.Tensor | None,
     *,
     whole: bool,
+    on_cpu: bool,
 ) -> list[Part]:
     """Returns a part for each divisor among the terms that `measure` gives.
 
@@ -34,6 +37,7 @@ def differentiate(
         variables: What to differentiate by.
         scale: The loss scale, if any. The gradients come back unscaled.
         whole: Whether no other batch or replica adds to this update.
+        on_cpu: Whether this runs on a CPU.
     """
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(variables)
@@ -49,13 +53,14 @@ def differentiate(
 
     parts = []
     for term, target, factor in zip(terms, targets, factors, strict=True):
-        gradients = tape.gradient(target, list(variables))
+        with rewrites.for_xla_on_cpu() if on_cpu else contextlib.nullcontext():
+            gradients = tape.gradient(target, list(variables))
         gradients = [_portable(g, v) for g, v in zip(gradients, variables, strict=True)]
         parts.append(Part(term.total, term.count, _divided(gradients, factor)))
     if all(gradient is None for part in parts for gradient in part.gradients):
         raise ValueError(
             f"The loss depends on none of the {len(variables)} variables to train. Check that the "
-            "model is not frozen, and that the loss is computed from its output with TensorFlow ops."
+            "model is not frozen, and that TensorFlow ops compute the loss from its output."
         )
     return parts
 
@@ -123,7 +128,9 @@ def _portable(gradient: Gradient, variable: tf.Variable) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
         return tf.IndexedSlices(values, gradient.indices)
-    return None if gradient is None else tf.ensure_shape(gradient, variable.shape)
+    if gradient is not None:
+        gradient.set_shape(variable.shape)  # DTensor has no `ensure_shape`.
+    return gradient
 
 
 def _with_shape(gradient: Gradient, variable: tf.Variable) -> Gradient:

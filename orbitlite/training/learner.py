@@ -15,7 +15,7 @@ from orbitlite.distribute.placement import Placement
 from orbitlite.training import gradients
 from orbitlite.training.averages import Averages
 from orbitlite.training.losses import Term
-from orbitlite.training.metrics import Means
+from orbitlite.training.metrics import Means, is_metric
 from orbitlite.training.options import TrainerOptions
 from orbitlite.training.randomness import LayerSeeds, seed_of
 from orbitlite.training.tracing import ShardFunction
@@ -42,6 +42,7 @@ class Learner:
         means: The running means of the scalars that steps return.
         updaters: The gradient path of each optimizer, in the order of their first use.
         averages: With `ema_decay`, once `prepare` has run.
+        own_metrics: Likewise, the metrics that a subclass of the Trainer holds, by name.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Learner:
     def prepare(self, model: Any, others: Sequence[Any]) -> None:
         """Creates the state that belongs to models, which must have their variables by now."""
         self._models = [model, *others]
+        self.own_metrics = {part.name: part for part in others if is_metric(part)}
         self.statistics = models.running_statistics(*self._models)
         with self._placement.scope():
             self.layer_seeds = LayerSeeds(self._models)
@@ -124,7 +126,7 @@ class Learner:
     def learn(
         self, measure: Measure, shards: Sequence[Shard], optimizer: Any, variables: Sequence[Any]
     ) -> tf.Tensor:
-        """Makes one update from the loss that `measure` gives on all of `shards`, and returns it."""
+        """Makes one update from the loss that `measure` gives on `shards`, and returns it."""
         current = self.current
         if current.wanted is not None:
             measure(shards[0])
@@ -140,6 +142,7 @@ class Learner:
                 backing,
                 updater.loss_scale(),
                 whole=not is_replicated and len(shards) == 1,
+                on_cpu=self._placement.is_on_cpu,
             ),
             self.statistics,
             current.jit_compile,

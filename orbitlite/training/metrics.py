@@ -153,6 +153,7 @@ def _placed(metric: Any, placement: Placement, may_copy: bool) -> Any:
     """Returns the metric, or a copy of it if it was made outside the strategy's scope."""
     if not is_metric(metric):
         return metric
+    placement.adopt([metric])
     if all(placement.holds(backing_variable(variable)) for variable in variables_of(metric)):
         return metric
     if not may_copy:

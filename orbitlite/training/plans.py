@@ -1,5 +1,6 @@
 """The ways to run a step many times."""
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from orbitlite.utils._graphs import graph_function
 Plan = Callable[[tf.data.Iterator, int], int]
 
 _COUNT = tf.TensorSpec([], tf.int32)
+_FIRST_BLOCK = 16  # Short, since nothing runs while it is read.
 _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
 
 
@@ -53,6 +55,8 @@ def build_plan(name: str, program: Program) -> Plan:
     """Returns the plan of that name. It is traced and compiled when it is first called."""
     if program.trains and program.placement.is_asynchronous:
         return ScheduledLoop(program)
+    if program.placement.is_fed_by_host:
+        return HostFedLoop(program)
     if name == "eager":
         return lambda iterator, steps: int(_loop(program, program.plain_step, iterator, steps))
     return BlockLoop(program) if name == "xla_loop" else GraphLoop(program, name == "xla_step")
@@ -108,20 +112,28 @@ def _loop(program: Program, step: Callable[..., Any], iterator: Any, steps: Any)
 
 
 class BlockLoop:
-    """`xla_loop`: reads a block of batches, then runs all their steps in one compiled program."""
+    """`xla_loop`: runs the steps of a block of batches as one program, while it reads the next."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        done, held = 0, None
-        with self._program.placement.executor(sequential=True):
-            while done < steps:
-                block, count, held = self._blocks.take(iterator, held, steps - done)
-                if not int(count):
-                    break
-                self._traced(block, count)
-                done += int(count)
+        executor = functools.partial(self._program.placement.executor, sequential=True)
+
+        def take(held: Pulled | None, wanted: int) -> tuple[Any, int, Pulled | None]:
+            with executor():
+                block, count, held = self._blocks.take(iterator, held, wanted)
+            return block, int(count), held
+
+        done = 0
+        block, count, held = take(None, min(steps, _FIRST_BLOCK))
+        with concurrent.futures.ThreadPoolExecutor(max_workers=1) as reader, executor():
+            run = self._traced
+            while count:
+                done += count
+                coming = reader.submit(take, held, steps - done) if done < steps else None
+                run(block, tf.constant(count))
+                block, count, held = coming.result() if coming else (None, 0, None)
         return done
 
     @functools.cached_property
@@ -147,8 +159,36 @@ class BlockLoop:
         tf.while_loop(lambda i: i < count, body, (0,))
 
 
+class HostFedLoop:
+    """`graph` on a mesh: the host reads a block of batches, and one graph runs all their steps."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._launch = program.placement.launcher(self._run, row_axis=1)
+
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        done, held = 0, None
+        while done < steps:
+            (block,), count, held = self._blocks.take(iterator, held, steps - done)
+            if not int(count):
+                break
+            done += int(self._launch(block, count))
+        return done
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks(self._program.feed)
+
+    def _run(self, block: list[Shard], count: tf.Tensor) -> tf.Tensor:
+        def body(i: tf.Tensor) -> Any:
+            self._program.placement.run(self._program.plain_step, [self._blocks.step_of(block, i)])
+            return (i + 1,)
+
+        return tf.while_loop(lambda i: i < count, body, (0,))[0]
+
+
 class ScheduledLoop:
-    """`graph` on parameter servers: reads each batch here, and sends it to a worker that is free."""
+    """`graph` on parameter servers: reads each batch here, and sends it to a free worker."""
 
     def __init__(self, program: Program) -> None:
         feed = program.feed

@@ -1,12 +1,14 @@
 """Runs a model over inputs on any strategy, and returns its outputs in their order."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from orbitlite._flavours import models
-from orbitlite.data import shards
+from orbitlite.data import shards, shuffles
 from orbitlite.data.array_source import ArraySource
 from orbitlite.distribute.placement import placement_of
 from orbitlite.training import checks
@@ -33,7 +35,8 @@ def predict(
     """
     placement = placement_of(strategy)
     checks.check_model(model)
-    dataset = _batches_of(inputs, batch_size)
+    placement.adopt([model])
+    dataset = shuffles.same_on_all_workers(_batches_of(inputs, batch_size), placement)
     parts = placement.num_replicas
 
     def forward(batch: Any) -> Any:
@@ -46,11 +49,22 @@ def predict(
         )
         return tf.nest.map_structure(lambda output: output[:rows], placement.gather(outputs))
 
-    traced = graph_function(forward).get_concrete_function(dataset.element_spec)
+    if placement.is_fed_by_host:
+        traced = functools.partial(_padding, placement.launcher(forward), placement.rows_multiple)
+    else:
+        traced = graph_function(forward).get_concrete_function(dataset.element_spec)
     outputs = [tf.nest.map_structure(lambda t: t.numpy(), traced(batch)) for batch in dataset]
     if not outputs:
         raise ValueError("`inputs` has no batch. Give at least one example.")
     return tf.nest.map_structure(lambda *batches: np.concatenate(batches), *outputs)
+
+
+def _padding(forward: Callable[[Any], Any], multiple: int, batch: Any) -> Any:
+    """Calls `forward` on a number of rows that divides by `multiple`."""
+    x = unpacked(batch)[0]
+    rows = shards.count_rows(x)
+    full = shards.padded(shards.split(x, 0, 1), rows + -rows % multiple, x)
+    return tf.nest.map_structure(lambda output: output[:rows], forward((full.batch,)))
 
 
 def _batches_of(inputs: Any, batch_size: int) -> tf.data.Dataset:

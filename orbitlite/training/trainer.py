@@ -18,7 +18,7 @@ from orbitlite.training import checks
 from orbitlite.training.averages import Averages, substituted
 from orbitlite.training.inner_loop import InnerLoop
 from orbitlite.training.learner import Learner
-from orbitlite.training.metrics import Metrics, is_metric, results_of
+from orbitlite.training.metrics import Metrics, results_of
 from orbitlite.training.objective import Objective
 from orbitlite.training.options import TrainerOptions
 from orbitlite.training.plans import Program
@@ -75,6 +75,7 @@ class Trainer(runner.AbstractTrainer):
             checks.check_optimizer(optimizer, model)
         self.model = model
         self.optimizer = optimizer
+        placement.adopt(parts_of(self).values())
         checks.check_placed(parts_of(self), placement)
         with placement.scope():
             self.global_step = create_global_step()
@@ -99,7 +100,7 @@ class Trainer(runner.AbstractTrainer):
         return self._objective.compute_loss(batch, training)
 
     def step(self, batch: Any) -> Mapping[str, Any]:
-        """Trains on this replica's part of a batch, and returns scalars to average over the loop."""
+        """Trains on this replica's part of a batch, and returns scalars to be averaged."""
         return self._train_model([Shard(batch, self._learner.current.shards[0].rows)])
 
     def minimize(
@@ -108,9 +109,9 @@ class Trainer(runner.AbstractTrainer):
         """Updates `variables` to lower a loss, and returns its mean over the global batch.
 
         Args:
-            loss_fn: Returns unreduced losses, or several arrays of them to be added. A scalar counts
-                as a mean over the examples. It may be traced into a graph of its own, so no tensor
-                may leave it but by its result.
+            loss_fn: Returns unreduced losses, or several arrays of them to be added. A scalar
+                counts as a mean over the examples. It may be traced into a graph of its own, so no
+                tensor may leave it but by its result.
             optimizer: The optimizer to apply, once gradients are combined, checked and clipped.
             variables: What to train.
         """
@@ -168,10 +169,9 @@ class Trainer(runner.AbstractTrainer):
         steps, learner = int(num_steps), self._learner
         if steps == -1:
             self.expect_steps(None)
-        own_metrics = {part.name: part for part in parts_of(self).values() if is_metric(part)}
         for running in (learner.means, self._objective.metrics):
             running.reset()
-        for metric in own_metrics.values():
+        for metric in learner.own_metrics.values():
             metric.reset_state()
 
         with learner.layer_seeds.in_use():
@@ -182,7 +182,7 @@ class Trainer(runner.AbstractTrainer):
             return {}
         return {
             **learner.means.results(),
-            **results_of(own_metrics),
+            **results_of(learner.own_metrics),
             **self._objective.metrics.results(),
             **({"skipped_updates": skipped} if skipped else {}),
         }
@@ -197,6 +197,7 @@ class Trainer(runner.AbstractTrainer):
             return
         wanted = self._rehearse()
         parts = parts_of(self)
+        self._placement.adopt(parts.values())
         checks.check_placed(parts, self._placement)
         self._learner.prepare(self.model, list(parts.values()))
         for optimizer, variables in wanted:

@@ -19,10 +19,11 @@ _BUDGET = 0.25
 # What XLA takes to compile, beyond what the graph took to trace and start.
 _COMPILE_SECONDS = 0.8
 _SAMPLE_STEPS = 16
-_ROUNDS = 5
-_ROUND_SECONDS = 0.04
+_ROUNDS = 3
+_ROUND_SECONDS = 0.06
 # A candidate this many times slower than the best so far gets no second look.
 _HOPELESS = 3.0
+_CLEAR_LEAD = 0.85
 # Waiting for a batch cannot be told from Python's overhead below this.
 _MIN_WAIT_SECONDS = 0.001
 
@@ -130,6 +131,8 @@ class Tuner:
         for name in self._program.placement.plans:
             if not name.startswith("xla"):
                 continue
+            if name == "xla_step" and self._loop_settles_it():
+                continue
             if cost > _BUDGET * self._run_steps * min(map(self._with_input, self._seconds)):
                 self._dropped[name] = "compiling it would cost more than it could save"
             elif reason := self._admit(name):
@@ -137,6 +140,11 @@ class Tuner:
         for _ in range(_ROUNDS):
             self._time_a_round()
         return pays_from
+
+    def _loop_settles_it(self) -> bool:
+        """Whether `xla_loop` is so far ahead that the same steps, called one by one, cannot win."""
+        seconds = self._seconds.get("xla_loop", math.inf)
+        return not self._wait and seconds < _CLEAR_LEAD * self._seconds["graph"]
 
     def _admit(self, name: str) -> str | None:
         """Compiles a candidate and takes a first look at it. Returns why it is out, if it is."""
@@ -152,7 +160,8 @@ class Tuner:
         if seconds > _HOPELESS * best + _ROUND_SECONDS / 2:  # One step bears a whole call's cost.
             return f"it is {seconds / best:.0f} times slower"
         self._seconds[name] = seconds
-        self._time_a_round()
+        for _ in range(2):
+            self._time_a_round()
         return None
 
     def _time_a_round(self) -> None:
@@ -172,6 +181,6 @@ class Tuner:
         return max(self._program.placement.from_each_worker(self._clock() - start))
 
     def _with_input(self, name: str) -> float:
-        """Adds the real input's cost: blocks are read between programs, batches during a step."""
+        """Adds the real input's cost, which single batches hide behind steps better than blocks."""
         seconds = self._seconds[name]
         return seconds + self._wait if name == "xla_loop" else max(seconds, self._wait)

@@ -41,7 +41,7 @@ class Updater:
         self._placement = placement
         self._clip_norm = options.clip_norm
         self._global_step = global_step
-        with placement.scope():
+        with placement.scope(), optimizers.making_slots(optimizer, placement.beside):
             optimizers.build(optimizer, variables)
             self._scale = LossScale.of(optimizer, computes_in_float16)
             self.guard = Guard(options)

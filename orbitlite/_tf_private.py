@@ -1,0 +1,86 @@
+"""All that this package takes from TensorFlow's private modules. Each name has a test."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.dtensor.python import api as _dtensor_api
+from tensorflow.python.checkpoint.tensor_callable import Callable as DeferredTensor
+from tensorflow.python.eager import tape as _tape
+from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
+
+__all__ = [
+    "DeferredTensor",
+    "ResourceVariable",
+    "UninitializedVariable",
+    "dtensor_has_started",
+    "is_in_xla",
+    "last_variable_creator",
+    "optimization_barrier",
+    "replacing_ops",
+    "traced_function_is_asking",
+    "variable_creators",
+    "watch_on_tapes",
+]
+
+
+def last_variable_creator(creator: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Like `tf.variable_creator_scope`, but it runs after all of those, however they are nested."""
+    # Public scopes have the priority 100, and that of `tf.function` has 50.
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(creator, priority=75)
+
+
+def dtensor_has_started() -> bool:
+    """Whether DTensor's device exists. It reads its settings when it is made."""
+    return _dtensor_api._dtensor_singleton is not None
+
+
+def is_in_xla() -> bool:
+    """Whether XLA will compile the graph that is being traced."""
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns `tensor`, which XLA then computes apart from what uses it. Only XLA can run this."""
+    return tf.ensure_shape(gen_xla_ops.xla_optimization_barrier([tensor])[0], tensor.shape)
+
+
+@contextlib.contextmanager
+def replacing_ops(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterator[None]:
+    """Shows `replace` each op of one output that this thread traces, and uses what it returns."""
+
+    def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> Any:
+        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]):
+            return None
+        result = replace(outputs[0].op)
+        return None if result is None else [tf.ensure_shape(result, outputs[0].shape)]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def variable_creators() -> list[Callable[..., Any]]:
+    """Returns the creators that are in force in this thread, the innermost last."""
+    return [creator for _, creator in tf.compat.v1.get_default_graph()._variable_creator_stack]
+
+
+def watch_on_tapes(variable: tf.Variable) -> None:
+    """Makes the open gradient tapes watch `variable.handle`, as a read of the variable does."""
+    _tape.variable_accessed(variable)
+
+
+def traced_function_is_asking() -> bool:
+    """Whether the caller's caller is TensorFlow, noting that a variable's storage will be used.
+
+    Under a tape or in a graph, a traced function does that for each of its variables before it
+    runs, and reads their `trainable` on the way. There is no other hook.
+    """
+    return sys._getframe(2).f_code is resource_variable_ops.variable_accessed.__code__

@@ -1,0 +1,70 @@
+"""Every strategy, Keras and plan gives the same numbers. `test_workers` adds worker processes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from orbitlite.distribute.placement import Placement
+from tests.training import expected, scenarios
+
+PLACES = [
+    *[(1, plan) for plan in ("eager", "graph", "xla_step", "xla_loop")],
+    *[(2, plan) for plan in ("eager", "xla_step")],
+    (4, "graph"),
+]
+
+
+@pytest.mark.parametrize("scenario", scenarios.ALL)
+@pytest.mark.parametrize(("replicas", "plan"), PLACES)
+def test_gives_the_expected_numbers(keras, strategy_of, replicas, plan, scenario):
+    expected.check(scenario, keras, scenario(keras, strategy_of(replicas), plan))
+
+
+def test_the_large_batches_are_what_the_optimizer_gives_by_itself(keras):
+    model = scenarios.mlp(keras)
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 1, 0.7)
+    optimizer = keras.optimizers.AdamW(schedule, 0.1, epsilon=0.1, global_clipnorm=0.5)
+    averages = scenarios.weights_of(tf.distribute.get_strategy(), model)
+    for x, y in scenarios.batches((scenarios.FEATURES, scenarios.TARGETS), (12, 12, 5)):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        gradients = tape.gradient(loss, model.trainable_variables)
+        assert tf.linalg.global_norm(gradients) > 0.5
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        weights = scenarios.weights_of(tf.distribute.get_strategy(), model)
+        averages = 0.6 * averages + 0.4 * weights
+    results = expected.large_batches(keras)
+    np.testing.assert_allclose(results["weights"], weights, **expected.ROUNDING)
+    np.testing.assert_allclose(results["averages"], averages, **expected.ROUNDING)
+
+
+def test_dropout_repeats_for_the_same_seed_only(keras, strategy_of):
+    first, again, other = (
+        scenarios.dropped(keras, strategy_of(2), "graph", seed)["masks"] for seed in (1, 1, 2)
+    )
+    np.testing.assert_array_equal(first, again)
+    assert np.mean(first != other) > 0.4
+
+
+class AsOnTpu(Placement):
+    """Holds a CPU to the constraints of a TPU: static shapes, and the whole loop compiled."""
+
+    static_shapes = True
+
+
+def test_padded_batches_give_the_same_numbers_from_one_program(keras, monkeypatch):
+    strategy = tf.distribute.get_strategy()
+    for module in ("trainer", "evaluator"):
+        monkeypatch.setattr(f"orbitlite.training.{module}.placement_of", AsOnTpu)
+    results = scenarios.accumulated(keras, strategy, "xla_loop", (7, 1, 4, 4, 4, 4, 4, 1))
+    expected.check(scenarios.accumulated, keras, results)
+    results = scenarios.uneven_batches(keras, strategy, "xla_loop")
+    expected.check(scenarios.uneven_batches, keras, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", scenarios.ALL)
+@pytest.mark.parametrize("plan", ["graph", "xla_step"])
+def test_on_all_gpus(keras, plan, scenario):
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    expected.check(scenario, keras, scenario(keras, tf.distribute.MirroredStrategy(), plan))

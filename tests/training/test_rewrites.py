@@ -1,0 +1,47 @@
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from orbitlite.training import rewrites
+
+
+def gradients_both_ways(function, *shapes):
+    """Checks the rewritten gradients against TensorFlow's. Returns whether any was rewritten."""
+    random = np.random.default_rng(0)
+    inputs = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
+
+    def gradients(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            loss = tf.reduce_sum(tf.sin(function(*inputs)))
+        with rewrites.for_xla_on_cpu():
+            return tape.gradient(loss, inputs)
+
+    compiled = tf.function(gradients, jit_compile=True, autograph=False)
+    for ours, theirs in zip(compiled(*inputs), gradients(*inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    operations = compiled.get_concrete_function(*inputs).graph.get_operations()
+    return any(op.type == "XlaOptimizationBarrier" for op in operations)
+
+
+@pytest.mark.parametrize("sizes", [(2, 9, 8), (9, 8, 2), (8, 2, 9), (5, 5, 5)])
+def test_products(sizes):
+    assert gradients_both_ways(tf.matmul, sizes[:2], sizes[1:])
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(st.integers(1, 4), st.integers(1, 4), st.sampled_from(["SAME", "VALID"]))
+def test_convolutions(height, width, padding):
+    def convolve(images, kernel):
+        return tf.nn.conv2d(images, kernel, 1, padding)
+
+    assert gradients_both_ways(convolve, (2, 5, 6, 3), (height, width, 3, 4))
+
+
+def test_strided_convolutions_are_left_alone():
+    def convolve(images, kernel):
+        return tf.nn.conv2d(images, kernel, 2, "SAME")
+
+    assert not gradients_both_ways(convolve, (2, 5, 6, 3), (3, 3, 3, 4))
