@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from orbitlite.distribute.destinations import Destination
 from orbitlite.distribute.workers import is_chief
+from orbitlite.dtensor.variables import gathered
 
 __all__ = ["ExportFileManager", "ExportSavedModel", "safe_normpath"]
 
@@ -112,7 +113,8 @@ class ExportSavedModel:
         self.file_manager.clean_up()
 
     def _save(self, path: str) -> None:
-        tf.saved_model.save(self.model, path, self.signatures, self.options)
+        with gathered(self.model):
+            tf.saved_model.save(self.model, path, self.signatures, self.options)
 
 
 def _publish(staged: str, path: str) -> None:

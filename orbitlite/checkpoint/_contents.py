@@ -9,6 +9,8 @@ from orbitlite._flavours import optimizers
 from orbitlite._flavours.detect import is_keras
 from orbitlite._flavours.variables import backing_variable, is_variable, variables_of
 from orbitlite.data.iterators import IteratorState
+from orbitlite.distribute.placement import placement_of
+from orbitlite.distribute.workers import OnMesh
 
 
 class Stateful(Protocol):
@@ -68,6 +70,12 @@ class Contents:
         found = (getattr(v, "distribute_strategy", None) for v in self.variables().values())
         return next(filter(None, found), None) or tf.distribute.get_strategy()
 
+    def move_to(self, strategy: tf.distribute.Strategy) -> None:
+        """Puts on a mesh what is not there yet, so that it is restored straight into shards."""
+        if isinstance(strategy, OnMesh):
+            parts = filter(_has_variables, self._entries.values())
+            placement_of(strategy).adopt(part for part in parts if not _is_trainer(part))
+
     def prepare_input(self) -> None:
         """Lets each Trainer's input warn of what it cannot save."""
         for trainer in filter(_is_trainer, self._entries.values()):
@@ -110,7 +118,8 @@ class Contents:
             optimizer = self._entries.get(name)
             is_due = optimizers.is_optimizer(optimizer) and not optimizers.is_built(optimizer)
             if is_due and keys and variables.keys() >= set(keys):
-                with strategy.scope():
+                placement = placement_of(strategy)
+                with placement.scope(), optimizers.making_slots(optimizer, placement.beside):
                     optimizers.build(optimizer, [variables[key] for key in keys])
 
     def _variables(self) -> dict[str, Any]:

@@ -12,6 +12,9 @@ def read(variable: tf.Variable) -> tf.Tensor:
     Every worker calls this for every variable, in the same order, so it may be a collective. On
     a CPU nothing is copied yet: TensorFlow does that at the next update, if the value still lives.
     """
+    if isinstance(variable, tf.experimental.dtensor.DVariable):
+        with tf.device("CPU:0"):
+            return tf.constant(variable.numpy())
     value = variable.read_value()
     is_averaged = variable.aggregation == tf.VariableAggregation.MEAN
     if is_averaged and variable.synchronization == tf.VariableSynchronization.ON_READ:

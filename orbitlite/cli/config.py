@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from orbitlite.distribute.options import StrategyOptions
+from orbitlite.distribute.options import StrategyOptions, check_mesh
+from orbitlite.dtensor.rules import Rules
 from orbitlite.training.options import TrainerOptions
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -14,6 +15,11 @@ class RuntimeConfig(StrategyOptions):
     """Where a run computes, and in what precision."""
 
     mixed_precision_dtype: str | None = None
+    mesh: dict[str, int] | None = None
+    mesh_device_type: str | None = None
+    sharding_rules: dict[str, Any] | None = None
+    batch_axis: str | None = "batch"
+    fsdp: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -22,6 +28,18 @@ class RuntimeConfig(StrategyOptions):
             self.mixed_precision_dtype in (None, *_DTYPES),
             f"Use one of {', '.join(_DTYPES)}",
         )
+        self._check_mesh()
+
+    def _check_mesh(self) -> None:
+        if self.mesh is None:
+            for name in ("mesh_device_type", "sharding_rules", "fsdp"):
+                self._require(name, not getattr(self, name), "Set `mesh` too, or leave it out")
+            return
+        check_mesh(self.mesh, self.mesh_device_type, names=("mesh", "mesh_device_type"))
+        for name in ("distribution_strategy", "num_gpus", "num_cpus", "all_reduce_alg", "tpu"):
+            is_default = getattr(self, name) == getattr(StrategyOptions, name)
+            self._require(name, is_default, "Leave it out: `mesh` takes the place of a strategy")
+        Rules(self.mesh, self.sharding_rules, self.batch_axis, self.fsdp)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

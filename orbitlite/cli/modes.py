@@ -10,6 +10,7 @@ import rich.console
 import tensorflow as tf
 from absl import logging
 
+from orbitlite import dtensor
 from orbitlite.cli.config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli.errors import UsageError
 from orbitlite.cli.registry import Experiment
@@ -105,6 +106,8 @@ def _require_checkpoint(model_dir: str, timeout: float) -> None:
 
 def _strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
     try:
+        if runtime.mesh is not None:
+            return _sharding(runtime, runtime.mesh)
         return get_strategy(
             runtime.distribution_strategy,
             num_gpus=runtime.num_gpus,
@@ -116,6 +119,15 @@ def _strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
         )
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from error
+
+
+def _sharding(runtime: RuntimeConfig, axes: Mapping[str, int]) -> dtensor.Sharding:
+    mesh = dtensor.create_mesh(
+        axes, device_type=runtime.mesh_device_type, connect_timeout=runtime.connect_timeout
+    )
+    return dtensor.Sharding(
+        mesh, runtime.sharding_rules, batch_axis=runtime.batch_axis, fsdp=runtime.fsdp, strict=True
+    )
 
 
 def _set_precision(dtype: str | None) -> None:

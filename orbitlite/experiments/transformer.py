@@ -12,15 +12,20 @@ _NUM_BYTES = 256
 def byte_transformer(length: int, width: int, num_layers: int, num_heads: int) -> keras.Model:
     """Returns a causal transformer that gives, at each position, logits for the next byte."""
     tokens = keras.Input((length,), dtype="int32")
-    x = _AddPositions()(layers.Embedding(_NUM_BYTES, width)(tokens))
-    for _ in range(num_layers):
+    # The names are what the rules of a sharded run match.
+    x = _AddPositions(name="positions")(layers.Embedding(_NUM_BYTES, width, name="bytes")(tokens))
+    for i in range(num_layers):
+        attend = layers.MultiHeadAttention(
+            num_heads, width // num_heads, name=f"block_{i}_attention"
+        )
         y = layers.LayerNormalization()(x)
-        x += layers.MultiHeadAttention(num_heads, width // num_heads)(y, y, use_causal_mask=True)
-        y = layers.Dense(4 * width, activation="relu")(layers.LayerNormalization()(x))
-        x += layers.Dense(width)(y)
+        x += attend(y, y, use_causal_mask=True)
+        y = layers.LayerNormalization()(x)
+        y = layers.Dense(4 * width, activation="relu", name=f"block_{i}_up")(y)
+        x += layers.Dense(width, name=f"block_{i}_down")(y)
     # The logits stay in float32 under mixed precision, for a stable loss.
-    logits = layers.Dense(_NUM_BYTES, dtype="float32")(layers.LayerNormalization()(x))
-    return keras.Model(tokens, logits)
+    x = layers.LayerNormalization()(x)
+    return keras.Model(tokens, layers.Dense(_NUM_BYTES, dtype="float32", name="logits")(x))
 
 
 def bits_per_byte() -> keras.metrics.Metric:

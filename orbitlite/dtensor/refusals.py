@@ -1,0 +1,53 @@
+"""Finds the layer behind an op that DTensor's compiler refused. Its own error names only the op."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_REFUSAL = re.compile(r"error: 'tf\.(\w+)' op ([^.\n]*)")
+
+
+def explained(error: tf.errors.OpError, function: Any, layers: Sequence[Any]) -> ValueError | None:
+    """Returns an error that names the layers at fault, if the concrete `function` was refused."""
+    if not (match := _REFUSAL.search(error.message)):
+        return None
+    op, reason = match.groups()
+    graph = function.graph.as_graph_def()
+    bodies = {called.signature.name: called.node_def for called in graph.library.function}
+    paths = list(_paths_to(op, graph.node, bodies))
+    by_name = {layer.name: layer for layer in layers}
+    culprits = {
+        f"the layer {layer.name!r} ({type(layer).__name__})": None
+        for path in paths
+        if (layer := _innermost_layer(path, by_name)) is not None
+    }
+    where = " and ".join(culprits) or "the loss, a metric or the optimizer"
+    if paths and not culprits:
+        where += f" (at {'/'.join(paths[0][-3:])})"
+    return ValueError(
+        f"DTensor cannot run {where}: its op {op} {reason}. Replace it, or train with a "
+        "`tf.distribute` strategy."
+    )
+
+
+def _paths_to(op: str, nodes: Any, bodies: dict[str, Any]) -> Iterator[list[str]]:
+    """Yields the name scopes around each op of that type, those of its callers included."""
+    for node in nodes:
+        scopes = node.name.split("/")
+        if node.op == op:
+            yield scopes
+        for attribute in node.attr.values():
+            if attribute.HasField("func"):
+                inner = _paths_to(op, bodies.get(attribute.func.name, ()), bodies)
+                yield from (scopes + path for path in inner)
+
+
+def _innermost_layer(scopes: list[str], by_name: dict[str, Any]) -> Any:
+    for scope in reversed(scopes[:-1]):
+        # A scope that is entered again gets a number.
+        for name in (scope, re.sub(r"_\d+$", "", scope)):
+            if name in by_name:
+                return by_name[name]
+    return None
