@@ -95,6 +95,6 @@ def keeping_losses(layers: Sequence[Any]) -> Iterator[None]:
                 restore.callback(layer._losses.__setitem__, slice(None), list(layer._losses))
                 restore.callback(layer._loss_ids.clear)
             else:
-                restore.callback(setattr, layer._thread_local, "eager_losses", layer._eager_losses)
-                layer._thread_local.eager_losses = []
+                restore.callback(setattr, layer._thread_local, "_eager_losses", layer._eager_losses)
+                layer._thread_local._eager_losses = []
         yield

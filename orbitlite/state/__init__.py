@@ -1,6 +1,8 @@
 """Stateless scopes and attribute tracking, for variables of any kind."""
 
 from orbitlite.state.containers import TrackedDict, TrackedList, TrackedSet
+from orbitlite.state.functional import stateless_call
+from orbitlite.state.stateless_scope import StatelessScope, get_stateless_scope, in_stateless_scope
 from orbitlite.state.tracker import (
     DoNotTrackScope,
     DotNotTrackScope,
@@ -12,10 +14,14 @@ from orbitlite.state.tracker import (
 __all__ = [
     "DoNotTrackScope",
     "DotNotTrackScope",
+    "StatelessScope",
     "TrackedDict",
     "TrackedList",
     "TrackedSet",
     "Tracker",
+    "get_stateless_scope",
+    "in_stateless_scope",
     "is_tracking_enabled",
     "no_automatic_dependency_tracking",
+    "stateless_call",
 ]
