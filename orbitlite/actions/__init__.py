@@ -8,6 +8,7 @@ from orbitlite.actions.conditional_action import ConditionalAction
 from orbitlite.actions.early_stopping import EarlyStopping
 from orbitlite.actions.export_saved_model import ExportFileManager, ExportSavedModel
 from orbitlite.actions.new_best_metric import JSONPersistedValue, NewBestMetric
+from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 
 __all__ = [
     "ConditionalAction",
@@ -16,4 +17,5 @@ __all__ = [
     "ExportSavedModel",
     "JSONPersistedValue",
     "NewBestMetric",
+    "SaveCheckpointIfPreempted",
 ]

@@ -1,6 +1,6 @@
 """Sorts a manager's `state` into variables, and objects that have state on the host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -81,9 +81,10 @@ class Contents:
         for trainer in filter(_is_trainer, self._entries.values()):
             trainer.checkpointed_input().prepare_to_save()
 
-    def is_within(self, key: str) -> bool:
-        """Whether a saved variable belongs to an entry of `state`, be it there or not."""
-        return any(key.startswith(_joined(name, "")) for name in self._entries)
+    def owned(self, keys: Iterable[str]) -> list[str]:
+        """Returns the saved keys that belong to a model, say, that `state` has too."""
+        owners = {*self._entries, *(key.rpartition("/")[0] for key in self._variables())}
+        return [key for key in keys if key.rpartition("/")[0] in owners]
 
     def variables(self) -> dict[str, tf.Variable]:
         """Returns each variable once, under a key such as `"model/3"`."""

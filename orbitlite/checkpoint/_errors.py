@@ -21,7 +21,7 @@ class Gone(CheckpointError):
 
 
 class Mismatch(CheckpointError, ValueError):
-    """The checkpoint is sound, but it is of another model or another format."""
+    """All files are sound, but something does not fit: the model, say, or the format."""
 
 
 class CannotWrite(CheckpointError, OSError):

@@ -19,7 +19,7 @@ def names_in(folder: str) -> list[str]:
     """Returns the names in a folder, which need not exist."""
     try:
         return sorted(name.rstrip("/") for name in tf.io.gfile.listdir(folder))
-    except tf.errors.NotFoundError:
+    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
         return []
 
 
@@ -41,7 +41,7 @@ def replace(path: str, text: str, staged: str | None = None) -> None:
     write(staged, text)
     sync(staged)
     tf.io.gfile.rename(staged, path, overwrite=True)
-    sync(os.path.dirname(path))
+    sync(os.path.dirname(path) or ".")
 
 
 def remove(path: str) -> None:

@@ -105,7 +105,7 @@ def load(
     variables, part = contents.variables(), _own_part(manifest, strategy)
     saved, saved_objects = manifest.variables, list(part.objects)
     if ignores_others:
-        saved = {key: value for key, value in saved.items() if contents.is_within(key)}
+        saved = {key: saved[key] for key in contents.owned(saved)}
         saved_objects = [key for key in saved_objects if key in contents.objects]
     faults = [
         *_variable_faults(contents.descriptions(), saved),

@@ -50,6 +50,9 @@ class CheckpointManager:
         init_fn: What `restore_or_initialize` calls if there is no checkpoint.
         strategy: By default the Trainer's, or that of the variables.
         clock: Returns the time in seconds, for `every_secs`.
+
+    Attributes:
+        final: What the checkpoint that was last saved or restored is marked as; see `save`.
     """
 
     def __init__(
@@ -88,9 +91,11 @@ class CheckpointManager:
         self._config = config and json.loads(json.dumps(config, default=str))
         self._init_fn = init_fn
         self._strategy = strategy or contents.strategy()
+        contents.move_to(self._strategy)
         self._signals = Signals()
         self._saved_step: int | None = None  # Of the last save or restore.
         self._metrics: tuple[int | None, dict[str, float]] = None, {}
+        self.final: str | None = None
         self._saver = None
         if not read_only:
             self._saver = Saver(self._folder, self._retention, self._strategy)
@@ -157,7 +162,7 @@ class CheckpointManager:
         metrics = self._metrics[1] if self._metrics[0] == step else {}
         fields = {"counter": self._count(), "config": self._config, "metrics": metrics}
         saver.save(self._contents, step=step, final=final, **fields)
-        self._saved_step = step
+        self._saved_step, self.final = step, final
         self._trigger.restart(self._count() or 0)
         if not self._background:
             saver.sync()
@@ -169,11 +174,11 @@ class CheckpointManager:
         Returns:
             Whether the step is among the best but has no checkpoint, and so is worth a `save`.
         """
-        saver, name, step = self._require_saver(), self._retention.best_metric, int(step)
-        if name is None:
+        if (name := self._retention.best_metric) is None:
             return False
+        saver, step = self._require_saver(), int(step)
         if name not in values:
-            raise KeyError(f"`best_metric` is {name!r}. Use one of {', '.join(values)}.")
+            raise Mismatch(f"`best_metric` is {name!r}. Use one of {', '.join(values)}.")
         score = float(np.asarray(values[name]))
         self._metrics = step, ({name: score} if math.isfinite(score) else {})
         saver.sync()
@@ -222,12 +227,15 @@ class CheckpointManager:
         self._signals.clear()
         return True
 
-    def save_if_preempted(self, checkpoint_number: int | tf.Variable | None = None) -> None:
+    def save_if_preempted(
+        self, checkpoint_number: int | tf.Variable | None = None, *, exits: bool = True
+    ) -> None:
         """If any worker has had a signal, all save and raise `Preempted`. Call it between steps."""
         if self.is_preempted():
             path = self.save(checkpoint_number, check_interval=False)
             self.sync()
-            raise Preempted(path)
+            if exits:
+                raise Preempted(path)
 
     # Restoring.
 
@@ -324,7 +332,8 @@ class CheckpointManager:
         _loading.load(path, manifest, self._contents, self._strategy, ignores_others=self.read_only)
         if self._counter is not None and manifest.counter not in (None, self._count()):
             self._counter.assign(manifest.counter)  # It is not part of `state`.
-        self._saved_step, self._metrics = manifest.step, (manifest.step, manifest.metrics)
+        self._saved_step, self.final = manifest.step, manifest.final
+        self._metrics = manifest.step, manifest.metrics
         self._trigger.restart(self._count() or 0)
         return path
 

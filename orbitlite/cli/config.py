@@ -50,7 +50,11 @@ class TrainerConfig(TrainerOptions):
     steps_per_loop: int = 100
     summary_interval: int | None = None
     checkpoint_interval: int = 1000
+    checkpoint_secs: float | None = None
     max_to_keep: int | None = 3
+    best_checkpoint_eval_metric: str | None = None
+    best_checkpoint_metric_comp: str = "higher"
+    keep_best: int = 1
     validation_steps: int = -1
     validation_interval: int = 1000
     continuous_eval_timeout: float = 3600.0
@@ -59,6 +63,17 @@ class TrainerConfig(TrainerOptions):
         super().__post_init__()
         for name in ("train_steps", "steps_per_loop", "checkpoint_interval", "validation_interval"):
             self._require(name, getattr(self, name) >= 1, "1 or more")
+        self._require("keep_best", self.keep_best >= 1, "1 or more")
+        self._require(
+            "checkpoint_secs",
+            self.checkpoint_secs is None or 0 < self.checkpoint_secs < float("inf"),
+            "a number of seconds above 0, or None",
+        )
+        self._require(
+            "best_checkpoint_metric_comp",
+            self.best_checkpoint_metric_comp in ("higher", "lower"),
+            "higher or lower",
+        )
         interval = self.summary_interval
         self._require(
             "summary_interval",

@@ -1,8 +1,10 @@
 """Builds an experiment under its strategy, and drives the Controller as the mode says."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +13,8 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite import dtensor
+from orbitlite.checkpoint import CheckpointError, CheckpointManager, _files
+from orbitlite.checkpoint._folder import Folder
 from orbitlite.cli.config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli.errors import UsageError
 from orbitlite.cli.registry import Experiment
@@ -41,14 +45,18 @@ def run(
         raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
     _make_folder(model_dir)
 
-    with _reporters(model_dir, schedule.train_steps) as reporters:
+    with (
+        _as_usage_errors(),
+        _checkpoint_manager(trainer, model_dir, config, read_only=not trains) as manager,
+        _reporters(model_dir, schedule.train_steps) as reporters,
+    ):
         controller = Controller(
             global_step=trainer.global_step,
             trainer=trainer if trains else None,
             evaluator=evaluator,
             strategy=strategy,
             steps_per_loop=schedule.steps_per_loop,
-            checkpoint_manager=_checkpoint_manager(trainer, model_dir, schedule),
+            checkpoint_manager=manager,
             summary_interval=schedule.summary_interval,
             summary_dir=os.path.join(model_dir, "train"),
             eval_summary_dir=os.path.join(model_dir, "validation"),
@@ -56,52 +64,39 @@ def run(
         )
         # Only now, so that a config that does not fit the checkpoint leaves the record alone.
         if trains and is_chief(strategy):
-            with tf.io.gfile.GFile(os.path.join(model_dir, "params.yaml"), "w") as file:
-                file.write(to_yaml(config))
+            _files.replace(os.path.join(model_dir, "params.yaml"), to_yaml(config))
         if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
             logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
-        return _drive(controller, mode, schedule, model_dir)
+        return _drive(controller, mode, schedule)
 
 
-def _drive(
-    controller: Controller, mode: str, schedule: TrainerConfig, model_dir: str
-) -> Mapping[str, Any] | None:
+def _drive(controller: Controller, mode: str, schedule: TrainerConfig) -> Mapping[str, Any] | None:
     if mode == "train_and_eval":
         return controller.train_and_evaluate(
             schedule.train_steps, schedule.validation_steps, schedule.validation_interval
         )
     if mode == "continuous_eval":
-        return _evaluate_each_checkpoint(controller, schedule, model_dir)
+        return controller.evaluate_continuously(
+            schedule.validation_steps,
+            schedule.continuous_eval_timeout,
+            last_step=schedule.train_steps,
+        )
     if mode != "eval":
         controller.train(schedule.train_steps)
     return None if mode == "train" else controller.evaluate(schedule.validation_steps)
 
 
-def _evaluate_each_checkpoint(
-    controller: Controller, schedule: TrainerConfig, model_dir: str
-) -> Mapping[str, Any] | None:
-    # `evaluate_continuously` would sit out the whole timeout after the final checkpoint.
-    results = None
-    timeout = schedule.continuous_eval_timeout
-    for path in tf.train.checkpoints_iterator(model_dir, timeout=timeout):
-        controller.restore_checkpoint(path)
-        results = controller.evaluate(schedule.validation_steps)
-        if int(controller.global_step.numpy()) >= schedule.train_steps:
-            return results
-    logging.info("No new checkpoint came within %g s, so evaluation ends.", timeout)
-    return results
-
-
 def _require_checkpoint(model_dir: str, timeout: float) -> None:
-    if tf.train.latest_checkpoint(model_dir):
-        return
-    if timeout:
+    folder, deadline = Folder(model_dir), time.monotonic() + timeout
+    if timeout and not folder.steps():
         logging.info("Waiting up to %g s for a first checkpoint in %s.", timeout, model_dir)
-        if next(tf.train.checkpoints_iterator(model_dir, timeout=timeout), None):
-            return
-    raise UsageError(
-        f"There is no checkpoint to evaluate in {model_dir}. Train first, or correct --model_dir."
-    )
+    while not folder.steps():
+        if (left := deadline - time.monotonic()) <= 0:
+            raise UsageError(
+                f"There is no checkpoint to evaluate in {model_dir}. Train first, or correct "
+                "--model_dir."
+            )
+        time.sleep(min(left, 1.0))
 
 
 def _strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
@@ -145,15 +140,29 @@ def _make_folder(model_dir: str) -> None:
 
 
 def _checkpoint_manager(
-    trainer: Any, model_dir: str, schedule: TrainerConfig
-) -> tf.train.CheckpointManager:
-    return tf.train.CheckpointManager(
-        tf.train.Checkpoint(trainer=trainer),
+    trainer: Any, model_dir: str, config: Config, read_only: bool
+) -> CheckpointManager:
+    schedule = config.trainer
+    return CheckpointManager(
         model_dir,
+        trainer,
+        every_steps=schedule.checkpoint_interval,
+        every_secs=schedule.checkpoint_secs,
         max_to_keep=schedule.max_to_keep,
-        step_counter=trainer.global_step,
-        checkpoint_interval=schedule.checkpoint_interval,
+        keep_best=schedule.keep_best if schedule.best_checkpoint_eval_metric else 0,
+        best_metric=schedule.best_checkpoint_eval_metric or None,
+        higher_is_better=schedule.best_checkpoint_metric_comp == "higher",
+        read_only=read_only,
+        config=dataclasses.asdict(config),
     )
+
+
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise UsageError(str(error)) from error
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite.distribute.destinations import Destination
+from orbitlite.reporting import _events
 from orbitlite.utils import SummaryManager, SummaryManagerInterface
 
 
@@ -17,11 +18,25 @@ class SummaryFolder:
     def __init__(self, path: str | None) -> None:
         self._path = path
         self.destination = None if path is None else Destination(os.path.join(path, "events"))
+        self._earlier_files = [] if path is None else _events.event_files(os.fspath(path))
 
     def open(self, step: tf.Variable) -> SummaryManager:
         """Returns its manager, which writes nothing if another worker writes this folder."""
         writes = self.destination is not None and self.destination.is_mine
         return SummaryManager(self._path if writes else None, tf.summary.scalar, step)
+
+    def rewind(self, first_step: int, since: float | None) -> None:
+        """Supersedes what earlier jobs wrote from that step on, after the checkpoint was saved.
+
+        Without a checkpoint, subfolders are left alone: they may be those of other runs.
+        """
+        files, self._earlier_files = self._earlier_files, []
+        if self.destination is None or not self.destination.is_mine:
+            return
+        top, start = os.path.normpath(os.path.dirname(self.destination.prefix)), since or 0.0
+        for file in filter(tf.io.gfile.exists, files):
+            if since is not None or os.path.normpath(os.path.dirname(file)) == top:
+                _events.supersede(file, lambda e: e.step >= first_step and e.wall_time > start)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,9 @@ class LogLines(Reporter):
     def stopped(self, step: int, reason: str) -> None:
         _print("train", step, f"stopped early: {reason}")
 
+    def preempted(self, step: int) -> None:
+        _print("train", step, "interrupted and saved: the same command resumes it")
+
 
 def _describe(output: Mapping[str, Any]) -> list[str]:
     return [

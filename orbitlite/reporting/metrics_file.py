@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from orbitlite.checkpoint import _files
 from orbitlite.distribute.destinations import Destination
 from orbitlite.reporting._values import flatten
 from orbitlite.reporting.reporter import Reporter
@@ -20,12 +21,26 @@ class MetricsFile(Reporter):
 
     Each has `step`, `split` (`"train"` or `"eval"`) and the output's values, with nested names
     joined by "/". Training adds `steps_per_second`. NaN and infinities, which JSON lacks, are
-    written as null. Of workers that name the same file, only the first writes.
+    written as null. Of workers that name the same file, only the first writes. Lines for steps
+    that a resumed run repeats move to a file whose name ends in `.superseded`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """Takes the file's path, which may be on any file system that `tf.io.gfile` knows."""
         self.destination = Destination(path)
+
+    def rewound(self, step: int, evaluated: bool) -> None:
+        path = self.destination.prefix
+        if not self.destination.is_mine or not tf.io.gfile.exists(path):
+            return
+        kept: list[bytes] = []
+        gone: list[bytes] = []
+        for line in _files.read(path).splitlines(keepends=True):
+            (kept if _stands(line, step, evaluated) else gone).append(line)
+        if gone:
+            with tf.io.gfile.GFile(f"{path}.superseded", "ab") as file:
+                file.write(b"".join(gone))
+            _files.replace(path, b"".join(kept).decode())
 
     def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
         self._append(step, "train", {**output, "steps_per_second": steps_per_second})
@@ -43,6 +58,15 @@ class MetricsFile(Reporter):
         tf.io.gfile.makedirs(os.path.dirname(path) or ".")
         with tf.io.gfile.GFile(path, "a") as file:
             file.write(json.dumps(record) + "\n")
+
+
+def _stands(line: bytes, step: int, evaluated: bool) -> bool:
+    try:
+        record = json.loads(line)
+        is_past = record["step"] == step and (evaluated or record["split"] == "train")
+        return line.endswith(b"\n") and (record["step"] < step or is_past)
+    except (ValueError, KeyError, TypeError):  # A kill may have torn it.
+        return False
 
 
 def _finite(value: Any) -> Any:

@@ -72,6 +72,9 @@ class ProgressBar(Reporter):
     def stopped(self, step: int, reason: str) -> None:
         self._console.print(Text(f"Stopped at step {step:,}: {reason}"), soft_wrap=True)
 
+    def preempted(self, step: int) -> None:
+        self._console.print(f"Interrupted and saved at step {step:,}. The same command resumes.")
+
     def _render(self) -> RenderableType:
         metrics = _table(self._metrics)
         if self._first_step is None:

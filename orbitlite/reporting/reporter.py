@@ -13,6 +13,9 @@ class Reporter:
     def restored(self, step: int, path: str) -> None:
         """The checkpoint at `path` was loaded."""
 
+    def rewound(self, step: int, evaluated: bool) -> None:
+        """Later steps will come again, and so will this one's evaluation unless `evaluated`."""
+
     def training(self, step: int, last_step: int | None) -> None:
         """Training starts or goes on, up to `last_step`, or with None to the end of the data."""
 
@@ -27,3 +30,6 @@ class Reporter:
 
     def stopped(self, step: int, reason: str) -> None:
         """An action ended training early."""
+
+    def preempted(self, step: int) -> None:
+        """A signal asked the job to end, and the run is saved."""

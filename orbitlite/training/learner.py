@@ -99,6 +99,9 @@ class Learner:
         """Runs `step` and advances the global step. Returns whether any replica had data."""
         self.layer_seeds.start(self.seed())
         current = _Step(shards, jit_compile)
+        # A skipped batch must not stay in BatchNorm's statistics either. Others end the loop.
+        undone = self.statistics if self._options.non_finite == "skip" else ()
+        before = [statistic.read_value() for statistic in undone]
         scalars = self._call(step, current)
         rows = tf.cast(tf.add_n([shard.rows for shard in shards]), tf.float32)
         if current.outcomes:
@@ -107,6 +110,8 @@ class Learner:
         else:
             had_data = applied = self._placement.all_sum(rows) > 0
 
+        for statistic, value in zip(undone, before, strict=True):
+            statistic.assign(tf.where(applied, statistic.read_value(), value))
         weight = tf.where(applied, rows, 0.0)
         for name, value in scalars.items():
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)

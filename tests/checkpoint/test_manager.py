@@ -225,7 +225,7 @@ def test_the_last_and_the_best_are_kept_across_restarts_and_nan_is_never_best(tm
     assert not run.manager.record_metrics(8, {"loss": 9.0})
     assert run.manager.record_metrics(9, {"loss": 0.5})
     assert run.save(9, 10).steps() == [4, 9, 10]
-    with pytest.raises(KeyError, match="`best_metric` is 'loss'. Use one of error"):
+    with pytest.raises(ValueError, match="`best_metric` is 'loss'. Use one of error"):
         run.manager.record_metrics(10, {"error": 1.0})
 
 

@@ -85,7 +85,7 @@ def test_training_modes_fill_the_run_folder(tmp_path, mode, evaluated):
     assert steps(tmp_path, "train") == [2, 4, 6]
     assert steps(tmp_path, "eval") == evaluated
     assert "train_steps: 6" in (tmp_path / "params.yaml").read_text()
-    assert tf.train.latest_checkpoint(tmp_path).endswith("-6")
+    assert tf.train.load_variable(tmp_path, "global_step/0") == 6
     assert list(tmp_path.glob("train/events.*"))
 
 
@@ -200,3 +200,17 @@ def test_the_docs_name_every_key(name):
     config = cli.resolve.resolve_config(registry.find_experiment(name))
     keys = {key for section in dataclasses.asdict(config).values() for key in section}
     assert {key for key in keys if f"`{key}`" not in DOCS.read_text()} == set()
+
+
+def test_the_best_is_kept_a_changed_config_is_listed_and_damage_is_a_message(tmp_path, caplog):
+    best = "best_checkpoint_eval_metric: loss, best_checkpoint_metric_comp: higher, max_to_keep: 1"
+    run("train_and_eval", tmp_path, f"trainer: {{{best}}}")
+    assert sorted(path.name for path in tmp_path.glob("ckpt-*")) == ["ckpt-4", "ckpt-6"]
+    for manifest in tmp_path.glob("ckpt-6/manifest.json"):
+        manifest.unlink()
+    run("train", tmp_path, "trainer: {max_to_keep: 1, checkpoint_secs: 60}")
+    assert "trainer.checkpoint_secs: None -> 60.0" in caplog.text
+    assert steps(tmp_path, "train") == [2, 4, 6]
+    (tmp_path / "ckpt-6" / "manifest.json").write_text("")
+    with pytest.raises(SystemExit, match="No checkpoint in .* can be restored"):
+        main("--experiment=line", f"--model_dir={tmp_path}")

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from orbitlite import actions
-from orbitlite.checkpoint._tf_manager import TfManagerAdapter
+from orbitlite._outer_loop.tf_keeper import TfKeeper
 from orbitlite.distribute import destinations
 from orbitlite.distribute.destinations import Destination, assign_writers
 from orbitlite.reporting.metrics_file import MetricsFile
@@ -55,14 +55,15 @@ def test_each_place_goes_to_the_first_worker_that_names_it(tmp_path, assign):
 
 def test_a_follower_saves_when_the_writer_does_and_restores_its_files(tmp_path, assign):
     summers = [Summer(), Summer()]
-    adapters = [TfManagerAdapter(summer.manager(tmp_path, 3), False) for summer in summers]
+    strategy = tf.distribute.get_strategy()
+    adapters = [TfKeeper(summer.manager(tmp_path, 3), strategy, False) for summer in summers]
     assign(*[[adapter] for adapter in adapters])
     for step, check_interval in [(1, True), (3, True), (4, True), (4, False), (5, False)]:
         paths = []
         for total, (summer, adapter) in enumerate(zip(summers, adapters, strict=True)):
             summer.step.assign(step)
             summer.total.assign(total)
-            paths.append(adapter.save_if_due(step, check_interval=check_interval))
+            paths.append((adapter.save_if_due if check_interval else adapter.save_if_new)(step))
         assert paths[0] == paths[1]
     assert saved_steps(tmp_path) == [1, 4, 5]
     assert adapters[1].restore(None) == f"{tmp_path}/ckpt-5"

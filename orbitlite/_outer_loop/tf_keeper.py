@@ -1,60 +1,82 @@
 """Drives a `tf.train.CheckpointManager` for the Controller, on one worker or several."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._outer_loop.keeper import Keeper
 from orbitlite.distribute.destinations import Destination
 
 
-class TfManagerAdapter:
+class TfKeeper(Keeper):
     """Saves under the number of the step, also where workers share the manager's folder.
 
     TensorFlow's manager has no public way to ask whether a save is due, to save one step twice,
     or to hear of another process's save. Those take its private attributes, here alone.
 
     Attributes:
-        manager: TensorFlow's manager.
         destination: The manager's files, for `assign_writers`.
     """
 
-    def __init__(self, manager: tf.train.CheckpointManager, in_background: bool) -> None:
+    def __init__(
+        self,
+        manager: tf.train.CheckpointManager,
+        strategy: tf.distribute.Strategy,
+        in_background: bool,
+    ) -> None:
         self.manager = manager
+        self._strategy = strategy
         self._options = tf.train.CheckpointOptions(enable_async=in_background)
         self._has_warned = False
         self.destination = Destination(os.path.join(manager.directory, "checkpoint"))
 
-    def warn_if_restore_only(self) -> None:
-        """Says, once, that no save will ever be due."""
+    def running(self) -> contextlib.AbstractContextManager[None]:
         if not self.manager.checkpoint_interval and not self._has_warned:
             self._has_warned = True
             logging.warning(
                 "Training will save nothing, because `checkpoint_manager` has no interval. Give "
                 "it `checkpoint_interval` and `step_counter`, or call `save_checkpoint()`."
             )
+        return contextlib.nullcontext()
 
     def restore(self, path: str | None) -> str | None:
-        """Loads `path`, or else the newest checkpoint, and returns the path of what it loaded."""
         self.sync()
-        if path is None:
-            return self.manager.restore_or_initialize()
-        self.manager.checkpoint.restore(os.fspath(path))
+        with self._strategy.scope():  # Restoring can create variables, such as optimizer slots.
+            if path is None:
+                return self.manager.restore_or_initialize()
+            self.manager.checkpoint.restore(os.fspath(path))
         return path
 
+    def follow(
+        self, timeout: float | None, timeout_fn: Callable[[], bool] | None, last_step: int | None
+    ) -> Iterator[str]:
+        directory = self.manager.directory
+        for path in tf.train.checkpoints_iterator(
+            directory, timeout=timeout, timeout_fn=timeout_fn
+        ):
+            self.restore(path)
+            yield path
+            number = path.rpartition("-")[2]
+            if last_step is not None and number.isdecimal() and int(number) >= last_step:
+                return
+
     def save(self, step: int) -> str | None:
-        """Saves, even if this step was saved before."""
         self.manager._last_checkpoint_step = None
         return self._save(step, check_interval=False)
 
-    def save_if_due(self, step: int, *, check_interval: bool) -> str | None:
-        """Saves a step that is new and, if asked, an interval past the last. Returns the path."""
-        # Programs use a manager without an interval to restore from another run's folder.
-        return self._save(step, check_interval) if self.manager.checkpoint_interval else None
+    # Programs use a manager without an interval to restore from another run's folder.
+
+    def save_if_due(self, step: int) -> str | None:
+        return self._save(step, check_interval=True) if self.manager.checkpoint_interval else None
+
+    def save_if_new(self, step: int, final: str | None = None) -> str | None:
+        return self._save(step, check_interval=False) if self.manager.checkpoint_interval else None
 
     def sync(self) -> None:
-        """Waits for a save that runs in the background."""
         if self._options.enable_async:
             self.manager.sync()
 

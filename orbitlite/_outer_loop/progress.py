@@ -1,0 +1,103 @@
+"""Where the outer loop stands. A checkpoint holds this too, so a resumed run goes on in step."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+_MAX_IDLE_LOOPS = 100
+_SAVED = ("stop_reason", "next_evaluation", "evaluated_step", "rollbacks")
+
+
+@dataclasses.dataclass
+class Progress:
+    """The Controller's state. A run is a call of `train`, or one of `train_and_evaluate`.
+
+    Attributes:
+        stop_reason: Why an action stopped training.
+        next_evaluation: The step at which `train_and_evaluate` is to pause, or -1 for the end of
+            the data; None once it has.
+        evaluated_step: The step at which it last did.
+        rollbacks: How many there have been.
+        is_running: Whether a run is under way.
+        last_step: Where that run ends; None for the end of the data.
+        data_ended: Whether the data has ended in that run.
+        saved_at: The `time.time()` of the checkpoint that was last restored.
+    """
+
+    stop_reason: str | None = None
+    next_evaluation: int | None = None
+    evaluated_step: int | None = None
+    rollbacks: int = 0
+    is_running: bool = False
+    last_step: int | None = None
+    data_ended: bool = False
+    saved_at: float | None = None
+    _idle_loops: int = 0
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what a resumed run needs."""
+        # A run to the end of the data that was saved there must not start on another pass.
+        is_done = self.data_ended and self.last_step is None
+        saved = {name: getattr(self, name) for name in _SAVED}
+        return {**saved, "data_ended": is_done, "saved_at": time.time()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        for name in (*_SAVED, "data_ended", "saved_at"):
+            setattr(self, name, state[name])
+
+    def begin(self, last_step: int | None) -> None:
+        """Starts a run."""
+        self.is_running, self.last_step, self._idle_loops = True, last_step, 0
+        self.data_ended &= last_step is None
+
+    def end(self) -> None:
+        """Ends the run. The next takes a new pass over the data."""
+        self.is_running = self.data_ended = False
+
+    def goes_on(self, step: int, until: int | None) -> bool:
+        """Whether there is more to train before that step."""
+        if self.data_ended or self.stop_reason is not None:
+            return False
+        return until is None or step < until
+
+    def plan_evaluation(self, step: int, interval: int | None) -> int:
+        """Returns where to pause next: as was planned before a restart, if that is no later."""
+        limits = [self.last_step, self.next_evaluation, step + interval if interval else None]
+        self.next_evaluation = min((n for n in limits if n is not None and n != -1), default=-1)
+        return self.next_evaluation
+
+    def owes_evaluation(self, step: int) -> bool:
+        """Whether training has reached the planned pause, and the evaluation is yet to come."""
+        if self.next_evaluation is None or self.stop_reason is not None:
+            return False
+        if self.data_ended:  # It may turn out to have ended exactly at the previous evaluation.
+            return step != self.evaluated_step
+        return 0 <= self.next_evaluation <= step
+
+    def note_loop(self, taken: int, asked: int) -> None:
+        """Raises if the trainer has long failed to advance the step."""
+        self._idle_loops = 0 if taken > 0 else self._idle_loops + 1
+        if self._idle_loops >= _MAX_IDLE_LOOPS:
+            raise RuntimeError(
+                f"`global_step` did not advance in {self._idle_loops} training loops in a row. "
+                "Make the trainer add 1, in each step, to the variable that the Controller was "
+                "given."
+            )
+        if taken != asked:
+            message = "A training loop of %d steps moved `global_step` by %d."
+            logging.log_every_n_seconds(logging.WARNING, message, 60, asked, taken)
+
+    def shortfall(self, step: int) -> tf.errors.OutOfRangeError | None:
+        """Returns the error to raise if the data ended before the run's last step."""
+        if not self.data_ended or self.stop_reason is not None or step >= (self.last_step or 0):
+            return None
+        message = (
+            f"The training data ended at step {step}, before step {self.last_step}. "
+            "Repeat the dataset, or ask for -1 steps to train until it ends."
+        )
+        return tf.errors.OutOfRangeError(None, None, message)

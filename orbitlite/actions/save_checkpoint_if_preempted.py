@@ -1,0 +1,71 @@
+"""Saves when the job is about to lose its machines."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite.checkpoint import CheckpointManager
+
+__all__ = ["SaveCheckpointIfPreempted"]
+
+
+class SaveCheckpointIfPreempted:
+    """An action that, after a notice of preemption, has all workers save the same step and exit.
+
+    With `orbitlite.CheckpointManager` the notice is SIGTERM or Ctrl-C, which the Controller answers
+    even without this action. With `tf.train.CheckpointManager` it comes from TensorFlow's
+    `PreemptionCheckpointHandler`, which asks the cloud's metadata server where it runs.
+
+    Args:
+        cluster_resolver: The cluster, for TensorFlow's handler.
+        checkpoint_manager: What saves.
+        checkpoint_number: A variable that numbers the checkpoint. A Controller uses its step.
+        keep_running_after_save: Whether to train on until the job is killed.
+
+    Attributes:
+        is_left_to_controller: Whether a Controller does the work, which it can do once the other
+            actions have run too.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None,
+        checkpoint_manager: CheckpointManager | tf.train.CheckpointManager,
+        checkpoint_number: tf.Variable | None = None,
+        keep_running_after_save: bool | None = False,
+    ) -> None:
+        self.checkpoint_manager = checkpoint_manager
+        self.keep_running_after_save = bool(keep_running_after_save)
+        self.is_left_to_controller = False
+        self._number = checkpoint_number
+        self._handler = None
+        if not isinstance(checkpoint_manager, CheckpointManager):
+            platform = tf.distribute.experimental
+            stay = platform.TerminationConfig(exit_fn=lambda: None)
+            self._handler = platform.PreemptionCheckpointHandler(
+                cluster_resolver,
+                checkpoint_manager,
+                termination_config=stay if keep_running_after_save else None,
+            )
+
+    def __call__(self, _: Any) -> None:
+        if self._handler is not None:
+            self._handler.save_checkpoint_if_preempted(
+                checkpoint_number=self._number, check_interval=False
+            )
+        elif not self.is_left_to_controller:
+            exits = not self.keep_running_after_save
+            self.checkpoint_manager.save_if_preempted(self._number, exits=exits)
+
+
+def hand_over(actions: list[Any], manager: Any) -> bool:
+    """Leaves these actions' work to a Controller. Returns whether it trains on after a signal."""
+    savers = [a for a in actions if isinstance(a, SaveCheckpointIfPreempted) and not a._handler]
+    for saver in savers:
+        if saver.checkpoint_manager is not manager:
+            raise ValueError(
+                "`SaveCheckpointIfPreempted` has an `orbitlite.CheckpointManager` that is not the "
+                "Controller's. Pass the same one as `checkpoint_manager`."
+            )
+        saver.is_left_to_controller = True
+    return any(saver.keep_running_after_save for saver in savers)

@@ -1,0 +1,89 @@
+"""A resumed Trainer ends with the bits of an unbroken one."""
+
+import importlib
+import pathlib
+import shutil
+
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import orbitlite
+from orbitlite import CheckpointManager
+from tests.checkpoint.small_runs import bits, shuffled, source, trainer_of
+
+
+def mirrored(count):
+    devices = [f"CPU:{i}" for i in range(count)]
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+
+
+@pytest.mark.parametrize(
+    "flavour, replicas, data, options",
+    [
+        ("keras", 1, shuffled, {"ema_decay": 0.9, "plan": "xla_loop"}),
+        ("tf_keras", 1, source, {"accumulation_steps": 2}),
+        ("keras", 2, lambda: shuffled, {}),
+        ("tf_keras", 3, shuffled, {"ema_decay": 0.9}),
+    ],
+)
+def test_resumed_equals_unbroken(tmp_path, flavour, replicas, data, options):
+    keras, strategy = importlib.import_module(flavour), mirrored(replicas) if replicas > 1 else None
+    first, second = (trainer_of(keras, data(), strategy, seed=i, **options) for i in range(2))
+    with CheckpointManager(tmp_path, first) as manager:
+        first.train(8)
+        manager.save()
+        first.train(7)
+    assert CheckpointManager(tmp_path, second).restore_or_initialize() == f"{tmp_path}/ckpt-8"
+    second.train(7)
+    assert bits(second) == bits(first)
+
+
+def test_another_replica_count_keeps_the_state_and_the_place(tmp_path):
+    first, second = trainer_of(tf_keras, source()), trainer_of(tf_keras, source(), mirrored(2))
+    with CheckpointManager(tmp_path, first) as manager:
+        first.train(5)
+        manager.save()
+    CheckpointManager(tmp_path, second).restore_or_initialize()
+    assert bits(second) == bits(first)
+    batches = [next(trainer.checkpointed_input().iterator)[0] for trainer in (first, second)]
+    assert batches[0].numpy().tolist() == batches[1].numpy().tolist()
+
+
+def test_the_tuned_plan_and_the_loss_scale_come_back(tmp_path):
+    def trainer(plan):
+        tf_keras.mixed_precision.set_global_policy("mixed_float16")
+        try:
+            return trainer_of(tf_keras, source(), plan=plan)
+        finally:
+            tf_keras.mixed_precision.set_global_policy("float32")
+
+    first, second = trainer("xla_step"), trainer("auto")
+    first.checkpointed_variables()["updater_0/1"].assign(64.0)
+    with CheckpointManager(tmp_path, first) as manager:
+        manager.save()
+    CheckpointManager(tmp_path, second).restore_or_initialize()
+    assert (second.plan, second.checkpointed_variables()["updater_0/1"]) == ("xla_step", 64.0)
+
+
+def test_a_trainers_checkpoint_of_format_1_is_restored_for_good(keras, tmp_path):
+    """It was saved at step 3 of this same run."""
+    fixture = pathlib.Path(__file__).with_name(f"format_1_{keras.__name__}")
+    trainer = trainer_of(keras, source(), ema_decay=0.9)
+    trainer.train(3)
+    expected = {key: v.numpy() for key, v in trainer.checkpointed_variables().items()}
+    cursor = trainer.checkpointed_input().get_state()["cursor"]
+    trainer.train(2)
+    stopper = orbitlite.actions.EarlyStopping("loss")
+    orbitlite.Controller(
+        global_step=trainer.global_step,
+        trainer=trainer,
+        steps_per_loop=1,
+        train_actions=[stopper],
+        checkpoint_manager=CheckpointManager(shutil.copytree(fixture, tmp_path / "a"), trainer),
+    )
+    for key, variable in trainer.checkpointed_variables().items():
+        if not (keras.__name__ == "keras" and variable.shape == (2,)):  # Dropout's unused seed.
+            assert variable.numpy() == pytest.approx(expected[key], rel=1e-3, abs=1e-6), key
+    assert trainer.checkpointed_input().get_state()["cursor"] == cursor == 36
+    assert stopper.best_value > 0
