@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.dtensor.python import api as _dtensor_api
 from tensorflow.python.checkpoint.tensor_callable import Callable as DeferredTensor
+from tensorflow.python.eager import lift_to_graph
 from tensorflow.python.eager import tape as _tape
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
@@ -19,6 +20,7 @@ __all__ = [
     "ResourceVariable",
     "UninitializedVariable",
     "dtensor_has_started",
+    "evaluated",
     "is_in_xla",
     "last_variable_creator",
     "optimization_barrier",
@@ -38,6 +40,16 @@ def last_variable_creator(creator: Callable[..., Any]) -> contextlib.AbstractCon
 def dtensor_has_started() -> bool:
     """Whether DTensor's device exists. It reads its settings when it is made."""
     return _dtensor_api._dtensor_singleton is not None
+
+
+def evaluated(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the value of a tensor that is being traced, which must depend on no argument."""
+
+    def copy() -> tf.Tensor:
+        return lift_to_graph.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
+
+    with tf.init_scope():
+        return tf.function(copy, autograph=False).get_concrete_function()()
 
 
 def is_in_xla() -> bool:
@@ -78,9 +90,11 @@ def watch_on_tapes(variable: tf.Variable) -> None:
 
 
 def traced_function_is_asking() -> bool:
-    """Whether the caller's caller is TensorFlow, noting that a variable's storage will be used.
+    """Whether the caller was called because a traced function is about to use a variable.
 
-    Under a tape or in a graph, a traced function does that for each of its variables before it
-    runs, and reads their `trainable` on the way. There is no other hook.
+    Under a tape or in a graph, such a function reads the `trainable` of each of its variables
+    before it runs. There is no other hook.
     """
-    return sys._getframe(2).f_code is resource_variable_ops.variable_accessed.__code__
+    frame = sys._getframe(2)
+    noting = frame.f_code is resource_variable_ops.variable_accessed.__code__
+    return noting and frame.f_back is not None and frame.f_back.f_code.co_name == "_call_flat"

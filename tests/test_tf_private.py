@@ -103,3 +103,9 @@ def test_traced_function_is_asking_before_it_runs():
     with tf.GradientTape():
         function()
     assert answers == [False, True]
+
+
+def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
+    values = []
+    tf.function(lambda: values.append(_tf_private.evaluated(tf.range(3) * 2)), autograph=False)()
+    assert values[0].numpy().tolist() == [0, 2, 4]

@@ -89,7 +89,7 @@ def _not_a_vector(indices: Any) -> ValueError:
 
 
 def _static_length(leaf: Any) -> int | None:
-    shape = getattr(leaf, "shape", ())
+    shape: Any = getattr(leaf, "shape", ())
     if isinstance(shape, tf.TensorShape) and shape.rank is None:
         return None
     if len(shape) == 0:

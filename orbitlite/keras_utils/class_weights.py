@@ -10,6 +10,7 @@ import tensorflow as tf
 from orbitlite.keras_utils.sample_weights import per_output
 
 
+@tf.autograph.experimental.do_not_convert  # Converting it would take seconds, and change nothing.
 def class_weights_to_sample_weights(
     labels: Any,
     class_weights: Any,
@@ -129,7 +130,7 @@ def _classes(labels: tf.Tensor, one_hot: bool | None, count: int, complete: bool
     width = labels.shape[-1] if labels.shape.rank > 1 else 0
     if one_hot is None:
         one_hot = labels.dtype.is_floating and width not in (0, 1)
-        if (one_hot and width is None) or (not one_hot and width == count > 1):
+        if (one_hot and width is None) or (not one_hot and _could_be_one_hot(labels, count)):
             raise ValueError(
                 f"labels of shape {labels.shape} and dtype {labels.dtype.name} could be one-hot, "
                 "or a class for each position. Pass one_hot=True or one_hot=False."
@@ -143,6 +144,15 @@ def _classes(labels: tf.Tensor, one_hot: bool | None, count: int, complete: bool
             f"have {width}. If these are class numbers, pass one_hot=False."
         )
     return tf.argmax(labels, axis=-1)
+
+
+def _could_be_one_hot(labels: tf.Tensor, count: int) -> bool:
+    if labels.shape.rank < 2 or (labels.shape[-1] or 0) < max(count, 2):
+        return False
+    if not tf.executing_eagerly():
+        return labels.shape[-1] == count
+    values = labels.numpy()
+    return bool(values.size and values.min() == 0 and (values.sum(axis=-1) == 1).all())
 
 
 def _look_up(

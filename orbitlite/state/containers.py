@@ -131,13 +131,13 @@ class TrackedDict(Tracked, dict):
         return [(key if isinstance(key, str) else f"<{key!r}>", v) for key, v in self.items()]
 
 
-class TrackedOrderedDict(TrackedDict, collections.OrderedDict):  # type: ignore[misc]
+class TrackedOrderedDict(TrackedDict, collections.OrderedDict):
     """What an `OrderedDict` becomes."""
 
     _base = collections.OrderedDict
 
 
-class TrackedDefaultDict(TrackedDict, collections.defaultdict):  # type: ignore[misc]
+class TrackedDefaultDict(TrackedDict, collections.defaultdict):
     """What a `defaultdict` becomes."""
 
     def __missing__(self, key: Any) -> Any:

@@ -91,7 +91,7 @@ class StandIn:
     @_unconverted
     def value(self) -> tf.Tensor:
         owner = self._scope._owner_of(self._variable)
-        graph = current_graph()
+        graph: Any = current_graph()
         while graph is not owner._graph and getattr(graph, "is_control_flow_graph", False):
             graph = graph.outer_graph
         if graph is not None and graph is not owner._graph:

@@ -27,5 +27,5 @@ def test_the_meta_gradient_matches_finite_differences(keras):
 
 
 def test_meta_training_helps_on_unseen_waves():
-    before, after = maml.main(steps=1000)
+    before, after = maml.main(steps=500)
     assert after < 0.8 * before

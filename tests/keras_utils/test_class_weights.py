@@ -67,8 +67,11 @@ def test_inside_dataset_map():
 
 def test_labels_that_could_be_either_must_be_told():
     y = np.eye(3, dtype=int)[Y]
-    with pytest.raises(ValueError, match="Pass one_hot=True or one_hot=False"):
-        weigh(y, TABLE)
+    in_graph = tf.function(lambda y: weigh(y, TABLE), autograph=False)
+    for ambiguous in (lambda: weigh(y, TABLE), lambda: weigh(y, {1: 2}), lambda: in_graph(y)):
+        with pytest.raises(ValueError, match="Pass one_hot=True or one_hot=False"):
+            ambiguous()
+    np.testing.assert_array_equal(weigh(2 * y, TABLE), np.where(y, 3, 0.5))
     np.testing.assert_array_equal(weigh(y, TABLE, one_hot=True), EXPECTED)
     np.testing.assert_array_equal(weigh(y, TABLE, one_hot=False), np.where(y, 2, 0.5))
 

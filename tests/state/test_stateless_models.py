@@ -166,6 +166,20 @@ def test_a_sum_over_replicas_reads_as_it_was_mapped():
     assert (scope.get_current_value(total), total.numpy()) == (12, 0)
 
 
+def test_replicas_aggregate_into_a_central_variable():
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        total = tf.Variable(1.0, aggregation=tf.VariableAggregation.SUM)
+
+    def replica():
+        with StatelessScope([(total, 10.0)]):
+            total.assign_add(tf.constant(2.0))
+            return total + 0
+
+    assert list(map(float, strategy.experimental_local_results(strategy.run(replica)))) == [14, 14]
+    assert total.numpy() == 1
+
+
 def test_compiled_replicas_use_their_own_values(keras):
     strategy = two_replicas()
     with strategy.scope():

@@ -3,7 +3,9 @@
 import concurrent.futures
 import copy
 import functools
+import gc
 import threading
+import weakref
 
 import keras as keras_3
 import numpy as np
@@ -260,6 +262,30 @@ def test_assigning_in_graph_control_flow_is_refused():
     assert float(variable) == 1
 
 
+def test_a_scope_inside_a_loop_body_carries_state_out():
+    variable = tf.Variable(1.0)
+
+    @tf.function
+    def loop(value):
+        for _ in tf.range(3):
+            with StatelessScope([(variable, value)]) as scope:
+                variable.assign_add(2.0)
+            value = scope.get_current_value(variable)
+        return value
+
+    assert (float(loop(tf.constant(0.0))), float(variable)) == (6, 1)
+
+
+def test_a_variable_that_was_mapped_can_be_freed():
+    variable = tf.Variable(1.0)
+    with StatelessScope([(variable, 2.0)]):
+        variable.assign_add(1.0)
+    references = weakref.ref(variable), weakref.ref(variable.handle)
+    del variable
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
 def test_what_needs_the_real_storage_is_refused(tmp_path):
     variable = tf.Variable(1.0)
     path = tf.train.Checkpoint(v=tf.Variable(5.0)).write(tmp_path / "saved")
@@ -281,7 +307,7 @@ def test_a_mapped_random_generator_is_refused():
     generator = tf.random.Generator.from_seed(1)
     with (
         StatelessScope([(generator.state, generator.state)]),
-        pytest.raises(RuntimeError, match="'StateVar:0'"),
+        pytest.raises(RuntimeError, match="'StateVar:0' .* needs its real storage"),
     ):
         generator.normal([])
     assert generator.normal([]) == tf.random.Generator.from_seed(1).normal([])
