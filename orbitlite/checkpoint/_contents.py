@@ -110,6 +110,12 @@ class Contents:
             if optimizers.is_optimizer(optimizer) and optimizers.is_built(optimizer)
         }
 
+    def prepare_trainers(self, states: Mapping[str, Any]) -> None:
+        """Lets each Trainer see its saved state early, as that may call for more variables."""
+        for key, entry in self.objects.items():
+            if key in states and hasattr(entry, "prepare_to_restore"):
+                entry.prepare_to_restore(states[key])
+
     def build_optimizers(
         self, trained_by: Mapping[str, list[str]], strategy: tf.distribute.Strategy
     ) -> None:

@@ -101,8 +101,10 @@ def load(
 
     With `ignores_others`, saved entries that `contents` lacks altogether are no fault.
     """
+    part = _own_part(manifest, strategy)
+    contents.prepare_trainers(part.objects)
     contents.build_optimizers(manifest.trained_by, strategy)
-    variables, part = contents.variables(), _own_part(manifest, strategy)
+    variables = contents.variables()
     saved, saved_objects = manifest.variables, list(part.objects)
     if ignores_others:
         saved = {key: saved[key] for key in contents.owned(saved)}

@@ -119,6 +119,11 @@ class CheckpointManager:
         best = self._retention.best(self._settled().metrics())
         return self._folder.path(best[0]) if best else None
 
+    @property
+    def is_saving(self) -> bool:
+        """Whether this worker is still writing in the background."""
+        return self._saver is not None and self._saver.is_busy
+
     def track(self, name: str, value: Stateful) -> None:
         """Saves and restores one more object. Unlike with `state`, either side may lack it."""
         self._contents.tracked[name] = value

@@ -112,6 +112,11 @@ class Saver:
         """Whether `sync` has an error to raise from this worker. It does not wait."""
         return any(job.done() and job.exception() for job in (*self._own_files, *self._commits))
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether this worker is still writing."""
+        return not all(job.done() for job in (*self._own_files, *self._commits))
+
     def wait(self) -> None:
         """Waits for what this worker is writing, and raises nothing. This is no collective."""
         concurrent.futures.wait([*self._own_files, *self._commits])

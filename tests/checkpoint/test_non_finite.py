@@ -61,7 +61,7 @@ def test_skip_drops_the_whole_step_counts_it_and_has_a_limit(flavour, replicas, 
     assert trainer.train(2)["skipped_updates"] == 2
     assert bits(trainer, "model", "optimizer", "averages") == before
     assert np.isfinite(trainer.train(3)["loss"])
-    assert (int(trainer.global_step), int(trainer.optimizer.iterations.numpy())) == (6, 3)
+    assert (int(trainer.global_step.numpy()), int(trainer.optimizer.iterations.numpy())) == (6, 3)
     with pytest.raises(FloatingPointError, match="At step 8.*`max_skips_in_a_row` = 2"):
         trainer.train(4)
 

@@ -1,0 +1,199 @@
+"""Kills training runs with SIGKILL at random moments, and compares what they resume to.
+
+    python -m benchmarks.chaos [--kills=100] [--seed=0]
+
+Each trial starts a run, kills it, starts it again in new processes, and compares all its variables
+and its `metrics.jsonl` with those of a run that was never killed and never saved.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import dataclasses
+import hashlib
+import importlib
+import json
+import os
+import pathlib
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks import forked
+
+LOOPS, STEPS_PER_LOOP = 20, 7
+# In the order that trials take them. Two workers cost about three times as much as one device.
+PLACEMENTS = ("one device", "mirrored", "two workers", "one device", "mirrored")
+FLAVOURS = ("tf_keras", "keras")
+AUTO_EVERY = 9
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a run's command would say."""
+
+    placement: str
+    flavour: str
+    plan: str
+
+    @property
+    def num_workers(self) -> int:
+        return 2 if self.placement == "two workers" else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a run ended. `bits` has a digest for each worker."""
+
+    plan: str
+    first_step: int
+    bits: tuple[str, ...]
+    history: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One kill, and what came of it."""
+
+    setup: Setup
+    was_saving: bool
+    result: Result
+    is_identical: bool = False
+
+
+def train(send: Callable[[Any], None], setup: Setup, folder: str, saves: bool) -> None:
+    """The user's program. It sends None after each loop, and its result at the end."""
+    import numpy as np
+    import tensorflow as tf
+
+    import orbitlite
+    from orbitlite.reporting.metrics_file import MetricsFile
+
+    keras = importlib.import_module(setup.flavour)
+    num_cpus = 2 if setup.placement == "mirrored" else None
+    strategy = orbitlite.distribute.get_strategy(num_cpus=num_cpus)
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(100, 8)).astype(np.float32)
+    data = tf.data.Dataset.from_tensor_slices((x, np.sin(x[:, :1])))
+    data = data.shuffle(64, seed=1).batch(16).repeat().prefetch(2)  # Its last batches are short.
+    layers = keras.layers
+    with strategy.scope():
+        hidden = [layers.Dense(16, "relu"), layers.BatchNormalization(), layers.Dropout(0.2)]
+        model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
+        optimizer = keras.optimizers.Adam(0.01)
+    options = orbitlite.TrainerOptions(plan=setup.plan)
+    loss = keras.losses.MeanSquaredError()
+    trainer = orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy, options=options)
+    # Converting Keras's source would be most of the cost of each start, and changes nothing here.
+    trainer.compute_loss = tf.autograph.experimental.do_not_convert(trainer.compute_loss)
+    expect_steps = trainer.expect_steps
+    trainer.expect_steps = lambda _: expect_steps(10**7)  # So short a run would never be tuned.
+
+    manager = orbitlite.CheckpointManager(folder, trainer, every_steps=14) if saves else None
+    controller = orbitlite.Controller(
+        global_step=trainer.global_step,
+        trainer=trainer,
+        strategy=strategy,
+        steps_per_loop=STEPS_PER_LOOP,
+        checkpoint_manager=manager,
+        train_actions=[lambda _: send(None)],
+        reporters=[MetricsFile(os.path.join(folder, "metrics.jsonl"))],
+    )
+    first_step = int(trainer.global_step.numpy())
+    controller.train(LOOPS * STEPS_PER_LOOP)
+    values = (variable.numpy().tobytes() for variable in trainer.checkpointed_variables().values())
+    send((trainer.plan, first_step, hashlib.sha256(b"".join(values)).hexdigest()))
+
+
+def finish(setup: Setup, folder: str, saves: bool = True) -> Result:
+    """Runs the program to its end."""
+    with forked.job(train, setup, folder, saves, num_workers=setup.num_workers) as workers:
+        ends = [next(filter(None, iter(worker.receive, ...))) for worker in workers]
+    lines = map(json.loads, pathlib.Path(folder, "metrics.jsonl").read_text().splitlines())
+    history = tuple((line["step"], line["loss"]) for line in lines)
+    return Result(*ends[0][:2], tuple(end[2] for end in ends), history)
+
+
+def kill(setup: Setup, folder: str, chance: random.Random) -> bool:
+    """Starts the program and kills it. Returns whether a save was under way.
+
+    The moment is a random loop and a random share of a loop's time, which stays within the run
+    however busy the machine is. Of two workers, either may go first.
+    """
+    with forked.job(train, setup, folder, True, num_workers=setup.num_workers) as workers:
+        workers[0].receive()
+        start, loops = time.monotonic(), chance.randrange(1, LOOPS - 2)
+        for _ in range(loops):
+            workers[0].receive()
+        time.sleep(chance.random() * (time.monotonic() - start) / loops)
+        for worker in chance.sample(workers, len(workers)):
+            worker.process.kill()
+            time.sleep(chance.random() * 0.02)
+    checkpoints = sorted(pathlib.Path(folder).glob("ckpt-*"), key=lambda path: int(path.name[5:]))
+    return bool(checkpoints) and not (checkpoints[-1] / "manifest.json").exists()
+
+
+def run_trials(setups: list[Setup], seed: int, at_once: int = 2) -> list[Trial]:
+    """Kills and resumes one run for each setup."""
+
+    def trial(index: int) -> Trial:
+        with tempfile.TemporaryDirectory() as folder:
+            was_saving = kill(setups[index], folder, random.Random(f"{seed} {index}"))
+            return Trial(setups[index], was_saving, finish(setups[index], folder))
+
+    def unbroken(setup: Setup) -> Result:
+        with tempfile.TemporaryDirectory() as folder:
+            return finish(setup, folder, saves=False)
+
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        trials = list(pool.map(trial, range(len(setups))))
+        pinned = [dataclasses.replace(t.setup, plan=t.result.plan) for t in trials]
+        distinct = list(dict.fromkeys(pinned))
+        expected = dict(zip(distinct, pool.map(unbroken, distinct), strict=True))
+    return [
+        dataclasses.replace(
+            t, is_identical=dataclasses.replace(t.result, first_step=0) == expected[s]
+        )
+        for t, s in zip(trials, pinned, strict=True)
+    ]
+
+
+def run(kills: int = 100, seed: int = 0) -> bool:
+    """Prints the outcome, and returns whether every target was met."""
+    start = time.monotonic()
+    setups = [
+        Setup(PLACEMENTS[i % 5], FLAVOURS[i % 2], "graph" if i % AUTO_EVERY else "auto")
+        for i in range(kills)
+    ]
+    trials = run_trials(setups, seed, at_once=min(os.cpu_count() or 1, 8))
+
+    def counts(group: list[Trial]) -> list[int]:
+        facts = [(t.is_identical, t.result.first_step > 0, t.was_saving) for t in group]
+        return [len(group), *map(sum, zip(*facts, strict=True))]
+
+    groups = collections.defaultdict(list)
+    for t in trials:
+        plan = f"auto: {t.result.plan}" if t.setup.plan == "auto" else t.setup.plan
+        groups[t.setup.placement, t.setup.flavour, plan].append(t)
+    row = "{:12} {:9} {:19} {:>5} {:>10} {:>8} {:>9}".format
+    print(row("placement", "Keras", "plan", "kills", "identical", "resumed", "mid-save"))
+    for key, group in sorted(groups.items()):
+        print(row(*key, *counts(group)))
+    targets = {"bit-identical": 1.0, "resumed from a checkpoint": 0.8, "killed in mid-save": 0.2}
+    met = []
+    for (name, share), count in zip(targets.items(), counts(trials)[1:], strict=True):
+        met.append(count >= share * kills)
+        verdict = "met" if met[-1] else "MISSED"
+        print(f"{name}: {count} of {kills} (target: {share * kills:g} or more) {verdict}")
+    print(f"Took {time.monotonic() - start:.0f} s.")
+    return all(met)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    sys.exit(0 if run(**vars(parser.parse_args())) else 1)
