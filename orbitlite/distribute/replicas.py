@@ -24,7 +24,7 @@ def all_sum(values: Any, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Any:
     packs = collections.defaultdict(list)
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, tf.IndexedSlices):
-            leaves[i] = tf.IndexedSlices(all_gather(leaf.values), all_gather(leaf.indices))
+            leaves[i] = _all_slices(leaf, all_gather)
         elif leaf is not None:
             is_small = leaf.shape.is_fully_defined() and leaf.shape.num_elements() < _PACK_BELOW
             packs[leaf.dtype.name if is_small else str(i)].append(i)
@@ -34,6 +34,15 @@ def all_sum(values: Any, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Any:
         for i, part in zip(members, _unpack(total, [leaves[i] for i in members]), strict=True):
             leaves[i] = part
     return tf.nest.pack_sequence_as(values, leaves)
+
+
+def _all_slices(slices: tf.IndexedSlices, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """Joins the slices of all replicas."""
+    # Each adds a row to be dropped again: a gather of no rows crashes the worker's process.
+    padding = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
+    values = all_gather(tf.pad(slices.values, padding))
+    indices = all_gather(tf.pad(slices.indices, [[0, 1]], constant_values=-1))
+    return tf.IndexedSlices(values[indices >= 0], indices[indices >= 0])
 
 
 def _pack(tensors: list[tf.Tensor]) -> tf.Tensor:

@@ -14,9 +14,16 @@ class Averages:
 
     def __init__(self, variables: Sequence[Any], decay: float) -> None:
         self._decay = decay
-        self._pairs = [
+        self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
+        self.extend(variables)
+
+    def extend(self, variables: Sequence[Any]) -> None:
+        """Starts an average for each of `variables` that has none."""
+        known = {id(variable) for variable, _ in self._pairs}
+        self._pairs += [
             (variable, tf.Variable(variable.read_value(), trainable=False, name="average"))
             for variable in map(backing_variable, variables)
+            if id(variable) not in known
         ]
 
     def __iter__(self) -> Iterator[tuple[tf.Variable, tf.Variable]]:

@@ -13,7 +13,7 @@ from orbitlite.data.feed import Feed
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import placement_of
 from orbitlite.training import checks
-from orbitlite.training.averages import substituted
+from orbitlite.training.averages import Averages, substituted
 from orbitlite.training.inner_loop import InnerLoop
 from orbitlite.training.metrics import Means, Metrics
 from orbitlite.training.objective import Objective
@@ -33,6 +33,9 @@ class Evaluator(runner.AbstractEvaluator):
         weights: Pairs of a variable and the value that it has during each evaluation, such as
             `trainer.averages`.
         plan: How steps are compiled; as for the Trainer, except that nothing is tuned.
+
+    Attributes:
+        steps_taken: The number of batches in the latest evaluation.
     """
 
     def __init__(
@@ -55,9 +58,10 @@ class Evaluator(runner.AbstractEvaluator):
         checks.check_placed(parts_of(self), placement)
         self._objective = Objective(model, loss, Metrics(metrics, placement), placement)
         self._terms = Means(placement)
-        self._with_weights = functools.partial(
-            substituted, list(() if weights is None else weights)
-        )
+        # A Trainer's averages grow when it unfreezes a layer.
+        pairs = weights if isinstance(weights, Averages) else list(weights or ())
+        self._with_weights = functools.partial(substituted, pairs)
+        self.steps_taken = 0
         self._feed = Feed(eval_data, placement)
         program = Program(self._step, self._feed, placement)
         self._loop = InnerLoop(program, placement.plans[0] if plan == "auto" else plan)
@@ -72,7 +76,7 @@ class Evaluator(runner.AbstractEvaluator):
         self._objective.metrics.reset()
         self._feed.rewind()
         with self._with_weights():
-            done = self._loop.run(int(num_steps))
+            self.steps_taken = done = self._loop.run(int(num_steps))
         self._feed.rewind()  # Frees the pipeline's buffers until next time.
         if not any(self._placement.from_each_worker(done)):
             raise ValueError(

@@ -65,6 +65,44 @@ def differentiate(
     return parts
 
 
+def given(
+    gradients: Sequence[Gradient],
+    variables: Sequence[tf.Variable],
+    scale: tf.Tensor | None,
+    *,
+    rows: tf.Tensor | None,
+    share: float,
+) -> Part:
+    """Returns a part for gradients that were computed elsewhere, whose loss is not known.
+
+    Args:
+        gradients: Those of a mean over one shard, times `share` and `scale`.
+        variables: What they belong to.
+        scale: The loss scale, if any.
+        rows: The length of that shard, or None if it is the whole batch.
+        share: The weight that the caller gave the shard.
+    """
+    if all(gradient is None for gradient in gradients):
+        raise ValueError(
+            "An optimizer was given no gradient. Check that the model is not frozen, and that the "
+            "loss is computed from its output, inside the `tf.GradientTape`."
+        )
+    gradients = [_portable(g, v) for g, v in zip(gradients, variables, strict=True)]
+    gradients = _divided(gradients, scale)
+    if rows is None:
+        return Part(tf.constant(0.0), None, gradients)
+
+    def weighted(gradient: Gradient) -> Gradient:
+        if gradient is None:
+            return None
+        # The gradient of an empty shard may be NaN.
+        values = tf.math.multiply_no_nan(_values(gradient), tf.cast(rows / share, gradient.dtype))
+        is_sparse = isinstance(gradient, tf.IndexedSlices)
+        return tf.IndexedSlices(values, gradient.indices) if is_sparse else values
+
+    return Part(tf.constant(0.0), rows, [weighted(gradient) for gradient in gradients])
+
+
 def added(first: Any, second: Any) -> Any:
     """Adds the parts of two batches."""
     return tf.nest.map_structure(_add, first, second)

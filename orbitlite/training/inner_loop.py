@@ -1,5 +1,6 @@
 """Runs a program on the plan that was asked for, or on the one that the tuner finds."""
 
+import dataclasses
 import math
 import os
 import platform
@@ -53,6 +54,12 @@ class InnerLoop:
             if state["retune_at"] is not None:
                 self._choice.retune_at = state["retune_at"]
             logging.info("Plan: %s, as in the checkpoint.", self.plan)
+
+    def retrace(self) -> None:
+        """Drops all traces of the step, which has changed. The plan stays."""
+        self._program, retune_at = dataclasses.replace(self._program), self._choice.retune_at
+        self._use(self.plan)
+        self._choice.retune_at = retune_at
 
     def _hardware(self) -> str:
         devices = ",".join(device.device_type for device in tf.config.list_logical_devices())

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._flavours import models
+from orbitlite._flavours import models, optimizers
+from orbitlite._flavours.compiled import Update
 from orbitlite._flavours.variables import backing_variable, variables_of
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
@@ -18,7 +19,7 @@ from orbitlite.training.losses import Term
 from orbitlite.training.metrics import Means, is_metric
 from orbitlite.training.options import TrainerOptions
 from orbitlite.training.randomness import LayerSeeds, seed_of
-from orbitlite.training.tracing import ShardFunction
+from orbitlite.training.tracing import ShardFunction, create_now
 from orbitlite.training.updater import Outcome, Updater
 
 Measure = Callable[[Shard], Sequence[Term]]
@@ -83,6 +84,15 @@ class Learner:
             )
         return self.updaters[id(optimizer)]
 
+    def extend(self, model: Any, wanted: Sequence[tuple[Any, Sequence[Any]]]) -> None:
+        """Creates what variables need that were frozen so far. `wanted` is as in a rehearsal."""
+        for optimizer, variables in wanted:
+            unique = list({id(variable): variable for variable in variables}.values())
+            self.updater(optimizer, unique).extend(unique)
+        if self.averages:
+            with self._placement.scope():
+                self.averages.extend(variables_of(model, trainable_only=True))
+
     # Traced, on a replica.
 
     @property
@@ -125,7 +135,9 @@ class Learner:
         self, step: Callable[[Any], Any], wanted: dict[int, Any], shards: list[Shard]
     ) -> None:
         """Traces the forward passes of `step`, and notes in `wanted` what each optimizer trains."""
-        for name in self._call(step, _Step(shards, False, wanted=wanted)):
+        with tf.variable_creator_scope(create_now):
+            scalars = self._call(step, _Step(shards, False, wanted=wanted))
+        for name in scalars:
             self.means.declare(name)
 
     def learn(
@@ -162,6 +174,27 @@ class Learner:
         rows = tf.add_n([shard.rows for shard in shards])
         current.outcomes.append(updater(parts, rows, variables, current.jit_compile))
         return current.outcomes[-1].loss
+
+    def apply(self, optimizer: Any, update: Update) -> None:
+        """Makes one update from gradients that the user's code has computed.
+
+        As Keras expects, those of all replicas add up to the batch's if their shards are equal.
+        """
+        current, variables = self.current, update.variables
+        if current.wanted is not None:
+            current.wanted.setdefault(id(optimizer), (optimizer, []))[1].extend(variables)
+            return
+        updater, rows = self.updater(optimizer, variables), current.shards[0].rows
+        replicas = self._placement.num_replicas
+        is_scaled = update.is_scaled and optimizers.scale_state(optimizer) is not None
+        part = gradients.given(
+            update.gradients,
+            [backing_variable(variable) for variable in variables],
+            updater.loss_scale() if is_scaled else None,
+            rows=None if replicas == 1 else tf.cast(rows, tf.float32),
+            share=1.0 if update.is_summed else 1 / replicas,
+        )
+        updater([part], rows, variables, current.jit_compile)
 
     def seed(self, index: int = 0) -> tf.Tensor:
         """Returns the seed for that batch of this step on this replica."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from orbitlite import _tf_private
 from orbitlite.data import shards
 from orbitlite.data.shards import Shard
 from orbitlite.utils._graphs import graph_function
@@ -23,6 +24,14 @@ def _call(function: Callable[..., Any], args: Sequence[Any]) -> Any:
 @functools.cache
 def _converted_call() -> Callable[..., Any]:
     return tf.autograph.to_graph(_call)
+
+
+def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+    """A variable creator that initialises at once. A graph that never runs cannot fill a mirror."""
+    if tf.is_symbolic_tensor(kwargs["initial_value"]):
+        kwargs["initial_value"] = _tf_private.evaluated(kwargs["initial_value"])
+    with tf.init_scope():
+        return next_creator(**kwargs)
 
 
 class ShardFunction:
@@ -52,7 +61,7 @@ class ShardFunction:
         if not may_be_empty:
             return self._traced(shard) if self._jit_compile else self._function(shard)
         if tf.executing_eagerly():
-            return self._on_empty_batch_too(shard)
+            return self.on_empty_batch_too(shard)
         try:
             return self._unless_empty(shard)
         except RuntimeError as error:
@@ -60,7 +69,7 @@ class ShardFunction:
             # run on all of them. TensorFlow refuses it inside a branch.
             if self._jit_compile or "merge_call" not in str(error):
                 raise
-        return self._on_empty_batch_too(shard)
+        return self.on_empty_batch_too(shard)
 
     def _unless_empty(self, shard: Shard) -> Any:
         traced = []
@@ -72,7 +81,8 @@ class ShardFunction:
         # `tf.cond` traces its first branch first.
         return tf.cond(shard.rows > 0, run, lambda: tf.nest.map_structure(_zeros_like, traced[0]))
 
-    def _on_empty_batch_too(self, shard: Shard) -> Any:
+    def on_empty_batch_too(self, shard: Shard) -> Any:
+        """Runs the function whatever the shard, and undoes it afterwards if that was empty."""
         before = [variable.read_value() for variable in self._statistics]
         result = self._function(shards.trimmed(shard))
         for variable, value in zip(self._statistics, before, strict=True):

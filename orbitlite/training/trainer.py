@@ -16,6 +16,7 @@ from orbitlite.data.shards import Shard, trimmed
 from orbitlite.distribute.placement import placement_of
 from orbitlite.training import checks
 from orbitlite.training.averages import Averages, substituted
+from orbitlite.training.freezing import Change
 from orbitlite.training.inner_loop import InnerLoop
 from orbitlite.training.learner import Learner
 from orbitlite.training.metrics import Metrics, results_of
@@ -88,6 +89,7 @@ class Trainer(runner.AbstractTrainer):
         program = Program(step, self._feed, placement, trains=True)
         self._loop = InnerLoop(program, options.plan)
         self._is_built = False
+        self._changes: tuple[Change, ...] = ()
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 
@@ -204,6 +206,24 @@ class Trainer(runner.AbstractTrainer):
             self._learner.updater(optimizer, list({id(v): v for v in variables}.values()))
         self._is_built = True
 
+    def set_trainable(self, layers: Any, trainable: bool) -> None:
+        """Freezes or unfreezes one layer or several, from the next loop on.
+
+        The step is traced again. Every variable keeps the slots that it has, and one that has none
+        gets them. A checkpoint records the change, and restoring it repeats that.
+        """
+        self.build()
+        self._change(Change.of(layers, trainable, parts_of(self).values()))
+
+    def prepare_to_restore(self, state: Mapping[str, Any]) -> None:
+        """Creates the variables that were added to the run whose `get_state` this is."""
+        changes = tuple(Change(*change) for change in state.get("trainable", ()))
+        if changes and changes != self._changes:
+            self.build()
+            self._changes = ()
+            for change in changes:
+                self._change(change)
+
     def checkpointed_variables(self) -> dict[str, tf.Variable]:
         """Returns every variable that training goes on from, by a name such as `"model/3"`."""
         self.build()
@@ -223,7 +243,8 @@ class Trainer(runner.AbstractTrainer):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the host's state, in JSON values."""
-        return {"plan": self._loop.get_state()}
+        changes = [[list(places), trainable] for places, trainable in self._changes]
+        return {"plan": self._loop.get_state(), **({"trainable": changes} if changes else {})}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned."""
@@ -235,6 +256,12 @@ class Trainer(runner.AbstractTrainer):
         covered = {path.partition("/")[0] for path in parts_of(self)}
         children = super()._trackable_children(save_type, **kwargs)
         return {name: child for name, child in children.items() if name not in covered} | variables
+
+    def _change(self, change: Change) -> None:
+        change.apply(parts_of(self).values())
+        self._changes = (*self._changes, change)
+        self._learner.extend(self.model, self._rehearse())
+        self._loop.retrace()
 
     def _step_on_window(self, shards: list[Shard]) -> Any:
         if not self._has_own_step:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -149,15 +150,22 @@ class Tuner:
     def _admit(self, name: str) -> str | None:
         """Compiles a candidate and takes a first look at it. Returns why it is out, if it is."""
         self._plans[name] = build_plan(name, self._program)
+        iterator = iter(self._sample.repeat())
         try:
-            self._plans[name](iter(self._sample.repeat()), 1)
+            self._plans[name](iterator, 1)
             failure = None
         except Exception as error:  # The graph plan ran, so compiling is to blame.
             failure = f"it does not compile ({obstacles.gist(error)})"
         if failures := list(filter(None, self._program.placement.from_each_worker(failure))):
             return failures[0]
-        seconds, best = self._time(name, 1), min(self._seconds.values())
-        if seconds > _HOPELESS * best + _ROUND_SECONDS / 2:  # One step bears a whole call's cost.
+        # The median of three new batches. XLA compiles some steps again for each value of a batch,
+        # which the rounds would not see: they repeat their batches.
+        best = min(self._seconds.values())
+        limit = _HOPELESS * best + _ROUND_SECONDS / 2  # One step bears a whole call's cost.
+        looks = [self._time(name, 1, iterator) for _ in range(2)]
+        if min(looks) <= limit < max(looks):
+            looks.append(self._time(name, 1, iterator))
+        if (seconds := statistics.median(looks)) > limit:
             return f"it is {seconds / best:.0f} times slower"
         self._seconds[name] = seconds
         for _ in range(2):
@@ -170,8 +178,8 @@ class Tuner:
         for name, best in self._seconds.items():
             self._seconds[name] = min(best, self._time(name, steps))
 
-    def _time(self, name: str, steps: int) -> float:
-        iterator = iter(self._sample.repeat())
+    def _time(self, name: str, steps: int, iterator: Any = None) -> float:
+        iterator = iter(self._sample.repeat()) if iterator is None else iterator
         start = self._clock()
         self._plans[name](iterator, steps)
         self._small_variable.numpy()  # Waits for a GPU, which runs behind the host.

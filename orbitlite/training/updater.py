@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._flavours import optimizers
+from orbitlite._flavours import optimizers, slots
 from orbitlite._flavours.variables import backing_variable, variables_of
 from orbitlite.distribute.placement import Placement
 from orbitlite.training import gradients
@@ -51,6 +51,12 @@ class Updater:
         """The state of the path, beyond the optimizer's own."""
         return [self.guard.counts, *(self._scale.variables if self._scale else ())]
 
+    def extend(self, variables: Sequence[Any]) -> None:
+        """Gives the optimizer slots for those of `variables` that have none."""
+        placement, optimizer = self._placement, self.optimizer
+        with placement.scope(), optimizers.making_slots(optimizer, placement.beside):
+            slots.extend(optimizer, variables)
+
     def loss_scale(self) -> tf.Tensor | None:
         """Returns what to multiply the loss by, if anything."""
         return self._scale.value() if self._scale else None
@@ -60,13 +66,15 @@ class Updater:
     ) -> Outcome:
         """Updates `variables` from the parts and the row count of every replica. Traced."""
         parts, rows = self._placement.all_sum((parts, tf.cast(rows, tf.float32)))
+        # Gathered slices vary in number, and XLA would compile an update for each step.
+        is_sparse = any(isinstance(g, tf.IndexedSlices) for part in parts for g in part.gradients)
         state = [*variables, *variables_of(self.optimizer), *self.variables, self._global_step]
         return self._placement.update(
             functools.partial(self._apply, variables),
             parts,
             rows,
             variables=[backing_variable(variable) for variable in state],
-            jit_compile=jit_compile,
+            jit_compile=jit_compile and not is_sparse,
         )
 
     def _apply(self, variables: Sequence[Any], parts: list[Part], rows: tf.Tensor) -> Outcome:

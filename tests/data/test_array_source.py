@@ -1,0 +1,45 @@
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+from orbitlite.data import ArraySource
+
+
+def batches(source, cursor=0, limit=-1):
+    return [batch.tolist() for batch in source.dataset(cursor).take(limit).as_numpy_iterator()]
+
+
+@hypothesis.settings(max_examples=15)
+@hypothesis.given(st.integers(1, 9), st.integers(1, 11), st.booleans(), st.integers(0, 5))
+def test_a_cursor_goes_on_where_the_batches_ended(size, batch_size, shuffle, skipped):
+    source = ArraySource(np.arange(size), batch_size, shuffle=shuffle, repeat=True)
+    whole = batches(source, limit=size + 5)
+    assert batches(source, source.advanced(0, skipped), size + 5 - skipped) == whole[skipped:]
+    epochs = np.reshape(whole[:size], (batch_size, size))
+    np.testing.assert_array_equal(np.sort(epochs), np.tile(np.arange(size), (batch_size, 1)))
+
+
+def test_one_pass_is_one_epoch_with_a_short_last_batch():
+    assert batches(ArraySource(np.arange(5), 2)) == [[0, 1], [2, 3], [4]]
+
+
+def test_the_order_depends_on_seed_and_epoch_alone():
+    def order(seed, cursor):
+        return batches(ArraySource(np.arange(30), 30, shuffle=True, seed=seed), cursor)
+
+    assert order(1, 0) == order(1, 0) != order(2, 0)
+    assert order(1, 0) != order(1, 30)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "batch_size", "message"),
+    [
+        (np.arange(3), 0, "`batch_size` is 0"),
+        (np.arange(0), 2, "no example"),
+        ((np.arange(3), np.arange(4)), 2, "3.*4"),
+    ],
+)
+def test_bad_input(arrays, batch_size, message):
+    with pytest.raises(ValueError, match=message):
+        ArraySource(arrays, batch_size)

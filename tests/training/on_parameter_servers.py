@@ -1,0 +1,29 @@
+"""What each process of a parameter-server cluster runs. The chief prints its results."""
+
+import importlib
+import json
+
+import orbitlite
+from tests.training import scenarios
+
+strategy = orbitlite.distribute.get_strategy("parameter_server", connect_timeout=120)
+results = {}
+for name in ("tf_keras", "keras"):
+    keras = importlib.import_module(name)
+    with strategy.scope():
+        model, optimizer = scenarios.mlp(keras), keras.optimizers.Adam(0.03)
+    arrays = (scenarios.FEATURES, scenarios.FEATURES[:, :2] / 2)
+    data = orbitlite.data.ArraySource(arrays, 8, shuffle=True, repeat=True)
+    loss = keras.losses.MeanSquaredError()
+    trainer = orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy)
+    evaluator = orbitlite.Evaluator(
+        model, loss, orbitlite.data.ArraySource(arrays, 8), strategy=strategy
+    )
+    before = evaluator.evaluate(-1)["loss"]
+    for steps in (100, 50):
+        trainer.train(steps)
+    results[name] = {
+        "steps": [int(trainer.global_step.numpy()), int(optimizer.iterations.numpy())],
+        "losses": [float(before), float(evaluator.evaluate(-1)["loss"])],
+    }
+print("RESULTS", json.dumps(results))

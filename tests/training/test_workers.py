@@ -1,0 +1,72 @@
+"""Real processes on loopback. One launch serves all the tests of its cluster."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.training import expected, scenarios
+
+pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("workers")]
+
+
+def launch(module, *arguments, flags=()):
+    command = [sys.executable, "-m", f"tests.training.{module}", *arguments]
+    launcher = [sys.executable, "-m", "orbitlite.launch", "--num_workers=2", *flags, "--"]
+    done = subprocess.run([*launcher, *command], capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    (folder / "ids.txt").write_text("".join(f"{i}\n" for i in range(24)))
+    launch("on_workers", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return [pickle.loads((folder / f"{who}.pickle").read_bytes()) for who in ("chief", "other")]
+
+
+def test_all_workers_get_the_same_results_and_plan(results):
+    np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("scenario", scenarios.ALL)
+@pytest.mark.parametrize("plan", ["graph", "xla_step"])
+def test_gives_the_expected_numbers(results, keras, plan, scenario):
+    expected.check(scenario, keras, results[0][keras.__name__, plan, scenario.__name__])
+
+
+@pytest.mark.parametrize("batches", [(5, 3), (5, 0), (0, 5)])
+def test_workers_with_uneven_data_finish_each_epoch_together(results, batches):
+    counts = np.zeros(24)
+    counts[: 2 * batches[0]] = counts[10 : 10 + 2 * batches[1]] = 2
+    assert results[0][batches] == {"steps": [5, 10], "counts": [*counts], "sum": counts.sum()}
+
+
+def test_one_file_and_an_unseeded_shuffle_give_each_example_once_an_epoch(results):
+    assert results[0]["one file"] == {"steps": [5, 10], "counts": [2] * 24, "sum": 48}
+
+
+def test_one_folder_gets_one_set_of_summaries_and_exports(folder):
+    def names(path):
+        return sorted(entry.name.partition(".")[0] for entry in path.iterdir())
+
+    assert names(folder / "run") == ["eval", "events", "export-0"]
+    assert names(folder / "run" / "eval") == ["events"]
+
+
+def test_parameter_servers_converge_and_count_exactly():
+    output = launch("on_parameter_servers", flags=["--num_ps=1"])
+    results = json.loads(output.partition("RESULTS")[2].splitlines()[0])
+    assert results.keys() == {"tf_keras", "keras"}
+    for result in results.values():
+        assert result["steps"] == [150, 150]
+        assert result["losses"][1] < result["losses"][0] / 20
