@@ -1,11 +1,15 @@
 """What the engine needs to know of a model, be it of either Keras or a plain `tf.Module`."""
 
+import contextlib
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._flavours.detect import Flavour, flavour_of, is_keras
+from orbitlite._flavours.overrides import overridden
 from orbitlite._flavours.variables import backing_variable, parts_of
 
 
@@ -51,6 +55,28 @@ def unfuse_normalization(*models: Any) -> None:
         for switch in ("_fused", "fused"):
             if flavour_of(layer) is Flavour.TF_KERAS and vars(layer).get(switch) is True:
                 setattr(layer, switch, False)
+
+
+def dense_kernel(layer: Any) -> Any:
+    """Returns the kernel of a built Dense layer, and None for any other, subclasses included."""
+    flavour = flavour_of(layer)
+    if flavour is None or type(layer) is not flavour.module.layers.Dense or not layer.built:
+        return None
+    return layer._kernel if flavour is Flavour.KERAS_3 else layer.kernel
+
+
+def wrapping_linear_part(
+    layer: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has a Dense layer compute `activation(wrapper(linear, x))` for `activation(linear(x))`."""
+    own_call, activation = layer.call, layer.activation
+
+    @functools.wraps(own_call)
+    def call(inputs: Any, **kwargs: Any) -> Any:
+        outputs = wrapper(functools.partial(own_call, **kwargs), inputs)
+        return outputs if activation is None else activation(outputs)
+
+    return overridden(layer, call=call, activation=None)
 
 
 def computes_in_float16(*models: Any) -> bool:

@@ -14,7 +14,8 @@ from orbitlite._flavours.detect import is_keras
 from orbitlite._flavours.variables import stored_variable, variables_of
 from orbitlite.distribute.placement import Placement
 from orbitlite.dtensor import lazy, refusals, transfer
-from orbitlite.dtensor.variables import ShardedVariable, reading_whole_along, shard
+from orbitlite.dtensor.dense import sparing_kernels
+from orbitlite.dtensor.variables import ShardedVariable, reading_as_stored, shard
 from orbitlite.utils._graphs import graph_function
 
 
@@ -31,7 +32,7 @@ class Sharded(Placement):
         self._mesh = mesh = sharding.mesh
         self._batch_axis = sharding.batch_axis
         self._beside: tf.Variable | None = None
-        self._layers: MutableMapping[int, Any] = weakref.WeakValueDictionary()  # To name in errors.
+        self._layers: MutableMapping[int, Any] = weakref.WeakValueDictionary()
         self.num_replicas, self.num_workers, self.worker_index = 1, 1, 0
         self.local_replicas = range(1)
         self.rows_multiple = mesh.dim_size(self._batch_axis) if self._batch_axis else 1
@@ -118,7 +119,8 @@ class Sharded(Placement):
     # Traced.
 
     def run(self, function: Callable[[Any], Any], inputs: Sequence[Any]) -> Any:
-        with lazy.lazy_init_scope(), reading_whole_along(self._batch_axis or ""):
+        # A rehearsal builds a model lazily, to be adopted. Under `launcher`, `scope` comes first.
+        with lazy.lazy_init_scope(), sparing_kernels(self._layers.values(), self._batch_axis):
             return function(inputs[0])
 
     def first(self, results: Any) -> Any:
@@ -134,7 +136,7 @@ class Sharded(Placement):
         return values
 
     def update(self, function: Callable[..., Any], *args: Any, **_: Any) -> Any:
-        with reading_whole_along(None):
+        with reading_as_stored():
             return function(*args)
 
 

@@ -56,8 +56,10 @@ class Rules:
                 )
         elif self._fsdp_axis and is_weight:
             fitting = [i for i, n in enumerate(shape) if n % self._sizes[self._fsdp_axis] == 0]
-            widest = max(fitting, key=lambda i: shape[i], default=None)
-            axes = tuple(self._fsdp_axis if i == widest else None for i in range(len(shape)))
+            # The last: with a kernel split by its outputs, DTensor never holds all of it.
+            axes = tuple(
+                self._fsdp_axis if [i] == fitting[-1:] else None for i in range(len(shape))
+            )
         shards = math.prod(self._sizes[axis] for axis in axes if axis)
         return Entry(path, tuple(shape), axes, math.prod(shape) * itemsize // shards, rule)
 

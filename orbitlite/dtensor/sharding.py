@@ -29,7 +29,7 @@ class Sharding(OnMesh):
         rules: Maps regular expressions, searched in a variable's path, to a mesh axis or None for
             each dimension. The first match wins, and a variable without one is replicated.
         batch_axis: The mesh axis along which batches are split; None for none.
-        fsdp: Whether weights without a rule are split along the batch axis too, on their longest
+        fsdp: Whether weights without a rule are split along the batch axis too, on their last
             dimension that divides.
         strict: Whether a rule that decides no variable is an error, or only a warning.
     """
@@ -97,7 +97,7 @@ class Sharding(OnMesh):
             return
         self._check_all_used([entry for entry, _ in entries])
         unfuse_normalization(*models)  # DTensor lacks the fused op.
-        for path, variable, layout in sorted(moves, key=lambda m: lazy.creation_order(m[1])):
+        for path, variable, layout in sorted(moves, key=lambda move: lazy.creation_order(move[1])):
             value = lazy.value_of(variable)
             self._check_same_everywhere(path, value)
             shard(variable, value, layout, self)

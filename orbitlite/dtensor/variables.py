@@ -57,9 +57,11 @@ class ShardedVariable(dtensor.DVariable):
 
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         value = super()._read_variable_op()
-        batch_axis = getattr(_thread, "batch_axis", None)
-        if batch_axis is None or not self.trainable:
+        if not self.trainable or tf.executing_eagerly() or getattr(_thread, "as_stored", False):
             return value
+        # Many ops fail on a weight that is split as the batch is. And even where this moves
+        # nothing, its gradient does: into the variable's own layout.
+        batch_axis = self.distribute_strategy.batch_axis
         axes = [dtensor.UNSHARDED if a == batch_axis else a for a in self.layout.sharding_specs]
         return dtensor.relayout(value, dtensor.Layout(axes, self.layout.mesh))
 
@@ -82,14 +84,13 @@ class ShardedVariable(dtensor.DVariable):
 
 
 @contextlib.contextmanager
-def reading_whole_along(batch_axis: str | None) -> Iterator[None]:
-    """Has weights that are split along that axis gathered as they are read, or with None not."""
-    before = getattr(_thread, "batch_axis", None)
-    _thread.batch_axis = batch_axis
+def reading_as_stored() -> Iterator[None]:
+    """Inside, a graph reads weights as they are, and does not gather them along the batch axis."""
+    _thread.as_stored = True
     try:
         yield
     finally:
-        _thread.batch_axis = before
+        _thread.as_stored = False
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, sharding: Any) -> None:

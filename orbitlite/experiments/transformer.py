@@ -13,7 +13,7 @@ def byte_transformer(length: int, width: int, num_layers: int, num_heads: int) -
     """Returns a causal transformer that gives, at each position, logits for the next byte."""
     tokens = keras.Input((length,), dtype="int32")
     # The names are what the rules of a sharded run match.
-    x = _AddPositions(name="positions")(layers.Embedding(_NUM_BYTES, width, name="bytes")(tokens))
+    x = _AddPositions(name="positions")(_DenseEmbedding(_NUM_BYTES, width, name="bytes")(tokens))
     for i in range(num_layers):
         attend = layers.MultiHeadAttention(
             num_heads, width // num_heads, name=f"block_{i}_attention"
@@ -36,6 +36,13 @@ def bits_per_byte() -> keras.metrics.Metric:
         return keras.ops.mean(nats, axis=-1) / math.log(2)
 
     return keras.metrics.MeanMetricWrapper(bits_of_each_row, name="bits_per_byte")
+
+
+class _DenseEmbedding(layers.Embedding):
+    """Has a dense gradient. In a sparse one, Keras 3's Adam squares a repeated row part by part."""
+
+    def call(self, tokens: Any) -> Any:
+        return keras.ops.take(self.embeddings * 1, tokens, axis=0)
 
 
 class _AddPositions(layers.Layer):

@@ -216,7 +216,7 @@ def test_a_step_of_ones_own_on_a_model_that_is_not_built(keras):
         return model, (trainer.train(6), model.get_weights())
 
     model, results = run(LAYOUTS["full"]())
-    assert axes_of(model.kernel) == ["batch", "unsharded"]
+    assert axes_of(model.kernel) == ["unsharded", "batch"]
     assert_close(results, run(None)[1])
 
 

@@ -19,8 +19,8 @@ def test_the_first_rule_found_in_the_path_wins_and_the_rest_is_replicated():
     assert axes_of("block/up/bias", (8,), rules) == (None,)
 
 
-def test_fsdp_splits_the_longest_dimension_that_divides():
-    assert axes_of("w", (4, 6, 7), fsdp=True) == (None, "batch", None)
+def test_fsdp_splits_the_last_dimension_that_divides():
+    assert axes_of("w", (8, 6, 7), fsdp=True) == (None, "batch", None)
     assert axes_of("w", (3, 5), fsdp=True) == (None, None)
     assert axes_of("w", (), fsdp=True) == ()
     assert axes_of("w", (4,), {"w": (None,)}, fsdp=True) == (None,)

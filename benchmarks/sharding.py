@@ -1,0 +1,238 @@
+"""Measures the memory of lazy and sharded models, and a sharded step beside tf_keras's LayoutMap.
+
+Each measurement has a process of its own: `python -m benchmarks.sharding CASE ARGUMENT...`.
+Memory is read from /proc, so this needs Linux.
+"""
+
+import contextlib
+import importlib
+import os
+import pathlib
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import orbitlite
+from benchmarks.tables import Target, print_table, report
+
+MIB = 2**20
+# glibc otherwise keeps freed blocks of up to 32 MiB, and the peak then depends on luck.
+_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(MIB), "TF_CPP_MIN_LOG_LEVEL": "3"}
+_BIG = {"width": 4096, "depth": 16}  # 1 GiB of weights.
+_TRAINED = {"width": 2048, "depth": 16}  # 256 MiB.
+_RULES = {"up/kernel": (None, "model"), "up/bias": ("model",), "down/kernel": ("model", None)}
+_MESH = {"batch": 2, "model": 2}
+_BATCH, _LOOP_STEPS, _ROUNDS = 64, 20, 9
+
+
+def run() -> bool:
+    """Prints memory and step times, and returns whether all targets were met."""
+    rows, targets = [], []
+    for keras in ("keras", "tf_keras"):
+        with tempfile.TemporaryDirectory() as folder:
+            (built,), (restored,) = (
+                _measure("build", keras, folder),
+                _measure("restore", keras, folder),
+            )
+        rows += [(f"{keras}: 1 GiB, built lazily", built), (f"{keras}: and restored", restored)]
+        targets += [
+            Target(f"{keras}: lazy build, MiB", built, at_most=20),
+            Target(f"{keras}: restore / weights", restored / 1024, at_most=1.15),
+        ]
+    (whole,), halves = _measure("train"), _measure("train", "sharded", workers=2)
+    rows.append(("keras: 256 MiB, trained in one process", whole))
+    rows += [("keras: fully sharded, one of two processes", half) for half in halves]
+    targets.append(Target("sharded process / one process", max(halves) / whole, at_most=0.6))
+    print_table("Peak above the idle process", ("", "MiB"), [(n, f"{v:,.0f}") for n, v in rows])
+
+    seconds = _race(("unsharded", "Sharding", "LayoutMap"))
+    print_table("A step", ("", "ms"), [(name, f"{s * 1e3:.1f}") for name, s in seconds.items()])
+    targets.append(Target("speed / LayoutMap's", seconds["LayoutMap"] / seconds["Sharding"], 1.0))
+    return report(targets)
+
+
+def _start(*arguments: str, workers: int = 1, **environment: str) -> subprocess.Popen[str]:
+    launcher = [sys.executable, "-m", "orbitlite.launch", f"--num_workers={workers}", "--"]
+    return subprocess.Popen(
+        [*(launcher if workers > 1 else ()), sys.executable, "-m", __spec__.name, *arguments],
+        env={**os.environ, **environment},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _measure(*arguments: str, workers: int = 1) -> list[float]:
+    with _start(*arguments, workers=workers, **_ENVIRONMENT) as process:
+        peaks = re.findall(r"peak (\S+)", process.communicate()[0])
+    if process.returncode or len(peaks) != workers:
+        raise RuntimeError(f"The case {arguments} failed.")
+    return [float(peak) for peak in peaks]
+
+
+def _race(names: tuple[str, ...]) -> dict[str, float]:
+    """Returns each median step time. The contenders take turns, which spreads the noise evenly."""
+    times: dict[str, list[float]] = {name: [] for name in names}
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(_start("step", n, TF_CPP_MIN_LOG_LEVEL="3")) for n in names
+        ]
+        for _ in range(1 + _ROUNDS):
+            for name, process in zip(names, processes, strict=True):
+                print(file=process.stdin, flush=True)
+                times[name].append(float(process.stdout.readline()))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+# The cases.
+
+
+def _stack(keras: Any, width: int, depth: int) -> Any:
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(width, activation="relu") for _ in range(depth)]
+    return keras.Sequential([keras.Input((width,)), *layers])
+
+
+def _peak_of(work: Callable[[], Any]) -> Any:
+    def status(field: str) -> float:
+        text = pathlib.Path("/proc/self/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", text)[1]) / 1024
+
+    idle = status("VmRSS")
+    result = work()
+    print("peak", status("VmHWM") - idle, flush=True)
+    return result
+
+
+def _lazily(keras: Any, **size: int) -> Any:
+    with orbitlite.dtensor.lazy_init_scope():
+        return _stack(keras, **size)
+
+
+def _build(flavour: str, folder: str) -> None:
+    keras = importlib.import_module(flavour)
+    _lazily(keras, width=1, depth=1)  # An idle process has its modules loaded and its runtime up.
+    model = _peak_of(lambda: _lazily(keras, **_BIG))
+    orbitlite.dtensor.materialize(model)
+    with orbitlite.CheckpointManager(folder, {"model": model}) as manager:
+        manager.save()
+
+
+def _restore(flavour: str, folder: str) -> None:
+    keras = importlib.import_module(flavour)
+    _lazily(keras, width=1, depth=1)
+
+    def restore() -> None:
+        model = _lazily(keras, **_BIG)
+        manager = orbitlite.CheckpointManager(folder, {"model": model}, read_only=True)
+        manager.restore(manager.latest_checkpoint)
+        orbitlite.dtensor.materialize(model)
+
+    _peak_of(restore)
+
+
+def _trainer(keras: Any, model: Any, features: int, sharding: Any, plan: str = "graph") -> Any:
+    orbitlite.dtensor.materialize(model, sharding)
+    return orbitlite.Trainer(
+        model,
+        keras.optimizers.Adam(),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        orbitlite.data.ArraySource(_batch(features), _BATCH, repeat=True),
+        strategy=sharding,
+        options=orbitlite.TrainerOptions(plan=plan),
+    )
+
+
+def _batch(features: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(_BATCH, features)).astype("f"), rng.integers(0, 10, _BATCH, "int32")
+
+
+def _train(sharded: str = "") -> None:
+    import keras
+
+    sharding = None
+    if sharded:
+        mesh = orbitlite.dtensor.create_mesh({"batch": 2}, device_type="CPU")
+        sharding = orbitlite.dtensor.Sharding(mesh, fsdp=True)
+
+    def train(width: int, depth: int) -> None:
+        _trainer(keras, _lazily(keras, width=width, depth=depth), width, sharding).train(3)
+
+    train(width=16, depth=1)
+    _peak_of(lambda: train(**_TRAINED))
+
+
+def _step(contender: str) -> None:
+    """Times a loop for each line that comes in."""
+    import tf_keras
+
+    def block() -> Any:
+        layers = tf_keras.layers
+        inputs = tf_keras.Input((256,))
+        x = layers.Dense(256, name="down")(layers.Dense(4096, "relu", name="up")(inputs))
+        return tf_keras.Model(inputs, layers.Dense(10, name="head")(x))
+
+    if contender == "LayoutMap":
+        loop = _layout_map_loop(tf_keras, block)
+    else:
+        sharding = None
+        if contender == "Sharding":
+            mesh = orbitlite.dtensor.create_mesh(_MESH, device_type="CPU")
+            sharding = orbitlite.dtensor.Sharding(mesh, _RULES)
+        loop = _trainer(tf_keras, block(), 256, sharding).train
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        loop(_LOOP_STEPS)
+        print((time.perf_counter() - start) / _LOOP_STEPS, flush=True)
+
+
+def _layout_map_loop(keras: Any, build: Callable[[], Any]) -> Callable[[int], Any]:
+    """A custom loop with DTensor's default settings, on a batch that is already on the mesh."""
+    import tensorflow as tf
+    from tensorflow.experimental import dtensor
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+    mesh = dtensor.create_mesh(_MESH, device_type="CPU")
+    keras.backend.experimental.enable_tf_random_generator()
+    keras.utils.set_random_seed(0)
+    layouts = keras.dtensor.experimental.LayoutMap(mesh=mesh)
+    for path, axes in _RULES.items():
+        layouts[path.replace("/", ".")] = dtensor.Layout([a or "unsharded" for a in axes], mesh)
+    with layouts.scope():
+        model = build()
+    if any(w.layout.is_fully_replicated() for w in model.get_layer("up").weights):
+        raise RuntimeError("The LayoutMap did not apply.")
+    optimizer = keras.optimizers.Adam(mesh=mesh)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    x, y = (
+        dtensor.relayout(
+            dtensor.relayout(tf.constant(array), dtensor.Layout.replicated(mesh, array.ndim)),
+            dtensor.Layout.batch_sharded(mesh, "batch", array.ndim),
+        )
+        for array in _batch(256)
+    )
+
+    @tf.function
+    def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            value = loss(y, model(x, training=True))
+        optimizer.minimize(value, model.trainable_variables, tape=tape)
+        return value
+
+    optimizer.build(model.trainable_variables)
+    return lambda steps: [step(x, y) for _ in range(steps)][-1].numpy()
+
+
+_CASES = {"build": _build, "restore": _restore, "train": _train, "step": _step}
+
+if __name__ == "__main__":
+    sys.exit(_CASES[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else not run())
