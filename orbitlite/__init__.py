@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orbitlite import (
         actions,
+        callbacks,
         checkpoint,
         cli,
         controller,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     )
     from orbitlite.checkpoint import CheckpointError, CheckpointManager, Preempted, warm_start
     from orbitlite.controller import Action, Controller, StopTraining
+    from orbitlite.fitting import fit
     from orbitlite.runner import AbstractEvaluator, AbstractTrainer
     from orbitlite.standard_runner import (
         StandardEvaluator,
@@ -54,12 +56,14 @@ __all__ = [
     "Trainer",
     "TrainerOptions",
     "actions",
+    "callbacks",
     "checkpoint",
     "cli",
     "controller",
     "data",
     "distribute",
     "dtensor",
+    "fit",
     "keras_utils",
     "predict",
     "runner",
@@ -86,6 +90,7 @@ _HOMES = {
     "StopTraining": "controller",
     "Trainer": "training.trainer",
     "TrainerOptions": "training.options",
+    "fit": "fitting",
     "predict": "training.prediction",
     "warm_start": "checkpoint",
 }

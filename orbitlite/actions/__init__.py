@@ -7,6 +7,7 @@ An action is any callable that takes the loop's output. Pass it to the Controlle
 from orbitlite.actions.conditional_action import ConditionalAction
 from orbitlite.actions.early_stopping import EarlyStopping
 from orbitlite.actions.export_saved_model import ExportFileManager, ExportSavedModel
+from orbitlite.actions.keras_callbacks import KerasCallbacks
 from orbitlite.actions.new_best_metric import JSONPersistedValue, NewBestMetric
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 
@@ -16,6 +17,7 @@ __all__ = [
     "ExportFileManager",
     "ExportSavedModel",
     "JSONPersistedValue",
+    "KerasCallbacks",
     "NewBestMetric",
     "SaveCheckpointIfPreempted",
 ]

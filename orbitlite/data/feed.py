@@ -109,6 +109,13 @@ class Feed:
         taken = 0 if self.is_exhausted else self._steps_taken
         return None if batches < 0 else -(-batches // self._batches_per_step) - taken
 
+    def fixed_rows(self) -> int | None:
+        """Returns the length of a batch, if all are known to have the same."""
+        if (source := self._source) is None or source.repeat:
+            return shards.static_rows(self.element_spec)
+        size = min(source.batch_size, source.num_examples)
+        return None if source.num_examples % size else size
+
     def _next_pass(self) -> None:
         """Starts on the data again. A shuffled source takes its next order."""
         if self._source is not None:

@@ -1,0 +1,154 @@
+"""The state of Keras's callbacks, which they neither save nor keep from one `fit` to the next."""
+
+import collections
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._flavours.detect import is_keras
+from orbitlite._flavours.overrides import overridden
+from orbitlite._flavours.variables import backing_variable, variables_of
+from orbitlite.checkpoint import _files
+from orbitlite.checkpoint._contents import is_stateful
+from orbitlite.distribute.workers import from_each_worker, is_chief
+from orbitlite.utils import get_value
+
+# Those that a flavour's class lacks are left out.
+_ATTRIBUTES = {
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "History": ("epoch", "history"),
+    "ModelCheckpoint": (
+        "best",
+        "epochs_since_last_save",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
+}
+
+
+class CallbackStates:
+    """Saves stock callbacks, and any with `get_state` and `set_state`, once they have begun.
+
+    A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
+    That goes to a file of its own whenever it changes, which outranks the checkpoint.
+
+    Args:
+        callbacks: Those of the run. Their order counts only among those of one class.
+        strategy: Its chief keeps that file.
+        directory: Where the file is, or None for no file.
+    """
+
+    def __init__(
+        self, callbacks: Iterable[Any], strategy: tf.distribute.Strategy, directory: str | None
+    ) -> None:
+        self._callbacks = by_class(callbacks)
+        self._savers = {
+            f"{key}/{callback.monitor}": callback
+            for key, callback in self._callbacks.items()
+            if is_keras(callback, "callbacks.ModelCheckpoint") and callback.save_best_only
+        }
+        self._path = None
+        if directory is not None and is_chief(strategy):
+            self._path = os.path.join(directory, "best_scores.json")
+        is_there = self._path is not None and tf.io.gfile.exists(self._path)
+        scores = json.loads(_files.read(self._path)) if self._path and is_there else {}
+        self._scores: dict[str, float] = from_each_worker(strategy, scores)[0]
+        self._apply_scores()
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the state of each callback that has any."""
+        states = {key: _state_of(callback) for key, callback in self._callbacks.items()}
+        return {key: state for key, state in states.items() if state}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned. A callback that is new starts afresh."""
+        for key, callback in self._callbacks.items():
+            if key in state:
+                _set_state_of(callback, state[key])
+        self._apply_scores()
+
+    def note_scores(self) -> None:
+        """Records the best scores. Call it as soon as a ModelCheckpoint may have saved."""
+        scores = {k: float(c.best) for k, c in self._savers.items() if c.best is not None}
+        if json.dumps(scores) != json.dumps(self._scores):  # As text, NaN equals itself.
+            self._scores = scores
+            if self._path is not None:
+                _files.replace(self._path, json.dumps(scores))
+
+    def snapshot(self, optimizers: Iterable[Any]) -> Callable[[], None]:
+        """Returns a function that puts the callbacks and the learning rates back to what they are.
+
+        An epoch that is resumed begins for a second time, which must not apply a schedule twice.
+        """
+        state = self.get_state()
+        variables = (backing_variable(v) for owner in optimizers for v in variables_of(owner))
+        scalars = [(v, v.numpy()) for v in variables if v.shape.rank == 0]
+
+        def put_back() -> None:
+            self.set_state(state)
+            for variable, value in scalars:
+                variable.assign(value)
+
+        return put_back
+
+    def _apply_scores(self) -> None:
+        for key, saver in self._savers.items():
+            saver.best = self._scores.get(key, saver.best)
+
+
+def by_class(objects: Iterable[Any]) -> dict[str, Any]:
+    """Names each object by its class and its place among those of that class."""
+    counts: collections.Counter[str] = collections.Counter()
+    named = {}
+    for value in {id(value): value for value in objects}.values():
+        kind = type(value).__name__
+        named[f"{kind}/{counts[kind]}"] = value
+        counts[kind] += 1
+    return named
+
+
+def plain(logs: Any) -> Any:
+    """Returns logs as Keras's callbacks expect them: Python numbers, and arrays for the rest."""
+
+    def convert(value: Any) -> Any:
+        value = get_value(value)
+        is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+        return value.item() if is_scalar else value
+
+    return tf.nest.map_structure(convert, logs)
+
+
+def _state_of(callback: Any) -> dict[str, Any]:
+    state = {"own": callback.get_state()} if is_stateful(callback) else {}
+    for kind, names in _ATTRIBUTES.items():
+        if is_keras(callback, f"callbacks.{kind}"):
+            state |= plain({n: getattr(callback, n) for n in names if hasattr(callback, n)})
+    if is_keras(callback, "callbacks.CSVLogger"):
+        with contextlib.suppress(tf.errors.NotFoundError):  # It may appear with its first row.
+            state["rows"] = _files.read(callback.filename).decode()
+    return state
+
+
+def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        if name == "own":
+            callback.set_state(value)
+        elif name == "rows":
+            _rewind_log(callback, value)
+        else:
+            setattr(callback, name, value)
+
+
+def _rewind_log(logger: Any, rows: str) -> None:
+    """Reopens a CSVLogger on those rows. By itself it would erase them, or repeat later ones."""
+    logger.on_train_end()
+    _files.write(logger.filename, rows)
+    with overridden(logger, append=True):
+        logger.on_train_begin()

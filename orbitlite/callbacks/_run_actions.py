@@ -1,0 +1,77 @@
+"""Runs the Controller's kind of action inside `fit`."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from absl import logging
+
+from orbitlite.actions._keras_state import by_class, plain
+from orbitlite.actions._running import Action, run_actions
+from orbitlite.actions.conditional_action import parts_of
+from orbitlite.callbacks._counting import CountingCallback
+from orbitlite.checkpoint._contents import is_stateful
+from orbitlite.checkpoint._trigger import Trigger
+from orbitlite.distribute.destinations import assign_writers
+from orbitlite.distribute.workers import from_each_worker
+
+
+class RunActions(CountingCallback):
+    """Calls actions after each validation, or at intervals of steps. `StopTraining` ends `fit`.
+
+    Args:
+        actions: One action, or several to be called in order.
+        every_steps: With this, they get the training logs whenever the count of steps reaches or
+            passes a multiple of it. Without, each validation's results, which have no `val_`.
+
+    Attributes:
+        step: The number of training steps that this callback has seen.
+    """
+
+    def __init__(self, actions: Action | Iterable[Action], *, every_steps: int | None = None):
+        self._actions = list(actions) if isinstance(actions, Iterable) else [actions]
+        if not self._actions or not all(map(callable, self._actions)):
+            raise ValueError(f"`actions` is {actions!r}. Pass functions of one argument, the logs.")
+        self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
+        self._stateful = by_class(filter(is_stateful, parts_of(self._actions)))
+        self._has_run = False
+        self.step = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        assign_writers(self.model.distribute_strategy, parts_of(self._actions))
+
+    def after_steps(self, steps: int, batch: int, logs: Any) -> None:
+        self.step += steps
+        if self._trigger.has_passed(self.step):
+            self._trigger.restart(self.step)
+            self._run(logs)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if not self._trigger.is_set:
+            self._run(logs)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if logs and not (self._has_run or self._trigger.is_set):
+            logging.warning(
+                "RunActions never ran. Give `fit` validation data, or it `every_steps`."
+            )
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the step, and the state of the actions that have any."""
+        actions = {key: action.get_state() for key, action in self._stateful.items()}
+        return {"step": self.step, "actions": actions}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self.step = state["step"]
+        self._trigger.restart(self.step)
+        for key in self._stateful.keys() & state["actions"].keys():
+            self._stateful[key].set_state(state["actions"][key])
+
+    def _run(self, logs: Any) -> None:
+        self._has_run = True
+        stop = run_actions(self._actions, plain(dict(logs)))
+        reasons = from_each_worker(self.model.distribute_strategy, stop and stop.reason)
+        if reason := next(filter(None, reasons), None):
+            logging.info("Training stops at step %d: %s.", self.step, reason)
+            self.model.stop_training = True

@@ -1,0 +1,74 @@
+"""Adds the speed of training to each epoch's logs."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from orbitlite._flavours import compiled
+from orbitlite.callbacks._counting import CountingCallback
+from orbitlite.checkpoint._trigger import is_count
+
+
+class Throughput(CountingCallback):
+    """Logs `steps_per_second` and `examples_per_second`, without validation and the first trace.
+
+    The clock starts when the first execution ends, so an epoch that has no other logs NaN.
+
+    Args:
+        batch_size: Only for a `train_step` that does not update the compiled loss's tracker, which
+            otherwise tells the number of examples. Without either, their rate is NaN.
+        clock: Returns the time in seconds.
+    """
+
+    def __init__(
+        self, batch_size: int | None = None, *, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        if batch_size is not None and not is_count(batch_size, 1):
+            raise ValueError(f"`batch_size` is {batch_size!r}. Use a whole number of 1 or more.")
+        self._batch_size = batch_size
+        self._clock = clock
+        self._is_timing = False
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self.move(to_end=False)  # So that every logger sees the rates.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._has_traced = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._start(examples=0.0)
+
+    def after_steps(self, steps: int, batch: int, logs: Any) -> None:
+        self._steps += steps
+        if not self._has_traced:
+            self._has_traced = True
+            self._start(self._examples())
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._stop()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stop()
+        logs.update(self._rates)
+
+    def _start(self, examples: float) -> None:
+        self._steps, self._first_example, self._started = 0, examples, self._clock()
+        self._is_timing = True
+
+    def _stop(self) -> None:
+        if not self._is_timing:
+            return
+        self._is_timing = False
+        examples = self._examples() - self._first_example  # Reading it waits for the device.
+        seconds = self._clock() - self._started if self._steps else math.nan
+        if self._batch_size is not None:
+            examples = self._steps * self._batch_size
+        self._rates = {
+            "steps_per_second": self._steps / seconds,
+            "examples_per_second": (examples or math.nan) / seconds,
+        }
+
+    def _examples(self) -> float:
+        return float(compiled.loss_tracker(self.model).count.numpy())
