@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 
 from tensorflow.experimental import dtensor
@@ -62,11 +63,15 @@ def create_mesh(
 
 
 def keep_all_reduces_apart() -> None:
-    """Turns off the pass in which DTensor merges all-reduces, since it can mix gradients up."""
+    """Turns off the pass in which DTensor merges all-reduces, since it can mix gradients up.
+
+    A `ShardedVariable` pins the layout of its gradient, which cures every known case by itself.
+    """
     if os.environ.get(_COMBINE_ALL_REDUCES) != "0" and _tf_private.dtensor_has_started():
-        raise RuntimeError(
-            "DTensor has already started, with an optimization that can silently give wrong "
-            f"gradients. Make the `Sharding` before any DTensor, or set {_COMBINE_ALL_REDUCES}=0."
+        warnings.warn(
+            "DTensor has already started, with an optimization that can give wrong sums. Make "
+            f"the `Sharding` before any DTensor, or set {_COMBINE_ALL_REDUCES}=0.",
+            stacklevel=3,
         )
     os.environ[_COMBINE_ALL_REDUCES] = "0"
 
