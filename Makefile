@@ -2,14 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PINS ?=
 
-.PHONY: demo test lint bench chaos clean
+.PHONY: demo test test-oldest lint api bench chaos clean
 
 demo: $(VENV)/.installed
 	$(BIN)/orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# The oldest Python, and the oldest release of each dependency, that setup.cfg admits.
+test-oldest:
+	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest \
+	  PINS="$$(sed -nE 's/^ +([a-z-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg | xargs)"
+
+api: $(VENV)/.installed
+	$(BIN)/python -m tests.public_api > docs/api.md
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -24,11 +33,11 @@ chaos: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 clean:
-	rm -rf $(VENV) runs
+	rm -rf $(VENV) .venv-oldest runs
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[examples,dev]"
+	$(BIN)/pip install --quiet --editable ".[examples,dev]" $(PINS)
 	touch $@
 
 # Orbit ships only inside the Model Garden's wheel, whose other dependencies it does not need.

@@ -127,7 +127,6 @@ class _PlanListener(logging.Handler):
 
 
 def _serve(pipe: Connection, name: str, workload: str, replicas: int, cluster: dict | None) -> None:
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     if cluster:
         os.environ["TF_CONFIG"] = json.dumps(cluster)
     # Orbit prints each loop, and TensorFlow's start-up is noisy. A traceback still gets through.

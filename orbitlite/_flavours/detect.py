@@ -2,6 +2,7 @@
 
 import enum
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -27,8 +28,19 @@ def flavour_of(value: object) -> Flavour | None:
     """Returns the Keras that defines the class of `value` or a base of it, else None."""
     for cls in type(value).__mro__:
         if flavour := _BY_PACKAGE.get((cls.__module__ or "").partition(".")[0]):
+            if flavour is Flavour.KERAS_3:
+                _check_backend()
             return flavour
     return None
+
+
+def _check_backend() -> None:
+    backend = sys.modules["keras"].config.backend()
+    if backend != "tensorflow":
+        raise ValueError(
+            f"Keras 3's backend is {backend!r}, but orbitlite trains with TensorFlow. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )
 
 
 def is_keras(value: object, kind: str) -> bool:

@@ -36,7 +36,10 @@ class DigitsTask:
         require(self, "learning_rate", 0 < self.learning_rate < math.inf, "a number above 0")
         require(self, "weight_decay", 0 <= self.weight_decay < math.inf, "0 or more")
         if importlib.util.find_spec("sklearn") is None:
-            raise ValueError("the digits come with scikit-learn. Run `pip install scikit-learn`.")
+            raise ValueError(
+                "the digits come with scikit-learn, which is missing. Install orbitlite with its "
+                '`examples` extra: `pip install ".[examples]"` in its folder.'
+            )
 
 
 @register_experiment(

@@ -1,0 +1,184 @@
+"""A library for each layer, the binary and the tests.
+
+The workspace provides `rules_python`, and a pip hub named `pypi` with the packages of setup.cfg.
+tests/test_build_file.py holds the sources and dependencies below to the real imports.
+"""
+
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
+licenses(["notice"])
+
+py_library(
+    name = "seams",
+    srcs = [
+        "orbitlite/__init__.py",
+        "orbitlite/_tf_private.py",
+    ] + glob(["orbitlite/_flavours/*.py"]),
+    data = ["orbitlite/py.typed"],
+    imports = ["."],
+    deps = [
+        "@pypi//keras",
+        "@pypi//tensorflow",
+        "@pypi//tf_keras",
+    ],
+)
+
+py_library(
+    name = "base",
+    srcs = glob([
+        "orbitlite/keras_utils/*.py",
+        "orbitlite/state/*.py",
+        "orbitlite/utils/*.py",
+    ]),
+    deps = [
+        ":seams",
+        "@pypi//numpy",
+        "@pypi//tensorboard",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_library(
+    name = "placement",
+    srcs = glob([
+        "orbitlite/distribute/*.py",
+        "orbitlite/dtensor/*.py",
+    ]),
+    deps = [
+        ":base",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//numpy",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_library(
+    name = "persistence",
+    srcs = glob([
+        "orbitlite/checkpoint/*.py",
+        "orbitlite/data/*.py",
+    ]),
+    deps = [
+        ":base",
+        ":placement",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//numpy",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_library(
+    name = "inner_loop",
+    srcs = [
+        "orbitlite/runner.py",
+        "orbitlite/standard_runner.py",
+    ] + glob(["orbitlite/training/*.py"]),
+    deps = [
+        ":base",
+        ":persistence",
+        ":placement",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//numpy",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_library(
+    name = "outer_loop",
+    srcs = ["orbitlite/controller.py"] + glob([
+        "orbitlite/_outer_loop/*.py",
+        "orbitlite/actions/*.py",
+        "orbitlite/reporting/*.py",
+    ]),
+    deps = [
+        ":base",
+        ":inner_loop",
+        ":persistence",
+        ":placement",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//numpy",
+        "@pypi//rich",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_library(
+    name = "doors",
+    srcs = ["orbitlite/launch.py"] + glob([
+        "orbitlite/callbacks/*.py",
+        "orbitlite/cli/*.py",
+        "orbitlite/experiments/*.py",
+        "orbitlite/fitting/*.py",
+    ]),
+    visibility = ["//visibility:public"],
+    deps = [
+        ":base",
+        ":inner_loop",
+        ":outer_loop",
+        ":persistence",
+        ":placement",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//keras",
+        "@pypi//numpy",
+        "@pypi//omegaconf",
+        "@pypi//pyyaml",
+        "@pypi//rich",
+        "@pypi//scikit_learn",
+        "@pypi//tensorflow",
+    ],
+)
+
+py_binary(
+    name = "orbitlite_binary",
+    srcs = ["orbitlite/__main__.py"],
+    main = "orbitlite/__main__.py",
+    visibility = ["//visibility:public"],
+    deps = [":doors"],
+)
+
+py_test(
+    name = "tests",
+    size = "enormous",
+    srcs = glob([
+        "benchmarks/*.py",
+        "examples/*.py",
+        "tests/**/*.py",
+    ]),
+    data = [
+        "BUILD",
+        "README.md",
+        "pyproject.toml",
+        "setup.cfg",
+    ] + glob([
+        "configs/*",
+        "docs/*",
+        "tests/checkpoint/format_*/**",
+    ]),
+    main = "tests/__main__.py",
+    deps = [
+        ":base",
+        ":doors",
+        ":inner_loop",
+        ":orbitlite_binary",
+        ":outer_loop",
+        ":persistence",
+        ":placement",
+        ":seams",
+        "@pypi//absl_py",
+        "@pypi//hypothesis",
+        "@pypi//keras",
+        "@pypi//numpy",
+        "@pypi//pandas",
+        "@pypi//pytest",
+        "@pypi//pytest_timeout",
+        "@pypi//pytest_xdist",
+        "@pypi//rich",
+        "@pypi//tensorflow",
+        "@pypi//tf_keras",
+    ],
+)
