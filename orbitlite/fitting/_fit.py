@@ -73,6 +73,8 @@ def fit(
     """
     if not is_keras(model, "models.Model") or not compiled.is_compiled(model):
         raise ValueError(f"`model` is {model!r}. Pass a Keras model, after its `compile`.")
+    if x is None:
+        raise ValueError("`x` is None. Pass arrays, a dataset, a `PyDataset` or a generator.")
     _check_counts(0, epochs=epochs, initial_epoch=initial_epoch)
     _check_counts(
         1,
@@ -85,11 +87,25 @@ def fit(
     )
     _check_choice("verbose", verbose, ("auto", 0, 1, 2))
     _check_choice("shuffle", shuffle, (None, True, False))
+    shuffle = None if shuffle is None else bool(shuffle)
     validated_epochs = _validated_epochs(validation_freq, epochs)
+    if validation_data is not None:
+        _refuse("there is `validation_data`", validation_split=validation_split or None)
+    elif not validation_split:
+        _refuse(
+            "there is no `validation_data` or `validation_split`",
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=None if validation_freq == 1 else validation_freq,
+        )
+    options = _options_for(model, options)
     if model_dir is None:
         _refuse("there is no `model_dir`", checkpoint_every_steps=checkpoint_every_steps)
+        if options.non_finite == "rollback":
+            raise ValueError(
+                '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
+            )
     directory = None if model_dir is None else os.fspath(model_dir)
-    options = _options_for(model, options)
     strategy = strategy or model.distribute_strategy
     hooks = Hooks(model, callbacks, strategy, directory)
 
@@ -97,8 +113,6 @@ def fit(
     # folder counts its own steps, since it must be the same run whenever it is started.
     first_step = _count_updates(model) if directory is None else 0
     seed = options.seed + first_step
-    if validation_data is not None:
-        _refuse("there is `validation_data`", validation_split=validation_split or None)
     if _inputs.is_batched(x):
         _refuse(
             f"the data is a {type(x).__name__}, which makes its own batches",
@@ -115,14 +129,14 @@ def fit(
         shuffles = shuffle is not False
         train_input = _inputs.from_arrays(model, arrays, class_weight, batch_size, shuffles, seed)
     _check_ends(train_input, "steps_per_epoch", steps_per_epoch)
-    eval_input = _validation_input(
-        model, validation_data, validation_batch_size, batch_size, validation_steps
-    )
 
     trainer = trainer_of(model, train_input.data, strategy, options)
     trainer.global_step.assign(first_step)
     validation = None
-    if eval_input is not None:
+    if validation_data is not None:
+        eval_input = _validation_input(
+            model, validation_data, validation_batch_size, batch_size, validation_steps
+        )
         evaluator = CompiledEvaluator(model, eval_input.data, trainer)
         validation = Validation(evaluator, eval_input, validation_steps or -1, validated_epochs)
     fused = compiled.steps_per_execution(model)
@@ -199,11 +213,11 @@ def _count_updates(model: Any) -> int:
 
 def _validation_input(
     model: Any, data: Any, batch_size: int | None, train_batch_size: int | None, steps: int | None
-) -> _inputs.Input | None:
-    if data is None:
-        why = "there is no `validation_data` or `validation_split`"
-        _refuse(why, validation_steps=steps, validation_batch_size=batch_size)
-        return None
+) -> _inputs.Input:
+    if isinstance(data, list | tuple) and not 1 <= len(data) <= 3:
+        raise ValueError(
+            f"`validation_data` has {len(data)} parts. Use `(x, y)` or `(x, y, sample_weight)`."
+        )
     x, y, weights = unpacked(tuple(data) if isinstance(data, list) else data)
     if not _inputs.is_batched(x):
         size = batch_size or train_batch_size
