@@ -1,5 +1,6 @@
 """One device: orbitlite against Orbit and against both `fit`s, in speed and memory."""
 
+import pathlib
 import statistics
 import sys
 import time
@@ -7,11 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from benchmarks import chart
 from benchmarks.contenders import LOOP_STEPS, OURS, PEERS
 from benchmarks.race import Runner, race
 from benchmarks.tables import Target, print_table, report
 from benchmarks.workloads import WORKLOADS
 
+_CHART = pathlib.Path("runs/speed.svg")
 _EARLY_LOOP = 4  # Memory is compared between this loop and one ten times as late.
 
 
@@ -29,7 +32,21 @@ def run(workloads: Sequence[str] = tuple(WORKLOADS)) -> bool:
             ("", "µs a step", "Spread", "First step, s", "Peak MiB", "Share of peak"),
             [_row(name, r, WORKLOADS[workload].flops / peak) for name, r in runners.items()],
         )
+    _draw(results)
     return report(list(_targets(results)))
+
+
+def _draw(results: Mapping[str, Mapping[str, Runner]]) -> None:
+    shown = {"Keras 3 fit": "keras fit", "Orbit": "Orbit", "orbitlite": "orbitlite"}
+    groups = {
+        workload: {
+            label: runners["Orbit"].median / runners[name].median for label, name in shown.items()
+        }
+        for workload, runners in results.items()
+    }
+    _CHART.parent.mkdir(exist_ok=True)
+    _CHART.write_text(chart.bars("Steps a second against Orbit, all with their defaults", groups))
+    print(f"\nThe chart is in {_CHART}.")
 
 
 def _row(name: str, runner: Runner, ideal_secs: float) -> tuple[str, ...]:
