@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-NAMES = ("speed", "scaling", "toolbox", "checkpoints", "sharding")
+NAMES = ("speed", "scaling", "toolbox", "checkpoints", "sharding", "monitoring")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

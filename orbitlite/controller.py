@@ -1,17 +1,19 @@
 """The outer loop: when to train, evaluate, save, act and stop."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._flavours.variables import backing_variable
 from orbitlite._outer_loop import checks
+from orbitlite._outer_loop.monitor import Monitor, has_diagnostics
 from orbitlite._outer_loop.progress import Progress
 from orbitlite._outer_loop.records import Records
 from orbitlite._outer_loop.saves import Saves
-from orbitlite.actions._running import Action, StopTraining, run_actions
+from orbitlite.actions._running import Action, FramesLoops, StopTraining, run_actions
 from orbitlite.actions.conditional_action import parts_of
 from orbitlite.checkpoint import CheckpointManager
 from orbitlite.distribute.destinations import assign_writers
@@ -19,9 +21,10 @@ from orbitlite.distribute.workers import from_each_worker
 from orbitlite.reporting import _summaries
 from orbitlite.reporting._step_timer import StepTimer
 from orbitlite.reporting.reporter import Reporter
+from orbitlite.reporting.totals import Totals
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, ExpectsSteps, Output
 from orbitlite.standard_runner import StandardTrainer
-from orbitlite.utils import SummaryManagerInterface, get_value
+from orbitlite.utils import SummaryManagerInterface, _timing, get_value
 from orbitlite.utils._end_of_data import END_OF_DATA
 
 __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
@@ -53,6 +56,7 @@ class Controller:
         summary_manager: SummaryManagerInterface | None = None,
         eval_summary_manager: SummaryManagerInterface | None = None,
         reporters: Iterable[Reporter] | None = None,
+        watchdog_secs: float | None = None,
     ) -> None:
         """Checks the settings, then restores the newest checkpoint if there is one.
 
@@ -73,6 +77,8 @@ class Controller:
             summary_manager: Takes the place of `summary_dir`.
             eval_summary_manager: Takes the place of `eval_summary_dir`.
             reporters: Hear what the run does. By default, `LogLines` prints it.
+            watchdog_secs: If no loop or evaluation ends for this long, logs the phase that the run
+                is in and the stacks of all threads. The run goes on.
         """
         checks.check_parts(global_step, trainer, evaluator)
         if trainer is not None:
@@ -87,6 +93,8 @@ class Controller:
         self.summary_interval = summary_interval
         self.step_timer: StepTimer | None = None
         self._steps_per_loop: Any = steps_per_loop
+        self._monitor = Monitor(watchdog_secs)
+        self._framing = [a for a in parts_of(self.train_actions) if isinstance(a, FramesLoops)]
         self._progress = progress = Progress()
         self._records = records = Records(
             self.global_step, reporters, summary_dir, eval_summary_dir, summary_interval
@@ -133,6 +141,11 @@ class Controller:
             return self._steps_per_loop
         return self._steps_per_loop(self._step())
 
+    @property
+    def totals(self) -> Totals:
+        """The steps and examples so far, and the wall time of each phase."""
+        return self._monitor.totals
+
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
         """Trains until the global step is `steps`, or an action stops it.
 
@@ -148,7 +161,7 @@ class Controller:
         checks.require(self, "train", "trainer")
         until, progress = checks.last_step("steps", steps), self._progress
         is_whole_run = not progress.is_running
-        with self._saves.running(until):
+        with self._running(until):
             if progress.goes_on(self._step(), until):
                 self._announce()
             while progress.goes_on(self._step(), until):
@@ -177,24 +190,8 @@ class Controller:
         """
         checks.require(self, "evaluate", "evaluator")
         checks.check_eval_steps("steps", steps)
-        evaluator: Any = self.evaluator
-        start = time.perf_counter()
-        with _summaries.recording(self.eval_summary_manager, self.global_step):
-            output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
-        seconds = time.perf_counter() - start
-
-        output, stop_reason = self._act(self.eval_actions, output)
-        self._records.report("evaluated", output, seconds)
-        if steps != -1:
-            output = {**output, "steps_per_second": steps / seconds}
-        _summaries.write(self.eval_summary_manager, output)
-        is_among_best = self._saves.keeper.evaluated(self._step(), output)
-        # A job that only evaluates must not write into the folder of the one that trains.
-        if self._stop(stop_reason) and (self.step_timer is not None or self._progress.is_running):
-            self._saves.at_end()
-        elif is_among_best and self._progress.is_running:
-            self._saves.if_new()
-        return output
+        with self._monitor.running():
+            return self._evaluate(steps)
 
     def train_and_evaluate(
         self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
@@ -216,7 +213,7 @@ class Controller:
             checks.check_positive("`eval_interval`", eval_interval)
         until, progress = checks.last_step("train_steps", train_steps), self._progress
         output = None
-        with self._saves.running(until):
+        with self._running(until):
             while progress.goes_on(self._step(), until) or progress.owes_evaluation(self._step()):
                 pause = progress.plan_evaluation(self._step(), eval_interval)
                 self.train(steps=pause, checkpoint_at_completion=False)
@@ -271,6 +268,19 @@ class Controller:
         checks.require(self, "save_checkpoint", "checkpoint_manager")
         self._saves.now()
 
+    @contextlib.contextmanager
+    def _running(self, last_step: int | None) -> Iterator[None]:
+        """Starts a run, or joins that of `train_and_evaluate`."""
+        is_whole_run, steps_before = not self._progress.is_running, self.totals.steps
+        with self._monitor.running(), self._saves.running(last_step):
+            try:
+                yield
+            finally:
+                for action in self._framing if is_whole_run else ():
+                    action.after_run()
+        if is_whole_run and self.totals.steps > steps_before and has_diagnostics(self.trainer):
+            self._records.report("finished", self.totals)
+
     def _announce(self) -> None:
         """Tells all concerned that training starts, and restarts the clock."""
         last_step = self._progress.last_step
@@ -286,10 +296,13 @@ class Controller:
         progress, first_step, num_steps = self._progress, self._step(), int(self.steps_per_loop)
         checks.check_positive(f"`steps_per_loop` at step {first_step}", num_steps)
         num_steps = num_steps if until is None else min(num_steps, until - first_step)
+        for action in self._framing:
+            with _timing.phase("actions"):
+                num_steps = action.before_loop(first_step, num_steps)
         self._saves.keeper.trained()
-        with _summaries.recording_every(
-            self.summary_interval, self.summary_manager, self.global_step
-        ):
+        interval = self.summary_interval
+        recording = _summaries.recording_every(interval, self.summary_manager, self.global_step)
+        with recording, _timing.phase("step"):
             try:
                 output = trainer.train(tf.convert_to_tensor(num_steps, tf.int32))
                 progress.data_ended = getattr(trainer, "data_exhausted", False)
@@ -298,6 +311,7 @@ class Controller:
                 if not isinstance(trainer, StandardTrainer):
                     return  # The error took the output with it.
                 output = trainer.train_loop_end()
+        self._monitor.progressed()
 
         # Judged before the actions run, since one that recovers from a bad loss rewinds the step.
         taken = self._step() - first_step
@@ -308,9 +322,35 @@ class Controller:
 
         output, stop_reason = self._act(self.train_actions, output)
         rate = timer.steps_per_second()
-        _summaries.write(self.summary_manager, {**output, "steps_per_second": rate})
+        diagnostics = self._monitor.measure(trainer, taken, rate)
+        _summaries.write(self.summary_manager, {**output, "steps_per_second": rate}, diagnostics)
+        if diagnostics:
+            self._records.report("measured", diagnostics)
         self._records.report("trained", output, rate)
         self._stop(stop_reason)
+
+    def _evaluate(self, steps: int) -> Output | None:
+        """Runs one evaluation, then its actions, reports and summaries."""
+        evaluator: Any = self.evaluator
+        start = time.perf_counter()
+        recording = _summaries.recording(self.eval_summary_manager, self.global_step)
+        with recording, _timing.phase("evaluation", whole=True):
+            output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
+        seconds = time.perf_counter() - start
+        self._monitor.progressed()
+
+        output, stop_reason = self._act(self.eval_actions, output)
+        self._records.report("evaluated", output, seconds)
+        if steps != -1:
+            output = {**output, "steps_per_second": steps / seconds}
+        _summaries.write(self.eval_summary_manager, output)
+        is_among_best = self._saves.keeper.evaluated(self._step(), output)
+        # A job that only evaluates must not write into the folder of the one that trains.
+        if self._stop(stop_reason) and (self.step_timer is not None or self._progress.is_running):
+            self._saves.at_end()
+        elif is_among_best and self._progress.is_running:
+            self._saves.if_new()
+        return output
 
     def _act(self, actions: Iterable[Action], output: Output | None) -> tuple[Output, str | None]:
         """Returns the output as the actions left it, in NumPy, and any worker's reason to stop."""

@@ -1,6 +1,7 @@
 """What the Controller asks of an inner loop."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import tensorflow as tf
@@ -51,6 +52,16 @@ class ExpectsSteps(Protocol):
 
     def expect_steps(self, steps: int | None) -> None:
         """Hears, on the host, how many steps the whole run has left; None if the data decides."""
+
+
+class HasDiagnostics(Protocol):
+    """A trainer whose runs also report their rates and where the time went."""
+
+    def diagnostics(self) -> Mapping[str, float]:
+        """Returns, on the host, numbers about the latest loop for the logs and summaries.
+
+        `examples_per_step` and `flops_per_step` are reported as rates.
+        """
 
 
 class ReportsEndOfData(Protocol):

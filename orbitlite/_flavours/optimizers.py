@@ -98,6 +98,19 @@ def scale_state(optimizer: Any) -> ScaleState | None:
     return ScaleState(scale, optimizer.dynamic_counter, optimizer.dynamic_growth_steps)
 
 
+def learning_rate(optimizer: Any) -> tf.Tensor:
+    """Returns the rate of the optimizer's next update, or NaN if it has no such setting."""
+    inner = unwrapped(optimizer)
+    if _is_legacy(inner):
+        rate = inner._decayed_lr(tf.float32) if "learning_rate" in inner._hyper else None
+    elif flavour_of(inner) is Flavour.KERAS_3:
+        rate = inner.learning_rate
+    else:  # For a schedule, the public attribute holds the rate of the previous update.
+        rate = getattr(inner, "_learning_rate", None)
+        rate = rate(inner.iterations) if callable(rate) else rate
+    return tf.convert_to_tensor(float("nan") if rate is None else rate)
+
+
 def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
     """Runs the optimizer's own update on gradients that are already combined and unscaled."""
     inner = unwrapped(optimizer)

@@ -15,6 +15,7 @@ from orbitlite._outer_loop.tf_keeper import TfKeeper
 from orbitlite.actions.save_checkpoint_if_preempted import hand_over
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.distribute.workers import from_each_worker
+from orbitlite.utils import _timing
 
 
 class Saves:
@@ -132,10 +133,13 @@ class Saves:
             self._records.rewind(self._progress)
 
     def _save(self, save: Callable[..., str | None], *args: Any) -> None:
-        if path := save(self._records.step(), *args):
+        with _timing.phase("saving"):
+            path = save(self._records.step(), *args)
+        if path:
             self._records.report("saved", path)
 
     def _wait(self) -> None:
         """Returns when every worker can read what was saved."""
-        self.keeper.sync()
-        from_each_worker(self._strategy, None)
+        with _timing.phase("saving"):
+            self.keeper.sync()
+            from_each_worker(self._strategy, None)

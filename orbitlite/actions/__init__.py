@@ -9,6 +9,7 @@ from orbitlite.actions.early_stopping import EarlyStopping
 from orbitlite.actions.export_saved_model import ExportFileManager, ExportSavedModel
 from orbitlite.actions.keras_callbacks import KerasCallbacks
 from orbitlite.actions.new_best_metric import JSONPersistedValue, NewBestMetric
+from orbitlite.actions.profile import Profile
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "JSONPersistedValue",
     "KerasCallbacks",
     "NewBestMetric",
+    "Profile",
     "SaveCheckpointIfPreempted",
 ]

@@ -13,6 +13,7 @@ from orbitlite._flavours.detect import is_keras
 from orbitlite._flavours.overrides import overridden
 from orbitlite.actions._keras_state import CallbackStates
 from orbitlite.distribute.workers import from_each_worker, is_chief
+from orbitlite.utils import _timing
 
 _PATHS = {"CSVLogger": "filename", "ModelCheckpoint": "filepath", "TensorBoard": "log_dir"}
 
@@ -70,7 +71,8 @@ class Hooks:
 
     def call(self, hook: str, *args: Any) -> None:
         """Calls that method of every callback."""
-        with tf.summary.record_if(True):  # As by default. The Controller turns it off for steps.
+        # Recording is on by default, but the Controller turns it off for steps.
+        with tf.summary.record_if(True), _timing.phase("actions"):
             getattr(self._list, hook)(*args)
         if self._states is not None:
             self._states.note_scores()

@@ -1,9 +1,10 @@
 """Calls actions, and hears their requests to stop."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from orbitlite.runner import Output
+from orbitlite.utils import _timing
 
 # Runs on the host, on every worker, with the output of a training loop or of an evaluation.
 Action = Callable[[Output], Any]
@@ -21,12 +22,24 @@ class StopTraining(Exception):
         self.reason = str(reason)
 
 
+@runtime_checkable
+class FramesLoops(Protocol):
+    """A training action that also acts before each loop. Both methods run on the host."""
+
+    def before_loop(self, step: int, num_steps: int) -> int:
+        """Returns how many of the planned steps the loop that starts at `step` may take."""
+
+    def after_run(self) -> None:
+        """Hears that training has ended, in whatever way."""
+
+
 def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
     """Calls every action, and returns the first request to stop that any of them raised."""
     first = None
     for action in actions:
         try:
-            action(output)
+            with _timing.phase("actions"):
+                action(output)
         except StopTraining as stop:
             first = first or stop
     return first

@@ -8,8 +8,9 @@ from typing import Any
 from absl import app, flags
 
 from orbitlite.cli import console
+from orbitlite.cli.config import Config
 from orbitlite.cli.errors import UsageError, suggest
-from orbitlite.cli.registry import experiment_names, find_experiment
+from orbitlite.cli.registry import Experiment, experiment_names, find_experiment
 from orbitlite.cli.resolve import resolve_config
 
 _MODES = ("train", "eval", "train_and_eval", "train_and_post_eval", "continuous_eval")
@@ -26,6 +27,12 @@ _FLAGS = [
         "Settings that win over the files, as YAML, JSON or a.b=1,c.d=2.",
     ),
     (flags.DEFINE_string, "tpu", None, "A TPU's name, its grpc:// address, or local."),
+    (
+        flags.DEFINE_boolean,
+        "dry_run",
+        False,
+        "Prints the config, the devices, the parameter count and the memory needed, and exits.",
+    ),
 ]
 
 
@@ -56,17 +63,22 @@ def main(argv: Sequence[str] | None = None, flag_values: flags.FlagValues = flag
             raise UsageError(
                 f"--experiment is missing. Use one of {', '.join(experiment_names())}."
             )
-        if not flag_values.model_dir:
+        if not (flag_values.model_dir or flag_values.dry_run):
             raise UsageError("--model_dir is missing. Name a folder for the run, such as runs/a.")
         console.set_up_logging()
-        run_experiment(
-            flag_values.experiment,
-            flag_values.mode,
-            flag_values.model_dir,
-            config_files=flag_values.config_file or (),
-            params_override=flag_values.params_override or "",
-            tpu=flag_values.tpu,
-        )
+        settings: dict[str, Any] = {
+            "config_files": flag_values.config_file or (),
+            "params_override": flag_values.params_override or "",
+            "tpu": flag_values.tpu,
+        }
+        if flag_values.dry_run:
+            found, config = _prepare(flag_values.experiment, flag_values.mode, **settings)
+            from orbitlite.cli.dry_run import dry_run
+
+            dry_run(found, config)
+        else:
+            folder = flag_values.model_dir
+            run_experiment(flag_values.experiment, flag_values.mode, folder, **settings)
     except (UsageError, FloatingPointError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
@@ -91,17 +103,28 @@ def run_experiment(
     Raises:
         ValueError: If an argument or the config is wrong, before any device or file is touched.
     """
+    found, config = _prepare(experiment, mode, config_files, params_override, tpu)
+    from orbitlite.cli import modes
+
+    return modes.run(found, config, mode, _path(model_dir))
+
+
+def _prepare(
+    experiment: str,
+    mode: str,
+    config_files: Sequence[str | os.PathLike[str]],
+    params_override: str | Mapping[str, Any],
+    tpu: str | None,
+) -> tuple[Experiment, Config]:
+    """Checks the request, and only then loads TensorFlow."""
     found = find_experiment(experiment)
     if mode not in _MODES:
         raise UsageError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
     if isinstance(config_files, str):
         raise UsageError(f"`config_files` is {config_files!r}. Pass a list of paths.")
     config = resolve_config(found, [_path(file) for file in config_files], params_override, tpu)
-
     console.start_tensorflow()
-    from orbitlite.cli import modes
-
-    return modes.run(found, config, mode, _path(model_dir))
+    return found, config
 
 
 def _path(path: str | os.PathLike[str]) -> str:

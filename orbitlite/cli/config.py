@@ -5,7 +5,7 @@ from typing import Any
 
 from orbitlite.distribute.options import StrategyOptions, check_mesh
 from orbitlite.dtensor.rules import Rules
-from orbitlite.training.options import TrainerOptions
+from orbitlite.training.options import TrainerOptions, is_step_range
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -58,16 +58,22 @@ class TrainerConfig(TrainerOptions):
     validation_steps: int = -1
     validation_interval: int = 1000
     continuous_eval_timeout: float = 3600.0
+    profile_steps: list[int] | None = None
+    watchdog_secs: float | None = 1800.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("train_steps", "steps_per_loop", "checkpoint_interval", "validation_interval"):
             self._require(name, getattr(self, name) >= 1, "1 or more")
         self._require("keep_best", self.keep_best >= 1, "1 or more")
+        for name in ("checkpoint_secs", "watchdog_secs"):
+            seconds = getattr(self, name)
+            is_sound = seconds is None or 0 < seconds < float("inf")
+            self._require(name, is_sound, "a number of seconds above 0, or None")
         self._require(
-            "checkpoint_secs",
-            self.checkpoint_secs is None or 0 < self.checkpoint_secs < float("inf"),
-            "a number of seconds above 0, or None",
+            "profile_steps",
+            self.profile_steps is None or is_step_range(self.profile_steps),
+            "a start of 0 or more and a later stop, such as [100, 110], or None",
         )
         self._require(
             "best_checkpoint_metric_comp",

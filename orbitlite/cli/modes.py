@@ -13,8 +13,10 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite import dtensor
+from orbitlite.actions import Profile
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, _files
 from orbitlite.checkpoint._folder import Folder
+from orbitlite.cli.closing import METRICS_FILE, print_closing
 from orbitlite.cli.config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli.errors import UsageError
 from orbitlite.cli.registry import Experiment
@@ -38,36 +40,43 @@ def run(
         _require_checkpoint(model_dir, timeout)
 
     strategy = _strategy(config.runtime)
-    _set_precision(config.runtime.mixed_precision_dtype)
+    set_precision(config.runtime.mixed_precision_dtype)
     with strategy.scope():
         trainer, evaluator = experiment.build(config, strategy)
     if evaluator is None and mode != "train":
         raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
     _make_folder(model_dir)
+    console, summary_dir = rich.console.Console(), os.path.join(model_dir, "train")
+    profiles = [Profile(summary_dir, schedule.profile_steps)] if schedule.profile_steps else []
 
     with (
         _as_usage_errors(),
         _checkpoint_manager(trainer, model_dir, config, read_only=not trains) as manager,
-        _reporters(model_dir, schedule.train_steps) as reporters,
+        _reporters(console, model_dir, schedule.train_steps) as reporters,
     ):
         controller = Controller(
             global_step=trainer.global_step,
             trainer=trainer if trains else None,
             evaluator=evaluator,
             strategy=strategy,
+            train_actions=profiles,
             steps_per_loop=schedule.steps_per_loop,
             checkpoint_manager=manager,
             summary_interval=schedule.summary_interval,
-            summary_dir=os.path.join(model_dir, "train"),
+            summary_dir=summary_dir,
             eval_summary_dir=os.path.join(model_dir, "validation"),
             reporters=reporters,
+            watchdog_secs=schedule.watchdog_secs,
         )
         # Only now, so that a config that does not fit the checkpoint leaves the record alone.
         if trains and is_chief(strategy):
             _files.replace(os.path.join(model_dir, "params.yaml"), to_yaml(config))
         if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
             logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
-        return _drive(controller, mode, schedule)
+        results = _drive(controller, mode, schedule)
+    if trains and is_chief(strategy):
+        print_closing(console, model_dir, manager.checkpoints)
+    return results
 
 
 def _drive(controller: Controller, mode: str, schedule: TrainerConfig) -> Mapping[str, Any] | None:
@@ -125,7 +134,8 @@ def _sharding(runtime: RuntimeConfig, axes: Mapping[str, int]) -> dtensor.Shardi
     )
 
 
-def _set_precision(dtype: str | None) -> None:
+def set_precision(dtype: str | None) -> None:
+    """Sets the global policy for `mixed_precision_dtype`."""
     if dtype is not None:
         policy = dtype if dtype == "float32" else f"mixed_{dtype}"
         for keras in ("keras", "tf_keras"):  # The model, not built yet, may come from either.
@@ -166,9 +176,10 @@ def _as_usage_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reporters(model_dir: str, train_steps: int) -> Iterator[list[Reporter]]:
-    metrics_file = MetricsFile(os.path.join(model_dir, "metrics.jsonl"))
-    console = rich.console.Console()
+def _reporters(
+    console: rich.console.Console, model_dir: str, train_steps: int
+) -> Iterator[list[Reporter]]:
+    metrics_file = MetricsFile(os.path.join(model_dir, METRICS_FILE))
     if console.is_interactive:
         with ProgressBar(train_steps, console) as bar:
             yield [bar, metrics_file]

@@ -13,7 +13,7 @@ from orbitlite.data.array_source import ArraySource
 from orbitlite.data.iterators import Bookmarks, discard
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
-from orbitlite.utils import common
+from orbitlite.utils import _timing, common
 
 # One `tf.experimental.Optional` for each batch that a step reads.
 Pulled = list[Any]
@@ -92,7 +92,8 @@ class Feed:
         if self.is_exhausted:
             self._next_pass()
         while len(self._ahead) < steps * self._batches_per_step:
-            batches = list(itertools.islice(self.iterator, self._batches_per_step))
+            with _timing.phase("input"):
+                batches = list(itertools.islice(self.iterator, self._batches_per_step))
             self._ahead += batches
             if not batches or shards.count_bytes(self._ahead) > _MAX_BYTES_AHEAD:
                 break

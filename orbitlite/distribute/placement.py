@@ -26,6 +26,7 @@ class Placement:
         rows_multiple: What the length of a padded batch must divide by.
         is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
         is_on_cpu: Whether all replicas are CPUs.
+        has_inline_executor: Whether `executor` can run a graph in one thread.
     """
 
     plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
@@ -46,7 +47,7 @@ class Placement:
         self.local_replicas = range(self.worker_index * count, (self.worker_index + 1) * count)
         places = _places_of(strategy)
         self.is_on_cpu = all(kind == "CPU" for _, kind, _ in places)
-        self._on_host_alone = places == [("localhost", "CPU", 0)]
+        self.has_inline_executor = places == [("localhost", "CPU", 0)]
 
     # On the host.
 
@@ -84,7 +85,7 @@ class Placement:
         The default executor hands ops from thread to thread, which costs more than a small step
         and gains nothing if they are `sequential`. The inline one cannot span devices.
         """
-        if sequential and self._on_host_alone:
+        if sequential and self.has_inline_executor:
             return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
         return contextlib.nullcontext()
 
@@ -190,10 +191,14 @@ class ParameterServers(Placement):
         """Has some worker call a `tf.function`, some time before `join` returns."""
         self._coordinator.schedule(function, args=args)
 
+    def is_idle(self) -> bool:
+        """Whether the workers have done all that was scheduled."""
+        return self._coordinator.done()
+
     def join(self, timeout_secs: float = 1800) -> None:
         """Waits for all that was scheduled, and raises the first error that a worker met."""
         deadline = time.monotonic() + timeout_secs
-        while not self._coordinator.done():  # Its own `join` would wait for ever for lost workers.
+        while not self.is_idle():  # Its own `join` would wait for ever for lost workers.
             if time.monotonic() > deadline:
                 raise TimeoutError(
                     f"The workers did not finish their steps in {timeout_secs:g} s. Check that "

@@ -38,7 +38,7 @@ class Sharded(Placement):
         self.rows_multiple = mesh.dim_size(self._batch_axis) if self._batch_axis else 1
         self.num_processes = mesh.size // mesh.num_local_devices()
         self.process_index = min(mesh.local_device_ids()) // mesh.num_local_devices()
-        self._on_host_alone = False
+        self.has_inline_executor = False
 
     # On the host.
 

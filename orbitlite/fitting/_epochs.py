@@ -14,6 +14,7 @@ from orbitlite.actions._keras_state import plain
 from orbitlite.fitting._inputs import Input
 from orbitlite.fitting._runners import CompiledEvaluator, CompiledTrainer
 from orbitlite.runner import Output
+from orbitlite.utils import _timing
 
 
 @dataclasses.dataclass
@@ -76,6 +77,8 @@ class Epochs:
         # What a rollback needs.
         self.global_step, self.options = trainer.global_step, trainer.options
         self.checkpointed_input = trainer.checkpointed_input
+        # What the logs need.
+        self.diagnostics = trainer.diagnostics
 
     @property
     def data_exhausted(self) -> bool:
@@ -186,7 +189,8 @@ class Epochs:
         self._hooks.call("on_test_batch_begin", 0)
         if python:
             python.notify("on_epoch_begin")
-        logs = plain(validation.evaluator.evaluate(validation.steps))
+        with _timing.phase("evaluation", whole=True):
+            logs = plain(validation.evaluator.evaluate(validation.steps))
         if python:
             python.notify("on_epoch_end")
         self._hooks.call("on_test_batch_end", validation.evaluator.steps_taken - 1, dict(logs))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -12,14 +12,18 @@ import tensorflow as tf
 from orbitlite._flavours import compiled, optimizers
 from orbitlite._flavours.detect import is_keras
 from orbitlite.actions._keras_hooks import Hooks
+from orbitlite.actions.profile import Profile
 from orbitlite.checkpoint import CheckpointManager
 from orbitlite.checkpoint._trigger import is_count
 from orbitlite.controller import Controller
+from orbitlite.distribute.workers import is_chief
 from orbitlite.fitting import _inputs
 from orbitlite.fitting._epochs import Epochs, Validation
 from orbitlite.fitting._runners import CompiledEvaluator, CompiledTrainer, trainer_of
 from orbitlite.keras_utils import RespectCompiledTrainableState
-from orbitlite.training.options import TrainerOptions
+from orbitlite.reporting.log_lines import ClosingLine
+from orbitlite.reporting.reporter import Reporter
+from orbitlite.training.options import TrainerOptions, is_step_range
 from orbitlite.training.outputs import unpacked
 from orbitlite.utils import get_value
 
@@ -51,6 +55,10 @@ def fit(
     steps_per_loop: int | None = None,
     model_dir: str | os.PathLike[str] | None = None,
     checkpoint_every_steps: int | None = None,
+    summary_dir: str | os.PathLike[str] | None = None,
+    reporters: Iterable[Reporter] | None = None,
+    profile_steps: tuple[int, int] | None = None,
+    watchdog_secs: float | None = None,
 ) -> Any:
     """Trains a compiled model of either Keras on the engine, and returns its `History`.
 
@@ -65,6 +73,10 @@ def fit(
         model_dir: A folder for checkpoints. A run that finds one there resumes from it, exactly.
         checkpoint_every_steps: How often to save; by default, once a minute. The run is also saved
             at its end, and on SIGTERM.
+        summary_dir: A folder for TensorBoard, which gets each loop's rates, times and readings.
+        reporters: As for the Controller. By default, a `verbose` run ends with a line on its time.
+        profile_steps: The `(start, stop)` of the steps to trace into `summary_dir`.
+        watchdog_secs: As for the Controller.
 
     Raises:
         ValueError: If an argument cannot be honoured.
@@ -98,6 +110,7 @@ def fit(
             validation_batch_size=validation_batch_size,
             validation_freq=None if validation_freq == 1 else validation_freq,
         )
+    profiles = _profiles(summary_dir, profile_steps)
     options = _options_for(model, options)
     if model_dir is None:
         _refuse("there is no `model_dir`", checkpoint_every_steps=checkpoint_every_steps)
@@ -161,8 +174,19 @@ def fit(
             )
             manager.track("epochs", run)
             manager.track("callbacks", hooks)
-        controller = _controller_of(run, trainer, manager, stack)
         level = 1 if verbose == "auto" else int(verbose)
+        if reporters is None:
+            reporters = [ClosingLine()] if level and is_chief(strategy) else []
+        controller = _controller_of(
+            run,
+            trainer,
+            stack,
+            checkpoint_manager=manager,
+            train_actions=profiles,
+            summary_dir=summary_dir and os.fspath(summary_dir),
+            reporters=reporters,
+            watchdog_secs=watchdog_secs,
+        )
         stack.enter_context(hooks.running(verbose=level, epochs=epochs, steps=run.length))
         # Twice, if a finished run was given more epochs: the Controller first takes it for done.
         while not run.data_exhausted:
@@ -172,7 +196,9 @@ def fit(
     return model.history
 
 
-def _controller_of(run: Any, trainer: Any, manager: Any, stack: contextlib.ExitStack) -> Controller:
+def _controller_of(
+    run: Any, trainer: Any, stack: contextlib.ExitStack, **settings: Any
+) -> Controller:
     # A Controller makes its step the default of all summaries, which is not `fit`'s to change.
     stack.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
     return Controller(
@@ -180,9 +206,16 @@ def _controller_of(run: Any, trainer: Any, manager: Any, stack: contextlib.ExitS
         trainer=run,
         strategy=trainer.strategy,
         steps_per_loop=run.steps_per_loop,
-        checkpoint_manager=manager,
-        reporters=(),
+        **settings,
     )
+
+
+def _profiles(summary_dir: Any, steps: Any) -> list[Profile]:
+    if summary_dir is None:
+        _refuse("there is no `summary_dir`", profile_steps=steps)
+    if steps is not None and not is_step_range(steps):
+        raise ValueError(f"`profile_steps` is {steps!r}. Use a start and a later stop: (100, 110).")
+    return [] if steps is None else [Profile(summary_dir, steps)]
 
 
 def _finalize_weights(trainer: CompiledTrainer) -> None:

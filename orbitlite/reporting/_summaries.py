@@ -12,6 +12,18 @@ from orbitlite.reporting import _events
 from orbitlite.utils import SummaryManager, SummaryManagerInterface
 
 
+class _ScalarManager(SummaryManager):
+    def write_numbers(self, numbers: Mapping[str, float]) -> None:
+        """Writes all with one op, which costs less than one call of `tf.summary.scalar`."""
+        if not self._enabled:
+            return
+        summary = tf.compat.v1.Summary()
+        for name, number in numbers.items():
+            summary.value.add(tag=name, simple_value=number)
+        with self.summary_writer().as_default():
+            tf.summary.experimental.write_raw_pb(summary.SerializeToString(), self._global_step)
+
+
 class SummaryFolder:
     """A folder of events that the Controller was given, or None for no summaries."""
 
@@ -23,7 +35,7 @@ class SummaryFolder:
     def open(self, step: tf.Variable) -> SummaryManager:
         """Returns its manager, which writes nothing if another worker writes this folder."""
         writes = self.destination is not None and self.destination.is_mine
-        return SummaryManager(self._path if writes else None, tf.summary.scalar, step)
+        return _ScalarManager(self._path if writes else None, tf.summary.scalar, step)
 
     def rewind(self, first_step: int, since: float | None) -> None:
         """Supersedes what earlier jobs wrote from that step on, after the checkpoint was saved.
@@ -55,7 +67,14 @@ def recording(manager: SummaryManagerInterface, step: tf.Variable) -> Any:
     return manager.summary_writer().as_default()
 
 
-def write(manager: SummaryManagerInterface, values: Mapping[str, Any]) -> None:
-    """Writes values where TensorBoard sees them at once."""
+def write(
+    manager: SummaryManagerInterface,
+    values: Mapping[str, Any],
+    diagnostics: Mapping[str, float] | None = None,
+) -> None:
+    """Writes values, and the diagnostics of other names, where TensorBoard sees them at once."""
+    if numbers := {name: n for name, n in (diagnostics or {}).items() if name not in values}:
+        is_own = isinstance(manager, _ScalarManager)
+        (manager.write_numbers if is_own else manager.write_summaries)(numbers)
     manager.write_summaries(values)
     manager.flush()

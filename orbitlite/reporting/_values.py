@@ -17,6 +17,15 @@ def flatten(output: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def readings(diagnostics: Mapping[str, float]) -> dict[str, float]:
+    """Returns those diagnostics that are neither rates nor times."""
+    return {
+        name: value
+        for name, value in diagnostics.items()
+        if not name.endswith("_per_second") and not name.startswith("seconds/")
+    }
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

@@ -4,14 +4,25 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from orbitlite.reporting._values import flatten
+from orbitlite.reporting._values import flatten, readings
 from orbitlite.reporting.reporter import Reporter
+from orbitlite.reporting.totals import Totals, describe_rates
 
 __all__ = ["LogLines"]
 
 
-class LogLines(Reporter):
+class ClosingLine(Reporter):
+    """Prints only how fast the run was, and where its time went."""
+
+    def finished(self, step: int, totals: Totals) -> None:
+        seconds = sum(totals.seconds.values())
+        _print("time", step, f"{seconds:.1f} s", *totals.rates(), ", ".join(totals.shares()))
+
+
+class LogLines(ClosingLine):
     """Prints what the run does, on every worker. This is the Controller's default reporter."""
+
+    _diagnostics: Mapping[str, float] = {}
 
     def restored(self, step: int, path: str) -> None:
         _print("ckpt", step, f"restored from {path}")
@@ -20,8 +31,14 @@ class LogLines(Reporter):
         goal = "the end of the data" if last_step is None else f"step {last_step}"
         _print("train", step, f"training to {goal}")
 
+    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = diagnostics
+
     def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
-        _print("train", step, f"{steps_per_second:.1f} steps/s", *_describe(output))
+        diagnostics, self._diagnostics = self._diagnostics, {}
+        _, *other_rates = describe_rates(steps_per_second, diagnostics)
+        values = _describe({**output, **readings(diagnostics), **output})
+        _print("train", step, f"{steps_per_second:.1f} steps/s", *other_rates, *values)
 
     def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
         _print("eval", step, f"{seconds:.1f} s", *_describe(output))

@@ -20,14 +20,15 @@ class MetricsFile(Reporter):
     """Appends a JSON object for each training loop and each evaluation.
 
     Each has `step`, `split` (`"train"` or `"eval"`) and the output's values, with nested names
-    joined by "/". Training adds `steps_per_second`. NaN and infinities, which JSON lacks, are
-    written as null. Of workers that name the same file, only the first writes. Lines for steps
-    that a resumed run repeats move to a file whose name ends in `.superseded`.
+    joined by "/". Training adds `steps_per_second` and the diagnostics. NaN and infinities, which
+    JSON lacks, are written as null. Of workers that name the same file, only the first writes.
+    Lines for steps that a resumed run repeats move to a file whose name ends in `.superseded`.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """Takes the file's path, which may be on any file system that `tf.io.gfile` knows."""
         self.destination = Destination(path)
+        self._diagnostics: Mapping[str, float] = {}
 
     def rewound(self, step: int, evaluated: bool) -> None:
         path = self.destination.prefix
@@ -42,8 +43,13 @@ class MetricsFile(Reporter):
                 file.write(b"".join(gone))
             _files.replace(path, b"".join(kept).decode())
 
+    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = diagnostics
+
     def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
-        self._append(step, "train", {**output, "steps_per_second": steps_per_second})
+        diagnostics = {name: n for name, n in self._diagnostics.items() if name not in output}
+        self._append(step, "train", {**output, "steps_per_second": steps_per_second, **diagnostics})
+        self._diagnostics = {}
 
     def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
         self._append(step, "eval", output)

@@ -12,8 +12,9 @@ from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 from rich.text import Text
 
-from orbitlite.reporting._values import flatten
+from orbitlite.reporting._values import flatten, readings
 from orbitlite.reporting.reporter import Reporter
+from orbitlite.reporting.totals import Totals, describe_rate, describe_rates
 
 __all__ = ["ProgressBar"]
 
@@ -31,6 +32,8 @@ class ProgressBar(Reporter):
         self._step = 0
         self._steps_per_second = 0.0
         self._metrics = {"train": "", "eval": ""}
+        self._diagnostics: Mapping[str, float] = {}
+        self._totals: Totals | None = None
         self._checkpoint = ""
         self._live = Live(
             console=console,
@@ -58,10 +61,15 @@ class ProgressBar(Reporter):
         if self._first_step is None:
             self._first_step = step
 
+    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = diagnostics
+
     def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
         self._step = step
         self._steps_per_second = steps_per_second
-        self._metrics["train"] = "  ".join(_scalars(output))
+        self._metrics["train"] = "  ".join(
+            _scalars({**output, **readings(self._diagnostics), **output})
+        )
 
     def evaluated(self, step: int, output: Mapping[str, Any], seconds: float) -> None:
         self._metrics["eval"] = "  ".join([*_scalars(output), f"(step {step:,})"])
@@ -71,6 +79,9 @@ class ProgressBar(Reporter):
 
     def stopped(self, step: int, reason: str) -> None:
         self._console.print(Text(f"Stopped at step {step:,}: {reason}"), soft_wrap=True)
+
+    def finished(self, step: int, totals: Totals) -> None:
+        self._totals = totals
 
     def preempted(self, step: int) -> None:
         self._console.print(f"Interrupted and saved at step {step:,}. The same command resumes.")
@@ -82,7 +93,7 @@ class ProgressBar(Reporter):
         status = f"{self._step:,}/{self._train_steps:,}  "
         if rate := self._steps_per_second:
             left = _clock(max(self._train_steps - self._step, 0) / rate)
-            status += f"{_rate(rate)}  {left} left"
+            status += f"{describe_rate(rate, 'steps')}  {left} left"
         else:
             status += "compiling"
 
@@ -92,11 +103,14 @@ class ProgressBar(Reporter):
         return Group(_beside(Bar(self._train_steps, self._step, room), status), metrics)
 
     def _summary(self) -> Table:
-        progress = ""
+        rows = {"steps": "", "last loop": "", "time": ""}
         if self._first_step is not None and self._step > self._first_step:
-            elapsed, rate = _clock(time.monotonic() - self._start), _rate(self._steps_per_second)
-            progress = f"{self._first_step:,} to {self._step:,} in {elapsed} (last loop: {rate})"
-        return _table({"steps": progress, **self._metrics, "checkpoint": self._checkpoint})
+            elapsed = _clock(time.monotonic() - self._start)
+            rows["steps"] = f"{self._first_step:,} to {self._step:,} in {elapsed}"
+            rows["last loop"] = ", ".join(describe_rates(self._steps_per_second, self._diagnostics))
+        if self._totals:
+            rows["time"] = ", ".join(self._totals.shares())
+        return _table({**rows, **self._metrics, "checkpoint": self._checkpoint})
 
 
 def _beside(*cells: RenderableType) -> Table:
@@ -118,11 +132,6 @@ def _table(rows: Mapping[str, str]) -> Table:
 def _scalars(output: Mapping[str, Any]) -> list[str]:
     values = flatten(output).items()
     return [f"{name}={value:.4g}" for name, value in values if isinstance(value, int | float)]
-
-
-def _rate(steps_per_second: float) -> str:
-    number = f"{steps_per_second:,.0f}" if steps_per_second >= 100 else f"{steps_per_second:.3g}"
-    return f"{number} steps/s"
 
 
 def _clock(seconds: float) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from orbitlite.reporting.totals import Totals
+
 
 class Reporter:
     """Hears what a run does, on the host. Each method does nothing until it is overridden.
@@ -19,6 +21,12 @@ class Reporter:
     def training(self, step: int, last_step: int | None) -> None:
         """Training starts or goes on, up to `last_step`, or with None to the end of the data."""
 
+    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
+        """The rates, readings and seconds of the loop that `trained` is about to report.
+
+        This and `finished` come only with a trainer that has `diagnostics`, as the engine's does.
+        """
+
     def trained(self, step: int, output: Mapping[str, Any], steps_per_second: float) -> None:
         """One inner loop ended."""
 
@@ -30,6 +38,9 @@ class Reporter:
 
     def stopped(self, step: int, reason: str) -> None:
         """An action ended training early."""
+
+    def finished(self, step: int, totals: Totals) -> None:
+        """A call of `train` or `train_and_evaluate` took some steps, and is returning."""
 
     def preempted(self, step: int) -> None:
         """A signal asked the job to end, and the run is saved."""

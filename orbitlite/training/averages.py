@@ -21,7 +21,7 @@ class Averages:
         """Starts an average for each of `variables` that has none."""
         known = {id(variable) for variable, _ in self._pairs}
         self._pairs += [
-            (variable, tf.Variable(variable.read_value(), trainable=False, name="average"))
+            (variable, _copy_of(variable))
             for variable in map(backing_variable, variables)
             if id(variable) not in known
         ]
@@ -34,6 +34,12 @@ class Averages:
         rate = tf.where(applied, 1 - self._decay, 0.0)
         for variable, average in self._pairs:
             average.assign_add((variable - average) * tf.cast(rate, average.dtype))
+
+
+def _copy_of(variable: tf.Variable) -> tf.Variable:
+    # Through a callable, so that a dry run need not read it.
+    like = {"shape": variable.shape, "dtype": variable.dtype}
+    return tf.Variable(lambda: variable.read_value(), trainable=False, name="average", **like)
 
 
 @contextlib.contextmanager

@@ -133,6 +133,23 @@ def clipped(gradients: Sequence[Gradient], clip_norm: float) -> list[Gradient]:
     return _divided(gradients, tf.maximum(tf.linalg.global_norm(dense) / clip_norm, 1.0))
 
 
+def norm(gradients: Sequence[Gradient]) -> tf.Tensor:
+    """Returns the global norm, without making a sparse gradient dense."""
+    values = [tf.cast(_distinct_rows(g), tf.float32) for g in gradients if g is not None]
+    return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(value)) for value in values]))
+
+
+def _distinct_rows(gradient: Gradient) -> tf.Tensor:
+    """Adds up the slices of each row. Unlike `tf.unique`, this keeps shapes static for XLA."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    order = tf.argsort(gradient.indices)
+    rows = tf.gather(gradient.indices, order)
+    is_new = tf.cast(rows != tf.concat([rows[:1], rows[:-1]], axis=0), tf.int32)
+    values = tf.gather(gradient.values, order)
+    return tf.math.unsorted_segment_sum(values, tf.cumsum(is_new), tf.size(rows))
+
+
 def _divided(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gradient]:
     if divisor is None:
         return list(gradients)

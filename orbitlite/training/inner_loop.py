@@ -13,6 +13,7 @@ from absl import logging
 from orbitlite.training import obstacles
 from orbitlite.training.plans import GraphLoop, Program, build_plan
 from orbitlite.training.tuner import Choice, Tuner
+from orbitlite.utils import _timing
 
 _STEPS_AT_A_TIME = 1000  # Of a loop that runs to the end of the data.
 
@@ -28,6 +29,7 @@ class InnerLoop:
         self._program = program
         self._is_auto = plan == "auto"
         self._steps_done = 0
+        self._warm_plan: Any = None
         self.expected_steps: int | None = None
         self._use(plan)
 
@@ -98,7 +100,7 @@ class InnerLoop:
     def _run(self, steps: int) -> int:
         try:
             self._tune(steps)
-            done = self._program.feed.run(self._choice.plan, steps)
+            done = self._take(steps)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if self.plan.startswith("xla") and "XLA" in error.message.upper():
                 raise _cannot_compile(self.plan, obstacles.gist(error)) from error
@@ -118,13 +120,24 @@ class InnerLoop:
             self.expected_steps -= done
         return done
 
+    def _take(self, steps: int) -> int:
+        plan, feed = self._choice.plan, self._program.feed
+        if plan is self._warm_plan or self.plan == "eager" or not self._program.trains:
+            return feed.run(plan, steps)
+        # A plan compiles during its first step. Taken alone, that can be timed apart from the rest.
+        with _timing.phase("compiling"):
+            done = feed.run(plan, 1)
+        self._warm_plan = plan
+        return done + feed.run(plan, steps - 1) if done and steps > 1 else done
+
     def _tune(self, steps: int) -> None:
         # A run of unknown length is expected to go on for as long as it has so far.
         run_steps = self._steps_done + steps
         if self.expected_steps is not None and self.expected_steps > 0:
             run_steps = self.expected_steps
         if run_steps >= self._choice.retune_at:
-            self._choice = Tuner(self._program, self._choice.plan, steps, run_steps).choose()
+            with _timing.phase("compiling"):
+                self._choice = Tuner(self._program, self._choice.plan, steps, run_steps).choose()
 
 
 def _cannot_compile(plan: str, reason: str) -> ValueError:

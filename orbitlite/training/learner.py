@@ -15,6 +15,7 @@ from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
 from orbitlite.training import gradients
 from orbitlite.training.averages import Averages
+from orbitlite.training.gauges import Odometer
 from orbitlite.training.losses import Term
 from orbitlite.training.metrics import Means, is_metric
 from orbitlite.training.options import TrainerOptions
@@ -41,6 +42,7 @@ class Learner:
 
     Attributes:
         means: The running means of the scalars that steps return.
+        odometer: The steps and examples of the current loop.
         updaters: The gradient path of each optimizer, in the order of their first use.
         averages: With `ema_decay`, once `prepare` has run.
         own_metrics: Likewise, the metrics that a subclass of the Trainer holds, by name.
@@ -55,6 +57,7 @@ class Learner:
         self._local = threading.local()  # Each mirrored replica has a thread.
         self._models: Sequence[Any] = ()
         self.means = Means(placement)
+        self.odometer = Odometer(placement)
         self.updaters: dict[int, Updater] = {}
         self.averages: Averages | None = None
 
@@ -80,6 +83,7 @@ class Learner:
                 placement=self._placement,
                 options=self._options,
                 global_step=self._global_step,
+                odometer=self.odometer,
                 computes_in_float16=models.computes_in_float16(*self._models),
             )
         return self.updaters[id(optimizer)]
@@ -92,6 +96,14 @@ class Learner:
         if self.averages:
             with self._placement.scope():
                 self.averages.extend(variables_of(model, trainable_only=True))
+
+    def readings(self) -> dict[str, float]:
+        """Returns the latest of each optimizer's gauges. Those of the second end in `_2`."""
+        return {
+            name if number == 1 else f"{name}_{number}": value
+            for number, updater in enumerate(self.updaters.values(), start=1)
+            for name, value in updater.gauges.read().items()
+        }
 
     # Traced, on a replica.
 
@@ -115,21 +127,23 @@ class Learner:
         scalars = self._call(step, current)
         rows = tf.cast(tf.add_n([shard.rows for shard in shards]), tf.float32)
         if current.outcomes:
-            had_data = current.outcomes[0].had_data
+            all_rows = current.outcomes[0].rows
             applied = tf.reduce_all([outcome.applied for outcome in current.outcomes])
         else:
-            had_data = applied = self._placement.all_sum(rows) > 0
+            all_rows = self._placement.all_sum(rows)
+            applied = all_rows > 0
 
         for statistic, value in zip(undone, before, strict=True):
             statistic.assign(tf.where(applied, statistic.read_value(), value))
         weight = tf.where(applied, rows, 0.0)
         for name, value in scalars.items():
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)
-        state = [self._global_step, *(v for pair in self.averages or () for v in pair)]
+        state = [self._global_step, self.odometer.counts]
+        state += [variable for pair in self.averages or () for variable in pair]
         self._placement.update(
-            self._finish, had_data, applied, variables=state, jit_compile=jit_compile
+            self._finish, all_rows, applied, variables=state, jit_compile=jit_compile
         )
-        return had_data
+        return all_rows > 0
 
     def rehearse(
         self, step: Callable[[Any], Any], wanted: dict[int, Any], shards: list[Shard]
@@ -208,8 +222,9 @@ class Learner:
         finally:
             self._local.step = None
 
-    def _finish(self, had_data: tf.Tensor, applied: tf.Tensor) -> None:
-        self._global_step.assign_add(tf.cast(had_data, tf.int64))
+    def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
+        self._global_step.assign_add(tf.cast(rows > 0, tf.int64))
+        self.odometer.advance(rows)
         if self.averages:
             self.averages.update(applied)
 

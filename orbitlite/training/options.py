@@ -26,6 +26,8 @@ class TrainerOptions:
         max_skips_in_a_row: The limit for `non_finite="skip"`.
         max_rollbacks: The limit for `non_finite="rollback"`.
         seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`.
+        flops_per_example: The floating-point operations that training on one example takes. With
+            it, a run reports `flops_per_second`.
     """
 
     plan: str = "auto"
@@ -36,6 +38,7 @@ class TrainerOptions:
     max_skips_in_a_row: int = 10
     max_rollbacks: int = 3
     seed: int = 0
+    flops_per_example: float | None = None
 
     def __post_init__(self) -> None:
         self._require("plan", self.plan in PLANS, f"one of {', '.join(PLANS)}")
@@ -58,10 +61,21 @@ class TrainerOptions:
         self._require(
             "seed", _is_int(self.seed) and 0 <= self.seed < 2**31, "a whole number in [0, 2**31)"
         )
+        self._require(
+            "flops_per_example",
+            self.flops_per_example is None or _is_between(self.flops_per_example, 0, math.inf),
+            "a number above 0, or None",
+        )
 
     def _require(self, name: str, holds: bool, remedy: str) -> None:
         if not holds:
             raise ValueError(f"`{name}` is {getattr(self, name)!r}. Use {remedy}.")
+
+
+def is_step_range(value: Any) -> bool:
+    """Whether `value` is a step and a later one."""
+    is_pair = isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_int, value))
+    return is_pair and 0 <= value[0] < value[1]
 
 
 def _is_int(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ import tensorflow as tf
 from orbitlite.data.feed import Feed, Pulled
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
-from orbitlite.training import obstacles
+from orbitlite.training import input_wait, obstacles
 from orbitlite.training.blocks import Blocks
+from orbitlite.training.input_wait import EagerWait, InputWait
+from orbitlite.utils import _timing
 from orbitlite.utils._graphs import graph_function
 
 # Runs up to that many steps on the iterator's batches, and returns how many it did.
@@ -58,7 +61,8 @@ def build_plan(name: str, program: Program) -> Plan:
     if program.placement.is_fed_by_host:
         return HostFedLoop(program)
     if name == "eager":
-        return lambda iterator, steps: int(_loop(program, program.plain_step, iterator, steps))
+        loop = functools.partial(_loop, program, program.plain_step, EagerWait())
+        return lambda iterator, steps: int(loop(iterator, steps))
     return BlockLoop(program) if name == "xla_loop" else GraphLoop(program, name == "xla_step")
 
 
@@ -69,11 +73,16 @@ class GraphLoop:
         self._program = program
         self._step = program.xla_step if compiles_step else program.plain_step
         self._executor = functools.partial(program.placement.executor, sequential=compiles_step)
+        self._is_inline = compiles_step and program.placement.has_inline_executor
+
+    @functools.cached_property
+    def _wait(self) -> InputWait:
+        return input_wait.in_graph(self._is_inline) if self._program.trains else InputWait()
 
     @functools.cached_property
     def traced(self) -> Any:
         """The loop, as a concrete function."""
-        loop = graph_function(functools.partial(_loop, self._program, self._step))
+        loop = graph_function(functools.partial(_loop, self._program, self._step, self._wait))
         iterator = tf.data.IteratorSpec(self._program.feed.element_spec)
         with self._executor():
             return loop.get_concrete_function(iterator, _COUNT)
@@ -90,23 +99,26 @@ class GraphLoop:
         return self._run(iterator, steps)
 
     def _run(self, iterator: tf.data.Iterator, steps: int) -> int:
-        with self._executor():
+        with self._wait.counting(), self._executor():
             return int(self.traced(iterator, tf.constant(steps)))
 
 
-def _loop(program: Program, step: Callable[..., Any], iterator: Any, steps: Any) -> tf.Tensor:
+def _loop(
+    program: Program, step: Callable[..., Any], wait: InputWait, iterator: Any, steps: Any
+) -> tf.Tensor:
     feed, placement = program.feed, program.placement
     ends_together = program.trains and placement.num_workers > 1
 
     def body(done: tf.Tensor, _: tf.Tensor, pulled: Pulled) -> Any:
-        result = placement.run(step, feed.shards(pulled, has_data=not ends_together))
-        pulled = feed.pull_if(done + 1 < steps, iterator)
+        shards = feed.shards(pulled, has_data=not ends_together)
+        result, writes = input_wait.with_writes(lambda: placement.run(step, shards))
+        pulled = wait.read(lambda: feed.pull_if(done + 1 < steps, iterator), after=writes)
         if not ends_together:
             return done + 1, pulled[0].has_value(), pulled
         had_data = placement.first(result)
         return done + tf.cast(had_data, tf.int32), had_data & (done + 1 < steps), pulled
 
-    pulled = feed.pull(iterator)
+    pulled = wait.read(lambda: feed.pull(iterator))
     goes_on = tf.constant(True) if ends_together else pulled[0].has_value()
     return tf.while_loop(lambda _, goes_on, __: goes_on, body, (tf.constant(0), goes_on, pulled))[0]
 
@@ -122,18 +134,21 @@ class BlockLoop:
 
         def take(held: Pulled | None, wanted: int) -> tuple[Any, int, Pulled | None]:
             with executor():
-                block, count, held = self._blocks.take(iterator, held, wanted)
+                block, count, held = blocks.take(iterator, held, wanted)
             return block, int(count), held
 
-        done = 0
-        block, count, held = take(None, min(steps, _FIRST_BLOCK))
+        with executor():
+            done, blocks = 0, self._blocks
+        with _timing.phase("input"):
+            block, count, held = take(None, min(steps, _FIRST_BLOCK))
         with concurrent.futures.ThreadPoolExecutor(max_workers=1) as reader, executor():
             run = self._traced
             while count:
                 done += count
                 coming = reader.submit(take, held, steps - done) if done < steps else None
                 run(block, tf.constant(count))
-                block, count, held = coming.result() if coming else (None, 0, None)
+                with _timing.phase("input"):
+                    block, count, held = coming.result() if coming else (None, 0, None)
         return done
 
     @functools.cached_property
@@ -167,9 +182,10 @@ class HostFedLoop:
         self._launch = program.placement.launcher(self._run, row_axis=1)
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        done, held = 0, None
+        done, held, blocks = 0, None, self._blocks
         while done < steps:
-            (block,), count, held = self._blocks.take(iterator, held, steps - done)
+            with _timing.phase("input"):
+                (block,), count, held = blocks.take(iterator, held, steps - done)
             if not int(count):
                 break
             done += int(self._launch(block, count))
@@ -198,13 +214,18 @@ class ScheduledLoop:
             pulled = feed.pull(iterator)
             return pulled[0].has_value(), feed.shards(pulled, has_data=False)
 
-        self._read = graph_function(read)
+        self._read = graph_function(read).get_concrete_function(
+            tf.data.IteratorSpec(feed.element_spec)
+        )
         self._step = graph_function(functools.partial(self._placement.run, program.plain_step))
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         done = 0
         while done < steps:
+            start = time.perf_counter()
             has_data, shards = self._read(iterator)
+            if self._placement.is_idle():  # While a worker is busy, reading delays nothing.
+                _timing.count_as_input(time.perf_counter() - start)
             if not has_data:
                 break
             self._placement.schedule(self._step, shards)

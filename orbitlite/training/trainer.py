@@ -24,6 +24,7 @@ from orbitlite.training.objective import Objective
 from orbitlite.training.options import TrainerOptions
 from orbitlite.training.plans import Program
 from orbitlite.training.tracing import call_user_code
+from orbitlite.utils import _timing
 from orbitlite.utils._graphs import graph_function
 from orbitlite.utils.common import create_global_step
 
@@ -90,6 +91,8 @@ class Trainer(runner.AbstractTrainer):
         self._loop = InnerLoop(program, options.plan)
         self._is_built = False
         self._changes: tuple[Change, ...] = ()
+        self._examples_per_step = 0.0
+        self._skipped = 0
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 
@@ -175,6 +178,7 @@ class Trainer(runner.AbstractTrainer):
             running.reset()
         for metric in learner.own_metrics.values():
             metric.reset_state()
+        learner.odometer.start(steps)
 
         with learner.layer_seeds.in_use():
             done = self._loop.run(steps)
@@ -182,12 +186,28 @@ class Trainer(runner.AbstractTrainer):
         skipped = sum(updater.guard.check() for updater in learner.updaters.values())
         if not done:
             return {}
+        self._examples_per_step, self._skipped = learner.odometer.examples() / done, skipped
         return {
             **learner.means.results(),
             **results_of(learner.own_metrics),
             **self._objective.metrics.results(),
             **({"skipped_updates": skipped} if skipped else {}),
         }
+
+    def diagnostics(self) -> dict[str, float]:
+        """Returns numbers about the latest loop that took a step, and nothing before there is one.
+
+        `learning_rate`, `gradient_norm` (before clipping) and `loss_scale` are those of its last
+        step, or of its first if the data decided its length.
+        """
+        if not (examples := self._examples_per_step):
+            return {}
+        values = {"examples_per_step": examples, **self._learner.readings()}
+        if self.options.non_finite == "skip":
+            values["skipped_updates"] = self._skipped
+        if self.options.flops_per_example:
+            values["flops_per_step"] = examples * self.options.flops_per_example
+        return values
 
     def build(self) -> None:
         """Creates the variables of models and optimizers that have none yet, without using data.
@@ -197,13 +217,14 @@ class Trainer(runner.AbstractTrainer):
         """
         if self._is_built:
             return
-        wanted = self._rehearse()
-        parts = parts_of(self)
-        self._placement.adopt(parts.values())
-        checks.check_placed(parts, self._placement)
-        self._learner.prepare(self.model, list(parts.values()))
-        for optimizer, variables in wanted:
-            self._learner.updater(optimizer, list({id(v): v for v in variables}.values()))
+        with _timing.phase("compiling"):
+            wanted = self._rehearse()
+            parts = parts_of(self)
+            self._placement.adopt(parts.values())
+            checks.check_placed(parts, self._placement)
+            self._learner.prepare(self.model, list(parts.values()))
+            for optimizer, variables in wanted:
+                self._learner.updater(optimizer, list({id(v): v for v in variables}.values()))
         self._is_built = True
 
     def set_trainable(self, layers: Any, trainable: bool) -> None:
@@ -284,15 +305,19 @@ class Trainer(runner.AbstractTrainer):
             self._learner.means.declare("loss")
             return [(self.optimizer, variables_of(self.model, trainable_only=True))]
         wanted: dict[int, tuple[Any, list[Any]]] = {}
+        seen: list[int] = []
 
         def rehearse(iterator: tf.data.Iterator) -> None:
             wanted.clear()  # A trace that created variables is repeated, and then sees them all.
+            seen.append(len(variables_of(self.model)))
             step = functools.partial(self._learner.rehearse, self._step_on_window, wanted)
             self._placement.run(step, self._feed.shards(self._feed.pull(iterator), has_data=True))
 
         try:
             iterator = tf.data.IteratorSpec(self._feed.element_spec)
             graph_function(rehearse).get_concrete_function(iterator)
+            if seen[-1] != len(variables_of(self.model)):  # `tf.function` overlooks lazy ones.
+                graph_function(rehearse).get_concrete_function(iterator)
         except Exception as error:
             if self.plan != "eager":
                 raise

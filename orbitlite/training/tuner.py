@@ -12,6 +12,7 @@ from absl import logging
 from orbitlite.training import obstacles
 from orbitlite.training.plans import GraphLoop, Plan, Program, build_plan
 from orbitlite.training.snapshot import undoing
+from orbitlite.utils import _timing
 
 # Below this many steps, the trials themselves would be a large part of the run.
 MIN_STEPS = 200
@@ -86,7 +87,7 @@ class Tuner:
 
         variables, placement = self._graph.traced.variables, self._program.placement
         self._small_variable = placement.copies(min(variables, key=lambda v: v.shape.rank))[0]
-        with undoing(variables, placement):
+        with undoing(variables, placement), _timing.phase("compiling", whole=True):
             pays_from = self._run_trials(tracing_seconds)
         if obstacles.keeps_random_state(op_types):
             self._plans["graph"] = self._graph = GraphLoop(self._program)

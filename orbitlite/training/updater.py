@@ -10,6 +10,7 @@ from orbitlite._flavours import optimizers, slots
 from orbitlite._flavours.variables import backing_variable, variables_of
 from orbitlite.distribute.placement import Placement
 from orbitlite.training import gradients
+from orbitlite.training.gauges import Gauges, Odometer
 from orbitlite.training.gradients import Part
 from orbitlite.training.guard import Guard
 from orbitlite.training.loss_scale import LossScale
@@ -20,7 +21,7 @@ class Outcome(NamedTuple):
     """What one update came to. It is the same on every replica."""
 
     loss: tf.Tensor
-    had_data: tf.Tensor
+    rows: tf.Tensor
     applied: tf.Tensor
 
 
@@ -35,16 +36,19 @@ class Updater:
         placement: Placement,
         options: TrainerOptions,
         global_step: tf.Variable,
+        odometer: Odometer,
         computes_in_float16: bool,
     ) -> None:
         self.optimizer = optimizer
         self._placement = placement
         self._clip_norm = options.clip_norm
         self._global_step = global_step
+        self._odometer = odometer
         with placement.scope(), optimizers.making_slots(optimizer, placement.beside):
             optimizers.build(optimizer, variables)
             self._scale = LossScale.of(optimizer, computes_in_float16)
             self.guard = Guard(options)
+            self.gauges = Gauges(optimizer, self._scale)
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -69,6 +73,7 @@ class Updater:
         # Gathered slices vary in number, and XLA would compile an update for each step.
         is_sparse = any(isinstance(g, tf.IndexedSlices) for part in parts for g in part.gradients)
         state = [*variables, *variables_of(self.optimizer), *self.variables, self._global_step]
+        state += [*self.gauges.variables, self._odometer.counts]
         return self._placement.update(
             functools.partial(self._apply, variables),
             parts,
@@ -87,8 +92,12 @@ class Updater:
             pairs = [pair for pair in zip(final, variables, strict=True) if pair[0] is not None]
             optimizers.apply(self.optimizer, *zip(*pairs, strict=True))
 
+        is_read = had_data & self._odometer.is_at_either_end()
+        tf.cond(is_read, lambda: self.gauges.take(grads), lambda: None)
         tf.cond(applied, apply, lambda: None)
         if self._scale:
-            failed &= ~self._scale.adjust(applied, failed)
+            overflowed = self._scale.adjust(applied, failed)
+            self.gauges.count_overflow(overflowed)
+            failed &= ~overflowed
         self.guard.record(applied, failed, self._global_step + 1)
-        return Outcome(loss, had_data, applied)
+        return Outcome(loss, rows, applied)

@@ -21,6 +21,7 @@ from orbitlite.dtensor import (
     lazy_init_scope,
     materialize,
 )
+from tests.reporting import runs
 
 RULES = {"up/kernel": (None, "model"), "up/bias": ("model",), "down/kernel": ("model", None)}
 LAYOUTS = {
@@ -78,6 +79,25 @@ def axes_of(variable):
 def unsharded_run(keras):
     trainer = trainer_of(keras, None)
     return trainer.train(6), state_of(trainer)
+
+
+def test_diagnostics_are_those_of_one_device_and_slow_input_is_seen(keras):
+    sharded, whole = trainer_of(keras, LAYOUTS["2d"]()), trainer_of(keras, None)
+    for trainer in (sharded, whole):
+        trainer.train(6)
+    assert sharded.diagnostics() == pytest.approx(whole.diagnostics(), rel=1e-4)
+
+    trainer = runs.trainer_for(keras, runs.slow_batches(0.1), strategy=LAYOUTS["data"]())
+    controller, listener = runs.controller_for(trainer)
+    controller.train(8)
+    assert listener.loops[8]["seconds/input"] > 0.3
+
+
+def test_a_model_that_the_trainer_builds_has_its_slots_before_the_first_step(keras):
+    model, optimizer = keras.Sequential([keras.layers.Dense(4)]), keras.optimizers.Adam()
+    data, sharding = ArraySource((X, Y), 7), LAYOUTS["full"]()
+    orbitlite.Trainer(model, optimizer, cross_entropy(keras), data, strategy=sharding).build()
+    assert [tuple(v.shape) for v in variables_of(optimizer)].count((8, 4)) == 2
 
 
 # Materializing.

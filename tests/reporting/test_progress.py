@@ -46,7 +46,8 @@ def test_the_summary_tells_what_happened_also_after_an_error():
     text = console.file.getvalue()
     assert "Restored step 100 from run/ckpt-100" in text
     assert "Stopped at step 200: no gain" in text
-    steps, train, checkpoint = text.splitlines()[-3:]
+    steps, speed, train, checkpoint = text.splitlines()[-4:]
     assert "100 to 200" in steps
+    assert speed.split() == ["last", "loop", "2.5", "steps/s"]
     assert train.split() == ["train", "loss=0.5"]
     assert checkpoint.split() == ["checkpoint", "run/ckpt-200"]

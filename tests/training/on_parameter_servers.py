@@ -4,6 +4,7 @@ import importlib
 import json
 
 import orbitlite
+from tests.reporting import runs
 from tests.training import scenarios
 
 strategy = orbitlite.distribute.get_strategy("parameter_server", connect_timeout=120)
@@ -25,5 +26,10 @@ for name in ("tf_keras", "keras"):
     results[name] = {
         "steps": [int(trainer.global_step.numpy()), int(optimizer.iterations.numpy())],
         "losses": [float(before), float(evaluator.evaluate(-1)["loss"])],
+        "diagnostics": trainer.diagnostics(),
     }
+starved = runs.trainer_for(keras, runs.slow_batches(0.5), strategy=strategy)
+controller, listener = runs.controller_for(starved, steps_per_loop=2)
+controller.train(4)
+results[name]["diagnostics"]["waited"] = listener.loops[4]["seconds/input"]
 print("RESULTS", json.dumps(results))

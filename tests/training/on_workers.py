@@ -73,7 +73,8 @@ def whole_run(keras, strategy, folder):
         eval_summary_dir=str(folder / "eval"),
         eval_actions=[orbitlite.actions.ExportSavedModel(exported, files, {})],
     ).train_and_evaluate(train_steps=30, eval_interval=20)
-    return {"plan": trainer.plan, "weights": scenarios.weights_of(strategy, model)}
+    weights = scenarios.weights_of(strategy, model)
+    return {"plan": trainer.plan, "weights": weights, "diagnostics": trainer.diagnostics()}
 
 
 def main(folder):

@@ -55,6 +55,12 @@ def test_one_file_and_an_unseeded_shuffle_give_each_example_once_an_epoch(result
     assert results[0]["one file"] == {"steps": [5, 10], "counts": [2] * 24, "sum": 48}
 
 
+def test_diagnostics_count_the_examples_of_all_workers(results):
+    diagnostics = results[0]["whole run"]["diagnostics"]
+    assert diagnostics["examples_per_step"] == 8
+    assert diagnostics["gradient_norm"] > 0
+
+
 def test_one_folder_gets_one_set_of_summaries_and_exports(folder):
     def names(path):
         return sorted(entry.name.partition(".")[0] for entry in path.iterdir())
@@ -70,3 +76,7 @@ def test_parameter_servers_converge_and_count_exactly():
     for result in results.values():
         assert result["steps"] == [150, 150]
         assert result["losses"][1] < result["losses"][0] / 20
+        assert result["diagnostics"]["examples_per_step"] == 8
+        assert result["diagnostics"]["learning_rate"] == pytest.approx(0.03)
+        assert result["diagnostics"]["gradient_norm"] > 0
+    assert results["keras"]["diagnostics"]["waited"] > 0.4

@@ -1,0 +1,85 @@
+"""Splits wall time into phases. Code says which phase it is in; a running stopwatch counts it.
+
+Without a running stopwatch, as when a Trainer is used by itself, nothing is counted.
+"""
+
+import contextlib
+import contextvars
+import time
+from collections.abc import Callable, Iterator
+from typing import Literal, get_args
+
+Phase = Literal["compiling", "input", "step", "evaluation", "saving", "actions", "other"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+_running: contextvars.ContextVar["Stopwatch | None"] = contextvars.ContextVar("watch", default=None)
+
+
+class Stopwatch:
+    """Gives each moment for which it runs to one phase: the innermost.
+
+    Attributes:
+        seconds: The total of each phase, up to the latest change of phase.
+        is_starved: If set, tells another thread whether a running graph is waiting for input.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.is_starved: Callable[[], bool] | None = None
+        self._phase: Phase = "other"
+        self._since = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Counts the phases of this thread."""
+        token, self._since = _running.set(self), time.perf_counter()
+        try:
+            yield
+        finally:
+            self.switch("other")
+            _running.reset(token)
+
+    def switch(self, name: Phase) -> Phase:
+        """Ends the current phase, which it returns, and starts another."""
+        now, ended = time.perf_counter(), self._phase
+        self.seconds[ended] += now - self._since
+        self._phase, self._since = name, now
+        return ended
+
+    def phase(self) -> Phase:
+        """Returns the current phase. Any thread may ask."""
+        is_starved = self.is_starved
+        return "input" if is_starved and is_starved() else self._phase
+
+
+class phase:  # A class, since a generator's context would cost three times as much.
+    """A context whose time counts as that phase. With `whole`, so does that of phases inside."""
+
+    def __init__(self, name: Phase, *, whole: bool = False) -> None:
+        self._name = name
+        self._is_whole = whole
+
+    def __enter__(self) -> None:
+        self._watch = _running.get()
+        if self._watch:
+            self._outer = self._watch.switch(self._name)
+            self._token = _running.set(None) if self._is_whole else None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._watch:
+            self._watch.switch(self._outer)
+            if self._token:
+                _running.reset(self._token)
+
+
+def count_as_input(seconds: float) -> None:
+    """Moves seconds from the current phase, in which they turn out to have been spent waiting."""
+    if watch := _running.get():
+        watch.seconds[watch._phase] -= seconds
+        watch.seconds["input"] += seconds
+
+
+def set_starvation_probe(is_starved: Callable[[], bool] | None) -> None:
+    """Sets that attribute of the running stopwatch."""
+    if watch := _running.get():
+        watch.is_starved = is_starved
