@@ -33,6 +33,8 @@ def is_compiled(model: Any) -> bool:
 def steps_per_execution(model: Any) -> int:
     """Returns how many steps the model's own `train_function` takes at a time."""
     steps = model.steps_per_execution
+    if hasattr(steps, "initialize"):  # tf_keras has a variable, which a lazy scope leaves empty.
+        steps.initialize()
     return int(steps.numpy() if isinstance(steps, tf.Variable) else steps or 1)
 
 
@@ -51,8 +53,7 @@ def optimizers_of(model: Any) -> list[Any]:
 def reason_for_own_step(model: Any, step: str) -> str | None:
     """Returns why only the model's `step`, `"train_step"` or `"test_step"`, knows what it does."""
     for name in (step, "compute_loss", "compute_metrics"):
-        package = (getattr(getattr(model, name), "__module__", None) or "").partition(".")[0]
-        if package not in (flavour.value for flavour in Flavour):
+        if not _is_stock(getattr(model, name)):
             return f"the model overrides `{name}`"
     for loss in tf.nest.flatten(getattr(model, "loss", None)):
         if (flavour := flavour_of(loss)) is None or not is_keras(loss, "losses.Loss"):
@@ -62,6 +63,24 @@ def reason_for_own_step(model: Any, step: str) -> str | None:
         if loss.reduction in (None, "none"):
             return f"the loss {type(loss).__name__} has no reduction"
     return None
+
+
+def all_metrics(model: Any) -> list[Any]:
+    """Returns the model's metrics and those inside them, where Keras 3 keeps the compiled ones."""
+    metrics = list(model.metrics)
+    if _is_keras_3(model):
+        for metric in metrics:  # It grows.
+            metrics += getattr(metric, "metrics", ())
+    return metrics
+
+
+def has_stock_metrics(model: Any) -> bool:
+    """Whether Keras's own code alone resets and reads the model's metrics."""
+    methods = [model.reset_metrics, model.get_metrics_result]
+    for kind in map(type, all_metrics(model)):
+        # tf_keras prefers the older `reset_states`, where a metric defines that.
+        methods += [kind.result, kind.reset_state, getattr(kind, "reset_states", kind.reset_state)]
+    return all(map(_is_stock, methods))
 
 
 def loss_tracker(model: Any) -> Any:
@@ -176,6 +195,11 @@ def update_of(optimizer: Any, *args: Any, **kwargs: Any) -> Update:
         "experimental_aggregate_gradients", True
     )
     return Update([g for g, _ in pairs], [v for _, v in pairs], is_summed, is_scaled=False)
+
+
+def _is_stock(method: Any) -> bool:
+    package = (getattr(method, "__module__", None) or "").partition(".")[0]
+    return package in (flavour.value for flavour in Flavour)
 
 
 def _is_keras_3(value: Any) -> bool:

@@ -77,7 +77,7 @@ class CallbackStates:
     def note_scores(self) -> None:
         """Records the best scores. Call it as soon as a ModelCheckpoint may have saved."""
         scores = {k: float(c.best) for k, c in self._savers.items() if c.best is not None}
-        if json.dumps(scores) != json.dumps(self._scores):  # As text, NaN equals itself.
+        if scores and json.dumps(scores) != json.dumps(self._scores):  # As text, NaN equals NaN.
             self._scores = scores
             if self._path is not None:
                 _files.replace(self._path, json.dumps(scores))

@@ -1,15 +1,18 @@
 """In-memory data whose batches are a pure function of a cursor."""
 
+import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from orbitlite.keras_utils import slice_arrays
+from orbitlite.utils._graphs import graph_function
 
 _NO_END = 2**62
+_MAX_BYTES_COPIED = 32 << 20
 
 
 class ArraySource:
@@ -54,15 +57,28 @@ class ArraySource:
 
     def dataset(self, cursor: int = 0) -> tf.data.Dataset:
         """Returns the batches from `cursor` on: to the end of its epoch, or for ever."""
-        first, offset = divmod(cursor, self.num_examples)
+        with tf.device("CPU:0"):
+            return self._traced_batches(tf.constant(cursor, tf.int64))
+
+    @functools.cached_property
+    def _traced_batches(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        """Each epoch asks for a dataset, and tracing its stages costs hundreds of small steps."""
+        return graph_function(self._batches).get_concrete_function(tf.TensorSpec([], tf.int64))
+
+    def _batches(self, cursor: tf.Tensor) -> tf.data.Dataset:
+        first, offset = cursor // self.num_examples, cursor % self.num_examples
 
         def order(epoch: tf.Tensor) -> tf.Tensor:
             rows = tf.range(self.num_examples, dtype=tf.int64)
             if self.shuffle:
                 seed = tf.stack([tf.constant(self.seed, tf.int64), epoch])
                 rows = tf.random.experimental.stateless_shuffle(rows, seed)
-            return rows[tf.where(epoch == first, offset, 0) :]
+            return rows[tf.where(epoch == first, offset, tf.zeros_like(offset)) :]
 
+        if not self.repeat and _is_small(self._tensors):
+            # Starting a `map` takes 10 ms, which would be much of so short an epoch.
+            epoch = tf.nest.map_structure(_taking(order(first)), self._tensors)
+            return tf.data.Dataset.from_tensors(epoch).rebatch(self.batch_size)
         epochs = tf.data.Dataset.range(first, _NO_END if self.repeat else first + 1)
         batches = epochs.map(order).rebatch(self.batch_size, drop_remainder=self.repeat)
         # Not `slice_arrays`, whose checks would cost more than the gather for a small batch.
@@ -72,6 +88,14 @@ class ArraySource:
         """Returns the cursor after that many batches of `dataset(cursor)`."""
         end_of_epoch = (cursor // self.num_examples + 1) * self.num_examples
         return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
+
+
+def _is_small(tensors: Any) -> bool:
+    """Whether they are all dense numbers, and few enough to be copied in each epoch's order."""
+    leaves = tf.nest.flatten(tensors)
+    if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in leaves):
+        return False
+    return sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves) <= _MAX_BYTES_COPIED
 
 
 def _taking(rows: tf.Tensor) -> Any:

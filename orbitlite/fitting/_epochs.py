@@ -134,7 +134,7 @@ class Epochs:
         if at.batch:
             self._hooks.begin_again(at.epoch, self._trainer.optimizers())
         else:
-            self._model.reset_metrics()
+            self._trainer.model_metrics.reset()
             self._hooks.call("on_epoch_begin", at.epoch)
 
     def _take(self, steps: int) -> tuple[int, bool]:

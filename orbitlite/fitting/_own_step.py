@@ -44,9 +44,8 @@ class OwnStep:
             sums = self._latest.declare(name)
             sums.assign(tf.where(had_data, tf.stack([value * rows, rows]), sums.read_value()))
 
-    def logs(self) -> dict[str, Any]:
-        """Returns the model's metrics if the step returns just those, else its latest values."""
-        results = self._model.get_metrics_result()
+    def logs(self, results: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns the metrics' `results` if the step returns just those, else its latest values."""
         if self._names == results.keys():
             return results
         latest = self._latest.results()

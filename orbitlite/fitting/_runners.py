@@ -10,6 +10,7 @@ from orbitlite._flavours.variables import backing_variable, variables_of
 from orbitlite.data.feed import Feed
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
+from orbitlite.fitting._model_metrics import ModelMetrics
 from orbitlite.fitting._objective import CompiledObjective
 from orbitlite.fitting._own_step import OwnStep, Updates
 from orbitlite.keras_utils import RespectCompiledTrainableState
@@ -41,6 +42,7 @@ class CompiledTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._objective = CompiledObjective(self.model, self._placement)
+        self.model_metrics = ModelMetrics(self.model, self._placement, self.options.plan)
         self._place_metrics()
 
     def build(self) -> None:
@@ -68,7 +70,7 @@ class CompiledTrainer(Trainer):
         return named | {f"metrics/{i}": v for i, v in enumerate(running) if id(v) not in taken}
 
     def _logs(self) -> Mapping[str, Any]:
-        return self.model.get_metrics_result()
+        return self.model_metrics.results()
 
     def _place_metrics(self) -> None:
         self._placement.adopt(self.model.metrics)
@@ -98,7 +100,7 @@ class _OwnStepTrainer(CompiledTrainer):
         return list(self.used_optimizers)
 
     def _logs(self) -> Mapping[str, Any]:
-        return self._own_step.logs()
+        return self._own_step.logs(super()._logs())
 
     def _rehearse(self) -> list[tuple[Any, list[Any]]]:
         with self._updates.listening():
@@ -111,19 +113,21 @@ class _OwnStepTrainer(CompiledTrainer):
 class CompiledEvaluator(Evaluator):
     """Validates as `model.evaluate` does, in the metrics that training uses."""
 
-    def __init__(self, model: Any, data: Any, trainer: Trainer) -> None:
+    def __init__(self, model: Any, data: Any, trainer: CompiledTrainer) -> None:
         plan = "eager" if trainer.options.plan == "eager" else "auto"
         weights = trainer.averages
         super().__init__(model, None, data, strategy=trainer.strategy, weights=weights, plan=plan)
         self._objective = CompiledObjective(model, self._placement)
+        self._model_metrics = trainer.model_metrics
         reason = compiled.reason_for_own_step(model, "test_step")
         _check_unpadded(reason, self._feed, self._placement)
         self._own_step = OwnStep(model, "test_step", self._placement) if reason else None
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> Output:
-        self.model.reset_metrics()
+        self._model_metrics.reset()
         super().evaluate(num_steps)
-        return self._own_step.logs() if self._own_step else self.model.get_metrics_result()
+        results = self._model_metrics.results()
+        return self._own_step.logs(results) if self._own_step else results
 
     def _step(self, shards: list[Shard], jit_compile: bool) -> None:
         if self._own_step:

@@ -24,6 +24,15 @@ def test_one_pass_is_one_epoch_with_a_short_last_batch():
     assert batches(ArraySource(np.arange(5), 2)) == [[0, 1], [2, 3], [4]]
 
 
+@pytest.mark.parametrize("cursor", [0, 8, 13])
+def test_small_arrays_are_copied_into_the_batches_that_big_ones_give(monkeypatch, cursor):
+    small = ArraySource(np.arange(7), 3, shuffle=True)
+    copied, spec = batches(small, cursor), small.dataset(cursor).element_spec
+    monkeypatch.setattr("orbitlite.data.array_source._MAX_BYTES_COPIED", 0)
+    big = ArraySource(np.arange(7), 3, shuffle=True)
+    assert (batches(big, cursor), big.dataset().element_spec) == (copied, spec)
+
+
 def test_the_order_depends_on_seed_and_epoch_alone():
     def order(seed, cursor):
         return batches(ArraySource(np.arange(30), 30, shuffle=True, seed=seed), cursor)

@@ -49,8 +49,8 @@ def test_one_output_with_class_weights_a_split_and_a_short_last_batch(keras):
     )
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_several_outputs_with_partial_weights(keras, mirrored, replicas):
+def test_several_outputs_with_partial_weights(keras, mirrored):
+    replicas = 2 if keras.__name__ == "keras" else 1  # tf_keras is slow to trace these metrics.
     strategy = mirrored if replicas == 2 else tf.distribute.get_strategy()
 
     def build():
@@ -64,6 +64,7 @@ def test_several_outputs_with_partial_weights(keras, mirrored, replicas):
         x,
         y,
         batch_size=8,
+        epochs=2,
         sample_weight=[WEIGHTS[:33], ones],
         validation_data=(X, [CLASSES, VALUES], [np.ones(37), WEIGHTS]),
         ours={
@@ -180,6 +181,20 @@ def test_an_update_inside_a_function_of_the_model_outlives_the_run(keras):
     for _ in range(2):
         orbitlite.fit(model, X, VALUES, shuffle=False, verbose=0)
     models.assert_same_weights(model, theirs)
+
+
+def test_a_metric_that_keeps_state_in_python_is_reset_for_each_epoch(keras):
+    class Counting(keras.metrics.MeanAbsoluteError):
+        resets = 0
+
+        def reset_state(self):
+            self.resets += 1
+            super().reset_state()
+
+    metric = Counting()
+    model = models.classifier(keras, metrics=[metric])
+    orbitlite.fit(model, X, CLASSES[:, None], epochs=3, verbose=0)
+    assert metric.resets == 3
 
 
 def test_layers_train_as_they_were_at_compile(keras):

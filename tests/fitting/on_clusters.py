@@ -1,0 +1,80 @@
+"""What the real processes of test_clusters.py run."""
+
+import importlib
+import os
+import signal
+
+import tensorflow as tf
+
+import orbitlite
+from orbitlite.distribute.workers import worker_index
+from tests.fitting import models
+from tests.fitting.models import CLASSES, WEIGHTS, X
+
+
+def train(keras, strategy, folder, *, on_batch=lambda batch, logs: None, **settings):
+    """Trains for 3 epochs of 5 steps. The last batch has one row, so a replica goes without."""
+    with strategy.scope():
+        model = models.classifier(keras)
+    folder.mkdir(exist_ok=True)
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5),
+        keras.callbacks.CSVLogger(str(folder / "log.csv")),
+        keras.callbacks.LambdaCallback(on_train_batch_end=on_batch),
+    ]
+    history = orbitlite.fit(
+        model,
+        X[:33],
+        CLASSES[:33],
+        batch_size=8,
+        epochs=3,
+        verbose=0,
+        callbacks=callbacks,
+        sample_weight=WEIGHTS[:33],
+        validation_data=(X, CLASSES),
+        strategy=strategy,
+        steps_per_loop=2,
+        **settings,
+    )
+    return {"weights": model.get_weights(), "history": history.history}
+
+
+def until_killed(send, folder):
+    keras, strategy = importlib.import_module("keras"), orbitlite.distribute.get_strategy()
+    send(train(keras, strategy, folder / "unbroken"))
+    batches = []
+
+    def die(batch, logs):
+        batches.append(batch)
+        if batches == [1, 3, 4, 1, 3] and worker_index(strategy) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _train_with_checkpoints(keras, strategy, folder, die)
+
+
+def resumed(send, folder):
+    keras, strategy = importlib.import_module("keras"), orbitlite.distribute.get_strategy()
+    batches = []
+    result = _train_with_checkpoints(keras, strategy, folder, lambda n, logs: batches.append(n))
+    send((result, batches))
+
+
+def _train_with_checkpoints(keras, strategy, folder, on_batch):
+    folder = folder / "broken"
+    return train(
+        keras, strategy, folder, on_batch=on_batch, model_dir=folder, checkpoint_every_steps=2
+    )
+
+
+def on_a_mesh(send, folder):
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    sharding = orbitlite.dtensor.Sharding(orbitlite.dtensor.create_mesh({"batch": 2}), fsdp=True)
+    for name in ("keras", "tf_keras"):
+        send(train(importlib.import_module(name), sharding, folder))
+
+
+def on_parameter_servers(send, folder):
+    strategy = orbitlite.distribute.get_strategy("parameter_server")
+    for name in ("keras", "tf_keras"):
+        send(train(importlib.import_module(name), strategy, folder))
