@@ -29,7 +29,7 @@ def run_script(send, script):
         send(traceback.format_exc())
 
 
-@pytest.mark.parametrize("name", filter(code_of, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if code_of(name)])
 def test_the_code_of_a_page_runs_in_order_in_a_new_process(name, tmp_path):
     script = tmp_path / "page.py"  # AutoGraph reads the source from a file.
     script.write_text(code_of(name))

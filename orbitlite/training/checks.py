@@ -9,6 +9,14 @@ from orbitlite._flavours import models, optimizers
 from orbitlite._flavours.detect import flavour_of
 from orbitlite._flavours.variables import backing_variable, variables_of
 from orbitlite.distribute.placement import Placement
+from orbitlite.training.options import TrainerOptions
+
+
+def checked_options(options: Any) -> TrainerOptions:
+    """Returns `options`, or for None the defaults."""
+    if options is not None and not isinstance(options, TrainerOptions):
+        raise ValueError(f"`options` is {options!r}. Use `orbitlite.TrainerOptions(...)`.")
+    return options or TrainerOptions()
 
 
 def check_model(model: Any) -> None:

@@ -108,22 +108,27 @@ def added(first: Any, second: Any) -> Any:
     return tf.nest.map_structure(_add, first, second)
 
 
-def mean(
-    parts: Sequence[Part], variables: Sequence[tf.Variable]
-) -> tuple[tf.Tensor, list[Gradient]]:
-    """Returns the loss and the gradients of all that went into `parts`."""
-    loss = tf.add_n([tf.cast(divided(part.total, part.count), tf.float32) for part in parts])
+def mean_loss(parts: Sequence[Part]) -> tf.Tensor:
+    """Returns the loss of all that went into `parts`."""
+    return tf.add_n([tf.cast(divided(part.total, part.count), tf.float32) for part in parts])
+
+
+def mean(parts: Sequence[Part], variables: Sequence[tf.Variable]) -> list[Gradient]:
+    """Returns the gradients of that loss."""
     columns = zip(*(_divided(part.gradients, part.count) for part in parts), strict=True)
-    return loss, [
+    return [
         functools.reduce(_add, (_with_shape(gradient, variable) for gradient in column))
         for column, variable in zip(columns, variables, strict=True)
     ]
 
 
-def all_finite(loss: tf.Tensor, gradients: Sequence[Gradient]) -> tf.Tensor:
-    """Whether the loss and every gradient are finite, as their sum then is."""
-    sums = [tf.reduce_sum(_values(g)) for g in gradients if g is not None]
-    return tf.math.is_finite(tf.add_n([tf.cast(value, tf.float32) for value in (loss, *sums)]))
+def all_finite(parts: Sequence[Part]) -> tf.Tensor:
+    """Whether that loss and all its gradients are finite, as their sum then is."""
+    sums = [mean_loss(parts)]
+    for part in parts:
+        totals = [tf.reduce_sum(_values(g)) for g in part.gradients if g is not None]
+        sums += [tf.cast(total, tf.float32) for total in _divided(totals, part.count)]
+    return tf.math.is_finite(tf.add_n(sums))
 
 
 def clipped(gradients: Sequence[Gradient], clip_norm: float) -> list[Gradient]:

@@ -20,7 +20,7 @@ from orbitlite.training.losses import Term
 from orbitlite.training.metrics import Means, is_metric
 from orbitlite.training.options import TrainerOptions
 from orbitlite.training.randomness import LayerSeeds, seed_of
-from orbitlite.training.tracing import ShardFunction, create_now
+from orbitlite.training.tracing import ShardFunction
 from orbitlite.training.updater import Outcome, Updater
 
 Measure = Callable[[Shard], Sequence[Term]]
@@ -149,8 +149,7 @@ class Learner:
         self, step: Callable[[Any], Any], wanted: dict[int, Any], shards: list[Shard]
     ) -> None:
         """Traces the forward passes of `step`, and notes in `wanted` what each optimizer trains."""
-        with tf.variable_creator_scope(create_now):
-            scalars = self._call(step, _Step(shards, False, wanted=wanted))
+        scalars = self._call(step, _Step(shards, False, wanted=wanted))
         for name in scalars:
             self.means.declare(name)
 

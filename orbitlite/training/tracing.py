@@ -14,7 +14,10 @@ from orbitlite.utils._graphs import graph_function
 
 def call_user_code(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` with AutoGraph on. The engine's own graphs do without, and trace faster."""
-    return function(*args) if tf.executing_eagerly() else _converted_call()(function, args)
+    if tf.executing_eagerly():
+        return function(*args)
+    with tf.variable_creator_scope(_create_now):
+        return _converted_call()(function, args)
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -26,8 +29,8 @@ def _converted_call() -> Callable[..., Any]:
     return tf.autograph.to_graph(_call)
 
 
-def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
-    """A variable creator that initialises at once. A graph that never runs cannot fill a mirror."""
+def _create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+    """Initialises at once, for models and metrics that build late. A graph cannot fill a mirror."""
     if tf.is_symbolic_tensor(kwargs["initial_value"]):
         kwargs["initial_value"] = _tf_private.evaluated(kwargs["initial_value"])
     with tf.init_scope():

@@ -64,7 +64,7 @@ class Trainer(runner.AbstractTrainer):
         super().__init__(name="trainer")
         self._placement = placement = placement_of(strategy)
         self.strategy = placement.strategy
-        self.options = options = options or TrainerOptions()
+        self.options = options = checks.checked_options(options)
         self._has_own_step = type(self).step is not Trainer.step
         if self._has_own_step and options.accumulation_steps > 1:
             raise ValueError(

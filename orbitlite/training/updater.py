@@ -83,21 +83,22 @@ class Updater:
         )
 
     def _apply(self, variables: Sequence[Any], parts: list[Part], rows: tf.Tensor) -> Outcome:
-        loss, grads = gradients.mean(parts, variables)
-        had_data, finite = rows > 0, gradients.all_finite(loss, grads)
+        had_data, finite = rows > 0, gradients.all_finite(parts)
         applied, failed = had_data & finite, had_data & ~finite
 
         def apply() -> None:
+            # Divided in the branch, where XLA can fuse that with the update.
+            grads = gradients.mean(parts, variables)
             final = grads if self._clip_norm is None else gradients.clipped(grads, self._clip_norm)
             pairs = [pair for pair in zip(final, variables, strict=True) if pair[0] is not None]
             optimizers.apply(self.optimizer, *zip(*pairs, strict=True))
 
         is_read = had_data & self._odometer.is_at_either_end()
-        tf.cond(is_read, lambda: self.gauges.take(grads), lambda: None)
+        tf.cond(is_read, lambda: self.gauges.take(gradients.mean(parts, variables)), lambda: None)
         tf.cond(applied, apply, lambda: None)
         if self._scale:
             overflowed = self._scale.adjust(applied, failed)
             self.gauges.count_overflow(overflowed)
             failed &= ~overflowed
         self.guard.record(applied, failed, self._global_step + 1)
-        return Outcome(loss, rows, applied)
+        return Outcome(gradients.mean_loss(parts), rows, applied)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import orbitlite
 from orbitlite.distribute.placement import Placement
 from tests.training import expected, scenarios
 
@@ -68,3 +69,18 @@ def test_padded_batches_give_the_same_numbers_from_one_program(keras, monkeypatc
 def test_on_all_gpus(keras, plan, scenario):
     tf.config.experimental.enable_tensor_float_32_execution(False)
     expected.check(scenario, keras, scenario(keras, tf.distribute.MirroredStrategy(), plan))
+
+
+def test_models_and_metrics_that_build_late_evaluate_on_replicas(keras, strategy_of):
+    labels = (scenarios.FEATURES[:, :2] > 0).astype(np.float32)
+
+    def evaluate(strategy):
+        with strategy.scope():
+            model = keras.Sequential([keras.layers.Dense(2, "sigmoid", kernel_initializer="ones")])
+        metrics = [keras.metrics.F1Score(threshold=0.5), keras.metrics.AUC(multi_label=True)]
+        data = orbitlite.data.ArraySource((scenarios.FEATURES, labels), 14)
+        loss = keras.losses.BinaryCrossentropy()
+        evaluator = orbitlite.Evaluator(model, loss, data, strategy=strategy, metrics=metrics)
+        return np.hstack(list(evaluator.evaluate().values()))
+
+    np.testing.assert_allclose(evaluate(strategy_of(2)), evaluate(strategy_of(1)), rtol=1e-5)

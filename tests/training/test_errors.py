@@ -45,6 +45,7 @@ def test_options(name, value):
         ("metrics", [abs, abs], "Two results would be called 'abs'"),
         ("train_data", (FEATURES, TARGETS), "type tuple.*ArraySource"),
         ("train_data", lambda: [], "returned a list"),
+        ("options", {"plan": "graph"}, "`options` is .* Use `orbitlite.TrainerOptions"),
         ("strategy", "mirrored", "`strategy` is 'mirrored'.*get_strategy"),
     ],
 )
