@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from absl import flags
 from absl import logging as absl_logging
 
-_CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src)[/\\]")
+_CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
 # What TensorFlow logs as an error on every machine that has no NVIDIA driver, or no GPU.
 _NO_GPU = (
     rb"(WARNING: All log messages before.*\n)?"

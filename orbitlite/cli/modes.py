@@ -23,6 +23,7 @@ from orbitlite.cli.registry import Experiment
 from orbitlite.cli.resolve import to_yaml
 from orbitlite.controller import Controller
 from orbitlite.distribute import get_strategy, is_chief
+from orbitlite.dtensor.rules import RuleError
 from orbitlite.reporting.log_lines import LogLines
 from orbitlite.reporting.metrics_file import MetricsFile
 from orbitlite.reporting.progress import ProgressBar
@@ -41,7 +42,7 @@ def run(
 
     strategy = _strategy(config.runtime)
     set_precision(config.runtime.mixed_precision_dtype)
-    with strategy.scope():
+    with _as_usage_errors(), strategy.scope():
         trainer, evaluator = experiment.build(config, strategy)
     if evaluator is None and mode != "train":
         raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
@@ -171,7 +172,7 @@ def _checkpoint_manager(
 def _as_usage_errors() -> Iterator[None]:
     try:
         yield
-    except CheckpointError as error:
+    except (CheckpointError, RuleError) as error:
         raise UsageError(str(error)) from error
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping
 
 from tensorflow.experimental import dtensor
@@ -63,15 +62,14 @@ def create_mesh(
 
 
 def keep_all_reduces_apart() -> None:
-    """Turns off the pass in which DTensor merges all-reduces, since it can mix gradients up.
+    """Turns off the pass in which DTensor merges all-reduces.
 
-    A `ShardedVariable` pins the layout of its gradient, which cures every known case by itself.
+    With it, Adam's moments come out right, but the weights that it updates from them do not.
     """
     if os.environ.get(_COMBINE_ALL_REDUCES) != "0" and _tf_private.dtensor_has_started():
-        warnings.warn(
-            "DTensor has already started, with an optimization that can give wrong sums. Make "
-            f"the `Sharding` before any DTensor, or set {_COMBINE_ALL_REDUCES}=0.",
-            stacklevel=3,
+        raise RuntimeError(
+            "DTensor has already started, with an optimization that can silently give wrong "
+            f"updates. Make the `Sharding` before any DTensor, or set {_COMBINE_ALL_REDUCES}=0."
         )
     os.environ[_COMBINE_ALL_REDUCES] = "0"
 
@@ -85,9 +83,20 @@ def _prepare_devices(device_type: str, count: int) -> list[str] | None:
                 "mesh takes all the cores of the TPU VMs on which it runs."
             )
         return None
-    if device_type == "GPU":
-        return devices.prepare_devices(StrategyOptions(num_gpus=count))
-    return devices.prepare_devices(StrategyOptions(num_cpus=count))
+    on_gpus = device_type == "GPU"
+    options = StrategyOptions(num_gpus=count) if on_gpus else StrategyOptions(num_cpus=count)
+    need = f"The mesh needs {count} {device_type}s in each process"
+    try:
+        return devices.prepare_devices(options)
+    except ValueError as error:
+        raise ValueError(
+            f"{need}, but TensorFlow sees fewer. Shrink an axis, start more processes, or use CPUs."
+        ) from error
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{need}, but TensorFlow's runtime has started with fewer. Call `create_mesh` first, "
+            "before any tensor, variable, dataset or model is made."
+        ) from error
 
 
 def _join(cluster: Cluster, timeout: float) -> None:

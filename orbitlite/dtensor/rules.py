@@ -9,6 +9,10 @@ from typing import NamedTuple
 Axes = tuple[str | None, ...]
 
 
+class RuleError(ValueError):
+    """The rules do not fit the model."""
+
+
 class Entry(NamedTuple):
     """How one variable is laid out, and the rule that says so, if any."""
 
@@ -50,7 +54,7 @@ class Rules:
         if rule is not None:
             axes = self._rules[rule]
             if fault := self._fault(axes, shape):
-                raise ValueError(
+                raise RuleError(
                     f"The rule {rule!r}: {axes} does not fit the variable {path!r} of shape "
                     f"{tuple(shape)}: {fault}."
                 )

@@ -17,8 +17,10 @@ from orbitlite.distribute.workers import OnMesh
 from orbitlite.dtensor import lazy, transfer
 from orbitlite.dtensor.mesh import keep_all_reduces_apart
 from orbitlite.dtensor.placement import Sharded
-from orbitlite.dtensor.rules import Entry, Rules, table
+from orbitlite.dtensor.rules import Entry, RuleError, Rules, table
 from orbitlite.dtensor.variables import ShardedVariable, shard
+
+_PATHS_SHOWN = 6
 
 
 class Sharding(OnMesh):
@@ -78,12 +80,14 @@ class Sharding(OnMesh):
 
     def _check_all_used(self, entries: Sequence[Entry]) -> None:
         if unused := self._rules.unused(entries):
+            largest = sorted(entries, key=lambda entry: -entry.bytes_a_device)[:_PATHS_SHOWN]
             message = (
                 f"No variable is decided by the rules {', '.join(map(repr, unused))}: they match "
-                "nothing, or an earlier rule wins. `print(sharding.table(model))` shows the paths."
+                "nothing, or an earlier rule wins. The largest variables have the paths "
+                f"{', '.join(entry.path for entry in largest)}."
             )
             if self._strict:
-                raise ValueError(message)
+                raise RuleError(message)
             warnings.warn(message, stacklevel=4)
 
     def _place(self, *models: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import weakref
 
 import numpy as np
@@ -11,7 +10,9 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 import orbitlite
+from orbitlite import cli
 from orbitlite._flavours.variables import stored_variable, variables_of
+from orbitlite.cli.errors import UsageError
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import (
     LazyInitVariable,
@@ -21,13 +22,17 @@ from orbitlite.dtensor import (
     lazy_init_scope,
     materialize,
 )
+from orbitlite.dtensor.transfer import scatter
 from tests.reporting import runs
 
-RULES = {"up/kernel": (None, "model"), "up/bias": ("model",), "down/kernel": ("model", None)}
+KERNEL_RULES = {"up/kernel": (None, "model"), "down/kernel": ("model", None)}
+RULES = {**KERNEL_RULES, "up/bias": ("model",)}
 LAYOUTS = {
     "data": lambda: Sharding(create_mesh({"batch": 4})),
     "tensor": lambda: Sharding(create_mesh({"model": 2}), RULES, batch_axis=None),
     "full": lambda: Sharding(create_mesh({"batch": 2}), fsdp=True),
+    # DTensor left to itself gets this one wrong, by 0.02.
+    "kernels": lambda: Sharding(create_mesh({"batch": 2, "model": 2}), KERNEL_RULES),
     "2d": lambda: Sharding(create_mesh({"batch": 2, "model": 2}), RULES, fsdp=True),
 }
 
@@ -128,7 +133,6 @@ def test_no_whole_value_outlives_its_turn():
     values = []
 
     def initializer():
-        gc.collect()
         assert not any(value() is not None for value in values)
         value = tf.ones([4, 4]) * 2
         values.append(weakref.ref(value))
@@ -144,11 +148,26 @@ def test_bad_and_unused_rules(keras):
     model, mesh = mlp(keras), create_mesh({"batch": 1, "model": 3})
     with pytest.raises(ValueError, match="'down/k'.*'down/kernel'.*16 does not divide by 3"):
         materialize(model, Sharding(mesh, {"down/k": ("model", None)}))
-    with pytest.raises(ValueError, match="rules 'sideways'"):
+    with pytest.raises(ValueError, match="rules 'sideways'.*paths up/kernel, down/kernel"):
         materialize(model, Sharding(mesh, {"sideways": (None,)}, strict=True))
     assert not any(stored_variable(v).is_initialized() for v in model.weights)
     with pytest.warns(UserWarning, match="rules 'sideways'"):
         materialize(model, Sharding(mesh, {"sideways": (None,)}))
+
+
+def test_a_mesh_that_this_process_cannot_have():
+    with pytest.raises(RuntimeError, match="needs 6 CPUs.*Call `create_mesh` first"):
+        create_mesh({"batch": 2, "model": 3}, device_type="CPU")
+    with pytest.raises(ValueError, match="needs 64 GPUs in each process"):
+        create_mesh({"batch": 64}, device_type="GPU")
+    with pytest.raises(ValueError, match="`axes` is {'batch': 0}"):
+        create_mesh({"batch": 0})
+
+
+def test_the_binary_names_a_rule_that_does_not_fit(tmp_path):
+    runtime = {"mesh": {"batch": 3}, "sharding_rules": {"up/bias": ["batch"]}}
+    with pytest.raises(UsageError, match="'block_0_up/bias'.*256 does not divide by 3"):
+        cli.run_experiment("text_lm", "train", tmp_path, params_override={"runtime": runtime})
 
 
 def test_a_lazy_variable_follows_a_dtensor():
@@ -163,10 +182,39 @@ def test_a_lazy_variable_follows_a_dtensor():
 # Training.
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["data", "tensor", "full", "kernels"])
 def test_each_layout_trains_as_one_device_does(keras, layout):
     trainer = trainer_of(keras, LAYOUTS[layout]())
     assert_close((trainer.train(6), state_of(trainer)), unsharded_run(keras))
+
+
+def test_dtensor_does_not_merge_all_reduces(monkeypatch):
+    """With that optimization, these plain DVariables end up wrong, and nothing says so."""
+    mesh = LAYOUTS["data"]().mesh
+
+    @tf.function(autograph=False)
+    def step(x, weights, moments):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(x @ weights[0] + weights[1]))
+        gradients = tape.gradient(loss, weights)
+        for gradient, weight, moment in zip(gradients, weights, moments, strict=True):
+            moment.assign_add((gradient - moment) * 0.1)
+            weight.assign_sub(moment)
+
+    def run(x, make):
+        weights, moments = ([make(a * scale) for a in (X[:8], X[8])] for scale in (1, 0))
+        step(x, weights, moments)
+        return [weight.numpy() for weight in weights]
+
+    def replicated(array):
+        return dtensor.DVariable(scatter(array, dtensor.Layout.replicated(mesh, array.ndim)))
+
+    x = scatter(X[:8], dtensor.Layout.batch_sharded(mesh, "batch", 2))
+    assert_close(run(x, replicated), run(X[:8], tf.Variable))
+
+    monkeypatch.delenv("DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION")
+    with pytest.raises(RuntimeError, match="DTensor has already started"):
+        Sharding(mesh)
 
 
 def test_accumulation_clipping_averages_evaluation_and_prediction(keras):
@@ -192,6 +240,27 @@ def test_accumulation_clipping_averages_evaluation_and_prediction(keras):
     kernel, (_, average) = trainer.model.weights[0], next(iter(trainer.averages))
     slots = [v for v in variables_of(trainer.optimizer) if v.shape == kernel.shape]
     assert [axes_of(v) for v in (average, *slots)] == [["unsharded", "model"]] * 3
+
+
+def test_fit_gives_the_history_of_one_device(keras):
+    def run(sharding):
+        model = mlp(keras, lazy=sharding is not None)
+        model.compile(keras.optimizers.Adam(0.01), cross_entropy(keras), metrics=["accuracy"])
+        history = orbitlite.fit(
+            model,
+            X,
+            Y,
+            batch_size=7,
+            epochs=2,
+            verbose=0,
+            validation_split=0.25,
+            class_weight={0: 2.0, 1: 1.0, 2: 1.0, 3: 0.5},
+            strategy=sharding,
+            options=orbitlite.TrainerOptions(plan="graph"),
+        )
+        return history.history, model.get_weights()
+
+    assert_close(run(LAYOUTS["full"]()), run(None))
 
 
 def test_layers_that_match_one_device(keras):
