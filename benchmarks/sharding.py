@@ -1,35 +1,35 @@
 """Measures the memory of lazy and sharded models, and a sharded step beside tf_keras's LayoutMap.
 
-Each measurement has a process of its own: `python -m benchmarks.sharding CASE ARGUMENT...`.
-Memory is read from /proc, so this needs Linux.
+Each measurement has a process of its own. Memory is read from /proc, so this needs Linux.
 """
 
 import contextlib
+import ctypes
 import importlib
-import os
+import multiprocessing
 import pathlib
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 import orbitlite
+from benchmarks import forked
 from benchmarks.tables import Target, print_table, report
 
 MIB = 2**20
-# glibc otherwise keeps freed blocks of up to 32 MiB, and the peak then depends on luck.
-_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(MIB), "TF_CPP_MIN_LOG_LEVEL": "3"}
+_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 _BIG = {"width": 4096, "depth": 16}  # 1 GiB of weights.
 _TRAINED = {"width": 2048, "depth": 16}  # 256 MiB.
 _RULES = {"up/kernel": (None, "model"), "up/bias": ("model",), "down/kernel": ("model", None)}
 _MESH = {"batch": 2, "model": 2}
-_BATCH, _LOOP_STEPS, _ROUNDS = 64, 20, 9
+_BATCH, _LOOP_STEPS, _ROUNDS = 64, 10, 9
 
 
 def run() -> bool:
@@ -37,20 +37,18 @@ def run() -> bool:
     rows, targets = [], []
     for keras in ("keras", "tf_keras"):
         with tempfile.TemporaryDirectory() as folder:
-            (built,), (restored,) = (
-                _measure("build", keras, folder),
-                _measure("restore", keras, folder),
-            )
+            (built,) = _measure(_build, keras, folder)
+            (restored,) = _measure(_restore, keras, folder)
         rows += [(f"{keras}: 1 GiB, built lazily", built), (f"{keras}: and restored", restored)]
         targets += [
             Target(f"{keras}: lazy build, MiB", built, at_most=20),
             Target(f"{keras}: restore / weights", restored / 1024, at_most=1.15),
         ]
-    (whole,), halves = _measure("train"), _measure("train", "sharded", workers=2)
+    (whole,), halves = _measure(_train, False), _measure(_train, True, workers=2)
     rows.append(("keras: 256 MiB, trained in one process", whole))
     rows += [("keras: fully sharded, one of two processes", half) for half in halves]
     targets.append(Target("sharded process / one process", max(halves) / whole, at_most=0.6))
-    print_table("Peak above the idle process", ("", "MiB"), [(n, f"{v:,.0f}") for n, v in rows])
+    print_table("Peak above the idle process", ("", "MiB"), [(n, f"{v:,.1f}") for n, v in rows])
 
     seconds = _race(("unsharded", "Sharding", "LayoutMap"))
     print_table("A step", ("", "ms"), [(name, f"{s * 1e3:.1f}") for name, s in seconds.items()])
@@ -58,36 +56,24 @@ def run() -> bool:
     return report(targets)
 
 
-def _start(*arguments: str, workers: int = 1, **environment: str) -> subprocess.Popen[str]:
-    launcher = [sys.executable, "-m", "orbitlite.launch", f"--num_workers={workers}", "--"]
-    return subprocess.Popen(
-        [*(launcher if workers > 1 else ()), sys.executable, "-m", __spec__.name, *arguments],
-        env={**os.environ, **environment},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-
-def _measure(*arguments: str, workers: int = 1) -> list[float]:
-    with _start(*arguments, workers=workers, **_ENVIRONMENT) as process:
-        peaks = re.findall(r"peak (\S+)", process.communicate()[0])
-    if process.returncode or len(peaks) != workers:
-        raise RuntimeError(f"The case {arguments} failed.")
-    return [float(peak) for peak in peaks]
+def _measure(case: Callable[..., float], *arguments: Any, workers: int = 1) -> list[float]:
+    with forked.job(_send_peak, case, *arguments, num_workers=workers) as processes:
+        return [process.receive() for process in processes]
 
 
 def _race(names: tuple[str, ...]) -> dict[str, float]:
     """Returns each median step time. The contenders take turns, which spreads the noise evenly."""
     times: dict[str, list[float]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(_start("step", n, TF_CPP_MIN_LOG_LEVEL="3")) for n in names
-        ]
+        contenders = []
+        for name in names:
+            turns, theirs = multiprocessing.Pipe()
+            (process,) = stack.enter_context(forked.job(_step, name, theirs))
+            contenders.append((name, turns, process))
         for _ in range(1 + _ROUNDS):
-            for name, process in zip(names, processes, strict=True):
-                print(file=process.stdin, flush=True)
-                times[name].append(float(process.stdout.readline()))
+            for name, turns, process in contenders:
+                turns.send(_LOOP_STEPS)
+                times[name].append(process.receive())
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
@@ -100,15 +86,20 @@ def _stack(keras: Any, width: int, depth: int) -> Any:
     return keras.Sequential([keras.Input((width,)), *layers])
 
 
-def _peak_of(work: Callable[[], Any]) -> Any:
+def _send_peak(send: Callable[[float], None], case: Callable[..., float], *arguments: Any) -> None:
+    # glibc otherwise keeps freed blocks of up to 32 MiB, and the peak then depends on luck.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
+    send(case(*arguments))
+
+
+def _peak_of(work: Callable[[], Any]) -> float:
     def status(field: str) -> float:
         text = pathlib.Path("/proc/self/status").read_text()
         return int(re.search(rf"{field}:\s+(\d+)", text)[1]) / 1024
 
     idle = status("VmRSS")
-    result = work()
-    print("peak", status("VmHWM") - idle, flush=True)
-    return result
+    work()
+    return status("VmHWM") - idle
 
 
 def _lazily(keras: Any, **size: int) -> Any:
@@ -116,16 +107,18 @@ def _lazily(keras: Any, **size: int) -> Any:
         return _stack(keras, **size)
 
 
-def _build(flavour: str, folder: str) -> None:
+def _build(flavour: str, folder: str) -> float:
     keras = importlib.import_module(flavour)
     _lazily(keras, width=1, depth=1)  # An idle process has its modules loaded and its runtime up.
-    model = _peak_of(lambda: _lazily(keras, **_BIG))
+    peak = _peak_of(lambda: _lazily(keras, **_BIG))
+    model = _lazily(keras, **_BIG)
     orbitlite.dtensor.materialize(model)
     with orbitlite.CheckpointManager(folder, {"model": model}) as manager:
         manager.save()
+    return peak
 
 
-def _restore(flavour: str, folder: str) -> None:
+def _restore(flavour: str, folder: str) -> float:
     keras = importlib.import_module(flavour)
     _lazily(keras, width=1, depth=1)
 
@@ -135,10 +128,10 @@ def _restore(flavour: str, folder: str) -> None:
         manager.restore(manager.latest_checkpoint)
         orbitlite.dtensor.materialize(model)
 
-    _peak_of(restore)
+    return _peak_of(restore)
 
 
-def _trainer(keras: Any, model: Any, features: int, sharding: Any, plan: str = "graph") -> Any:
+def _trainer(keras: Any, model: Any, features: int, sharding: Any) -> Any:
     orbitlite.dtensor.materialize(model, sharding)
     return orbitlite.Trainer(
         model,
@@ -146,7 +139,7 @@ def _trainer(keras: Any, model: Any, features: int, sharding: Any, plan: str = "
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         orbitlite.data.ArraySource(_batch(features), _BATCH, repeat=True),
         strategy=sharding,
-        options=orbitlite.TrainerOptions(plan=plan),
+        options=orbitlite.TrainerOptions(plan="graph"),
     )
 
 
@@ -155,7 +148,7 @@ def _batch(features: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.normal(size=(_BATCH, features)).astype("f"), rng.integers(0, 10, _BATCH, "int32")
 
 
-def _train(sharded: str = "") -> None:
+def _train(sharded: bool) -> float:
     import keras
 
     sharding = None
@@ -167,11 +160,11 @@ def _train(sharded: str = "") -> None:
         _trainer(keras, _lazily(keras, width=width, depth=depth), width, sharding).train(3)
 
     train(width=16, depth=1)
-    _peak_of(lambda: train(**_TRAINED))
+    return _peak_of(lambda: train(**_TRAINED))
 
 
-def _step(contender: str) -> None:
-    """Times a loop for each line that comes in."""
+def _step(send: Callable[[float], None], contender: str, turns: Connection) -> None:
+    """Times a loop for each number of steps that comes in."""
     import tf_keras
 
     def block() -> Any:
@@ -188,10 +181,10 @@ def _step(contender: str) -> None:
             mesh = orbitlite.dtensor.create_mesh(_MESH, device_type="CPU")
             sharding = orbitlite.dtensor.Sharding(mesh, _RULES)
         loop = _trainer(tf_keras, block(), 256, sharding).train
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        loop(_LOOP_STEPS)
-        print((time.perf_counter() - start) / _LOOP_STEPS, flush=True)
+    while turns.poll(600):
+        steps, start = turns.recv(), time.perf_counter()
+        loop(steps)
+        send((time.perf_counter() - start) / steps)
 
 
 def _layout_map_loop(keras: Any, build: Callable[[], Any]) -> Callable[[int], Any]:
@@ -232,7 +225,5 @@ def _layout_map_loop(keras: Any, build: Callable[[], Any]) -> Callable[[int], An
     return lambda steps: [step(x, y) for _ in range(steps)][-1].numpy()
 
 
-_CASES = {"build": _build, "restore": _restore, "train": _train, "step": _step}
-
 if __name__ == "__main__":
-    sys.exit(_CASES[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else not run())
+    sys.exit(not run())
