@@ -41,7 +41,8 @@ def mask_of(tensor: Any) -> tf.Tensor | None:
 def _to_float32(predictions: tf.Tensor) -> tf.Tensor:
     widened = tf.cast(predictions, tf.float32)
     # A softmax attaches its logits, from which cross-entropy is computed without underflow.
-    if (logits := getattr(predictions, "_keras_logits", None)) is not None:
+    logits = getattr(predictions, "_keras_logits", None)  # AutoGraph cannot convert a `:=`.
+    if logits is not None:
         widened._keras_logits = tf.cast(logits, tf.float32)
     return widened
 
