@@ -275,4 +275,6 @@ def _dataset_of(data: Any, placement: Placement) -> tf.data.Dataset:
             f"The function given as `data` returned a {type(dataset).__name__}. "
             "Return a `tf.data.Dataset`."
         )
-    return dataset
+    # The processes of a mesh share one pipeline, of which each runs a copy.
+    is_shared = context.num_input_pipelines == 1
+    return shuffles.same_on_all_workers(dataset, placement) if is_shared else dataset

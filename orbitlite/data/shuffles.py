@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite.data import pipelines
+from orbitlite.distribute import workers
 from orbitlite.distribute.placement import Placement
 
 
@@ -15,7 +16,7 @@ def same_on_all_workers(dataset: tf.data.Dataset, placement: Placement) -> tf.da
     Each worker takes its own rows of every global batch. Were their orders to differ, some
     examples would be seen twice and others never. All workers must call this.
     """
-    if placement.num_workers == 1:
+    if workers.num_workers(placement.strategy) == 1:  # The processes of a mesh count too.
         return dataset
     remedy = "so the workers would see some examples twice and others never. Give it a `seed`."
     if pipelines.has_unseeded_function(dataset):
