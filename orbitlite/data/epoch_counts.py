@@ -26,6 +26,8 @@ class EpochCounts:
         options = tf.data.Options()
         options.autotune.enabled = options.experimental_warm_start = False
         options.experimental_optimization.apply_default_optimizations = False
+        options.experimental_optimization.inject_prefetch = False
+        options.experimental_symbolic_checkpoint = False
         self._spares = []
         for stage in stages:
             if getattr(stage, "_reshuffle_each_iteration", False) and id(stage) not in never_empty:

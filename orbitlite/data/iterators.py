@@ -14,9 +14,9 @@ from orbitlite.data.epoch_counts import EpochCounts
 _FAIL_ON_OUTSIDE_STATE = 2
 _REREADS = (
     "On resume it is read again from its start, up to where it was. That takes time, and is exact "
-    "only if it gives the same batches each time. To cure this, use `tf.data`'s own sources with "
-    "stateless random ops, or `orbitlite.data.ArraySource`."
+    "only if it gives the same batches each time."
 )
+_CURE = "use `tf.data`'s own sources with stateless random ops, or `orbitlite.data.ArraySource`"
 
 
 class Bookmarks:
@@ -30,17 +30,25 @@ class Bookmarks:
 
     def prepare(self) -> None:
         """Gets ready to be saved, and warns of what a resumed run will not repeat exactly."""
-        self._epoch_counts()
-        if pipelines.has_unseeded_stage(self._dataset) or pipelines.has_unseeded_function(
-            self._dataset
-        ):
+        dataset = self._dataset
+        if self._epoch_counts().get() and dataset.options().experimental_symbolic_checkpoint:
+            logging.warning(
+                "The training data is shuffled and has `experimental_symbolic_checkpoint`, so a "
+                "resumed run may take later epochs in another order. To cure this, turn it off."
+            )
+        if pipelines.has_unseeded_stage(dataset) or pipelines.has_unseeded_function(dataset):
             logging.warning(
                 "The training data is shuffled without a seed, so a resumed run keeps its place "
                 "but then takes another order than an unbroken one. To cure this, give each "
                 "`shuffle` and `list_files` a `seed`."
             )
-        if reason := pipelines.outside_state(self._dataset):
+        if reason := pipelines.outside_state(dataset):
             self._give_up(f"it uses {reason}")
+        if pipelines.has_mixture_that_runs_dry(dataset):
+            self._give_up(
+                "it mixes datasets that may all end, which TensorFlow restores wrongly",
+                cure="repeat them, or pass `stop_on_empty_dataset=True`",
+            )
 
     def open(self) -> tf.data.Iterator:
         """Starts a pass."""
@@ -56,7 +64,7 @@ class Bookmarks:
             try:
                 before = counts.get()
                 state = _snapshot(iterator)
-            except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
+            except tf.errors.OpError as error:
                 self._give_up(_gist(error))
                 break
             if counts.get() == before:  # Else a thread that fetches ahead has just begun an epoch.
@@ -94,12 +102,11 @@ class Bookmarks:
             self._counts = EpochCounts(self._dataset)
         return self._counts
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str, cure: str = _CURE) -> None:
         if self._can_save:
             self._can_save = False
-            logging.warning(
-                "The training data's position cannot be saved: %s. %s", reason, _REREADS
-            )
+            message = "The training data's position cannot be saved: %s. %s To cure this, %s."
+            logging.warning(message, reason, _REREADS, cure)
 
 
 class IteratorState:
@@ -114,7 +121,7 @@ class IteratorState:
         """Returns the iterator's place, or None if that cannot be saved."""
         try:
             return _snapshot(self._iterator) if self._can_save else None
-        except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
+        except tf.errors.OpError as error:
             self._can_save = False
             logging.warning(
                 "The iterator `%s` cannot be saved (%s), so a resumed run takes it from its start. "

@@ -49,6 +49,20 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
     return None
 
 
+def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
+    """Whether `sample_from_datasets` or its like goes on until the last of its inputs has ended.
+
+    Restored after one of them has, TensorFlow forgets that, and at the end waits for it for ever.
+    """
+    for stage in stages(dataset):
+        if not getattr(stage, "_stop_on_empty_dataset", True):
+            sizes = [source.cardinality() for source in stage._data_inputs]
+            if tf.data.INFINITE_CARDINALITY not in sizes:
+                return True
+    mixtures = (op for op in _function_ops(dataset) if op.type == "DirectedInterleaveDataset")
+    return not all(op.get_attr("stop_on_empty_dataset") for op in mixtures)
+
+
 def _function_ops(dataset: tf.data.Dataset) -> Iterator[tf.Operation]:
     for stage in stages(dataset):
         for wrapper in stage._functions():

@@ -37,10 +37,8 @@ def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
         inputs = _seed_inputs(node, nodes)
         if inputs and not any(tf.make_ndarray(const.attr["value"].tensor) for const in inputs[:2]):
             # A shuffle takes its seeds from a generator, which comes with a tiny one of our own.
-            flag = (
-                "rerandomize_each_iteration" if "Random" in node.op else "reshuffle_each_iteration"
-            )
-            donor = tf.data.Dataset.range(1).shuffle(1, seed + len(donors), node.attr[flag].b)
+            anew = any(node.attr[key].b for key in node.attr if key.endswith("_each_iteration"))
+            donor = tf.data.Dataset.range(1).shuffle(1, seed + len(donors), anew)
             donors.append(donor)
             given = {const.name: const for const in _graph_of(donor).node}
             new = next(filter(None, (_seed_inputs(other, given) for other in given.values())))

@@ -20,6 +20,17 @@ def generated():
     return tf.data.Dataset.from_generator(lambda: ROWS, output_signature=spec)
 
 
+def mixture(repeats=1, **options):
+    parts = [rows().take(3), rows().skip(3).shuffle(7, options.get("seed")).repeat(repeats)]
+    return tf.data.Dataset.sample_from_datasets(parts, **options)
+
+
+def symbolic():
+    options = tf.data.Options()
+    options.experimental_symbolic_checkpoint = True
+    return rows().shuffle(4, seed=1).with_options(options)
+
+
 INPUTS = {
     "source": lambda: ArraySource(ROWS, 4, shuffle=True, repeat=True),
     "source_in_passes": lambda: ArraySource(ROWS, 5, shuffle=True),
@@ -28,6 +39,8 @@ INPUTS = {
     "two_shuffles": lambda: rows().shuffle(10, seed=1).shuffle(4, seed=2).batch(2).repeat(),
     "passes": lambda: rows().shuffle(10, seed=1).batch(4),
     "generator_in_passes": lambda: generated().shuffle(10, seed=1).batch(4),
+    "seeded_for_workers": lambda: shuffles.seeded(mixture().batch(4).repeat(), 5),
+    "endless_mixture": lambda: mixture(repeats=-1, seed=1).batch(4),
     "function": lambda: lambda: rows().shuffle(10, seed=1).batch(4).repeat(),
 }
 
@@ -51,6 +64,7 @@ def take(feed):
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_a_feed_resumes_from_every_position(name):
+    tf.random.set_seed(None)
     feed, states, batches = feed_of(INPUTS[name]()), [], []
     for _ in range(16):
         states.append(feed.get_state())
@@ -115,6 +129,11 @@ def test_a_source_seeks_to_any_step_and_keeps_its_place_at_another_batch_size():
         (lambda: rows().shuffle(4), "without a seed"),
         (lambda: rows().flat_map(lambda i: tf.data.Dataset.range(i).shuffle(2)), "without a seed"),
         (lambda: generated().repeat(), "a generator"),
+        (lambda: mixture(seed=1), "stop_on_empty_dataset"),
+        (lambda: rows().flat_map(lambda _: mixture(seed=1)), "stop_on_empty_dataset"),
+        (lambda: mixture(seed=1, stop_on_empty_dataset=True), None),
+        (lambda: mixture(seed=1, repeats=-1), None),
+        (symbolic, "experimental_symbolic_checkpoint"),
         (lambda: rows().map(lambda _: tf.random.uniform([])).repeat(), "RandomUniform"),
         (lambda: rows().map(tf.function(lambda _: tf.random.normal([]))), "RandomStandardNormal"),
         (lambda: rows().shuffle(4, seed=0).map(lambda i: i + 1), None),
