@@ -9,7 +9,7 @@ from orbitlite.utils._graphs import graph_function
 
 
 class ModelMetrics:
-    """Does each in one graph call where it can. Op by op, a metric costs as much as ten steps.
+    """Does each in one graph call where it can. Op by op, each costs several small steps.
 
     Metrics of the user's own stay eager, since they may use NumPy or keep state in Python.
     """
@@ -34,8 +34,7 @@ class ModelMetrics:
             self._metrics, self._methods = metrics, {}
         if name not in self._methods:
             method = getattr(model, name)
-            is_traced = self._may_trace and compiled.has_stock_metrics(model)
-            self._methods[name] = (
-                graph_function(method).get_concrete_function() if is_traced else method
-            )
+            if self._may_trace and compiled.has_stock_metrics(model):
+                method = graph_function(method).get_concrete_function()
+            self._methods[name] = method
         return self._methods[name]()
