@@ -63,6 +63,11 @@ class Trial:
     result: Result
     is_identical: bool = False
 
+    @property
+    def has_resumed(self) -> bool:
+        """Whether the second start found a checkpoint, and still had steps to take."""
+        return 0 < self.result.first_step < LOOPS * STEPS_PER_LOOP
+
 
 def train(send: Callable[[Any], None], setup: Setup, folder: str, saves: bool) -> None:
     """The user's program. It sends None after each loop, and its result at the end."""
@@ -171,7 +176,7 @@ def run(kills: int = 100, seed: int = 0) -> bool:
     trials = run_trials(setups, seed, at_once=min(os.cpu_count() or 1, 8))
 
     def counts(group: list[Trial]) -> list[int]:
-        facts = [(t.is_identical, t.result.first_step > 0, t.was_saving) for t in group]
+        facts = [(t.is_identical, t.has_resumed, t.was_saving) for t in group]
         return [len(group), *map(sum, zip(*facts, strict=True))]
 
     groups = collections.defaultdict(list)

@@ -3,6 +3,9 @@
 import numbers
 from typing import Any
 
+import tensorflow as tf
+from absl import logging
+
 from orbitlite._flavours.variables import is_variable
 
 
@@ -41,6 +44,18 @@ def check_eval_steps(name: str, steps: int) -> None:
     """Raises unless `steps` is the length of an evaluation."""
     if steps != -1 and steps < 1:
         raise ValueError(f"`{name}` is {steps!r}. Use 1 or more, or -1 for all of the data.")
+
+
+def warn_of_unsaved_data(trainer: Any) -> None:
+    """Warns if a StandardTrainer makes its own iterators, which no checkpoint then holds."""
+    data = tf.nest.flatten(getattr(trainer, "train_dataset", None))
+    if any(isinstance(x, tf.data.Dataset | tf.distribute.DistributedDataset) for x in data):
+        logging.warning(
+            "%s makes its own iterators, so a resumed run takes `train_dataset` from its start. To "
+            "cure this, give it `iter(dataset)` and put that iterator in the manager's `state`, or "
+            "use `orbitlite.Trainer`, which also resumes distributed input.",
+            type(trainer).__name__,
+        )
 
 
 def last_step(name: str, steps: int) -> int | None:

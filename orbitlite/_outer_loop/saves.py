@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._outer_loop import rollback
+from orbitlite._outer_loop import checks, rollback
 from orbitlite._outer_loop.exact_keeper import ExactKeeper, ReadingKeeper
 from orbitlite._outer_loop.keeper import Keeper
 from orbitlite._outer_loop.progress import Progress
@@ -54,6 +54,7 @@ class Saves:
             self.keeper = ReadingKeeper(manager)
         else:
             self.keeper = ExactKeeper(manager, self._progress, self._actions)
+            checks.warn_of_unsaved_data(self._trainer)
         self._outlives_signals = hand_over(self._actions, manager)
 
     @contextlib.contextmanager

@@ -77,9 +77,12 @@ class Contents:
             placement_of(strategy).adopt(part for part in parts if not _is_trainer(part))
 
     def prepare_input(self) -> None:
-        """Lets each Trainer's input warn of what it cannot save."""
+        """Lets each input warn, at the start, of what it cannot save."""
         for trainer in filter(_is_trainer, self._entries.values()):
             trainer.checkpointed_input().prepare_to_save()
+        for value in self.objects.values():
+            if isinstance(value, IteratorState):
+                value.get_state()
 
     def owned(self, keys: Iterable[str]) -> list[str]:
         """Returns the saved keys that belong to a model, say, that `state` has too."""

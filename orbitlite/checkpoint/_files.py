@@ -1,6 +1,7 @@
 """Durable files, on any file system that `tf.io.gfile` knows."""
 
 import contextlib
+import errno
 import os
 import zlib
 
@@ -57,6 +58,10 @@ def sync(path: str) -> None:
     descriptor = os.open(local, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some mounts cannot sync a folder, and have no need to.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(local):
+            raise
     finally:
         os.close(descriptor)
 

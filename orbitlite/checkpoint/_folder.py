@@ -118,6 +118,10 @@ class Folder:
         _files.remove(source)
         logging.warning("%s The files of ckpt-%d are now in %s.", reason, step, target)
 
+    def was_used(self) -> bool:
+        """Whether a save has ever been completed here."""
+        return _format.POINTER in _files.names_in(self.directory)
+
     def has_plain_checkpoints(self) -> bool:
         """Whether `tf.train.Checkpoint` has saved here, as it does for an Orbit program."""
         return any(name.endswith(".index") for name in _files.names_in(self.directory))

@@ -152,7 +152,10 @@ def read_manifest(path: str) -> Manifest:
         raise Damaged(f"{path} is damaged: {MANIFEST} is missing.") from None
     except (ValueError, KeyError, TypeError):
         raise Damaged(f"{path} is damaged: {MANIFEST} cannot be parsed.") from None
-    if version > FORMAT:
+    # One flipped bit can turn the version into a higher one, but leaves the old checksum.
+    is_flipped = (version ^ FORMAT).bit_count() == 1
+    is_flipped &= checksum == _checksum({**record, "format": FORMAT})
+    if version > FORMAT and not is_flipped:
         raise Mismatch(
             f"{path} has format {version}, and this orbitlite reads formats up to {FORMAT}. "
             "Upgrade orbitlite."

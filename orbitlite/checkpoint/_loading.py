@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite.checkpoint import _format, _host_state, _variables
-from orbitlite.checkpoint._contents import Contents
+from orbitlite.checkpoint._contents import Contents, Stateful
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, together, writing_to
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.checkpoint._format import Manifest, Part
@@ -48,6 +48,8 @@ def verified(path: str, strategy: tf.distribute.Strategy) -> Manifest:
         manifest = _format.read_manifest(path)
         needed = {*manifest.parts[0].files, *_own_part(manifest, strategy).files}
         _format.verify(path, manifest, sorted(needed))
+    if len(set(workers.from_each_worker(strategy, manifest.bundle))) > 1:
+        raise Damaged(f"{path} is not from the same save on all workers.")
     return manifest
 
 
@@ -123,7 +125,9 @@ def load(
                 "folder. `orbitlite.warm_start` loads a model's weights alone."
             )
 
-    _load_objects(path, part, contents)
+    with together(strategy):
+        states = _read_states(path, part, contents)
+    _set_states(states)
     with together(strategy):
         for key, variable in variables.items():  # One at a time, to need little memory.
             dtype = variable.dtype.base_dtype
@@ -170,7 +174,7 @@ def _variable_faults(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> Itera
             yield f"`{key}` is {describe(ours[key])} here, but {describe(saved[key])} in it"
 
 
-def _load_objects(path: str, part: Part, contents: Contents) -> None:
+def _read_states(path: str, part: Part, contents: Contents) -> list[tuple[Stateful, Any]]:
     read = functools.partial(_format.read_tensor, path, part.bundle)
     pairs = [(value, part.objects[key]) for key, value in contents.objects.items()]
     for key, value in contents.tracked.items():
@@ -178,7 +182,11 @@ def _load_objects(path: str, part: Part, contents: Contents) -> None:
             pairs.append((value, part.tracked[key]))
         else:
             logging.info("%s has no state for %s, which starts afresh.", path, key)
-    states = [(value, _host_state.decode(state, read)) for value, state in pairs]
+    return [(value, _host_state.decode(state, read)) for value, state in pairs]
+
+
+def _set_states(states: list[tuple[Stateful, Any]]) -> None:
+    """Sets all, or if one refuses its state, none."""
     with contextlib.ExitStack() as undo:
         for value, state in states:
             before = value.get_state()

@@ -21,9 +21,8 @@ from orbitlite.checkpoint._format import Manifest
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 from orbitlite.checkpoint._trigger import Trigger
+from orbitlite.checkpoint._waiting import next_save
 from orbitlite.distribute.workers import from_each_worker
-
-_POLL_SECONDS = 1.0
 
 
 class CheckpointManager:
@@ -266,6 +265,8 @@ class CheckpointManager:
                     "`tf.train.CheckpointManager` for them, restore one in `init_fn`, or choose a "
                     "new folder."
                 )
+        if self._folder.was_used() and not self.read_only:
+            logging.warning("The checkpoints of %s were removed. Starting afresh.", self.directory)
         return None
 
     def restore(self, path: str | os.PathLike[str]) -> str:
@@ -289,7 +290,7 @@ class CheckpointManager:
                 whichever checkpoint is marked as final.
         """
         seen, loaded = None, None
-        while seen := self._wait_for_change(seen, timeout, timeout_fn):
+        while seen := next_save(self._folder, self._strategy, seen, timeout, timeout_fn):
             try:
                 if (found := self._newest()) is None:
                     continue
@@ -305,27 +306,8 @@ class CheckpointManager:
             if is_last or manifest.final == "stopped":
                 logging.info("%s is the run's last checkpoint.", path)
                 return
-
-    def _wait_for_change(
-        self, seen: Any, timeout: float | None, timeout_fn: Callable[[], bool] | None
-    ) -> Any:
-        """Returns what tells the newest save from the `seen` one, or None if the wait is over."""
-        start, has_said = time.monotonic(), False
-        while True:
-            left = math.inf if timeout is None else start + timeout - time.monotonic()
-            newest, left = from_each_worker(self._strategy, [self._folder.newest_save(), left])[0]
-            if newest not in (None, seen):
-                return newest
-            if left <= 0:
-                if timeout_fn is None or from_each_worker(self._strategy, bool(timeout_fn()))[0]:
-                    logging.info("No new checkpoint came within %g s.", timeout)
-                    return None
-                start = time.monotonic()
-            elif not has_said:
-                limit = "" if timeout is None else f" up to {timeout:g} s"
-                logging.info("Waiting%s for a new checkpoint in %s.", limit, self.directory)
-                has_said = True
-            time.sleep(min(max(left, 0), _POLL_SECONDS))
+            if manifest.final:
+                logging.info("Training ended at %s, but was to reach step %d.", path, last_step)
 
     def _newest(self) -> tuple[str, Manifest] | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine

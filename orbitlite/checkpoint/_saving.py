@@ -56,6 +56,7 @@ class Saver:
         self._own_files: list[concurrent.futures.Future[Any]] = []
         self._commits: list[concurrent.futures.Future[Any]] = []
         self._peer_failed = threading.Event()
+        self._is_closed = False
         self._untidy_step: int | None = None
 
     def save(self, contents: Contents, **fields: Any) -> None:
@@ -146,9 +147,13 @@ class Saver:
 
     def close(self) -> None:
         """Waits for the background thread and gives up the folder. This is no collective."""
+        self._is_closed = True
         self._thread.shutdown()
         if self._lock is not None:
             self._lock.release()
+
+    def _is_ending(self) -> bool:
+        return self._is_closed or not threading.main_thread().is_alive()
 
     def _submit(self, path: str, work: Callable[..., None], *args: Any) -> Any:
         def run() -> None:
@@ -156,7 +161,7 @@ class Saver:
                 with writing_to(path):
                     work(*args)
             except Exception as error:
-                if not threading.main_thread().is_alive():  # No one is left to raise it.
+                if self._is_ending():  # No one is left to raise it.
                     logging.error("%s", error)
                 raise
 
@@ -199,9 +204,7 @@ class Saver:
         for worker in self.destination.workers[1:]:
             receipt = os.path.join(path, f"worker-{worker}-{token}.json")
             while not tf.io.gfile.exists(receipt):
-                limit = (
-                    _PEER_SECONDS if threading.main_thread().is_alive() else _PEER_SECONDS_AT_EXIT
-                )
+                limit = _PEER_SECONDS_AT_EXIT if self._is_ending() else _PEER_SECONDS
                 if self._peer_failed.wait(0.01) or time.monotonic() - start > limit:
                     raise CannotWrite(
                         f"Worker {worker} did not write its part of {path}. Earlier checkpoints "

@@ -5,11 +5,19 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from orbitlite.distribute.destinations import Destination
 from orbitlite.reporting import _events
 from orbitlite.utils import SummaryManager, SummaryManagerInterface
+
+_CLOCK_SKEW_SECONDS = 600
+# What `tf.summary.scalar` writes, but for the name and the number.
+_SCALAR = tf.compat.v1.Summary.Value(
+    metadata={"plugin_data": {"plugin_name": "scalars"}},
+    tensor={"dtype": tf.float32.as_datatype_enum, "tensor_shape": {}},
+)
 
 
 class _ScalarManager(SummaryManager):
@@ -19,7 +27,9 @@ class _ScalarManager(SummaryManager):
             return
         summary = tf.compat.v1.Summary()
         for name, number in numbers.items():
-            summary.value.add(tag=name, simple_value=number)
+            value = summary.value.add(tag=name)
+            value.MergeFrom(_SCALAR)
+            value.tensor.tensor_content = np.float32(number).tobytes()
         with self.summary_writer().as_default():
             tf.summary.experimental.write_raw_pb(summary.SerializeToString(), self._global_step)
 
@@ -47,6 +57,8 @@ class SummaryFolder:
             return
         top, start = os.path.normpath(os.path.dirname(self.destination.prefix)), since or 0.0
         for file in filter(tf.io.gfile.exists, files):
+            if tf.io.gfile.stat(file).mtime_nsec / 1e9 < start - _CLOCK_SKEW_SECONDS:
+                continue  # It holds nothing so late, and may be large.
             if since is not None or os.path.normpath(os.path.dirname(file)) == top:
                 _events.supersede(file, lambda e: e.step >= first_step and e.wall_time > start)
 
@@ -67,14 +79,11 @@ def recording(manager: SummaryManagerInterface, step: tf.Variable) -> Any:
     return manager.summary_writer().as_default()
 
 
-def write(
-    manager: SummaryManagerInterface,
-    values: Mapping[str, Any],
-    diagnostics: Mapping[str, float] | None = None,
-) -> None:
-    """Writes values, and the diagnostics of other names, where TensorBoard sees them at once."""
-    if numbers := {name: n for name, n in (diagnostics or {}).items() if name not in values}:
-        is_own = isinstance(manager, _ScalarManager)
-        (manager.write_numbers if is_own else manager.write_summaries)(numbers)
-    manager.write_summaries(values)
+def write(manager: SummaryManagerInterface, output: Mapping[str, Any], /, **numbers: float) -> None:
+    """Writes an output, and numbers of other names, where TensorBoard sees them at once."""
+    numbers = {name: number for name, number in numbers.items() if name not in output}
+    if numbers and isinstance(manager, _ScalarManager):
+        manager.write_numbers(numbers)
+        numbers = {}
+    manager.write_summaries({**output, **numbers})
     manager.flush()

@@ -27,7 +27,7 @@ class Job:
 
     def __init__(self, folder, batches=None, manager=None, **settings):
         self.summer, self.recorder = Summer(batches), Recorder()
-        self.summer._train_iter = data = iter(self.summer.train_dataset)
+        self.summer.train_dataset = data = iter(self.summer.train_dataset)
         self.manager = orbitlite.CheckpointManager(
             folder,
             {"total": self.summer.total, "data": data},
@@ -102,6 +102,13 @@ def test_a_run_to_the_end_of_the_data_takes_no_second_pass_after_a_restart(tmp_p
             job.controller.train_and_evaluate(-1)
         assert (job.summer.step, job.summer.total) == (5, 15)
     assert job.summer.loops == job.recorder.evaluations == []
+
+
+def test_a_standard_trainer_is_warned_unless_its_iterator_can_be_saved(tmp_path, caplog):
+    with Job(tmp_path) as job:
+        assert "To cure this" not in caplog.text
+        Summer().controller(checkpoint_manager=job.manager)
+    assert "Summer makes its own iterators" in caplog.text
 
 
 def test_the_best_evaluation_is_saved_even_between_intervals(tmp_path):

@@ -1,5 +1,6 @@
 """What a manager holds, when it saves, what it keeps, and what it refuses."""
 
+import contextlib
 import json
 import pathlib
 import resource
@@ -16,6 +17,7 @@ import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._flavours.variables import variables_of
 from orbitlite.checkpoint import _files, _format
+from orbitlite.checkpoint._errors import Damaged
 
 FIXTURE = pathlib.Path(__file__).with_name("format_1")
 
@@ -164,6 +166,14 @@ def test_an_iterator_of_another_pipeline_leaves_everything_as_it_was(tmp_path):
     assert (notes.state, weight[0]) == ("fresh", 0)
 
 
+def test_an_iterator_that_cannot_be_saved_says_so_at_the_start(tmp_path, caplog):
+    data = tf.data.Dataset.from_generator(lambda: range(3), tf.int32)
+    with CheckpointManager(tmp_path, {"data": iter(data)}) as manager:
+        assert "`data` cannot be saved" in caplog.text
+        manager.restore(manager.save())
+    assert "no position for the iterator `data`" in caplog.text
+
+
 def test_a_reader_and_a_warm_start_take_the_model_alone_and_so_can_tensorflow(keras, tmp_path):
     model, optimizer = model_of(keras, 3), keras.optimizers.Adam()
     update(optimizer, model)
@@ -289,13 +299,27 @@ def test_each_file_may_be_damaged(tmp_path, caplog, damage):
         assert {path.name for path in (folder / "set-aside" / "ckpt-2.1").iterdir()} == left
 
 
-def test_when_all_are_damaged_every_start_raises(tmp_path):
+def test_no_flipped_bit_of_a_manifest_is_believed_or_taken_for_a_newer_format(monkeypatch):
+    path = str(FIXTURE / "ckpt-7")
+    sound, text = _format.read_manifest(path), _files.read(f"{path}/manifest.json")
+    for bit in range(8 * len(text)):
+        flipped = (int.from_bytes(text) ^ 1 << bit).to_bytes(len(text))
+        monkeypatch.setattr(_files, "read", lambda _, flipped=flipped: flipped)
+        with contextlib.suppress(Damaged):
+            assert _format.read_manifest(path) == sound, flipped
+
+
+def test_when_all_are_damaged_every_start_raises(tmp_path, caplog):
     Run(tmp_path).save(1, 2).manager.close()
     (tmp_path / "ckpt-1" / "manifest.json").unlink()
     flip(next(tmp_path.glob("ckpt-2/variables-*.index")))
     for _ in range(2):
         with pytest.raises(CheckpointError, match="ckpt-2 is damaged.*ckpt-1 is damaged"):
             restored(tmp_path)
+    for folder in tmp_path.glob("ckpt-*"):
+        shutil.rmtree(folder)
+    assert restored(tmp_path) == 0
+    assert "Starting afresh" in caplog.text
 
 
 @pytest.mark.parametrize("before, step", [([], 1), ([1], 2), ([1], 1)])
@@ -430,7 +454,7 @@ def test_a_follower_survives_a_removal_says_what_it_waits_for_and_ends(
             writer.manager.sync()
 
     monkeypatch.setattr(_format, "read_tensor", overtaken)
-    monkeypatch.setattr("orbitlite.checkpoint._manager.time.sleep", finish)
+    monkeypatch.setattr("orbitlite.checkpoint._waiting.time.sleep", finish)
     caplog.set_level("INFO", "absl")
     assert [int(reader.weight[0]) for _ in reader.manager.follow()] == [2, 3]
     assert f"Waiting for a new checkpoint in {tmp_path}" in caplog.text

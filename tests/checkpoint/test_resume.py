@@ -3,6 +3,7 @@
 import importlib
 import pathlib
 import shutil
+import threading
 
 import pytest
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tf_keras
 
 import orbitlite
 from orbitlite import CheckpointManager
+from orbitlite.checkpoint import _format
 from tests.checkpoint.small_runs import bits, shuffled, source, trainer_of
 
 
@@ -27,13 +29,17 @@ def mirrored(count):
         ("tf_keras", 3, shuffled, {"ema_decay": 0.9}),
     ],
 )
-def test_resumed_equals_unbroken(tmp_path, flavour, replicas, data, options):
+def test_resumed_equals_unbroken(tmp_path, monkeypatch, flavour, replicas, data, options):
     keras, strategy = importlib.import_module(flavour), mirrored(replicas) if replicas > 1 else None
     first, second = (trainer_of(keras, data(), strategy, seed=i, **options) for i in range(2))
+    # The files are written only once training has moved on, so the snapshot must hold still.
+    moved_on, write = threading.Event(), _format.write_tensors
+    monkeypatch.setattr(_format, "write_tensors", lambda *a: moved_on.wait(120) and write(*a))
     with CheckpointManager(tmp_path, first) as manager:
         first.train(8)
         manager.save()
         first.train(7)
+        moved_on.set()
     assert CheckpointManager(tmp_path, second).restore_or_initialize() == f"{tmp_path}/ckpt-8"
     second.train(7)
     assert bits(second) == bits(first)
@@ -50,7 +56,7 @@ def test_another_replica_count_keeps_the_state_and_the_place(tmp_path):
     assert batches[0].numpy().tolist() == batches[1].numpy().tolist()
 
 
-def test_the_tuned_plan_and_the_loss_scale_come_back(tmp_path):
+def test_the_tuned_plan_and_the_loss_scale_come_back(tmp_path, monkeypatch):
     def trainer(plan):
         tf_keras.mixed_precision.set_global_policy("mixed_float16")
         try:
@@ -64,6 +70,11 @@ def test_the_tuned_plan_and_the_loss_scale_come_back(tmp_path):
         manager.save()
     CheckpointManager(tmp_path, second).restore_or_initialize()
     assert (second.plan, second.checkpointed_variables()["updater_0/1"]) == ("xla_step", 64.0)
+
+    elsewhere = trainer("auto")
+    monkeypatch.setattr("os.cpu_count", lambda: 1000)
+    CheckpointManager(tmp_path, elsewhere, read_only=True).restore_or_initialize()
+    assert elsewhere.plan == "auto"
 
 
 def test_a_trainers_checkpoint_of_format_1_is_restored_for_good(keras, tmp_path):

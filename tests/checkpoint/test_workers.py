@@ -9,10 +9,15 @@ import tf_keras
 import orbitlite
 from benchmarks import chaos, forked
 from tests.checkpoint import two_workers
-from tests.checkpoint.small_runs import trainer_of
+from tests.checkpoint.small_runs import bits, source, trainer_of
 
 
 def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path, caplog):
+    alone = trainer_of(tf_keras, source())
+    alone.checkpointed_input().skip(5)
+    with orbitlite.CheckpointManager(tmp_path / "alone", alone) as manager:
+        manager.save()
+
     with forked.job(two_workers.scenarios, tmp_path, num_workers=2) as workers:
 
         def both():
@@ -25,6 +30,7 @@ def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path, 
         # Shuffled without a seed, the examples are still shared out.
         first, second = both()
         assert sorted(first + second) == list(range(40)) and first != sorted(first)
+        assert both() == [(bits(alone), 5 * 12)] * 2
         # Worker 1 has now been killed.
         workers[0].process.join(60)
         assert workers[0].process.exitcode not in (None, 0)
@@ -56,4 +62,4 @@ def test_runs_killed_at_seeded_moments_resume_to_the_same_bits():
     ]
     trials = chaos.run_trials(setups, seed=0)
     assert [trial.is_identical for trial in trials] == [True] * 3
-    assert any(trial.result.first_step for trial in trials)
+    assert any(trial.has_resumed for trial in trials)

@@ -13,7 +13,7 @@ import orbitlite
 from orbitlite.data.feed import Feed
 from orbitlite.distribute.placement import placement_of
 from orbitlite.distribute.workers import worker_index
-from tests.checkpoint.small_runs import X, Y, bits, trainer_of
+from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
 
 
 def own_data(input_context):
@@ -79,6 +79,12 @@ def scenarios(send, folder):
     feed = Feed(rows, placement_of(strategy))
     shards = [feed.shards(feed.pull(feed.iterator), has_data=True) for _ in range(5)]
     send([row for shard in shards for row in shard[0][0].batch.numpy().tolist()])
+
+    # One process saved this.
+    joined = trainer_of(tf_keras, source(), strategy, seed=1)
+    with orbitlite.CheckpointManager(folder / "alone", joined) as manager:
+        manager.restore_or_initialize()
+    send((bits(joined), joined.checkpointed_input().get_state()["cursor"]))
 
     if index == 1:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,87 @@
+"""Preemption, rollback and the folder's lock, as the binary's user meets them."""
+
+import dataclasses
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import orbitlite
+from orbitlite import cli
+from orbitlite.cli import registry
+from orbitlite.reporting.metrics_file import MetricsFile
+from tests.checkpoint.small_runs import X, Y, bits
+
+SCHEDULE = {"plan": "eager", "train_steps": 6, "steps_per_loop": 1, "checkpoint_interval": 4}
+
+
+@dataclasses.dataclass
+class Task:
+    bad_batch: int | None = None
+
+
+@pytest.fixture
+def trainers(monkeypatch):
+    """Registers `rows`, and returns the Trainers that it has built."""
+    for name in registry.experiment_names():
+        registry.find_experiment(name)  # The bundled ones register only once, so they must stay.
+    monkeypatch.setattr(registry, "_experiments", dict(registry._experiments))
+    built = []
+
+    @cli.register_experiment("rows", task=Task, defaults={"trainer": SCHEDULE})
+    def build(config, strategy):
+        x = X.copy()
+        if config.task.bad_batch:
+            x[4 * config.task.bad_batch - 1] = np.nan
+        dense = tf_keras.layers.Dense(1, kernel_initializer="zeros")
+        model = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dropout(0.25), dense])
+        data = tf.data.Dataset.from_tensor_slices((x, Y)).batch(4)
+        optimizer, loss = tf_keras.optimizers.SGD(0.1), tf_keras.losses.MeanSquaredError()
+        built.append(orbitlite.Trainer(model, optimizer, loss, data, options=config.trainer))
+        return built[-1], None
+
+    return built
+
+
+def train(folder, override=""):
+    """Returns the run's history of losses."""
+    cli.run_experiment("rows", "train", folder, params_override=override)
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line["loss"]) for line in lines]
+
+
+def test_sigterm_exits_with_75_and_the_same_command_goes_on(tmp_path, monkeypatch, trainers):
+    unbroken, trained = train(tmp_path / "unbroken"), MetricsFile.trained
+
+    def signalling(self, step, *details):
+        trained(self, step, *details)
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(MetricsFile, "trained", signalling)
+    with pytest.raises(SystemExit) as raised:
+        train(tmp_path / "run")
+    assert (raised.value.code, raised.value.path) == (75, f"{tmp_path}/run/ckpt-3")
+    assert train(tmp_path / "run") == unbroken
+    assert bits(trainers[-1]) == bits(trainers[0])
+
+
+def test_a_run_that_met_a_nan_can_be_resumed_with_rollback(tmp_path, trainers):
+    with pytest.raises(FloatingPointError, match="at step 6"):
+        train(tmp_path, "task.bad_batch=6")
+    steps, losses = zip(
+        *train(tmp_path, "task.bad_batch=6,trainer.non_finite=rollback"), strict=True
+    )
+    assert steps == (1, 2, 3, 4, 5, 6) and np.isfinite(losses).all()
+    assert trainers[-1].checkpointed_input().get_state()["batches"] == 8
+
+
+def test_a_second_job_is_refused_before_it_writes(tmp_path, trainers):
+    first = orbitlite.CheckpointManager(tmp_path, {"step": tf.Variable(0)})
+    with first, pytest.raises(ValueError, match="is writing to"):
+        train(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
