@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from tensorflow.experimental import dtensor
 
 import orbitlite
@@ -83,16 +84,11 @@ def axes_of(variable):
 @functools.cache
 def unsharded_run(keras):
     trainer = trainer_of(keras, None)
-    return trainer.train(6), state_of(trainer)
+    return (trainer.train(6), state_of(trainer)), trainer.diagnostics()
 
 
-def test_diagnostics_are_those_of_one_device_and_slow_input_is_seen(keras):
-    sharded, whole = trainer_of(keras, LAYOUTS["2d"]()), trainer_of(keras, None)
-    for trainer in (sharded, whole):
-        trainer.train(6)
-    assert sharded.diagnostics() == pytest.approx(whole.diagnostics(), rel=1e-4)
-
-    trainer = runs.trainer_for(keras, runs.slow_batches(0.1), strategy=LAYOUTS["data"]())
+def test_slow_input_is_seen():
+    trainer = runs.trainer_for(tf_keras, runs.slow_batches(0.1), strategy=LAYOUTS["data"]())
     controller, listener = runs.controller_for(trainer)
     controller.train(8)
     assert listener.loops[8]["seconds/input"] > 0.3
@@ -182,10 +178,13 @@ def test_a_lazy_variable_follows_a_dtensor():
 # Training.
 
 
-@pytest.mark.parametrize("layout", ["data", "tensor", "full", "kernels"])
+# Each layout costs a compilation. The other two are compared with one device further down.
+@pytest.mark.parametrize("layout", ["data", "tensor", "kernels"])
 def test_each_layout_trains_as_one_device_does(keras, layout):
     trainer = trainer_of(keras, LAYOUTS[layout]())
-    assert_close((trainer.train(6), state_of(trainer)), unsharded_run(keras))
+    results, diagnostics = unsharded_run(keras)
+    assert_close((trainer.train(6), state_of(trainer)), results)
+    assert trainer.diagnostics() == pytest.approx(diagnostics, rel=1e-4)
 
 
 def test_dtensor_does_not_merge_all_reduces(monkeypatch):
