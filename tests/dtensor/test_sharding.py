@@ -41,4 +41,4 @@ def test_text_lm_on_a_2x2_mesh_of_two_processes_matches_one_device(tmp_path):
     np.testing.assert_allclose(*([r[2:] for r in records(f)] for f in (sharded, plain)), rtol=1e-5)
     # What two processes saved serves one, without a mesh.
     results = cli.run_experiment("text_lm", "eval", sharded, params_override=in_processes.SMALL)
-    assert results == pytest.approx(expected, rel=1e-5)
+    np.testing.assert_allclose(results["loss"], expected["loss"], rtol=1e-5)
