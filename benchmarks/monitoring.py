@@ -23,6 +23,8 @@ from orbitlite.training import input_wait
 LOOP_STEPS = 100
 # One workload for each plan that the tuner may choose.
 CASES = (("small", "xla_loop"), ("wide", "xla_step"), ("conv", "graph"))
+# It has no target. A step this short shows most of what a graph loop pays in each step.
+WORST_CASE = ("small", "xla_step")
 
 
 class _NoOdometer:
@@ -87,9 +89,10 @@ def compare(workload: Workload, plan: str, seconds: float) -> tuple[float, float
     return statistics.median(times[0] for times in rounds), ratio, error
 
 
-def run(seconds: float = 28) -> bool:
+def run(seconds: float = 22) -> bool:
     """Prints the cost of measuring, and returns whether it is under 1%."""
-    results = {(name, plan): compare(WORKLOADS[name], plan, seconds) for name, plan in CASES}
+    cases = (*CASES, WORST_CASE)
+    results = {(name, plan): compare(WORKLOADS[name], plan, seconds) for name, plan in cases}
     print_table(
         f"The cost of measuring, with {LOOP_STEPS} steps a loop",
         ("Workload", "Plan", "A loop without, ms", "Cost", "Standard error"),
@@ -98,11 +101,11 @@ def run(seconds: float = 28) -> bool:
             for case, (plain, ratio, error) in results.items()
         ],
     )
-    # A difference that noise explains is no miss.
     return report(
         [
-            Target(f"Cost in %, less two errors: {name}", 100 * (ratio - 1 - 2 * error), at_most=1)
-            for (name, _), (_, ratio, error) in results.items()
+            Target(f"Cost of measuring, in %: {name}", 100 * (ratio - 1), at_most=1)
+            for (name, plan), (_, ratio, _) in results.items()
+            if (name, plan) in CASES
         ]
     )
 

@@ -323,7 +323,7 @@ class Controller:
         output, stop_reason = self._act(self.train_actions, output)
         rate = timer.steps_per_second()
         diagnostics = self._monitor.measure(trainer, taken, rate)
-        _summaries.write(self.summary_manager, {**output, "steps_per_second": rate}, diagnostics)
+        _summaries.write(self.summary_manager, output, **{**diagnostics, "steps_per_second": rate})
         if diagnostics:
             self._records.report("measured", diagnostics)
         self._records.report("trained", output, rate)

@@ -67,13 +67,13 @@ class Monitor:
         if self._watchdog:
             self._watchdog.feed()
 
-    def measure(self, trainer: Any, steps: int, steps_per_second: float) -> dict[str, float] | None:
+    def measure(self, trainer: Any, steps: int, steps_per_second: float) -> dict[str, float]:
         """Counts a loop, and returns its diagnostics if the trainer is one that has any."""
         before, self._reported = self._reported, dict(self._watch.seconds)
         seconds = {name: max(total - before[name], 0.0) for name, total in self._reported.items()}
         self.totals.steps += max(steps, 0)
         if not has_diagnostics(trainer):
-            return None
+            return {}
         if not seconds["compiling"]:  # The first batches also wait for buffers to fill.
             self._advise(seconds["input"], seconds["step"])
 

@@ -124,7 +124,8 @@ def _devices(runtime: RuntimeConfig) -> Iterator[str]:
     name = strategies._choose(runtime, cluster, local) if name == "auto" else name
     used = local[:1] if name in ("off", "one_device") else local
     names = ", ".join(device.removeprefix("/device:") for device in used)
-    yield f"Devices: {'a TPU (not contacted)' if name == 'tpu' else names}, with the strategy {name}"
+    names = "a TPU (not contacted)" if name == "tpu" else names
+    yield f"Devices: {names}, with the strategy {name}"
 
 
 def _layouts(models: list[Any], runtime: RuntimeConfig) -> dict[int, tuple[tf.Variable, Entry]]:

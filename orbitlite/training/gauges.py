@@ -27,7 +27,7 @@ class Odometer:
     def start(self, steps: int) -> None:
         """Begins a loop of that many steps, or with -1 of unknown length."""
         for copy in self._placement.copies(self.counts):
-            copy.assign(np.array([0, 0, steps - 1], np.int64))
+            copy.assign(np.array([0, 0, steps - 1], np.int64), read_value=False)
 
     def examples(self) -> int:
         """Returns the number of examples in the loop, over all replicas."""

@@ -128,8 +128,10 @@ def test_diagnostics_reach_the_logs_the_file_and_tensorboard_but_not_actions(tmp
     record = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert record.items() > measured.items()
     events = EventAccumulator(str(tmp_path)).Reload()
-    shown = {tag: events.Scalars(tag)[-1] for tag in measured}
-    assert {tag: event.value for tag, event in shown.items()} == pytest.approx(measured)
+    shown = {tag: events.Tensors(tag)[-1] for tag in measured}
+    numbers = {tag: float(tf.make_ndarray(event.tensor_proto)) for tag, event in shown.items()}
+    assert numbers == pytest.approx(measured)
+    assert events.SummaryMetadata("gradient_norm") == events.SummaryMetadata("loss")
     assert {event.step for event in shown.values()} == {8}
 
     *_, trained, closing = capsys.readouterr().out.splitlines()

@@ -96,7 +96,8 @@ def test_a_dry_run_splits_by_the_rules_and_contacts_no_cluster(command, monkeypa
     cluster = {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}
     task = {"type": "worker", "index": 0}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
-    mesh = "--params_override=runtime: {mesh: {batch: 2, model: 4}, sharding_rules: {%s: [null, model]}}"
+    mesh = "--params_override=runtime: {mesh: {batch: 2, model: 4}, "
+    mesh += "sharding_rules: {%s: [null, model]}}"
     legacy = tf_keras.optimizers.legacy.Adagrad
     text = command(tf_keras, huge, "--dry_run", mesh % "up/kernel", optimizer=legacy)
     assert "Cluster: 2 worker (not contacted)\nDevices: a mesh of 8 (batch=2, model=4)" in text
