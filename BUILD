@@ -178,6 +178,8 @@ py_test(
         "@pypi//pytest_timeout",
         "@pypi//pytest_xdist",
         "@pypi//rich",
+        "@pypi//scikit_learn",
+        "@pypi//tensorboard",
         "@pypi//tensorflow",
         "@pypi//tf_keras",
     ],

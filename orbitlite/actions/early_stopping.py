@@ -8,8 +8,6 @@ from orbitlite.actions._metric import MetricFn, read_metric
 from orbitlite.actions._running import StopTraining
 from orbitlite.runner import Output
 
-__all__ = ["EarlyStopping"]
-
 
 class EarlyStopping:
     """An action that stops training when a metric has not improved for a while.

@@ -15,8 +15,6 @@ from orbitlite.actions._running import StopTraining
 from orbitlite.runner import Output
 from orbitlite.utils import get_value
 
-__all__ = ["KerasCallbacks"]
-
 
 class KerasCallbacks:
     """Actions that run the callbacks of either Keras. Train inside `with` this object.

@@ -9,8 +9,6 @@ from absl import logging
 from orbitlite.runner import Output
 from orbitlite.training.options import is_step_range
 
-__all__ = ["Profile"]
-
 
 class Profile:
     """A training action that traces the steps from the global step `start` until it is `stop`.

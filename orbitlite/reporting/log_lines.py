@@ -8,8 +8,6 @@ from orbitlite.reporting._values import flatten, readings
 from orbitlite.reporting.reporter import Reporter
 from orbitlite.reporting.totals import Totals, describe_rates
 
-__all__ = ["LogLines"]
-
 
 class ClosingLine(Reporter):
     """Prints only how fast the run was, and where its time went."""

@@ -13,8 +13,6 @@ from orbitlite.distribute.destinations import Destination
 from orbitlite.reporting._values import flatten
 from orbitlite.reporting.reporter import Reporter
 
-__all__ = ["MetricsFile"]
-
 
 class MetricsFile(Reporter):
     """Appends a JSON object for each training loop and each evaluation.

@@ -16,8 +16,6 @@ from orbitlite.reporting._values import flatten, readings
 from orbitlite.reporting.reporter import Reporter
 from orbitlite.reporting.totals import Totals, describe_rate, describe_rates
 
-__all__ = ["ProgressBar"]
-
 _NARROWEST_BAR = 10
 
 

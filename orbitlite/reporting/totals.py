@@ -5,8 +5,6 @@ from collections.abc import Mapping
 
 from orbitlite.utils._timing import Phase
 
-__all__ = ["Totals"]
-
 
 @dataclasses.dataclass
 class Totals:
