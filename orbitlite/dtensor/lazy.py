@@ -88,7 +88,7 @@ class LazyInitVariable(_tf_private.ResourceVariable):
             aggregation=aggregation,
             distribute_strategy=distribute_strategy,
         )
-        vars(self).update(vars(empty), _validate_shape=validate_shape)
+        self.__dict__.update(vars(empty), _validate_shape=validate_shape)
         take_handle(self, empty)
         self._pending = initial_value
         # Random initializers give what they would have given at once only if they keep their order.

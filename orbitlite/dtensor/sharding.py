@@ -111,7 +111,7 @@ class Sharding(OnMesh):
         """Each process keeps its part of its own value, so those have to be one and the same."""
         if self.mesh.num_local_devices() == self.mesh.size or dtensor.is_dtensor(value):
             return
-        checksum = zlib.crc32(np.ravel(value).view(np.uint8))
+        checksum = zlib.crc32(np.ravel(value).view(np.uint8).data)
         if len(set(transfer.exchange(self.mesh, checksum))) > 1:
             raise ValueError(
                 f"The processes of the mesh have different values for {path!r}. Give all the same "

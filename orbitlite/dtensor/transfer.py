@@ -58,7 +58,7 @@ def exchange(mesh: dtensor.Mesh, value: Any) -> list[Any]:
     if mesh.num_local_devices() == mesh.size:
         return [value]
     text = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
-    longest = int(_from_each_device(mesh, np.int32([len(text)])).max())
+    longest = int(_from_each_device(mesh, np.array([len(text)], np.int32)).max())
     # DTensor compiles for each shape, so lengths are rounded up. JSON ignores the spaces.
     length = max(256, 1 << longest.bit_length())
     texts = _from_each_device(mesh, np.pad(text, (0, length - len(text)), constant_values=ord(" ")))
