@@ -56,7 +56,8 @@ def class_lines(name, cls, exported):
         is_override = any(hasattr(base, member) for base in bases if not is_ours(base)) or (
             any(hasattr(base, member) for base in bases) and not value.__doc__
         )
-        if member != "__call__" and (member.startswith("_") or is_override):
+        is_hook = member.startswith("on_") or member in ("set_model", "set_params")  # For Keras.
+        if member != "__call__" and (member.startswith("_") or is_override or is_hook):
             continue
         if isinstance(value, property | functools.cached_property):
             yield line(member, value, "  ")
