@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -29,7 +29,7 @@ from orbitlite.utils._end_of_data import END_OF_DATA
 
 __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
 
-Manager = CheckpointManager | tf.train.CheckpointManager
+Manager: TypeAlias = CheckpointManager | tf.train.CheckpointManager
 
 
 class Controller:

@@ -50,7 +50,7 @@ def calling_list(callback: Any) -> Any:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
+            owner: Any = frame.f_locals.get("self")
             if is_keras(owner, "callbacks.CallbackList") and callback in owner.callbacks:
                 return owner
     return None

@@ -77,6 +77,7 @@ def all_metrics(model: Any) -> list[Any]:
 def has_stock_metrics(model: Any) -> bool:
     """Whether Keras's own code alone resets and reads the model's metrics."""
     methods = [model.reset_metrics, model.get_metrics_result]
+    kind: Any
     for kind in map(type, all_metrics(model)):
         # tf_keras prefers the older `reset_states`, where a metric defines that.
         methods += [kind.result, kind.reset_state, getattr(kind, "reset_states", kind.reset_state)]
@@ -114,7 +115,7 @@ class _Recorder:
     reduction = "none"
 
     def __init__(self, note: Callable[..., None], loss: Any, factor: Any, tracker: Any) -> None:
-        self._note = lambda *arguments: note(OutputLoss(loss, *arguments, factor, tracker))
+        self._note = lambda y, y_pred, w: note(OutputLoss(loss, y, y_pred, w, factor, tracker))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         self._note(y_true, y_pred, sample_weight)

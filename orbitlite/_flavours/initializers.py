@@ -12,6 +12,6 @@ def settle_seed(initial_value: Any) -> None:
     Keras 3 draws it when the initializer is made. tf_keras waits for the first call, by when
     dropout layers may have drawn from the same generator.
     """
-    initializer = initial_value.func if isinstance(initial_value, functools.partial) else None
+    initializer: Any = initial_value.func if isinstance(initial_value, functools.partial) else None
     if flavour_of(initializer) is Flavour.TF_KERAS and hasattr(initializer, "_random_generator"):
         initializer._random_generator._maybe_init()

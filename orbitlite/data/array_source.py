@@ -1,7 +1,6 @@
 """In-memory data whose batches are a pure function of a cursor."""
 
 import functools
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,9 +38,9 @@ class ArraySource:
         seed: int = 0,
         repeat: bool = False,
     ) -> None:
-        if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"`batch_size` is {batch_size!r}. Use a whole number of 1 or more.")
-        if not isinstance(seed, numbers.Integral):
+        if not isinstance(seed, int | np.integer):
             raise ValueError(f"`seed` is {seed!r}. Use a whole number.")
         slice_arrays(arrays, [])  # Raises if they are not equally long arrays.
         with tf.device("CPU:0"):

@@ -31,7 +31,8 @@ def same_on_all_workers(dataset: tf.data.Dataset, placement: Placement) -> tf.da
 
 def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
     """Rebuilds the dataset from its graph, with seeds that follow from `seed` where it had none."""
-    graph, donors = _graph_of(dataset), []
+    graph = _graph_of(dataset)
+    donors: list[Any] = []
     nodes = {node.name: node for node in graph.node}
     for node in graph.node:
         inputs = _seed_inputs(node, nodes)

@@ -16,7 +16,7 @@ from orbitlite.training.losses import Term, combined_weights, divided, term_of
 from orbitlite.training.metrics import Metrics
 from orbitlite.training.objective import Objective
 from orbitlite.training.outputs import for_each_output, unpacked
-from orbitlite.training.tracing import call_user_code
+from orbitlite.training.tracing import call_user_code, create_now
 
 
 class CompiledObjective(Objective):
@@ -36,8 +36,10 @@ class CompiledObjective(Objective):
             by_position = for_each_output(model, y_pred, weights, "sample_weight")
             weights = tf.nest.pack_sequence_as(y_pred, by_position)
 
+        with tf.variable_creator_scope(create_now):  # The first call makes each output's tracker.
+            outputs = compiled.output_losses(model, y, y_pred, weights)
         terms = []
-        for output in compiled.output_losses(model, y, y_pred, weights):
+        for output in outputs:
             term = self._term_of(output, shard)
             self._report(output.tracker, [term], shard, training)
             factor = 1 if output.factor is None else tf.cast(output.factor, term.total.dtype)
@@ -71,7 +73,7 @@ class CompiledObjective(Objective):
         if tracker is None:
             return
         values = [
-            t.total * self._num_replicas if t.count is None else divided(t.total, t.count)
+            t.total * self._num_replicas if t.divisor is None else divided(t.total, t.divisor)
             for t in terms
         ]
         loss = tf.add_n([tf.cast(value, tracker.dtype) for value in values])
@@ -81,7 +83,9 @@ class CompiledObjective(Objective):
         tracker.update_state(loss, sample_weight=rows)
 
     def _update_compiled_metrics(self, y: Any, y_pred: Any, weights: Any, shard: Shard) -> None:
-        if (container := compiled.compiled_metrics(self._model, y, y_pred)) is None:
+        with tf.variable_creator_scope(create_now):
+            container = compiled.compiled_metrics(self._model, y, y_pred)
+        if container is None:
             return
         with contextlib.ExitStack() as stack:
             if (real_rows := self._real_rows(shard)) is not None:

@@ -127,7 +127,7 @@ class CompiledEvaluator(Evaluator):
         self._model_metrics.reset()
         super().evaluate(num_steps)
         results = self._model_metrics.results()
-        return self._own_step.logs(results) if self._own_step else results
+        return dict(self._own_step.logs(results) if self._own_step else results)
 
     def _step(self, shards: list[Shard], jit_compile: bool) -> None:
         if self._own_step:

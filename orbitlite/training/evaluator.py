@@ -95,4 +95,4 @@ class Evaluator(runner.AbstractEvaluator):
 
     def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
         terms = self._objective.measure(self.compute_loss, shard, training=False, is_built_in=False)
-        return [(term.total, term.count) for term in terms]
+        return [(term.total, term.divisor) for term in terms]

@@ -15,10 +15,10 @@ Gradient = Any
 
 
 class Part(NamedTuple):
-    """A loss and its gradients, both still to be divided by `count` unless that is None."""
+    """A loss and its gradients, both still to be divided by `divisor` unless that is None."""
 
     total: tf.Tensor
-    count: tf.Tensor | None
+    divisor: tf.Tensor | None
     gradients: list[Gradient]
 
 
@@ -44,7 +44,7 @@ def differentiate(
         terms = merged(measure(), whole=whole)
         # The scale applies to the mean, so that what overflows does not depend on the batch size.
         factors = [
-            None if scale is None else divided(tf.cast(scale, t.total.dtype), t.count)
+            None if scale is None else divided(tf.cast(scale, t.total.dtype), t.divisor)
             for t in terms
         ]
         targets = [
@@ -56,7 +56,7 @@ def differentiate(
         with rewrites.for_xla_on_cpu() if on_cpu else contextlib.nullcontext():
             gradients = tape.gradient(target, list(variables))
         gradients = [_portable(g, v) for g, v in zip(gradients, variables, strict=True)]
-        parts.append(Part(term.total, term.count, _divided(gradients, factor)))
+        parts.append(Part(term.total, term.divisor, _divided(gradients, factor)))
     if all(gradient is None for part in parts for gradient in part.gradients):
         raise ValueError(
             f"The loss depends on none of the {len(variables)} variables to train. Check that the "
@@ -110,12 +110,12 @@ def added(first: Any, second: Any) -> Any:
 
 def mean_loss(parts: Sequence[Part]) -> tf.Tensor:
     """Returns the loss of all that went into `parts`."""
-    return tf.add_n([tf.cast(divided(part.total, part.count), tf.float32) for part in parts])
+    return tf.add_n([tf.cast(divided(part.total, part.divisor), tf.float32) for part in parts])
 
 
 def mean(parts: Sequence[Part], variables: Sequence[tf.Variable]) -> list[Gradient]:
     """Returns the gradients of that loss."""
-    columns = zip(*(_divided(part.gradients, part.count) for part in parts), strict=True)
+    columns = zip(*(_divided(part.gradients, part.divisor) for part in parts), strict=True)
     return [
         functools.reduce(_add, (_with_shape(gradient, variable) for gradient in column))
         for column, variable in zip(columns, variables, strict=True)
@@ -127,7 +127,7 @@ def all_finite(parts: Sequence[Part]) -> tf.Tensor:
     sums = [mean_loss(parts)]
     for part in parts:
         totals = [tf.reduce_sum(_values(g)) for g in part.gradients if g is not None]
-        sums += [tf.cast(total, tf.float32) for total in _divided(totals, part.count)]
+        sums += [tf.cast(total, tf.float32) for total in _divided(totals, part.divisor)]
     return tf.math.is_finite(tf.add_n(sums))
 
 

@@ -13,12 +13,12 @@ class Term(NamedTuple):
 
     Attributes:
         total: The weighted sum.
-        count: What to divide it by, or None for nothing.
-        by_rows: Whether `count` is the number of examples, a divisor that terms can share.
+        divisor: What to divide it by, or None for nothing.
+        by_rows: Whether `divisor` is the number of examples, which terms can share.
     """
 
     total: tf.Tensor
-    count: tf.Tensor | None
+    divisor: tf.Tensor | None
     by_rows: bool = False
 
 
@@ -93,16 +93,16 @@ def merged(terms: Sequence[Term], *, whole: bool) -> list[Term]:
         whole: Whether that shard is all of the step's data, so that its divisors are final.
     """
     if whole:
-        return [Term(_sum([divided(term.total, term.count) for term in terms]), None)]
+        return [Term(_sum([divided(term.total, term.divisor) for term in terms]), None)]
     by_rows = [term for term in terms if term.by_rows]
-    undivided = [term for term in terms if term.count is None]
+    undivided = [term for term in terms if term.divisor is None]
     return [
         *(
-            Term(_sum([t.total for t in like]), like[0].count)
+            Term(_sum([t.total for t in like]), like[0].divisor)
             for like in (by_rows, undivided)
             if like
         ),
-        *(term for term in terms if term.count is not None and not term.by_rows),
+        *(term for term in terms if term.divisor is not None and not term.by_rows),
     ]
 
 

@@ -71,7 +71,7 @@ class Metrics:
         self._by_name = {
             name: _placed(metric, placement, may_copy)
             for name, metric in zip(names, given, strict=True)
-            if metric is not None
+            if name is not None
         }
 
     def __bool__(self) -> bool:

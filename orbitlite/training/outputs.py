@@ -11,7 +11,8 @@ from orbitlite.keras_utils.sample_weights import per_output
 def unpacked(batch: Any) -> tuple[Any, Any, Any]:
     """Returns `(x, y, sample_weight)`. What is no tuple of up to three is all `x`."""
     if isinstance(batch, tuple) and 1 <= len(batch) <= 3:
-        return (*batch, None, None)[:3]
+        x, y, weights = (*batch, None, None)[:3]
+        return x, y, weights
     return batch, None, None
 
 

@@ -16,7 +16,7 @@ def call_user_code(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` with AutoGraph on. The engine's own graphs do without, and trace faster."""
     if tf.executing_eagerly():
         return function(*args)
-    with tf.variable_creator_scope(_create_now):
+    with tf.variable_creator_scope(create_now):
         return _converted_call()(function, args)
 
 
@@ -29,7 +29,7 @@ def _converted_call() -> Callable[..., Any]:
     return tf.autograph.to_graph(_call)
 
 
-def _create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
     """Initialises at once, for models and metrics that build late. A graph cannot fill a mirror."""
     if tf.is_symbolic_tensor(kwargs["initial_value"]):
         kwargs["initial_value"] = _tf_private.evaluated(kwargs["initial_value"])
