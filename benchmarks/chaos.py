@@ -12,6 +12,7 @@ import concurrent.futures
 import dataclasses
 import hashlib
 import importlib
+import itertools
 import json
 import os
 import pathlib
@@ -24,11 +25,11 @@ from typing import Any
 
 from benchmarks import forked
 
-LOOPS, STEPS_PER_LOOP = 20, 7
+LOOPS, STEPS_PER_LOOP = 32, 7
 # In the order that trials take them. Two workers cost about three times as much as one device.
-PLACEMENTS = ("one device", "mirrored", "two workers", "one device", "mirrored")
+PLACEMENTS = ("one device", "mirrored", "two workers", "mirrored", *["one device"] * 3)
 FLAVOURS = ("tf_keras", "keras")
-AUTO_EVERY = 9
+AUTO_EVERY = 17  # Tuning costs as much as four more trials.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,8 +171,8 @@ def run(kills: int = 100, seed: int = 0) -> bool:
     """Prints the outcome, and returns whether every target was met."""
     start = time.monotonic()
     setups = [
-        Setup(PLACEMENTS[i % 5], FLAVOURS[i % 2], "graph" if i % AUTO_EVERY else "auto")
-        for i in range(kills)
+        Setup(placement, FLAVOURS[i % 2], "graph" if i % AUTO_EVERY else "auto")
+        for i, placement in zip(range(kills), itertools.cycle(PLACEMENTS))
     ]
     trials = run_trials(setups, seed, at_once=min(os.cpu_count() or 1, 8))
 
