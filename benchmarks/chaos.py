@@ -34,11 +34,16 @@ AUTO_EVERY = 17  # Tuning costs as much as four more trials.
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What a run's command would say."""
+    """What a run's command would say.
+
+    Attributes:
+        with_options: Adds float16 with a loss scale, accumulation, clipping and averages.
+    """
 
     placement: str
     flavour: str
     plan: str
+    with_options: bool = False
 
     @property
     def num_workers(self) -> int:
@@ -85,12 +90,14 @@ def train(send: Callable[[Any], None], setup: Setup, folder: str, saves: bool) -
     x = np.random.default_rng(0).normal(size=(100, 8)).astype(np.float32)
     data = tf.data.Dataset.from_tensor_slices((x, np.sin(x[:, :1])))
     data = data.shuffle(64, seed=1).batch(16).repeat().prefetch(2)  # Its last batches are short.
-    layers = keras.layers
+    layers, options = keras.layers, orbitlite.TrainerOptions(plan=setup.plan)
+    if setup.with_options:
+        keras.mixed_precision.set_global_policy("mixed_float16")
+        options = dataclasses.replace(options, accumulation_steps=2, clip_norm=1.0, ema_decay=0.9)
     with strategy.scope():
         hidden = [layers.Dense(16, "relu"), layers.BatchNormalization(), layers.Dropout(0.2)]
         model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
         optimizer = keras.optimizers.Adam(0.01)
-    options = orbitlite.TrainerOptions(plan=setup.plan)
     loss = keras.losses.MeanSquaredError()
     trainer = orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy, options=options)
     # Converting Keras's source would be most of the cost of each start, and changes nothing here.

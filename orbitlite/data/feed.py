@@ -269,7 +269,7 @@ def _dataset_of(data: Any, placement: Placement) -> tf.data.Dataset:
     context = tf.distribute.InputContext(
         placement.num_workers, placement.worker_index, placement.num_replicas
     )
-    dataset = data(input_context=context) if common._takes_input_context(data) else data()
+    dataset = data(input_context=context) if common.takes_input_context(data) else data()
     if not isinstance(dataset, tf.data.Dataset):
         raise ValueError(
             f"The function given as `data` returned a {type(dataset).__name__}. "

@@ -23,6 +23,7 @@ from orbitlite.fitting._runners import CompiledEvaluator, CompiledTrainer, train
 from orbitlite.keras_utils import RespectCompiledTrainableState
 from orbitlite.reporting.log_lines import ClosingLine
 from orbitlite.reporting.reporter import Reporter
+from orbitlite.training.checks import checked_options
 from orbitlite.training.options import TrainerOptions, is_step_range
 from orbitlite.training.outputs import unpacked
 from orbitlite.utils import get_value
@@ -228,8 +229,7 @@ def _finalize_weights(trainer: CompiledTrainer) -> None:
 
 
 def _options_for(model: Any, options: Any) -> TrainerOptions:
-    if not isinstance(options := options or TrainerOptions(), TrainerOptions):
-        raise ValueError(f"`options` is {options!r}. Use an `orbitlite.TrainerOptions`.")
+    options = checked_options(options)
     if not model.run_eagerly:
         return options
     if options.plan not in ("auto", "eager"):

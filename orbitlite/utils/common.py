@@ -47,7 +47,7 @@ def make_distributed_dataset(
             f"`dataset_or_fn` is of type {type(dataset_or_fn).__name__}. "
             "Pass a `tf.data.Dataset`, or a function that returns one."
         )
-    wants_context = _takes_input_context(dataset_or_fn)
+    wants_context = takes_input_context(dataset_or_fn)
 
     def dataset_fn(input_context: tf.distribute.InputContext) -> tf.data.Dataset:
         context = {"input_context": input_context} if wants_context else {}
@@ -63,7 +63,7 @@ def get_value(x: Any) -> Any:
     return x.numpy() if tf.is_tensor(x) and hasattr(x, "numpy") else x
 
 
-def _takes_input_context(fn: Callable[..., Any]) -> bool:
+def takes_input_context(fn: Callable[..., Any]) -> bool:
     """Whether `fn` names the parameter, or hands its keywords on to a function that does."""
     try:
         own = inspect.signature(fn, follow_wrapped=False).parameters

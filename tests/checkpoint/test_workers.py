@@ -58,7 +58,7 @@ def test_runs_killed_at_seeded_moments_resume_to_the_same_bits():
     setups = [
         chaos.Setup("one device", "keras", "graph"),
         chaos.Setup("mirrored", "tf_keras", "graph"),
-        chaos.Setup("two workers", "keras", "graph"),
+        chaos.Setup("two workers", "keras", "graph", with_options=True),
     ]
     trials = chaos.run_trials(setups, seed=0)
     assert [trial.is_identical for trial in trials] == [True] * 3

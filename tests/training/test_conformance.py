@@ -1,5 +1,7 @@
 """Every strategy, Keras and plan gives the same numbers. `test_workers` adds worker processes."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -69,6 +71,18 @@ def test_padded_batches_give_the_same_numbers_from_one_program(keras, monkeypatc
 def test_on_all_gpus(keras, plan, scenario):
     tf.config.experimental.enable_tensor_float_32_execution(False)
     expected.check(scenario, keras, scenario(keras, tf.distribute.MirroredStrategy(), plan))
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize("scenario", [scenarios.uneven_batches, scenarios.in_bfloat16])
+def test_on_a_tpu(keras, scenario):
+    address = os.environ["ORBITLITE_TEST_TPU"]
+    strategy = orbitlite.distribute.get_strategy("tpu", tpu_address=address)
+    with tf.device("CPU:0"):
+        on_cpu = scenario(keras, tf.distribute.get_strategy(), "graph")
+    for name, value in scenario(keras, strategy, "xla_loop").items():
+        # A TPU multiplies in bfloat16.
+        np.testing.assert_allclose(value, on_cpu[name], rtol=0.02, atol=0.01)
 
 
 def test_models_and_metrics_that_build_late_evaluate_on_replicas(keras, strategy_of):
