@@ -22,7 +22,9 @@ from orbitlite.utils._graphs import graph_function
 Plan = Callable[[tf.data.Iterator, int], int]
 
 _COUNT = tf.TensorSpec([], tf.int32)
-_FIRST_BLOCK = 16  # Short, since nothing runs while it is read.
+# Nothing runs while a loop's first block is read, but a second block costs two more calls and a
+# thread. So the first has this many steps, or as many as can be read in that time.
+_FIRST_BLOCK_STEPS, _FIRST_BLOCK_SECONDS = 16, 0.015
 _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
 
 
@@ -128,6 +130,7 @@ class BlockLoop:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._first_steps = _FIRST_BLOCK_STEPS
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         executor = functools.partial(self._program.placement.executor, sequential=True)
@@ -140,7 +143,10 @@ class BlockLoop:
         with executor():
             done, blocks = 0, self._blocks
         with _timing.phase("input"):
-            block, count, held = take(None, min(steps, _FIRST_BLOCK))
+            start = time.perf_counter()
+            block, count, held = take(None, min(steps, self._first_steps))
+            rate = count / (time.perf_counter() - start)
+        self._first_steps = max(_FIRST_BLOCK_STEPS, int(rate * _FIRST_BLOCK_SECONDS))
         with concurrent.futures.ThreadPoolExecutor(max_workers=1) as reader, executor():
             run = self._traced
             while count:
