@@ -8,7 +8,6 @@ import json
 import logging
 import multiprocessing
 import os
-import resource
 import socket
 import sys
 import time
@@ -16,6 +15,8 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
 import numpy as np
+
+from benchmarks import memory
 
 _DEADLINE_SECS = 300
 
@@ -147,8 +148,7 @@ def _serve(pipe: Connection, name: str, workload: str, replicas: int, cluster: d
 
     def pause() -> None:
         nonlocal start
-        peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        pipe.send((time.perf_counter() - start, peak_mib, listener.plan))
+        pipe.send((time.perf_counter() - start, memory.peak_mib(), listener.plan))
         try:
             pipe.recv()
         except EOFError:

@@ -7,8 +7,6 @@ import contextlib
 import ctypes
 import importlib
 import multiprocessing
-import pathlib
-import re
 import statistics
 import sys
 import tempfile
@@ -20,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import orbitlite
-from benchmarks import forked
+from benchmarks import forked, memory
 from benchmarks.tables import Target, print_table, report
 
 MIB = 2**20
@@ -93,13 +91,9 @@ def _send_peak(send: Callable[[float], None], case: Callable[..., float], *argum
 
 
 def _peak_of(work: Callable[[], Any]) -> float:
-    def status(field: str) -> float:
-        text = pathlib.Path("/proc/self/status").read_text()
-        return int(re.search(rf"{field}:\s+(\d+)", text)[1]) / 1024
-
-    idle = status("VmRSS")
+    idle = memory.resident_mib()
     work()
-    return status("VmHWM") - idle
+    return memory.peak_mib() - idle
 
 
 def _lazily(keras: Any, **size: int) -> Any:
