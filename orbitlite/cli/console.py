@@ -12,10 +12,12 @@ from absl import flags
 from absl import logging as absl_logging
 
 _CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
-# What TensorFlow logs as an error on every machine that has no NVIDIA driver, or no GPU.
-_NO_GPU = (
-    rb"(WARNING: All log messages before.*\n)?"
-    rb".*cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE).*\n"
+# What TensorFlow logs whatever the level: a banner, a note on CPUs that get oneDNN, and an error
+# on every machine that has no NVIDIA driver, or no GPU.
+_START_UP_NOISE = (
+    rb"WARNING: All log messages before.*\n"
+    rb"|.*oneDNN custom operations are on.*\n"
+    rb"|.*cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE).*\n"
     rb"(=== Source Location Trace.*\n(\S+:\d+\n)*\n)?"
 )
 
@@ -34,11 +36,11 @@ def set_up_logging() -> None:
 
 
 def start_tensorflow() -> None:
-    """Imports TensorFlow and lets it look for devices, without its complaint about no GPU."""
+    """Imports TensorFlow and lets it look for devices, without its start-up noise."""
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     quiet = not absl_logging.level_debug()
     # Under `absl.app.run` the import itself looks for devices.
-    with _stderr_without(_NO_GPU) if quiet else contextlib.nullcontext():
+    with _stderr_without(_START_UP_NOISE) if quiet else contextlib.nullcontext():
         import tensorflow as tf
 
         tf.config.list_physical_devices()

@@ -72,6 +72,7 @@ def main(*arguments):
 
 def command(*arguments):
     environ = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # Some CPUs get this by default, with a note on stderr.
     return subprocess.run(
         [sys.executable, *arguments], env=environ, capture_output=True, text=True, timeout=120
     )
@@ -150,11 +151,11 @@ def test_registration_mistakes():
         cli.register_experiment(print)
 
 
-def test_a_crash_at_start_up_shows_all_but_the_complaint_about_having_no_gpu():
+def test_a_crash_at_start_up_shows_all_but_the_noise():
     script = """
 import os
 from orbitlite.cli import console
-with console._stderr_without(console._NO_GPU):
+with console._stderr_without(console._START_UP_NOISE):
     os.write(2, b"cuInit: UNKNOWN ERROR (303)\\ncuInit: driver mismatch\\nno AVX\\n")
     os._exit(1)
 """
