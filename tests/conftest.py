@@ -1,5 +1,6 @@
 """Gives every test process four logical CPUs, seeded property tests and both Keras flavours."""
 
+import gc
 import importlib
 import os
 
@@ -29,6 +30,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("tpu") and not os.environ.get("ORBITLITE_TEST_TPU"):
         pytest.skip("needs the address of a TPU in ORBITLITE_TEST_TPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _drop_graphs():
+    """Frees each module's graphs at its end. Left to pile up, they slow down all later tests."""
+    yield
+    gc.collect()
+    gc.freeze()  # What is left is mostly modules, which later collections need not visit.
 
 
 @pytest.fixture(scope="session", params=["tf_keras", "keras"])
