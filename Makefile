@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?=
 
-.PHONY: demo test test-oldest lint api bench chaos clean
+.PHONY: demo test test-all test-oldest lint api bench chaos clean
 
 demo: $(VENV)/.installed
 	$(BIN)/orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-all:
+	ORBITLITE_TEST_ALL=1 $(MAKE) test
 
 # The oldest Python, and the oldest release of each dependency, that setup.cfg admits.
 test-oldest:

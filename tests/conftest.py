@@ -3,12 +3,18 @@
 import gc
 import importlib
 import os
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
 import pytest
 import tensorflow as tf
+
+from tests import thinning
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
@@ -23,6 +29,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    pairs = {}
+    for item in items:
+        if item.get_closest_marker("costly") and "keras" in item.fixturenames:
+            others = [str(v) for name, v in item.callspec.params.items() if name != "keras"]
+            pairs.setdefault((item.function, *others), {})[item.callspec.params["keras"]] = item
+    kept = {pairs[case][flavour] for flavour, case in thinning.crossed(pairs)}
+    dropped = {item for pair in pairs.values() for item in pair.values()} - kept
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):
@@ -40,7 +57,7 @@ def _drop_graphs():
     gc.freeze()  # What is left is mostly modules, which later collections need not visit.
 
 
-@pytest.fixture(scope="session", params=["tf_keras", "keras"])
+@pytest.fixture(scope="session", params=thinning.FLAVOURS)
 def keras(request):
     """Each Keras in turn."""
     return importlib.import_module(request.param)

@@ -26,6 +26,8 @@ from orbitlite.dtensor import (
 from orbitlite.dtensor.transfer import scatter
 from tests.reporting import runs
 
+pytestmark = pytest.mark.costly
+
 KERNEL_RULES = {"up/kernel": (None, "model"), "down/kernel": ("model", None)}
 RULES = {**KERNEL_RULES, "up/bias": ("model",)}
 LAYOUTS = {

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import pathlib
 import pickle
 import sys
@@ -9,7 +10,10 @@ import sys
 import tensorflow as tf
 
 import orbitlite
+from tests import thinning
 from tests.training import scenarios
+
+CASES = thinning.crossed(itertools.product(("graph", "xla_step"), scenarios.ALL))
 
 
 class Tally(tf.Module):
@@ -80,11 +84,9 @@ def whole_run(keras, strategy, folder):
 def main(folder):
     strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", connect_timeout=120)
     results = {}
-    for name in ("tf_keras", "keras"):
+    for name, (plan, scenario) in CASES:
         keras = importlib.import_module(name)
-        for plan in ("graph", "xla_step"):
-            for scenario in scenarios.ALL:
-                results[name, plan, scenario.__name__] = scenario(keras, strategy, plan)
+        results[name, plan, scenario.__name__] = scenario(keras, strategy, plan)
     for batches in ((5, 3), (5, 0), (0, 5)):
         results[batches] = tally(keras, strategy, functools.partial(uneven, batches), epochs=2)
     lines = tf.data.TextLineDataset(str(folder / "ids.txt")).shuffle(24)

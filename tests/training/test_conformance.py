@@ -17,6 +17,7 @@ PLACES = [
 ]
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("scenario", scenarios.ALL)
 @pytest.mark.parametrize(("replicas", "plan"), PLACES)
 def test_gives_the_expected_numbers(keras, strategy_of, replicas, plan, scenario):

@@ -1,5 +1,6 @@
 """Real processes on loopback. One launch serves all the tests of its cluster."""
 
+import importlib
 import json
 import pickle
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.training import expected, scenarios
+from tests.training import expected, on_workers
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("workers")]
 
@@ -38,10 +39,12 @@ def test_all_workers_get_the_same_results_and_plan(results):
     np.testing.assert_equal(*results)
 
 
-@pytest.mark.parametrize("scenario", scenarios.ALL)
-@pytest.mark.parametrize("plan", ["graph", "xla_step"])
-def test_gives_the_expected_numbers(results, keras, plan, scenario):
-    expected.check(scenario, keras, results[0][keras.__name__, plan, scenario.__name__])
+@pytest.mark.parametrize(
+    ("flavour", "plan", "scenario"), [(flavour, *case) for flavour, case in on_workers.CASES]
+)
+def test_gives_the_expected_numbers(results, flavour, plan, scenario):
+    keras = importlib.import_module(flavour)
+    expected.check(scenario, keras, results[0][flavour, plan, scenario.__name__])
 
 
 @pytest.mark.parametrize("batches", [(5, 3), (5, 0), (0, 5)])
