@@ -49,12 +49,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the address of a TPU in ORBITLITE_TEST_TPU")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _drop_graphs():
-    """Frees each module's graphs at its end. Left to pile up, they slow down all later tests."""
+@pytest.fixture(autouse=True)
+def _keep_garbage():
+    """Keeps what a test left from being collected during a later one.
+
+    To free an iterator, tf.data may wait for its autotuner to wake, which takes up to a minute.
+    """
     yield
-    gc.collect()
-    gc.freeze()  # What is left is mostly modules, which later collections need not visit.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", params=thinning.FLAVOURS)

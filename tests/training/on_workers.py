@@ -1,6 +1,7 @@
 """What each process of `test_workers` runs. It writes its results to a file of its own."""
 
 import functools
+import gc
 import importlib
 import itertools
 import pathlib
@@ -87,6 +88,7 @@ def main(folder):
     for name, (plan, scenario) in CASES:
         keras = importlib.import_module(name)
         results[name, plan, scenario.__name__] = scenario(keras, strategy, plan)
+        gc.freeze()  # As in conftest.py.
     for batches in ((5, 3), (5, 0), (0, 5)):
         results[batches] = tally(keras, strategy, functools.partial(uneven, batches), epochs=2)
     lines = tf.data.TextLineDataset(str(folder / "ids.txt")).shuffle(24)
