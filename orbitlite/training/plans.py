@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from orbitlite.data.feed import Feed, Pulled
@@ -66,18 +65,7 @@ def build_plan(name: str, program: Program) -> Plan:
     if name == "eager":
         loop = functools.partial(_loop, program, program.plain_step, EagerWait())
         return lambda iterator, steps: int(loop(iterator, steps))
-    if name.startswith("xla"):
-        _keep_scratch_memory()
     return BlockLoop(program) if name == "xla_loop" else GraphLoop(program, name == "xla_step")
-
-
-def _keep_scratch_memory() -> None:
-    """Stops glibc from returning XLA's scratch memory to the kernel after every product.
-
-    Faulting it in again can be a fifth of a step. glibc keeps twice the largest block that it has
-    seen freed, below 32 MiB, unless the user has set its thresholds. No page of this one is used.
-    """
-    np.empty(30 << 20, np.uint8)
 
 
 class GraphLoop:
