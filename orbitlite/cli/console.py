@@ -12,11 +12,11 @@ from absl import flags
 from absl import logging as absl_logging
 
 _CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
-# What TensorFlow logs whatever the level: a banner, a note on CPUs that get oneDNN, and an error
-# on every machine that has no NVIDIA driver, or no GPU.
+# What TensorFlow logs whatever the level: a banner, notes made before it has read that level, and
+# an error on every machine that has no NVIDIA driver, or no GPU.
 _START_UP_NOISE = (
-    rb"WARNING: All log messages before.*\n"
-    rb"|.*oneDNN custom operations are on.*\n"
+    rb"(?m)^WARNING: All log messages before.*\n"
+    rb"|^I0000 .*\n"
     rb"|.*cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE).*\n"
     rb"(=== Source Location Trace.*\n(\S+:\d+\n)*\n)?"
 )
