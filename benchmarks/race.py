@@ -8,7 +8,6 @@ import json
 import logging
 import multiprocessing
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from benchmarks import memory
+from orbitlite.launch import _free_ports
 
 _DEADLINE_SECS = 300
 
@@ -32,7 +32,8 @@ class Runner:
     """
 
     def __init__(self, contender: str, workload: str, replicas: int, workers: int) -> None:
-        context, addresses = multiprocessing.get_context("spawn"), _free_addresses(workers)
+        context = multiprocessing.get_context("spawn")
+        addresses = [f"127.0.0.1:{port}" for port in _free_ports(workers)]
         self.first_loop_secs = 0.0
         self.loop_secs: list[float] = []
         self.peak_mib: list[float] = []
@@ -109,14 +110,6 @@ def race(
                 for name in order.permutation(list(runners)):
                     runners[name].loop_secs.append(runners[name].turn())
         yield runners
-
-
-def _free_addresses(count: int) -> list[str]:
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
 class _PlanListener(logging.Handler):
