@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from orbitlite.data import shards, shuffles
+from orbitlite.data import pipelines, shards, shuffles
 from orbitlite.data.array_source import ArraySource
 from orbitlite.data.iterators import Bookmarks, discard
 from orbitlite.data.shards import Shard
@@ -101,8 +101,7 @@ class Feed:
 
     def replay(self) -> tf.data.Dataset:
         """Returns the batches that `look_ahead` kept, as a dataset of the same element spec."""
-        batches = tuple(self._ahead)
-        return tf.data.Dataset.from_generator(lambda: batches, output_signature=self.element_spec)
+        return pipelines.holding(self._ahead, self.element_spec)
 
     def steps_left(self) -> int | None:
         """Returns how many steps this pass has left, if it ends and says when."""

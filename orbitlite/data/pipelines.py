@@ -1,6 +1,6 @@
-"""Looks inside a `tf.data` pipeline, which offers no public way to do so."""
+"""Looks inside a `tf.data` pipeline, which offers no public way to do so, and builds odd ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +17,28 @@ SEED_INPUT = {
 def handle_of(iterator: tf.data.Iterator) -> tf.Tensor:
     """Returns the resource behind an iterator."""
     return tf.nest.flatten(iterator, expand_composites=True)[0]
+
+
+def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
+    """Returns a dataset of these elements, which may differ in shape, and has that element spec.
+
+    `Dataset.from_generator` would do, but it makes glibc map and unmap every buffer of 128 KiB or
+    more, in the whole process and for good. That slows a step on a CPU by up to a third.
+    """
+
+    def unboxed(box: tf.Tensor) -> Any:
+        optional = tf.nest.pack_sequence_as(tf.OptionalSpec(spec), [box], expand_composites=True)
+        return optional.get_value()
+
+    with tf.device("CPU:0"):
+        optionals = [tf.experimental.Optional.from_value(element) for element in elements]
+        optionals.append(tf.experimental.Optional.empty(spec))  # There may be no other to stack.
+        boxes = tf.stack(tf.nest.flatten(optionals, expand_composites=True))
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its thread can delay the freeing of an iterator.
+    unbox = tf.autograph.experimental.do_not_convert(unboxed)
+    dataset = tf.data.Dataset.from_tensor_slices(boxes).take(len(elements))
+    return dataset.map(unbox).with_options(options)
 
 
 def stages(dataset: tf.data.Dataset) -> list[Any]:

@@ -102,6 +102,14 @@ def test_a_short_run_is_tuned_only_once_it_is_longer(speeds, caplog, steps, seco
     assert (trainer.plan, trainer.global_step.numpy()) == ("xla_loop", 6)
 
 
+def test_tuning_makes_no_generator_dataset(speeds, monkeypatch):
+    # One would change the allocator of the whole process, and so slow every later step.
+    monkeypatch.delattr(tf.data.Dataset, "from_generator")
+    trainer = trainer_for(dense(), tf.data.Dataset.from_tensors((FEATURES, TARGETS)).repeat())
+    trainer.train(3)
+    assert (trainer.plan, trainer.global_step.numpy()) == ("xla_loop", 3)
+
+
 class Lengths(tf.Module):
     """Takes strings or ragged rows."""
 
