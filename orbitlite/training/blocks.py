@@ -1,5 +1,6 @@
 """Stacks the input of many steps, for a compiled loop that cannot read from an iterator."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -55,26 +56,33 @@ class Blocks:
         capacity = tf.cast(tf.clip_by_value(MAX_BYTES // size, 1, MAX_STEPS), tf.int32)
         varying = [i for i, leaf in enumerate(first) if not leaf.shape.is_fully_defined()]
 
-        def fits(count: tf.Tensor, pulled: Pulled, _: Any) -> tf.Tensor:
-            checks = [pulled[0].has_value(), count < capacity]
-            if varying:
-                leaves = _leaves(feed.shards(pulled, has_data=False))
-                checks += [
-                    tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i])) for i in varying
-                ]
-            return tf.reduce_all(checks)
+        def fits(count: tf.Tensor, pulled: Pulled, limit: tf.Tensor) -> tf.Tensor:
+            is_fit = pulled[0].has_value() & (count < limit)
+            leaves = _leaves(feed.shards(pulled, has_data=False)) if varying else []
+            for i in varying:
+                is_fit &= tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i]))
+            return is_fit
 
-        def append(count: tf.Tensor, pulled: Pulled, arrays: list[tf.TensorArray]) -> Any:
+        def append(count: tf.Tensor, pulled: Pulled, arrays: list[Any], read: Any) -> Any:
             leaves = _leaves(feed.shards(pulled, has_data=True))
             arrays = [array.write(count, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
-            return count + 1, feed.pull_if(count + 1 < steps, iterator), arrays
+            return count + 1, read(), arrays
 
         # Writing the first step tells an array its shape, even if the loop then never runs.
         arrays = [
             tf.TensorArray(leaf.dtype, capacity, element_shape=leaf.shape).write(0, leaf)
             for leaf in first
         ]
-        count, held, arrays = tf.while_loop(fits, append, (0, pulled, arrays))
+        # The last step reads no next one. A branch for that in the loop would treble its cost.
+        all_but_last = tf.minimum(capacity, steps - 1)
+        state = tf.while_loop(
+            lambda count, pulled, _: fits(count, pulled, all_but_last),
+            functools.partial(append, read=lambda: feed.pull(iterator)),
+            (0, pulled, arrays),
+        )
+        count, held, arrays = tf.cond(
+            fits(*state[:2], capacity), lambda: append(*state, feed.nothing), lambda: state
+        )
         return _like(template, [array.stack() for array in arrays]), count, held
 
 
