@@ -42,6 +42,28 @@ def _product(op: tf.Operation) -> tf.Tensor | None:
     return tf.matmul(_laid_out(left, [1, 0]), right) if turns_left else None
 
 
+def _shared_matrix_gradient(op: tf.Operation) -> tf.Tensor | None:
+    """Takes one product for a matrix that a batch shares, where TensorFlow adds up one for each."""
+    total = op.inputs[0].op
+    if total.type != "Sum":
+        return None
+    products, axes = (tensor.op for tensor in total.inputs)
+    if (products.type, axes.type) != ("BatchMatMulV2", "BroadcastGradientArgs"):
+        return None
+    left, right = products.inputs
+    is_plain = (
+        (products.get_attr("adj_x"), products.get_attr("adj_y")) == (True, False)
+        and left.shape.is_fully_defined()
+        and right.shape.is_fully_defined()
+        and left.shape[:-1] == right.shape[:-1]
+        and op.outputs[0].shape == [left.shape[-1], right.shape[-1]]
+    )
+    if not is_plain:
+        return None
+    rows = [tf.reshape(side, [-1, side.shape[-1]]) for side in (left, right)]
+    return tf.matmul(*rows, transpose_a=True)
+
+
 def _size(tensor: tf.Tensor) -> float:
     return tensor.shape.num_elements() or math.inf
 
@@ -51,8 +73,17 @@ def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
     images, _, upstream = op.inputs
     if (padding := _padding(op, images.shape, op.outputs[0].shape)) is None:
         return None
-    images, upstream = _laid_out(images, [3, 1, 2, 0]), _laid_out(upstream, [1, 2, 0, 3])
+    images, upstream = _laid_out(_by_pixel(images), [3, 0, 1, 2]), _by_pixel(upstream)
     return tf.transpose(_convolved(images, upstream, padding), [1, 2, 0, 3])
+
+
+def _by_pixel(images: tf.Tensor) -> tf.Tensor:
+    """Moves the batch axis behind the pixels. A gather takes one pass, and a transpose two."""
+    batch, height, width, channels = tf.unstack(tf.shape(images))
+    pixels = height * width
+    order = tf.range(pixels)[:, None] + pixels * tf.range(batch)
+    rows = tf.gather(tf.reshape(images, [batch * pixels, channels]), tf.reshape(order, [-1]))
+    return _tf_private.optimization_barrier(tf.reshape(rows, [height, width, batch, channels]))
 
 
 def _image_gradient(op: tf.Operation) -> tf.Tensor | None:
@@ -92,6 +123,7 @@ def _laid_out(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
 
 _RULES: dict[str, Callable[[tf.Operation], tf.Tensor | None]] = {
     "MatMul": _product,
+    "Reshape": _shared_matrix_gradient,
     "Conv2DBackpropFilter": _kernel_gradient,
     "Conv2DBackpropInput": _image_gradient,
 }
