@@ -75,15 +75,17 @@ class Blocks:
         ]
         # The last step reads no next one. A branch for that in the loop would treble its cost.
         all_but_last = tf.minimum(capacity, steps - 1)
-        state = tf.while_loop(
+        count, pulled, arrays = tf.while_loop(
             lambda count, pulled, _: fits(count, pulled, all_but_last),
             functools.partial(append, read=lambda: feed.pull(iterator)),
             (0, pulled, arrays),
         )
-        count, held, arrays = tf.cond(
-            fits(*state[:2], capacity), lambda: append(*state, feed.nothing), lambda: state
+        taken, held, filled = tf.cond(
+            fits(count, pulled, capacity),
+            lambda: append(count, pulled, arrays, feed.nothing),
+            lambda: (count, pulled, arrays),
         )
-        return _like(template, [array.stack() for array in arrays]), count, held
+        return _like(template, [array.stack() for array in filled]), taken, held
 
 
 def _spec_of(leaf: tf.Tensor | None) -> tf.TensorSpec | None:

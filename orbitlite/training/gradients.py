@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from orbitlite import _tf_private
 from orbitlite.training import rewrites
 from orbitlite.training.losses import Term, divided, merged
 
 # A tensor, `IndexedSlices`, or None for a variable that the loss does not depend on.
 Gradient = Any
+
+_SMALL = 1 << 14  # Copying fewer elements costs about as much as starting a kernel.
 
 
 class Part(NamedTuple):
@@ -126,7 +130,8 @@ def all_finite(parts: Sequence[Part]) -> tf.Tensor:
     """Whether that loss and all its gradients are finite, as their sum then is."""
     sums = [mean_loss(parts)]
     for part in parts:
-        totals = [tf.reduce_sum(_values(g)) for g in part.gradients if g is not None]
+        values = [_values(g) for g in part.gradients if g is not None]
+        totals = [tf.reduce_sum(value) for value in _fewer(values)]
         sums += [tf.cast(total, tf.float32) for total in _divided(totals, part.divisor)]
     return tf.math.is_finite(tf.add_n(sums))
 
@@ -141,7 +146,20 @@ def clipped(gradients: Sequence[Gradient], clip_norm: float) -> list[Gradient]:
 def norm(gradients: Sequence[Gradient]) -> tf.Tensor:
     """Returns the global norm, without making a sparse gradient dense."""
     values = [tf.cast(_distinct_rows(g), tf.float32) for g in gradients if g is not None]
-    return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(value)) for value in values]))
+    return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(value)) for value in _fewer(values)]))
+
+
+def _fewer(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns the same numbers, with small tensors joined if XLA would compile a sum for each."""
+
+    def is_small(tensor: tf.Tensor) -> bool:
+        return tensor.dtype == tf.float32 and 0 < (tensor.shape.num_elements() or 0) < _SMALL
+
+    small = list(filter(is_small, tensors))
+    if len(small) < 2 or not _tf_private.is_in_xla():
+        return list(tensors)
+    joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in small], axis=0)
+    return [_tf_private.optimization_barrier(joined), *itertools.filterfalse(is_small, tensors)]
 
 
 def _distinct_rows(gradient: Gradient) -> tf.Tensor:

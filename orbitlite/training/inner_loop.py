@@ -13,7 +13,7 @@ from absl import logging
 from orbitlite.training import obstacles
 from orbitlite.training.plans import GraphLoop, Program, build_plan
 from orbitlite.training.tuner import Choice, Tuner
-from orbitlite.utils import _timing
+from orbitlite.utils import _memory, _timing
 
 _STEPS_AT_A_TIME = 1000  # Of a loop that runs to the end of the data.
 
@@ -127,6 +127,7 @@ class InnerLoop:
         # A plan compiles during its first step. Taken alone, that can be timed apart from the rest.
         with _timing.phase("compiling"):
             done = feed.run(plan, 1)
+            _memory.release_freed_memory()
         self._warm_plan = plan
         return done + feed.run(plan, steps - 1) if done and steps > 1 else done
 

@@ -173,7 +173,7 @@ class BlockLoop:
 
     def _run_on_replica(self, block: list[Shard], count: tf.Tensor) -> None:
         def body(i: tf.Tensor) -> Any:
-            self._program.xla_step(self._blocks.step_of(block, i))
+            self._program.plain_step(self._blocks.step_of(block, i))
             return (i + 1,)
 
         # The count is a value, not a shape, so that one program serves loops of every length.

@@ -12,7 +12,7 @@ from absl import logging
 from orbitlite.training import obstacles
 from orbitlite.training.plans import GraphLoop, Plan, Program, build_plan
 from orbitlite.training.snapshot import undoing
-from orbitlite.utils import _timing
+from orbitlite.utils import _memory, _timing
 
 # Below this many steps, the trials themselves would be a large part of the run.
 MIN_STEPS = 200
@@ -150,6 +150,7 @@ class Tuner:
 
     def _admit(self, name: str) -> str | None:
         """Compiles a candidate and takes a first look at it. Returns why it is out, if it is."""
+        _memory.release_freed_memory()
         self._plans[name] = build_plan(name, self._program)
         iterator = iter(self._sample.repeat())
         try:
