@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite.distribute import replicas, workers
+from orbitlite.distribute import pairs, replicas, workers
 from orbitlite.utils._graphs import graph_function
 
 
@@ -122,7 +122,12 @@ class Placement:
 
     def all_sum(self, values: Any) -> Any:
         """Adds a structure of tensors and `IndexedSlices` over all replicas."""
-        return values if self.num_replicas == 1 else replicas.all_sum(values, self._all_gather)
+        if self.num_replicas == 1:
+            return values
+        return replicas.all_sum(values, self._all_reduce, self._all_gather)
+
+    def _all_reduce(self, buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+        return tf.distribute.get_replica_context().all_reduce("SUM", buffers)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
         context = tf.distribute.get_replica_context()
@@ -154,6 +159,10 @@ class Mirrored(Placement):
 
     def agree_on(self, statistics: Sequence[tf.Variable]) -> None:
         replicas.average(self.strategy, statistics)
+
+    def _all_reduce(self, buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+        is_pair = self.is_on_cpu and self.num_workers == self.num_replicas == 2
+        return pairs.all_reduce(buffers) if is_pair else super()._all_reduce(buffers)
 
 
 class Tpu(Placement):

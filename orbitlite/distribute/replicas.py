@@ -1,6 +1,5 @@
 """Sums across replicas, and updates that each replica applies to its own copy of the variables."""
 
-import collections
 import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,25 +13,29 @@ from orbitlite.utils._graphs import graph_function
 _PACK_BELOW = 1 << 17
 
 
-def all_sum(values: Any, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-    """Adds a structure over the replicas, in one all-reduce. Call it on each of them.
+def all_sum(
+    values: Any,
+    all_reduce: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+    all_gather: Callable[[tf.Tensor], tf.Tensor],
+) -> Any:
+    """Adds a structure over the replicas, in one `all_reduce` a type. Call it on each of them.
 
     `IndexedSlices` stay sparse, through `all_gather`, and None stays None.
     """
-    context = tf.distribute.get_replica_context()
     leaves = tf.nest.flatten(values)
-    packs = collections.defaultdict(list)
+    packs: dict[tf.DType, dict[int | None, list[int]]] = {}
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, tf.IndexedSlices):
             leaves[i] = _all_slices(leaf, all_gather)
         elif leaf is not None:
             is_small = leaf.shape.is_fully_defined() and leaf.shape.num_elements() < _PACK_BELOW
-            packs[leaf.dtype.name if is_small else str(i)].append(i)
+            packs.setdefault(leaf.dtype, {}).setdefault(None if is_small else i, []).append(i)
 
-    buffers = [_pack([leaves[i] for i in members]) for members in packs.values()]
-    for members, total in zip(packs.values(), context.all_reduce("SUM", buffers), strict=True):
-        for i, part in zip(members, _unpack(total, [leaves[i] for i in members]), strict=True):
-            leaves[i] = part
+    for of_one_type in packs.values():  # Between workers, TensorFlow joins all that it is given.
+        totals = all_reduce([_pack([leaves[i] for i in pack]) for pack in of_one_type.values()])
+        for pack, total in zip(of_one_type.values(), totals, strict=True):
+            for i, part in zip(pack, _unpack(total, [leaves[i] for i in pack]), strict=True):
+                leaves[i] = part
     return tf.nest.pack_sequence_as(values, leaves)
 
 

@@ -8,9 +8,11 @@ import pathlib
 import pickle
 import sys
 
+import numpy as np
 import tensorflow as tf
 
 import orbitlite
+from orbitlite.distribute.placement import placement_of
 from tests import thinning
 from tests.training import scenarios
 
@@ -82,9 +84,25 @@ def whole_run(keras, strategy, folder):
     return {"plan": trainer.plan, "weights": weights, "diagnostics": trainer.diagnostics()}
 
 
+def addends(worker):
+    """Buffers that a pair of workers swaps, and one too large and one of a type for that."""
+    random = np.random.default_rng(worker)
+    kinds = [((), "f"), ((5, 3), "f"), ((1 << 17,), "f"), ((1 << 18,), "f"), ((4,), "d")]
+    return [random.normal(size=shape).astype(dtype) for shape, dtype in kinds]
+
+
+def sums(strategy):
+    placement = placement_of(strategy)
+
+    def add(_):
+        return placement.all_sum([tf.identity(array) for array in addends(placement.worker_index)])
+
+    return [total.numpy() for total in tf.function(lambda: placement.run(add, [0]))()]
+
+
 def main(folder):
     strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", connect_timeout=120)
-    results = {}
+    results = {"sums": sums(strategy)}
     for name, (plan, scenario) in CASES:
         keras = importlib.import_module(name)
         results[name, plan, scenario.__name__] = scenario(keras, strategy, plan)

@@ -39,6 +39,11 @@ def test_all_workers_get_the_same_results_and_plan(results):
     np.testing.assert_equal(*results)
 
 
+def test_buffers_of_any_size_add_up_exactly(results):
+    pairs = zip(on_workers.addends(0), on_workers.addends(1), strict=True)
+    np.testing.assert_equal(results[0]["sums"], [first + second for first, second in pairs])
+
+
 @pytest.mark.parametrize(
     ("flavour", "plan", "scenario"), [(flavour, *case) for flavour, case in on_workers.CASES]
 )
