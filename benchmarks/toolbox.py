@@ -1,5 +1,6 @@
 """Times array slicing, a stateless training step and attribute tracking against their targets."""
 
+import gc
 import statistics
 import sys
 import time
@@ -13,6 +14,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src.engine import training_utils
 
+from benchmarks.tables import Target, print_table, report
 from benchmarks.workloads import WORKLOADS, Workload
 from orbitlite._flavours.variables import variables_of
 from orbitlite.keras_utils import slice_arrays
@@ -75,25 +77,26 @@ def tracking() -> tuple[float, ...]:
         for _ in range(count):
             items.append(object())
 
-    return compare(lambda: track(100_000), lambda: track(10_000), rounds=5)
+    # Only the longer list sets off full collections, which would also scan all of TensorFlow's
+    # objects. The collector stays on for the tracker's own.
+    gc.freeze()
+    try:
+        return compare(lambda: track(100_000), lambda: track(10_000), rounds=11)
+    finally:
+        gc.unfreeze()
 
 
 def run() -> bool:
     """Prints each comparison, and returns whether all targets were met."""
-    rows = [("slice_arrays: tf_keras / ours", slicing(), 100.0, np.inf)]
+    rows = [("slice_arrays: tf_keras / ours", slicing(), {"at_least": 100.0})]
     for keras in (tf_keras, keras_3):
         for name in ("small", "attention"):
             label = f"step, {name}, {keras.__name__}: stateless / stateful"
-            rows.append((label, training_step(keras, WORKLOADS[name]), 0.0, 1.05))
-    rows.append(("tracking: 100,000 / 10,000 items", tracking(), 0.0, 13.0))
-
-    print(f"{'':48}{'ms':>10}{'ms':>10}{'ratio':>8}  target")
-    met = [low <= ratio <= high for _, (_, _, ratio), low, high in rows]
-    for (label, (first, second, ratio), low, high), ok in zip(rows, met, strict=True):
-        target = f">= {low:g}" if low else f"<= {high:g}"
-        times = f"{first * 1e3:10.3f}{second * 1e3:10.3f}{ratio:8.2f}"
-        print(f"{label:48}{times}  {target:8}{'met' if ok else 'missed'}")
-    return all(met)
+            rows.append((label, training_step(keras, WORKLOADS[name]), {"at_most": 1.05}))
+    rows.append(("tracking: 100,000 / 10,000 items", tracking(), {"at_most": 13.0}))
+    times = [(label, f"{a * 1e3:.3f}", f"{b * 1e3:.3f}") for label, (a, b, _), _ in rows]
+    print_table("The toolbox", ("", "First, ms", "Second, ms"), times)
+    return report([Target(label, ratio, **bound) for label, (_, _, ratio), bound in rows])
 
 
 if __name__ == "__main__":
