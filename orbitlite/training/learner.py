@@ -140,8 +140,9 @@ class Learner:
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)
         state = [self._global_step, self.odometer.counts]
         state += [variable for pair in self.averages or () for variable in pair]
+        compiles = jit_compile and bool(self.averages)  # Two counters are not worth a launch.
         self._placement.update(
-            self._finish, all_rows, applied, variables=state, jit_compile=jit_compile
+            self._finish, all_rows, applied, variables=state, jit_compile=compiles
         )
         return all_rows > 0
 
