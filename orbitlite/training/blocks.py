@@ -1,6 +1,6 @@
 """Stacks the input of many steps, for a compiled loop that cannot read from an iterator."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -64,29 +64,24 @@ class Blocks:
                 is_fit &= tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i]))
             return is_fit
 
-        def append(count: tf.Tensor, pulled: Pulled, arrays: list[Any], read: Any) -> Any:
-            leaves = _leaves(feed.shards(pulled, has_data=True))
-            arrays = [array.write(count, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
-            return count + 1, read(), arrays
+        def filled(state: Any, limit: tf.Tensor, read: Callable[[], Pulled]) -> Any:
+            def append(count: tf.Tensor, pulled: Pulled, arrays: list[tf.TensorArray]) -> Any:
+                pairs = zip(arrays, _leaves(feed.shards(pulled, has_data=True)), strict=True)
+                return count + 1, read(), [array.write(count, leaf) for array, leaf in pairs]
+
+            return tf.while_loop(lambda count, pulled, _: fits(count, pulled, limit), append, state)
 
         # Writing the first step tells an array its shape, even if the loop then never runs.
         arrays = [
             tf.TensorArray(leaf.dtype, capacity, element_shape=leaf.shape).write(0, leaf)
             for leaf in first
         ]
-        # The last step reads no next one. A branch for that in the loop would treble its cost.
+        # The last step reads no next one. A branch for that in the loop would treble its cost, and
+        # one after the loop would hold the branches of `shards`; see `Placement.executor`.
         all_but_last = tf.minimum(capacity, steps - 1)
-        count, pulled, arrays = tf.while_loop(
-            lambda count, pulled, _: fits(count, pulled, all_but_last),
-            functools.partial(append, read=lambda: feed.pull(iterator)),
-            (0, pulled, arrays),
-        )
-        taken, held, filled = tf.cond(
-            fits(count, pulled, capacity),
-            lambda: append(count, pulled, arrays, feed.nothing),
-            lambda: (count, pulled, arrays),
-        )
-        return _like(template, [array.stack() for array in filled]), taken, held
+        state = filled((0, pulled, arrays), all_but_last, lambda: feed.pull(iterator))
+        count, held, arrays = filled(state, capacity, feed.nothing)
+        return _like(template, [array.stack() for array in arrays]), count, held
 
 
 def _spec_of(leaf: tf.Tensor | None) -> tf.TensorSpec | None:
