@@ -1,6 +1,7 @@
 """Where a step runs. The loops talk to a `Placement`, and never ask which strategy is behind it."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -47,7 +48,7 @@ class Placement:
         self.local_replicas = range(self.worker_index * count, (self.worker_index + 1) * count)
         places = _places_of(strategy)
         self.is_on_cpu = all(kind == "CPU" for _, kind, _ in places)
-        self.has_inline_executor = places == [("localhost", "CPU", 0)]
+        self.has_inline_executor = places == [("localhost", "CPU", 0)] and _pool_size() > 1
 
     # On the host.
 
@@ -83,7 +84,9 @@ class Placement:
         """Returns the context in which to trace and to call a graph.
 
         The default executor hands ops from thread to thread, which costs more than a small step
-        and gains nothing if they are `sequential`. The inline one cannot span devices.
+        and gains nothing if they are `sequential`. The inline one cannot span devices. It takes a
+        thread of TensorFlow's pool, and one more for each level of `tf.cond`, and hangs if there
+        is none. So its graphs must not nest branches, outside what XLA compiles.
         """
         if sequential and self.has_inline_executor:
             return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
@@ -239,6 +242,14 @@ def placement_of(strategy: tf.distribute.Strategy | Placement | None) -> Placeme
         f"`strategy` is {strategy!r}, which the engine cannot run on. Use one from "
         "`orbitlite.distribute.get_strategy`."
     )
+
+
+def _pool_size() -> int:
+    """Returns how many threads TensorFlow runs graphs on."""
+    given = os.environ.get("TF_NUM_INTEROP_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    configured = tf.config.threading.get_inter_op_parallelism_threads()
+    return configured or (int(given) if given.isdigit() else 0) or cores or 1
 
 
 def _places_of(strategy: tf.distribute.Strategy) -> list[tuple[str, str, int]]:
