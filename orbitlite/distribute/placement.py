@@ -1,14 +1,13 @@
 """Where a step runs. The loops talk to a `Placement`, and never ask which strategy is behind it."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from orbitlite.distribute import pairs, replicas, workers
+from orbitlite.distribute import inline, pairs, replicas, workers
 from orbitlite.utils._graphs import graph_function
 
 
@@ -27,7 +26,7 @@ class Placement:
         rows_multiple: What the length of a padded batch must divide by.
         is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
         is_on_cpu: Whether all replicas are CPUs.
-        has_inline_executor: Whether `executor` can run a graph in one thread.
+        has_inline_executor: Whether a graph can run in one thread; see `inline`.
     """
 
     plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
@@ -48,7 +47,7 @@ class Placement:
         self.local_replicas = range(self.worker_index * count, (self.worker_index + 1) * count)
         places = _places_of(strategy)
         self.is_on_cpu = all(kind == "CPU" for _, kind, _ in places)
-        self.has_inline_executor = places == [("localhost", "CPU", 0)] and _pool_size() > 1
+        self.has_inline_executor = places == [("localhost", "CPU", 0)] and inline.is_usable()
 
     # On the host.
 
@@ -79,18 +78,6 @@ class Placement:
 
     def agree_on(self, statistics: Sequence[tf.Variable]) -> None:
         """Sets variables that each replica updated by itself to their mean."""
-
-    def executor(self, *, sequential: bool) -> contextlib.AbstractContextManager[Any]:
-        """Returns the context in which to trace and to call a graph.
-
-        The default executor hands ops from thread to thread, which costs more than a small step
-        and gains nothing if they are `sequential`. The inline one cannot span devices. It takes a
-        thread of TensorFlow's pool, and one more for each level of `tf.cond`, and hangs if there
-        is none. So its graphs must not nest branches, outside what XLA compiles.
-        """
-        if sequential and self.has_inline_executor:
-            return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-        return contextlib.nullcontext()
 
     def launcher(self, function: Callable[..., Any], row_axis: int = 0) -> Callable[..., Any]:
         """Returns `function` as a graph that takes the host's batches, and returns to the host."""
@@ -242,14 +229,6 @@ def placement_of(strategy: tf.distribute.Strategy | Placement | None) -> Placeme
         f"`strategy` is {strategy!r}, which the engine cannot run on. Use one from "
         "`orbitlite.distribute.get_strategy`."
     )
-
-
-def _pool_size() -> int:
-    """Returns how many threads TensorFlow runs graphs on."""
-    given = os.environ.get("TF_NUM_INTEROP_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    configured = tf.config.threading.get_inter_op_parallelism_threads()
-    return configured or (int(given) if given.isdigit() else 0) or cores or 1
 
 
 def _places_of(strategy: tf.distribute.Strategy) -> list[tuple[str, str, int]]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from orbitlite.data.feed import Feed, Pulled
 from orbitlite.data.shards import Shard
+from orbitlite.distribute import inline
 from orbitlite.distribute.placement import Placement
 from orbitlite.training import input_wait, obstacles
 from orbitlite.training.blocks import Blocks
@@ -75,7 +76,6 @@ class GraphLoop:
     def __init__(self, program: Program, compiles_step: bool = False) -> None:
         self._program = program
         self._step = program.xla_step if compiles_step else program.plain_step
-        self._executor = functools.partial(program.placement.executor, sequential=compiles_step)
         self._is_inline = compiles_step and program.placement.has_inline_executor
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class GraphLoop:
         """The loop, as a concrete function."""
         loop = graph_function(functools.partial(_loop, self._program, self._step, self._wait))
         iterator = tf.data.IteratorSpec(self._program.feed.element_spec)
-        with self._executor():
+        with inline.executor(self._is_inline):
             return loop.get_concrete_function(iterator, _COUNT)
 
     @functools.cached_property
@@ -102,8 +102,9 @@ class GraphLoop:
         return self._run(iterator, steps)
 
     def _run(self, iterator: tf.data.Iterator, steps: int) -> int:
-        with self._wait.counting(), self._executor():
-            return int(self.traced(iterator, tf.constant(steps)))
+        loop = self.traced
+        with self._wait.counting(), inline.turn(self._is_inline) as ours, inline.executor(ours):
+            return int(loop(iterator, tf.constant(steps)))
 
 
 def _loop(
@@ -131,25 +132,28 @@ class BlockLoop:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._is_inline = program.placement.has_inline_executor
         self._first_steps = _FIRST_BLOCK_STEPS
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        executor = functools.partial(self._program.placement.executor, sequential=True)
+        with inline.turn(self._is_inline) as is_inline:
+            return self._run(iterator, steps, functools.partial(inline.executor, is_inline))
+
+    def _run(self, iterator: tf.data.Iterator, steps: int, executor: Callable[[], Any]) -> int:
+        done, blocks = 0, self._blocks
 
         def take(held: Pulled | None, wanted: int) -> tuple[Any, int, Pulled | None]:
             with executor():
                 block, count, held = blocks.take(iterator, held, wanted)
             return block, int(count), held
 
-        with executor():
-            done, blocks = 0, self._blocks
         with _timing.phase("input"):
             start = time.perf_counter()
             block, count, held = take(None, min(steps, self._first_steps))
             rate = count / (time.perf_counter() - start)
         self._first_steps = max(_FIRST_BLOCK_STEPS, int(rate * _FIRST_BLOCK_SECONDS))
+        run = self._traced
         with concurrent.futures.ThreadPoolExecutor(max_workers=1) as reader, executor():
-            run = self._traced
             while count:
                 done += count
                 coming = reader.submit(take, held, steps - done) if done < steps else None
@@ -160,7 +164,8 @@ class BlockLoop:
 
     @functools.cached_property
     def _blocks(self) -> Blocks:
-        return Blocks(self._program.feed)
+        with inline.executor(self._is_inline):
+            return Blocks(self._program.feed)
 
     @functools.cached_property
     def _traced(self) -> Any:
@@ -170,7 +175,8 @@ class BlockLoop:
             inputs = [(shards, count) for shards in block]
             self._program.placement.run(lambda pair: compiled(*pair), inputs)
 
-        return graph_function(run).get_concrete_function(self._blocks.spec, _COUNT)
+        with inline.executor(self._is_inline):
+            return graph_function(run).get_concrete_function(self._blocks.spec, _COUNT)
 
     def _run_on_replica(self, block: list[Shard], count: tf.Tensor) -> None:
         def body(i: tf.Tensor) -> Any:
