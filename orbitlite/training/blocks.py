@@ -23,9 +23,8 @@ class Blocks:
         spec: The type of the blocks that `take` returns.
     """
 
-    def __init__(self, feed: Feed, max_steps: int = MAX_STEPS) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._max_steps = max_steps
         self._take = graph_function(self._fill).get_concrete_function(
             tf.data.IteratorSpec(feed.element_spec), feed.nothing(), tf.TensorSpec([], tf.int32)
         )
@@ -54,7 +53,7 @@ class Blocks:
         template = feed.shards(pulled, has_data=False)
         first = _leaves(template)
         size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
-        capacity = tf.cast(tf.clip_by_value(MAX_BYTES // size, 1, self._max_steps), tf.int32)
+        capacity = tf.cast(tf.clip_by_value(MAX_BYTES // size, 1, MAX_STEPS), tf.int32)
         varying = [i for i, leaf in enumerate(first) if not leaf.shape.is_fully_defined()]
 
         def fits(count: tf.Tensor, pulled: Pulled, limit: tf.Tensor) -> tf.Tensor:

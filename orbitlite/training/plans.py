@@ -26,7 +26,6 @@ _COUNT = tf.TensorSpec([], tf.int32)
 # Nothing runs while a loop's first block is read, but a second block costs two more calls and a
 # thread. So the first has this many steps, or as many as can be read in that time.
 _FIRST_BLOCK_STEPS, _FIRST_BLOCK_SECONDS = 16, 0.015
-_MESH_BLOCK_STEPS = 16  # All of a block is copied to the devices, however little is filled.
 _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
 
 
@@ -206,7 +205,7 @@ class HostFedLoop:
 
     @functools.cached_property
     def _blocks(self) -> Blocks:
-        return Blocks(self._program.feed, _MESH_BLOCK_STEPS)
+        return Blocks(self._program.feed)
 
     def _run(self, block: list[Shard], count: tf.Tensor) -> tf.Tensor:
         def body(i: tf.Tensor) -> Any:
