@@ -11,6 +11,7 @@ import tensorflow as tf
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
 from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
+from orbitlite.utils._freeing import free_ended
 
 __all__ = [
     "StandardEvaluator",
@@ -112,7 +113,9 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         if self._train_loop_fn is None:
             self._train_loop_fn = self.create_train_loop_fn()
         if self._train_iter is None or self.data_exhausted:
+            ended = tf.nest.flatten(self._train_iter) if self.data_exhausted else []
             self._train_iter = tf.nest.map_structure(iter, self.train_dataset)
+            free_ended(ended)
         self.data_exhausted = False
         try:
             self._train_loop_fn(self._train_iter, num_steps)
@@ -210,6 +213,9 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
             loop_fn(iterator, num_steps)
         else:
             state = loop_fn(iterator, num_steps, state=state, reduce_fn=reduce_fn)
+        if num_steps == -1:
+            held, iterator = tf.nest.flatten(iterator), None
+            free_ended(held)
         return self.eval_end() if state is None else self.eval_end(state)
 
     def eval_begin(self) -> Any:

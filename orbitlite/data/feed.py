@@ -14,6 +14,7 @@ from orbitlite.data.iterators import Bookmarks, discard
 from orbitlite.data.shards import Shard
 from orbitlite.distribute.placement import Placement
 from orbitlite.utils import _timing, common
+from orbitlite.utils._freeing import free_ended
 
 # One `tf.experimental.Optional` for each batch that a step reads.
 Pulled = list[Any]
@@ -131,7 +132,10 @@ class Feed:
 
     def rewind(self) -> None:
         """Goes back to the start of this pass."""
-        self._iterator, self._ahead, self._steps_taken = None, [], 0
+        held, self._iterator = [self._iterator], None
+        if self.is_exhausted:
+            free_ended(held)
+        self._ahead, self._steps_taken = [], 0
         self._resume_at, self.is_exhausted = None, False
 
     def skip(self, steps: int) -> None:

@@ -14,6 +14,7 @@ from orbitlite.distribute.placement import placement_of
 from orbitlite.training import checks
 from orbitlite.training.outputs import unpacked
 from orbitlite.training.tracing import call_user_code
+from orbitlite.utils._freeing import free_ended
 from orbitlite.utils._graphs import graph_function
 
 
@@ -53,7 +54,9 @@ def predict(
         traced = functools.partial(_padding, placement.launcher(forward), placement.rows_multiple)
     else:
         traced = graph_function(forward).get_concrete_function(dataset.element_spec)
-    outputs = [tf.nest.map_structure(lambda t: t.numpy(), traced(batch)) for batch in dataset]
+    held = [iter(dataset)]
+    outputs = [tf.nest.map_structure(lambda t: t.numpy(), traced(batch)) for batch in held[0]]
+    free_ended(held)
     if not outputs:
         raise ValueError("`inputs` has no batch. Give at least one example.")
     return tf.nest.map_structure(lambda *batches: np.concatenate(batches), *outputs)
