@@ -11,6 +11,7 @@ from orbitlite._base.checks import check_count
 from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled, overrides
+from orbitlite._compat import metrics as keras_metrics
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.update.averages import Averages
@@ -220,6 +221,10 @@ class Validation(AbstractEvaluator):
         ours = functools.partial(self._stand_in, num_steps)
         callbacks = self._hooks.callback_list
         return self._call_override(self._evaluator.model, "evaluate", ours, callbacks=callbacks)
+
+    def metric_objects(self) -> dict[str, object]:
+        """Returns the model's metrics, by the names of their results."""
+        return keras_metrics.by_result_name(self._evaluator.model)
 
     def get_state(self) -> Json:
         """Returns the place of a generator, with which each validation goes on."""

@@ -34,6 +34,21 @@ class FramesLoops(Protocol):
         """Hears that training has ended, in whatever way."""
 
 
+@runtime_checkable
+class ReadsMetrics(Protocol):
+    """An action that needs to know what kind of metric is behind a result."""
+
+    def use_metrics_of(self, runner: object) -> None:
+        """Hears whose outputs it will get. It raises ValueError if it cannot judge them."""
+
+
+def show_metrics(actions: Iterable[object], runner: object) -> None:
+    """Tells those actions that ask which trainer or evaluator makes their outputs."""
+    for action in actions:
+        if isinstance(action, ReadsMetrics):
+            action.use_metrics_of(runner)
+
+
 def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
     """Calls every action, and returns the first request to stop that any of them raised."""
     first = None

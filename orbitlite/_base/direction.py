@@ -1,0 +1,79 @@
+"""Tells whether a higher or a lower value of a metric is the better one.
+
+A wrong guess keeps the worst checkpoint or stops a run that is improving, so whatever is in doubt
+is an error that asks for `higher_is_better`.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from orbitlite._compat import metrics
+
+# Each pattern matches whole words of a name that `_words` has split.
+_LOWER = re.compile(
+    r"\b(loss|losses|cost|err|errors?|mae|mse|rmse|msle|rmsle|mape|smape|nll|xent|bce|cce"
+    r"|cross ?entropy|log ?loss|log ?cosh|hinge|huber|poisson|kld?|divergence|perplexity|ppl"
+    r"|bits per \w+|bpb|bpc|wer|cer|eer|ece|brier|fid|lpips|edit distance|regret|miss rate"
+    r"|false (positive|negative)s?|fpr|fnr)\b"
+)
+_HIGHER = re.compile(
+    r"\b(acc|accuracy|auc|auroc|auprc|precision|recall|sensitivity|specificity|f (1|2|beta|score)"
+    r"|fbeta|fscore|r 2|r squared|m?iou|jaccard|dice|ndcg|mrr|reciprocal rank|hit rate|hits|bleu"
+    r"|rouge|rougel|meteor|chrf|exact match|psnr|ssim|pearsonr?|spearmanr?|correlation|mcc|kappa"
+    r"|cosine similarity|reward|true (positive|negative)s?|tpr|tnr)\b"
+)
+# These turn a metric round, or make another quantity of it: "neg_mse", "accuracy_drop".
+_DOUBTFUL = re.compile(
+    r"\b(neg|negated|(?<!true )(?<!false )negative|minus|inv|inverse"
+    r"|drop|gap|gain|delta|diff|reduction|improvement|std|variance)\b"
+)
+
+
+@runtime_checkable
+class HasMetrics(Protocol):
+    """A trainer or an evaluator that knows which metric is behind each of its results."""
+
+    def metric_objects(self) -> Mapping[str, object]:
+        """Returns the metric objects and functions, by the names of their results."""
+
+
+def higher_is_better(name: str, evaluator: object = None) -> bool:
+    """Returns whether a higher value of the result `name` is the better one.
+
+    The kind of metric decides, so `MeanAbsoluteError(name="m")` is to fall. Where there is no
+    metric object, or one such as `Mean` that could hold anything, the words of `name` decide.
+
+    Args:
+        name: A key of the output, with or without `val_` before it.
+        evaluator: What makes that output. It is asked for its `metric_objects()`, if it has any.
+
+    Raises:
+        ValueError: If neither tells.
+    """
+    known = evaluator.metric_objects() if isinstance(evaluator, HasMetrics) else {}
+    metric = known.get(name, known.get(name.removeprefix("val_")))
+    for description in itertools.chain(metrics.kinds_of(metric), [name]):
+        if (is_higher := _direction_of(description)) is not None:
+            return is_higher
+    raise ValueError(
+        f"`higher_is_better` is not set, and it is not known whether a higher or a lower {name!r} "
+        "is better. Set `higher_is_better` to True or False."
+    )
+
+
+def _direction_of(name: str) -> bool | None:
+    # In "recall_at_false_positive_rate", what follows "at" is only a threshold.
+    words = _words(name).partition(" at ")[0].replace("negative log likelihood", "nll")
+    if _DOUBTFUL.search(words):
+        return None
+    is_lower, is_higher = bool(_LOWER.search(words)), bool(_HIGHER.search(words))
+    if is_lower and is_higher:  # "dice_loss" is a loss, but "error_accuracy" could be either.
+        return False if words.endswith(" loss") else None
+    return is_higher if is_lower or is_higher else None
+
+
+def _words(name: str) -> str:
+    """Turns "val/MeanIoU@10" into "val mean iou 10"."""
+    return " ".join(re.findall(r"IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()

@@ -1,0 +1,48 @@
+"""Reads what kind a metric is, and which metrics a compiled model reports."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._compat import compiled
+from orbitlite._compat.detect import Flavour, flavour_of, is_keras
+
+
+def kinds_of(metric: Any) -> Iterator[str]:
+    """Yields names that say what a metric object or function computes, the most exact first."""
+    if metric is None:
+        return
+    if not is_keras(metric, "metrics.Metric"):
+        # The loss `cosine_similarity` is the negative of the metric of that name.
+        is_stock_loss = compiled.is_stock(metric) and ".losses" in metric.__module__
+        is_loss = is_stock_loss or is_keras(metric, "losses.Loss")
+        yield "loss" if is_loss else getattr(metric, "__name__", type(metric).__name__)
+        return
+    for cls in type(metric).__mro__:
+        yield cls.__name__
+        if "result" in vars(cls) and not compiled.is_stock(cls):
+            return  # It may return anything, whatever its base class measures.
+    if is_keras(metric, "metrics.MeanMetricWrapper"):
+        yield from kinds_of(metric._fn)
+
+
+def by_result_name(model: Any) -> dict[str, Any]:
+    """Returns a compiled model's metrics by the names that they have, or will have, in its logs."""
+    return _as_given(model) | {metric.name: metric for metric in compiled.all_metrics(model)}
+
+
+def _as_given(model: Any) -> dict[str, Any]:
+    """Keras builds compiled metrics at their first batch, and then may prefix their outputs."""
+    is_keras_3 = flavour_of(model) is Flavour.KERAS_3
+    container = model._compile_metrics if is_keras_3 else model.compiled_metrics
+    if container is None or container.built:
+        return {}
+    found = {}
+    for given in (container._user_metrics, container._user_weighted_metrics):
+        outputs = [*(getattr(model, "output_names", None) or ())]
+        outputs += given if isinstance(given, Mapping) else ()
+        for metric in tf.nest.flatten(given):
+            if name := getattr(metric, "name", None):
+                found |= dict.fromkeys([name, *(f"{output}_{name}" for output in outputs)], metric)
+    return found
