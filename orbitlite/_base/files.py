@@ -7,6 +7,8 @@ operating system, since `gfile` cannot see links and its errors hide their cause
 import contextlib
 import errno
 import os
+import pathlib
+import re
 import shutil
 import uuid
 import zlib
@@ -19,12 +21,57 @@ ERRORS = (OSError, tf.errors.OpError)
 _CHUNK_BYTES = 4 << 20
 # NFS says ESTALE of what another host has removed.
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.ELOOP)
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.+-]*)://")
+
+
+class UnknownScheme(ValueError):
+    """A path starts with a scheme, such as `s3://`, for which TensorFlow has no file system."""
+
+
+class OutsideFolder(ValueError):
+    """A stored file names a file that is not in its folder."""
+
+
+def checked(setting: str, path: str | os.PathLike[str]) -> str:
+    """Returns a path that the user gave as a string, or raises UnknownScheme. It does no I/O."""
+    _check_scheme(f"`{setting}`", path := os.fspath(path))
+    return path
 
 
 def local_path(path: str) -> str | None:
-    """Returns the path as the operating system takes it, or None for an object store's."""
-    path = os.fspath(path).removeprefix("file://")
-    return None if "://" in path else path
+    """Returns the path as the operating system takes it, or None for an object store's.
+
+    Raises:
+        UnknownScheme: If it is neither.
+    """
+    if "://" not in (path := os.fspath(path).removeprefix("file://")):
+        return path
+    _check_scheme("A path", path)
+    return None
+
+
+def inside(folder: str, name: object) -> str:
+    """Returns the path of `name` in `folder`, for a name that was read from a stored file.
+
+    The name may have subfolders, and the file need not exist. It may be a link to another file in
+    the folder or, in a snapshot of Hugging Face's cache, to one of that cache's blobs.
+
+    Raises:
+        OutsideFolder: If the name is absolute, has `..`, or leads out of the folder by a link.
+    """
+    is_text = isinstance(name, str) and "\0" not in name
+    if not is_text or {"", ".."} & {*str(name).split("/")}:
+        raise OutsideFolder(f"{name!r:.200} is not the name of a file inside {folder or '.'}.")
+    path = os.path.join(folder, str(name))
+    if (local := local_path(folder)) is not None:
+        root = pathlib.Path(os.path.realpath(local))
+        target = pathlib.Path(os.path.realpath(root / str(name)))
+        if not any(map(target.is_relative_to, [root, *_blob_stores(root)])):
+            raise OutsideFolder(
+                f"{path} is a link to {target}, outside its folder. If you trust that file, put a "
+                "copy in the place of the link."
+            )
+    return path
 
 
 def reason(error: BaseException) -> str:
@@ -97,6 +144,14 @@ def write(path: str, text: str) -> None:
         file.write(text.encode())
 
 
+def create(path: str, text: str) -> None:
+    """Like `write`, for a name of our own choice. A link of that name is replaced, not followed."""
+    local = local_path(path)
+    if local is not None and (os.path.islink(local) or not os.path.isfile(local)):
+        remove(path)
+    write(path, text)
+
+
 def append(path: str, data: bytes) -> None:
     """Adds to a file. An object store has to fetch and store all of it for that."""
     unshare(path)
@@ -107,7 +162,7 @@ def append(path: str, data: bytes) -> None:
 def replace(path: str, text: str, staged: str | None = None) -> None:
     """Writes a small file that appears whole or not at all, and survives a power cut."""
     staged = staged or f"{path}.partial"
-    write(staged, text)
+    create(staged, text)
     sync(staged)
     rename(staged, path)
     sync(os.path.dirname(path) or ".")
@@ -176,6 +231,25 @@ def sync(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _check_scheme(subject: str, path: str) -> None:
+    if (match := _SCHEME.match(path)) is None:
+        return
+    if match[1] not in (schemes := tf.io.gfile.get_registered_schemes()):
+        known = ", ".join(f"{scheme}://" for scheme in sorted(schemes) if scheme)
+        # The rest of the path is left out, since it may hold credentials.
+        raise UnknownScheme(
+            f"{subject} starts with {match[0]}, and this TensorFlow has no file system for that, "
+            f"only for {known}. Mount the store and use a local path, or first import a plugin "
+            "that registers the scheme, such as `tensorflow_io`."
+        )
+
+
+def _blob_stores(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Hugging Face links CACHE/REPO/snapshots/* to CACHE/REPO/blobs, and those to CACHE/blobs."""
+    repos = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    return [top / "blobs" for repo in repos for top in (repo, repo.parent)]
 
 
 def _open(path: str, mode: str) -> IO[bytes]:

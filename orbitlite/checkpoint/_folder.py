@@ -21,14 +21,19 @@ from orbitlite.checkpoint._manifest import MANIFEST, Manifest
 _BESIDE_A_LINK = ".replacement"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Retention:
-    """Keeps the last `max_to_keep` checkpoints, and the `keep_best` best by `best_metric`."""
+    """Keeps the last `max_to_keep` checkpoints, and the `keep_best` best by `best_metric`.
+
+    Attributes:
+        higher_is_better: None while that is not known. Until it is assigned, no checkpoint counts
+            as the best, and all that have a score are kept.
+    """
 
     max_to_keep: int | None
     keep_best: int
     best_metric: str | None
-    higher_is_better: bool
+    higher_is_better: bool | None
 
     def __post_init__(self) -> None:
         check_count("max_to_keep", self.max_to_keep, or_none="all")
@@ -41,16 +46,21 @@ class Retention:
 
     def kept(self, metrics: Mapping[int, Mapping[str, float]]) -> set[int]:
         """Returns the steps to keep, given the metrics of each."""
-        return {*sorted(metrics)[-(self.max_to_keep or 0) :], *self.best(metrics)}
+        is_ranked = self.higher_is_better is not None
+        for_score = self.best(metrics) if is_ranked else self._scores(metrics)
+        return {*sorted(metrics)[-(self.max_to_keep or 0) :], *for_score}
 
     def best(self, metrics: Mapping[int, Mapping[str, float]]) -> list[int]:
         """Returns the best steps, the very best first. Of equal ones, the earlier is better."""
-        sign = -1 if self.higher_is_better else 1
-        scores = [
-            (values.get(self.best_metric or "", math.nan), step) for step, values in metrics.items()
-        ]
-        ranked = sorted((sign * score, step) for score, step in scores if math.isfinite(score))
-        return [step for _, step in ranked[: self.keep_best]]
+        if self.higher_is_better is None:
+            return []
+        sign, scores = -1 if self.higher_is_better else 1, self._scores(metrics)
+        return sorted(scores, key=lambda step: (sign * scores[step], step))[: self.keep_best]
+
+    def _scores(self, metrics: Mapping[int, Mapping[str, float]]) -> dict[int, float]:
+        name = self.best_metric or ""
+        scores = {step: values.get(name, math.nan) for step, values in metrics.items()}
+        return {step: score for step, score in scores.items() if math.isfinite(score)}
 
 
 class Folder:

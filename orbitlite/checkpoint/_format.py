@@ -84,7 +84,7 @@ def require_unchanged(path: str, manifest: Manifest) -> None:
 def begin(path: str) -> None:
     """Starts a save. A checkpoint that is already there stays valid until `commit`."""
     files.make_folder(path)
-    files.write(os.path.join(path, MARKER), "")
+    files.create(os.path.join(path, MARKER), "")
 
 
 def commit(path: str, manifest: Manifest) -> None:
@@ -108,7 +108,7 @@ def remove(path: str) -> None:
         return
     names = files.names_in(path)
     if MANIFEST in names:
-        files.write(os.path.join(path, MARKER), "")
+        files.create(os.path.join(path, MARKER), "")
     if MANIFEST in names or MARKER in names:
         small = [name for name in (MANIFEST, POINTER, f"{POINTER}.partial") if name in names]
         _remove_files(path, [*small, *of_saves(names), MARKER])

@@ -151,7 +151,7 @@ class Saver:
         """Writes a part, and then a receipt from which the writer takes it into the manifest."""
         text = self._write_own(path, snapshot).to_text()
         receipt = os.path.join(path, _receipt_of(self._workers.index, snapshot.token))
-        files.write(f"{receipt}.partial", text)
+        files.create(f"{receipt}.partial", text)
         files.rename(f"{receipt}.partial", receipt)
 
     def _write_and_commit(self, path: str, snapshot: Snapshot) -> None:
