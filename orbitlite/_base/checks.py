@@ -6,6 +6,11 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
+# The default limit of a count, which is that of the int32 in which a graph loop counts its steps.
+MAX_COUNT = 2**31 - 1
+# The limit of a count that may stand for "never", as `sys.maxsize` does.
+MAX_INT64 = 2**63 - 1
+
 
 def require(setting: str, value: object, holds: object, remedy: str) -> None:
     """Raises a ValueError that names the setting, its value and the remedy, unless it `holds`."""
@@ -18,11 +23,21 @@ def is_count(value: object, least: int = 1) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and _is_number(value) and int(value) >= least
 
 
-def check_count(setting: str, value: object, least: int = 1, *, or_none: str | None = None) -> None:
-    """Raises ValueError unless `value` is such a number, or None if that means `or_none`."""
-    remedy = f"Use {'' if type(value) is int else 'a whole number of '}{least} or more"
+def check_count(
+    setting: str,
+    value: object,
+    least: int = 1,
+    *,
+    most: int = MAX_COUNT,
+    or_none: str | None = None,
+) -> None:
+    """Raises ValueError unless `value` is such a number up to `most`, or None with `or_none`."""
+    is_too_large = _is_number(value) and value > most
+    bound = f"at most {most:,}" if is_too_large else f"{least} or more"
+    remedy = f"Use {'' if type(value) is int else 'a whole number of '}{bound}"
     remedy += f", or None for {or_none}" if or_none else ""
-    require(setting, value, or_none if value is None else is_count(value, least), remedy)
+    is_sound = or_none if value is None else is_count(value, least) and not is_too_large
+    require(setting, value, is_sound, remedy)
 
 
 def check_positive(setting: str, value: object, *, or_none: str | None = None) -> None:
@@ -46,12 +61,15 @@ def check_step_range(setting: str, value: object) -> None:
     start, stop = value if isinstance(value, list | tuple) and len(value) == 2 else (None, None)
     remedy = "Use a start of 0 or more and a later stop, such as [100, 110]"
     require(setting, value, is_count(start, 0) and is_count(stop, start + 1), remedy)
+    check_count(f"{setting}[1]", stop, most=MAX_INT64)
 
 
 def check_eval_steps(setting: str, steps: int) -> None:
     """Raises ValueError unless that is the length of an evaluation. It may be a tensor."""
-    is_sound = steps == -1 or is_count(int(steps))
-    require(setting, steps, is_sound, "Use 1 or more, or -1 for all the data")
+    is_too_large = steps > MAX_COUNT
+    bound = f"at most {MAX_COUNT:,}" if is_too_large else "1 or more"
+    is_sound = not is_too_large and (steps == -1 or steps >= 1)
+    require(setting, steps, is_sound, f"Use {bound}, or -1 for all the data")
 
 
 def check_summary_interval(interval: int | None, steps_per_loop: object) -> None:

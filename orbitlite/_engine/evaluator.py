@@ -1,7 +1,7 @@
 """The Evaluator: loss and metrics in which each example counts once, however it is batched."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -101,6 +101,10 @@ class Evaluator(runner.AbstractEvaluator):
                 "has only one pass."
             )
         return self._loop_result()
+
+    def metric_objects(self) -> Mapping[str, object]:
+        """Returns each metric object or function, by the name of its result."""
+        return self._objective.metric_objects()
 
     def _run(self, steps: int) -> int:
         return self._loop.run(steps)

@@ -8,6 +8,7 @@ from typing import Any
 
 from orbitlite._base import sizes
 from orbitlite._base.checks import (
+    MAX_INT64,
     check_choice,
     check_count,
     check_positive,
@@ -18,6 +19,7 @@ from orbitlite._base.checks import (
 
 PLANS = ("auto", "eager", "graph", "xla_step", "xla_loop")
 NON_FINITE = ("raise", "skip", "rollback")
+MAX_ACCUMULATION_STEPS = 2**16  # A step reads all of its batches before it runs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,7 @@ class TrainerOptions:
         plan: How steps are compiled. `"auto"` begins as a graph, and changes to XLA if that is
             faster and the run is long enough to find out. Name one to repeat a run bit for bit.
         accumulation_steps: The number of batches whose gradients make one update, and one step.
+            At most 65,536.
         clip_norm: The largest global norm of the combined, unscaled gradient.
         ema_decay: The decay of a moving average of the weights, kept in `trainer.averages`.
         non_finite: What follows a NaN or infinite loss or gradient. Its update is never applied.
@@ -108,8 +111,9 @@ class TrainerOptions:
     def __post_init__(self) -> None:
         check_choice("plan", self.plan, PLANS)
         check_choice("non_finite", self.non_finite, NON_FINITE)
-        for name in ("accumulation_steps", "max_skips_in_a_row", "max_rollbacks"):
-            check_count(name, getattr(self, name))
+        check_count("accumulation_steps", self.accumulation_steps, most=MAX_ACCUMULATION_STEPS)
+        check_count("max_skips_in_a_row", self.max_skips_in_a_row, most=MAX_INT64)
+        check_count("max_rollbacks", self.max_rollbacks, most=MAX_INT64)
         check_positive("clip_norm", self.clip_norm, or_none="no clipping")
         check_positive("flops_per_example", self.flops_per_example, or_none="no such rate")
         for name in ("lazy_rows", "shard_optimizer"):

@@ -20,7 +20,7 @@ from orbitlite._engine.captures import Captures
 from orbitlite._engine.freezing import Change
 from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, term_of
-from orbitlite._engine.objective.metrics import Metrics, results_of
+from orbitlite._engine.objective.metrics import Metrics, is_metric, results_of
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.objective.preprocessing import tokenized
 from orbitlite._engine.objective.recomputation import Recomputation
@@ -187,6 +187,16 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._feed.is_exhausted
 
     @property
+    def is_between_steps(self) -> bool:
+        """False after an error that may have left a step half done, which no checkpoint takes."""
+        return self._half_done is None
+
+    def metric_objects(self) -> Mapping[str, object]:
+        """Returns each metric object or function, by the name of its result."""
+        own = {part.name: part for part in parts_of(self).values() if is_metric(part)}
+        return {**own, **self._objective.metric_objects()}
+
+    @property
     def averages(self) -> Averages | None:
         """With `ema_decay`, the averaged weights, for an Evaluator's `weights`."""
         self.build()
@@ -349,12 +359,16 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._feed
 
     def get_state(self) -> dict[str, Json]:
-        """Returns the host's state, in JSON values."""
+        """Returns the host's state, in JSON values.
+
+        Raises:
+            RuntimeError: Unless the Trainer `is_between_steps`.
+        """
         if self._half_done:
-            logging.warning(
-                "The last step broke off (%s), so part of it may be in this checkpoint. For an "
-                "exact resume, use the one before.",
-                self._half_done,
+            raise RuntimeError(
+                f"The last step broke off ({self._half_done}) and may be half done, so it is not "
+                "saved. Restore the newest checkpoint. Or, to keep the weights as they are, train "
+                "one more step and then save."
             )
         changes = [[[*places], trainable, [*paths]] for places, trainable, paths in self._changes]
         optional = {"trainable": changes, "memory": self._budget.get_state()}

@@ -83,6 +83,10 @@ class Metrics:
     def __getitem__(self, name: str) -> object:
         return self._by_name[name]
 
+    def by_name(self) -> dict[str, object]:
+        """Returns each metric object or function, by the name of its result."""
+        return dict(self._by_name)
+
     def update(
         self,
         name: str,

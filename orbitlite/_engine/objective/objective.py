@@ -54,6 +54,10 @@ class Objective(abc.ABC):
     def results(self) -> Mapping[str, Nest]:
         """Returns the value of each metric. On the host."""
 
+    def metric_objects(self) -> Mapping[str, object]:
+        """Returns the metric behind each of those results, as far as it is known."""
+        return {}
+
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
         """The `ComputeLoss` that the user's override may call."""
         raise ValueError(f"A {type(self).__name__} has no `compute_loss`. Use its `measure`.")
@@ -99,6 +103,9 @@ class ModelObjective(Objective):
 
     def results(self) -> Mapping[str, Nest]:
         return self._metrics.results()
+
+    def metric_objects(self) -> Mapping[str, object]:
+        return self._metrics.by_name()
 
     @tf.autograph.experimental.do_not_convert
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:

@@ -1,0 +1,51 @@
+"""What `seed=None` means: the program's global seed if it set one, and else a drawn one."""
+
+import secrets
+from collections.abc import Callable
+
+from orbitlite._compat.seeds import global_seed
+
+SEED_LIMIT = 2**31
+# The seed of a run whose checkpoint records none, as it was the default when that was written.
+UNRECORDED = 0
+
+
+def default_seed() -> int:
+    """Returns the seed of `set_random_seed` or `tf.random.set_seed`, or else draws a new one."""
+    seed = global_seed()
+    return secrets.randbelow(SEED_LIMIT) if seed is None else int(seed) % SEED_LIMIT
+
+
+class Seed:
+    """A seed that belongs to a run. One that the program gives is never replaced.
+
+    Any other is `default_seed()` at its first use, until the chief's or a checkpoint's replaces it.
+
+    Args:
+        given: The program's argument.
+        on_change: Is called with each value that replaces another.
+    """
+
+    def __init__(self, given: int | None, on_change: Callable[[int], object] | None = None) -> None:
+        self.is_given = given is not None
+        self._value = given
+        self._on_change = on_change
+
+    @property
+    def value(self) -> int:
+        """The seed in use."""
+        if self._value is None:
+            self._value = default_seed()
+        return self._value
+
+    def agree(self, exchange: Callable[[int], list[int]]) -> None:
+        """Takes the chief's seed. All workers must call this, with their `Workers.exchange`."""
+        if not self.is_given:
+            self.restore(exchange(self.value)[0])
+
+    def restore(self, saved: int) -> None:
+        """Takes a checkpoint's seed."""
+        if not self.is_given and saved != self._value:
+            self._value = saved
+            if self._on_change:
+                self._on_change(saved)
