@@ -51,6 +51,17 @@ def redact_config(value: Any) -> Any:
     return redacted
 
 
+def hide_resolved(old: Any, new: Any) -> Any:
+    """Returns `old` with `***` for each value in whose place `new` has a `${...}` reference.
+
+    Use it before showing how two configs differ. A checkpoint from before references were stored
+    unresolved has the variable's value there, which may be a key in any form.
+    """
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {key: hide_resolved(value, new.get(key)) for key, value in old.items()}
+    return HIDDEN if "${" in repr(new) and "${" not in repr(old) else old
+
+
 def _redact_url(match: re.Match[str]) -> str:
     url = match[0]
     authority = _END_OF_AUTHORITY.split(url, maxsplit=1)[0]

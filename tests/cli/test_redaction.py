@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orbitlite._base.redaction import redact, redact_config
+from orbitlite._base.redaction import hide_resolved, redact, redact_config
 
 
 @pytest.mark.parametrize(
@@ -73,3 +73,9 @@ def test_a_config_loses_its_trackers_arguments_and_its_credentials_at_any_depth(
         "task": {"trackers": {"sort": {"age": 3}}, "urls": [{"s3://***@c": ["s3://***@c", None]}]},
     }
     assert config["trainer"]["trackers"]["wandb"] == {"settings": {"api_key": "k"}}
+
+
+def test_an_old_value_is_hidden_where_the_new_config_refers_to_the_environment():
+    old = {"key": "k", "keys": ["k"], "copy": {"a": "k"}, "name": "${oc.env:A}", "rate": 1}
+    new = {"key": "${oc.env:K}", "keys": ["${key}"], "copy": "${task}", "name": "${oc.env:B}"}
+    assert hide_resolved(old, new) == old | dict.fromkeys(["key", "keys", "copy"], "***")
