@@ -3,14 +3,20 @@
 import importlib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.variables import is_variable, tracing_only
+from orbitlite._compat.variables import is_variable, stored_variable, tracing_only
 
 _ADAPTED = ("kernel", "embeddings")
+_IDF = "idf_weights"
+
+# Layers, each with the HDF5 group that Keras saves it in, such as `"layers/dense"`.
+Groups = Iterable[tuple[str, Any]]
 
 
 class Adapter(NamedTuple):
@@ -24,55 +30,122 @@ class Adapter(NamedTuple):
 
 def adapters_of(model: Any) -> Iterator[Adapter]:
     """Yields the adapter of each layer that has one."""
-    for layer in models.all_layers(model):
-        for name in _ADAPTED:
-            if getattr(layer, "lora_enabled", False) and hasattr(layer, f"lora_{name}_a"):
-                a, b = (getattr(layer, f"lora_{name}_{side}") for side in "ab")
-                yield Adapter(getattr(layer, f"_{name}"), a, b, layer.lora_alpha / layer.lora_rank)
+    return filter(None, map(_adapter_of, models.all_layers(model)))
 
 
 def groups_of(model: Any) -> list[tuple[str, Any]]:
-    """Returns each layer that `save_weights` reaches, with its group, such as `"layers/dense"`."""
-    is_layer = is_keras(model, "layers.Layer") and not is_keras(model, "metrics.Metric")
-    if (flavour := flavour_of(model)) is None or not is_layer:
+    """Returns each layer that `save_weights` reaches, with its group. tf_keras's metrics count."""
+    if (flavour := flavour_of(model)) is None or not is_keras(model, "layers.Layer"):
+        return []
+    if is_metric(model):
         return []
     saving = importlib.import_module(f"{flavour.value}.src.saving.saving_lib")
     visited = _Visited()
     # Given no stores, Keras's walk writes nothing. But it does call every property of every layer.
     with tracing_only(), warnings.catch_warnings(action="ignore"):
         saving._save_state(model, None, None, "", visited)
-    layers = [layer for layer in models.all_layers(model) if id(layer) in visited.groups]
-    return [(visited.groups[id(layer)], layer) for layer in layers]
+    return [(group, found) for group, found in visited.groups if is_keras(found, "layers.Layer")]
 
 
-def addresses_in(groups: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+def is_metric(layer: Any) -> bool:
+    """Whether it is a metric, which in tf_keras is a layer too."""
+    return is_keras(layer, "metrics.Metric")
+
+
+def address_of(group: str, key: str) -> str:
+    """Returns where a file has the value that the layer in `group` saved under `key`."""
+    return f"{group}/vars/{key}".lstrip("/")
+
+
+def addresses_in(groups: Groups) -> list[tuple[str, Any]]:
     """Returns each place, such as `"layers/dense/vars/0"`, with its variable. One may have two."""
     return [
-        (f"{group}/vars/{index}".lstrip("/"), variable)
+        (address_of(group, key), variable)
         for group, layer in groups
-        for index, variable in enumerate(saved_variables_of(layer))
+        for key, variable in (saved_variables_of(layer) or {}).items()
     ]
 
 
-def saved_variables_of(layer: Any) -> list[Any]:
-    """Returns a layer's own variables in Keras's order, or none if it has a way of its own."""
-    if not type(layer).save_own_variables.__module__.startswith(("keras.", "tf_keras.")):
-        return []
+def saved_variables_of(layer: Any) -> dict[str, Any] | None:
+    """Returns the variables that a layer saves, by key, or None if only its own code can tell."""
+    if _overrides(layer, "save_own_variables"):
+        return None
+    if (lookup := _lookup_in(layer)) is not None:
+        return {_IDF: lookup.idf_weights} if hasattr(lookup, _IDF) else {}
+    orders = getattr(layer, "variable_serialization_spec", None) or {}
+    if names := orders.get(getattr(layer, "quantization_mode", None)):
+        found = [getattr(layer, f"_{n}" if n in _ADAPTED else n, None) for n in names]
+    else:
+        merged = [*map(id, (_adapter_of(layer) or ())[1:3])]
+        found = [variable for variable in own_variables_of(layer) if id(variable) not in merged]
+    return {str(index): variable for index, variable in enumerate(filter(is_variable, found))}
+
+
+def own_variables_of(layer: Any) -> list[Any]:
+    """Returns the variables of a layer that are not those of a layer within it."""
     if flavour_of(layer) is Flavour.TF_KERAS:
         return [*filter(is_variable, (*layer._trainable_weights, *layer._non_trainable_weights))]
-    orders = getattr(layer, "variable_serialization_spec", None) or {}
-    if names := orders.get(layer.quantization_mode):
-        found = (getattr(layer, f"_{n}" if n in _ADAPTED else n, None) for n in names)
-        return [*filter(is_variable, found)]
-    variables = (*layer._trainable_variables, *layer._non_trainable_variables)
-    return [variable for variable in variables if not variable.name.startswith("lora_")]
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def loads_itself(layer: Any, listed: Container[int]) -> bool:
+    """Whether only the layer's `load_own_variables` can put its values where they belong.
+
+    Args:
+        layer: One that `groups_of` returned.
+        listed: The id of each stored variable of the model.
+    """
+    return _overrides(layer, "load_own_variables") or saves_itself(layer, listed)
+
+
+def saves_itself(layer: Any, listed: Container[int]) -> bool:
+    """Whether the layer saves anything but variables that the model lists, as they are."""
+    saved = saved_variables_of(layer)
+    return saved is None or any(id(stored_variable(v)) not in listed for v in saved.values())
+
+
+def constants_of(layer: Any) -> dict[str, np.ndarray] | None:
+    """Returns what a layer saves, if training does not change that. A metric is as good as new."""
+    if is_metric(layer):
+        variables = (saved_variables_of(layer) or {}).items()
+        return {key: np.zeros(v.shape, v.dtype.as_numpy_dtype) for key, v in variables}
+    if (lookup := _lookup_in(layer)) is not None and not _overrides(layer, "save_own_variables"):
+        return {_IDF: lookup.idf_weights_const.numpy()}
+    return None
+
+
+def refresh_lookups(model: Any) -> None:
+    """Has each `tf_idf` lookup compute with its variable's value. It keeps a copy of that."""
+    for layer in models.all_layers(model):
+        if _lookup_in(layer) is layer and hasattr(layer, _IDF):
+            layer.idf_weights_const = layer.idf_weights.value()
+
+
+def _adapter_of(layer: Any) -> Adapter | None:
+    for name in _ADAPTED if getattr(layer, "lora_enabled", False) else ():
+        parts = [getattr(layer, n, None) for n in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
+        if all(map(is_variable, parts)):
+            return Adapter(parts[0], parts[1], parts[2], layer.lora_alpha / layer.lora_rank)
+    return None
+
+
+def _lookup_in(layer: Any) -> Any:
+    """Returns the lookup layer that this one is, or that a TextVectorization saves as its own."""
+    if is_keras(layer, "layers.TextVectorization"):
+        return layer._lookup_layer
+    is_lookup = is_keras(layer, "layers.StringLookup") or is_keras(layer, "layers.IntegerLookup")
+    return layer if is_lookup else None
+
+
+def _overrides(layer: Any, method: str) -> bool:
+    return not getattr(type(layer), method).__module__.startswith(("keras.", "tf_keras."))
 
 
 class _Visited(set[int]):
     """The set to which Keras's walk adds each object. It notes where the walk was at the time."""
 
     def __init__(self) -> None:
-        self.groups: dict[int, str] = {}
+        self.groups: list[tuple[str, Any]] = []
 
     def __contains__(self, identity: object) -> bool:
         """Keeps the walk out of optimizers, for which Keras 3 would make one to compare with."""
@@ -82,4 +155,6 @@ class _Visited(set[int]):
 
     def add(self, identity: int) -> None:
         super().add(identity)
-        self.groups[identity] = sys._getframe(1).f_locals["inner_path"]
+        near = sys._getframe(1).f_locals
+        found = next(each for each in near.values() if id(each) == identity)
+        self.groups.append((near["inner_path"], found))

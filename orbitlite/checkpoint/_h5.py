@@ -134,7 +134,7 @@ def _paired_layers(model: Model, groups: Sequence[str]) -> Iterator[tuple[str, M
 
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
     if group == _OWN_WEIGHTS or len(models.all_layers(layer)) == 1:
-        return zip(names, keras_files.saved_variables_of(layer), strict=False)
+        return zip(names, keras_files.own_variables_of(layer), strict=False)
     # The order within a nested model depends on what was frozen, so names are safer.
     theirs = {_end(name): name for name in names}
     own = {_end(path): variable for path, variable in paths_of(layer)}
