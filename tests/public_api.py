@@ -49,12 +49,14 @@ def is_ours(value):
     return getattr(value, "__module__", "").partition(".")[0] == "orbitlite"
 
 
-def class_lines(name, cls, exported):
-    constructor = cls.__init__
-    yield line(name + (signature(constructor) if is_ours(constructor) else ""), cls)
-    bases = [base for base in cls.__mro__[1:-1] if base in exported or not is_ours(base)]
-    if bases:
-        yield f"  - Extends `{bases[0].__name__}`"
+def bases_of(cls, exported):
+    """Returns the base classes that users can name."""
+    return [base for base in cls.__mro__[1:-1] if base in exported or not is_ours(base)]
+
+
+def members_of(cls, exported):
+    """Yields the name and value of each property and method that the reference lists."""
+    bases = bases_of(cls, exported)
     owners = [base for base in cls.__mro__[:-1] if base not in bases]
     for member, value in {m: v for base in owners[::-1] for m, v in vars(base).items()}.items():
         is_override = any(hasattr(base, member) for base in bases if not is_ours(base)) or (
@@ -64,9 +66,18 @@ def class_lines(name, cls, exported):
         if member != "__call__" and (member.startswith("_") or is_override or is_hook):
             continue
         if isinstance(value, property | functools.cached_property):
-            yield line(member, value, "  ")
+            yield member, value
         elif inspect.isroutine(value) and not inspect.ismethoddescriptor(getattr(cls, member)):
-            yield line(member + signature(getattr(cls, member)), getattr(cls, member), "  ")
+            yield member, getattr(cls, member)
+
+
+def class_lines(name, cls, exported):
+    constructor = cls.__init__
+    yield line(name + (signature(constructor) if is_ours(constructor) else ""), cls)
+    if bases := bases_of(cls, exported):
+        yield f"  - Extends `{bases[0].__name__}`"
+    for member, value in members_of(cls, exported):
+        yield line(member + (signature(value) if callable(value) else ""), value, "  ")
 
 
 def reference():

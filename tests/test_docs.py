@@ -1,40 +1,17 @@
-"""Runs the manual's code, and follows its links. A block marked `py` is a fragment, and not run."""
+"""Runs the manual's code, and follows its links."""
 
-import os
-import pathlib
 import re
-import runpy
-import tempfile
-import traceback
 
 import pytest
 
-from benchmarks import forked
+from tests import manual
 
-ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-def code_of(name):
-    return "\n".join(re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
+PAGES = manual.pages()
 
 
-def run_script(send, script):
-    os.chdir(script.parent)
-    tempfile.tempdir = str(script.parent)
-    try:
-        runpy.run_path(str(script))
-        send("")
-    except BaseException:
-        send(traceback.format_exc())
-
-
-@pytest.mark.parametrize("name", [name for name in PAGES if code_of(name)])
+@pytest.mark.parametrize("name", [name for name in PAGES if manual.code_of(PAGES[name])])
 def test_the_code_of_a_page_runs_in_order_in_a_new_process(name, tmp_path):
-    script = tmp_path / "page.py"  # AutoGraph reads the source from a file.
-    script.write_text(code_of(name))
-    with forked.job(run_script, script) as (process,):
-        failure = process.receive()
+    failure = manual.failure_of(manual.code_of(PAGES[name]), tmp_path)
     assert not failure, failure
 
 

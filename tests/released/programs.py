@@ -8,6 +8,7 @@ Do not change what a program computes: its folder was written by a release.
 """
 
 import contextlib
+import functools
 import os
 import signal
 
@@ -133,14 +134,101 @@ def own_checkpoint(keras, folder, part, seed):
     return _run(trainer, manager, part)
 
 
-def two_workers(keras, folder, part, seed):
+def two_workers(keras, folder, part, seed, **options):
     def data(input_context):
         return _shuffled().shard(2, input_context.input_pipeline_id)
 
     strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", num_cpus=1)
-    trainer = _trainer(keras, lambda: _mlp(keras, seed), data, strategy)
+    trainer = _trainer(keras, lambda: _mlp(keras, seed), data, strategy, **options)
     with orbitlite.CheckpointManager(folder, trainer) as manager:
         return _run(trainer, manager, part)
+
+
+def sharded_optimizer(keras, folder, part, seed):
+    return two_workers(keras, folder, part, seed, shard_optimizer=True)
+
+
+def frozen_and_groups(keras, folder, part, seed):
+    """The table has the 1 MiB that puts it in `frozen/`. Its rows repeat, so git stores little."""
+    layers = keras.layers
+    table = layers.Embedding(2**16, 4, trainable=False, name="table")
+    dense = [layers.Dense(4, "tanh", name="up"), layers.Dense(1, name="head")]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), table, layers.Flatten(), *dense])
+    rows = np.cos(seed + np.arange(32, dtype=np.float32)).reshape(8, 4)
+    table.embeddings.assign(np.tile(rows, (2**13, 1)))
+    groups = [
+        orbitlite.ParameterGroup("bias", optimizer=keras.optimizers.Adagrad(0.05)),
+        orbitlite.ParameterGroup("up", learning_rate_scale=0.1, weight_decay=0.5),
+    ]
+    ids = (X * 99 + 99).astype("int32")
+    data = orbitlite.data.ArraySource((ids, Y), 8, shuffle=True, repeat=True)
+    trainer = _trainer(keras, lambda: _seeded(model, seed), data, groups=groups)
+    with orbitlite.CheckpointManager(folder, trainer, every_steps=2) as manager:
+        results = _run(trainer, manager, part)
+    return {name: np.concatenate([w[:32], w[-99:]]) for name, w in results.items()}
+
+
+def captured(keras, folder, part, seed):
+    """A stateful RNN, and a variable that only the loss's closure holds."""
+    calls = tf.Variable(0.0, trainable=False, name="calls")
+
+    def loss(y, predicted):
+        return tf.square(y - predicted) * (1 + calls.assign_add(0.5))
+
+    rnn = keras.layers.SimpleRNN(1, stateful=True, unroll=True)
+    model = _seeded(keras.Sequential([keras.Input((3, 1), batch_size=8), rnn]), seed)
+    data = tf.data.Dataset.from_tensor_slices((X[..., None], Y)).batch(8, True).repeat()
+    options = TrainerOptions(plan="graph", ema_decay=0.8)
+    trainer = orbitlite.Trainer(model, keras.optimizers.SGD(0.05), loss, data, options=options)
+    with orbitlite.CheckpointManager(folder, trainer) as manager:
+        return _run(trainer, manager, part) | {"calls": calls.numpy()}
+
+
+def python_source(keras, folder, part, seed):
+    """Its state has a tuple and bytes. Its first row follows from `seed`, so it has to seek."""
+
+    class Rows:
+        def __init__(self):
+            self.row = seed
+
+        def __iter__(self):
+            while True:
+                row, self.row = self.row, (self.row + 7) % 32
+                yield X[row : row + 8], Y[row : row + 8]
+
+        def state_dict(self):
+            return {"place": (self.row, b"rows")}
+
+        def load_state_dict(self, state):
+            self.row = state["place"][0]
+
+    trainer = _trainer(keras, lambda: _mlp(keras, seed), Rows())
+    with orbitlite.CheckpointManager(folder, trainer) as manager:
+        return _run(trainer, manager, part)
+
+
+def standard_trainer(keras, folder, part, seed):
+    model, optimizer = _mlp(keras, seed, dropout=0.0), keras.optimizers.Adam(0.02)
+    optimizer.build(model.trainable_variables)
+
+    class Stepper(orbitlite.StandardTrainer):
+        def train_step(self, iterator):
+            x, y = next(iterator)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(y - model(x, training=True)))
+            weights = model.trainable_variables
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    state, step = {"model": model, "optimizer": optimizer}, optimizer.iterations
+    with orbitlite.CheckpointManager(folder, state, step_counter=step) as manager:
+        orbitlite.Controller(
+            global_step=step,
+            trainer=Stepper(_shuffled()),
+            steps_per_loop=2,
+            checkpoint_manager=manager,
+            reporters=[],
+        ).train(4 if part == "first" else 8)
+    return {"weights": _weights(model)}
 
 
 def mesh(keras, folder, part, seed):
@@ -183,6 +271,20 @@ def fit_own_step(keras, folder, part, seed):
     return fit(keras, folder, part, seed, Model)
 
 
+def fit_stages(keras, folder, part, seed):
+    """A frozen layer, then all of them with early stopping and the best checkpoint kept."""
+    model = _mlp(keras, seed)
+    settings = {"model_dir": folder, "steps_per_loop": 2, "options": TrainerOptions(plan="graph")}
+    model.get_layer("up").trainable = False
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+    orbitlite.fit(model, X, Y, 8, 1, 0, **settings)
+    model.get_layer("up").trainable = True
+    settings |= {"keep_best": 1, "best_metric": "val_loss", "higher_is_better": False}
+    stopper = keras.callbacks.EarlyStopping(patience=2, min_delta=9.0, restore_best_weights=True)
+    fit = functools.partial(orbitlite.fit, model, **settings)
+    return _fit(keras, model, part, fit, stopper)
+
+
 def resume_callback(keras, folder, part, seed):
     """`model.fit` of tf_keras cannot repeat its dropout masks."""
     model = _mlp(keras, seed, dropout=0.0 if keras.__name__ == "tf_keras" else 0.25)
@@ -214,9 +316,16 @@ ALL = (
     dropout,
     own_checkpoint,
     two_workers,
+    sharded_optimizer,
+    frozen_and_groups,
+    captured,
+    python_source,
+    standard_trainer,
     mesh,
     fit,
     fit_own_step,
+    fit_stages,
     resume_callback,
     binary,
 )
+ON_TWO_WORKERS = (two_workers, sharded_optimizer)

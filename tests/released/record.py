@@ -1,7 +1,8 @@
 """Pins the release that is imported: `python -m tests.released.record COMMIT`.
 
-Run it with that commit's `orbitlite` on the path. It writes the names and run folders of the
-release, and the results of its unbroken runs, into a new folder beside this file.
+Run it with that commit's `orbitlite` on the path. Into a new folder beside this file, it writes
+the release's run folders, the results of its unbroken runs, and what its manual shows: the code of
+each page, and the names, flags and config keys. Only the newest release keeps those last two.
 """
 
 import importlib
@@ -13,8 +14,9 @@ import tempfile
 
 import numpy as np
 
+import orbitlite
 from benchmarks import forked
-from tests import thinning
+from tests import manual, thinning
 from tests.released import programs, surface
 
 HERE = pathlib.Path(__file__).parent
@@ -22,7 +24,7 @@ HERE = pathlib.Path(__file__).parent
 
 def run(program, flavour, folder, part, seed):
     """Returns the program's results. Each runs in new processes, as a restarted job does."""
-    workers = 2 if program is programs.two_workers else 1
+    workers = 2 if program in programs.ON_TWO_WORKERS else 1
     with forked.job(_run, program, flavour, folder, part, seed, num_workers=workers) as job:
         results, *_ = (worker.receive() for worker in job)
     return results
@@ -43,6 +45,10 @@ def main(commit):
     release, results = HERE / commit, {}
     release.mkdir()
     _write(release / "surface.json", surface.describe())
+    (release / "manual").mkdir()
+    for name, page in manual.pages(pathlib.Path(orbitlite.__file__).parents[1]).items():
+        if code := manual.code_of(page):
+            (release / "manual" / f"{name}.txt").write_text(code)
     for program in programs.ALL:
         for flavour in thinning.FLAVOURS:
             name = f"{program.__name__}-{flavour}"
@@ -51,7 +57,7 @@ def main(commit):
                 results[name] = run(program, flavour, pathlib.Path(scratch, name), "whole", seed=0)
     _write(release / "results.json", results)
     # These name the host and the process that wrote them.
-    for lock in release.glob("*/.lock"):
+    for lock in release.glob("**/.lock"):
         lock.write_text("")
     for index, events in enumerate(sorted(release.glob("**/events.out.tfevents.*"))):
         events.rename(events.with_name(f"events.out.tfevents.{index}.v2"))

@@ -1,13 +1,13 @@
-"""Describes all that a program can be written against, and compares two such descriptions."""
+"""Describes the names, flags and config keys that the manual shows, and compares two releases."""
 
 import dataclasses
 import functools
-import importlib
 import inspect
 
 from absl import flags
 
 from orbitlite import cli, launch
+from orbitlite.cli import _binary, _registry, _resolve
 from tests import public_api
 
 
@@ -16,8 +16,13 @@ def describe():
     return {**dict(_names()), **dict(_flags()), **dict(_config_keys())}
 
 
-def faults(released, current):
+def faults(released, current, changed_defaults=()):
     """Yields each way in which `current` refuses or misreads a call that `released` took."""
+
+    def parameters(entry):
+        split = (parameter.partition("=") for parameter in entry.get("takes", []))
+        return [n + s + d * (n.rstrip("*") not in changed_defaults) for n, s, d in split]
+
     for name, old in released.items():
         new = current.get(name)
         if new is None:
@@ -26,9 +31,9 @@ def faults(released, current):
         if not set(old.get("bases", ())) <= set(new.get("bases", ())):
             yield f"{name} no longer extends all of {old['bases']}"
         for key in old.keys() & {"kind", "default"}:
-            if old[key] != new.get(key):
+            if old[key] != new.get(key) and name.rpartition(".")[2] not in changed_defaults:
                 yield f"{name}: the {key} was {old[key]!r}, and is {new.get(key)!r}"
-        for fault in _call_faults(old.get("takes", []), new.get("takes", [])):
+        for fault in _call_faults(parameters(old), parameters(new)):
             yield f"{name}: {fault}"
 
 
@@ -62,28 +67,26 @@ def _names():
             elif inspect.isclass(value):
                 yield from _class(path, value)
             else:
-                yield path, {"kind": "function", "home": value.__module__, "takes": _takes(value)}
+                yield path, {"kind": "function", "takes": _takes(value)}
 
 
 def _class(path, cls):
-    bases = [b.__name__ for b in cls.__mro__[1:-1] if not public_api.is_ours(b) or _is_exported(b)]
-    entry = {"kind": "class", "home": cls.__module__, "bases": bases}
+    bases = [base.__name__ for base in public_api.bases_of(cls, _exported())[:1]]
+    entry = {"kind": "class", "bases": bases}
     yield (
         path,
         entry | ({"takes": _takes(cls.__init__)} if public_api.is_ours(cls.__init__) else {}),
     )
-    for base in filter(public_api.is_ours, cls.__mro__):
-        for name, value in vars(base).items():
-            if name.startswith("_") and name not in ("__call__", "__enter__", "__exit__"):
-                continue
-            if isinstance(value, property | functools.cached_property):
-                yield f"{path}.{name}", {"kind": "property"}
-            elif inspect.isfunction(value):
-                yield f"{path}.{name}", {"kind": "method", "takes": _takes(getattr(cls, name))}
+    for name, value in public_api.members_of(cls, _exported()):
+        if isinstance(value, property | functools.cached_property):
+            yield f"{path}.{name}", {"kind": "property"}
+        else:
+            yield f"{path}.{name}", {"kind": "method", "takes": _takes(value)}
 
 
-def _is_exported(cls):
-    return any(cls.__name__ in module.__all__ for module in public_api.public_modules())
+@functools.cache
+def _exported():
+    return [getattr(m, name) for m in public_api.public_modules() for name in m.__all__]
 
 
 def _takes(function):
@@ -108,13 +111,10 @@ def _flags():
 
 
 def _config_keys():
-    # By the paths of the first release, which every later one keeps importable.
-    registry = importlib.import_module("orbitlite.cli.registry")
-    resolve = importlib.import_module("orbitlite.cli.resolve")
-    for mode in importlib.import_module("orbitlite.cli.binary")._MODES:
+    for mode in _binary._MODES:
         yield f"--mode={mode}", {}
     for experiment in ("digits", "text_lm"):
-        config = resolve.resolve_config(registry.find_experiment(experiment))
+        config = _resolve.resolve_config(_registry.find_experiment(experiment))
         for section, settings in dataclasses.asdict(config).items():
             for key, default in settings.items():
                 yield f"{experiment}: {section}.{key}", {"default": default}

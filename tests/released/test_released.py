@@ -1,35 +1,38 @@
 """The two promises to users: their programs keep working, and their runs keep resuming."""
 
-import importlib
 import json
 import shutil
 
 import numpy as np
 import pytest
 
+from tests import manual
 from tests.released import programs, record, surface
 
-RELEASES = sorted(path.parent for path in record.HERE.glob("*/surface.json"))
-every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+LATEST = record.HERE / "ad62173"
+RESULTS = {
+    release: json.loads((record.HERE / release / "results.json").read_text())
+    for release in ("154cc1d", "ad62173")
+}
+# Defaults that were wrong. CHANGELOG.md has the upgrade step for each.
+CHANGED_DEFAULTS = {"seed", "higher_is_better"}
 
 
-def test_there_is_a_release_to_compare_with():
-    assert "154cc1d" in [release.name for release in RELEASES]
+def test_every_documented_name_flag_and_key_takes_the_same_calls():
+    released = json.loads((LATEST / "surface.json").read_text())
+    assert list(surface.faults(released, surface.describe(), CHANGED_DEFAULTS)) == []
 
 
-@every_release
-def test_every_name_flag_and_key_takes_the_same_calls(release):
-    released = json.loads((release / "surface.json").read_text())
-    assert list(surface.faults(released, surface.describe())) == []
+def changed_pages():
+    """Returns the released pages' code, but for what `tests/test_docs.py` runs as it is."""
+    current = {manual.code_of(page) for page in manual.pages().values()}
+    return [path for path in sorted(LATEST.glob("manual/*")) if path.read_text() not in current]
 
 
-@every_release
-def test_every_class_and_function_is_in_the_module_that_a_pickle_names(release):
-    for path, entry in json.loads((release / "surface.json").read_text()).items():
-        if "._" not in entry.get("home", "._"):
-            package, _, name = path.rpartition(".")
-            homes = map(importlib.import_module, (package, entry["home"]))
-            assert getattr(next(homes), name) is getattr(next(homes), name)
+@pytest.mark.parametrize("page", changed_pages(), ids=lambda path: path.stem)
+def test_the_code_of_the_released_manual_still_runs(page, tmp_path):
+    failure = manual.failure_of(page.read_text(), tmp_path)
+    assert not failure, failure
 
 
 @pytest.mark.parametrize(
@@ -51,14 +54,16 @@ def test_a_signature_may_only_gain_optional_arguments(takes, is_break):
     assert any(faults) == is_break
 
 
-@every_release
 @pytest.mark.costly
-@pytest.mark.parametrize("program", programs.ALL)
+@pytest.mark.parametrize(
+    ("release", "program"),
+    [(r, p) for r in RESULTS for p in programs.ALL if f"{p.__name__}-keras" in RESULTS[r]],
+)
 def test_a_run_resumes_to_the_result_of_the_unbroken_one(release, program, keras, tmp_path):
     name = f"{program.__name__}-{keras.__name__}"
-    shutil.copytree(release / name, tmp_path / name)
+    shutil.copytree(record.HERE / release / name, tmp_path / name)
     results = record.run(program, keras.__name__, tmp_path / name, "whole", seed=1)
-    expected = json.loads((release / "results.json").read_text())[name]
+    expected = RESULTS[release][name]
     assert results.keys() == expected.keys()
     for key, value in expected.items():
         # Another processor rounds differently. One wrong mask or batch is off by 1e-3 or more.
