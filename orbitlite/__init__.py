@@ -40,7 +40,7 @@ if TYPE_CHECKING:
         StandardTrainerOptions,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AbstractEvaluator",

@@ -362,9 +362,10 @@ def test_a_checkpoint_refuses_set_members_that_it_could_swap(tmp_path):
         tf.train.Checkpoint(owner=owner).save(tmp_path / "ckpt")
 
 
-def test_a_tracker_that_the_first_release_pickled_goes_on_tracking():
+@pytest.mark.parametrize("release", ["154cc1d", "ad62173"])
+def test_a_tracker_that_a_release_pickled_goes_on_tracking(release):
     # It tracked [len, {"a": max}], was given a TrackedSet([min]), and was locked.
-    saved = pathlib.Path(__file__).with_name("tracker_154cc1d.pickle").read_bytes()
+    saved = pathlib.Path(__file__).with_name(f"tracker_{release}.pickle").read_bytes()
     tracker, held, loose = pickle.loads(saved)
     store = tracker.config["items"][1]
     with pytest.raises(ValueError, match="^Built.$"):

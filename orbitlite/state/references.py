@@ -1,0 +1,3 @@
+"""Pickles of release 0.1.0 name this module. Programs import from `orbitlite.state`."""
+
+from orbitlite.state._tracker import Node  # noqa: F401
