@@ -2,20 +2,25 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base import files, summaries
+from orbitlite._base import files, streams, summaries
 from orbitlite._loop.progress import Progress
 from orbitlite._placement.destinations import Destination
 from orbitlite.reporting import LogLines, Reporter
+from orbitlite.reporting._relay import Relay
 from orbitlite.runner import Output
 from orbitlite.utils import SummaryManager, SummaryManagerInterface
 
 _PREFIX = "events.out.tfevents."
 _CLOCK_SKEW_SECONDS = 600
+# How long the end of a call waits for reporters that are behind. After a signal, a kill is near.
+_END_SECONDS = 20.0
+_INTERRUPTED_SECONDS = 3.0
 # What `tf.summary.scalar` writes, but for the name and the number.
 _SCALAR = tf.compat.v1.Summary.Value(
     metadata={"plugin_data": {"plugin_name": "scalars"}},
@@ -41,6 +46,8 @@ class Records:
     ) -> None:
         self._global_step = global_step
         self.reporters = (LogLines(),) if reporters is None else tuple(reporters)
+        self._relays = [Relay(reporter) for reporter in self.reporters]
+        self._is_running = False
         self._records_inside_steps = summary_interval is not None
         self.train_folder = SummaryFolder(summary_dir)
         self.eval_folder = SummaryFolder(eval_summary_dir or summary_dir)
@@ -50,11 +57,33 @@ class Records:
         """Returns the global step."""
         return int(self._global_step.numpy())
 
-    def report(self, event: str, *details: object) -> None:
-        """Calls the method of that name on each reporter."""
-        step = self.step()
-        for reporter in self.reporters:
-            getattr(reporter, event)(step, *details)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of a call, which may be part of another.
+
+        Inside it reporters may fall behind, and stdout and stderr cannot fail.
+        """
+        if self._is_running:
+            yield
+            return
+        self._is_running, seconds = True, _END_SECONDS
+        with streams.protected():
+            try:
+                yield
+            except (KeyboardInterrupt, SystemExit):
+                seconds = _INTERRUPTED_SECONDS
+                raise
+            finally:
+                self._is_running, deadline = False, time.monotonic() + seconds
+                for relay in self._relays:
+                    relay.finish(deadline)
+
+    def report(self, event: str, *details: object, step: int | None = None) -> None:
+        """Has the method of that name called on each reporter, by default with the global step."""
+        step = self.step() if step is None else step
+        with self.running():
+            for relay in self._relays:
+                relay.send(event, step, *details)
 
     def rewind(self, progress: Progress) -> None:
         """Takes back what was recorded of the steps that a restored run is about to repeat."""

@@ -28,16 +28,19 @@ class MetricsFile(Reporter):
     Lines for steps that a resumed run repeats move to a file whose name ends in `.superseded`.
 
     An object store uploads a whole file to append to it. So once that is long, training's lines
-    wait in a file whose name ends in `.recent`, up to the next save or evaluation.
+    wait in a file whose name ends in `.recent`, up to the next save or evaluation. Lines that
+    cannot be written, as on a full disk, are written with the next one that can.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """Takes the file's path, which may be on any file system that `tf.io.gfile` knows."""
-        self.destination = Destination(path)
+        self.destination = Destination(files.checked("path", path))
         self._diagnostics: Mapping[str, float] = {}
         self._recent = f"{self.destination.prefix}.recent"
-        self._waiting = ""  # What is in that file.
+        self._waiting = ""  # What is in that file, or could not be written.
         self._is_long = False
+        self._is_torn = False  # Whether a write has failed, perhaps halfway.
+        self._is_checked = False
 
     def rewound(self, step: int, evaluated: bool) -> None:
         if not self.destination.is_mine:
@@ -45,6 +48,7 @@ class MetricsFile(Reporter):
         path = self.destination.prefix
         with self._writing():
             self._take_in_recent()
+            self._merge()
             kept: list[bytes] = []
             gone: list[bytes] = []
             for line in _lines_of(path):
@@ -57,6 +61,10 @@ class MetricsFile(Reporter):
         if self.destination.is_mine:
             with self._writing():
                 self._take_in_recent()
+                if not self._is_checked:  # A wrong path shows before any training.
+                    files.make_folder(os.path.dirname(self.destination.prefix))
+                    files.append(self.destination.prefix, b"")
+                    self._is_checked = True
 
     def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
         self._diagnostics = diagnostics
@@ -83,22 +91,27 @@ class MetricsFile(Reporter):
             record[f"output/{name}" if name in ("step", "split") else name] = _finite(value)
         line = json.dumps(record) + "\n"
         if split == "train" and self._is_long and len(self._waiting + line) <= _UPLOAD_BYTES:
-            with self._writing():
-                files.write(self._recent, self._waiting + line)
             self._waiting += line
+            with self._writing():
+                files.write(self._recent, self._waiting)
         else:
             self._merge(line)
 
     def _merge(self, line: str = "") -> None:
         """Appends the lines that wait, and that one."""
-        path, waiting = self.destination.prefix, self._waiting
-        if not waiting + line:
+        path, had_waiting = self.destination.prefix, bool(self._waiting)
+        self._waiting += line
+        if not self._waiting:
             return
         with self._writing():
             files.make_folder(os.path.dirname(path))
-            files.append(path, (waiting + line).encode())
-            self._waiting = ""
-            if waiting:
+            data = self._waiting.encode()
+            if self._is_torn:
+                data = data[_overlap(path, data) :]
+            self._is_torn = True
+            files.append(path, data)
+            self._waiting, self._is_torn = "", False
+            if had_waiting:
                 files.remove(self._recent)
             if files.local_path(path) is None and not self._is_long:
                 self._is_long = tf.io.gfile.stat(path).length > _UPLOAD_BYTES
@@ -107,7 +120,8 @@ class MetricsFile(Reporter):
         """Merges what a killed job has left waiting. It may have been killed while merging."""
         if recent := _lines_of(self._recent):
             merged = set(_lines_of(self.destination.prefix))
-            self._waiting = b"".join(line for line in recent if line not in merged).decode()
+            known = merged | set(self._waiting.encode().splitlines(keepends=True))
+            self._waiting = b"".join(n for n in recent if n not in known).decode() + self._waiting
             self._merge()
             files.remove(self._recent)
 
@@ -118,7 +132,7 @@ class MetricsFile(Reporter):
         except files.ERRORS as error:
             raise CannotWrite(
                 f"Cannot write to {self.destination.prefix}: {files.reason(error)}. Free some "
-                "space or make the file writable, and start again."
+                "space or make the file writable."
             ) from error
 
 
@@ -127,6 +141,15 @@ def _lines_of(path: str) -> list[bytes]:
         return files.read(path).splitlines(keepends=True)
     except tf.errors.NotFoundError:
         return []
+
+
+def _overlap(path: str, data: bytes) -> int:
+    """Returns how much of those lines a failed write has left at the end of the file."""
+    if not tf.io.gfile.exists(path) or not tf.io.gfile.stat(path).length:
+        return 0
+    stored, first_line = files.read(path), data[: data.index(b"\n") + 1]
+    starts = stored.rfind(first_line), stored.rfind(b"\n") + 1
+    return next((len(stored) - n for n in starts if n >= 0 and data.startswith(stored[n:])), 0)
 
 
 def _stands(line: bytes, step: int, evaluated: bool) -> bool:

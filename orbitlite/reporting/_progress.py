@@ -1,5 +1,6 @@
 """A live progress bar for a terminal, and a summary when the run ends."""
 
+import contextlib
 import datetime
 import sys
 import time
@@ -12,6 +13,7 @@ from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 from rich.text import Text
 
+from orbitlite._base import streams
 from orbitlite._base.types import Nest
 from orbitlite._hooks.values import flatten, readings
 from orbitlite.reporting._reporter import Reporter, Totals, describe_rate, describe_rates
@@ -38,16 +40,19 @@ class ProgressBar(Reporter):
             get_renderable=self._render,
             transient=True,
             # Log lines go above the bar, unless the user sent them elsewhere.
-            redirect_stderr=sys.stderr.isatty(),
+            redirect_stderr=sys.stderr is not None and sys.stderr.isatty(),
         )
 
     def __enter__(self) -> Self:
+        self._protection = contextlib.ExitStack()
+        self._protection.enter_context(streams.protected())
         self._live.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._live.stop()
-        self._console.print(self._summary())
+        with self._protection:
+            self._live.stop()
+            self._console.print(self._summary())
 
     def restored(self, step: int, path: str) -> None:
         self._step = step

@@ -54,6 +54,10 @@ class Reporter:
     """Hears what a run does, on the host. Each method does nothing until it is overridden.
 
     An `output` holds NumPy values, and may be nested.
+
+    The methods are called in order, on a thread that serves this reporter alone. A quick one
+    returns before the run moves on, and a slow one falls behind. An error is logged, and the run
+    goes on. Work that needs the model as it is at that step belongs in an action.
     """
 
     def restored(self, step: int, path: str) -> None:
@@ -78,7 +82,7 @@ class Reporter:
         """One evaluation ended."""
 
     def saved(self, step: int, path: str) -> None:
-        """A checkpoint was written."""
+        """The checkpoint of that step is on disk. Training may be further by now."""
 
     def stopped(self, step: int, reason: str) -> None:
         """An action ended training early."""

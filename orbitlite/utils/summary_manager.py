@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._base import summaries
+from orbitlite._base import files, summaries
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite.utils.summary_manager_interface import SummaryManagerInterface
 
@@ -29,6 +29,8 @@ class SummaryManager(SummaryManagerInterface):
             summary_fn: Called as `summary_fn(name, value, step=step)`, like `tf.summary.scalar`.
             global_step: The step to write at; by default `tf.summary.experimental.get_step()`.
         """
+        if summary_dir is not None:
+            files.checked("summary_dir", summary_dir)
         if global_step is None:
             global_step = tf.summary.experimental.get_step()
         # Subclasses written for Orbit, the Model Garden's among them, set these names.

@@ -1,0 +1,34 @@
+"""Logs the errors of reporters and trackers, which never end a run."""
+
+import time
+import traceback
+from collections.abc import Callable
+
+from absl import logging
+
+from orbitlite._base.redaction import redact
+
+_REPEAT_SECONDS = 600.0
+
+
+class FailureLog:
+    """Logs each kind of failure at most once in ten minutes, and without credentials.
+
+    Args:
+        conceal: Removes secrets from a text, beside the credentials of URLs.
+    """
+
+    def __init__(self, conceal: Callable[[str], str] = str) -> None:
+        self._conceal = conceal
+        self._logged_at: dict[tuple[str, type], float] = {}
+
+    def add(self, message: str, error: BaseException) -> None:
+        """Logs the message, then the error and the line that raised it."""
+        kind, now = (message, type(error)), time.monotonic()
+        if kind in self._logged_at and now - self._logged_at[kind] < _REPEAT_SECONDS:
+            return
+        self._logged_at[kind] = now
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+            cause += f" (at {frame.filename}:{frame.lineno})"
+        logging.error("%s %s", message, redact(self._conceal(cause)))

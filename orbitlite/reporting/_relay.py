@@ -1,0 +1,109 @@
+"""Calls a reporter on a thread of its own, so that it can neither stall nor end the run."""
+
+import collections
+import threading
+import time
+
+from absl import logging
+
+from orbitlite.checkpoint._errors import CannotWrite
+from orbitlite.reporting._failures import FailureLog
+from orbitlite.reporting._reporter import Reporter
+
+# The loop lends a reporter this much time, and a little more with each event. So a quick reporter
+# hears each event before the run moves on, and a slow one costs next to nothing.
+_CREDIT_SECONDS = 1.0
+_CREDIT_PER_EVENT = 0.02
+_MAX_EVENTS = 10_000
+
+
+class Relay:
+    """Passes events to one reporter, in order. An error is logged, and later events still come."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._name = type(reporter).__name__
+        self._failures = FailureLog()
+        self._changed = threading.Condition()
+        self._events: collections.deque[tuple[str, tuple[object, ...]]] = collections.deque()
+        self._thread: threading.Thread | None = None
+        self._credit = _CREDIT_SECONDS
+        self._is_ending = False
+        self._is_stuck = False  # Whether `finish` gave up on the call that is under way.
+        self._has_dropped = False
+        self._has_trained = False
+        self._bad_setting: CannotWrite | None = None
+
+    def send(self, event: str, *arguments: object) -> None:
+        """Has the reporter's method of that name called.
+
+        Raises:
+            CannotWrite: If one of orbitlite's own reporters finds, before any training, that it
+                was given a path that cannot be written.
+        """
+        with self._changed:
+            self._has_trained |= event == "trained"
+            method = getattr(self._reporter, event, None)
+            if method is None or getattr(method, "__func__", None) is getattr(Reporter, event):
+                return
+            if len(self._events) >= _MAX_EVENTS:
+                self._note_drop()
+                return
+            is_behind = bool(self._events)
+            self._events.append((event, arguments))
+            self._is_ending = False
+            if self._thread is None:
+                name = f"orbitlite-{self._name}"
+                self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+            self._credit = min(self._credit + _CREDIT_PER_EVENT, _CREDIT_SECONDS)
+            if not is_behind:
+                start = time.monotonic()
+                self._changed.wait_for(lambda: not self._events, self._credit)
+                self._credit = max(self._credit - (time.monotonic() - start), 0.0)
+            error, self._bad_setting = self._bad_setting, None
+            if error and not self._has_trained:
+                raise error
+
+    def finish(self, deadline: float) -> None:
+        """Ends the thread once the reporter has heard all. Waits until that `time.monotonic()`."""
+        with self._changed:
+            self._is_ending, thread = True, self._thread
+            self._changed.notify_all()
+        if thread is None or self._is_stuck:
+            return
+        thread.join(max(deadline - time.monotonic(), _CREDIT_PER_EVENT))
+        with self._changed:
+            self._is_stuck = bool(left := len(self._events))
+        if left:
+            logging.warning(
+                "The reporter %s has yet to handle %d events. It gets them if it catches up before "
+                "this process ends.",
+                *(self._name, left),
+            )
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._events or self._is_ending)
+                if not self._events:
+                    self._thread = None
+                    return
+                event, arguments = self._events[0]
+            try:
+                getattr(self._reporter, event)(*arguments)
+            except BaseException as error:  # Even `sys.exit` would end only this thread.
+                if isinstance(error, CannotWrite) and event == "training":
+                    self._bad_setting = error
+                self._failures.add(f"The reporter {self._name} failed in `{event}`.", error)
+            with self._changed:
+                self._events.popleft()
+                self._is_stuck = False
+                self._changed.notify_all()
+
+    def _note_drop(self) -> None:
+        if not self._has_dropped:
+            self._has_dropped = True
+            message = "The reporter %s is %d events behind. It misses more until it catches up."
+            logging.warning(message, self._name, _MAX_EVENTS)
