@@ -62,8 +62,10 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     """Returns the trainer, and an evaluator on images that the trainer never sees."""
     import keras
 
+    from orbitlite.experiments import _seed
+
     task, options = config.task, config.trainer
-    keras.utils.set_random_seed(options.seed)
+    _seed.set_global_seed(options.seed, strategy)
     model = _model(task)
     schedule = keras.optimizers.schedules.CosineDecay(task.learning_rate, options.train_steps)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -66,10 +66,10 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     """Returns the trainer, and an evaluator on the last tenth of the text."""
     import keras
 
-    from orbitlite.experiments import _transformer
+    from orbitlite.experiments import _seed, _transformer
 
     task, options = config.task, config.trainer
-    keras.utils.set_random_seed(options.seed)
+    _seed.set_global_seed(options.seed, strategy)
     model = _transformer.byte_transformer(
         task.sequence_length, task.width, task.num_layers, task.num_heads
     )
