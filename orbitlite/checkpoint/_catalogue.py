@@ -7,11 +7,12 @@ from collections.abc import Container, Iterable
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.types import Model, Variable
+from orbitlite._base.types import Json, Model, Variable
 from orbitlite._base.variable_table import Entry, VariableTable
 from orbitlite._compat import keras_files, models, optimizers, settings
 from orbitlite._compat.paths import lasting_paths_of
 from orbitlite._compat.variables import stored_variable, variables_of
+from orbitlite.checkpoint import _keras_extras
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.dtensor._variables import gathered
 
@@ -67,6 +68,8 @@ class Catalogue:
             if all(self.path_of(variable) in paths for variable in variables_of(layer)):
                 with gathered(layer):
                     layer.finalize_state()
+        for model in self._models.values():
+            keras_files.refresh_lookups(model)
 
     def keras_layers(self) -> dict[str, dict[str, str]]:
         """Returns, for each model, the name of the layer in each group of a Keras file."""
@@ -75,6 +78,11 @@ class Catalogue:
             for name, groups in self._groups.items()
             if groups
         }
+
+    def keras_extras(self) -> dict[str, dict[str, Json]]:
+        """Returns, for each model that has any, what a Keras file holds beside its variables."""
+        found = {n: _keras_extras.to_json(self._models[n], g) for n, g in self._groups.items() if g}
+        return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, Stored]:
         """Like `described`, with what is frozen now, and all that an export needs to know."""

@@ -9,6 +9,7 @@ from absl import logging
 
 from orbitlite._base import host_state, regions
 from orbitlite._base.host_state import Stateful
+from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
@@ -197,12 +198,13 @@ def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
 
 
 def log_changes(old: Mapping[str, Json], new: Mapping[str, Json]) -> None:
-    """Lists the settings that differ between two configs."""
-    before, after = dict(_flat(old)), dict(_flat(new))
+    """Lists the settings that differ between two configs, and shows no credentials of either."""
+    old, new = redact_config(old), redact_config(new)
+    before, after = dict(_flat(hide_resolved(old, new))), dict(_flat(new))
     changes = [
         f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key)
+        if before.get(key, "None") != after.get(key, "None")
     ]
     if changes:
         logging.warning("The config differs from the checkpoint's. %s.", "; ".join(changes))

@@ -5,9 +5,11 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 
+from orbitlite._base.redaction import redact_config
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
 from orbitlite._base.variable_table import Role
+from orbitlite.checkpoint import _schema
 from orbitlite.checkpoint._errors import Damaged, Mismatch
 
 FORMAT = 2
@@ -38,8 +40,7 @@ class Piece:
     @classmethod
     def from_json(cls, record: Mapping[str, Json]) -> "Piece":
         """Undoes `to_json`."""
-        axes = (axis.split(":") for axis in record.get("region", "").split())
-        return cls(**{**record, "region": tuple(range(int(a), int(b)) for a, b in axes)})
+        return cls(**{**record, "region": _schema.parse_region(record.get("region", ""))})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +107,12 @@ class Manifest:
         bundle: That of the first worker's variables. It tells one save from any other.
         variables: By path. Format 1 knows no paths, and has keys in their place.
         trained_by: The variables that each optimizer was built for.
+        config: The manager's. It has no credentials, even if the file that it was read from does.
         infinite: The variables that hold an infinity, as a mask may, or if captured a NaN.
         final: Why no checkpoint will follow, `"finished"` or `"stopped"`; or None.
         metrics: What `record_metrics` was told of this step.
         keras_layers: For each model, the name of the layer in each group of a Keras file.
+        keras_extras: For each model, what its Keras file holds beside its variables.
         optimizers: The class and the plain settings of each.
         settings: For each that lives in a variable, its `value` and what the program has `given`.
             None in a checkpoint from before those were recorded.
@@ -127,9 +130,13 @@ class Manifest:
     infinite: list[str] = dataclasses.field(default_factory=list)
     parts: list[Part] = dataclasses.field(default_factory=list)
     keras_layers: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    keras_extras: dict[str, dict[str, Json]] = dataclasses.field(default_factory=dict)
     optimizers: dict[str, dict[str, Json]] = dataclasses.field(default_factory=dict)
     settings: dict[str, Json] | None = None
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        self.config = redact_config(self.config) if isinstance(self.config, Mapping) else None
 
     @property
     def files(self) -> Fingerprints:
@@ -150,6 +157,8 @@ class Manifest:
         """Returns the manifest's file, in the format that it was read in."""
         record = {"format": self.format, **vars(self), "parts": [*map(vars, self.parts)]}
         record["variables"] = {path: self._record(v) for path, v in self.variables.items()}
+        if not self.keras_extras:
+            del record["keras_extras"]
         if self.format == 1:
             del record["keras_layers"], record["optimizers"], record["settings"]
         return json.dumps({**record, "crc32": _checksum(record)}, indent=1)
@@ -167,8 +176,6 @@ class Manifest:
         record = _checked(text, path)
         variables = {}
         for name, fields in record["variables"].items():
-            if record["format"] == 1:
-                fields |= {"key": name, "pieces": [{"bundle": record["bundle"], "key": name}]}
             pieces = tuple(map(Piece.from_json, fields["pieces"]))
             variables[name] = Stored(**{**fields, "pieces": pieces})
         parts = [Part(**part) for part in record["parts"]]
@@ -183,9 +190,12 @@ def bundle_of(file: str) -> str:
 def _checked(text: bytes, path: str) -> dict[str, Json]:
     try:
         record = json.loads(text)
-        version, checksum = int(record["format"]), record.pop("crc32", None)
-    except (ValueError, KeyError, TypeError):
+        version, checksum = record["format"], record.pop("crc32", None)
+        is_intact = checksum == _checksum(record)
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{path} is damaged: {MANIFEST} cannot be parsed.") from None
+    if type(version) is not int or version < 1:
+        raise Damaged(f"{path} is damaged: {MANIFEST} has no valid `format`.")
     # One flipped bit can turn the version into a higher one, but leaves the old checksum.
     near = (known for known in range(1, FORMAT + 1) if (version ^ known).bit_count() == 1)
     if version > FORMAT and all(checksum != _checksum({**record, "format": f}) for f in near):
@@ -193,9 +203,12 @@ def _checked(text: bytes, path: str) -> dict[str, Json]:
             f"{path} has format {version}, and this orbitlite reads formats up to {FORMAT}. "
             "Upgrade orbitlite."
         )
-    if checksum != _checksum(record):
+    if not is_intact:
         raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
-    return record
+    try:
+        return _schema.validated(record, version)
+    except _schema.Malformed as error:
+        raise Damaged(f"{path} is damaged: in {MANIFEST}, {error}.") from None
 
 
 def _checksum(record: Mapping[str, Json]) -> int:

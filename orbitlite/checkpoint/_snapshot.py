@@ -94,6 +94,7 @@ class Snapshot:
             bundle=f"variables-0-{token}",
             variables=catalogue.for_saving(),
             keras_layers=catalogue.keras_layers(),
+            keras_extras=catalogue.keras_extras(),
             trained_by=contents.trained_by(),
             optimizers=contents.described_optimizers(),
             **fields,
