@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from orbitlite._base.checks import check_choice, check_count
+from orbitlite._base import files
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import CompiledModel, Nest, Strategy
 from orbitlite._compat import compiled, overrides
 from orbitlite._engine.checks import checked_options
@@ -55,7 +56,7 @@ def fit(
     checkpoint_every_steps: int | None = None,
     keep_best: int = 0,
     best_metric: str | None = None,
-    higher_is_better: bool = True,
+    higher_is_better: bool | None = None,
     summary_dir: str | os.PathLike[str] | None = None,
     reporters: Iterable[Reporter] | None = None,
     profile_steps: tuple[int, int] | None = None,
@@ -81,7 +82,8 @@ def fit(
             at its end, and on SIGTERM.
         keep_best: How many checkpoints to keep beside the newest, the best by `best_metric`.
         best_metric: The name of a validation result, with or without its `val_`.
-        higher_is_better: False for a loss.
+        higher_is_better: By default it follows from the kind of that metric or from its name, and
+            is an error if neither tells.
         summary_dir: A folder for TensorBoard, which gets each loop's logs, rates, times and
             readings, and in the subfolder `validation` the results of each validation.
         reporters: As for the Controller. By default, a `verbose` run ends with a line on its time.
@@ -94,7 +96,7 @@ def fit(
         Preempted: After SIGTERM or Ctrl-C, with a `model_dir`. The run is saved first.
     """
     arguments.check_model_and_data(model, x)
-    check_count("epochs", epochs, 0)
+    check_count("epochs", epochs, 0, most=MAX_INT64)
     check_count("initial_epoch", initial_epoch, 0)
     check_count("batch_size", batch_size, or_none="the default")
     check_count("validation_batch_size", validation_batch_size, or_none="`batch_size`")
@@ -109,12 +111,12 @@ def fit(
     if reporters is None:
         reporters = [ClosingLine()] if level and placement.workers.is_chief else []
     keeping = Keeping(
-        model_dir=None if model_dir is None else os.fspath(model_dir),
+        model_dir=None if model_dir is None else files.checked("model_dir", model_dir),
         checkpoint_every_steps=checkpoint_every_steps,
         keep_best=keep_best,
         best_metric=best_metric,
         higher_is_better=higher_is_better,
-        summary_dir=None if summary_dir is None else os.fspath(summary_dir),
+        summary_dir=None if summary_dir is None else files.checked("summary_dir", summary_dir),
         reporters=list(reporters),
         profile_steps=profile_steps,
         watchdog_secs=watchdog_secs,

@@ -31,7 +31,7 @@ def can_run(
 ) -> bool:
     """Whether the model's own function does all that was asked for, there and on that data."""
     plain = TrainerOptions(plan=compiled_plan(model, placement))
-    is_plain = dataclasses.replace(options, seed=0, flops_per_example=None) == plain
+    is_plain = dataclasses.replace(options, seed=plain.seed, flops_per_example=None) == plain
     is_at_home = placement.strategy is model.distribute_strategy and not placement.scheduler
     return is_plain and is_at_home and (feed.is_global or placement.num_replicas == 1)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from orbitlite._base.checks import check_count, check_step_range
+from orbitlite._base import direction
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._fit import arguments, stages
@@ -35,7 +36,7 @@ class Keeping:
     checkpoint_every_steps: int | None
     keep_best: int
     best_metric: str | None
-    higher_is_better: bool
+    higher_is_better: bool | None
     summary_dir: str | None
     reporters: Iterable[Reporter]
     profile_steps: tuple[int, int] | None
@@ -44,7 +45,8 @@ class Keeping:
     def check(self, options: TrainerOptions, is_validated: bool) -> None:
         """Raises ValueError for one that would have no effect."""
         every_steps = self.checkpoint_every_steps
-        check_count("checkpoint_every_steps", every_steps, or_none="the default")
+        check_count("checkpoint_every_steps", every_steps, most=MAX_INT64, or_none="the default")
+        check_choice("higher_is_better", self.higher_is_better, (None, True, False))
         best = {"keep_best": self.keep_best or None, "best_metric": self.best_metric}
         if not is_validated:
             arguments.check_absent("there is no `validation_data` or `validation_split`", **best)
@@ -110,6 +112,8 @@ class Run:
         """Returns whether the run has ended, and not only the Trainer's part of it."""
         hooks, epochs = self.hooks, self.epochs
         with self._manager(trainer) as manager:
+            if manager and not hooks.is_running:
+                hooks.note_rates(trainer.optimizers())
             controller = self._controller(trainer, manager)
             if not hooks.is_running:
                 if self.keeping.summary_dir:  # For the callbacks' own calls of `tf.summary`.
@@ -135,14 +139,18 @@ class Run:
             yield None
             return
         keeping = self.keeping
+        best_metric = keeping.best_metric and str(keeping.best_metric).removeprefix("val_")
+        higher_is_better = keeping.higher_is_better
+        if best_metric and higher_is_better is None:
+            higher_is_better = direction.higher_is_better(best_metric, self.validation)
         with CheckpointManager(
             self.stage.folder,
             trainer,
             every_steps=keeping.checkpoint_every_steps,
             every_secs=None if keeping.checkpoint_every_steps else _CHECKPOINT_SECONDS,
             keep_best=keeping.keep_best,
-            best_metric=keeping.best_metric and str(keeping.best_metric).removeprefix("val_"),
-            higher_is_better=keeping.higher_is_better,
+            best_metric=best_metric,
+            higher_is_better=higher_is_better,
             config={"seed": self.options.seed},
         ) as manager:
             manager.track("epochs", self.epochs.at)

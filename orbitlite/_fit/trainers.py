@@ -70,6 +70,7 @@ class CompiledTrainer(Trainer):
     """Trains what was trainable at `compile`. The model's metrics run on from loop to loop."""
 
     model: CompiledModel
+    _follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
 
     def __init__(
         self,

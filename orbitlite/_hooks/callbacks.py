@@ -1,12 +1,14 @@
 """Calls Keras callbacks from outside `model.fit`, and keeps the state that they do not."""
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
@@ -14,9 +16,10 @@ from orbitlite._base import files, timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import CompiledModel, Optimizer, Variable
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import models
+from orbitlite._compat import models, settings
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, is_sum, recurrent_states, variables_of
+from orbitlite._hooks.attributes import PlainAttributes, has_own_attributes
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import Workers
 
@@ -49,6 +52,13 @@ class Hooks:
         self._directory = directory
         self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
+        self._given_rates: list[tuple[settings.Setting, float]] = []
+        self._first_rates: list[float] = []  # Those after `on_train_begin`.
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a checkpoint may hold the callbacks' state."""
+        return True
 
     @property
     def is_running(self) -> bool:
@@ -81,11 +91,19 @@ class Hooks:
             self._model.stop_training = False
             self._states = CallbackStates(self._list.callbacks, self._workers, self._directory)
             try:
-                self._list.on_train_begin()
+                with self._at_given_rates():
+                    self._list.on_train_begin()
+                if self.is_saved:
+                    self._states.record_attributes()
                 self._states.set_state(self._saved)
                 yield
             finally:
                 self._states = None
+
+    def note_rates(self, optimizers: Iterable[Optimizer]) -> None:
+        """Takes their learning rates for the program's. Call it before a checkpoint is restored."""
+        found = (pair for optimizer in optimizers for pair in settings.in_variables(optimizer))
+        self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 
     def call(self, hook: str, *args: object) -> None:
         """Calls that method of every callback."""
@@ -108,13 +126,35 @@ class Hooks:
 
     def get_state(self) -> Mapping[str, Any]:
         """Returns the callbacks' state."""
-        return self._saved if self._states is None else self._states.get_state()
+        if self._states is None:
+            return self._saved
+        return self._states.get_state() | {"first_rates": self._first_rates}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned, now or as soon as the callbacks have begun."""
         self._saved = state
         if self._states is not None:
             self._states.set_state(state)
+
+    @contextlib.contextmanager
+    def _at_given_rates(self) -> Iterator[None]:
+        """The context of `on_train_begin`, in which a resumed run has the rates of its start.
+
+        A schedule may take the rate that it finds there as its base, or set its first one. After
+        it, the restored rates hold again, unless a callback has set another than it did before.
+        """
+        rates, self._given_rates = self._given_rates, []
+        restored = [setting.get() for setting, _ in rates]
+        before = dict(enumerate(self._saved.get("first_rates", ())))
+        if not self._saved:  # Nothing was restored, so the program may have set others since.
+            rates = [(setting, setting.get()) for setting, _ in rates]
+        for setting, given in rates:
+            setting.set(given)
+        yield
+        self._first_rates = [setting.get() for setting, _ in rates] or [*before.values()]
+        for index, (setting, given) in enumerate(rates):
+            if self._first_rates[index] in (given, before.get(index)):
+                setting.set(restored[index])
 
     def _refusal(self, callback: object, model: CompiledModel) -> str | None:
         if steers_fit(callback) or is_keras(callback, "callbacks.BackupAndRestore"):
@@ -133,7 +173,10 @@ def steers_fit(callback: object) -> bool:
 
 
 class CallbackStates:
-    """Saves stock callbacks, and any with `get_state` and `set_state`, once they have begun.
+    """Saves the state of callbacks, once they have begun.
+
+    That of a stock callback is known. A user's has `get_state` and `set_state`, or else its plain
+    attributes are saved.
 
     A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
     That goes to a file of its own whenever it changes, which outranks the checkpoint.
@@ -146,6 +189,7 @@ class CallbackStates:
 
     def __init__(self, callbacks: Iterable[Any], workers: Workers, directory: str | None) -> None:
         self._callbacks = by_class(callbacks)
+        self._attributes: dict[str, PlainAttributes] = {}
         self._savers = {
             f"{key}/{callback.monitor}": callback
             for key, callback in self._callbacks.items()
@@ -159,16 +203,28 @@ class CallbackStates:
         self._scores: dict[str, float] = workers.exchange(scores)[0]
         self._apply_scores()
 
+    def record_attributes(self) -> None:
+        """Takes the attributes for the program's. Call it after `on_train_begin`."""
+        self._attributes = {
+            key: PlainAttributes(callback, functools.partial(_is_copy_of_weights, callback))
+            for key, callback in self._callbacks.items()
+            if has_own_attributes(callback)
+        }
+
     def get_state(self) -> dict[str, Any]:
         """Returns the state of each callback that has any."""
         states = {key: _state_of(callback) for key, callback in self._callbacks.items()}
+        for key, attributes in self._attributes.items():
+            states[key]["attributes"] = attributes.get_state()
         return {key: state for key, state in states.items() if state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned. A callback that is new starts afresh."""
         for key, callback in self._callbacks.items():
-            if key in state:
+            if key in state and _watches_the_same(callback, state[key]):
                 _set_state_of(callback, state[key])
+                if key in self._attributes:
+                    self._attributes[key].set_state(state[key].get("attributes", {}))
         self._apply_scores()
 
     def note_scores(self) -> None:
@@ -209,6 +265,8 @@ class CallbackStates:
 
 def _state_of(callback: Any) -> dict[str, Any]:
     state = as_logs(keras_callbacks.attributes_of(callback))
+    if isinstance(monitor := getattr(callback, "monitor", None), str):
+        state["monitor"] = monitor
     if is_stateful(callback):
         state = {"own": callback.get_state(), **state}
     if is_keras(callback, "callbacks.CSVLogger"):
@@ -217,11 +275,17 @@ def _state_of(callback: Any) -> dict[str, Any]:
     return state
 
 
+def _watches_the_same(callback: Any, state: Mapping[str, Any]) -> bool:
+    """Whether a saved best score is one of the metric that the callback monitors. Warns if not."""
+    monitor = getattr(callback, "monitor", None)
+    if "monitor" not in state or state["monitor"] == monitor:
+        return True
+    message = "%s watched %r and now watches %r, so it starts afresh."
+    logging.warning(message, type(callback).__name__, state["monitor"], monitor)
+    return False
+
+
 def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
-    if "monitor" in state and state["monitor"] != callback.monitor:
-        message = "%s watched %r and now watches %r, so it starts afresh."
-        logging.warning(message, type(callback).__name__, state["monitor"], callback.monitor)
-        return
     for name, value in state.items():
         if name == "own":
             callback.set_state(value)
@@ -230,5 +294,17 @@ def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
             files.write(callback.filename, value)
             with keras_callbacks.appending(callback):
                 callback.on_train_begin()
-        else:
+        elif name not in ("attributes", "monitor"):
             setattr(callback, name, value)
+
+
+def _is_copy_of_weights(callback: Any, value: object) -> bool:
+    """Whether it is the model's weights, which `on_train_begin` finds changed after a restart."""
+    if not isinstance(value, list) or not all(isinstance(v, np.ndarray | tf.Tensor) for v in value):
+        return False
+    model = getattr(callback, "model", None)
+    return any(
+        [tuple(v.shape) for v in value] == [tuple(w.shape) for w in weights]
+        and all(np.array_equal(v, w.numpy()) for v, w in zip(value, weights, strict=True))
+        for weights in ((model.weights, model.trainable_weights) if value and model else ())
+    )

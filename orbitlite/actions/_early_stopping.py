@@ -3,7 +3,8 @@
 import math
 import numbers
 
-from orbitlite._base.checks import check_count
+from orbitlite._base import direction
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import Json
 from orbitlite._hooks.actions import StopTraining
 from orbitlite.actions.new_best_metric import MetricFn, goal_of, is_about, read_metric
@@ -20,7 +21,7 @@ class EarlyStopping:
     def __init__(
         self,
         metric: str | MetricFn,
-        higher_is_better: bool = True,
+        higher_is_better: bool | None = None,
         patience: int = 3,
         min_delta: float = 0.0,
     ) -> None:
@@ -28,13 +29,15 @@ class EarlyStopping:
 
         Args:
             metric: A key of the output, or a function of the output.
-            higher_is_better: False for a loss.
+            higher_is_better: By default it follows from the kind of metric or from its name, and
+                is an error if neither tells.
             patience: Training stops at this many outputs in a row without improvement. Both 0
                 and 1 stop at the first.
             min_delta: An improvement beats the best value by more than this. NaN and infinities
                 never improve.
         """
-        check_count("patience", patience, 0)
+        check_choice("higher_is_better", higher_is_better, (None, True, False))
+        check_count("patience", patience, 0, most=MAX_INT64)
         if not isinstance(min_delta, float | numbers.Real) or not 0 <= float(min_delta) < math.inf:
             raise ValueError(f"`min_delta` is {min_delta!r}. Use a number of 0 or more.")
         self.metric = metric
@@ -43,6 +46,13 @@ class EarlyStopping:
         self.min_delta = min_delta
         self.best_value: float | None = None
         self._misses = 0
+        if higher_is_better is None and callable(metric):  # No evaluator will tell more of it.
+            self.higher_is_better = direction.higher_is_better(getattr(metric, "__name__", ""))
+
+    def use_metrics_of(self, runner: object) -> None:
+        """Settles `higher_is_better` by the metrics of that trainer or evaluator."""
+        if runner is not None:
+            self._is_higher_better(runner)
 
     def __call__(self, output: Output) -> None:
         value = read_metric(self.metric, output)
@@ -57,18 +67,21 @@ class EarlyStopping:
 
     def get_state(self) -> dict[str, Json]:
         """Returns what a resumed run needs, as JSON values."""
-        goal = goal_of(self.metric, self.higher_is_better)
+        goal = goal_of(self.metric, self._is_higher_better())
         return {"best_value": self.best_value, "misses": self._misses, "goal": goal}
 
     def set_state(self, state: dict[str, Json]) -> None:
         """Goes on from what `get_state` returned."""
-        if is_about(state, goal_of(self.metric, self.higher_is_better)):
+        if is_about(state, goal_of(self.metric, self._is_higher_better())):
             self.best_value, self._misses = state["best_value"], state["misses"]
 
+    def _is_higher_better(self, runner: object = None) -> bool:
+        if self.higher_is_better is None:
+            self.higher_is_better = direction.higher_is_better(str(self.metric), runner)
+        return self.higher_is_better
+
     def _improves(self, value: float) -> bool:
+        sign = 1 if self._is_higher_better() else -1
         if not math.isfinite(value):
             return False
-        if self.best_value is None:
-            return True
-        gain = value - self.best_value if self.higher_is_better else self.best_value - value
-        return gain > self.min_delta
+        return self.best_value is None or sign * (value - self.best_value) > self.min_delta

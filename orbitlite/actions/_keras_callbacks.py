@@ -49,6 +49,7 @@ class KerasCallbacks:
         self._model = model
         self._optimizer = optimizer
         self._hooks = Hooks(model, callbacks, workers_of(strategy or model.distribute_strategy))
+        self._hooks.note_rates([optimizer])
         self._stack = contextlib.ExitStack()
         self.epoch = 0
         self._first_update: int | None = None  # Of this epoch, once it has begun.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base import files
 from orbitlite._base.checks import check_step_range
 from orbitlite.runner import Output
 
@@ -29,7 +30,7 @@ class Profile:
         options: tf.profiler.experimental.ProfilerOptions | None = None,
     ) -> None:
         check_step_range("steps", steps)
-        self._logdir = os.fspath(logdir)
+        self._logdir = files.checked("logdir", logdir)
         self._start, self._stop = steps
         self._options = options
         self._traced_from: int | None = None

@@ -40,7 +40,7 @@ class ExportFileManager:
             next_id_fn: Returns the next id, as `global_step.numpy` would. By default ids count up.
             subdirectory: Makes the paths `{base_name}-{id}/{subdirectory}`.
         """
-        self._base_name = safe_normpath(base_name)
+        self._base_name = safe_normpath(files.checked("base_name", base_name))
         self._max_to_keep = max_to_keep
         self._subdirectory = subdirectory or ""
         if next_id_fn is None:

@@ -118,6 +118,7 @@ class JSONPersistedValue:
         Raises:
             ValueError: If the file holds something other than JSON.
         """
+        filename = filename and files.checked("filename", filename)
         self.destination = Destination(filename) if filename and write_value else None
         text = files.read(filename) if filename and tf.io.gfile.exists(filename) else b""
         if not text:

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base import files
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import callbacks as keras_callbacks
@@ -70,7 +71,7 @@ class Resume(keras_callbacks.Callback):
         every_steps: int | None = None,
         max_to_keep: int | None = 3,
     ) -> None:
-        self.directory = os.fspath(directory)
+        self.directory = files.checked("directory", directory)
         self._max_to_keep = max_to_keep
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
         self._in_epoch = False
@@ -109,6 +110,7 @@ class Resume(keras_callbacks.Callback):
         self._position = position
         self._catching_up = stack.enter_context(contextlib.ExitStack())
         self._states = CallbackStates(fellows, workers_of(strategy), self.directory)
+        self._states.record_attributes()
         manager.track("fit", position)
         manager.track("callbacks", self._states)
         if path := manager.restore_or_initialize():

@@ -6,10 +6,12 @@ from typing import Any
 
 from absl import logging
 
-from orbitlite._base.host_state import by_class, is_stateful
+from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._base.trigger import Trigger
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._hooks.actions import Action, reason_to_stop, run_actions
+from orbitlite._compat import metrics as keras_metrics
+from orbitlite._hooks.actions import Action, reason_to_stop, run_actions, show_metrics
+from orbitlite._hooks.attributes import attributes_of_actions
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
@@ -34,13 +36,19 @@ class RunActions(keras_callbacks.Callback):
         if not self._actions or not all(map(callable, self._actions)):
             raise ValueError(f"`actions` is {actions!r}. Pass functions of one argument, the logs.")
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
-        self._stateful = by_class(filter(is_stateful, parts_of(self._actions)))
+        self._stateful: dict[str, Stateful] = by_class(filter(is_stateful, parts_of(self._actions)))
         self._has_run = False
         self.needs_each_batch = every_steps is not None
         self.step = 0
 
     def on_train_begin(self, logs: Output | None = None) -> None:
         assign_writers(workers_of(self.model.distribute_strategy), parts_of(self._actions))
+        show_metrics(parts_of(self._actions), self)
+        self._stateful |= attributes_of_actions(parts_of(self._actions))
+
+    def metric_objects(self) -> dict[str, object]:
+        """Returns the model's metrics, by the names of their results."""
+        return keras_metrics.by_result_name(self.model)
 
     def after_steps(self, steps: int, batch: int, logs: Output) -> None:
         self.step += steps

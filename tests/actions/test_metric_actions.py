@@ -38,12 +38,13 @@ def stops_at(make_stopper, values, restart=False):
     ],
 )
 def test_early_stopping_counts_misses_in_a_row(settings, values, index):
+    settings = {"higher_is_better": True} | settings
     assert stops_at(lambda: EarlyStopping("m", **settings), values) == index
 
 
 @hypothesis.given(histories, st.integers(0, 3))
 def test_early_stopping_is_unchanged_by_restarts_and_by_a_mirrored_metric(values, patience):
-    plain = stops_at(lambda: EarlyStopping("m", patience=patience), values)
+    plain = stops_at(lambda: EarlyStopping("m", True, patience), values)
     mirrored = stops_at(lambda: EarlyStopping(lambda o: -o["m"], False, patience), values, True)
     assert plain == mirrored
 

@@ -19,7 +19,7 @@ def test_real_steps_count_under_steps_per_execution(keras, tmp_path):
     periodic = RunActions(
         lambda logs: steps.append((periodic.step, type(logs["loss"]))), every_steps=4
     )
-    stopper = orbitlite.actions.EarlyStopping(lambda logs: 1.0, patience=2)
+    stopper = orbitlite.actions.EarlyStopping(lambda logs: 1.0, True, patience=2)
     now = [0.0]
 
     def spend(seconds):

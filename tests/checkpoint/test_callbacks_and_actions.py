@@ -80,7 +80,7 @@ def test_a_callback_that_watches_another_metric_starts_afresh(tmp_path, caplog):
     "goal, keeps", [(("a", True), True), (("b", True), False), (("a", False), False)]
 )
 def test_so_does_an_action(caplog, kind, goal, keeps):
-    before, after = kind("a"), kind(*goal)
+    before, after = kind("a", True), kind(*goal)
     before({"a": 5.0})
     after.set_state(before.get_state())
     assert (after.best_value == 5.0) == keeps

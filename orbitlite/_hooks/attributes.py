@@ -1,0 +1,293 @@
+"""Saves what training has changed in the plain attributes of a user's callback or action.
+
+The attributes are recorded when training starts, and a checkpoint holds only how they differ from
+that record. So `self.best` comes from the checkpoint, while `self.patience`, a file's path, a token
+and an array of validation data come from the program, and are never written.
+"""
+
+import collections
+import copy
+import dis
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from orbitlite._base.host_state import by_class, is_stateful
+from orbitlite._base.redaction import redact
+from orbitlite._hooks.packing import Unsavable, fingerprint, leaves, pack, unpack
+
+_LIBRARIES = {"keras", "tf_keras", "tensorflow", "orbitlite", *sys.stdlib_module_names}
+_SECRET_NAME = re.compile(r"(?i)(token|secret|password|credentials?|api_?key|authorization)$")
+_SECRET_VALUE = re.compile(r"[^<\[].{7,}")  # An `eos_token` of "<|endoftext|>" is none.
+
+# How one entry of a dict differs from the record. It has the packed `key`, and then one of:
+#   "value": the packed value, with "in_place" if the recorded object was changed and not replaced;
+#   "entries": the changes inside a dict, likewise with "in_place";
+#   "deleted": True.
+_Change = dict[str, Any]
+
+
+def has_own_attributes(owner: object) -> bool:
+    """Whether it is of a user's class, which does not choose its own state with `get_state`."""
+    if _is_from_library(type(owner)):
+        return False
+    get_state = getattr(type(owner), "get_state", None)
+    return not is_stateful(owner) or (get_state is not None and _is_from_library(get_state))
+
+
+def attributes_of_actions(actions: Iterable[object]) -> dict[str, "PlainAttributes"]:
+    """Records the attributes of those actions that have any to save, and names each record."""
+    named = by_class(filter(has_own_attributes, actions))
+    return {f"attributes/{key}": PlainAttributes(action) for key, action in named.items()}
+
+
+class PlainAttributes:
+    """The `get_state` and `set_state` of an object that has none. Make it when training starts.
+
+    Args:
+        owner: The callback or action. What its base classes from a library set is left to them.
+        is_state: Tells of a value that it is to be saved even if training never changes it.
+    """
+
+    def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
+        self._owner = owner
+        self._record = _Record(attributes := self._attributes())
+        self._secrets = {value for name, value in self._record.strings() if _is_secret(name, value)}
+        # What a checkpoint has held stays in later ones, even if it equals the record. In a second
+        # `fit`, the record has the first one's `best`, which a restarted script will not have.
+        self._kept: list[_Change] = [
+            {"key": name, "value": None} for name, value in attributes.items() if is_state(value)
+        ]
+        self._has_warned = False
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the changes, and the names of those that cannot be saved. It may be empty."""
+        changes, unsaved = self._changes(self._attributes())
+        return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Makes the attributes differ from the record by just those changes."""
+        attributes, wanted = self._attributes(), state.get("changes", [])
+        before, (present, unsaved) = dict(attributes), self._changes(attributes)
+        self._record.apply(attributes, wanted, present)
+        self._kept = _outline([*wanted, *self._kept])
+        for name in before.keys() - attributes.keys():
+            object.__delattr__(self._owner, name)
+        for name, value in attributes.items():
+            if name not in before or before[name] is not value:
+                object.__setattr__(self._owner, name, value)
+        lost = [name for name in state.get("unsaved", ()) if name not in unsaved]
+        if lost and not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "No checkpoint holds these attributes of %s, so they start afresh: %s. If it does "
+                "not make them again by itself, give it `get_state` and `set_state`.",
+                *(type(self._owner).__name__, ", ".join(lost)),
+            )
+
+    def _attributes(self) -> dict[str, Any]:
+        owner, found = self._owner, dict(getattr(self._owner, "__dict__", {}))
+        for cls in type(owner).__mro__:
+            slots = [name for name, v in vars(cls).items() if inspect.ismemberdescriptor(v)]
+            found |= {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
+        for cls in filter(_is_from_library, type(owner).__mro__):
+            found = {name: v for name, v in found.items() if name not in _names_set_by(cls)}
+        return found
+
+    def _changes(self, attributes: dict[str, Any]) -> tuple[list[_Change], list[str]]:
+        """Returns the changes that can be saved, and the names of the attributes with others."""
+        changes, unsaved = [], []
+        for change in self._record.changes(attributes, self._kept):
+            savable = self._savable([change])
+            changes += savable
+            unsaved += [change["key"]] * (_count(savable) < _count([change]))
+        if unsaved:  # A flag may say that such an object has been made, as `is_open` does.
+            flags = [change for change in changes if isinstance(change.get("value"), bool)]
+            changes = [change for change in changes if not isinstance(change.get("value"), bool)]
+            unsaved += [change["key"] for change in flags]
+        return changes, unsaved
+
+    def _savable(self, changes: list[_Change]) -> list[_Change]:
+        """Leaves out the changes that hold a secret, or an object that is not plain."""
+
+        def is_refused(name: object, leaf: object) -> bool:
+            if not isinstance(leaf, str):
+                return isinstance(leaf, Unsavable)
+            has_secret = any(secret in leaf for secret in self._secrets)
+            return has_secret or _is_secret(name, leaf) or redact(leaf) != leaf
+
+        return [
+            change | {"entries": self._savable(change["entries"])}
+            if "entries" in change
+            else change
+            for change in changes
+            if not any(
+                is_refused(change["key"], leaf)
+                for leaf in (*leaves(change["key"]), *leaves(change.get("value")))
+            )
+        ]
+
+
+class _Record:
+    """A value as it was when training started.
+
+    A dict is recorded entry by entry, so that a counter in it takes no setting into a checkpoint.
+    """
+
+    def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
+        self.value = value
+        self.entries: dict[Any, _Record] | None = None
+        if isinstance(value, dict) and _is_standard(type(value)) and id(value) not in parents:
+            self.entries = {key: _Record(v, (*parents, id(value))) for key, v in value.items()}
+        else:
+            self.packed = pack(value, copy_large=False)
+            self.fingerprint = fingerprint(self.packed)
+
+    def strings(self) -> Iterator[tuple[object, str]]:
+        """Yields each string in these entries, at any depth, with its key."""
+        for key, record in (self.entries or {}).items():
+            yield from [(key, record.value)] if type(record.value) is str else record.strings()
+
+    def changes(self, now: Mapping[Any, Any], kept: Collection[_Change]) -> list[_Change]:
+        """Returns how the entries `now` differ from those recorded. Any in `kept` counts too."""
+        records, always = self.entries or {}, _by_key(kept)
+        gone = [key for key in {**records, **always} if key not in now]
+        found: list[_Change] = [{"key": pack(key), "deleted": True} for key in gone]
+        for key, value in now.items():
+            record = records.get(key)
+            if change := record.change(value, always.get(key)) if record else _whole(value):
+                in_place = record is not None and value is record.value
+                found.append({"key": pack(key), "in_place": in_place, **change})
+        return found
+
+    def apply(self, now: Any, wanted: list[_Change], present: list[_Change]) -> None:
+        """Takes the entries `now` from the `present` changes to the `wanted` ones."""
+        records, targets, undone = self.entries or {}, _by_key(wanted), _by_key(present)
+        for key in undone.keys() - targets.keys():
+            if key in records:
+                now[key] = records[key].reset()
+            else:
+                now.pop(key, None)
+        for key, change in targets.items():
+            record = records.get(key) or _Record(None)
+            if "deleted" in change:
+                now.pop(key, None)
+            elif "entries" in change:
+                now[key] = record.with_entries(now.get(key), change)
+            elif key not in now or not _holds(now[key], fingerprint(change["value"])):
+                value = unpack(change["value"])
+                now[key] = _refilled(record.value, value) if change["in_place"] else value
+
+    def change(self, value: Any, kept: _Change | None) -> _Change | None:
+        """Returns how `value` differs from this one, or None if it need not be saved."""
+        is_whole = kept is not None and "entries" not in kept
+        if self.entries is None:
+            return _whole(value) if kept or not _holds(value, self.fingerprint) else None
+        if is_whole or type(value) is not type(self.value):
+            return _whole(value)
+        entries = self.changes(value, kept["entries"] if kept else ())
+        return {"entries": entries} if entries else None
+
+    def with_entries(self, now: Any, change: _Change) -> Any:
+        """Returns a dict that differs from this one by the entries of that change."""
+        if self.entries is None:  # The program has made something else of it since.
+            now = {}
+        elif change["in_place"]:
+            now = self.value
+        elif now is self.value or type(now) is not type(self.value):
+            now = copy.copy(self.value)
+        present = [c for c in self.changes(now, ()) if not _has_unsavable(c)]
+        self.apply(now, change["entries"], present)
+        return now
+
+    def reset(self) -> Any:
+        """Returns the recorded object, with the contents that it had."""
+        if self.entries is not None:
+            return self.with_entries(None, {"entries": [], "in_place": True})
+        is_intact = _holds(self.value, self.fingerprint)
+        return self.value if is_intact else _refilled(self.value, unpack(self.packed))
+
+
+def _whole(value: Any) -> _Change:
+    return {"value": pack(value)}
+
+
+def _holds(value: Any, expected: object) -> bool:
+    return fingerprint(pack(value, copy_large=False)) == expected
+
+
+def _by_key(changes: Iterable[_Change]) -> dict[Any, _Change]:
+    return {unpack(change["key"]): change for change in changes}
+
+
+def _count(changes: list[_Change]) -> int:
+    return sum(_count(change["entries"]) if "entries" in change else 1 for change in changes)
+
+
+def _has_unsavable(change: _Change) -> bool:
+    return any(isinstance(leaf, Unsavable) for leaf in leaves(change.get("value")))
+
+
+def _outline(changes: list[_Change]) -> list[_Change]:
+    """Returns which entries have changed, without their values. Of equal keys, the first counts."""
+    return [
+        {"key": change["key"]}
+        | ({"entries": _outline(change["entries"])} if "entries" in change else {"value": None})
+        for change in _by_key(reversed(changes)).values()
+    ]
+
+
+def _refilled(container: Any, value: Any) -> Any:
+    """Returns `container` with the contents of `value`, since the program may hold it too.
+
+    If it cannot take them, it returns `value`.
+    """
+    if type(container) is not type(value):
+        return value
+    if isinstance(value, np.ndarray):
+        is_alike = (container.shape, container.dtype) == (value.shape, value.dtype)
+        if not (is_alike and container.flags.writeable):
+            return value
+        container[...] = value
+    elif isinstance(value, list | collections.deque):
+        container.clear()
+        container.extend(value)
+    elif isinstance(value, set | dict):
+        container.clear()
+        container.update(value)
+    else:
+        return value
+    return container
+
+
+def _is_secret(name: object, value: str) -> bool:
+    is_named = isinstance(name, str) and name != value and _SECRET_NAME.search(name)
+    return bool(is_named and _SECRET_VALUE.match(value))
+
+
+def _is_standard(cls: type) -> bool:
+    return cls.__module__ in ("builtins", "collections")
+
+
+def _is_from_library(definition: object) -> bool:
+    return (getattr(definition, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+@functools.cache
+def _names_set_by(cls: type) -> frozenset[str]:
+    """Returns the attributes that the methods of a class assign to, as their bytecode tells."""
+    members = (m.fset if isinstance(m, property) else m for m in vars(cls).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return frozenset(
+        instruction.argval
+        for function in functions
+        if inspect.isfunction(function)
+        for instruction in dis.get_instructions(function)
+        if instruction.opname == "STORE_ATTR"
+    )
