@@ -7,7 +7,8 @@ from typing import Any
 
 from absl import app, flags
 
-from orbitlite.cli import _console
+from orbitlite._base import streams
+from orbitlite.cli import _console, _errors, _secrets
 from orbitlite.cli._commands import COMMANDS, run_command
 from orbitlite.cli._config import Config
 from orbitlite.cli._errors import UsageError, suggest
@@ -66,34 +67,34 @@ def main(argv: Sequence[str] | None = None, flag_values: flags.FlagValues = flag
         define_flags()
         app.run(main, flags_parser=_parse_flags)
         return
-    try:
+    _console.set_up_logging()
+    # A run goes on if nobody reads its output. A dry run has nothing else to give.
+    output = _errors.exit_on_closed_stdout if flag_values.dry_run else streams.protected
+    with _errors.exit_on_error(), output():
         if argv[1:]:
             raise UsageError(f"Unexpected argument {argv[1]!r}. Write flags as --name=value.")
-        if not flag_values.experiment:
-            raise UsageError(
-                f"--experiment is missing. Use one of {', '.join(experiment_names())}."
-            )
-        if not (flag_values.model_dir or flag_values.dry_run):
-            raise UsageError("--model_dir is missing. Name a folder for the run, such as runs/a.")
-        _console.set_up_logging()
-        settings: dict[str, Any] = {
-            "config_files": flag_values.config_file or (),
-            "params_override": flag_values.params_override or "",
-            "tpu": flag_values.tpu,
-        }
-        if flag_values.dry_run:
-            found, config = _prepare(flag_values.experiment, flag_values.mode, **settings)
-            from orbitlite.cli._dry_run import dry_run
+        _run_flags(flag_values)
 
+
+def _run_flags(flag_values: flags.FlagValues) -> None:
+    if not flag_values.experiment:
+        raise UsageError(f"--experiment is missing. Use one of {', '.join(experiment_names())}.")
+    if not (flag_values.model_dir or flag_values.dry_run):
+        raise UsageError("--model_dir is missing. Name a folder for the run, such as runs/a.")
+    settings: dict[str, Any] = {
+        "config_files": flag_values.config_file or (),
+        "params_override": flag_values.params_override or "",
+        "tpu": flag_values.tpu,
+    }
+    if flag_values.dry_run:
+        found, config = _prepare(flag_values.experiment, flag_values.mode, **settings)
+        from orbitlite.cli._dry_run import dry_run
+
+        with _secrets.hidden_in_errors(config.references):
             dry_run(found, config)
-        else:
-            folder, settings["eval_checkpoint"] = flag_values.model_dir, flag_values.eval_checkpoint
-            run_experiment(flag_values.experiment, flag_values.mode, folder, **settings)
-    except (UsageError, FloatingPointError) as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    else:
+        folder, settings["eval_checkpoint"] = flag_values.model_dir, flag_values.eval_checkpoint
+        run_experiment(flag_values.experiment, flag_values.mode, folder, **settings)
 
 
 def run_experiment(
@@ -120,7 +121,8 @@ def run_experiment(
     found, config = _prepare(experiment, mode, config_files, params_override, tpu)
     from orbitlite.cli import _modes
 
-    return _modes.run(found, config, mode, _path(model_dir), choice)
+    with streams.protected(), _secrets.hidden_in_errors(config.references, config.trainer.trackers):
+        return _modes.run(found, config, mode, _path(model_dir), choice)
 
 
 def _prepare(
@@ -149,6 +151,12 @@ def _parse_flags(argv: list[str]) -> list[str]:
     """Parses as absl does, but `--help` also names the experiments, and is no failure."""
     if {"-h", "--help"}.isdisjoint(argv):
         return app.parse_flags_with_usage(argv)
+    with _errors.exit_on_closed_stdout():
+        _print_help()
+    sys.exit(0)
+
+
+def _print_help() -> None:
     print("Trains or evaluates an experiment.\n")
     print("  orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits\n")
     print(f"Experiments: {', '.join(experiment_names())}\n")
@@ -156,4 +164,3 @@ def _parse_flags(argv: list[str]) -> list[str]:
     print("\nOn a checkpoint, each with a --help of its own:\n")
     for name, text in COMMANDS.items():
         print(f"  orbitlite {name:7} {text}")
-    sys.exit(0)

@@ -1,10 +1,14 @@
 """Which of a run's checkpoints the binary is to use, and whether its config may go on from them."""
 
+import dataclasses
 import os
 
+from orbitlite._base import direction
+from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite.checkpoint._errors import listed
 from orbitlite.checkpoint._folder import Folder, Retention
-from orbitlite.cli._config import TrainerConfig
+from orbitlite.cli import _secrets
+from orbitlite.cli._config import Config, TrainerConfig
 from orbitlite.cli._errors import UsageError
 
 _OF_THE_START = ("init_checkpoint", "init_rename", "init_skip")
@@ -24,23 +28,54 @@ def chosen(model_dir: str, choice: str) -> str:
     return os.path.expanduser(choice)
 
 
-def check_start(model_dir: str, schedule: TrainerConfig) -> None:
+def check_start(model_dir: str, config: Config) -> None:
     """Refuses other initial weights for a run that has begun, on which they would do nothing."""
-    saved = _trainer_config(Folder(model_dir)) if schedule.init_checkpoint else {}
+    saved = _trainer_config(Folder(model_dir)) if config.trainer.init_checkpoint else {}
+    recorded = redact_config(_secrets.recorded(config)["trainer"])
     for name in _OF_THE_START if saved else ():
-        if (value := getattr(schedule, name)) != saved.get(name):
+        # A checkpoint has a reference to the environment or, if it is an older one, its value.
+        if saved.get(name) not in (recorded[name], redact_config(getattr(config.trainer, name))):
+            earlier = hide_resolved(saved.get(name), recorded[name])
             raise UsageError(
-                f"`trainer.{name}` is {value!r}, but the run in {model_dir} has begun already, "
-                f"and was saved with {saved.get(name)!r}. Leave `init_checkpoint` out to go on "
+                f"`trainer.{name}` is {recorded[name]!r}, but the run in {model_dir} has begun "
+                f"already, and was saved with {earlier!r}. Leave `init_checkpoint` out to go on "
                 "with that run, or use a new --model_dir."
             )
 
 
+def with_saved_seed(model_dir: str, config: Config) -> Config:
+    """Returns the config with the seed that the run was given, if it gives none itself.
+
+    An experiment may order its own data by `trainer.seed`, whose default once was 0.
+    """
+    seed = _trainer_config(Folder(model_dir)).get("seed")
+    if config.trainer.seed is not None or not isinstance(seed, int):
+        return config
+    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, seed=seed))
+
+
+def ranking(model_dir: str, schedule: TrainerConfig, evaluator: object) -> str | None:
+    """Returns `higher` or `lower` for `best_checkpoint_eval_metric`, or None if nothing tells.
+
+    The config decides, or else the metric, or else the run's last checkpoint.
+    """
+    metric = schedule.best_checkpoint_eval_metric
+    if not metric or schedule.best_checkpoint_metric_comp:
+        return schedule.best_checkpoint_metric_comp
+    try:
+        return "higher" if direction.higher_is_better(metric, evaluator) else "lower"
+    except ValueError:
+        saved = _trainer_config(Folder(model_dir))
+        is_same = saved.get("best_checkpoint_eval_metric") == metric
+        return saved.get("best_checkpoint_metric_comp") if is_same else None
+
+
 def _best(folder: Folder) -> int:
     saved = _trainer_config(folder)
-    if metric := saved.get("best_checkpoint_eval_metric"):
-        ranking = Retention(None, 1, metric, saved["best_checkpoint_metric_comp"] == "higher")
-        for step in ranking.best(folder.metrics()):
+    metric, better = (saved.get(f"best_checkpoint_{key}") for key in ("eval_metric", "metric_comp"))
+    if metric and isinstance(metric, str) and better in ("higher", "lower"):
+        retention = Retention(None, 1, metric, better == "higher")
+        for step in retention.best(folder.metrics()):
             return step
     raise UsageError(
         f"No checkpoint in {folder.directory} has a score. Name a step, or train with "
@@ -51,4 +86,5 @@ def _best(folder: Folder) -> int:
 def _trainer_config(folder: Folder) -> dict:
     """Returns that section of the config that the run was last saved with, or nothing."""
     manifest = next(filter(None, map(folder.manifest, reversed(folder.steps()))), None)
-    return (manifest.config or {}).get("trainer", {}) if manifest else {}
+    section = (manifest.config or {}).get("trainer") if manifest else None
+    return section if isinstance(section, dict) else {}

@@ -3,13 +3,14 @@
 import argparse
 import math
 import os
-import sys
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
+from orbitlite._base import streams
 from orbitlite._base.sizes import in_units
-from orbitlite.cli import _console
+from orbitlite.cli import _console, _errors
 
 COMMANDS = {
     "list": "Prints the path, shape, type and role of each variable.",
@@ -20,15 +21,25 @@ COMMANDS = {
 
 def run_command(arguments: Sequence[str]) -> None:
     """Runs the command that the first argument names. A mistake exits with a message."""
-    given = vars(_parser().parse_args(arguments))
+    with streams.protected():  # For --help.
+        given = vars(_parser().parse_args(arguments))
     flags.FLAGS.mark_as_parsed()
     _console.set_up_logging()
+    output = _errors.exit_on_closed_stdout if given["command"] == "list" else streams.protected
+    with _errors.exit_on_error(), output():
+        _run(given)
+
+
+def _run(given: dict[str, Any]) -> None:
     _console.start_tensorflow()
     from orbitlite import checkpoint
+    from orbitlite._base import files
     from orbitlite.cli._checkpoints import chosen
 
     command, choice = given.pop("command"), given.pop("checkpoint")
     try:
+        for name in ("source", "path", "destination"):
+            files.checked(name, given.get(name) or "")
         if choice is not None:
             given["source"] = chosen(given["source"], choice)
         if command == "list":
@@ -39,7 +50,7 @@ def run_command(arguments: Sequence[str]) -> None:
         else:
             print(f"{checkpoint.pack(**given)} now needs nothing else.")
     except (checkpoint.CheckpointError, ImportError, ValueError) as error:
-        sys.exit(f"Error: {error}")
+        raise _errors.UsageError(str(error)) from error
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
+import types
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 from orbitlite._base import checks
 from orbitlite._base.checks import require
+from orbitlite._base.redaction import HIDDEN, TRACKERS
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._placement.options import StrategyOptions, check_mesh
+from orbitlite.cli import _nests
 from orbitlite.dtensor._rules import Rules
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_TRACKERS = ("mlflow", "wandb")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,20 +60,21 @@ class TrainerConfig(TrainerOptions):
     init_skip: list[str] | None = None
     init_strict: bool = True
     best_checkpoint_eval_metric: str | None = None
-    best_checkpoint_metric_comp: str = "higher"
+    best_checkpoint_metric_comp: str | None = None
     keep_best: int = 1
     validation_steps: int = -1
     validation_interval: int = 1000
     continuous_eval_timeout: float = 3600.0
     profile_steps: list[int] | None = None
     watchdog_secs: float | None = 1800.0
-    trackers: Any | None = None
+    trackers: Any | None = dataclasses.field(default=None, repr=False)  # They may hold keys.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("train_steps", "steps_per_loop", "checkpoint_interval", "validation_interval"):
+        for name in ("train_steps", "checkpoint_interval", "validation_interval"):
+            checks.check_count(name, getattr(self, name), most=checks.MAX_INT64)
+        for name in ("steps_per_loop", "keep_best"):
             checks.check_count(name, getattr(self, name))
-        checks.check_count("keep_best", self.keep_best)
         checks.check_count("max_to_keep", self.max_to_keep, or_none="all checkpoints")
         for name in ("init_rename", "init_skip", "init_strict"):
             is_idle = (value := getattr(self, name)) == getattr(TrainerConfig, name)
@@ -84,17 +88,25 @@ class TrainerConfig(TrainerOptions):
         checks.check_positive("watchdog_secs", self.watchdog_secs, or_none="no watchdog")
         wait, better = self.continuous_eval_timeout, self.best_checkpoint_metric_comp
         require("continuous_eval_timeout", wait, 0 <= wait < math.inf, "Use 0 seconds or more")
-        checks.check_choice("best_checkpoint_metric_comp", better, ("higher", "lower"))
+        checks.check_choice("best_checkpoint_metric_comp", better, ("higher", "lower", None))
         _check_trackers({} if self.trackers is None else self.trackers)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run. `task` is an instance of the experiment's own dataclass."""
+    """The settings of a run. `task` is an instance of the experiment's own dataclass.
+
+    `references` has the unresolved text of each setting that depends on the environment, by its
+    path. It is no field, so a config's fields are its sections.
+    """
 
     runtime: RuntimeConfig
     trainer: TrainerConfig
     task: Any
+    references: dataclasses.InitVar[Mapping[_nests.Path, str]] = types.MappingProxyType({})
+
+    def __post_init__(self, references: Mapping[_nests.Path, str]) -> None:
+        object.__setattr__(self, "references", dict(references))
 
 
 class _TrackerTexts(typing.TypedDict, total=False):
@@ -127,10 +139,9 @@ def hints_of(section: type) -> dict[str, object]:
 
 def _check_trackers(trackers: object) -> None:
     is_sound = isinstance(trackers, dict) and all(
-        name in _TRACKERS and isinstance(arguments, dict | None)
+        name in TRACKERS and isinstance(arguments, dict | None)
         for name, arguments in trackers.items()
     )
-    remedy = (
-        f"Name {' or '.join(_TRACKERS)} with its arguments, as in {{mlflow: {{experiment: a}}}}"
-    )
-    require("trackers", trackers, is_sound, remedy)
+    remedy = f"Name {' or '.join(TRACKERS)} with its arguments, as in {{mlflow: {{experiment: a}}}}"
+    shown = _nests.replaced(trackers, lambda p, v: HIDDEN if p and isinstance(v, str) else v)
+    require("trackers", shown, is_sound, remedy)

@@ -1,15 +1,19 @@
-"""Keeps the screen for what the user needs to read."""
+"""Keeps the screen for what the user needs to read, and credentials off it."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from absl import flags
 from absl import logging as absl_logging
+
+from orbitlite._base.redaction import redact
 
 _CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
 # What TensorFlow logs whatever the level: a banner, notes made before it has read that level, and
@@ -24,6 +28,8 @@ _START_UP_NOISE = (
 
 def set_up_logging() -> None:
     """Shows plain messages without the libraries' chatter. `--verbosity=1` shows everything."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        _redact_writes(stream)
     # With this absl looks up `sys.stderr` for each line, and so prints above the progress bar.
     flags.FLAGS["logtostderr"].value = True
     if absl_logging.level_debug():
@@ -49,9 +55,21 @@ def start_tensorflow() -> None:
     tf.get_logger().propagate = False  # It has a handler of its own, which would double each line.
 
 
+@functools.cache
+def _redact_writes(stream: TextIO) -> None:
+    """Hides credentials in all that Python writes there: tracebacks and libraries' logs too."""
+    write = stream.write
+
+    def write_redacted(text: str) -> int:
+        write(redact(text) if isinstance(text, str) else text)
+        return len(text)
+
+    vars(stream)["write"] = write_redacted
+
+
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
+        text = redact(super().format(record))  # Before a progress bar's console wraps the line.
         return text if record.levelno < logging.WARNING else f"{record.levelname}: {text}"
 
 

@@ -1,7 +1,16 @@
-"""Mistakes in how a run was asked for."""
+"""Mistakes in how a run was asked for, and how the command ends after an error."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import sys
+from collections.abc import Iterable, Iterator
+
+from absl import logging
+
+_STATUS_OF_CTRL_C = 130
+_STATUS_OF_SIGPIPE = 141
 
 
 class UsageError(ValueError):
@@ -13,3 +22,46 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.75)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Use one of {', '.join(choices)}."
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Exits with one line for an error that is no fault of the code, such as a full disk."""
+    try:
+        yield
+    except (UsageError, FloatingPointError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(_STATUS_OF_CTRL_C)
+    except Exception as error:
+        if logging.level_debug() or (cause := _outside_cause(error)) is None:
+            raise
+        sys.exit(f"Error: {cause} --verbosity=1 shows the traceback.")
+
+
+@contextlib.contextmanager
+def exit_on_closed_stdout() -> Iterator[None]:
+    """For a command whose output is its result: ends as `cat` does when the reader has left."""
+    try:
+        yield
+        print(end="", flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
+        sys.exit(_STATUS_OF_SIGPIPE)
+
+
+def _outside_cause(error: Exception) -> str | None:
+    """Returns what the disk, the network or the memory has refused, or None for another error."""
+    tf = sys.modules.get("tensorflow")  # Its errors come only once it is loaded.
+    if tf and isinstance(error, tf.errors.ResourceExhaustedError):
+        text = error.message.rpartition("}} ")[2].strip().partition("\n")[0]
+    elif isinstance(error, OSError | MemoryError):
+        text = str(error) or type(error).__name__
+    else:
+        return None
+    if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
+        return f"{text.rstrip('.')}. Free some space, and run the same command again."
+    if not isinstance(error, OSError):
+        return f"{text.rstrip('.')}. If memory ran out, use a smaller batch or model."
+    return f"{text.rstrip('.')}."

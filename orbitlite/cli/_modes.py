@@ -1,7 +1,6 @@
 """Builds an experiment under its strategy, and drives the Controller as the mode says."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import os
@@ -21,9 +20,10 @@ from orbitlite._base.types import Strategy
 from orbitlite.actions import Profile
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
 from orbitlite.checkpoint._folder import Folder
-from orbitlite.cli import _checkpoints
+from orbitlite.cli import _checkpoints, _secrets
 from orbitlite.cli._config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli._errors import UsageError
+from orbitlite.cli._params_file import ParamsFile
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
 from orbitlite.cli._trackers import trackers_of
@@ -41,13 +41,17 @@ def run(
     """Runs one mode, and returns the results of its last evaluation. `eval` takes a `choice`."""
     schedule = config.trainer
     trains = mode.startswith("train")
-    trackers = trackers_of(config)
-    checkpoint = None if choice is None else _checkpoints.chosen(model_dir, choice)
-    if trains:
-        _checkpoints.check_start(model_dir, schedule)
-    elif checkpoint is None:
-        timeout = schedule.continuous_eval_timeout if mode == "continuous_eval" else 0
-        _require_checkpoint(model_dir, timeout)
+    with _as_usage_errors():
+        files.checked("--model_dir", model_dir)
+        files.checked("--eval_checkpoint", choice or "")
+        config = _checkpoints.with_saved_seed(model_dir, config)
+        trackers = trackers_of(config)
+        checkpoint = None if choice is None else _checkpoints.chosen(model_dir, choice)
+        if trains:
+            _checkpoints.check_start(model_dir, config)
+        elif checkpoint is None:
+            timeout = schedule.continuous_eval_timeout if mode == "continuous_eval" else 0
+            _require_checkpoint(model_dir, timeout)
 
     strategy = _strategy(config.runtime)
     set_precision(config.runtime.mixed_precision_dtype)
@@ -55,13 +59,20 @@ def run(
         trainer, evaluator = experiment.build(config, strategy)
     if evaluator is None and mode != "train":
         raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
+    better = _checkpoints.ranking(model_dir, schedule, evaluator)
+    if trains and (metric := schedule.best_checkpoint_eval_metric) and better is None:
+        raise UsageError(
+            f"It is not known whether a higher or a lower {metric!r} is better. Set "
+            "`trainer.best_checkpoint_metric_comp` to higher or lower."
+        )
     _make_folder(model_dir)
+    params = [ParamsFile(model_dir, to_yaml(config))] if trains and is_chief(strategy) else []
     console, summary_dir = rich.console.Console(), os.path.join(model_dir, "train")
     profiles = [Profile(summary_dir, schedule.profile_steps)] if schedule.profile_steps else []
 
     with (
         _as_usage_errors(),
-        _checkpoint_manager(trainer, model_dir, config, read_only=not trains) as manager,
+        _checkpoint_manager(trainer, model_dir, config, better, read_only=not trains) as manager,
         _reporters(console, model_dir, schedule.train_steps, trackers) as reporters,
     ):
         controller = Controller(
@@ -75,15 +86,12 @@ def run(
             summary_interval=schedule.summary_interval,
             summary_dir=summary_dir,
             eval_summary_dir=os.path.join(model_dir, "validation"),
-            reporters=reporters,
+            reporters=[*params, *reporters],
             watchdog_secs=schedule.watchdog_secs,
         )
         if checkpoint is not None:  # The newest may be damaged, or of another model.
             controller.checkpoint_manager = manager
             controller.restore_checkpoint(checkpoint)
-        # Only now, so that a config that does not fit the checkpoint leaves the record alone.
-        if trains and is_chief(strategy):
-            files.replace(os.path.join(model_dir, "params.yaml"), to_yaml(config))
         if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
             logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
         results = _drive(controller, mode, schedule)
@@ -163,21 +171,26 @@ def _make_folder(model_dir: str) -> None:
 
 
 def _checkpoint_manager(
-    trainer: object, model_dir: str, config: Config, read_only: bool
+    trainer: object, model_dir: str, config: Config, better: str | None, read_only: bool
 ) -> CheckpointManager:
     schedule = config.trainer
     start = functools.partial(_warm_start, trainer, schedule)
+    metric = (schedule.best_checkpoint_eval_metric or None) if better else None
+    settings = _secrets.recorded(config)
+    # `--eval_checkpoint=best` ranks by these two, without the model's code or the environment.
+    settings["trainer"]["best_checkpoint_eval_metric"] = schedule.best_checkpoint_eval_metric
+    settings["trainer"]["best_checkpoint_metric_comp"] = better
     return CheckpointManager(
         model_dir,
         trainer,
         every_steps=schedule.checkpoint_interval,
         every_secs=schedule.checkpoint_secs,
         max_to_keep=schedule.max_to_keep,
-        keep_best=schedule.keep_best if schedule.best_checkpoint_eval_metric else 0,
-        best_metric=schedule.best_checkpoint_eval_metric or None,
-        higher_is_better=schedule.best_checkpoint_metric_comp == "higher",
+        keep_best=schedule.keep_best if metric else 0,
+        best_metric=metric,
+        higher_is_better=better == "higher",
         read_only=read_only,
-        config=dataclasses.asdict(config),
+        config=settings,
         init_fn=start if schedule.init_checkpoint else None,
     )
 
@@ -186,7 +199,7 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
     try:
         warm_start(
             trainer,
-            os.path.expanduser(schedule.init_checkpoint or ""),
+            files.checked("init_checkpoint", os.path.expanduser(schedule.init_checkpoint or "")),
             rename=schedule.init_rename,
             skip=schedule.init_skip or (),
             strict=schedule.init_strict,
@@ -199,7 +212,7 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
 def _as_usage_errors() -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, RuleError, TrackerError) as error:
+    except (CheckpointError, RuleError, TrackerError, files.UnknownScheme) as error:
         raise UsageError(str(error)) from error
 
 

@@ -1,6 +1,7 @@
 """Lays settings over an experiment's defaults, and checks the result."""
 
 import dataclasses
+import decimal
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConfBaseException
 
-from orbitlite.cli import _sources, _yaml
+from orbitlite._base.redaction import redact_config
+from orbitlite.cli import _references, _secrets, _sources, _yaml
 from orbitlite.cli._config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli._errors import UsageError, suggest
 from orbitlite.cli._registry import Experiment
@@ -30,6 +32,31 @@ def resolve_config(
     tpu: str | None = None,
 ) -> Config:
     """Returns the checked config. Later sources win, in the order of the arguments."""
+    with _secrets.hidden_in_errors({}):
+        tree = _merged(experiment, config_files, params_override, tpu)
+    _secrets.leave_out_incomplete_trackers(tree)
+    references = _references.to_environment(tree)
+    with _secrets.hidden_in_errors(references):
+        sections = {str(name): _instantiate(tree, str(name)) for name in tree}
+    settings = {name: dataclasses.asdict(section) for name, section in sections.items()}
+    _secrets.warn_of_hidden_credentials(settings)
+    if references:
+        given = OmegaConf.to_container(tree, resolve=True)
+        references = _secrets.derived_references(settings, given, references) | references
+    return Config(**sections, references=references)
+
+
+def to_yaml(config: Config) -> str:
+    """Returns a config file that resolves to this config, but for the secrets that it hides."""
+    return _yaml.dump(_secrets.recorded(config))
+
+
+def _merged(
+    experiment: Experiment,
+    config_files: Sequence[str],
+    params_override: str | Mapping[str, object],
+    tpu: str | None,
+) -> DictConfig:
     sections = {"runtime": RuntimeConfig, "trainer": TrainerConfig, "task": experiment.task}
     schema = dataclasses.make_dataclass("Schema", sections.items())
     is_text = isinstance(params_override, str)
@@ -47,12 +74,7 @@ def resolve_config(
             _lay(settings, tree, sections, was_read)
         except UsageError as error:
             raise UsageError(f"{source}: {error}") from None
-    return Config(**{name: _instantiate(tree, name) for name in sections})
-
-
-def to_yaml(config: Config) -> str:
-    """Returns a config file that resolves to this config."""
-    return _yaml.dump(dataclasses.asdict(config))
+    return tree
 
 
 def _defaults(sections: Mapping[str, type]) -> DictConfig:
@@ -93,7 +115,7 @@ def _flatten(
         elif isinstance(value, Mapping):
             yield from _flatten(value, types, f"{key}.")
         elif value is not None:  # None is a heading with all below it commented out.
-            raise UsageError(f"`{key}` is {value!r:.80}, but it is a section. Put keys under it.")
+            raise UsageError(f"{_quote(key, value)}, but it is a section. Put keys under it.")
 
 
 def _nearest(key: str, types: Mapping[str, object]) -> str:
@@ -113,7 +135,7 @@ def _assign(tree: DictConfig, key: str, value: object, hint: object, was_read: b
     elif not was_read and value in _yaml.NONE_WORDS and type(None) in allowed:
         value = None
     elif isinstance(value, float) and value.is_integer() and int in allowed:
-        value = int(value)  # As in `train_steps: 1e5`.
+        value = int(decimal.Decimal(str(value)))  # As in `train_steps: 1e5`.
     path, _, name = key.rpartition(".")
     section = OmegaConf.select(tree, path)
     try:
@@ -121,10 +143,16 @@ def _assign(tree: DictConfig, key: str, value: object, hint: object, was_read: b
         with read_write(section):  # Its dataclass may be frozen.
             OmegaConf.update(section, name, typed, merge=False)
     except GrammarParseError:
-        raise UsageError(f"`{key}` is {value!r:.80}. Write a reference as ${{a.b}}.") from None
-    except OmegaConfBaseException:
+        raise UsageError(f"{_quote(key, value)}. Write a reference as ${{a.b}}.") from None
+    except (OmegaConfBaseException, OverflowError):
         wanted = " or ".join(_TYPE_NAMES.get(kind) or f"a {kind}" for kind in allowed)
-        raise UsageError(f"`{key}` is {value!r:.80}. Use {wanted}.") from None
+        raise UsageError(f"{_quote(key, value)}. Use {wanted}.") from None
+
+
+def _quote(key: str, value: object) -> str:
+    """Names a setting and its value. It redacts first, as a URL that is cut short may pass."""
+    name = key.rpartition(".")[2]
+    return f"`{key}` is {redact_config({name: value})[name]!r:.80}"
 
 
 def _with_sections(name: str, value: Any, hint: object, was_read: bool) -> object:

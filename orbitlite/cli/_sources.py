@@ -7,16 +7,13 @@ from typing import Any
 
 import yaml
 
-from orbitlite.cli import _yaml
+from orbitlite.cli import _limits, _yaml
 from orbitlite.cli._errors import UsageError
 
 _MAX_BYTES = 1_000_000
-_MAX_NODES = 10_000
-_MAX_INTERPOLATIONS = 16
 
 _ASSIGNMENT = r"\s*[\w.-]+\s*="
 _QUOTED = r"""'(?:[^'\n]|'')*'|"(?:\\.|[^"\\\n])*\""""
-_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
 
 
 def read_file(path: str, schema: type) -> dict[str, object]:
@@ -31,17 +28,18 @@ def read_file(path: str, schema: type) -> dict[str, object]:
     # Windows PowerShell writes UTF-16, and Notepad may put a byte-order mark before UTF-8.
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return _parse(data.decode("utf-16" if is_utf16 else "utf-8-sig"), path, schema)
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return _parse(text, path, schema, _limits.Size())
 
 
 def read_override(text: str, schema: type) -> dict[str, object]:
     """Likewise, for YAML, JSON or `a.b=1,c=2`."""
-    source = "--params_override"
+    source, size = "--params_override", _limits.Size()
     if not re.match(_ASSIGNMENT, text):
-        return _parse(text, source, schema)
+        return _parse(text, source, schema, size)
     settings: dict[str, object] = {}
     # A comma separates only where an assignment follows, so `sizes=[1,2]` stays whole.
     pattern = rf"({_ASSIGNMENT})(\s*(?:{_QUOTED})?.*?)(?:,(?={_ASSIGNMENT})|\Z)"
@@ -53,18 +51,18 @@ def read_override(text: str, schema: type) -> dict[str, object]:
         if _yaml.is_text(hint) and not re.match(r"""['"]|!!|.*\n""", value):
             settings[key] = None if _yaml.means_none(value, hint) else value
         else:
-            settings |= _parse(f"{key}: {value}", source, schema)
+            settings |= _parse(f"{key}: {value}", source, schema, size)
     return settings
 
 
-def _parse(text: str, source: str, schema: type) -> dict[str, object]:
+def _parse(text: str, source: str, schema: type, size: _limits.Size) -> dict[str, object]:
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     spaces = rf"(?m)(?<![^\s:,[{{])({_QUOTED})|(?:^|(?<=:))[ \xa0]+"
     text = re.sub(spaces, lambda match: match[1] or " " * len(match[0]), text)
     if text.lstrip().startswith("{"):
         text = re.sub(r"(?m)^\t+", " ", text)  # JSON may be indented with tabs, and YAML may not.
     try:
-        return _yaml.load(text, schema) if _holds_settings(text, source) else {}
+        return _yaml.load(text, schema) if _holds_settings(text, source, size) else {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         kind = "" if isinstance(error, _yaml.Unreadable) else "invalid YAML: "
@@ -76,27 +74,30 @@ def _parse(text: str, source: str, schema: type) -> dict[str, object]:
         raise UsageError(f"{source}: {str(error).splitlines()[0]}") from None
 
 
-def _holds_settings(text: str, source: str) -> bool:
-    """Scans the text before anything is built from it, so that nothing can blow up."""
-    count = references = 0
-    starts: list[tuple[str | None, int]] = []  # The anchor and the count of each open collection.
-    sizes: dict[str | None, int] = {}  # Of what each anchor stands for.
+def _holds_settings(text: str, source: str, size: _limits.Size) -> bool:
+    """Scans the text before anything is built from it, so that nothing can blow up.
+
+    Adds to `size`, in which an alias counts as all that it stands for.
+    """
+    starts: list[tuple[str | None, _limits.Size]] = []  # Each open collection's anchor and start.
+    anchored: dict[str | None, _limits.Size] = {}
     found = False
     events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
     for event in events:
-        value = getattr(event, "value", "")
-        references += len(_REFERENCE.findall(value))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in dict(starts):
                 raise _yaml.Unreadable("a config cannot have recursive aliases", event)
-            count += sizes.get(event.anchor, 1)
+            size.update(anchored.get(event.anchor))
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = _limits.size_of(event.value)
+            size.update(anchored[event.anchor])
+        elif isinstance(event, yaml.CollectionStartEvent):
+            starts.append((event.anchor, size.copy()))
+            size.update(_limits.size_of())
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = starts.pop()
-            sizes[anchor] = count - start
-        elif isinstance(event, yaml.NodeEvent):
-            starts += [(event.anchor, count)] * isinstance(event, yaml.CollectionStartEvent)
-            count += 1
-        if not found and (starts or value):
+            anchored[anchor] = size - start
+        if not found and (starts or getattr(event, "value", "")):
             found = True
             if not isinstance(event, yaml.MappingStartEvent):
                 raise UsageError(
@@ -105,13 +106,9 @@ def _holds_settings(text: str, source: str) -> bool:
                     "`trainer.train_steps=10`. Files go in --config_file."
                 )
 
-        if count > _MAX_NODES:
-            excess = f"{_MAX_NODES:,} entries"
-        elif len(starts) > _yaml.MAX_DEPTH:
-            excess = f"{_yaml.MAX_DEPTH} levels of nesting"
-        elif references > _MAX_INTERPOLATIONS:
-            excess = f"{_MAX_INTERPOLATIONS} `${{...}}` references"
-        else:
-            continue
-        raise _yaml.Unreadable(f"over {excess} are too many for a config", event)
+        if len(starts) > _limits.MAX_DEPTH:
+            problem = f"over {_limits.MAX_DEPTH} levels of nesting are too many for a config"
+            raise _yaml.Unreadable(problem, event)
+        if excess := _limits.excess(size):
+            raise _yaml.Unreadable(excess, event)
     return found

@@ -1,8 +1,8 @@
 """Makes the trackers that a config names."""
 
-import dataclasses
 from collections.abc import Callable
 
+from orbitlite.cli import _secrets
 from orbitlite.cli._config import Config
 from orbitlite.cli._errors import UsageError
 from orbitlite.reporting import MLflowTracker, Tracker, WandbTracker
@@ -11,11 +11,10 @@ _KINDS: dict[str, Callable[..., Tracker]] = {"mlflow": MLflowTracker, "wandb": W
 
 
 def trackers_of(config: Config) -> list[Tracker]:
-    """Returns them, each with the resolved config to record."""
-    settings, trackers = dataclasses.asdict(config), []
-    # Their own arguments are not recorded: a store's address may hold a password.
-    named, settings["trainer"]["trackers"] = settings["trainer"]["trackers"] or {}, None
-    for name, arguments in named.items():
+    """Returns them, each with the config to record."""
+    settings, trackers = _secrets.recorded(config), []
+    settings["trainer"]["trackers"] = None
+    for name, arguments in (config.trainer.trackers or {}).items():
         try:
             trackers.append(_KINDS[name](**arguments or {}, config=settings))
         except (ImportError, TypeError, ValueError) as error:

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from orbitlite.cli._config import hints_of
+from orbitlite.cli._limits import MAX_DEPTH
 
-MAX_DEPTH = 20
 NONE_WORDS = ("None", "none")
 
 _TAG = "tag:yaml.org,2002:"
@@ -32,6 +32,10 @@ class Unreadable(yaml.MarkedYAMLError):
         super().__init__(problem=problem, problem_mark=typing.cast(yaml.Mark, where.start_mark))
 
 
+class Unresolved(str):
+    """Text whose `${...}` references `dump` writes as references, and not as plain text."""
+
+
 def load(text: str, hint: object) -> Any:
     """Returns the value of a document that stands for something of that type."""
     loader = _Loader(text)
@@ -42,7 +46,7 @@ def load(text: str, hint: object) -> Any:
 def dump(value: object) -> str:
     """Returns the text that `load` and OmegaConf turn into this value again."""
     options: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": math.inf}
-    return yaml.dump(_escaped(value), Dumper=_Dumper, **options)
+    return yaml.dump(escaped(value), Dumper=_Dumper, **options)
 
 
 def kinds_of(hint: object) -> tuple[Any, ...]:
@@ -182,13 +186,13 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar(_TAG + "str", text, style if is_tame else '"')
 
 
-def _escaped(value: object) -> object:
+def escaped(value: object) -> Any:
     """Keeps OmegaConf from taking text for a reference, or for its mark of a missing value."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [*map(_escaped, value)]
-    if not isinstance(value, str) or isinstance(value, enum.Enum):
+        return [*map(escaped, value)]
+    if not isinstance(value, str) or isinstance(value, enum.Enum | Unresolved):
         return value
     if re.fullmatch(r"\\*\?\?\?", value):
         return "\\" + value

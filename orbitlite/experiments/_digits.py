@@ -34,8 +34,8 @@ class DigitsTask:
 
     def __post_init__(self) -> None:
         require("model", self.model, self.model in ("mlp", "cnn"), "Use mlp or cnn")
-        check_count("width", self.width)
-        check_count("global_batch_size", self.global_batch_size)
+        check_count("width", self.width, most=2**16)
+        check_count("global_batch_size", self.global_batch_size, most=2**24)
         check_positive("learning_rate", self.learning_rate)
         decay = self.weight_decay
         require("weight_decay", decay, 0 <= decay < math.inf, "Use 0 or more")

@@ -18,6 +18,13 @@ if TYPE_CHECKING:  # It would load TensorFlow before the config is checked.
     from orbitlite._base.types import Strategy
 
 _HELD_OUT_ONE_IN = 10
+_LIMITS = {
+    "sequence_length": 2**20,
+    "width": 2**16,
+    "num_layers": 2**10,
+    "num_heads": 2**16,
+    "global_batch_size": 2**24,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,8 +42,8 @@ class TextTask:
     weight_decay: float = 0.01
 
     def __post_init__(self) -> None:
-        for name in ("sequence_length", "width", "num_layers", "num_heads", "global_batch_size"):
-            check_count(name, getattr(self, name))
+        for name, limit in _LIMITS.items():
+            check_count(name, getattr(self, name), most=limit)
         remedy = f"Use a multiple of `num_heads`, here {self.num_heads}"
         require("width", self.width, self.width % self.num_heads == 0, remedy)
         check_positive("learning_rate", self.learning_rate)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+from typing import Any
 
 import pytest
 
@@ -121,6 +122,7 @@ def test_the_written_config_resolves_to_itself(from_file):
         ("task: {sizes: [a]}", r"Use a list\[int\]"),
         ("task: {sizes: 3}", r"Use a list\[int\]"),
         ("task: {augment: maybe}", "Use true or false"),
+        ("trainer: {clip_norm: 1" + "0" * 400 + "}", "Use a number or null"),
         ("trainer: {train_steps: 0}", "`trainer.train_steps` is 0. Use 1 or more"),
         ("trainer: {ema_decay: 1}", "`trainer.ema_decay` is 1.0"),
         ("trainer: {summary_interval: 150}", "a multiple of `steps_per_loop`, which is 100"),
@@ -167,6 +169,9 @@ BLOW_UPS = {
     "nesting": ("a: " + "[" * 900_000, "levels of nesting"),
     "entries": ("a: [" + "1," * 400_000 + "]", "entries are too many"),
     "references": ("a: '" + "${b}" * 1000 + "'", "references are too many"),
+    "aliased references": ("a: [&a '${b}${b}'" + ", *a" * 100 + "]", "references are too many"),
+    "merged references": ("a: [&a {b: '${c}'}" + ", {<<: *a}" * 200 + "]", "references are too"),
+    "aliased text": ("a: [&a " + "x" * 1000 + ", *a" * 1000 + "]", "characters are too many"),
 }
 
 
@@ -175,6 +180,49 @@ def test_what_would_blow_up_is_refused(from_file, kind):
     text, message = BLOW_UPS[kind]
     with pytest.raises(UsageError, match=message):
         from_file(text)
+
+
+def multiplying(first, text, levels):
+    """Returns settings of which each is `text` with the one before it for `KEY`."""
+    return {"k0": first} | {f"k{i + 1}": text(f".k{i}") for i in range(levels)}
+
+
+FREE = Experiment(print, dataclasses.make_dataclass("Task", [("free", Any, None)]), {})
+EXPANSIONS = {
+    "text": (multiplying("x" * 50_000, lambda key: f"${{{key}}}" * 3, 4), "characters are"),
+    "lists": (multiplying([1] * 500, lambda key: [f"${{.{key}}}"] * 4, 4), "entries are"),
+    "look-ups": (multiplying("", lambda key: f"${{oc.select:task.free{key}}}" * 4, 15), "look-ups"),
+    "chain": (multiplying(1, lambda key: f"${{{key}}}", 150), "chain of over 20"),
+    "count": ([["${trainer.seed}"] * 20] * 20, "references are too many"),
+}
+
+
+@pytest.mark.parametrize("kind", EXPANSIONS)
+def test_references_that_would_blow_up_are_refused(kind):
+    value, message = EXPANSIONS[kind]
+    with pytest.raises(UsageError, match=message):
+        resolve_config(FREE, params_override={"task.free": value})
+
+
+def test_the_assignments_of_an_override_share_one_limit():
+    thousands = "[&a [1,1,1,1,1,1,1,1,1], &b [" + "*a," * 9 + "]" + ",*b" * 30 + "]"
+    with pytest.raises(UsageError, match="entries are too many"):
+        resolve_config(FREE, params_override=",".join(f"k{i}={thousands}" for i in range(1000)))
+
+
+def counts():
+    for name in ("digits", "text_lm"):
+        config = resolve_config(find_experiment(name))
+        for section in ("runtime", "trainer", "task") if name == "digits" else ("task",):
+            for field in dataclasses.fields(getattr(config, section)):
+                if field.type in (int, int | None):
+                    yield name, f"{section}.{field.name}"
+
+
+@pytest.mark.parametrize(("name", "key"), list(counts()))
+def test_every_count_has_a_limit(name, key):
+    with pytest.raises(UsageError, match=rf"`{key}` is 10{{30}}\. .*(at most|2\*\*31)"):
+        resolve_config(find_experiment(name), params_override=f"{key}=1e30")
 
 
 def test_a_missing_file_is_named(tmp_path):

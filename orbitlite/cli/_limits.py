@@ -1,0 +1,34 @@
+"""How large a config may be, once its aliases and references are expanded."""
+
+import collections
+
+MAX_DEPTH = 20
+
+_LIMITS = {
+    "entries": 10_000,
+    "characters": 1_000_000,
+    "`${...}` references": 200,
+    "characters around references": 100_000,  # OmegaConf parses such text slowly.
+    "look-ups of references": 2_000,
+}
+
+Size = collections.Counter[str]
+
+
+def size_of(text: str = "") -> Size:
+    """Returns the size of one entry. An escaped reference counts, as `oc.decode` may follow it."""
+    return Size({"entries": 1, "characters": len(text)}) + references_in(text)
+
+
+def references_in(text: str) -> Size:
+    """Returns the part of a text's size that concerns its references."""
+    count = text.count("${")
+    return Size(
+        {"`${...}` references": count, "characters around references": len(text) if count else 0}
+    )
+
+
+def excess(size: Size) -> str | None:
+    """Returns a phrase that names a limit which that size is past, or None."""
+    past = (f"{limit:,} {unit}" for unit, limit in _LIMITS.items() if size[unit] > limit)
+    return next((f"over {limit} are too many for a config" for limit in past), None)

@@ -1,0 +1,113 @@
+"""Keeps a config's secrets out of a run's records and of its error messages.
+
+Those are the values of environment variables, the arguments of trackers, and credentials in URLs.
+"""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from absl import logging
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from orbitlite._base.redaction import HIDDEN, redact
+from orbitlite.cli import _nests, _references, _yaml
+from orbitlite.cli._config import Config
+from orbitlite.cli._errors import UsageError
+from orbitlite.cli._nests import Path
+
+_TRACKERS = ("trainer", "trackers")
+_HIDDEN_IN_URL = re.compile(r"://\*\*\*@|[?&;#][\w.-]+=\*\*\*")
+# A shorter value, such as `1` or `true`, turns up in other text by chance.
+_SHORTEST_SECRET = 6
+_REMEDY = "Give it again, best as `${oc.env:NAME}`, which params.yaml keeps."
+
+
+def recorded(config: Config) -> dict[str, Any]:
+    """Returns the config as it may be stored or shown.
+
+    A setting that depends on the environment is the reference that was given. `***` stands for any
+    other argument of a tracker, and for credentials in a URL.
+    """
+    references = config.references
+
+    def record(path: Path, value: object) -> object:
+        if path in references:
+            return _yaml.Unresolved(redact(references[path]))
+        if isinstance(value, dict):
+            return {redact(key) if type(key) is str else key: item for key, item in value.items()}
+        if _is_tracker_argument(path) and value is not None and not isinstance(value, list | tuple):
+            return HIDDEN
+        return redact(value) if type(value) is str else value
+
+    return _nests.replaced(dataclasses.asdict(config), record)
+
+
+def derived_references(
+    settings: object, given: object, references: Mapping[Path, str]
+) -> dict[Path, str]:
+    """Returns references for the texts that a `__post_init__` has made from a variable's value.
+
+    Args:
+        settings: The values in the config's dataclasses.
+        given: Those that the dataclasses were given.
+        references: The settings that were given as references to the environment.
+    """
+    variables = _references.variables_in(references.values())
+    before = _nests.texts(given)
+    made = {path: text for path, text in _nests.texts(settings).items() if text != before.get(path)}
+    found = {}
+    for path, text in made.items():
+        if (hidden := _without(escaped := _yaml.escaped(text), variables)) != escaped:
+            found[path] = hidden
+    return found
+
+
+@contextlib.contextmanager
+def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) -> Iterator[None]:
+    """Takes the variables' values, the trackers' arguments and credentials out of a UsageError."""
+    try:
+        yield
+    except UsageError as error:
+        variables = _references.variables_in(references.values())
+        arguments = {repr(text): repr(HIDDEN) for text in _nests.texts(trackers).values()}
+        message = redact(_without(str(error), arguments, shortest=_SHORTEST_SECRET + len("''")))
+        message = _without(message, {repr(v): repr(name) for v, name in variables.items()}, 0)
+        if (message := _without(message, variables)) == str(error):
+            raise
+        raise UsageError(message) from None  # Its cause has them too.
+
+
+def leave_out_incomplete_trackers(tree: DictConfig) -> None:
+    """Drops each tracker that a params.yaml has with `***`: it would report to a wrong place."""
+    settings: Any = OmegaConf.to_container(tree.trainer)
+    trackers = settings["trackers"]
+    hidden = {
+        path[0]: ".".join(map(str, (*_TRACKERS, *path)))
+        for path, text in _nests.texts(trackers).items()
+        if len(path) > 1 and (text == HIDDEN or _HIDDEN_IN_URL.search(text))
+    }
+    for name, key in hidden.items():
+        logging.warning("This job does not report to %s: `%s` is hidden. %s", name, key, _REMEDY)
+        with read_write(tree.trainer):
+            del tree.trainer.trackers[name]
+
+
+def warn_of_hidden_credentials(settings: object) -> None:
+    """Names each URL that comes from a params.yaml without its credentials. A job may need none."""
+    for path, text in _nests.texts(settings).items():
+        if _HIDDEN_IN_URL.search(text):
+            logging.warning("`%s` lacks its credentials. %s", ".".join(map(str, path)), _REMEDY)
+
+
+def _is_tracker_argument(path: Path) -> bool:
+    return path[:2] == _TRACKERS and len(path) > 3
+
+
+def _without(text: str, secrets: Mapping[str, str], shortest: int = _SHORTEST_SECRET) -> str:
+    """Puts its stand-in for each secret, the longest first."""
+    known = sorted((secret for secret in secrets if len(secret) >= shortest), key=len, reverse=True)
+    pattern = "|".join(map(re.escape, known))
+    return re.sub(pattern, lambda match: secrets[match[0]], text) if known else text
