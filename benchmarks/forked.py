@@ -70,6 +70,9 @@ def tf_configs(num_workers: int) -> list[str]:
 
 
 def _main(function: Callable[..., None], pipe: Connection, tf_config: str, args: tuple) -> None:
+    from orbitlite._base import seeds  # The parent may not want TensorFlow imported.
+
+    seeds.draw = lambda: 0  # Separate jobs are compared bit for bit.
     os.environ["TF_CONFIG"] = tf_config
     function(pipe.send, *args)
     pipe.poll(600)  # A worker that left now could take the others' last exchange with it.

@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
+from orbitlite._base import seeds
 from tests import thinning
 
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
@@ -20,6 +21,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+
+# Runs that set no seed are compared bit for bit. `tf.random.set_seed` would also seed each shuffle
+# and each stateful op, and so hide what happens to a program that sets none.
+_draw, seeds.draw = seeds.draw, lambda: 0
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -68,10 +73,16 @@ def _keep_garbage():
 
 @pytest.fixture(autouse=True)
 def _forget_the_global_seed():
-    """`orbitlite.fit` takes its seed from there."""
+    """A run that is given no seed takes that one."""
     yield
     if tf.compat.v1.get_seed(None) != (None, None):
         tf.random.set_seed(None)
+
+
+@pytest.fixture
+def unseeded(monkeypatch):
+    """Has a run without a seed draw one, as it does outside the tests."""
+    monkeypatch.setattr(seeds, "draw", _draw)
 
 
 @pytest.fixture(scope="session", params=thinning.FLAVOURS)

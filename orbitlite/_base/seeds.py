@@ -10,10 +10,15 @@ SEED_LIMIT = 2**31
 UNRECORDED = 0
 
 
+def draw() -> int:
+    """Returns a new seed, which no generator of the program's has any part in."""
+    return secrets.randbelow(SEED_LIMIT)
+
+
 def default_seed() -> int:
     """Returns the seed of `set_random_seed` or `tf.random.set_seed`, or else draws a new one."""
     seed = global_seed()
-    return secrets.randbelow(SEED_LIMIT) if seed is None else int(seed) % SEED_LIMIT
+    return draw() if seed is None else int(seed) % SEED_LIMIT
 
 
 class Seed:

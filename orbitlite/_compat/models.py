@@ -143,6 +143,24 @@ def trainable_flags(layer: Any) -> list[Any]:
     return [layer, *layer._trainable_variables] if flavour_of(layer) is Flavour.KERAS_3 else [layer]
 
 
+def freezable(*owners: Any) -> list[Any]:
+    """Returns all that has a `trainable` flag: the layers, and then the variables of Keras 3."""
+    layers = all_layers(*owners)
+    variables = (
+        variable
+        for layer in layers
+        if flavour_of(layer) is Flavour.KERAS_3
+        for variable in (*layer._trainable_variables, *layer._non_trainable_variables)
+    )
+    return [*layers, *{id(variable): variable for variable in variables}.values()]
+
+
+def count_own_weights(layer: Any) -> int:
+    """Returns how many weights the layer itself has made to be trained, be they frozen or not."""
+    held = vars(layer)  # Asking for the flavour would cost more than all the rest.
+    return len(held.get("_trainable_variables", held.get("_trainable_weights", ())))
+
+
 def set_own_trainable(layer_or_variable: Any, trainable: bool) -> None:
     """Sets one flag. The public setter would also overwrite those of all that a layer holds."""
     layer_or_variable._trainable = trainable

@@ -73,6 +73,17 @@ def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
     return list({id(stage): stage for stage in found if isinstance(stage, kind)}.values())
 
 
+def tagged(dataset: tf.data.Dataset, tag: object) -> tf.data.Dataset:
+    """Returns the dataset, with an object that `tags_in` finds behind any later stages."""
+    dataset._orbitlite_tag = tag
+    return dataset
+
+
+def tags_in(dataset: tf.data.Dataset) -> list[Any]:
+    """Returns the objects that `tagged` has put on the stages, in a stable order."""
+    return [stage._orbitlite_tag for stage in _stages(dataset) if hasattr(stage, "_orbitlite_tag")]
+
+
 def has_unseeded_stage(dataset: tf.data.Dataset) -> bool:
     """Whether a shuffle of the pipeline itself, as opposed to one in a function, has no seed."""
     return any(_are_zero([stage._seed, stage._seed2]) for stage in _stages(dataset, _SEEDED))

@@ -30,6 +30,12 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
+def has_peers() -> bool:
+    """Whether this process has joined others as a mirrored worker or as a client of a mesh."""
+    server = context.context()._collective_ops_server_def
+    return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
+
+
 def seed_sources(*models: Any) -> list[SeedSource]:
     """Returns a source for each generator of the models' layers, in a stable order."""
     layers = [layer for layer in all_layers(*models) if not _is_idle_dropout(layer)]

@@ -1,5 +1,6 @@
 """Finds the `tf.Variable`s behind models, optimizers and metrics."""
 
+import abc
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import PerThread
 
 _MAX_SEED_SIZE = 3
+_OPTIONAL_STATE = "host-state"  # No attribute has such a name.
 # Whether the graph in the making will not run, or only once its variables have been seen to.
 needs_no_values = PerThread(False)
 
@@ -132,16 +134,41 @@ def tracing_only() -> Iterator[None]:
         yield
 
 
+class OptionalState(tf.train.experimental.PythonState):
+    """State on the host that a `tf.train.Checkpoint` holds only if it differs from its default.
+
+    So a checkpoint from before there was such state still passes `assert_consumed`.
+    """
+
+    @abc.abstractmethod
+    def is_default(self) -> bool:
+        """Whether a checkpoint can do without it."""
+
+    @abc.abstractmethod
+    def reset(self) -> None:
+        """Takes the default, as a restore begins. `deserialize` follows if there is a value."""
+
+
 class CheckpointedByName:
     """A base of a `tf.Module`, whose `checkpointed_variables` then are in a `tf.train.Checkpoint`.
 
-    Left to itself, that misses some of the variables of Keras 3.
+    Left to itself, that misses some of the variables of Keras 3. The module also needs a
+    `global_step`, and a method `_optional_state` that returns an `OptionalState`.
     """
+
+    def _lookup_dependency(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == _OPTIONAL_STATE:
+            return self._optional_state()
+        if name == "global_step-0":  # Only a restore asks for it, before it loads any state.
+            self._optional_state().reset()
+        return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
 
     def _trackable_children(self: Any, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
         variables = {name.replace("/", "-"): v for name, v in self.checkpointed_variables().items()}
         covered = {path.partition("/")[0] for path in parts_of(self)}
         children = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
+        if save_type == "checkpoint" and not self._optional_state().is_default():
+            children[_OPTIONAL_STATE] = self._optional_state()
         return {name: child for name, child in children.items() if name not in covered} | variables
 
 

@@ -97,8 +97,9 @@ class Captures:
 
     def _read(self, step: Traced, table: VariableTable) -> None:
         learner, placement, written = self._learner, self._placement, graphs.written_by(step)
-        # The engine resets the counters of seeds for each batch, and averages the statistics.
-        counters = filter(is_variable, tf.nest.flatten(vars(learner.layer_seeds)))
+        # The engine saves the seed, resets its counters for each batch, and averages statistics.
+        counters = [*filter(is_variable, tf.nest.flatten(vars(learner.layer_seeds)))]
+        counters.append(learner.run_seed.variable)
         settled = {id(v): v for v in map(stored_variable, (*counters, *learner.statistics))}
         found = captured_by(step, [*map(stored_variable, table.values()), *settled.values()])
         used = [v for v in found if id(v) not in settled and not _is_metrics(v)]

@@ -11,6 +11,7 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
+from orbitlite._engine.freezing import Flags
 from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.objective.preprocessing import tokenized
@@ -74,10 +75,11 @@ class Evaluator(runner.AbstractEvaluator):
         if type(self) is Evaluator:  # A subclass may have its own use for text.
             eval_data = tokenized(model, eval_data)
         self._feed = Feed(eval_data, placement)
-        program = Program(self._step, self._feed, placement)
+        self._program = Program(self._step, self._feed, placement)
+        self._traced_model: Flags | None = None
         # Workers evaluate different numbers of batches, so they could not tune in step.
         is_untuned = plan == "auto" and placement.workers.count > 1
-        self._loop = InnerLoop(program, placement.plans[0] if is_untuned else plan)
+        self._loop = InnerLoop(self._program, placement.plans[0] if is_untuned else plan)
 
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
         """Returns the unreduced losses and the predictions. Runs traced, on each replica."""
@@ -91,8 +93,12 @@ class Evaluator(runner.AbstractEvaluator):
         self._objective.reset()
         self._feed.rewind()
         self._loop.expected_steps = self._expected(int(num_steps))
+        if self._traced_model and self._traced_model.grown():  # As by `enable_lora`.
+            self._traced_model = None
+            self._loop.retrace(self._program)
         with self._with_weights():
             self.steps_taken = done = self._run(int(num_steps))
+        self._traced_model = self._traced_model or Flags([self.model])
         self._feed.rewind()  # Frees the pipeline's buffers until next time.
         if not any(self._placement.workers.exchange(done)):
             raise NothingToEvaluate(

@@ -1,57 +1,113 @@
-"""Remembers which layers were frozen and unfrozen, so that a resumed run can do so again."""
+"""Notices which layers are frozen and unfrozen, and records that for a resumed run to repeat."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._base.types import Model, Nest
+from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import models
-from orbitlite._compat.paths import lasting_layer_paths_of
+from orbitlite._compat.paths import lasting_layer_paths_of, lasting_paths_of
 
 
 class Change(NamedTuple):
-    """The new `trainable` of some layers of a Trainer.
+    """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3.
 
     Attributes:
-        places: Theirs among all of its layers. Checkpoints of format 1 have only these.
+        places: Theirs among all of its layers, which the variables follow. Checkpoints of format 1
+            have only these.
         paths: Theirs, which hold even if the layers are made in another order.
+        is_shallow: Whether it leaves the flags of a layer's sublayers and variables as they are.
     """
 
     places: Sequence[int]
     trainable: bool
     paths: Sequence[str] = ()
+    is_shallow: bool = False
 
     @classmethod
-    def of(cls, layers: Nest, trainable: bool, parts: Mapping[str, object]) -> "Change":
+    def of(
+        cls, layers: Nest, trainable: bool, parts: Mapping[str, object], is_shallow: bool = False
+    ) -> "Change":
         """Describes the change, or raises ValueError if a layer is none of `parts`'."""
         if not isinstance(trainable, bool):
             raise ValueError(f"`trainable` is {trainable!r}. Use True or False.")
-        places = {
-            id(layer): place for place, layer in enumerate(models.all_layers(*parts.values()))
-        }
-        paths = {id(layer): path for path, layer in _by_path(parts).items()}
+        places = {id(one): place for place, one in enumerate(models.freezable(*parts.values()))}
+        paths = {id(one): path for path, one in _by_path(parts).items()}
         for layer in (layers := tf.nest.flatten(layers)):
             if id(layer) not in places:
                 raise ValueError(f"`layers` holds {layer!r}. Use layers of the Trainer's models.")
         named = [paths.get(id(layer), "") for layer in layers]
-        return cls([places[id(layer)] for layer in layers], trainable, named)
+        return cls([places[id(layer)] for layer in layers], trainable, named, is_shallow)
 
     def apply(self, parts: Mapping[str, object]) -> None:
         """Sets the flags. A model that has too few layers will be refused by its checkpoint."""
-        known, everyone = _by_path(parts), models.all_layers(*parts.values())
-        layers = [layer for place, layer in enumerate(everyone) if place in self.places]
+        known, everyone = _by_path(parts), models.freezable(*parts.values())
+        chosen = [everyone[place] for place in sorted(self.places) if place < len(everyone)]
         if self.paths and known.keys() >= set(self.paths):
-            layers = [known[path] for path in self.paths]
-        for layer in layers:
-            layer.trainable = self.trainable
+            chosen = [known[path] for path in self.paths]
+        for one in chosen:
+            if self.is_shallow:
+                models.set_own_trainable(one, self.trainable)
+            else:
+                one.trainable = self.trainable
+
+    def to_json(self) -> list[Json]:
+        """Returns the arguments that make this change again."""
+        return [[*self.places], self.trainable, [*self.paths], *[True] * self.is_shallow]
 
 
-def _by_path(parts: Mapping[str, object]) -> dict[str, Model]:
-    """Leaves out a path that several layers have."""
+def appended(history: Sequence[Change], change: Change) -> tuple[Change, ...]:
+    """Adds a change. A program that alternates between phases does not make the history grow."""
+    longer = (*history, change)
+    for period in range(1, len(longer) // 2 + 1):
+        cycle = longer[-period:]
+        if cycle == longer[-2 * period : -period] and all(one.is_shallow for one in cycle):
+            return longer[:-period]
+    return longer
+
+
+class Flags:
+    """The `trainable` flags of some models as they were last seen, and the number of their weights.
+
+    Looking at them again walks no model, so it is cheap enough for each loop.
+    """
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self._owners = [*owners]
+        self._list()
+        self.accept()
+
+    def accept(self) -> None:
+        """Takes the flags and the weights as they are now."""
+        if self.grown():
+            self._list()
+        self._seen = [one.trainable for one in self._freezable]
+
+    def grown(self) -> list[Model]:
+        """Returns the layers that have got new weights since."""
+        counts = zip(self._layers, self._counts, strict=True)
+        return [layer for layer, count in counts if models.count_own_weights(layer) != count]
+
+    def changed(self) -> list[Any]:
+        """Returns the layers and variables that have been frozen or unfrozen since."""
+        pairs = zip(self._freezable, self._seen, strict=True)
+        return [one for one, seen in pairs if one.trainable != seen]
+
+    def _list(self) -> None:
+        self._layers = models.all_layers(*self._owners)
+        self._counts = [models.count_own_weights(layer) for layer in self._layers]
+        self._freezable = models.freezable(*self._owners)
+
+
+def _by_path(parts: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the layers and the variables, but leaves out a path that several of them have."""
     pairs = [
-        (f"{n}/{path}", layer) for n in parts for path, layer in lasting_layer_paths_of(parts[n])
+        (f"{name}/{path}", one)
+        for name, part in parts.items()
+        if models.outermost_layers(part)
+        for path, one in (*lasting_layer_paths_of(part), *lasting_paths_of(part))
     ]
     found = dict(pairs)
-    shared = {path for path, layer in pairs if found[path] is not layer}
-    return {path: layer for path, layer in found.items() if path not in shared}
+    shared = {path for path, one in pairs if found[path] is not one}
+    return {path: one for path, one in found.items() if path not in shared}

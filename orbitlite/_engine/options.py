@@ -78,7 +78,9 @@ class TrainerOptions:
             restore the last checkpoint and go on past the bad batches, `max_rollbacks` times.
         max_skips_in_a_row: The limit for `non_finite="skip"`.
         max_rollbacks: The limit for `non_finite="rollback"`.
-        seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`.
+        seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`. None
+            is the seed of `set_random_seed` if the program has set one, and else a drawn one. A
+            resumed run then keeps the seed that it began with.
         flops_per_example: The floating-point operations that training on one example takes. With
             it, a run reports `flops_per_second`.
         lazy_rows: Whether Adam, momentum, weight decay and the like pass over the embedding rows
@@ -100,7 +102,7 @@ class TrainerOptions:
     non_finite: str = "raise"
     max_skips_in_a_row: int = 10
     max_rollbacks: int = 3
-    seed: int = 0
+    seed: int | None = None
     flops_per_example: float | None = None
     lazy_rows: bool = False
     recompute: Any | None = None  # A string or a list of them, which a config cannot declare.
@@ -130,8 +132,8 @@ class TrainerOptions:
         decay, seed = self.ema_decay, self.seed
         remedy = "Use a number between 0 and 1, such as 0.999, or None for no averages"
         require("ema_decay", decay, decay is None or is_between(decay, 0, 1), remedy)
-        remedy = "Use a whole number in [0, 2**31)"
-        require("seed", seed, is_count(seed, 0) and seed < 2**31, remedy)
+        remedy = "Use a whole number in [0, 2**31), or None for the global seed or a drawn one"
+        require("seed", seed, seed is None or (is_count(seed, 0) and seed < 2**31), remedy)
 
 
 def groups_of(options: TrainerOptions) -> list[ParameterGroup]:

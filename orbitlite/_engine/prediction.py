@@ -73,6 +73,8 @@ def _predict(
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
     python = None
+    if isinstance(x, ArraySource):
+        x.shuffle_seed.agree(placement.workers.exchange)
     if sources.gives_batches(x):
         python = PythonInput(preprocessing.preprocessed_source(model, x))
     outputs: list[Nest] = []

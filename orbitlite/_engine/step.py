@@ -12,7 +12,7 @@ from orbitlite._compat.variables import variables_of
 from orbitlite._engine.objective.draws import Place
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.recomputation import Recomputation
-from orbitlite._engine.objective.seeds import LayerSeeds, seed_of
+from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._engine.update import gradients
@@ -39,6 +39,7 @@ class Learner:
     Attributes:
         means: The running means of the scalars that steps return.
         odometer: The steps and examples of the current loop.
+        run_seed: What all randomness of the steps follows from.
         updaters: The gradient path of each optimizer, in the order of their first use.
         pieces: Into how many micro-batches a step cuts each batch.
         averages: With `ema_decay`, once `prepare` has run.
@@ -61,6 +62,7 @@ class Learner:
         self._global_step = global_step
         self.means = Means(placement)
         self.odometer = Odometer(placement)
+        self.run_seed = RunSeed(options.seed, placement)
         self.updaters: dict[int, Updater] = {}
         self.pieces = 1
         self.averages: Averages | None = None
@@ -154,7 +156,7 @@ class Learner:
     def seed(self, index: int | tf.Tensor = 0) -> tf.Tensor:
         """Returns the seed for that batch of this step on this replica."""
         stream = self.placement.replica_id() + index * self.placement.num_replicas
-        return seed_of(self._options.seed, self._global_step, stream)
+        return self.run_seed.of_stream(stream, self._global_step)
 
     def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
         self._global_step.assign_add(tf.cast(rows > 0, tf.int64))

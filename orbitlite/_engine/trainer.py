@@ -1,6 +1,7 @@
 """The Trainer: a training loop for any model, on any strategy, on the fastest plan."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import cast
@@ -11,13 +12,14 @@ from absl import logging
 from orbitlite import runner
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
+from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
 from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import models
-from orbitlite._compat.variables import CheckpointedByName, parts_of, variables_of
-from orbitlite._engine import checks
+from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of, variables_of
+from orbitlite._engine import checks, freezing
 from orbitlite._engine.captures import Captures
-from orbitlite._engine.freezing import Change
+from orbitlite._engine.freezing import Change, Flags
 from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, term_of
 from orbitlite._engine.objective.metrics import Metrics, is_metric, results_of
@@ -57,9 +59,11 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     Attributes:
         global_step: The number of steps so far, whether or not their updates were applied.
+        options: Those that it was given, with the `seed` that is in use.
     """
 
     _takes_windows = False  # Whether a `step` of one's own goes through all batches of an update.
+    _follows_trainable = True  # Whether a flag that is set between two loops takes effect.
 
     def __init__(
         self,
@@ -110,6 +114,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
         self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)
         self._learner = Learner(placement, options, grouped, self.global_step)
+        self._learner.run_seed.watch(self._show_seed)
         self._loop = InnerLoop(self._training_program(), options.plan)
         self._budget = Budget(
             self._learner,
@@ -123,6 +128,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._captures = Captures(self._learner, lambda b: self._trace_forward(b)[1], self._rebuild)
         self._is_built = self._has_variables = False
         self._changes: tuple[Change, ...] = ()
+        self._trainable_flags: Flags | None = None
         self._examples_per_step = 0.0
         self._skipped = 0
         self._half_done: str | None = None  # What has interrupted the last step.
@@ -314,16 +320,19 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         if not self._has_variables:
             with timing.phase("compiling"):
                 self._make_variables()
+            if self._follows_trainable:
+                self._trainable_flags = Flags(parts_of(self).values())
         self._is_built = self._has_variables = True
         self._captures.find(self._step_body(), self.checkpointed_variables, self.plan == "eager")
 
     def set_trainable(self, layers: Nest, trainable: bool) -> None:
         """Freezes or unfreezes one layer or several, from the next loop on.
 
-        The step is traced again. Every variable keeps the slots that it has, and one that has none
-        gets them. A checkpoint records the change, and restoring it repeats that.
+        Setting `layer.trainable` between two loops does the same. The step is traced again. Every
+        variable keeps the slots that it has, and one that has none gets them. A checkpoint records
+        the change, and restoring it repeats that.
         """
-        self.build()
+        self._bring_up_to_date()
         self._change(Change.of(layers, trainable, parts_of(self)))
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
@@ -333,14 +342,13 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             self._captures.want()
         changes = tuple(Change(*change) for change in state.get("trainable", ()))
         if changes and changes != self._changes:
-            self.build()
+            self._bring_up_to_date()
             self._changes = ()
-            for change in changes:
-                self._change(change)
+            self._change(*changes)
 
     def checkpointed_variables(self) -> VariableTable:
         """Returns every variable that training goes on from, by a name such as `"model/3"`."""
-        self.build()
+        self._bring_up_to_date()
         table = VariableTable()
         for name, part in parts_of(self).items():
             table.add_part(name, part)
@@ -370,16 +378,25 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
                 "saved. Restore the newest checkpoint. Or, to keep the weights as they are, train "
                 "one more step and then save."
             )
-        changes = [[[*places], trainable, [*paths]] for places, trainable, paths in self._changes]
+        self._follow_trainable()
+        changes = [change.to_json() for change in self._changes]
         optional = {"trainable": changes, "memory": self._budget.get_state()}
         optional["captures"] = self._captures.get_state()
-        return {"plan": self._loop.get_state(), **{k: v for k, v in optional.items() if v}}
+        always = {"plan": self._loop.get_state(), "seed": self._learner.run_seed.value}
+        return always | {key: value for key, value in optional.items() if value}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Goes on from what `get_state` returned."""
+        self._learner.run_seed.restore(state.get("seed", UNRECORDED))
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
         self._captures.set_state(state.get("captures"))
+
+    def _optional_state(self) -> OptionalState:
+        return self._learner.run_seed
+
+    def _show_seed(self, seed: int) -> None:
+        self.options = dataclasses.replace(self.options, seed=seed)
 
     def _make_variables(self) -> None:
         wanted = self._rehearse()
@@ -394,11 +411,16 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _rebuild(self) -> None:
         """Goes through `build` once more, where a subclass sets the scene for tracing its step."""
         if self._is_built:
+            self._follow_trainable()  # A trace would take the program's changes for the step's.
             self._is_built = False
             self.build()
 
-    def _build_to_fit(self) -> None:
+    def _bring_up_to_date(self) -> None:
         self.build()
+        self._follow_trainable()
+
+    def _build_to_fit(self) -> None:
+        self._bring_up_to_date()
         if self._budget.is_settled:
             return
         with timing.phase("compiling"):
@@ -413,18 +435,46 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         if overrides(self.compute_loss, Trainer.compute_loss):
             self._objective.use_own_loss(self.compute_loss)
 
-    def _change(self, change: Change) -> None:
-        change.apply(parts_of(self))
-        self._changes = (*self._changes, change)
-        self._learner.extend(self.model, self._rehearse())
+    def _follow_trainable(self) -> None:
+        """Takes up the flags that the program has set by itself since the last look."""
+        if (flags := self._trainable_flags) is None:
+            return
+        if grown := flags.grown():
+            raise ValueError(
+                f"The layer {grown[0].name!r} has got new weights since the Trainer was built, as "
+                "from `enable_lora`, and a resumed run could not add them again. Do that before "
+                "you make the Trainer, or make a new Trainer with a new optimizer and folder."
+            )
+        if changed := flags.changed():
+            sides = {flag: [x for x in changed if x.trainable == flag] for flag in (False, True)}
+            parts = parts_of(self)
+            self._change(*(Change.of(xs, flag, parts, True) for flag, xs in sides.items() if xs))
+
+    def _change(self, *changes: Change) -> None:
+        for change in changes:
+            change.apply(parts_of(self))
+            self._accept_flags()
+            self._changes = freezing.appended(self._changes, change)
+            self._learner.extend(self.model, self._rehearse())
         self._budget.forget()
         self._loop.retrace(self._training_program())
 
+    def _accept_flags(self) -> None:
+        if self._trainable_flags is not None:
+            self._trainable_flags.accept()
+
     def _step_body(self) -> Body:
-        if self._has_own_step:
-            return functools.partial(Step.run_own, function=self.step)
         measure = functools.partial(self._objective.measure, training=True)
-        return lambda step: step.train_model(measure, self.model, self.optimizer)
+
+        def body(step: Step) -> Mapping[str, tf.Tensor]:
+            try:
+                if self._has_own_step:
+                    return step.run_own(self.step)
+                return step.train_model(measure, self.model, self.optimizer)
+            finally:
+                self._accept_flags()  # What the step itself sets, as a GAN's may, is no change.
+
+        return body
 
     def _training_program(self) -> Program:
         step = functools.partial(self._learner.run, self._step_body())

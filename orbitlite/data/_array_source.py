@@ -6,13 +6,19 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base.checks import check_count
+from orbitlite._base.checks import check_count, require
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
+from orbitlite._compat import pipelines
+from orbitlite.data._shuffle_seed import ShuffleSeed
 from orbitlite.keras_utils import slice_arrays
 
 _NO_END = 2**62
+_SCALAR = tf.TensorSpec([], tf.int64)
 _MAX_BYTES_COPIED = 32 << 20
+# The limits of a batch that repeats the data several times over.
+_MAX_ROWS = 1 << 24
+_MAX_BYTES = 4 << 30
 
 
 class ArraySource:
@@ -23,9 +29,11 @@ class ArraySource:
 
     Args:
         arrays: Equally long arrays, nested as a batch is to be: `(x, y)`, say.
-        batch_size: The number of examples in a global batch.
+        batch_size: The number of examples in a global batch. If that is more than there are, it
+            is below 2**31, or with `repeat` at most 2**24 examples and 4 GiB.
         shuffle: Whether each epoch has a new random order.
-        seed: Decides those orders.
+        seed: Decides those orders. None is the seed of `set_random_seed` if the program has set
+            one, and else a drawn one. A resumed run then keeps the seed that it began with.
         repeat: Whether to go on for ever. Batches are then always full, and may span two epochs.
             Otherwise each pass is one epoch, whose last batch may be short.
     """
@@ -36,12 +44,12 @@ class ArraySource:
         batch_size: int,
         *,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         repeat: bool = False,
     ) -> None:
         check_count("batch_size", batch_size)
-        if not isinstance(seed, int | np.integer):
-            raise ValueError(f"`seed` is {seed!r}. Use a whole number.")
+        is_seed = seed is None or (isinstance(seed, int | np.integer) and abs(int(seed)) < 2**63)
+        require("seed", seed, is_seed, "Use a whole number that fits int64, or None")
         slice_arrays(arrays, [])  # Raises if they are not equally long arrays.
         with tf.device("CPU:0"):
             self._tensors = _as_tensors(arrays)
@@ -49,37 +57,54 @@ class ArraySource:
         self.num_examples: int = leaves[0].shape[0] if leaves else 0
         if not self.num_examples:
             raise ValueError("`arrays` holds no example. Give arrays of at least one row.")
+        if repeat:
+            most = min(_MAX_ROWS, _MAX_BYTES * self.num_examples // max(_dense_bytes(leaves), 1))
+            check_count("batch_size", batch_size, most=max(most, self.num_examples))
         self.batch_size = int(batch_size)
         self.shuffle = shuffle
-        self.seed = int(seed)
         self.repeat = repeat
+        # Without a shuffle, there is nothing for workers to agree on or for a checkpoint to hold.
+        self.shuffle_seed = ShuffleSeed(int(seed or 0) if seed is not None or not shuffle else None)
+
+    @property
+    def seed(self) -> int:
+        """The seed in use."""
+        return self.shuffle_seed.value
 
     def dataset(self, cursor: int = 0) -> tf.data.Dataset:
         """Returns the batches from `cursor` on: to the end of its epoch, or for ever."""
         with tf.device("CPU:0"):
-            return self._traced_batches(tf.constant(cursor, tf.int64))
+            start = tf.constant(cursor, tf.int64)
+            if (seed := self.shuffle_seed.fixed()) is None:
+                return pipelines.tagged(self._traced_with_look_up(start), self.shuffle_seed)
+            return self._traced_batches(start, tf.constant(seed, tf.int64))
 
     @functools.cached_property
-    def _traced_batches(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    def _traced_batches(self) -> Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]:
         """Each epoch asks for a dataset, and tracing its stages costs hundreds of small steps."""
-        return graph_function(self._batches).get_concrete_function(tf.TensorSpec([], tf.int64))
+        return graph_function(self._batches).get_concrete_function(_SCALAR, _SCALAR)
 
-    def _batches(self, cursor: tf.Tensor) -> tf.data.Dataset:
+    @functools.cached_property
+    def _traced_with_look_up(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        return graph_function(self._batches).get_concrete_function(_SCALAR)
+
+    def _batches(self, cursor: tf.Tensor, seed: tf.Tensor | None = None) -> tf.data.Dataset:
         first, offset = cursor // self.num_examples, cursor % self.num_examples
 
         def order(epoch: tf.Tensor) -> tf.Tensor:
             rows = tf.range(self.num_examples, dtype=tf.int64)
             if self.shuffle:
-                seed = tf.stack([tf.constant(self.seed, tf.int64), epoch])
-                rows = tf.random.experimental.stateless_shuffle(rows, seed)
+                both = tf.stack([self.shuffle_seed.look_up() if seed is None else seed, epoch])
+                rows = tf.random.experimental.stateless_shuffle(rows, both)
             return rows[tf.where(epoch == first, offset, tf.zeros_like(offset)) :]
 
-        if not self.repeat and _is_small(self._tensors):
+        size = self.batch_size if self.repeat else min(self.batch_size, self.num_examples)
+        if not self.repeat and seed is not None and _is_small(self._tensors):
             # Starting a `map` takes 10 ms, which would be much of so short an epoch.
             epoch = _taken(self._tensors, order(first))
-            return tf.data.Dataset.from_tensors(epoch).rebatch(self.batch_size)
+            return tf.data.Dataset.from_tensors(epoch).rebatch(size)
         epochs = tf.data.Dataset.range(first, _NO_END if self.repeat else first + 1)
-        batches = epochs.map(order).rebatch(self.batch_size, drop_remainder=self.repeat)
+        batches = epochs.map(order).rebatch(size, drop_remainder=self.repeat)
         return batches.map(lambda rows: _taken(self._tensors, rows))
 
     def advanced(self, cursor: int, batches: int) -> int:
@@ -93,7 +118,12 @@ def _is_small(tensors: Nest) -> bool:
     leaves = tf.nest.flatten(tensors)
     if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in leaves):
         return False
-    return sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves) <= _MAX_BYTES_COPIED
+    return _dense_bytes(leaves) <= _MAX_BYTES_COPIED
+
+
+def _dense_bytes(leaves: list[Nest]) -> int:
+    dense = (leaf for leaf in leaves if isinstance(leaf, tf.Tensor))
+    return sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in dense)
 
 
 def _taken(tensors: Nest, rows: tf.Tensor) -> Nest:

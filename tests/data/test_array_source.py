@@ -53,3 +53,16 @@ def test_the_order_depends_on_seed_and_epoch_alone():
 def test_bad_input(arrays, batch_size, message):
     with pytest.raises(ValueError, match=message):
         ArraySource(arrays, batch_size)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "repeat", "limit"),
+    [(10**12, False, "2,147,483,647"), (1e12, True, "2,147,483,647"), (10**9, True, "1,048,576")],
+)
+def test_a_huge_batch_size_is_refused_before_it_takes_the_memory(batch_size, repeat, limit):
+    with pytest.raises(ValueError, match=f"`batch_size` is .* at most {limit}"):
+        ArraySource(np.zeros((3, 1024), "float32"), batch_size, repeat=repeat)
+
+
+def test_a_batch_size_far_above_the_data_gives_one_batch():
+    assert batches(ArraySource(np.arange(3), 2**31 - 1)) == [[0, 1, 2]]

@@ -1,4 +1,4 @@
-"""Randomness that follows from the seed, the step and the replica, so that it needs no saving."""
+"""Randomness that follows from the seed, the step and the replica, and so has no other state."""
 
 import contextlib
 import dataclasses
@@ -8,10 +8,13 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from orbitlite._base.seeds import UNRECORDED, Seed
 from orbitlite._base.types import Nest
 from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import seed_sources
+from orbitlite._compat.variables import OptionalState
 from orbitlite._engine.objective import draws
+from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
 
@@ -20,10 +23,57 @@ _SEED_RANGE = 2**31 - 1
 _STREAMS_PER_SEED = 1_000_003
 
 
-def seed_of(seed: int, step: tf.Variable, stream: tf.Tensor) -> tf.Tensor:
-    """Returns a seed for stateless random ops. Each batch on each replica is its own `stream`."""
-    halves = [seed * _STREAMS_PER_SEED + tf.cast(stream, tf.int64), tf.convert_to_tensor(step)]
-    return tf.cast(tf.stack(halves) % _SEED_RANGE, tf.int32)
+class RunSeed(OptionalState):
+    """A Trainer's seed. It is in a variable, since a restore may come after the step was traced.
+
+    All workers must make it together.
+
+    Args:
+        given: The option `seed`.
+        placement: Where the steps run.
+    """
+
+    def __init__(self, given: int | None, placement: Placement) -> None:
+        self._seed = Seed(given)
+        self._watcher: Callable[[int], None] = lambda seed: None
+        self._seed.agree(placement.workers.exchange)
+        with placement.scope():
+            self.variable = tf.Variable(self.value, False, dtype=tf.int64, name="seed")
+
+    @property
+    def value(self) -> int:
+        """The seed in use."""
+        return int(self._seed.value)
+
+    def restore(self, saved: int) -> None:
+        """Takes a checkpoint's seed, unless the program has given one."""
+        self._seed.restore(saved)
+        self.variable.assign(self.value)
+        self._watcher(self.value)
+
+    def watch(self, watcher: Callable[[int], None]) -> None:
+        """Calls `watcher` with the seed, now and after each restore."""
+        self._watcher = watcher
+        watcher(self.value)
+
+    def of_stream(self, stream: tf.Tensor, step: tf.Variable) -> tf.Tensor:
+        """Returns a seed for stateless random ops. Each batch on each replica is a `stream`."""
+        first = tf.convert_to_tensor(self.variable) * _STREAMS_PER_SEED + tf.cast(stream, tf.int64)
+        return tf.cast(tf.stack([first, tf.convert_to_tensor(step)]) % _SEED_RANGE, tf.int32)
+
+    # For `tf.train.Checkpoint`.
+
+    def is_default(self) -> bool:
+        return self._seed.is_given or self.value == UNRECORDED
+
+    def reset(self) -> None:
+        self.restore(UNRECORDED)
+
+    def serialize(self) -> str:
+        return str(self.value)
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self.restore(int(string_value))
 
 
 @dataclasses.dataclass
