@@ -108,10 +108,10 @@ def is_link(path: str) -> bool:
     return local is not None and os.path.islink(local)
 
 
-def links_in(folder: str) -> list[str]:
-    """Returns the names of the symbolic links in a folder. It looks up no name that is missing."""
-    names = [] if local_path(folder) is None else names_in(folder)
-    return [name for name in names if is_link(os.path.join(folder, name))]
+def has_link(folder: str, name: str) -> bool:
+    """Whether a folder has a symbolic link of that name. It looks up no name that is missing."""
+    is_there = local_path(folder) is not None and name in names_in(folder)
+    return is_there and is_link(os.path.join(folder, name))
 
 
 def read(path: str) -> bytes:
@@ -181,6 +181,26 @@ def unshare(path: str) -> None:
         is_shared = os.stat(local).st_nlink > 1
     if is_shared:
         os.replace(shutil.copyfile(local, f"{local}.{uuid.uuid4().hex}.partial"), local)
+
+
+def hard_link(source: str, target: str) -> bool:
+    """Gives a local file a second name, in place of any file of that name, if links work there."""
+    source, target = (
+        os.path.realpath(source.removeprefix("file://")),
+        target.removeprefix("file://"),
+    )
+    with contextlib.suppress(FileNotFoundError):
+        if not os.path.samestat(os.stat(source), os.lstat(target)):
+            os.unlink(target)
+    try:
+        os.link(source, target)
+    except FileExistsError:  # From before, or from another worker.
+        pass
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+            raise
+        return False  # File systems refuse links with many different codes.
+    return True
 
 
 def rename(source: str, target: str) -> None:

@@ -6,7 +6,8 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from typing import Literal, NamedTuple
 
 from absl import logging
 
@@ -15,7 +16,7 @@ from orbitlite._base.checks import check_count
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._errors import CannotRead, CheckpointError, reading_from
 from orbitlite.checkpoint._format import ASIDE, FROZEN
-from orbitlite.checkpoint._manifest import MANIFEST, Manifest
+from orbitlite.checkpoint._manifest import MANIFEST, Manifest, bundle_of
 
 # Ends the name under which a step is saved while a link has its own.
 _BESIDE_A_LINK = ".replacement"
@@ -63,15 +64,32 @@ class Retention:
         return {step: score for step, score in scores.items() if math.isfinite(score)}
 
 
+class _Summary(NamedTuple):
+    """What pruning needs to know of one `ckpt-N`.
+
+    Attributes:
+        kind: `unfinished` is what a killed job has left, and `other` holds only the user's files.
+        shared: The names of the frozen files that it uses.
+    """
+
+    kind: Literal["own", "link", "unreadable", "unfinished", "other"]
+    bundle: str = ""
+    metrics: Mapping[str, float] = {}
+    shared: frozenset[str] = frozenset()
+
+
 class Folder:
     """A run's folder. What it holds is always read from the names in it: there is no index.
 
     A checkpoint that is a link belongs to another run. It is restored, and never changed.
+
+    The job that trains is the only one to change the checkpoints. So it remembers what it has read
+    of each, and a save costs the same however many there are.
     """
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
-        self._finished: set[int] = set()  # Steps that `tidy` need not look at for leftovers.
+        self._remembered: dict[int, _Summary] | None = None
 
     def path(self, step: int) -> str:
         """Returns where that step's checkpoint is, or would be."""
@@ -117,10 +135,9 @@ class Folder:
         manifest = self.manifest(step)
         return f"{step} {manifest and manifest.bundle}"
 
-    def metrics(self) -> dict[int, dict[str, float]]:
+    def metrics(self) -> dict[int, Mapping[str, float]]:
         """Returns the metrics of each of the run's own checkpoints whose manifest can be read."""
-        manifests = {step: self.own_manifest(step) for step in self._named()}
-        return {step: manifest.metrics for step, manifest in manifests.items() if manifest}
+        return _metrics_of(self._summaries())
 
     def was_used(self) -> bool:
         """Whether a save has ever been completed here."""
@@ -135,7 +152,43 @@ class Folder:
             found = map(_format.step_of, files.names_in(self.directory))
         return sorted(step for step in found if step is not None)
 
+    def _summaries(self) -> dict[int, _Summary]:
+        """Lists the folder, and reads the manifests that are not remembered."""
+        # What was unfinished may be a save that has been committed since.
+        known = {s: of for s, of in (self._remembered or {}).items() if of.kind != "unfinished"}
+        found = {step: known.get(step) or self._summary(step) for step in self._named()}
+        if self._remembered is not None:
+            self._remembered = found
+        return found
+
+    def _summary(self, step: int) -> _Summary:
+        if files.is_link(path := self.path(step)):
+            return _Summary("link")
+        if manifest := _readable(path):
+            shared = frozenset(filter(_format.is_shared, manifest.files))
+            return _Summary("own", manifest.bundle, manifest.metrics, shared)
+        return _Summary("unreadable" if _format.exists(path) else "unfinished")
+
     # For the job that trains.
+
+    def take_over(self) -> None:
+        """Finishes what a killed job has left half done, and reads each manifest for good."""
+        self.settle()
+        self._remembered = {}
+        self._summaries()
+
+    @contextlib.contextmanager
+    def changing(self, step: int) -> Iterator[None]:
+        """Has that step's checkpoint read again after what is done to it inside."""
+        try:
+            yield
+        finally:
+            (self._remembered or {}).pop(step, None)
+
+    def sharing(self, bundles: Set[str]) -> list[int]:
+        """Returns the steps of the run's own checkpoints that use any of those frozen bundles."""
+        summaries = self._summaries().items() if bundles else ()
+        return [step for step, of in summaries if not bundles.isdisjoint(map(bundle_of, of.shared))]
 
     def refuse_links(self) -> None:
         """Raises if a folder from which this run would remove files may be another run's."""
@@ -150,7 +203,7 @@ class Folder:
 
     def workplace(self, step: int) -> str:
         """Returns where to save that step. `settle` then gives it its name."""
-        is_taken = f"ckpt-{step}" in files.links_in(self.directory)
+        is_taken = files.has_link(self.directory, f"ckpt-{step}")
         return self.path(step) + _BESIDE_A_LINK * is_taken
 
     def settle(self) -> None:
@@ -159,7 +212,10 @@ class Folder:
             step = _format.step_of(name.removesuffix(_BESIDE_A_LINK))
             if step is None or not name.endswith(_BESIDE_A_LINK):
                 continue
-            if not _format.exists(beside := os.path.join(self.directory, name)):
+            if files.is_link(beside := os.path.join(self.directory, name)):  # No save made that.
+                files.remove(beside)
+                continue
+            if not _format.exists(beside):
                 _format.remove(beside)
                 continue
             if files.is_link(self.path(step)):
@@ -169,48 +225,46 @@ class Folder:
 
     def tidy(self, newest: int, retention: Retention) -> None:
         """Clears away what the checkpoint of step `newest`, which is safe on disk, supersedes."""
-        steps: list[int] = []
-        manifests: dict[int, Manifest] = {}
-        for step in self._named():
-            if retention.max_to_keep is None and step in self._finished and step < newest:
-                steps.append(step)
-            elif (manifest := self.own_manifest(step)) is None and not _format.exists(
-                self.path(step)
-            ):
+        summaries = self._summaries()
+        for step, summary in [*summaries.items()]:
+            if summary.kind == "unfinished":
                 _format.remove(self.path(step))
-            elif step > newest:
+                summaries[step] = _Summary("other")
+            elif summary.kind != "other" and step > newest:
                 self.set_aside(step, f"The run has gone back to step {newest}.")
-            else:
-                steps.append(step)
-                manifests |= {step: manifest} if manifest else {}
-        self._finished = set(steps)
-        if newest in manifests:
-            _format.point(self.directory, f"ckpt-{newest}/{manifests[newest].bundle}")
-        if retention.max_to_keep is not None:
-            metrics = {step: manifest.metrics for step, manifest in manifests.items()}
-            for step in sorted(metrics.keys() - retention.kept(metrics)):
+                summaries.pop(step, None)
+        if newest in (metrics := _metrics_of(summaries)):
+            _format.point(self.directory, f"ckpt-{newest}/{summaries[newest].bundle}")
+        for step in sorted(metrics.keys() - retention.kept(metrics)):
+            # It goes only if it is still what it was: someone may have damaged or replaced it.
+            if (now := self._summary(step)).bundle == summaries[step].bundle:
                 _format.remove(self.path(step))
-                steps.remove(step)
-        self._tidy_frozen([self.path(step) for step in reversed(steps)])
+                now = _Summary("other")
+            summaries[step] = now
+        self._tidy_frozen([*summaries.values()])
 
-    def _tidy_frozen(self, checkpoints: list[str]) -> None:
+    def _tidy_frozen(self, checkpoints: list[_Summary]) -> None:
         """Removes the frozen weights that no checkpoint here needs, even a renamed one."""
         store = os.path.join(self.directory, FROZEN)
-        unused = set() if files.is_link(store) else set(_format.of_saves(files.names_in(store)))
-        for path in itertools.chain(checkpoints, self._other_checkpoints()):
+        # There is no telling what an unreadable one will need, once it is repaired.
+        if files.is_link(store) or any(summary.kind == "unreadable" for summary in checkpoints):
+            return
+        unused = {f"{FROZEN}/{name}" for name in _format.of_saves(files.names_in(store))}
+        unused.difference_update(*(summary.shared for summary in checkpoints))
+        for path in self._other_checkpoints() if unused else ():
+            if manifest := _readable(path):
+                unused -= manifest.files.keys()
             if not unused:
                 return
-            if manifest := _readable(path):
-                unused -= {os.path.basename(n) for n in manifest.files if _format.is_shared(n)}
-            elif path in checkpoints:  # There is no telling what it will need, once it is repaired.
-                return
         for name in unused:
-            files.remove(os.path.join(store, name))
+            files.remove(os.path.join(self.directory, name))
 
     def _other_checkpoints(self) -> Iterator[str]:
         for top in (self.directory, os.path.join(self.directory, ASIDE)):
             for name in files.names_in(top):
                 path = os.path.join(top, name)
+                if name == MANIFEST:  # The run's folder is itself a copy of a checkpoint.
+                    yield top
                 is_other = top != self.directory or _format.step_of(name) is None
                 with contextlib.suppress(PermissionError):  # As `lost+found` has.
                     if is_other and MANIFEST in files.names_in(path):
@@ -222,8 +276,13 @@ class Folder:
         files.make_folder(aside)
         taken = files.names_in(aside)
         name = next(n for i in itertools.count(1) if (n := f"ckpt-{step}.{i}") not in taken)
-        _move(source, target := os.path.join(aside, name))
+        with self.changing(step):
+            _move(source, target := os.path.join(aside, name))
         logging.warning("%s The files of ckpt-%d are now in %s.", reason, step, target)
+
+
+def _metrics_of(summaries: Mapping[int, _Summary]) -> dict[int, Mapping[str, float]]:
+    return {step: summary.metrics for step, summary in summaries.items() if summary.kind == "own"}
 
 
 def _move(source: str, target: str) -> None:

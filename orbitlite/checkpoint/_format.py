@@ -8,13 +8,15 @@ files with the names that a save gives are ever removed, and none in a folder th
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+import stat
+from collections.abc import Container, Iterable
 
 import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite.checkpoint._errors import Damaged, Gone, reading_from
 from orbitlite.checkpoint._manifest import MANIFEST, Manifest
+from orbitlite.checkpoint._schema import BUNDLE, SUFFIX
 
 MARKER = "unfinished"
 POINTER = "checkpoint"  # For TensorFlow's tools. Nothing here reads it.
@@ -22,24 +24,58 @@ POINTER = "checkpoint"  # For TensorFlow's tools. Nothing here reads it.
 FROZEN = "frozen"
 ASIDE = "set-aside"
 # A bundle's files and a worker's receipt, also on their way there.
-_OF_A_SAVE = re.compile(
-    r"(variables|shards|worker)-(\d+-)?[0-9a-f]{8}(-\d+)?"
-    r"\.(index|data-\d{5}-of-\d{5}|json)(\.tempstate\d+|\.partial)?"
-)
+_OF_A_SAVE = re.compile(rf"{BUNDLE}(-\d+)?({SUFFIX}|\.json)(\.tempstate\d+|\.partial)?")
+_MAX_MANIFEST_BYTES = 1 << 30
 
 
 def is_shared(name: str) -> bool:
-    """Whether a file or a bundle that a manifest names is outside its checkpoint's folder."""
+    """Whether a file or a bundle that a manifest names belongs to the run's frozen weights."""
     return name.startswith(f"{FROZEN}/")
 
 
-def located(path: str, name: str) -> str:
-    """Returns where a file or a bundle of the checkpoint at `path` is."""
-    if not is_shared(name):
-        return os.path.join(path, name)
+def run_of(path: str) -> str:
+    """Returns the folder of the run that the checkpoint at `path` is in."""
     local = files.local_path(path)
     run = os.path.dirname(path if local is None else os.path.realpath(local))
-    return os.path.join(os.path.dirname(run) if os.path.basename(run) == ASIDE else run, name)
+    return os.path.dirname(run) if os.path.basename(run) == ASIDE else run
+
+
+def located(path: str, name: str) -> str:
+    """Returns where a save to `path` writes a file or a bundle."""
+    return os.path.join(run_of(path) if is_shared(name) else path, name)
+
+
+def folders_with(path: str, name: str) -> list[str]:
+    """Returns the folders in which to look for a file or a bundle of the checkpoint at `path`.
+
+    A checkpoint has its own links to shared files, unless it is older than those or its file
+    system has none.
+    """
+    return [path, run_of(path)] if is_shared(name) else [path]
+
+
+def fault_of_file(folder: str, name: str) -> str | None:
+    """Returns why a checkpoint's file must not be read: it is a pipe, say, or a link elsewhere.
+
+    It may be missing, or be a link to the same file of another checkpoint, as after `cp -as`.
+    """
+    local = files.local_path(os.path.join(folder, name))
+    try:
+        status = os.stat(local) if local else None
+    except OSError:  # Reading it will say why.
+        status = None
+    if local is None or status is None:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return f"{name} is not a regular file."
+    if name == MANIFEST and status.st_size > _MAX_MANIFEST_BYTES:
+        return f"{name} has more than 1 GiB."
+    if (os.path.islink(local) or is_shared(name)) and not _is_of_a_checkpoint(local):
+        try:
+            files.inside(folder, name)
+        except files.OutsideFolder as error:
+            return str(error)
+    return None
 
 
 def step_of(name: str) -> int | None:
@@ -67,6 +103,8 @@ def read_manifest(path: str) -> Manifest:
     """Returns the manifest, or raises Damaged, Gone or, for a newer format, Mismatch."""
     for _ in range(2):  # On NFS, a file that is replaced seems missing to whoever is reading it.
         with reading_from(path), contextlib.suppress(tf.errors.NotFoundError):
+            if fault := fault_of_file(path, MANIFEST):
+                raise Damaged(f"{path} is damaged: {fault}")
             return Manifest.from_text(files.read(os.path.join(path, MANIFEST)), path)
         if not exists(path):
             raise Gone(f"{path} was removed while it was being read.")
@@ -94,7 +132,10 @@ def commit(path: str, manifest: Manifest) -> None:
     files.replace(os.path.join(path, MANIFEST), text, staged=os.path.join(path, MARKER))
     files.sync(os.path.dirname(path) or ".")
     point(path, manifest.bundle)
-    _remove_files(path, set(of_saves(files.names_in(path))).difference(manifest.files))
+    names = files.names_in(path)
+    _remove_files(path, set(of_saves(names)).difference(manifest.files))
+    if FROZEN in names:
+        _unlink_frozen(path, keep=manifest.files)
 
 
 def point(folder: str, prefix: str) -> None:
@@ -111,21 +152,42 @@ def remove(path: str) -> None:
         files.create(os.path.join(path, MARKER), "")
     if MANIFEST in names or MARKER in names:
         small = [name for name in (MANIFEST, POINTER, f"{POINTER}.partial") if name in names]
-        _remove_files(path, [*small, *of_saves(names), MARKER])
+        _remove_files(path, [*small, *of_saves(names)])
+        if FROZEN in names:
+            _unlink_frozen(path)
+        _remove_files(path, [MARKER])
     files.remove_if_empty(path)
 
 
 def abandon(path: str, token: str) -> None:
     """Frees the space that a failed save took."""
-    for folder in (located(path, f"{FROZEN}/"), path):
+    for folder in (located(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
         _remove_files(folder, [name for name in of_saves(files.names_in(folder)) if token in name])
     if not exists(path):
         remove(path)
 
 
+def _unlink_frozen(path: str, keep: Container[str] = ()) -> None:
+    """Removes a checkpoint's own links to shared files."""
+    if files.is_link(folder := os.path.join(path, FROZEN)):
+        if not keep:
+            files.remove(folder)
+        return
+    names = of_saves(files.names_in(folder))
+    _remove_files(folder, [name for name in names if f"{FROZEN}/{name}" not in keep])
+    files.remove_if_empty(folder)
+
+
 def _remove_files(folder: str, names: Iterable[str]) -> None:
     for name in names:
         files.remove(os.path.join(folder, name))
+
+
+def _is_of_a_checkpoint(local: str) -> bool:
+    """Whether a path leads to a file of the same name in a checkpoint, or among frozen weights."""
+    folder, name = os.path.split(os.path.realpath(local))
+    is_ours = os.path.basename(folder) == FROZEN or os.path.isfile(os.path.join(folder, MANIFEST))
+    return is_ours and name == os.path.basename(local)
 
 
 def _target(link: str) -> str:

@@ -18,6 +18,7 @@ from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.checkpoint._manifest import Manifest, Part, Piece, Stored, bundle_of
+from orbitlite.checkpoint._mending import OwnWeights, verify_frozen
 from orbitlite.checkpoint._reading import Reading
 
 # Returns the bundles of a checkpoint that this worker is going to read.
@@ -72,8 +73,8 @@ def look_for(path: str, workers: Workers, needs: Needs) -> tuple[str, Manifest] 
     return (path, verified(path, workers, needs)) if is_there else None
 
 
-def verified(path: str, workers: Workers, needs: Needs) -> Manifest:
-    """Returns the manifest, once the files that each worker needs are known to be sound."""
+def verified(path: str, workers: Workers, needs: Needs, own: OwnWeights | None = None) -> Manifest:
+    """Returns the manifest, once all that each worker needs can be read, or taken from `own`."""
     with together(workers):
         if not _format.exists(path):
             remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
@@ -82,15 +83,22 @@ def verified(path: str, workers: Workers, needs: Needs) -> Manifest:
             raise Gone(f"There is no checkpoint at {path}. {remedy}")
         manifest = _format.read_manifest(path)
     needed = needs(manifest)  # It may build a Trainer, which all workers must do in step.
+    shared = set(filter(_format.is_shared, needed))
     with together(workers):
-        _reading.verify(path, manifest, needed)
+        _reading.verify(path, manifest, needed - shared)
     if len(set(workers.exchange(manifest.bundle))) > 1:
         raise Damaged(f"{path} is not from the same save on all workers.")
+    verify_frozen(path, manifest, shared, workers, own)
     return manifest
 
 
 def newest_sound(
-    folder: Folder, workers: Workers, needs: Needs, *, sets_aside: bool
+    folder: Folder,
+    workers: Workers,
+    needs: Needs,
+    own: OwnWeights | None = None,
+    *,
+    sets_aside: bool,
 ) -> tuple[str, Manifest] | None:
     """Returns the newest checkpoint that every worker can read, or None if none was ever saved.
 
@@ -104,7 +112,7 @@ def newest_sound(
         faults: dict[int, str] = {}
         for step in sorted(steps, reverse=True):
             try:
-                manifest = verified(folder.path(step), workers, needs)
+                manifest = verified(folder.path(step), workers, needs, own)
             except (Damaged, Gone) as error:
                 faults[step] = str(error)
                 continue
@@ -120,7 +128,8 @@ def newest_sound(
         before, surveys = surveys, workers.exchange(folder.survey())
         if surveys == before:  # Else its job has moved on.
             raise Damaged(
-                f"No checkpoint in {folder.directory} can be restored. {' '.join(faults.values())} "
+                f"No checkpoint in {folder.directory} can be restored. "
+                f"{listed([*faults.values()], ' ')} "
                 "Repair one from a copy, or remove them all to start afresh."
             )
     raise outpaced(folder)

@@ -55,8 +55,12 @@ class Lock:
                 ) from None
             logging.warning("%s cannot be locked (%s). Run one job at a time.", directory, error)
             return
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}\n{self.folder}".encode())
+        try:
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}\n{self.folder}".encode())
+        except OSError:  # The disk is full. The next attempt must find the folder free.
+            self._close()
+            raise
         self._file = _identity(path)
         _held[self._file] = self
 

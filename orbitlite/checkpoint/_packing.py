@@ -31,8 +31,9 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
     Returns:
         The folder, which can be moved anywhere, and resumed from as before.
     """
-    path, manifest = _loading.find(os.fspath(source), Workers())
-    target = path if destination is None else os.fspath(destination).rstrip("/")
+    target = None if destination is None else files.checked("destination", destination).rstrip("/")
+    path, manifest = _loading.find(files.checked("source", source), Workers())
+    target = path if target is None else target
     if destination is None and files.is_link(path):
         raise CheckpointError(
             f"{path} is a link, and packing it in place would change the checkpoint that it leads "
@@ -53,12 +54,19 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
                 _format.abandon(target, token)
             raise
         _format.commit(target, packed)
-        if destination is None:  # The run's pointer may name the bundle that is gone.
-            run, name = os.path.split(path)
-            with contextlib.suppress(tf.errors.NotFoundError):
-                if manifest.bundle.encode() in files.read(os.path.join(run, _format.POINTER)):
-                    _format.point(run, f"{name}/{packed.bundle}")
+        if destination is None:
+            _repoint_run(path, manifest.bundle, packed.bundle)
     return target
+
+
+def _repoint_run(path: str, old_bundle: str, bundle: str) -> None:
+    """Mends the run's pointer file, if it names the bundle that is gone."""
+    run, name = os.path.split(path)
+    if _format.fault_of_file(run, _format.POINTER):
+        return
+    with contextlib.suppress(tf.errors.NotFoundError):
+        if old_bundle.encode() in files.read(os.path.join(run, _format.POINTER)):
+            _format.point(run, f"{name}/{bundle}")
 
 
 def _copied(path: str, manifest: Manifest, target: str, bundle: str) -> Manifest:
@@ -67,6 +75,7 @@ def _copied(path: str, manifest: Manifest, target: str, bundle: str) -> Manifest
     for part in manifest.parts:
         own = {name: mark for name, mark in part.files.items() if bundle_of(name) == part.bundle}
         for name in own if target != path else ():
+            files.remove(os.path.join(target, name))  # A link would be followed.
             tf.io.gfile.copy(os.path.join(path, name), os.path.join(target, name), overwrite=True)
             files.sync(os.path.join(target, name))
         parts.append(dataclasses.replace(part, files=own))

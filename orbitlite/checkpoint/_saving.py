@@ -15,11 +15,12 @@ from orbitlite._base import files
 from orbitlite._base.types import Json
 from orbitlite._placement.destinations import Destination, assign_writers
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _format
+from orbitlite.checkpoint import _format, _mending
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import CannotWrite, together, writing_to
 from orbitlite.checkpoint._folder import Folder, Retention
 from orbitlite.checkpoint._lock import Lock
+from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._snapshot import Receipt, Snapshot, completed
 
 # How long the writer waits for the other workers' files, once its own are on disk.
@@ -48,7 +49,7 @@ class Saver:
                 folder.refuse_links()
                 files.make_folder(folder.directory)
                 self._lock = Lock(folder.directory)
-                folder.settle()
+                folder.take_over()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "orbitlite-checkpoint")
         self._jobs: list[concurrent.futures.Future[None]] = []
         self._peer_failed = threading.Event()
@@ -64,7 +65,8 @@ class Saver:
         path = self._folder.workplace(step)
         with together(self._workers), writing_to(path):
             if self.destination.is_mine:
-                _format.begin(path)
+                with self._folder.changing(step):
+                    _format.begin(path)
         work = self._write_and_commit if self.destination.is_mine else self._hand_in
         self._submit(path, work, path, snapshot)
         if len(self.destination.workers) < self._workers.count:
@@ -75,7 +77,8 @@ class Saver:
 
         def amend() -> None:
             if manifest := self._folder.own_manifest(step):
-                _format.commit(path, dataclasses.replace(manifest, metrics=metrics))
+                with self._folder.changing(step):
+                    _format.commit(path, dataclasses.replace(manifest, metrics=metrics))
                 if self._untidy_step is None:
                     self._folder.tidy(self._folder.newest() or step, self._retention)
 
@@ -143,13 +146,13 @@ class Saver:
 
     # In the background.
 
-    def _write_own(self, path: str, snapshot: Snapshot) -> Receipt:
+    def _previous(self, snapshot: Snapshot) -> Manifest | None:
         earlier = self._folder.newest(up_to=snapshot.manifest.step)
-        return snapshot.write(path, None if earlier is None else self._folder.manifest(earlier))
+        return None if earlier is None else self._folder.manifest(earlier)
 
     def _hand_in(self, path: str, snapshot: Snapshot) -> None:
         """Writes a part, and then a receipt from which the writer takes it into the manifest."""
-        text = self._write_own(path, snapshot).to_text()
+        text = snapshot.write(path, self._previous(snapshot)).to_text()
         receipt = os.path.join(path, _receipt_of(self._workers.index, snapshot.token))
         files.create(f"{receipt}.partial", text)
         files.rename(f"{receipt}.partial", receipt)
@@ -157,15 +160,19 @@ class Saver:
     def _write_and_commit(self, path: str, snapshot: Snapshot) -> None:
         step, token = snapshot.manifest.step, snapshot.token
         try:
-            receipts = [self._write_own(path, snapshot), *self._collect(path, token)]
+            previous = self._previous(snapshot)
+            receipts = [snapshot.write(path, previous), *self._collect(path, token)]
         except Exception:
             if len(self.destination.workers) == 1:  # Else others may still be writing there.
                 with contextlib.suppress(*files.ERRORS):
                     _format.abandon(path, token)
             raise
-        _format.commit(path, completed(snapshot.manifest, receipts))
-        if path != self._folder.path(step):
-            self._folder.settle()
+        with self._folder.changing(step):
+            _format.commit(path, manifest := completed(snapshot.manifest, receipts))
+            if path != self._folder.path(step):
+                self._folder.settle()
+        if previous is not None:
+            _mending.repoint(self._folder, previous, manifest)
         if len(self.destination.workers) == self._workers.count:
             self._folder.tidy(step, self._retention)
 

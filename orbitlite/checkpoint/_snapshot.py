@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -154,6 +153,7 @@ class Snapshot:
         bundles[self._part.bundle] = [Slice(key, value) for key, value in self._tensors.items()]
         for bundle, slices in bundles.items():
             self._part.files |= _bundles.write(path, bundle, slices)
+        _frozen.link_into(path, self._part.files)
         return receipt
 
     def _checked(self, receipt: Receipt, previous: Manifest | None) -> Iterator[_Block]:
@@ -191,8 +191,8 @@ class Snapshot:
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
         """Finds each block a bundle: an earlier save's, one for later saves to share, or ours."""
-        run, known = os.path.dirname(path), previous.files if previous else {}
-        sound_files = functools.cache(functools.partial(_frozen.sound_files, run, known))
+        known = previous.files if previous else {}
+        sound_files = functools.cache(functools.partial(_frozen.sound_files, path, known))
         settled = []
         for block in blocks:
             stored = self.manifest.variables[block.path]

@@ -1,5 +1,6 @@
 """Variables by name, in pieces, with frozen weights written once."""
 
+import collections
 import itertools
 import json
 import pathlib
@@ -255,7 +256,10 @@ class Tuning:
 
 
 def size_of(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    """The space that removing the folder would free."""
+    found = [file.stat() for file in folder.rglob("*") if file.is_file()]
+    links = collections.Counter(status.st_ino for status in found)
+    return sum({s.st_ino: s.st_size for s in found if links[s.st_ino] == s.st_nlink}.values())
 
 
 def frozen_files(folder):
@@ -307,7 +311,8 @@ def test_a_checkpoint_that_is_set_aside_or_damaged_keeps_its_frozen_weights(tmp_
 def test_damage_to_frozen_weights_is_found_and_no_later_save_builds_on_it(tmp_path, damage):
     run = Tuning(tmp_path)
     before = run.save()
-    damage(next(tmp_path.glob("frozen/*.data-*")))
+    for file in [*tmp_path.glob("**/frozen/*.data-*")][: 1 if damage is flip else None]:
+        damage(file)
     with pytest.raises(CheckpointError, match="ckpt-1 is damaged: frozen/variables-0-"):
         run.is_restored_from(before)
     assert run.is_restored_from(run.save())
@@ -334,6 +339,7 @@ def test_a_packed_checkpoint_can_go_anywhere_and_tensorflow_reads_it(
     monkeypatch.setattr("orbitlite.checkpoint._packing._FILE_BYTES", 1 << 20)
     run = Tuning(tmp_path / "run")
     loose = shutil.copytree(run.save(2), tmp_path / "loose")
+    shutil.rmtree(loose / "frozen")  # As on a file system without hard links.
     with pytest.raises(CheckpointError, match="is missing.*`orbitlite pack`"):
         run.is_restored_from(loose)
     with pytest.raises(CheckpointError, match="`destination` is .*which has files"):
