@@ -86,11 +86,9 @@ def verify_frozen(
     with together(workers):
         if lost:
             names = listed([f"`{name}`" for name in lost])
-            raise Damaged(
-                f"{' '.join(faults.values())} The frozen {names} cannot be read. A run whose "
-                "program loads the same frozen weights as at its first start resumes all the "
-                "same, and its next save repairs the folder."
-            )
+            remedy = "Resuming the run with a program that loads the same values repairs that."
+            remedy = "The program does not have the saved values either." if own else remedy
+            raise Damaged(f"{' '.join(faults.values())} It held the frozen {names}. {remedy}")
     for fault in faults.values():
         logging.warning("%s Nothing is lost: each weight was found with its saved hash.", fault)
 

@@ -145,7 +145,9 @@ def test_a_program_with_other_weights_is_refused_and_keeps_them(tmp_path):
     damage_all(tmp_path, flip)
     other = Tuning(tmp_path)
     before = np.array(other.module.base)
-    with pytest.raises(CheckpointError, match="The frozen `model/base/.` cannot be read"):
+    with pytest.raises(
+        CheckpointError, match="held the frozen `model/base/.`. The program does not"
+    ):
         other.manager.restore_or_initialize()
     assert np.array_equal(other.module.base, before) and not other.module.adapter.numpy().any()
     with pytest.raises(CheckpointError, match="does not match its checksum"):
