@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base import signal_count
 from orbitlite._base.types import Json, Nest
 from orbitlite._input import sources
 from orbitlite._input.sources import ByIndex, Loading, Position
@@ -37,7 +38,8 @@ class Reader:
 
     A bookmark has the source's position before the last batch that was used, and a digest of that
     batch. Reading it once more shows whether the position is the whole truth. It often is not:
-    that of a Hugging Face stream leaves out the shuffle buffer.
+    that of a Hugging Face stream leaves out the shuffle buffer. After an error in the middle of a
+    loop, a bookmark is that of an earlier batch, and says how many batches `further` to read.
 
     Args:
         source: An iterable, an object that gives batches by index, or a function for each pass.
@@ -101,9 +103,13 @@ class Reader:
         return [read.batch for read in itertools.islice(self._peeked, count)]
 
     def keep_from(self, index: int) -> None:
-        """Hears that no bookmark will be asked for until the batch of that index is used."""
+        """Stops noting positions until the batch of that index, where the next bookmark is due.
+
+        The latest batch that has one stays, in case an error calls for a bookmark sooner.
+        """
         self._keep_from = index
-        self._kept = {i: read for i, read in self._kept.items() if i >= index}
+        oldest = max((i for i in self._kept if i <= min(index, self.count - 1)), default=0)
+        self._kept = {i: read for i, read in self._kept.items() if i >= oldest}
 
     def rewind(self) -> None:
         """Goes back to the start of this pass. An iterator has no way back, and so goes on."""
@@ -131,9 +137,12 @@ class Reader:
             return {**self.mark_next_pass(), "ended_after": count}
         bookmark = {"pass": self.passes, "start": self._start, "count": count, "first": self._first}
         bookmark["varying"] = self.varying
-        if (last := self._kept.get(count - 1)) is None:
+        usable = (i for i, read in self._kept.items() if read.place or i == count - 1)
+        if (index := max((i for i in usable if i < count), default=None)) is None:
             return bookmark
-        return {**bookmark, "place": last.place, "last": self._digest(last.batch)}
+        last = self._kept[index]
+        bookmark |= {"count": index + 1, "place": last.place, "last": self._digest(last.batch)}
+        return bookmark | ({"further": further} if (further := count - index - 1) else {})
 
     def mark_next_pass(self) -> dict[str, Json]:
         """Returns the place at which `next_pass` would start."""
@@ -142,6 +151,10 @@ class Reader:
 
     def seek(self, bookmark: Mapping[str, Json]) -> None:
         """Goes to the bookmark: by the source's position if that holds, and else by reading."""
+        self._seek(bookmark)
+        self._pass_over(bookmark.get("further", 0))
+
+    def _seek(self, bookmark: Mapping[str, Json]) -> None:
         self.varying = bookmark.get("varying") or self.varying
         if "ended_after" in bookmark:
             self._replay(bookmark)
@@ -207,10 +220,13 @@ class Reader:
                 self.next_pass()
         elif self.passes != number or not is_behind or (self._own and not self._is_stream):
             self._begin_as_saved(bookmark)
-        if count > self.count:
-            logging.info("Reading %d batches, to get to where the input was.", count - self.count)
-            self.keep_from(count - 1)
-            collections.deque(itertools.islice(self, count - self.count), maxlen=0)
+        self._pass_over(count - self.count)
+
+    def _pass_over(self, batches: int) -> None:
+        if batches > 0:
+            logging.info("Reading %d batches, to get to where the input was.", batches)
+            self.keep_from(self.count + batches - 1)
+            collections.deque(itertools.islice(self, batches), maxlen=0)
 
     def _begin_as_saved(self, bookmark: Mapping[str, Json]) -> None:
         try:
@@ -254,7 +270,7 @@ class Reader:
                 raise ValueError(f"a {type(source).__name__} has no position")
             self._position.set(place)
         self._iterator, self._resumed_at = iterator, place
-        self._is_new = True
+        self._is_new, self._signals = True, signal_count.current()
         return iterator
 
     def _read(self) -> _Read:
@@ -270,7 +286,23 @@ class Reader:
         except StopIteration:
             self._has_ended = True
             raise
+        except Exception:
+            can_seek = self._position is not None and not self._fault
+            if not (can_seek and signal_count.rises_above(self._signals)):
+                raise
+            self._reopen()
+            return self._read()
         return _Read(self._convert(batch), place)
+
+    def _reopen(self) -> None:
+        """Replaces an iterator whose worker processes a signal has ended, so the loop can end."""
+        logging.info("The signal has ended the data's worker processes. Starting them again.")
+        peeked, bookmark = [*self._peeked], self.mark(unused=-len(self._peeked))
+        handed_out = self.count, self._keep_from, self._kept, self._first
+        self._begin(self.passes, self._start)
+        self.seek(bookmark)
+        self.count, self._keep_from, self._kept, self._first = handed_out
+        self._peeked.extend(peeked)
 
     def _start_here(self) -> Json:
         return None if self._is_stream else self._place(self._own)

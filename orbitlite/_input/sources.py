@@ -7,6 +7,7 @@ import itertools
 import math
 import multiprocessing
 import random
+import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -197,6 +198,7 @@ _inherited: list[Any] = []  # In a worker process, its source.
 
 def _inherit(source: Any) -> None:
     _inherited.append(source)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Else its KeyboardInterrupt reaches the parent.
     np.random.seed(random.getrandbits(32))  # Python reseeds at a fork. NumPy would repeat itself.
 
 

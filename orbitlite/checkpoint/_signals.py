@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and exit."""
+"""Turns SIGTERM, Ctrl-C and a terminal's hang-up into a request to save and exit."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+
+from orbitlite._base import signal_count
 
 _STATUS = 75  # EX_TEMPFAIL: try again later.
 # Python runs a handler only between its own instructions, never inside a long TensorFlow loop.
@@ -34,7 +36,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = False
-        self._interrupted = False
+        self._interrupted = self._is_watching = False
         self._earlier: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         self._answered = threading.Event()
 
@@ -50,16 +52,27 @@ class Signals:
             return
         self.received = self._interrupted = False
         self._answered.clear()
+        _handling.append(self)
         try:
             for number in (signal.SIGTERM, signal.SIGINT):
                 if signal.getsignal(number) != signal.SIG_IGN:
                     self._earlier[number] = signal.signal(number, self._handle)
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A handler has another use.
+                self._earlier[signal.SIGHUP] = signal.signal(signal.SIGHUP, self._handle)
             with self._watching_for_second_interrupt():
                 yield True
         finally:
-            for earlier, handler in self._earlier.items():
-                signal.signal(earlier, signal.SIG_DFL if handler is None else handler)
-            self._earlier = {}
+            self.release()
+
+    def release(self) -> None:
+        """Gives the signals back to their earlier handlers."""
+        if self._is_watching:
+            signal.set_wakeup_fd(-1)
+        for earlier, handler in self._earlier.items():
+            signal.signal(earlier, signal.SIG_DFL if handler is None else handler)
+        self._earlier, self._is_watching = {}, False
+        if self in _handling:
+            _handling.remove(self)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._interrupted:
@@ -67,6 +80,8 @@ class Signals:
             raise KeyboardInterrupt
         self._interrupted |= number == signal.SIGINT
         self.received = True
+        if not self._is_watching:
+            signal_count.increment()
         earlier = self._earlier.get(number)
         if callable(earlier) and earlier is not signal.default_int_handler:
             earlier(number, frame)
@@ -82,18 +97,21 @@ class Signals:
                 return
             watcher = threading.Thread(target=self._watch, args=(reader,), daemon=True)
             watcher.start()
+            self._is_watching = True
             try:
                 yield
             finally:
                 signal.set_wakeup_fd(-1)
                 self._answered.set()
                 writer.shutdown(socket.SHUT_WR)
-                watcher.join()
+                watcher.join(_SECONDS_FOR_PYTHON)  # It may be stuck on a full stderr.
 
     def _watch(self, reader: socket.socket) -> None:
         """Hears each signal as it comes, whatever the main thread is doing."""
         interrupts = 0
-        while number := reader.recv(1):
+        while reader.fileno() != -1 and (number := reader.recv(1)):
+            if number[0] in self._earlier:
+                signal_count.increment()
             if number[0] != signal.SIGINT:
                 continue
             interrupts += 1
@@ -102,3 +120,15 @@ class Signals:
                     os.write(2, b"\nSaving after this loop. Press Ctrl-C again to stop at once.\n")
             elif not self._answered.wait(_SECONDS_FOR_PYTHON):
                 os._exit(128 + signal.SIGINT)
+
+
+_handling: list[Signals] = []
+
+
+def _release_in_child() -> None:
+    """A forked data loader would else ignore `terminate`, and its Ctrl-C count as our second."""
+    while _handling:
+        _handling[-1].release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)
