@@ -1,5 +1,6 @@
 """Finds and runs the manual's code. A block marked `py` is a fragment, and is not run."""
 
+import importlib
 import os
 import pathlib
 import re
@@ -8,6 +9,7 @@ import tempfile
 import traceback
 
 from benchmarks import forked
+from orbitlite._base import seeds
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -29,6 +31,7 @@ def failure_of(code, folder):
 
 
 def _run_script(send, script):
+    importlib.reload(seeds)  # A reader's run draws its seed, which `forked` has fixed.
     os.chdir(script.parent)
     tempfile.tempdir = str(script.parent)
     try:

@@ -12,6 +12,7 @@ from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
+from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Nest
 from orbitlite._compat import pipelines
 from orbitlite._input import shards, sources
@@ -274,7 +275,8 @@ class Feed:
         """Returns the position of the batches that steps have used, whatever was read ahead."""
         state = {"kind": self._kind(), "batches": self._taken, "is_exhausted": self.is_exhausted}
         if self._source is not None:
-            return {**state, "cursor": self._source.advanced(self._cursor, self._taken)}
+            cursor = self._source.advanced(self._cursor, self._taken)
+            return {**state, "cursor": cursor, "seed": self._source.seed}
         if self._resume_at is not None:
             return {**state, "bookmark": self._resume_at}
         if self._python is not None:
@@ -290,6 +292,8 @@ class Feed:
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned."""
         self._close()
+        if self._source is not None and "cursor" in state:
+            self._source.shuffle_seed.restore(state.get("seed", UNRECORDED))
         # `fit` used to save a Python source as the dataset that it made of it.
         is_older = self._python is not None and self.is_global and state["kind"] == _GLOBAL_DATASET
         if state["kind"] != self._kind() and not is_older:
@@ -427,6 +431,7 @@ def _read(iterator: tf.data.Iterator, count: int) -> Pulled:
 def _input_of(data: object, placement: Placement) -> tf.data.Dataset | PythonInput:
     """Returns the input for global batches."""
     if isinstance(data, ArraySource):
+        data.shuffle_seed.agree(placement.workers.exchange)
         return data.dataset()
     if isinstance(data, tf.data.Dataset):
         return same_on_all_workers(data, placement)

@@ -11,8 +11,10 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import files
+from orbitlite._base.seeds import UNRECORDED
 from orbitlite._compat import fingerprints, pipelines
 from orbitlite._compat.pipelines import EpochCounts
+from orbitlite.data._shuffle_seed import seeds_in
 
 _FAIL_ON_OUTSIDE_STATE = 2
 _BYTES_SAMPLED = 64 << 10
@@ -89,6 +91,9 @@ class Bookmarks:
     def reopen(self, bookmark: Mapping[str, Any], batches: int) -> tf.data.Iterator:
         """Returns an iterator at the bookmark, which was that many batches into its pass."""
         counts = self._epoch_counts()
+        saved = bookmark.get("seeds", itertools.repeat(UNRECORDED))
+        for seed, value in zip(seeds_in(self.dataset), saved, strict=False):
+            seed.restore(value)
         if bookmark.get("pipeline", self._fingerprint) != self._fingerprint:
             _warn_of_change("its data, its batch size or another of its stages differs", batches)
         elif bookmark["iterator"] is not None and not pipelines.holds_error(bookmark["iterator"]):
@@ -112,7 +117,8 @@ class Bookmarks:
 
     def _by_count(self, counts: list[int]) -> dict[str, Any]:
         bookmark = {"counts_at_start": counts, "counts": [], "iterator": None}
-        return {**bookmark, "pipeline": self._fingerprint}
+        seeds = [seed.value for seed in seeds_in(self.dataset)]
+        return {**bookmark, "pipeline": self._fingerprint, "seeds": seeds}
 
     @functools.cached_property
     def _fingerprint(self) -> str:

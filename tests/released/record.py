@@ -16,6 +16,7 @@ import numpy as np
 
 import orbitlite
 from benchmarks import forked
+from orbitlite._base import seeds
 from tests import manual, thinning
 from tests.released import programs, surface
 
@@ -31,6 +32,7 @@ def run(program, flavour, folder, part, seed):
 
 
 def _run(send, program, flavour, folder, part, seed):
+    seeds.draw = lambda: 1000 + seed  # So a resumed run has to find the seed that was drawn.
     os.chdir(folder.parent)  # So that no file names the folders above.
     results = program(importlib.import_module(flavour), folder.name, part, seed)
     send({name: np.asarray(value).tolist() for name, value in results.items()})
