@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
+import numpy as np
 import tensorflow as tf
 
-from orbitlite._base import timing
+from orbitlite._base import files, timing
 from orbitlite._base.checks import (
+    MAX_COUNT,
+    MAX_INT64,
     check_count,
     check_eval_steps,
     check_summary_interval,
@@ -18,8 +21,9 @@ from orbitlite._base.checks import (
 from orbitlite._base.types import Strategy
 from orbitlite._compat.end_of_data import END_OF_DATA
 from orbitlite._compat.variables import backing_variable, is_variable
-from orbitlite._hooks.actions import Action, FramesLoops, StopTraining, reason_to_stop, run_actions
+from orbitlite._hooks.actions import Action, FramesLoops, StopTraining, show_metrics
 from orbitlite._loop import recording
+from orbitlite._loop.acting import Acting
 from orbitlite._loop.checkpointing import Checkpointing, Manager, Occasion
 from orbitlite._loop.monitor import Monitor, has_diagnostics
 from orbitlite._loop.progress import Progress, Schedule
@@ -27,10 +31,11 @@ from orbitlite._loop.tracking import Tracking
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
 from orbitlite.actions.conditional_action import parts_of
+from orbitlite.checkpoint import CheckpointManager
 from orbitlite.reporting import Reporter, Totals
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, ExpectsSteps, Output
 from orbitlite.standard_runner import StandardTrainer
-from orbitlite.utils import SummaryManagerInterface, get_value
+from orbitlite.utils import SummaryManagerInterface
 
 __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
 
@@ -89,8 +94,11 @@ class Controller:
         require("global_step", global_step, is_variable(global_step), remedy)
         if trainer is not None:
             if not callable(steps_per_loop):
-                check_count("steps_per_loop", steps_per_loop)
+                check_count("steps_per_loop", steps_per_loop, most=MAX_INT64)
             check_summary_interval(summary_interval, steps_per_loop)
+        for name, folder in (("summary_dir", summary_dir), ("eval_summary_dir", eval_summary_dir)):
+            if folder is not None:
+                files.checked(name, folder)
 
         self.global_step = backing_variable(global_step)
         self.trainer = trainer
@@ -98,6 +106,8 @@ class Controller:
         self.strategy = strategy or tf.distribute.get_strategy()
         self.train_actions = tuple(train_actions or ())
         self.eval_actions = tuple(eval_actions or ())
+        show_metrics(parts_of(self.train_actions), trainer)
+        show_metrics(parts_of(self.eval_actions), evaluator)
         self.summary_interval = summary_interval
         self.step_timer: StepTimer | None = None
         self._steps_per_loop = cast(int | Callable[[int], int], steps_per_loop)
@@ -113,6 +123,8 @@ class Controller:
         self._tracking = Tracking(records.reporters, trainer, workers)
         actions = list(parts_of(self.train_actions + self.eval_actions))
         self._checkpointing = Checkpointing(trainer, actions, self._progress, records, workers)
+        is_saved = self._checkpointing.holds_state_of
+        self._acting = Acting(self._progress, records.step, workers, is_saved)
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *records.writers, *actions])
 
@@ -133,6 +145,8 @@ class Controller:
 
     @checkpoint_manager.setter
     def checkpoint_manager(self, manager: Manager | None) -> None:
+        if isinstance(manager, CheckpointManager) and None not in (self.trainer, self.evaluator):
+            manager.settle_direction(self.evaluator)
         self._checkpointing.use(manager, self.strategy, self._checkpoint_options)
 
     @property
@@ -200,7 +214,8 @@ class Controller:
         for attribute in ("trainer", "evaluator"):
             self._require(attribute, for_method="train_and_evaluate")
         check_eval_steps("eval_steps", eval_steps)
-        check_count("eval_interval", eval_interval or None, or_none="one evaluation, at the end")
+        at_the_end = "one evaluation, at the end"
+        check_count("eval_interval", eval_interval or None, most=MAX_INT64, or_none=at_the_end)
         until, progress, output = _last_step("train_steps", train_steps), self._progress, None
 
         def alternate() -> None:
@@ -209,8 +224,8 @@ class Controller:
                 pause = progress.plan_evaluation(self._step(), eval_interval)
                 self.train(steps=pause, checkpoint_at_completion=False)
                 if progress.owes_evaluation(self._step()):
-                    progress.next_evaluation, progress.evaluated_step = None, self._step()
-                    output = self.evaluate(steps=eval_steps)
+                    with progress.evaluating(self._step()):
+                        output = self.evaluate(steps=eval_steps)
                     if progress.schedule and progress.goes_on(self._step(), until):
                         self._maybe_save_checkpoint()  # It was put off until the epoch had ended.
                     self._checkpointing.answer_signal(self._save_and_wait)
@@ -243,7 +258,7 @@ class Controller:
             self._require(attribute, for_method="evaluate_continuously")
         check_eval_steps("steps", steps)
         output = None
-        with self._tracking.running(self.checkpoint_manager):
+        with self._tracking.running(self.checkpoint_manager), self._records.running():
             for _ in self._checkpointing.follow(timeout, timeout_fn, last_step):
                 earlier_reason = self.stop_reason
                 output = self.evaluate(steps)
@@ -271,7 +286,7 @@ class Controller:
         self.step_timer = timer = self.step_timer or StepTimer(self.global_step)
         first_step = self._step()
         self._checkpointing.trained()
-        output, data_ended = self._call_trainer(num_steps)
+        output, data_ended = self._call_trainer(first_step, num_steps)
         self._monitor.progressed()
 
         # Judged before the actions run, since one that recovers from a bad loss rewinds the step.
@@ -281,13 +296,15 @@ class Controller:
             return
         if data_ended and not taken:  # Nothing to report, but for a schedule it may end an epoch.
             if schedule := self._progress.schedule:
-                self._stop(self._act([schedule], output)[1])
+                with self._acting.run("train", [schedule], output) as (_, stop_reason):
+                    self._stop(stop_reason)
             return
 
-        output, stop_reason = self._act(self.train_actions, output)
-        rate = timer.steps_per_second()
-        diagnostics = self._monitor.measure(self.trainer, taken, rate)
-        recording.write(self.summary_manager, output, **{**diagnostics, "steps_per_second": rate})
+        with self._acting.run("train", self.train_actions, output) as (output, stop_reason):
+            rate = timer.steps_per_second()
+            diagnostics = self._monitor.measure(self.trainer, taken, rate)
+            numbers = {**diagnostics, "steps_per_second": rate}
+            recording.write(self.summary_manager, output, **numbers)
         if diagnostics:
             self._records.report("measured", diagnostics)
         self._records.report("trained", output, rate)
@@ -311,7 +328,8 @@ class Controller:
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
         """The context of a call that trains or evaluates."""
-        with self._tracking.running(self.checkpoint_manager), self._monitor.running():
+        tracking = self._tracking.running(self.checkpoint_manager)
+        with tracking, self._records.running(), self._monitor.running():
             yield
 
     def _run_with_rollbacks(self, last_step: int | None, work: Callable[[], None]) -> None:
@@ -321,12 +339,16 @@ class Controller:
         steps_before, checkpointing = self.totals.steps, self._checkpointing
         with self._calling(), self._progress.running(last_step), checkpointing.running():
             try:
+                self._finish_owed_actions()
                 while True:
                     try:
                         work()
                         break
                     except checkpointing.errors_to_undo() as error:
                         checkpointing.roll_back(error)
+            except Exception as error:
+                checkpointing.save_after(error, self._save_and_wait)
+                raise
             finally:
                 for action in self._framing:
                     action.after_run()
@@ -334,6 +356,16 @@ class Controller:
             checkpointing.answer_signal(self._save_and_wait)
         if self.totals.steps > steps_before and has_diagnostics(self.trainer):
             self._records.report("finished", self.totals)
+
+    def _finish_owed_actions(self) -> None:
+        """Ends the loop in whose actions an error stopped the run that was restored."""
+        if not self._acting.owed("train"):
+            return
+        self._checkpointing.trained()
+        with self._acting.run("train", self.train_actions, {}) as (output, stop_reason):
+            recording.write(self.summary_manager, output)
+        self._records.report("trained", output, 0.0)
+        self._stop(stop_reason)
 
     def _train_until(self, until: int | None, saves_the_end: bool) -> None:
         progress = self._progress
@@ -367,13 +399,14 @@ class Controller:
         step, steps = self._step(), int(self.steps_per_loop)
         if not is_count(steps):
             raise ValueError(f"`steps_per_loop` at step {step} is {steps}. Return 1 or more.")
-        steps = steps if until is None else min(steps, until - step)
+        ends = (end - step for end in (until, self._progress.loop_end) if end and end > step)
+        steps = min(steps, MAX_COUNT, *ends)
         for action in self._framing:
             with timing.phase("actions"):
                 steps = action.before_loop(step, steps)
         return steps
 
-    def _call_trainer(self, num_steps: int) -> tuple[Output | None, bool]:
+    def _call_trainer(self, step: int, num_steps: int) -> tuple[Output | None, bool]:
         """Returns its output, unless an error took that along, and whether the data has ended."""
         trainer = cast(AbstractTrainer, self.trainer)
         summaries = recording.every(self.summary_interval, self.summary_manager, self.global_step)
@@ -384,21 +417,32 @@ class Controller:
             except END_OF_DATA:
                 has_output = isinstance(trainer, StandardTrainer)
                 return (trainer.train_loop_end() or {}) if has_output else None, True
+            except Exception as error:
+                # After NaN the steps are whole, but a resumed run would pass over the bad batch.
+                is_whole = getattr(trainer, "is_between_steps", False)
+                is_whole &= not isinstance(error, FloatingPointError)
+                if is_whole and self._step() < (loop_end := step + int(num_steps)):
+                    self._progress.break_off(error, loop_end)
+                raise
 
     def _evaluate(self, steps: int) -> Output | None:
         """Runs one evaluation, then its actions, reports and summaries."""
         evaluator, start = cast(AbstractEvaluator, self.evaluator), time.perf_counter()
         summaries = recording.into(self.eval_summary_manager, self.global_step)
         with summaries, timing.phase("evaluation", whole=True):
-            output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
+            try:
+                output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
+            except Exception as error:
+                self._progress.harmless_error = error
+                raise
         seconds = time.perf_counter() - start
         self._monitor.progressed()
 
-        output, stop_reason = self._act(self.eval_actions, output or {})
+        with self._acting.run("eval", self.eval_actions, output or {}) as (output, stop_reason):
+            rate = {} if steps == -1 else {"steps_per_second": steps / seconds}
+            recording.write(self.eval_summary_manager, {**output, **rate})
         self._records.report("evaluated", output, seconds)
-        if steps != -1:
-            output = {**output, "steps_per_second": steps / seconds}
-        recording.write(self.eval_summary_manager, output)
+        output = {**output, **rate}
         is_among_best = self._checkpointing.evaluated(output)
         # A job that only evaluates must not write into the folder of the one that trains.
         if self._stop(stop_reason) and (self.step_timer is not None or self._progress.is_running):
@@ -406,11 +450,6 @@ class Controller:
         elif is_among_best and self._progress.is_running:
             self._maybe_save_checkpoint(check_interval=False)
         return output
-
-    def _act(self, actions: Iterable[Action], output: Output) -> tuple[Output, str | None]:
-        """Returns the output as the actions left it, in NumPy, and any worker's reason to stop."""
-        reason = reason_to_stop(run_actions(actions, output), self._workers)
-        return tf.nest.map_structure(get_value, output), reason
 
     def _stop(self, reason: str | None) -> bool:
         """Records a reason to stop, and returns whether it is what stops the run."""
@@ -452,11 +491,12 @@ class StepTimer:
     def start(self) -> None:
         """Starts a new measurement."""
         self.last_iteration = self.step.numpy()
-        self.last_time = time.time()
+        self.last_time, self._started = time.time(), time.perf_counter()
 
     def steps_per_second(self, restart: bool = True) -> float:
         """Returns the rate since the start, and by default starts again."""
-        steps, seconds = self.step.numpy() - self.last_iteration, time.time() - self.last_time
+        steps = self.step.numpy() - self.last_iteration
+        seconds = time.perf_counter() - self._started  # The wall clock may be set meanwhile.
         if restart:
             self.start()
         return float(steps / seconds) if seconds > 0 else 0.0
@@ -464,5 +504,6 @@ class StepTimer:
 
 def _last_step(name: str, steps: int) -> int | None:
     """Returns the step to reach, or None for the end of the data. It takes a tensor, or 1e5."""
-    require(name, steps, is_count(int(steps), -1), "Use the step to reach, or -1 for all the data")
+    remedy = f"Use the step to reach, at most {MAX_INT64:,}, or -1 for all the data"
+    require(name, steps, -1 <= np.asarray(steps).item() <= MAX_INT64, remedy)
     return None if steps == -1 else int(steps)

@@ -214,7 +214,7 @@ def test_bad_calls_are_refused_before_any_step(settings, method, args, message):
 
 def test_the_step_timer_measures_since_its_last_start(monkeypatch):
     step, now = tf.Variable(10), [100.0]
-    monkeypatch.setattr("time.time", lambda: now[0])
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
     timer = StepTimer(step)
     step.assign(16)
     now[0] = 102.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from orbitlite._base.checks import check_count, check_positive
+from orbitlite._base.checks import MAX_INT64, check_count, check_positive
 
 
 class Trigger:
@@ -15,12 +15,11 @@ class Trigger:
         clock: Callable[[], float],
         step: int,
     ) -> None:
-        check_count("every_steps", every_steps, or_none="no such interval")
+        check_count("every_steps", every_steps, most=MAX_INT64, or_none="no such interval")
         check_positive("every_secs", every_secs, or_none="no such interval")
         self._every_steps = every_steps
         self._every_secs = every_secs
         self._clock = clock
-        self.is_set = every_steps is not None or every_secs is not None
         self.restart(step)
 
     def restart(self, step: int) -> None:

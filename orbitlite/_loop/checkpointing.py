@@ -12,6 +12,7 @@ from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.update.guard import NonFiniteError
+from orbitlite._hooks.attributes import attributes_of_actions, has_own_attributes
 from orbitlite._hooks.values import flatten
 from orbitlite._input.feed import Feed
 from orbitlite._loop.progress import Progress
@@ -57,6 +58,7 @@ class Checkpointing:
     ) -> None:
         self._trainer = trainer
         self._actions = actions
+        self._attributes = attributes_of_actions(actions)
         self._progress = progress
         self._records = records
         self._workers = workers
@@ -73,6 +75,7 @@ class Checkpointing:
         self._exact: CheckpointManager | None = None  # If it saves the loop's own state too.
         self._saved_step: int | None = None  # While the newest checkpoint has it all.
         self._is_foreign = False  # Whether the weights are those of another folder's checkpoint.
+        self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -82,6 +85,8 @@ class Checkpointing:
                 manager.track("controller", self._progress)
                 for key, action in by_class(filter(is_stateful, self._actions)).items():
                     manager.track(f"actions/{key}", action)
+                for key, attributes in self._attributes.items():
+                    manager.track(key, attributes)
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
         elif manager is not None:
@@ -100,6 +105,12 @@ class Checkpointing:
         """Whether checkpoints hold the whole run, the state of the Controller and actions too."""
         return self._exact is not None
 
+    def holds_state_of(self, action: object) -> bool:
+        """Whether a checkpoint would hold anything of that action."""
+        owners = by_class(filter(has_own_attributes, self._actions)).values()
+        pairs = zip(owners, self._attributes.values(), strict=True)
+        return is_stateful(action) or any(own.get_state() for a, own in pairs if a is action)
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """The context of a run, in which signals wait for `answer_signal`."""
@@ -108,6 +119,7 @@ class Checkpointing:
             self._warning = None
         with self._exact.handling_signals() if self._exact else contextlib.nullcontext():
             may_roll_back = self.errors_to_undo()
+            self._first_step = self._records.step()
             if self._records_are_ahead:
                 self._rewind_records()
             if may_roll_back:
@@ -156,6 +168,7 @@ class Checkpointing:
         store, step, is_asked = self._store, self._records.step(), self.occasion == "asked"
         final, path = None if is_asked else self.occasion, None
         with timing.phase("saving"):
+            self._sync_if_written()
             if isinstance(store, TfManager):
                 path = store.save(step, check_interval, again=is_asked)
             elif store is not None and (is_asked or self._exact):
@@ -164,15 +177,44 @@ class Checkpointing:
                     path = store.save(step, check_interval=False, final=final)
                     self._saved_step = step
         if path:
-            self._records.report("saved", path)
+            self._report_saved()  # Both managers finish one save before they start the next.
+            self._unreported = step, path
+            self._sync_if_written()
         return bool(path)
 
     def sync(self) -> None:
         """Returns when every worker can read what was saved."""
         with timing.phase("saving"):
+            unreported, self._unreported = self._unreported, None  # For good, if it has failed.
             if self._store is not None:
                 self._store.sync()
             self._workers.exchange(None)
+        self._unreported = unreported
+        self._report_saved()
+
+    def save_after(self, error: Exception, save: Callable[[], None]) -> None:
+        """Calls `save` if the run can resume exactly from where `error` has stopped it.
+
+        One of several workers never saves, since the others may be waiting for it in a step.
+
+        Raises:
+            Preempted: If a signal has come too, which may well be the cause of the error.
+        """
+        progress, exact = self._progress, self._exact
+        if exact is None or self._workers.count > 1 or error is not progress.harmless_error:
+            return
+        if progress.schedule and not progress.schedule.may_save:
+            return
+        try:
+            if self._records.step() != self._first_step:
+                save()
+        except Exception as failure:
+            error.add_note(f"The run could not be saved after this error: {failure}")
+            return
+        if exact.is_preempted() and not self._outlives_signals:
+            logging.error("After a signal, %s: %s", type(error).__name__, error)
+            self._records.report("preempted")
+            raise Preempted(exact.latest_checkpoint) from error
 
     def answer_signal(self, save: Callable[[], None]) -> None:
         """If any worker has had a signal, calls `save` and raises `Preempted`."""
@@ -224,6 +266,17 @@ class Checkpointing:
         self._rewind_records()
         self.trained()
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
+
+    def _sync_if_written(self) -> None:
+        """Reports the latest save, or raises why it failed, once no worker is writing it."""
+        store = self._store
+        if store and self._unreported and not any(self._workers.exchange(store.is_saving)):
+            self.sync()
+
+    def _report_saved(self) -> None:
+        if self._unreported:
+            (step, path), self._unreported = self._unreported, None
+            self._records.report("saved", path, step=step)
 
     def _rewind_records(self) -> None:
         self._records_are_ahead = False

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, TypedDict, runtime_checkable
 
 import tensorflow as tf
 from absl import logging
@@ -15,6 +15,7 @@ from orbitlite.runner import Output
 
 _MAX_IDLE_LOOPS = 100
 _SAVED = ("stop_reason", "next_evaluation", "evaluated_step", "rollbacks")
+_SAVED_AFTER_ERRORS = ("loop_end", "owed_actions")
 
 
 @runtime_checkable
@@ -39,6 +40,16 @@ class Schedule(FramesLoops, Protocol):
         """Whether a run could resume from here."""
 
 
+class OwedActions(TypedDict):
+    """The actions that an error has kept from running. A resumed run begins with them."""
+
+    after: Literal["train", "eval"]
+    step: int
+    done: int  # How many have run.
+    output: Output  # As those left it.
+    stop_reason: str | None  # If one of those asked to stop.
+
+
 @dataclasses.dataclass
 class Progress:
     """The Controller's state. A run is a call of `train`, or one of `train_and_evaluate`.
@@ -50,6 +61,9 @@ class Progress:
             the data; None once it has.
         evaluated_step: The step at which it last did.
         rollbacks: How many there have been.
+        loop_end: The step at which a loop that an error broke off was to end.
+        owed_actions: What is left to do, if an action has raised.
+        harmless_error: The latest error, if the run can be saved and resumed exactly after it.
         is_running: Whether a run is under way.
         last_step: Where that run ends; None for the end of the data.
         data_ended: Whether the data has ended in that run.
@@ -61,6 +75,9 @@ class Progress:
     next_evaluation: int | None = None
     evaluated_step: int | None = None
     rollbacks: int = 0
+    loop_end: int | None = None
+    owed_actions: OwedActions | None = None
+    harmless_error: Exception | None = None
     is_running: bool = False
     last_step: int | None = None
     data_ended: bool = False
@@ -72,12 +89,15 @@ class Progress:
         # A run to the end of the data that was saved there must not start on another pass.
         is_done = self.data_ended and self.last_step is None
         saved = {name: getattr(self, name) for name in _SAVED}
+        saved |= {name: value for name in _SAVED_AFTER_ERRORS if (value := getattr(self, name))}
         return {**saved, "data_ended": is_done, "saved_at": time.time()}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Goes on from what `get_state` returned."""
         for name in (*_SAVED, "data_ended", "saved_at"):
             setattr(self, name, state[name])
+        for name in _SAVED_AFTER_ERRORS:
+            setattr(self, name, state.get(name))
 
     @contextlib.contextmanager
     def running(self, last_step: int | None) -> Iterator[None]:
@@ -88,6 +108,19 @@ class Progress:
             yield
         finally:
             self.is_running = self.data_ended = False
+            # A program that catches the error and trains again has chosen to pass over the rest.
+            self.loop_end = self.owed_actions = self.harmless_error = None
+
+    @contextlib.contextmanager
+    def evaluating(self, step: int) -> Iterator[None]:
+        """The context of the evaluation that was owed. If that raises, it is owed still."""
+        before = self.next_evaluation, self.evaluated_step
+        self.next_evaluation, self.evaluated_step = None, step
+        try:
+            yield
+        except Exception:
+            self.next_evaluation, self.evaluated_step = before
+            raise
 
     def goes_on(self, step: int, until: int | None) -> bool:
         """Whether there is more to train before that step."""
@@ -111,9 +144,13 @@ class Progress:
             return step != self.evaluated_step
         return 0 <= self.next_evaluation <= step
 
+    def break_off(self, error: Exception, loop_end: int) -> None:
+        """Hears that an error has ended a loop before that step, but left no step half done."""
+        self.harmless_error, self.loop_end = error, loop_end
+
     def note_loop(self, taken: int, asked: int, data_ended: bool) -> None:
         """Hears of a loop, and raises if the trainer has long failed to advance the step."""
-        self.data_ended = data_ended and not self.schedule
+        self.data_ended, self.loop_end = data_ended and not self.schedule, None
         self._idle_loops = 0 if taken > 0 else self._idle_loops + 1
         if self._idle_loops >= _MAX_IDLE_LOOPS:
             raise RuntimeError(

@@ -16,6 +16,7 @@ class TfManager:
 
     Attributes:
         destination: The manager's files, for `assign_writers`.
+        is_saving: Whether a save may be under way. Only `sync` can tell that one has ended.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class TfManager:
         self._manager = manager
         self._strategy = strategy
         self._options = options
+        self.is_saving = options.enable_async
         self.destination = Destination(os.path.join(manager.directory, "checkpoint"))
 
     def restore_or_initialize(self) -> str | None:

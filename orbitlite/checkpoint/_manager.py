@@ -13,8 +13,10 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base import direction, files
 from orbitlite._base.checks import require
 from orbitlite._base.host_state import Stateful
+from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import Json, Nest, Strategy
 from orbitlite._compat.variables import backing_variable, is_variable
@@ -23,10 +25,12 @@ from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, together
 from orbitlite.checkpoint._folder import Folder, Retention
 from orbitlite.checkpoint._manifest import Manifest
+from orbitlite.checkpoint._mending import OwnWeights
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 
 _POLL_SECONDS = 1.0
+_DEFAULT_SECS = 60.0
 
 
 class CheckpointManager:
@@ -41,16 +45,18 @@ class CheckpointManager:
         step_counter: The variable that numbers the checkpoints; by default a Trainer's step.
             Without one, they count up from 1.
         every_steps: A save is due when the step reaches or passes a multiple of this.
-        every_secs: A save is due this long after the last.
+        every_secs: A save is due this long after the last. With neither interval, a minute.
         max_to_keep: How many of the newest checkpoints to keep; None keeps all.
         keep_best: How many to keep besides, the best by `best_metric`.
         best_metric: A key of the values that `record_metrics` gets.
-        higher_is_better: False for a loss.
+        higher_is_better: By default it follows from the kind of metric, or else from its name.
         read_only: For a job that evaluates. It takes no lock, writes nothing, and ignores saved
             entries that are not in `state`.
         background: Whether `save` returns as soon as it has a snapshot.
         config: Settings in JSON values. A restore lists those that differ from the checkpoint's.
-        init_fn: What `restore_or_initialize` calls if there is no checkpoint.
+            The credentials in a URL are left out.
+        init_fn: What `restore_or_initialize` calls if there is no checkpoint. A restore calls it
+            too if saved frozen weights are damaged, since it may load the same ones.
         strategy: By default the Trainer's, or that of the variables.
         clock: Returns the time in seconds, for `every_secs`.
 
@@ -69,7 +75,7 @@ class CheckpointManager:
         max_to_keep: int | None = 3,
         keep_best: int = 0,
         best_metric: str | None = None,
-        higher_is_better: bool = True,
+        higher_is_better: bool | None = None,
         read_only: bool = False,
         background: bool = True,
         config: Mapping[str, Json] | None = None,
@@ -77,7 +83,7 @@ class CheckpointManager:
         strategy: Strategy | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.directory = os.fspath(directory)
+        self.directory = files.checked("directory", directory)
         self.read_only = read_only
         self._folder = Folder(self.directory.rstrip("/") or self.directory)
         self._contents = contents = Contents(state, strategy)
@@ -86,13 +92,16 @@ class CheckpointManager:
         is_sound = is_variable(step_counter) or (step_counter is None and every_steps is None)
         require("step_counter", step_counter, is_sound, "Pass the variable that counts the steps")
         self._counter = None if step_counter is None else backing_variable(step_counter)
+        self._has_interval = every_steps is not None or every_secs is not None
+        every_secs = every_secs if self._has_interval else _DEFAULT_SECS
         self._trigger = Trigger(every_steps, every_secs, clock, self._count() or 0)
         self._retention = Retention(max_to_keep, keep_best, best_metric, higher_is_better)
         self._background = background
-        self._config = config and json.loads(json.dumps(config, default=str))
+        self._config = config and redact_config(json.loads(json.dumps(config, default=str)))
         self._init_fn = init_fn
         self._workers = contents.workers
         self._needs = functools.partial(_loading.needs_of, contents)
+        self._own_weights = OwnWeights(contents, init_fn)
         self._signals = Signals()
         self._saved_step: int | None = None  # Of the last save or restore.
         self._metrics: tuple[int | None, dict[str, float]] = None, {}
@@ -115,11 +124,13 @@ class CheckpointManager:
     @property
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint, if there is one."""
-        return next(reversed(self.checkpoints), None)
+        step = self._settled().newest()
+        return None if step is None else self._folder.path(step)
 
     @property
     def best_checkpoint(self) -> str | None:
         """With `keep_best`, the path of the best checkpoint, if one has been evaluated."""
+        self.settle_direction()
         best = self._retention.best(self._settled().metrics())
         return self._folder.path(best[0]) if best else None
 
@@ -132,11 +143,25 @@ class CheckpointManager:
         """Saves and restores one more object. Unlike with `state`, either side may lack it."""
         self._contents.tracked[name] = value
 
+    def settle_direction(self, evaluator: object = None) -> None:
+        """Finds out `higher_is_better`, if it is not set. A Controller passes its evaluator.
+
+        Raises:
+            ValueError: If neither that evaluator's metric nor the name `best_metric` tells.
+        """
+        retention = self._retention
+        if retention.best_metric is not None and retention.higher_is_better is None:
+            retention.higher_is_better = direction.higher_is_better(
+                retention.best_metric, evaluator
+            )
+
     # Saving.
 
     def is_due(self) -> bool:
         """Whether `every_steps` or `every_secs` has passed. It raises a failed save's error."""
         saver = self._require_saver()
+        if not self._has_interval and saver.is_busy:  # A slow disk must not hold up training.
+            self._trigger.restart(self._count() or 0)
         own = [self._trigger.has_passed(self._count() or 0), saver.has_failed]
         reports = self._workers.exchange(own)
         if any(failed for _, failed in reports):
@@ -159,13 +184,13 @@ class CheckpointManager:
             final: `"finished"` or `"stopped"` tells those who `follow` the run that it is over.
         """
         saver = self._require_saver()
-        has_interval = self._trigger.is_set and self._saved_step is not None
+        has_interval = self._has_interval and self._saved_step is not None
         if check_interval and has_interval and not self.is_due():
             return None
         step = self._count() if checkpoint_number is None else int(np.asarray(checkpoint_number))
         if step is None:
             saver.sync()
-            step = max(self._workers.exchange(max(self._folder.steps(), default=0))) + 1
+            step = max(self._workers.exchange(self._folder.newest() or 0)) + 1
         if step < 0:
             raise ValueError(f"The checkpoint's number is {step}. Use 0 or more.")
         metrics = self._metrics[1] if self._metrics[0] == step else {}
@@ -191,10 +216,11 @@ class CheckpointManager:
         saver, step = self._require_saver(), int(step)
         if name not in values:
             raise Mismatch(f"`best_metric` is {name!r}. Use one of {', '.join(values)}.")
+        self.settle_direction()
         score = float(np.asarray(values[name]))
         self._metrics = step, ({name: score} if math.isfinite(score) else {})
         saver.sync()
-        saved = self._folder.metrics()
+        saved = self._folder.metrics() if self._workers.index == 0 else {}  # The chief decides.
         is_wanted = step in self._retention.best({**saved, step: self._metrics[1]})
         is_wanted = self._workers.exchange(is_wanted and step not in saved)[0]
         saver.set_metrics(*self._metrics)
@@ -288,8 +314,9 @@ class CheckpointManager:
     def restore(self, path: str | os.PathLike[str]) -> str:
         """Loads that checkpoint, of this folder or another. It never falls back to an older one."""
         self._prepare_to_restore()
-        path = os.fspath(path).rstrip("/")
-        return self._load(path, _loading.verified(path, self._workers, self._needs))
+        path = files.checked("path", path).rstrip("/")
+        manifest = _loading.verified(path, self._workers, self._needs, self._own_weights)
+        return self._load(path, manifest)
 
     def follow(
         self,
@@ -349,7 +376,9 @@ class CheckpointManager:
 
     def _newest(self) -> tuple[str, Manifest] | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine
-        return _loading.newest_sound(self._folder, self._workers, self._needs, sets_aside=is_writer)
+        return _loading.newest_sound(
+            self._folder, self._workers, self._needs, self._own_weights, sets_aside=is_writer
+        )
 
     def _prepare_to_restore(self) -> None:
         self.sync()

@@ -5,7 +5,7 @@ from orbitlite.reporting._metrics_file import MetricsFile
 from orbitlite.reporting._mlflow import MLflowTracker
 from orbitlite.reporting._progress import ProgressBar
 from orbitlite.reporting._reporter import Reporter, Totals
-from orbitlite.reporting._tracker import Tracker
+from orbitlite.reporting._tracker import Tracker, TrackerError
 from orbitlite.reporting._wandb import WandbTracker
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "Reporter",
     "Totals",
     "Tracker",
+    "TrackerError",
     "WandbTracker",
 ]

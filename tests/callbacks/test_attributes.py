@@ -164,7 +164,7 @@ class Count:
             signal.raise_signal(signal.SIGTERM)
 
 
-@pytest.mark.parametrize("door", ["RunActions"])
+@pytest.mark.parametrize("door", ["RunActions", "Controller"])
 def test_an_actions_attributes_resume(door, tmp_path):
     def run(folder, signal_at=None):
         model, count = models.classifier(tf_keras, run_eagerly=True), Count(signal_at)

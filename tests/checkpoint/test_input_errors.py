@@ -140,7 +140,7 @@ def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, caplog, a
     assert "not the one saved" not in caplog.text
 
 
-def test_an_error_in_the_step_itself_is_said_at_the_save(tmp_path, caplog):
+def test_an_error_in_the_step_itself_is_not_saved(tmp_path):
     def loss(y, predicted):
         tf.debugging.assert_none_equal(y[0], Y[8], message="bad label")
         return tf.square(y - predicted)
@@ -149,8 +149,9 @@ def test_an_error_in_the_step_itself_is_said_at_the_save(tmp_path, caplog):
     with CheckpointManager(tmp_path, trainer) as manager:
         with pytest.raises(tf.errors.InvalidArgumentError):
             trainer.train(5)
-        manager.save()
-    assert "The last step broke off (InvalidArgumentError)" in caplog.text
+        with pytest.raises(RuntimeError, match=r"The last step broke off \(InvalidArgumentError"):
+            manager.save()
+        assert not manager.checkpoints
     assert np.array_equal(
         [trainer.global_step, trainer.checkpointed_input().get_state()["cursor"]], [2, 8]
     )

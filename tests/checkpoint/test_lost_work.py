@@ -1,0 +1,300 @@
+"""With nothing set, a run that ends badly keeps its work, and resumes to the same bits."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import orbitlite
+from orbitlite import CheckpointManager, actions
+from orbitlite._base import signal_count
+from orbitlite._input.reader import Reader
+from orbitlite.checkpoint import _format
+from orbitlite.controller import StepTimer
+from tests.checkpoint import grain_job
+from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
+from tests.toy_runners import Recorder, Summer
+
+
+def steps_in(folder):
+    return sorted(int(path.name[5:]) for path in folder.glob("ckpt-*"))
+
+
+def summer_job(folder, manager=None, **settings):
+    summer = Summer()
+    state, step = {"total": summer.total}, summer.step
+    manager = CheckpointManager(folder, state, step_counter=step, **(manager or {}))
+    return manager, summer.controller(checkpoint_manager=manager, **{"reporters": [], **settings})
+
+
+def test_a_manager_without_an_interval_saves_each_minute(tmp_path):
+    now = [0.0]
+
+    def pass_time(_):
+        now[0] += 25
+
+    keeping = {"clock": lambda: now[0], "max_to_keep": None, "background": False}
+    manager, controller = summer_job(tmp_path, keeping, steps_per_loop=1, train_actions=[pass_time])
+    with manager:
+        controller.train(7, checkpoint_at_completion=False)
+        assert steps_in(tmp_path) == [3, 6]
+        assert manager.save() == f"{tmp_path}/ckpt-7"  # Asked to, it saves at any time.
+
+
+class Rows:
+    """A source with a position, which counts what is read of it and can fail at a row."""
+
+    def __init__(self, bad=-1, fail=None):
+        self.row, self.reads, self.bad, self.fail = 0, 0, bad, fail
+
+    def __iter__(self):
+        while True:
+            if self.row == self.bad:
+                self.bad = -1 if self.fail else self.bad
+                (self.fail or (lambda: None))()
+                raise OSError("broken")
+            self.row, self.reads = self.row + 1, self.reads + 1
+            yield X[self.row % 40 :][:4], Y[self.row % 40 :][:4]
+
+    def state_dict(self):
+        return {"row": self.row}
+
+    def load_state_dict(self, state):
+        self.row = state["row"]
+
+
+def run(folder, fault=None, data=None):
+    """Trains 60 steps, in loops of 10. An action halves the rate at some, from what it is given."""
+    keras.utils.set_random_seed(1)
+    trainer, calls = trainer_of(keras, data or Rows(43 if fault == "input" else -1)), []
+
+    def is_at(where):
+        return fault == where and int(trainer.global_step) == 40
+
+    def note(name):
+        def action(output):
+            if is_at(name):
+                raise OSError("broken")
+            calls.append((name, int(trainer.global_step)))
+            output["factor"] = output.get("factor", 1.0) * 0.75
+
+        return action
+
+    def lower_the_rate(output):
+        rate = trainer.optimizer.learning_rate
+        rate.assign(rate * output["factor"])
+
+    class Evaluator(orbitlite.AbstractEvaluator):
+        def evaluate(self, num_steps):
+            if is_at("evaluator"):
+                raise OSError("broken")
+            return {"loss": 1.0}
+
+    class Summaries(orbitlite.utils.SummaryManager):
+        def flush(self):
+            if is_at("summaries"):
+                raise OSError("broken")
+
+    with CheckpointManager(folder, trainer, every_steps=1000) as manager:
+        controller = orbitlite.Controller(
+            global_step=trainer.global_step,
+            trainer=trainer,
+            evaluator=Evaluator(),
+            steps_per_loop=10,
+            checkpoint_manager=manager,
+            train_actions=[note("first"), note("train action"), lower_the_rate],
+            eval_actions=[note("second"), note("eval action"), lower_the_rate],
+            summary_manager=Summaries(None, tf.summary.scalar, trainer.global_step),
+            reporters=[],
+        )
+        if fault:
+            with pytest.raises(OSError, match="broken"):
+                controller.train_and_evaluate(60, eval_interval=20)
+        else:
+            controller.train_and_evaluate(60, eval_interval=20)
+    return bits(trainer), calls
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.mark.parametrize(
+    "fault", ["input", "train action", "summaries", "evaluator", "eval action"]
+)
+def test_an_error_between_steps_is_saved_and_each_action_still_runs_once(tmp_path, unbroken, fault):
+    _, before = run(tmp_path, fault)
+    assert steps_in(tmp_path) == [43 if fault == "input" else 40]
+    weights, after = run(tmp_path, data=(data := Rows()))
+    assert (weights, before + after) == unbroken
+    assert data.reads <= 16 + 1 + 3 + 20  # Its sample, and no batch from before the broken loop.
+
+
+def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_path):
+    def batches():
+        yield from itertools.islice(Rows(), 23)
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise OSError("The loader's processes are gone.")
+
+    with pytest.raises(orbitlite.Preempted) as preempted:
+        run(tmp_path, data=orbitlite.data.Batches(batches))
+    assert (preempted.value.code, steps_in(tmp_path)) == (75, [23])
+
+
+@pytest.mark.parametrize("peeks", [0, 3])
+@pytest.mark.parametrize("bad", [0, 1, 4, 7])
+def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, peeks):
+    reader = Reader(Rows(bad, signal_count.increment))
+    got = []
+    for index in range(12):
+        if index % 5 == 0:
+            reader.keep_from(index + 4)
+        reader.upcoming(peeks)
+        got.append(next(reader))
+    np.testing.assert_equal(got, [*itertools.islice(Rows(), 12)])
+
+
+def test_a_source_is_opened_again_only_once_for_a_signal():
+    reader = Reader(Rows(bad=2))
+    next(reader)
+    signal_count.increment()
+    with pytest.raises(OSError, match="broken"):
+        [*itertools.islice(reader, 5)]
+
+
+@pytest.mark.parametrize(
+    ("door", "number"),
+    [
+        ("fit", signal.SIGINT),
+        pytest.param("trainer", signal.SIGTERM, marks=pytest.mark.thorough),
+        pytest.param("trainer", signal.SIGHUP, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_signal_to_grains_processes_too_saves_and_exits_with_75(tmp_path, door, number):
+    folder = str(tmp_path / "signalled")
+    command = [sys.executable, grain_job.__file__, folder, door, str(int(number))]
+    job = subprocess.run(command, capture_output=True, timeout=240, start_new_session=True)
+    assert job.returncode == 75 and b"Starting them again" in job.stderr, job.stderr
+    assert steps_in(tmp_path / "signalled") == [40]
+    assert grain_job.main(folder, door) == grain_job.main(str(tmp_path / "whole"), door)
+
+
+def test_a_forked_process_keeps_none_of_the_runs_signal_handling(tmp_path):
+    context = multiprocessing.get_context("fork")
+    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}) as manager, manager.handling_signals():
+        is_up, count = context.Event(), signal_count.current()
+        child = context.Process(target=lambda: (is_up.set(), time.sleep(20)))
+        child.start()
+        assert is_up.wait(20)
+        child.terminate()
+        child.join(20)
+        assert child.exitcode == -signal.SIGTERM
+        assert not signal_count.rises_above(count) and not manager.is_preempted()
+
+
+def test_what_may_be_half_done_is_not_saved_after_an_error(tmp_path):
+    def failing_export(_):
+        raise OSError("broken")
+
+    export_best = actions.ConditionalAction(actions.NewBestMetric("total"), failing_export)
+    manager, controller = summer_job(tmp_path / "action", train_actions=[export_best])
+    with manager, pytest.raises(OSError, match="broken"):
+        controller.train(20)
+    assert steps_in(tmp_path / "action") == []
+
+    labels = np.where(np.arange(44)[:, None] == 30, np.float32("nan"), Y)
+    with pytest.raises(FloatingPointError):
+        run(tmp_path / "nan", data=orbitlite.data.ArraySource((X, labels), 4, repeat=True))
+    assert steps_in(tmp_path / "nan") == []
+
+
+def test_an_error_is_raised_as_it_is_if_the_save_after_it_fails(tmp_path):
+    def fail(output):
+        output["unsavable"] = object()
+        raise KeyError("broken")
+
+    manager, controller = summer_job(tmp_path, train_actions=[fail])
+    with manager, pytest.raises(KeyError, match="(?s)broken.*could not be saved"):
+        controller.train(20)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_save_is_reported_only_once_it_is_on_disk(tmp_path, monkeypatch, fails):
+    may_commit, commit, saved = threading.Event(), _format.commit, []
+
+    def late_commit(*args):
+        assert may_commit.wait(60)
+        if fails:
+            raise OSError("full")
+        commit(*args)
+
+    class Listener(Recorder):
+        def saved(self, step, path):
+            saved.append((step, os.path.exists(f"{path}/manifest.json")))
+
+    def let_commit(_):
+        if int(controller.global_step) == 3:
+            may_commit.set()
+
+    monkeypatch.setattr(_format, "commit", late_commit)
+    settings = {"steps_per_loop": 1, "train_actions": [let_commit], "reporters": [Listener()]}
+    manager, controller = summer_job(tmp_path, {"every_steps": 2}, **settings)
+    with manager:
+        if fails:
+            with pytest.raises(OSError, match="full"):
+                controller.train(5)
+        else:
+            controller.train(5)
+    assert saved == ([] if fails else [(2, True), (4, True), (5, True)])
+
+
+def test_the_direction_of_the_best_checkpoint_follows_from_the_metric(tmp_path):
+    def controller_of(metric):
+        trainer, loss = trainer_of(keras, source()), keras.losses.MeanSquaredError()
+        data = orbitlite.data.ArraySource((X, Y), 44)
+        return orbitlite.Controller(
+            global_step=trainer.global_step,
+            trainer=trainer,
+            evaluator=orbitlite.Evaluator(trainer.model, loss, data, metrics=[metric]),
+            steps_per_loop=2,
+            checkpoint_manager=CheckpointManager(tmp_path, trainer, keep_best=1, best_metric="m"),
+        )
+
+    with controller_of(keras.metrics.MeanAbsoluteError(name="m")).checkpoint_manager as manager:
+        for step, error in enumerate([0.5, 0.1, 0.9]):
+            manager.record_metrics(step, {"m": error})
+            manager.save(step)
+        assert manager.best_checkpoint == f"{tmp_path}/ckpt-1"
+    with pytest.raises(ValueError, match="`higher_is_better` is not set.*'m'"):
+        controller_of(keras.metrics.Mean(name="m"))
+
+
+def test_a_managers_config_is_stored_without_credentials(tmp_path):
+    config = {"uri": "postgresql://ada:hunter2@db/runs"}
+    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}, config=config) as manager:
+        manager.save()
+    manifest = (tmp_path / "ckpt-1/manifest.json").read_text()
+    assert "db/runs" in manifest and "hunter2" not in manifest
+
+
+@pytest.mark.parametrize("steps", [1e30, float("inf"), float("nan"), -2, 2**63])
+def test_a_last_step_past_the_limit_is_refused_by_name(steps):
+    with pytest.raises(ValueError, match="`steps` is .* at most 9,223,372,036,854,775,807"):
+        Summer().controller().train(steps)
+
+
+def test_a_rate_does_not_follow_the_wall_clock(monkeypatch):
+    timer = StepTimer(step := tf.Variable(0))
+    step.assign(10)
+    monkeypatch.setattr(time, "time", lambda: 0.0)
+    assert timer.steps_per_second() > 0
