@@ -154,7 +154,7 @@ py_binary(
 )
 
 py_test(
-    name = "tests",
+    name = "orbitlite_test",
     size = "enormous",
     srcs = glob([
         "benchmarks/*.py",
@@ -163,6 +163,7 @@ py_test(
     ]),
     data = [
         "BUILD",
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
         "setup.cfg",

@@ -21,7 +21,7 @@ UNSEEN = {
     "helpers": {"@pypi//tensorboard"},
     "persistence": {"@pypi//safetensors"},
     "outer_loop": {"@pypi//mlflow_skinny", "@pypi//wandb"},
-    "tests": {"@pypi//pytest_timeout", "@pypi//pytest_xdist", ":orbitlite_binary"},
+    "orbitlite_test": {"@pypi//pytest_timeout", "@pypi//pytest_xdist", ":orbitlite_binary"},
 }
 
 
@@ -74,6 +74,14 @@ def test_each_python_file_is_in_one_target():
     assert sorted(source for t in TARGETS.values() for source in t["srcs"]) == sorted(files)
 
 
+def test_no_target_has_the_name_of_a_file_or_a_folder():
+    """Bazel puts a program beside its sources, where it would hide those of that name."""
+    files = [
+        path for target in TARGETS.values() for path in target["srcs"] + target.get("data", [])
+    ]
+    assert {path.partition("/")[0] for path in files}.isdisjoint(TARGETS)
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_dependencies_are_what_the_sources_import(name):
     assert TARGETS[name]["deps"] == sorted(needs(name))
@@ -85,5 +93,5 @@ def test_setup_cfg_declares_what_the_package_needs_and_no_more():
     extras = [lines for name, lines in config["options.extras_require"].items() if name != "dev"]
     lines = "".join([config["options"]["install_requires"], *extras])
     declared = {f"@pypi//{name}".replace("-", "_") for name in re.findall(r"(?m)^[\w-]+", lines)}
-    used = {label for name in TARGETS.keys() - {"tests"} for label in needs(name)}
+    used = {label for name in TARGETS.keys() - {"orbitlite_test"} for label in needs(name)}
     assert declared == {label for label in used if label.startswith("@")}
