@@ -90,7 +90,7 @@ def _run_flags(flag_values: flags.FlagValues) -> None:
         found, config = _prepare(flag_values.experiment, flag_values.mode, **settings)
         from orbitlite.cli._dry_run import dry_run
 
-        with _secrets.hidden_in_errors(config.references):
+        with _secrets.hidden_in_errors(config.unresolved):
             dry_run(found, config)
     else:
         folder, settings["eval_checkpoint"] = flag_values.model_dir, flag_values.eval_checkpoint
@@ -121,7 +121,7 @@ def run_experiment(
     found, config = _prepare(experiment, mode, config_files, params_override, tpu)
     from orbitlite.cli import _modes
 
-    with streams.protected(), _secrets.hidden_in_errors(config.references, config.trainer.trackers):
+    with streams.protected(), _secrets.hidden_in_errors(config.unresolved, config.trainer.trackers):
         return _modes.run(found, config, mode, _path(model_dir), choice)
 
 

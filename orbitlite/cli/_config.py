@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import types
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -94,19 +93,21 @@ class TrainerConfig(TrainerOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run. `task` is an instance of the experiment's own dataclass.
-
-    `references` has the unresolved text of each setting that depends on the environment, by its
-    path. It is no field, so a config's fields are its sections.
-    """
+    """The settings of a run. `task` is an instance of the experiment's own dataclass."""
 
     runtime: RuntimeConfig
     trainer: TrainerConfig
     task: Any
-    references: dataclasses.InitVar[Mapping[_nests.Path, str]] = types.MappingProxyType({})
+    # No field, so that a config's fields are its sections. `dataclasses.replace` still keeps it.
+    references: dataclasses.InitVar[Mapping[_nests.Path, str] | None] = None
 
-    def __post_init__(self, references: Mapping[_nests.Path, str]) -> None:
-        object.__setattr__(self, "references", dict(references))
+    def __post_init__(self, references: Mapping[_nests.Path, str] | None) -> None:
+        vars(self)["references"] = references or {}
+
+    @property
+    def unresolved(self) -> Mapping[_nests.Path, str]:
+        """The text that was given for each setting that depends on the environment, by its path."""
+        return vars(self)["references"]
 
 
 class _TrackerTexts(typing.TypedDict, total=False):

@@ -31,7 +31,7 @@ def recorded(config: Config) -> dict[str, Any]:
     A setting that depends on the environment is the reference that was given. `***` stands for any
     other argument of a tracker, and for credentials in a URL.
     """
-    references = config.references
+    references = config.unresolved
 
     def record(path: Path, value: object) -> object:
         if path in references:

@@ -84,12 +84,13 @@ def _holds_settings(text: str, source: str, size: _limits.Size) -> bool:
     found = False
     events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
     for event in events:
+        value = getattr(event, "value", "")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in dict(starts):
                 raise _yaml.Unreadable("a config cannot have recursive aliases", event)
             size.update(anchored.get(event.anchor))
         elif isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = _limits.size_of(event.value)
+            anchored[event.anchor] = _limits.size_of(value)
             size.update(anchored[event.anchor])
         elif isinstance(event, yaml.CollectionStartEvent):
             starts.append((event.anchor, size.copy()))
@@ -97,7 +98,7 @@ def _holds_settings(text: str, source: str, size: _limits.Size) -> bool:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = starts.pop()
             anchored[anchor] = size - start
-        if not found and (starts or getattr(event, "value", "")):
+        if not found and (starts or value):
             found = True
             if not isinstance(event, yaml.MappingStartEvent):
                 raise UsageError(
