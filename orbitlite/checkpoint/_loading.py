@@ -13,7 +13,7 @@ from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _format, _matching, _reading, _shards
+from orbitlite.checkpoint import _ambiguity, _format, _matching, _reading, _shards
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._folder import Folder
@@ -163,7 +163,13 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
         *(f"`{key}` is not in it" for key in contents.objects if key not in saved_objects),
         *(f"`{key}` is only in it" for key in saved_objects if key not in contents.objects),
     ]
+    if manifest.format == 1:
+        names = {p: v.name.removesuffix(":0") for p, v in catalogue.variables.items()}
+        twins = _ambiguity.in_format_1(catalogue.described, saved, match.pairs, names)
+        match.unsure |= {ours: saved[match.pairs[ours]].name for ours in twins}
     with together(workers):
+        if match.unsure:
+            raise _ambiguous(path, catalogue.described, match.unsure)
         if faults:
             raise Mismatch(
                 f"The checkpoint {path} does not fit: {listed(faults, '; ')}. Nothing was loaded. "
@@ -186,6 +192,27 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
             else:
                 _shards.fill(variable, read)
     catalogue.refresh(match.pairs)
+
+
+def _ambiguous(path: str, ours: Mapping[str, Stored], unsure: Mapping[str, str]) -> Mismatch:
+    """Returns the error for variables that may have each other's places."""
+    if weights := [own for own in unsure if ours[own].role != "captured"]:
+        found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
+        remedy = "Give the layers the names that they had, and make unnamed ones in the same order"
+    else:
+        found = [
+            f"`{own}` may be the saved `{old}`" if own != old else f"`{own}` shares its name"
+            for own, old in unsure.items()
+        ]
+        remedy = (
+            "Give the variables that the step uses the names that they had, and any new one a "
+            "`name` of its own"
+        )
+    return Mismatch(
+        f"The checkpoint {path} fits in more than one way, as variables of the same shapes may "
+        f"have changed places: {listed(found, '; ')}. Nothing was loaded. {remedy}. Or start a new "
+        "folder from these weights, with `orbitlite.warm_start(model, path, rename={old: new})`."
+    )
 
 
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:

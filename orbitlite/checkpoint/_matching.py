@@ -7,7 +7,8 @@ from collections.abc import Collection, Container, Iterator, Mapping
 
 from absl import logging
 
-from orbitlite._compat.paths import in_order_of_numbers, stem_of
+from orbitlite._compat.paths import stem_of
+from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._errors import listed
 from orbitlite.checkpoint._manifest import Stored
 
@@ -19,17 +20,20 @@ class Match:
     Attributes:
         pairs: For each of the run's paths, the checkpoint's.
         faults: What has no partner, or one of another type or shape.
-        guessed: The weights that were paired by their place, though their names say otherwise.
+        guessed: The renamed weights that were paired by their place, the only one that fits.
+        unsure: The variables whose place may mislead, each with the name that was saved there.
+            Shapes allow another pairing, so whoever loads them must not do so by place.
         afresh: The captured variables that have no partner, and keep the values that they have.
     """
 
     pairs: dict[str, str]
     faults: list[str]
     guessed: list[str]
+    unsure: dict[str, str]
     afresh: list[str]
 
     def warn(self, checkpoint: str) -> None:
-        """Says what was guessed, and what was not restored."""
+        """Says what has been renamed, and what is new."""
         if self.afresh:
             logging.warning(
                 "The step uses variables that %s lacks, or has in another shape, and that start "
@@ -39,9 +43,8 @@ class Match:
             )
         if self.guessed:
             logging.warning(
-                "Some weights have other names than in %s, and were matched by their place: %s. "
-                "If layers have changed places, these now have each other's values. Give each "
-                "layer a name that stays the same, and is not its class's, as `dense_1` is.",
+                "Some weights have other names than in %s, and were matched by their place, as "
+                "their shapes or numbers allow nothing else: %s.",
                 checkpoint,
                 listed(self.guessed, "; "),
             )
@@ -52,9 +55,14 @@ def match(
 ) -> Match:
     """Pairs variables by their paths, or with `by_key` by their positions.
 
-    With `may_guess`, positions also serve if they pair all that paths have left over.
+    With `may_guess`, positions also serve if they pair all that paths have left over, and no other
+    pairing would fit.
     """
     pairs = {path: path for path in ours if path in saved and not by_key}
+    unsure = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
+    for path in _ambiguity.among_captured(ours, saved):
+        like = (p for p, stored in saved.items() if stored.role == "captured" and p not in ours)
+        unsure[path] = path if path in saved else next(p for p in like if saved[p].fits(ours[path]))
     for path in [*pairs]:
         if ours[path].role == "captured" and not ours[path].fits(saved[path]):
             del pairs[path]
@@ -65,19 +73,16 @@ def match(
         ours, saved = (_needed(side, pairs) for side in (ours, saved))
     keys = {saved[path].key: path for path in saved if path not in pairs}
     by_place = {path: keys.get(ours[path].key, "") for path in ours if path not in pairs}
-    guessed = _changed_places(ours, saved, pairs)
+    renamed = {}
     if by_key:
         pairs = {path: key for path, key in by_place.items() if key}
-    elif (
-        may_guess
-        and len(by_place) == len(keys)
-        and all(
-            theirs and _is_alike(ours[path], path, saved[theirs], theirs)
-            for path, theirs in by_place.items()
-        )
-    ):  # Nothing but names differs, as when a program numbers its layers anew in each process.
-        pairs |= by_place
-        guessed += [path for path in by_place if ours[path].role == "weight"]
+    elif may_guess and len(by_place) == len(keys) and _differ_in_names(ours, saved, by_place):
+        renamed = {path: theirs for path, theirs in by_place.items() if ours[path].role == "weight"}
+        if twins := _ambiguity.among_renamed(ours, renamed):
+            unsure |= {path: saved[renamed[path]].name for path in twins}
+            renamed = {}
+        else:
+            pairs |= by_place
 
     taken = set(pairs.values())
     faults = _other_optimizers(ours, saved, pairs)
@@ -94,8 +99,8 @@ def match(
         for path, theirs in pairs.items()
         if not ours[path].fits(saved[theirs])
     ]
-    guessed = [f"`{ours[p].name}` from `{saved[pairs[p]].name}`" for p in guessed]
-    return Match(pairs, faults, guessed, afresh)
+    guessed = [f"`{ours[path].name}` from `{saved[old].name}`" for path, old in renamed.items()]
+    return Match(pairs, faults, guessed, unsure, afresh)
 
 
 def _needed(variables: Mapping[str, Stored], pairs: Container[str]) -> dict[str, Stored]:
@@ -139,33 +144,21 @@ def _start_alike(first: str, second: str) -> bool:
     return one[0] in other or other[0] in one
 
 
-def _is_alike(first: Stored, path: str, second: Stored, other_path: str) -> bool:
-    """Whether two variables may be one under two names. The slots of two optimizers are not."""
-    kinds = {name.rpartition("/")[2] for name in (path, other_path)}
-    is_other_slot = first.role == "slot" and first.owner is not None and len(kinds) > 1
-    return first.fits(second) and not is_other_slot
+def _differ_in_names(
+    ours: Mapping[str, Stored], saved: Mapping[str, Stored], by_place: Mapping[str, str]
+) -> bool:
+    """Whether each pair may be one variable under two names."""
 
+    def is_alike(path: str, theirs: str) -> bool:
+        own, other = ours[path], saved[theirs]
+        if own.owner is None:
+            return own.fits(other)
+        # Not the slot of another weight, or of another kind of optimizer.
+        is_of_its_weight = other.owner in (None, by_place.get(own.owner, own.owner))
+        kinds = {name.rpartition("/")[2] for name in (path, theirs)}
+        return own.fits(other) and is_of_its_weight and (own.role != "slot" or len(kinds) == 1)
 
-def _changed_places(
-    ours: Mapping[str, Stored], saved: Mapping[str, Stored], pairs: Mapping[str, str]
-) -> list[str]:
-    """Finds layers with names like `dense_1`, which go by their place, in another order.
-
-    Numbers that have all moved on, as in the second model of a process, are no sign of that.
-    """
-    alike = collections.defaultdict(list)
-    for path in pairs:
-        if ours[path].role == "weight":
-            alike["/".join(map(stem_of, ours[path].name.split("/")))].append(path)
-    known, found = {stored.name for stored in saved.values()}, []
-    for paths in alike.values():
-        here, there = ({side[path].name: path for path in paths} for side in (ours, saved))
-        if here.keys() <= known:
-            found += [path for name, path in here.items() if saved[path].name != name]
-        else:
-            orders = zip(in_order_of_numbers(here), in_order_of_numbers(there), strict=False)
-            found += [here[own] for own, other in orders if here[own] != there[other]]
-    return found
+    return all(theirs and is_alike(path, theirs) for path, theirs in by_place.items())
 
 
 def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:

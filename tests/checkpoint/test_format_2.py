@@ -112,19 +112,6 @@ def test_named_layers_that_change_places_keep_their_weights(keras, tmp_path, cap
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    "before, after", [(("dense_1", "dense_2"), ("dense_2", "dense_1")), (("a", "b"), ("a", "c"))]
-)
-def test_where_names_cannot_decide_places_do_and_a_warning_says_so(
-    keras, tmp_path, caplog, before, after
-):
-    first, second = stack(keras, *before), stack(keras, *after)
-    saved(tmp_path, model=first)
-    restore(tmp_path, model=second)
-    assert values(second) == values(first)
-    assert f"`model/{after[1]}/kernel` from `model/{before[1]}/kernel`" in caplog.text
-
-
 def two_tables(keras, swapped=False, extra=False):
     x = keras.Input((4,))
     parts = [keras.layers.Dense(4)(x), keras.layers.Dense(4)(x)]
@@ -132,15 +119,15 @@ def two_tables(keras, swapped=False, extra=False):
     return keras.Model(x, keras.layers.Dense(1)(keras.layers.ReLU()(y) if extra else y))
 
 
-def test_unnamed_layers_of_a_graph_are_numbered_and_a_swap_is_noticed(keras, tmp_path, caplog):
+def test_unnamed_layers_of_a_graph_are_numbered_and_a_swap_is_refused(keras, tmp_path, caplog):
     saved(tmp_path, model=(first := two_tables(keras)))
     assert [p for p, _ in lasting_paths_of(first)][::2] == [
         f"dense{n}/kernel" for n in ("", "_1", "_2")
     ]
     restore(tmp_path, model=(second := two_tables(keras, extra=True)))
     assert values(second) == values(first) and not caplog.text
-    restore(tmp_path, model=two_tables(keras, swapped=True))
-    assert "matched by their place" in caplog.text
+    with pytest.raises(CheckpointError, match="more than one way.*unnamed ones in the same order"):
+        restore(tmp_path, model=two_tables(keras, swapped=True))
 
 
 def test_a_layer_that_keeps_a_copy_of_its_weights_sees_the_restored_ones(keras, tmp_path):
@@ -163,7 +150,12 @@ def test_the_slots_of_another_optimizer_are_not_taken_for_renamed_ones(keras, tm
 
 
 def test_a_checkpoint_of_format_1_takes_metrics_and_stays_as_its_release_reads_it(tmp_path):
-    run = Run(shutil.copytree(FIXTURE, tmp_path / "run"), keep_best=1, best_metric="score")
+    run = Run(
+        shutil.copytree(FIXTURE, tmp_path / "run"),
+        keep_best=1,
+        best_metric="score",
+        higher_is_better=True,
+    )
     run.manager.record_metrics(7, {"score": 0.5})
     run.manager.close()
     before, after = manifest_at(FIXTURE / "ckpt-7"), manifest_at(tmp_path / "run" / "ckpt-7")

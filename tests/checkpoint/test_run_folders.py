@@ -58,7 +58,7 @@ def test_whatever_a_fork_does_the_original_stays_as_it_is_and_may_train(tmp_path
     link(original, fork)
     before = contents(original)
 
-    run = Tuning(fork, max_to_keep=1, keep_best=1, best_metric="score")
+    run = Tuning(fork, max_to_keep=1, keep_best=1, best_metric="score", higher_is_better=True)
     assert run.manager.restore_or_initialize() == f"{fork}/ckpt-3"
     MetricsFile(fork / "metrics.jsonl").evaluated(3, {"score": 1}, 0)
     is_unsaved = run.manager.record_metrics(3, {"score": 1.0})
