@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 
 import orbitlite
 from benchmarks import forked
@@ -153,13 +152,6 @@ def test_with_strict_a_checkpoint_that_differs_in_names_alone_is_an_error(tmp_pa
     with pytest.raises(CheckpointError, match="it lacks b/kernel, b/bias; the model lacks a/"):
         orbitlite.warm_start(model, path, strict=True)
     assert values(model) == before
-
-
-@pytest.mark.parametrize("library, has_names", [(tf_keras, False), (keras, True)])
-def test_where_only_places_are_known_a_warning_says_so(tmp_path, caplog, library, has_names):
-    stack(library, "a", "b").save_weights(path := f"{tmp_path}/model.weights.h5")
-    orbitlite.warm_start(stack(library, "a", "b"), path)
-    assert ("they go by their places" in caplog.text) != has_names
 
 
 # keras.md

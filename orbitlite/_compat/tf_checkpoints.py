@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from orbitlite._compat.detect import is_keras
+from orbitlite._compat.optimizers import is_optimizer
 from orbitlite._compat.variables import is_variable, variables_of
 
 _GRAPH, _VALUE = "_CHECKPOINTABLE_OBJECT_GRAPH", "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -40,19 +42,19 @@ def pretend_to_save(manager: tf.train.CheckpointManager, number: int, check_inte
 
 def keys_for(
     prefix: str, model: Any, name: str, keys: Collection[str]
-) -> tuple[dict[str, str], list[tuple[Any, str]]]:
+) -> tuple[dict[str, str], list[tuple[Any, str, str]]]:
     """Finds a model among the `keys` of a checkpoint: under `name`, or else wherever it fits best.
 
     Returns:
-        The key of each weight there by a shorter name, and that name for each variable of the model
-        that TensorFlow's own restore would find.
+        The key of each weight there by a shorter name. And each variable of the model that
+        TensorFlow's own restore would find, with that name and with the saved variable's own.
     """
     if _GRAPH not in keys:
         return {key: key for key in keys}, []
     nodes = tf.train.CheckpointView(prefix)._object_graph_proto.nodes
     children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
     values = {
-        index: attribute.checkpoint_key
+        index: attribute
         for index, node in enumerate(nodes)
         for attribute in node.attributes
         if attribute.checkpoint_key.endswith(_VALUE)
@@ -68,7 +70,7 @@ def keys_for(
                 continue
             found[node] = own
             held = {} if own is None or is_variable(own) else tf.train.TrackableView.children(own)
-            edges = (edge for edge in children[node] if not _NO_WEIGHTS.fullmatch(edge))
+            edges = (edge for edge in children[node] if _may_hold_weights(edge, held.get(edge)))
             queue += ((children[node][edge], held.get(edge)) for edge in edges)
         return {node: own for node, own in found.items() if node in values}
 
@@ -81,6 +83,17 @@ def keys_for(
             own = {f"{name}-{i}": variable for i, variable in enumerate(variables_of(model))}
             options.append({node: own.get(edge) for node, edge in listed.items()})
     best = max(options, key=lambda found: sum(map(is_variable, found.values())))
-    names = {node: values[node].removesuffix(_VALUE) for node in best}
-    pairs = [(own, names[node]) for node, own in best.items() if is_variable(own)]
-    return {names[node]: values[node] for node in best}, pairs
+    names = {node: values[node].checkpoint_key.removesuffix(_VALUE) for node in best}
+    found = [(own, names[n], values[n].full_name) for n, own in best.items() if is_variable(own)]
+    return {names[node]: values[node].checkpoint_key for node in best}, found
+
+
+def _may_hold_weights(edge: str, own: Any) -> bool:
+    """Goes by what the model has in that attribute, and only without that by the name."""
+    if own is None:
+        return not _NO_WEIGHTS.fullmatch(edge)
+    if is_optimizer(own) or is_keras(own, "metrics.Metric"):
+        return False
+    parts = tf.nest.flatten(own)
+    has_weights = any(is_variable(part) or is_keras(part, "layers.Layer") for part in parts)
+    return has_weights or not _NO_WEIGHTS.fullmatch(edge)

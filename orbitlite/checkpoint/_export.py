@@ -15,15 +15,16 @@ from orbitlite._base.checks import require
 from orbitlite._base.extras import import_extra
 from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
+from orbitlite._compat import keras_files
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _h5, _loading, _shards
+from orbitlite.checkpoint import _keras_extras, _loading, _safetensors, _shards, _weights_h5
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
+from orbitlite.checkpoint._keras_extras import Extras
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.checkpoint._reading import Reading
 from orbitlite.checkpoint._weights import Live, joined, saved_model, within
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
-_LIBRARY = "safetensors.numpy"
 FILE_BYTES = 2 << 30  # Of each file of a set, which is in memory while it is written.
 
 Arrays = Iterator[tuple[str, np.ndarray]]
@@ -54,7 +55,7 @@ def export_weights(
         CheckpointError: If the checkpoint cannot be read or lacks what is asked for, or if the
             file cannot be written. A file that was there is unchanged then.
     """
-    path = os.fspath(path)
+    path = files.checked("path", path)
     remedy = f"End it in {_ONE_FILE}, {_SET} or {_KERAS}"
     require("path", path, path.endswith((_KERAS, _ONE_FILE, _SET)), remedy)
     is_keras = path.endswith(_KERAS)
@@ -62,7 +63,7 @@ def export_weights(
         other = "`merge_lora` changes frozen ones" if merge_lora else "Keras's files need them all"
         raise ValueError(f"`trainable_only` leaves weights out, but {other}. Drop one of the two.")
 
-    variables, read, workers, layers = _opened(source, name)
+    variables, read, workers, layers, extras_of = _opened(source, name)
     if averages:
         read = _averaged(variables, read)
     chosen = {p: v for p, v in within(variables, name).items() if v.role == "weight" or v.keras}
@@ -71,13 +72,11 @@ def export_weights(
         require("trainable_only", True, bool(chosen), "No weight is trainable. Leave it out")
     if merges := merge_lora or is_keras:
         chosen = _without_adapters(chosen, name, is_required=merge_lora)
-    lost = [p for p, v in chosen.items() if not v.keras or v.key.rpartition("/")[0] != name]
-    if is_keras and lost:
-        raise Mismatch(
-            f"Keras's place for {listed(lost)} is not known, as with a checkpoint of format 1, a "
-            "part of a saved model, or a layer with its own `save_own_variables`. Export "
-            "safetensors, or use `warm_start` and then the model's `save_weights`."
-        )
+    extras: dict[str, np.ndarray] = {}
+    if is_keras:
+        chosen, extras = _for_keras(chosen, extras_of(), name, is_averaged=averages)
+    adapters = (stored.lora for stored in within(variables, name).values() if stored.lora)
+    lora_scales = within({str(lora["b"]): lora["scale"] for lora in adapters}, name)
 
     def arrays() -> Arrays:
         for own, stored in chosen.items():
@@ -86,26 +85,36 @@ def export_weights(
                 a, b = (tf.cast(read(lora[side]), tf.float32) for side in "ab")
                 value = tf.cast(tf.cast(value, tf.float32) + lora["scale"] * (a @ b), value.dtype)
             yield from ((at, np.asarray(value)) for at in (stored.keras if is_keras else [own]))
+        yield from extras.items()
 
     if not is_keras:
-        import_extra(_LIBRARY)
+        import_extra(_safetensors.LIBRARY)
     pending = arrays()
     with together(workers):
         try:
             if workers.is_chief:
-                _write(path, pending, layers.get(name, {}))
+                _write(path, pending, layers.get(name, {}), lora_scales)
         finally:
             for _ in pending if workers.count > 1 else ():  # Reading is a collective.
                 pass
 
 
 class _Origin(NamedTuple):
-    """Variables by their paths, what reads one, the workers that do so together, and layers."""
+    """What is exported.
+
+    Attributes:
+        variables: By their paths.
+        read: Returns the value at a path.
+        workers: Those that read together.
+        layers: For each model, the name of the layer in each group of a Keras file.
+        extras: Returns what a Keras file holds beside variables, and the paths that this covers.
+    """
 
     variables: Mapping[str, Stored]
     read: Callable[[str], tf.Tensor]
     workers: Workers
     layers: Mapping[str, Mapping[str, str]]
+    extras: Callable[[], tuple[Extras, set[str]]]
 
 
 def _opened(source: object, name: str) -> _Origin:
@@ -116,8 +125,9 @@ def _opened(source: object, name: str) -> _Origin:
             lambda path: _shards.whole(catalogue.variables[path]),
             live.workers,
             catalogue.keras_layers(),
+            lambda: _extras_of(live),
         )
-    checkpoint, manifest = _loading.find(os.fspath(source), Workers())
+    checkpoint, manifest = _loading.find(files.checked("source", source), Workers())
     saved = saved_model(manifest, name, checkpoint)
     reading = Reading(checkpoint, manifest, _loading.pieces_for(saved, {}))
     return _Origin(
@@ -125,7 +135,43 @@ def _opened(source: object, name: str) -> _Origin:
         lambda path: reading.reader(manifest.variables[path])([WHOLE])[0],
         Workers(),
         manifest.keras_layers,
+        lambda: (_keras_extras.from_json(manifest.keras_extras.get(name, {}), checkpoint), set()),
     )
+
+
+def _extras_of(live: Live) -> tuple[Extras, set[str]]:
+    groups = dict(keras_files.groups_of(live.model))
+    extras = _keras_extras.of_model(live.model, groups.items())
+    covered = (v for group in extras for v in keras_files.own_variables_of(groups[group]))
+    return extras, {*map(live.path_of, covered)}
+
+
+def _for_keras(
+    weights: Mapping[str, Stored], found: tuple[Extras, set[str]], name: str, is_averaged: bool
+) -> tuple[dict[str, Stored], dict[str, np.ndarray]]:
+    """Returns the weights that have places in a Keras file, and its other arrays by address."""
+    extras, covered = found
+    lost = [
+        path
+        for path, stored in weights.items()
+        if stored.key.rpartition("/")[0] != name
+        # What a layer saves by itself is its weights as they are, and not their averages.
+        or not (stored.keras or (path in covered and (stored.frozen or not is_averaged)))
+    ]
+    if lost := lost or [group or name for group, arrays in extras.items() if arrays is None]:
+        raise Mismatch(
+            f"Keras's place for {listed(lost)} is not known, as with a checkpoint of format 1, a "
+            "part of a saved model, or a layer with its own `save_own_variables`. Export "
+            "safetensors, or use `warm_start` and then the model's `save_weights`."
+        )
+    placed = {address for stored in weights.values() for address in stored.keras}
+    others = {
+        address: array
+        for group, arrays in extras.items()
+        for key, array in (arrays or {}).items()
+        if (address := keras_files.address_of(group, key)) not in placed
+    }
+    return {path: stored for path, stored in weights.items() if stored.keras}, others
 
 
 def _averaged(
@@ -155,7 +201,9 @@ def _without_adapters(
     return {path: stored for path, stored in weights.items() if joined(name, path) not in adapters}
 
 
-def _write(path: str, arrays: Arrays, layers: Mapping[str, str]) -> None:
+def _write(
+    path: str, arrays: Arrays, layers: Mapping[str, str], lora_scales: Mapping[str, float]
+) -> None:
     """Writes aside, and moves each file into place once all are whole, an index last."""
     folder, name = os.path.split(path)
     with writing_to(path):
@@ -163,11 +211,11 @@ def _write(path: str, arrays: Arrays, layers: Mapping[str, str]) -> None:
         scratch = tempfile.mkdtemp(".partial", name, files.local_path(folder or "."))
         try:
             if name.endswith(_KERAS):
-                _h5.write(os.path.join(scratch, name), arrays, layers)
+                _weights_h5.write(os.path.join(scratch, name), arrays, layers)
             elif name.endswith(_SET):
-                _write_set(scratch, name, arrays)
+                _write_set(scratch, name, arrays, lora_scales)
             else:
-                _write_safetensors(os.path.join(scratch, name), dict(arrays))
+                _safetensors.write(os.path.join(scratch, name), dict(arrays), lora_scales)
             move = tf.io.gfile.copy if files.local_path(path) is None else tf.io.gfile.rename
             for written in sorted(os.listdir(scratch), key=name.__eq__):
                 files.sync(os.path.join(scratch, written))
@@ -176,22 +224,15 @@ def _write(path: str, arrays: Arrays, layers: Mapping[str, str]) -> None:
             shutil.rmtree(scratch)
 
 
-def _write_set(folder: str, index: str, arrays: Arrays) -> None:
+def _write_set(folder: str, index: str, arrays: Arrays, lora_scales: Mapping[str, float]) -> None:
     homes: dict[str, str] = {}
     total = 0
     batches = in_batches(arrays, lambda pair: pair[1].nbytes, FILE_BYTES)
     for number, batch in enumerate(batches, start=1):
         file = f"{index.removesuffix(_SET)}-{number:05}{_ONE_FILE}"
-        _write_safetensors(os.path.join(folder, file), dict(batch))
+        _safetensors.write(os.path.join(folder, file), dict(batch), lora_scales)
         homes |= {name: file for name, _ in batch}
         total += sum(array.nbytes for _, array in batch)
         batch.clear()
     record = {"metadata": {"total_size": total}, "weight_map": homes}
     files.write(os.path.join(folder, index), json.dumps(record, indent=1))
-
-
-def _write_safetensors(path: str, arrays: dict[str, np.ndarray]) -> None:
-    files.write(path, "")
-    usual = os.stat(path).st_mode
-    import_extra(_LIBRARY).save_file(arrays, path)
-    os.chmod(path, usual)  # The library's file is for its owner's eyes alone.

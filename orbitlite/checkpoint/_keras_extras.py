@@ -6,24 +6,26 @@ own `save_own_variables` writes.
 
 import base64
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from orbitlite._base.types import Json, Model
+from orbitlite._base.types import Json
 from orbitlite._compat import keras_files
 from orbitlite._compat.variables import stored_variable, variables_of
+from orbitlite.checkpoint._errors import Damaged
 from orbitlite.dtensor._variables import gathered
 
 # The arrays of each HDF5 group by their keys, or None for a group whose arrays are not known.
 Extras = dict[str, dict[str, np.ndarray] | None]
 
 
-def listed_ids(model: Model) -> set[int]:
+def listed_ids(model: Any) -> set[int]:
     """Returns the id of each variable that a checkpoint of the model holds."""
     return {id(stored_variable(variable)) for variable in variables_of(model)}
 
 
-def of_model(model: Model, groups: keras_files.Groups) -> Extras:
+def of_model(model: Any, groups: keras_files.Groups) -> Extras:
     """Returns the extras of a live model, asking its layers where needed. A collective."""
     return {
         group: _saved_by(layer) if (known := keras_files.constants_of(layer)) is None else known
@@ -31,29 +33,34 @@ def of_model(model: Model, groups: keras_files.Groups) -> Extras:
     }
 
 
-def to_json(model: Model, groups: keras_files.Groups) -> dict[str, Json]:
+def to_json(model: Any, groups: keras_files.Groups) -> dict[str, Json]:
     """Returns the extras for a manifest. It runs none of the layers' own saving code."""
-    found = {group: keras_files.constants_of(layer) for group, layer in _with_extras(model, groups)}
+    found: dict[str, Any] = {
+        group: keras_files.constants_of(layer) for group, layer in _with_extras(model, groups)
+    }
     return {
         group: arrays and {key: _encoded(array) for key, array in arrays.items()}
         for group, arrays in found.items()
     }
 
 
-def from_json(record: Mapping[str, Json]) -> Extras:
-    """Undoes `to_json`."""
-    return {
-        group: arrays and {key: _decoded(**fields) for key, fields in arrays.items()}
-        for group, arrays in record.items()
-    }
+def from_json(record: Mapping[str, Json], checkpoint: str) -> Extras:
+    """Undoes `to_json`, or raises Damaged."""
+    try:
+        return {
+            group: arrays and {key: _decoded(**fields) for key, fields in arrays.items()}
+            for group, arrays in record.items()
+        }
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Damaged(f"{checkpoint} is damaged: `keras_extras` cannot be read: {error}.") from None
 
 
-def _with_extras(model: Model, groups: keras_files.Groups) -> keras_files.Groups:
+def _with_extras(model: Any, groups: keras_files.Groups) -> keras_files.Groups:
     listed = listed_ids(model)
     return [(group, layer) for group, layer in groups if keras_files.saves_itself(layer, listed)]
 
 
-def _saved_by(layer: Model) -> dict[str, np.ndarray]:
+def _saved_by(layer: Any) -> dict[str, np.ndarray]:
     store: dict[str, object] = {}
     with gathered(layer):
         layer.save_own_variables(store)

@@ -4,18 +4,28 @@ import contextlib
 import functools
 import json
 import os
-import re
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
+import h5py
 import tensorflow as tf
 
-from orbitlite._base import files, regions
-from orbitlite._base.extras import import_extra
+from orbitlite._base import files
+from orbitlite._base.types import Json
 from orbitlite._compat import tf_checkpoints
-from orbitlite.checkpoint import _bundles, _format, _h5, _loading, _matching
+from orbitlite._compat.variables import stored_variable
+from orbitlite.checkpoint import (
+    _bundles,
+    _format,
+    _h5,
+    _legacy_h5,
+    _loading,
+    _matching,
+    _places,
+    _safetensors,
+    _weights_h5,
+)
 from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, reading_from, together
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._reading import Reading
@@ -29,15 +39,13 @@ _IN_A_FOLDER = (
     "model.safetensors.index.json",
     "variables/variables.index",
 )
-_BY_PLACE = re.compile(r"[-/]\d+(/|$)")  # In a key of TensorFlow's, as in `layer_with_weights-0/`.
-_SAFETENSORS_TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "BOOL": "bool"}
 
 
 @contextlib.contextmanager
 def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
     """Gives what is at `path`, of which nothing large has been read yet. A collective.
 
-    With `may_guess`, a checkpoint that differs from the model in names alone is matched by place.
+    With `may_guess`, layers that differ from the model's in names alone are matched by place.
     """
     variables = within(live.catalogue.variables, live.name)
 
@@ -49,7 +57,7 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
         return
     with contextlib.ExitStack() as stack:
         with together(live.workers):
-            source = _of_file(_file_at(path), live, stack)
+            source = _of_file(path, live, may_guess, stack)
         yield source
 
 
@@ -64,47 +72,39 @@ def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -
         name: Array(stored.shape, tf.as_dtype(stored.dtype), reading.reader(stored))
         for name, stored in saved.items()
     }
-    return Source(
+    scales = {str(v.lora["b"]): v.lora["scale"] for v in saved.values() if v.lora}
+    source = Source(
         path,
         arrays,
         aliases={own: name for own, name in match.pairs.items() if own != name},
         optional={name for name, stored in saved.items() if stored.role != "weight"},
         is_by_place=manifest.format == 1,
+        lora_scales=within(scales, live.name),
     )
+    if source.is_by_place:
+        source.renamed = _renamed(live, {p: saved[name].name for p, name in match.pairs.items()})
+    return source
 
 
-def _file_at(path: str) -> str:
-    if tf.io.gfile.isdir(path):
-        found = [os.path.join(path, name) for name in _IN_A_FOLDER]
-        # Not `latest_checkpoint`, which takes the path for a pattern.
-        if _format.POINTER in files.names_in(path) and (
-            state := tf.train.get_checkpoint_state(path)
-        ):
-            found.insert(0, f"{state.model_checkpoint_path}.index")
-    else:
-        found = [path, f"{path}.index"]
-    if (file := next(filter(tf.io.gfile.exists, found), None)) is None:
-        raise Gone(
-            f"There is no checkpoint at {path}, and no weights. Name a run's folder, a checkpoint, "
-            "or a file of safetensors, Keras or TensorFlow."
-        )
-    return file
-
-
-def _of_file(path: str, live: Live, stack: contextlib.ExitStack) -> Source:
+def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStack) -> Source:
+    path = given
     try:
-        if path.endswith(".index"):
+        if (path := _file_at(given)).endswith(".index"):
             return _of_tensorflow(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
-            return _of_safetensors(path, stack)
+            return _safetensors.source(path, _local_set(path, stack), stack)
         if path.endswith(".keras"):
             with zipfile.ZipFile(_local(path, stack)) as archive:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
-                return _h5.source(path, [archive.extract(_IN_AN_ARCHIVE, scratch)], live, stack)
+                weights = archive.extract(_IN_AN_ARCHIVE, scratch)
+                config = json.loads(archive.read("config.json"))
+            return _of_h5(path, [weights], live, may_guess, stack, config)
         if path.endswith((".h5", ".hdf5", ".weights.json")):
-            return _h5.source(path, _local_set(path, stack), live, stack)
+            return _of_h5(path, _local_set(path, stack), live, may_guess, stack)
     except (CheckpointError, ImportError):
         raise
+    except files.OutsideFolder as error:
+        raise CheckpointError(f"{path} names a file outside its folder. {error}") from None
     except Exception as error:  # Each library has errors of its own.
         raise Damaged(
             f"{path} cannot be read: {type(error).__name__}: {error}. If it was cut short, or is "
@@ -116,12 +116,50 @@ def _of_file(path: str, live: Live, stack: contextlib.ExitStack) -> Source:
     )
 
 
+def _file_at(path: str) -> str:
+    if not tf.io.gfile.isdir(path):
+        found = [*filter(tf.io.gfile.exists, [path, f"{path}.index"])]
+    else:
+        names = [*_pointed_at(path), *_IN_A_FOLDER]
+        there = [name for name in names if tf.io.gfile.exists(os.path.join(path, name))]
+        found = [files.inside(path, name) for name in there[:1]]
+    if not found:
+        raise Gone(
+            f"There is no checkpoint at {path}, and no weights. Name a run's folder, a checkpoint, "
+            "or a file of safetensors, Keras or TensorFlow."
+        )
+    return found[0]
+
+
+def _pointed_at(folder: str) -> list[str]:
+    """Returns the index that TensorFlow's `checkpoint` file names, if the folder has that file.
+
+    TensorFlow may write an absolute path there, which still leads to the original once the folder
+    has been copied. So whatever leads out stands for the folder's own file of the same name.
+    """
+    if _format.POINTER not in (present := files.names_in(folder)):
+        return []
+    files.inside(folder, _format.POINTER)
+    # Not `latest_checkpoint`, which takes the path for a pattern.
+    if not (state := tf.train.get_checkpoint_state(folder)):
+        return []
+    name = f"{state.model_checkpoint_path}.index".removeprefix(os.path.join(folder, ""))
+    try:
+        files.inside(folder, name)
+    except files.OutsideFolder:
+        if os.path.basename(name) not in present:
+            raise
+        name = os.path.basename(name)
+    return [name]
+
+
 def _local_set(path: str, stack: contextlib.ExitStack) -> list[str]:
     """Returns the file itself, or those that it is an index of."""
     if not path.endswith(".json"):
         return [_local(path, stack)]
     names = tf.nest.flatten(json.loads(files.read(path))["weight_map"])
-    return [_local(os.path.join(os.path.dirname(path), name), stack) for name in sorted({*names})]
+    parts = [files.inside(os.path.dirname(path), name) for name in dict.fromkeys(names)]
+    return [_local(part, stack) for part in sorted(parts)]
 
 
 def _local(path: str, stack: contextlib.ExitStack) -> str:
@@ -131,28 +169,26 @@ def _local(path: str, stack: contextlib.ExitStack) -> str:
     return local
 
 
-def _of_safetensors(path: str, stack: contextlib.ExitStack) -> Source:
-    source = Source(path, {})
-    for local in _local_set(path, stack):
-        file = stack.enter_context(import_extra("safetensors").safe_open(local, framework="numpy"))
-        source.is_from_torch |= (file.metadata() or {}).get("format") == "pt"
-        for name in file.offset_keys():
-            view = file.get_slice(name)
-            kind = (code := view.get_dtype()).rstrip("0123456789")
-            dtype = _SAFETENSORS_TYPES[kind] + code.removeprefix(kind)
-            read = functools.partial(_slice_of, view, functools.partial(file.get_tensor, name))
-            source.arrays[name] = Array.of_slices(view.get_shape(), dtype, read)
-    return source
-
-
-def _slice_of(
-    view: np.ndarray, whole: Callable[[], np.ndarray], where: tuple[slice, ...]
-) -> np.ndarray:
-    return view[where] if where else whole()
+def _of_h5(
+    path: str,
+    parts: Sequence[str],
+    live: Live,
+    may_guess: bool,
+    stack: contextlib.ExitStack,
+    config: Json = None,
+) -> Source:
+    opened = [stack.enter_context(h5py.File(part, "r")) for part in parts]
+    shards = [_h5.contents_of(file, path) for file in opened]
+    if _legacy_h5.is_legacy(opened[0]):
+        return _legacy_h5.source(path, opened[0], live, may_guess)
+    return _weights_h5.source(path, shards, live, may_guess, config)
 
 
 def _of_tensorflow(prefix: str, live: Live) -> Source:
-    bundle = _bundles.Bundle(prefix, _bundles.suffixes_of(prefix))
+    folder, stem = os.path.split(prefix)
+    for suffix in (suffixes := _bundles.suffixes_of(prefix)):
+        files.inside(folder, stem + suffix)
+    bundle = _bundles.Bundle(prefix, suffixes)
     reader = tf.train.load_checkpoint(bundle.prefix)
     shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     keys, found = tf_checkpoints.keys_for(bundle.prefix, live.model, live.name, shapes)
@@ -164,13 +200,25 @@ def _of_tensorflow(prefix: str, live: Live) -> Source:
             except tf.errors.DataLossError as error:
                 raise Damaged(f"{prefix} is damaged: `{key}` is not as it was written.") from error
 
-    source = Source(prefix, {})
+    source, were_called = Source(prefix, {}), {}
     for name, key in keys.items():
         load = functools.partial(tensor, key)
-        read = functools.partial(
-            regions.assembled, pieces=[(regions.WHOLE, load)], shape=shapes[key]
-        )
-        source.arrays[name] = Array(shapes[key], dtypes[key], read)
-    source.aliases = {live.path_of(variable): name for variable, name in found}
-    source.is_by_place = any(_BY_PLACE.search(name) for name in source.aliases.values())
+        source.arrays[name] = Array.of_whole(shapes[key], dtypes[key], load)
+    for variable, name, called in found:
+        source.add_alias(path := live.path_of(variable), name)
+        if path and _places.is_counted(name):
+            were_called[path] = called
+    source.is_by_place = bool(were_called)
+    source.renamed = _renamed(live, were_called)
     return source
+
+
+def _renamed(live: Live, were_called: dict[str, str]) -> dict[str, str]:
+    """Compares the names of `tf.Variable`s, which end in those of their layers and their own."""
+    variables = within(live.catalogue.variables, live.name)
+    names = {
+        path: (then.split("/")[-2], now.split("/")[-2])
+        for path, then in were_called.items()
+        if "/" in then and "/" in (now := stored_variable(variables[path]).name)
+    }
+    return _places.renamed(names, live.layer_classes())

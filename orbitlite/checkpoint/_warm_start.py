@@ -2,47 +2,22 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import regions
-from orbitlite._base.checks import check_choice, require, unmatched
+from orbitlite._base import files, regions
+from orbitlite._base.checks import check_choice, check_positive, require
 from orbitlite._base.types import Model
-from orbitlite.checkpoint import _matching, _shards, _sources
-from orbitlite.checkpoint._errors import Mismatch, listed, together
-from orbitlite.checkpoint._manifest import Stored
-from orbitlite.checkpoint._weights import Array, Live, Source, joined
+from orbitlite._compat.variables import variables_of
+from orbitlite.checkpoint import _shards, _sources
+from orbitlite.checkpoint._errors import Mismatch, together
+from orbitlite.checkpoint._load_plan import LoadPlan, Report
+from orbitlite.checkpoint._weights import Array, Live, joined
 
 Path = str | os.PathLike[str]
-
-
-class Report(str):
-    """What `warm_start` did. As a string, it is the path of the checkpoint or the file.
-
-    Attributes:
-        loaded: The paths of the model's weights that have new values.
-        skipped: What `skip` left out, on either side.
-        missing: The paths of the model's weights that the source lacks. They are as they were.
-        unused: The names in the source that no weight took.
-    """
-
-    loaded: list[str]
-    skipped: list[str]
-    missing: list[str]
-    unused: list[str]
-
-    def __new__(cls, path: str) -> Self:
-        report = super().__new__(cls, path)
-        report.loaded, report.skipped, report.missing, report.unused = [], [], [], []
-        return report
-
-    def __repr__(self) -> str:
-        others = {"Skipped": self.skipped, "Missing": self.missing, "Unused": self.unused}
-        lines = [f"{label}: {listed(names)}." for label, names in others.items() if names]
-        return " ".join([f"Loaded {len(self.loaded)} weights from {self}.", *lines])
 
 
 def warm_start(
@@ -53,7 +28,8 @@ def warm_start(
     name: str = "model",
     rename: Mapping[str, str] | None = None,
     skip: Sequence[str] = (),
-    transpose: Sequence[str] = (),
+    transpose: Sequence[str] | Mapping[str, bool] = (),
+    lora_alpha: float | None = None,
     strict: bool | None = None,
 ) -> Report:
     """Loads a model's weights and nothing else, to begin a new run from them.
@@ -69,12 +45,15 @@ def warm_start(
         name: The model's key in the `state` that was saved. A Trainer's is `"model"`.
         rename: What to put in place of each pattern in the source's names, all in one pass.
         skip: Patterns of what to leave out, in the model's paths or the source's names.
-        transpose: Patterns of the kernels that the source has in PyTorch's order of axes.
+        transpose: Patterns of the kernels that the source has in PyTorch's order of axes. Or a dict
+            that says True or False for each pattern, of which the first to match decides. A square
+            kernel from PyTorch fits either way, so it must match one.
+        lora_alpha: What the source's adapters were trained with, if it does not record that.
         strict: Whether a weight that is missing or unused is an error. By default it is, but a
-            checkpoint that differs in names alone is matched by place, with a warning.
+            layer that was only renamed is matched by place, if no other has its shapes.
 
     Returns:
-        The path, with the lists `loaded`, `skipped`, `missing` and `unused` as attributes.
+        The path, with the lists `loaded`, `skipped`, `missing`, `unused` and `reset` as attributes.
 
     Raises:
         CheckpointError: If the source cannot be read, or does not fit. Nothing has changed then.
@@ -82,107 +61,49 @@ def warm_start(
     given = source if path is None else path
     is_one = isinstance(given, str | os.PathLike) and (path is None or source is None)
     require("path", path, is_one, "Name one checkpoint or file")
+    location = files.checked("path", given or "")
     check_choice("strict", strict, (None, True, False))
+    check_positive("lora_alpha", lora_alpha, or_none="what the source records")
     is_table = isinstance(rename, Mapping | None) and all(
         isinstance(v, str) for v in (rename or {}).values()
     )
     require("rename", rename, is_table, 'Use a dict such as `{"^encoder/": "backbone/"}`')
-    patterns = {"rename": [*(rename or ())], "skip": skip, "transpose": transpose}
-    for setting, values in patterns.items():
-        _check_patterns(setting, values, rename if setting == "rename" else None)
+    _check_patterns("rename", [*(rename or ())], rename)
+    _check_patterns("skip", skip, None)
+    transposes = _transposes(transpose)
 
     live = Live(model, name, "model")
-    may_guess = strict is None and not any(patterns.values())
-    with _sources.opened(os.fspath(given or ""), live, may_guess=may_guess) as found:
+    may_guess = strict is None and not (rename or skip or transposes)
+    with _sources.opened(location, live, may_guess=may_guess) as found:
         with together(live.workers):
-            plan = _Plan(live.variables(), found, rename or {}, skip, transpose)
+            plan = LoadPlan(live, found, rename or {}, skip, transposes, lora_alpha)
             plan.check(is_strict=strict is not False)
         with together(live.workers):
-            _load(live, plan.arrays)
+            _load(live, plan.arrays | _run_loaders(live, plan))
     logging.log(logging.WARNING if plan.report.missing else logging.INFO, "%r", plan.report)
     return plan.report
 
 
-class _Plan:
-    """Which array each of the model's variables is going to get.
+def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
+    """Calls `load_own_variables` where only that will do, and returns the values that it set.
 
-    Attributes:
-        arrays: By the variable's path.
-        report: What the outcome will be.
+    It is the one step that can still fail, so it goes first, and is undone if it does.
     """
-
-    def __init__(
-        self,
-        ours: Mapping[str, Stored],
-        source: Source,
-        rename: Mapping[str, str],
-        skip: Sequence[str],
-        transpose: Sequence[str],
-    ) -> None:
-        self._ours, self._source = ours, source
-        renamed = _renamed(source.arrays, rename)
-        self._pairs, self._outside = _paired(ours, source, renamed)
-        spellings = {name: [name, new] for new, name in renamed.items()}
-        for setting, patterns in {"skip": skip, "transpose": transpose}.items():
-            _check_found(setting, patterns, [*ours, *source.arrays, *renamed])
-
-        def is_among(patterns: Sequence[str], path: str | None, name: str | None) -> bool:
-            names = [*filter(None, [path]), *spellings.get(name or "", ())]
-            return any(re.search(pattern, each) for pattern in patterns for each in names)
-
-        self.arrays: dict[str, Array] = {}
-        self.report = report = Report(source.path)
-        for path, stored in ours.items():
-            name, is_weight = self._pairs.get(path), stored.role == "weight"
-            if is_among(skip, path, name):
-                report.skipped += [path] * is_weight
-            elif name is None:
-                report.missing += [path] * is_weight
-            elif is_weight or _fits(source.arrays[name], stored):
-                array = source.arrays[name]
-                self.arrays[path] = _transposed(array) if is_among(transpose, path, name) else array
-                report.loaded += [path] * is_weight
-        settled = {*self._pairs.values(), *source.optional}
-        for name in (name for name in source.arrays if name not in settled):
-            (report.skipped if is_among(skip, None, name) else report.unused).append(name)
-        if source.is_by_place:
-            logging.warning(
-                "%s does not name its layers, so they go by their places. The model must have "
-                "them in the order in which they were saved.",
-                source.path,
-            )
-        if source.is_from_torch and not transpose:
-            self._warn_of_squares()
-
-    def check(self, is_strict: bool) -> None:
-        """Raises Mismatch unless all is as it has to be."""
-        faults = [
-            f"`{path}` is {self._ours[path]} here, but `{self._pairs[path]}` is "
-            f"{array.dtype.name} of shape {array.shape} in it"
-            for path, array in self.arrays.items()
-            if not _fits(array, self._ours[path])
-        ]
-        unused = [name for name in self.report.unused if name not in self._outside]
-        if is_strict or not self.report.loaded:
-            faults += [f"it lacks {listed(self.report.missing)}"] * bool(self.report.missing)
-            faults += [f"the model lacks {listed(unused)}"] * bool(unused)
-        if faults:
-            raise Mismatch(
-                f"{self._source.path} does not fit: {listed(faults, '; ')}. Nothing was loaded. "
-                "Name what is meant to differ in `skip`, or match names with `rename`. With "
-                "`strict=False`, whatever has no partner is passed over."
-            )
-
-    def _warn_of_squares(self) -> None:
-        """Any other kernel that needs `transpose` fails by its shape."""
-        shapes = {p: array.shape for p, array in self.arrays.items() if p.endswith("kernel")}
-        if square := [path for path, shape in shapes.items() if shape == shape[::-1]]:
-            logging.warning(
-                "%s is from PyTorch, whose `Linear` has its axes the other way round than Keras. "
-                "These square kernels may need `transpose`: %s.",
-                self._source.path,
-                listed(square),
-            )
+    held = {live.path_of(v): v for layer, _ in plan.loaders for v in variables_of(layer)}
+    before = {path: _shards.whole(variable) for path, variable in held.items()}
+    try:
+        for layer, arrays in plan.loaders:
+            try:
+                layer.load_own_variables({key: _to_numpy(array) for key, array in arrays.items()})
+            except Exception as error:  # It is the user's code.
+                raise Mismatch(
+                    f"{plan.report} does not fit: `load_own_variables` of the layer `{layer.name}` "
+                    f"raised {type(error).__name__}: {error}. Name the layer in `skip`."
+                ) from error
+        return {path: _of_value(_shards.whole(held[path])) for path in plan.left_to_loaders}
+    finally:
+        for path, variable in held.items():
+            _shards.fill(variable, _of_value(before[path]).read)
 
 
 def _load(live: Live, arrays: Mapping[str, Array]) -> None:
@@ -196,66 +117,27 @@ def _load(live: Live, arrays: Mapping[str, Array]) -> None:
     catalogue.refresh({joined(live.name, own) for own in arrays})
 
 
-def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str]:
-    """Returns the names by their new ones. What one pattern has put in, no other replaces."""
-    _check_found("rename", [*rename], names)
-    patterns = {re.compile(pattern): new for pattern, new in rename.items()}
-    renamed: dict[str, str] = {}
-    for name in names:
-        matches = [(match, new) for p, new in patterns.items() for match in p.finditer(name)]
-        new, done = "", 0
-        for match, template in sorted(matches, key=lambda pair: pair[0].start()):
-            if match.start() >= done:
-                new, done = new + name[done : match.start()] + match.expand(template), match.end()
-        new += name[done:]
-        if renamed.setdefault(new, name) != name:
-            raise Mismatch(
-                f"`rename` turns both {renamed[new]!r} and {name!r} into {new!r}. "
-                "Rename the other too."
-            )
-    return renamed
+def _of_value(value: tf.Tensor) -> Array:
+    return Array.of_whole(value.shape.as_list(), value.dtype, lambda: value)
 
 
-def _paired(
-    ours: Mapping[str, Stored], source: Source, renamed: Mapping[str, str]
-) -> tuple[dict[str, str], set[str]]:
-    """Returns the source's name for each path that has one, and the names outside the model."""
-    wanted = {path: path for path in ours} | {name: path for path, name in source.aliases.items()}
-    weights = sum(stored.role == "weight" for stored in ours.values())
-    ours_within, theirs_within = _matching.nesting(wanted, renamed, weights)
-    pairs: dict[str, str] = {}
-    inside = {new: name for new, name in renamed.items() if new.startswith(theirs_within)}
-    outside = set(renamed.values()) - set(inside.values())
-    for known_as, path in wanted.items():
-        new = theirs_within + known_as.removeprefix(ours_within)
-        if known_as.startswith(ours_within) and path not in pairs and new in inside:
-            pairs[path] = inside.pop(new)
-    return pairs, outside
-
-
-def _fits(array: Array, stored: Stored) -> bool:
-    dtype = tf.as_dtype(stored.dtype)
-    is_castable = array.dtype == dtype or (array.dtype.is_floating and dtype.is_floating)
-    return is_castable and tf.TensorShape(stored.shape).is_compatible_with(array.shape)
+def _to_numpy(array: Array) -> np.ndarray:
+    return np.asarray(array.read([regions.WHOLE])[0].numpy(), array.dtype.as_numpy_dtype)
 
 
 def _cast(array: Array, dtype: tf.DType) -> Array:
     return Array(array.shape, dtype, lambda wanted: [tf.cast(v, dtype) for v in array.read(wanted)])
 
 
-def _transposed(array: Array) -> Array:
-    """PyTorch has `[out, in, *window]` where Keras has `[*window, in, out]`."""
-    if (rank := len(array.shape)) < 2:
-        return array
-    order = [*range(2, rank), 1, 0]
-
-    def read(wanted: Sequence[regions.Region]) -> list[tf.Tensor]:
-        there = [
-            tuple(region[order.index(axis)] for axis in range(len(region))) for region in wanted
-        ]
-        return [tf.transpose(value, order) for value in array.read(there)]
-
-    return Array([array.shape[axis] for axis in order], array.dtype, read)
+def _transposes(transpose: Sequence[str] | Mapping[str, bool]) -> dict[str, bool]:
+    """Returns the setting as a dict, once it is known to be sound."""
+    if not isinstance(transpose, Mapping):
+        _check_patterns("transpose", transpose, None)
+        return dict.fromkeys(transpose, True)
+    is_flags = all(isinstance(flag, bool) for flag in transpose.values())
+    require("transpose", transpose, is_flags, "Give each pattern True or False")
+    _check_patterns("transpose", [*transpose], None)
+    return dict(transpose)
 
 
 def _check_patterns(setting: str, patterns: object, replacements: Mapping[str, str] | None) -> None:
@@ -268,11 +150,3 @@ def _check_patterns(setting: str, patterns: object, replacements: Mapping[str, s
             raise ValueError(
                 f"`{setting}` has {pattern!r}, which Python's `re` refuses: {error}. Correct it."
             ) from None
-
-
-def _check_found(setting: str, patterns: Sequence[str], names: Collection[str]) -> None:
-    for pattern in patterns:
-        if not any(re.search(pattern, name) for name in names):
-            raise unmatched(
-                setting, pattern, "weight", dict.fromkeys(names), "Correct it, or drop it"
-            )

@@ -10,8 +10,9 @@ import tensorflow as tf
 from orbitlite._base import regions
 from orbitlite._base.checks import require
 from orbitlite._base.regions import Reader, Region
-from orbitlite._base.types import Json, Variable
+from orbitlite._base.types import Json, Model, Variable
 from orbitlite._base.variable_table import VariableTable
+from orbitlite._compat import models
 from orbitlite._placement.workers import Workers, workers_of
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._contents import has_variables, is_trainer, strategy_of
@@ -23,11 +24,30 @@ _T = TypeVar("_T")
 
 
 class Array(NamedTuple):
-    """A stored array that has not been read yet."""
+    """A stored array that has not been read yet.
+
+    Attributes:
+        unreadable: If no variable can take it, what it holds, in words.
+    """
 
     shape: Json
     dtype: tf.DType
     read: Reader
+    unreadable: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.unreadable or self.dtype.name} of shape {self.shape}"
+
+    @classmethod
+    def of_unreadable(cls, shape: Sequence[int], holds: str) -> "Array":
+        """Returns one that fits no variable. A file that has it is still good for the others."""
+        return cls([*shape], tf.variant, lambda wanted: [], holds)
+
+    @classmethod
+    def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "Array":
+        """Returns one that can only be read all at once."""
+        pieces = [(regions.WHOLE, load)]
+        return cls(shape, dtype, lambda wanted: regions.assembled(wanted, pieces, shape))
 
     @classmethod
     def of_slices(
@@ -51,9 +71,13 @@ class Source:
         path: Where it is.
         arrays: By their names there.
         aliases: For paths of the model, the names that such a file gives those variables.
-        optional: The names of seeds and counts, which no model has to take.
-        is_by_place: Whether the aliases rest on the order of layers alone.
-        is_from_torch: Whether its kernels have PyTorch's order of axes.
+        optional: The names of what no model has to take, such as seeds, metrics and optimizers.
+        is_by_place: Whether its names count the layers, whatever those were called.
+        renamed: For weights that go by their places, the name that the layer in that place was
+            saved under, where that is not the name that it has now.
+        from_torch: The names of what PyTorch wrote.
+        lora_scales: For the name of an adapter's second factor, its `lora_alpha / lora_rank`.
+        loaders: The layers that have to load themselves, by what their arrays' names start with.
     """
 
     path: str
@@ -61,7 +85,15 @@ class Source:
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     optional: set[str] = dataclasses.field(default_factory=set)
     is_by_place: bool = False
-    is_from_torch: bool = False
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
+    from_torch: set[str] = dataclasses.field(default_factory=set)
+    lora_scales: dict[str, float] = dataclasses.field(default_factory=dict)
+    loaders: dict[str, Model] = dataclasses.field(default_factory=dict)
+
+    def add_alias(self, path: str, name: str) -> None:
+        """Notes a variable's name. A file may have it once for each layer that holds it."""
+        if not path or self.aliases.setdefault(path, name) != name:
+            self.optional.add(name)
 
 
 class Live:
@@ -100,6 +132,10 @@ class Live:
     def path_of(self, variable: Variable) -> str:
         """Returns a variable's path within the model."""
         return self.catalogue.path_of(variable)[len(self.name) + 1 :]
+
+    def layer_classes(self) -> set[str]:
+        """Returns the names of the classes from which Keras may have made up names of layers."""
+        return {type(layer).__name__ for layer in models.all_layers(self.model)}
 
 
 def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:

@@ -173,7 +173,7 @@ def test_what_the_first_release_saved_loads(keras, kind):
     assert len(report.loaded) == len(model.weights)
 
 
-def test_pytorchs_kernels_are_transposed_and_cast(tmp_path, caplog):
+def test_pytorchs_kernels_are_transposed_and_cast(tmp_path):
     layers = keras_3.layers
     model = keras_3.Sequential(
         [keras_3.Input((5, 5, 2)), layers.Conv2D(3, (2, 4), name="c"), layers.Dense(3, name="d")]
@@ -184,8 +184,6 @@ def test_pytorchs_kernels_are_transposed_and_cast(tmp_path, caplog):
     torch = {"c.weight": conv.transpose(3, 2, 0, 1).copy(), "d.weight": dense.T.copy()}
     safetensors.numpy.save_file(torch, tmp_path / "model.safetensors", {"format": "pt"})
     options = {"rename": {r"\.weight$": "/kernel"}, "strict": False}
-    warm_start(model, tmp_path, skip=["^c"], **options)
-    assert "may need `transpose`: d/kernel" in caplog.text
     warm_start(model, tmp_path, transpose=["kernel"], **options)
     assert all(map(np.array_equal, model.get_weights(), weights))
 
@@ -218,6 +216,8 @@ def test_a_file_on_another_file_system_goes_out_and_comes_in(tmp_path):
         ("run", {"skip": ["("]}, "`skip` has '\\(', which Python's `re` refuses"),
         ("run", {"skip": ["haed"]}, "matches no weight. The nearest paths are"),
         ("run", {"rename": {"(a)/": r"\2"}}, "`re` refuses: invalid group reference"),
+        ("run", {"transpose": {"a": "no"}}, "`transpose` is .*Give each pattern True or False"),
+        ("run", {"lora_alpha": 0}, "`lora_alpha` is 0. Use a number above 0"),
         ("run", {"rename": ["a"]}, "`rename` is \\['a'\\]. Use a dict"),
         ("run", {"rename": {"^a": "b"}}, "turns both 'a/kernel' and 'b/kernel' into"),
         ("run", {"rename": {"^": "x"}, "strict": False}, "it lacks a/kernel"),

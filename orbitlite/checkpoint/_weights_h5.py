@@ -1,0 +1,170 @@
+"""Reads and writes Keras's `.weights.h5` files, which have a group for each layer."""
+
+import collections
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import h5py
+import numpy as np
+
+from orbitlite._base.types import Json, Model
+from orbitlite._compat import keras_files
+from orbitlite._compat.paths import is_made_up
+from orbitlite.checkpoint import _h5, _keras_extras, _places
+from orbitlite.checkpoint._weights import Live, Source
+
+Contents = Mapping[str, h5py.Group | h5py.Dataset]
+
+# In the group of what a compiled model saves beside its weights.
+_OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
+
+
+def write(path: str, arrays: Iterable[tuple[str, np.ndarray]], layers: Mapping[str, str]) -> None:
+    """Writes a file: the name of the layer in each group, and each array in turn."""
+    with h5py.File(path, "w") as file:
+        for group, name in layers.items():
+            file.create_group(f"{group}/vars").attrs["name"] = name
+        for address, array in arrays:
+            _h5.write_array(file, address, array)
+
+
+def source(
+    path: str, shards: Sequence[Contents], live: Live, may_guess: bool, config: Json = None
+) -> Source:
+    """Returns what a file offers, or a set of them.
+
+    Args:
+        path: Where it is.
+        shards: What is in each file. A layer may span two, and only the first has its name.
+        live: The model to load.
+        may_guess: Whether layers that were only renamed go by their places.
+        config: The model's, if it was saved beside the weights.
+    """
+    names, saved = _index_of(shards)
+    groups = dict(keras_files.groups_of(live.model))
+    layers = {group: x for group, x in groups.items() if not keras_files.is_metric(x)}
+    classes = live.layer_classes()
+    # The name of an optimizer or a metric must not count as that of a layer's sibling.
+    others = {g for g in saved if g in groups or _has_step(saved[g]) or "/metrics/" in f"/{g}"}
+    others -= layers.keys()
+    theirs = _Labels({group: name for group, name in names.items() if group not in others}, classes)
+    ours = _Labels({group: layer.name for group, layer in layers.items() if names}, classes)
+    labels = {group: ours.of(group) for group in layers}
+    if names:
+        by_place = _renamed_only(labels, theirs, saved.keys() - others, layers) if may_guess else []
+        spellings = {id(layers[g]): (theirs.of(g)[:-1], labels[g][:-1]) for g in by_place}
+        labels |= {group: theirs.of(group) for group in by_place}
+    else:
+        spellings = dict(_names_in(config, live.model))
+
+    offered = Source(path, {}, is_by_place=not names)
+    taken = {labels[group] for group in layers}
+    for group, datasets in saved.items():
+        arrays = {theirs.of(group) + key: _h5.array_of(each) for key, each in datasets.items()}
+        offered.arrays |= arrays
+        if theirs.of(group) not in taken and (group in others or _OF_TRAINING.search(group)):
+            offered.optional |= arrays.keys()
+
+    listed, layer_names = _keras_extras.listed_ids(live.model), {}
+    for group, layer in layers.items():
+        if keras_files.loads_itself(layer, listed):
+            offered.loaders[labels[group]] = layer
+            continue
+        for key, variable in (keras_files.saved_variables_of(layer) or {}).items():
+            offered.add_alias(own := live.path_of(variable), labels[group] + key)
+            if id(layer) in spellings:
+                layer_names[own] = spellings[id(layer)]
+    offered.renamed = _places.renamed(layer_names, classes)
+    return offered
+
+
+class _Labels:
+    """Puts the names of layers in place of their groups, which count the layers of each class.
+
+    Args:
+        names: Of the layer in each group. Only Keras 3 writes them.
+        classes: Those that made-up names may come from.
+    """
+
+    def __init__(self, names: Mapping[str, str], classes: Collection[str]) -> None:
+        self._names, self._classes = names, classes
+        children = collections.defaultdict(list)
+        for group in filter(None, names):
+            children[self._parent(group)].append(group)
+        self._steps: dict[str, str] = {}
+        for parent, groups in children.items():
+            self._steps |= self._steps_from(parent, groups)
+
+    def of(self, group: str) -> str:
+        """Returns `"head/"`, say, for `"layers/dense_1"`."""
+        if group not in self._steps:
+            return f"{group}/".lstrip("/")
+        return f"{self.of(self._parent(group))}{self._steps[group]}/"
+
+    def _steps_from(self, parent: str, groups: Sequence[str]) -> dict[str, str]:
+        """Returns each child's name, or its place if the name is made up or tells it from none."""
+        places = {group: group.removeprefix(parent).lstrip("/") for group in groups}
+        siblings = collections.Counter(self._names[group] for group in groups)
+        above = self._names.get(parent, "")
+
+        def step(group: str, name: str) -> str:
+            # It may be made from its parent's, or be that of a wrapper's copy: `forward_lstm_3`.
+            is_derived = is_made_up(above, self._classes) and name.startswith(above)
+            is_derived |= places[group] in ("forward_layer", "backward_layer")
+            is_given = not (is_derived or is_made_up(name, self._classes, siblings))
+            return name if is_given and siblings[name] == 1 else places[group]
+
+        steps = {group: step(group, self._names[group]) for group in groups}
+        uses = collections.Counter(steps.values())
+        steps = {group: s if uses[s] == 1 else places[group] for group, s in steps.items()}
+        return steps if len({*steps.values()}) == len(steps) else places
+
+    def _parent(self, group: str) -> str:
+        while (group := group.rpartition("/")[0]) and group not in self._names:
+            pass
+        return group
+
+
+def _index_of(
+    shards: Sequence[Contents],
+) -> tuple[dict[str, str], dict[str, dict[str, h5py.Dataset]]]:
+    """Returns the name of the layer in each group, and the datasets of each group by their keys."""
+    names, saved = {}, collections.defaultdict[str, dict[str, h5py.Dataset]](dict)
+    for address, found in (item for shard in shards for item in shard.items()):
+        if isinstance(found, h5py.Dataset):
+            group, _, key = f"/{address}".rpartition("/vars/")
+            saved[group.lstrip("/")][key.lstrip("/")] = found
+        elif address.rpartition("/")[2] == "vars" and "name" in found.attrs:
+            names[address.rpartition("/")[0]] = found.attrs["name"]
+    return names, dict(saved)
+
+
+def _has_step(datasets: Mapping[str, h5py.Dataset]) -> bool:
+    """Whether they start with a lone integer, as an optimizer's do."""
+    first = datasets.get("0")
+    return first is not None and first.shape == () and first.dtype.kind == "i"
+
+
+def _renamed_only(
+    labels: Mapping[str, str], theirs: _Labels, weights: set[str], layers: Mapping[str, Model]
+) -> list[str]:
+    """Returns the groups with another label in the file, if its `weights` are in the same ones."""
+    needed = {group for group, layer in layers.items() if keras_files.saved_variables_of(layer)}
+    if not needed <= weights <= layers.keys():
+        return []
+    in_file, in_model = {theirs.of(g) for g in weights}, {labels[g] for g in weights}
+    lost = [group for group in weights if labels[group] not in in_file]
+    return [] if any(theirs.of(group) in in_model for group in lost) else lost
+
+
+def _names_in(config: Json, model: Model) -> Iterator[tuple[int, tuple[str, str]]]:
+    """Yields each layer's id, with the name that a model's config has in its place and its own."""
+    entries = config.get("config", {}).get("layers") if isinstance(config, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        return
+    saved = [entry for entry in entries if entry.get("class_name") != "InputLayer"]
+    own = [x for x in getattr(model, "layers", ()) if type(x).__name__ != "InputLayer"]
+    for entry, layer in zip(saved, own, strict=False):
+        if entry.get("class_name") == type(layer).__name__ and "name" in entry.get("config", {}):
+            yield id(layer), (entry["config"]["name"], layer.name)
+            yield from _names_in(entry, layer)
