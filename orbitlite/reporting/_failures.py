@@ -1,4 +1,4 @@
-"""Logs the errors of reporters and trackers, which never end a run."""
+"""The errors of reporters and trackers. Once a run is training, they are only logged."""
 
 import time
 import traceback
@@ -9,6 +9,10 @@ from absl import logging
 from orbitlite._base.redaction import redact
 
 _REPEAT_SECONDS = 600.0
+
+
+class TrackerError(ValueError):
+    """A tracker has a wrong setting. Raised by `Tracker.open`, it stops a job before training."""
 
 
 class FailureLog:

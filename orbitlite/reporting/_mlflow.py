@@ -1,34 +1,50 @@
 """The tracker for MLflow."""
 
+import contextlib
+import hashlib
 import os
 import re
 import time
-from collections.abc import Mapping
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from absl import logging
 
 from orbitlite._base.checks import require
 from orbitlite._base.extras import import_extra
+from orbitlite._base.redaction import redact
 from orbitlite._base.types import Json
-from orbitlite.reporting._tracker import Outcome, Tracker, TrackerError
+from orbitlite.reporting._failures import TrackerError
+from orbitlite.reporting._outbox import Row
+from orbitlite.reporting._sender import Outcome
+from orbitlite.reporting._tracker import Tracker
 
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_WRONG_SETTING = (400, 401, 403, 404)  # HTTP statuses that no second try will change.
+_NO_LINKS = "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"
 _LONGEST_NAME = 250
 _LONGEST_VALUE = 6000
+_WORDS = str.maketrans({"<": "_lt_", ">": "_gt_", "=": "_eq_", "@": "_at_"})
 
 
 class MLflowTracker(Tracker):
     """Records a run in MLflow. It leaves MLflow's active run and its global settings alone.
 
     MLflow lets no parameter change, so a resumed job's new value goes to the tag `changed.NAME`.
+    If the run has been deleted, a new one takes its place.
 
     Args:
-        experiment: The experiment's name; by default `MLFLOW_EXPERIMENT_NAME`, or `Default`. It is
-            created if need be.
+        experiment: The experiment's name. It is created if need be. By default it is the one that
+            `mlflow.set_experiment`, `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME` chose, or
+            else `Default`.
         name: The name of a new run.
         tracking_uri: The server or the database; by default, the one that MLflow is set to use.
         tags: Those of a new run.
         config: As for `Tracker`.
     """
+
+    _reopens = True  # Which notices that the run was deleted.
 
     def __init__(
         self,
@@ -40,19 +56,57 @@ class MLflowTracker(Tracker):
         config: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(config)
-        texts = {"experiment": experiment, "name": name, "tracking_uri": tracking_uri}
-        for setting, value in texts.items():
+        for setting, value in {"experiment": experiment, "name": name}.items():
             require(setting, value, isinstance(value, str | None), "Use text, or None")
+        if not isinstance(tracking_uri, str | None):  # Its value may hold a password.
+            kind = type(tracking_uri).__name__
+            raise ValueError(f"`tracking_uri` is of type {kind}. Use text, or None.")
         require("tags", tags, isinstance(tags, Mapping | None), "Pass a dict")
         self._mlflow = import_extra("mlflow")
-        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        self._experiment = experiment
         self._name = name
         self._tracking_uri = tracking_uri
-        self._tags = {key: str(value) for key, value in (tags or {}).items()}
+        self._tags = {_legal(str(key)): redact(str(value)) for key, value in (tags or {}).items()}
+        self._half_opened: str | None = None  # A new run whose config is yet to be sent.
 
     def open(self, run_id: str | None, config: Mapping[str, Json]) -> str:
-        self._client = self._mlflow.MlflowClient(self._tracking_uri)
-        run = self._start() if run_id is None else self._resume(run_id)
+        with self._naming_wrong_settings():
+            self._client = self._mlflow.MlflowClient(self._tracking_uri)
+            run = self._resume(self._half_opened or run_id)
+            if run is None:
+                run = self._client.create_run(
+                    self._experiment_id(), tags=self._tags, run_name=self._name
+                )
+                self._half_opened = run.info.run_id
+            self._log_config(run, config)
+        self._half_opened = None
+        return run.info.run_id
+
+    def write(self, step: int, numbers: Mapping[str, float]) -> None:
+        self._log_rows([Row(step, numbers, time.time())])
+
+    def close(self, outcome: Outcome) -> None:
+        # MLflow prints links to the run, with any password that the address holds.
+        hides_links = redact(self._uri()) != self._uri()
+        with _setting_variable(_NO_LINKS, "true") if hides_links else contextlib.nullcontext():
+            self._client.set_terminated(self.run_id, _STATUSES[outcome])
+
+    def _write_rows(self, rows: Sequence[Row]) -> int:
+        if type(self).write is not MLflowTracker.write:  # A subclass wants to see each row.
+            return super()._write_rows(rows)
+        self._log_rows(rows)
+        return len(rows)
+
+    def _log_rows(self, rows: Sequence[Row]) -> None:
+        """With their own times, by which MLflow also knows a row that it is sent twice."""
+        metrics = [
+            self._mlflow.entities.Metric(_legal(name), number, int(row.timestamp * 1000), row.step)
+            for row in rows
+            for name, number in row.numbers.items()
+        ]
+        self._client.log_batch(self.run_id, metrics, synchronous=True)
+
+    def _log_config(self, run: Any, config: Mapping[str, Json]) -> None:
         entities, params, tags = self._mlflow.entities, [], []
         for setting, value in config.items():
             name, text = _legal(setting), str(value)[:_LONGEST_VALUE]
@@ -61,46 +115,96 @@ class MLflowTracker(Tracker):
                 params.append(entities.Param(name, text))
             elif text != run.data.tags.get(changed, run.data.params[name]):
                 tags.append(entities.RunTag(changed, text))
-        self._client.log_batch(run.info.run_id, params=params, tags=tags)
-        return run.info.run_id
+        self._client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
 
-    def write(self, step: int, numbers: Mapping[str, float]) -> None:
-        metric, now = self._mlflow.entities.Metric, int(time.time() * 1000)
-        metrics = [metric(_legal(name), number, now, step) for name, number in numbers.items()]
-        self._client.log_batch(self.run_id, metrics)
-
-    def close(self, outcome: Outcome) -> None:
-        self._client.set_terminated(self.run_id, _STATUSES[outcome])
-
-    def _start(self) -> Any:
-        client, name = self._client, self._experiment
-        if client.get_experiment_by_name(name) is None:
-            try:
-                client.create_experiment(name)
-            except self._mlflow.MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was faster.
-                    raise
-        experiment = client.get_experiment_by_name(name)
-        return client.create_run(experiment.experiment_id, tags=self._tags, run_name=self._name)
-
-    def _resume(self, run_id: str) -> Any:
-        try:
+    def _resume(self, run_id: str | None) -> Any:
+        """Returns the run, or None if there is none to continue."""
+        if run_id is None:
+            return None
+        run = None
+        with self._ignoring("RESOURCE_DOES_NOT_EXIST"):
             run = self._client.get_run(run_id)
-        except self._mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            run = None
         if run is None or run.info.lifecycle_stage == "deleted":
-            raise TrackerError(
-                f"This job continues the MLflow run {run_id}, which is deleted or in another "
-                "store. Restore it, correct `tracking_uri`, or remove `tracked_runs.json` from the "
-                "checkpoints' folder to start a new one."
-            )
+            message = "The MLflow run %s is deleted or in another store. A new run takes its place."
+            logging.warning(message, run_id)
+            return None
         self._client.update_run(run_id, status="RUNNING")
         return run
 
+    def _experiment_id(self) -> str:
+        client, experiment = self._client, None
+        # `mlflow.set_experiment` sets this variable, and wins over the other.
+        if not self._experiment and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            with self._ignoring("RESOURCE_DOES_NOT_EXIST"):
+                experiment = client.get_experiment(chosen)
+            if experiment is None:
+                raise TrackerError(
+                    f"`MLFLOW_EXPERIMENT_ID` is {chosen!r}, but this MLflow store has no such "
+                    "experiment. Correct it or `tracking_uri`, or pass `experiment`."
+                )
+        else:
+            name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                with self._ignoring("RESOURCE_ALREADY_EXISTS"):  # Another job was faster.
+                    client.create_experiment(name)
+                experiment = client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage == "deleted":
+            raise TrackerError(
+                f"The MLflow experiment {experiment.name!r} is deleted. Restore it with `mlflow "
+                f"experiments restore -x {experiment.experiment_id}`, or pass another `experiment`."
+            )
+        return experiment.experiment_id
+
+    @contextlib.contextmanager
+    def _ignoring(self, error_code: str) -> Iterator[None]:
+        try:
+            yield
+        except self._mlflow.MlflowException as error:
+            if error.error_code != error_code:
+                raise
+
+    @contextlib.contextmanager
+    def _naming_wrong_settings(self) -> Iterator[None]:
+        invalid_url = self._mlflow.exceptions.InvalidUrlException
+        unusable: Any = (invalid_url, ImportError, PermissionError, NotADirectoryError)
+        try:
+            yield
+        except (self._mlflow.MlflowException, *unusable) as error:
+            if not (isinstance(error, unusable) or error.get_http_status_code() in _WRONG_SETTING):
+                raise
+            raise TrackerError(
+                f"MLflow cannot record this run: {str(error).rstrip('.')}. Check `tracking_uri`, "
+                "the credentials and `experiment`."
+            ) from error
+
+    def _uri(self) -> str:
+        return self._tracking_uri or self._mlflow.get_tracking_uri()
+
+    def _secret_texts(self) -> list[str]:
+        """A client that cannot parse an address quotes parts of it, which are no URLs."""
+        password = self._uri().partition("://")[2].rpartition("@")[0].partition(":")[2]
+        parts = [password, urllib.parse.unquote(password), *re.split("[/?#@]", password)]
+        return [part for part in parts if len(part) > 3]  # Shorter ones occur in any text.
+
 
 def _legal(name: str) -> str:
-    """Replaces what MLflow refuses, which a group's pattern may well put into a rate's name."""
-    parts = re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    """Returns a name that MLflow takes. One that had to change gets a hash, to keep it apart."""
+    parts = re.sub(r"[^\w./ -]", "_", name.translate(_WORDS)).split("/")
+    legal = "/".join(part if part.strip(".") and part[:2] != ".." else f"_{part}" for part in parts)
+    if legal == name and len(name) <= _LONGEST_NAME:
+        return name
+    suffix = "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return legal[: _LONGEST_NAME - len(suffix)] + suffix
+
+
+@contextlib.contextmanager
+def _setting_variable(name: str, value: str) -> Iterator[None]:
+    earlier = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if earlier is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = earlier

@@ -3,19 +3,20 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Literal, Self, TypeAlias
+import functools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
+from orbitlite._base import streams
 from orbitlite._base.checks import require
+from orbitlite._base.redaction import HIDDEN, redact, redact_config
 from orbitlite._base.types import Json, Nest
 from orbitlite._hooks.values import flatten
+from orbitlite.reporting._failures import TrackerError
+from orbitlite.reporting._outbox import Outbox, Row
 from orbitlite.reporting._reporter import Reporter
-
-Outcome: TypeAlias = Literal["finished", "failed", "interrupted"]
-
-
-class TrackerError(ValueError):
-    """A tracked run cannot be opened. The message says why, and what to do."""
+from orbitlite.reporting._sender import Outcome, Sender, Service
 
 
 class Tracker(Reporter, abc.ABC):
@@ -25,6 +26,10 @@ class Tracker(Reporter, abc.ABC):
     in the checkpoints' folder, so that a resumed job continues it. A `with` block keeps one run
     open over all the calls and fits inside.
 
+    The three are called in order on one background thread. If `open` or `write` raises, it is
+    called again later. Numbers wait in the checkpoints' folder until `write` has taken them, so a
+    resumed job sends what this one could not.
+
     Args:
         config: Settings to record, which may be nested. The trainer's options join them.
 
@@ -32,19 +37,24 @@ class Tracker(Reporter, abc.ABC):
         run_id: The id of the run that was opened last, or None.
     """
 
+    _reopens = False  # These two are described in `Service`.
+    _buffer_seconds = 0.0
+
     def __init__(self, config: Mapping[str, object] | None = None) -> None:
         require("config", config, isinstance(config, Mapping | None), "Pass a dict of settings")
         self.run_id: str | None = None
         self._config = _settings(config or {})
         self._diagnostics: Mapping[str, float] = {}
         self._holders = 0
-        self._is_open = False
+        self._active_sender: Sender | None = None
+        self._last_sender: Sender | None = None
 
     @abc.abstractmethod
     def open(self, run_id: str | None, config: Mapping[str, Json]) -> str:
         """Continues that run, or with None starts one, and returns its id.
 
         `config` is flat, with names such as `trainer.seed`. It may differ from an earlier job's.
+        Raise `TrackerError` for a wrong setting, to stop the job before it trains.
         """
 
     @abc.abstractmethod
@@ -56,16 +66,23 @@ class Tracker(Reporter, abc.ABC):
         """Sends what is left, and marks the run as `"finished"`, `"failed"` or `"interrupted"`."""
 
     @contextlib.contextmanager
-    def running(self, run_id: str | None, defaults: Mapping[str, object]) -> Iterator[str]:
+    def running(
+        self, run_id: str | None, defaults: Mapping[str, object], outbox: Outbox | None = None
+    ) -> Iterator[str | None]:
         """The context of a Controller's call. Opens that run unless one is open, and yields its id.
 
-        `defaults` are settings that `config` may replace.
+        That is None while the service has yet to answer. `defaults` are settings that `config` may
+        replace. A Controller also passes the `outbox` in which it keeps the id and the numbers.
         """
+        outbox = Outbox(type(self).__name__, run_id) if outbox is None else outbox
         with self:
-            if self.run_id is None or not self._is_open:
-                self.run_id = self.open(run_id, _settings(defaults) | self._config)
-                self._is_open = True
-            yield self.run_id
+            if self._active_sender is not None:
+                self._active_sender.include(outbox)
+            elif self._last_sender is not None and self._last_sender.resume(outbox):
+                self._active_sender = self._last_sender
+            else:
+                self._start_sender(outbox, _settings(defaults) | self._config)
+            yield outbox.run_id
 
     def __enter__(self) -> Self:
         self._holders += 1
@@ -73,9 +90,10 @@ class Tracker(Reporter, abc.ABC):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._holders -= 1
-        if self._is_open and not self._holders:
-            self._is_open = False
-            self.close(_outcome(kind))
+        if not self._holders and (sender := self._active_sender):
+            self._active_sender = None
+            with streams.protected():
+                sender.finish(_outcome(kind))
 
     def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
         self._diagnostics = diagnostics
@@ -88,9 +106,50 @@ class Tracker(Reporter, abc.ABC):
         self._send(step, "eval", output)
 
     def _send(self, step: int, split: str, output: Mapping[str, Nest]) -> None:
-        if self._is_open:
+        if sender := self._active_sender:
             values = flatten(output, f"{split}/").items()
-            self.write(step, {name: float(n) for name, n in values if isinstance(n, int | float)})
+            numbers = {name: float(n) for name, n in values if isinstance(n, int | float)}
+            sender.add(Row(int(step), numbers, time.time()))
+
+    def _start_sender(self, outbox: Outbox, config: Mapping[str, Json]) -> None:
+        sender = Sender(self._as_service(config), outbox, self._last_sender)
+        self._active_sender = self._last_sender = sender
+        try:
+            with streams.protected():
+                sender.start()
+        except TrackerError as error:
+            self._active_sender = None
+            raise TrackerError(self._conceal(str(error))) from None  # Its cause may show secrets.
+
+    def _as_service(self, config: Mapping[str, Json]) -> Service:
+        return Service(
+            name=type(self).__name__,
+            open=functools.partial(self._open_run, config=config),
+            write=self._write_rows,
+            close=self.close,
+            conceal=self._conceal,
+            reopens=self._reopens,
+            buffer_seconds=self._buffer_seconds,
+        )
+
+    def _open_run(self, run_id: str | None, config: Mapping[str, Json]) -> str:
+        self.run_id = self.open(run_id, config)
+        return self.run_id
+
+    def _write_rows(self, rows: Sequence[Row]) -> int:
+        """Sends the first row, or more if the service takes several at once. Returns how many."""
+        self.write(rows[0].step, dict(rows[0].numbers))
+        return 1
+
+    def _secret_texts(self) -> list[str]:
+        """Returns the passwords and keys that a client's error might repeat."""
+        return []
+
+    def _conceal(self, text: str) -> str:
+        text = redact(text)
+        for secret in sorted(filter(None, self._secret_texts()), key=len, reverse=True):
+            text = text.replace(secret, HIDDEN)
+        return text
 
 
 def _outcome(error: type[BaseException] | None) -> Outcome:
@@ -100,7 +159,7 @@ def _outcome(error: type[BaseException] | None) -> Outcome:
 
 
 def _settings(value: object, name: str = "") -> dict[str, Json]:
-    """Returns each plain value under its dotted name. An object stands for its settings."""
+    """Returns each plain value, redacted, under its dotted name. An object gives its settings."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "get_config") and not isinstance(value, type):
@@ -110,6 +169,8 @@ def _settings(value: object, name: str = "") -> dict[str, Json]:
     ):
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
-        return flatten({name: value})
+        return redact_config(flatten({name: value}))
+    if "trackers" in value:  # As in the binary's config. Their arguments may hold a key.
+        value = {**value, **redact_config({"trackers": value["trackers"]})}
     parts = (_settings(item, f"{name}.{key}" if name else str(key)) for key, item in value.items())
     return {key: item for part in parts for key, item in part.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import operator
 import shutil
 import struct
 import sys
@@ -11,25 +12,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from hypothesis import given
+from hypothesis import strategies as st
 
 import orbitlite
 from orbitlite import cli
 from orbitlite._loop.tracking import Tracking
 from orbitlite._placement.workers import Workers
 from orbitlite.cli import _registry
-from orbitlite.reporting import MLflowTracker, Tracker, WandbTracker
+from orbitlite.reporting import MLflowTracker, Tracker, WandbTracker, _mlflow
 from tests.reporting import runs
+from tests.reporting.services import LOCAL_ONLY
 
-# The clients read these when they are imported. With them, they use nothing but local files.
-LOCAL_ONLY = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    "WANDB__DISABLE_STATS": "true",
-    "WANDB__DISABLE_META": "true",
-    "WANDB__DISABLE_MACHINE_INFO": "true",
-    "WANDB_CONSOLE": "off",
-}
+ODD_NAMES = st.text("a_<>|/. é\n", min_size=1, max_size=4)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -157,37 +152,110 @@ def test_only_the_chief_writes():
 
 
 def three_jobs(folder, make_tracker):
-    """Fails in step 4, is interrupted in step 4, and finishes. Yields each job's tracker."""
-    for error, call, rate in [(RuntimeError, 4, 1), (KeyboardInterrupt, 2, 2), (None, 0, 3)]:
+    """Fails after step 2, is interrupted in step 4, and finishes. Yields each job's tracker."""
+    for rate, error in enumerate([RuntimeError, KeyboardInterrupt, None], 1):
         tracker = make_tracker(config={"task": {"rate": rate}})
-        actions = on_call(call, raising(error)), lambda output: output.update({"a|b": math.nan})
+        interrupt = on_call(2 if error is KeyboardInterrupt else 0, raising(KeyboardInterrupt))
+        actions = interrupt, lambda output: output.update({"a|b": math.nan})
         ending = pytest.raises(error) if error else contextlib.nullcontext()
-        with ending, job(folder, tracker, *actions) as controller:
-            controller.train(4)
+        with ending, tracker, job(folder, tracker, *actions) as controller:
+            controller.train(2 if error is RuntimeError else 4)
+            if error is RuntimeError:
+                raise error
         yield tracker
 
 
-def test_mlflow_continues_a_run(tmp_path):
+@pytest.fixture
+def client():
     import mlflow
 
-    client, statuses = mlflow.MlflowClient(), []
+    return mlflow.MlflowClient()
+
+
+def test_mlflow_continues_a_run(tmp_path, client):
+    statuses = []
     for tracker in three_jobs(tmp_path, lambda config: MLflowTracker("e", name="n", config=config)):
         statuses.append(client.get_run(tracker.run_id).info.status)
     assert statuses == ["FAILED", "KILLED", "FINISHED"]
     (run,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
     history = client.get_metric_history(run.info.run_id, "train/loss")
-    assert sorted(point.step for point in history) == [1, 2, 3, 3, 3, 4]
-    assert math.isnan(run.data.metrics["train/a_b"])
+    assert sorted(point.step for point in history) == [1, 2, 3, 3, 4]
+    assert math.isnan(run.data.metrics[_mlflow._legal("train/a|b")])
     assert (run.data.params["task.rate"], run.data.params["trainer.plan"]) == ("1", "eager")
     assert run.data.tags == {"mlflow.runName": "n", "changed.task.rate": "3"}
-    assert mlflow.active_run() is None
+    assert sys.modules["mlflow"].active_run() is None
 
-    client.delete_run(run.info.run_id)
-    with (
-        job(tmp_path, MLflowTracker()) as controller,
-        pytest.raises(ValueError, match="is deleted"),
-    ):
-        controller.train(5)
+
+def steps_in(client, run_id, name="train/loss"):
+    return sorted(point.step for point in client.get_metric_history(run_id, name))
+
+
+def test_a_deleted_mlflow_run_is_replaced_in_a_job_and_at_a_restart(tmp_path, client):
+    tracker, ids = MLflowTracker("deleted runs"), []
+
+    def delete():
+        ids.append(tracker.run_id)
+        client.delete_run(tracker.run_id)
+
+    with job(tmp_path, tracker, on_call(1, delete)) as controller:
+        controller.train(2)
+    assert steps_in(client, tracker.run_id) == [1, 2]
+    delete()
+    with job(tmp_path, tracker := MLflowTracker("deleted runs")) as controller:
+        controller.train(3)
+    assert steps_in(client, tracker.run_id) == [3]
+    assert len({*ids, tracker.run_id}) == 3
+    assert tracker.run_id in (tmp_path / "tracked_runs.json").read_text()
+
+
+def test_mlflow_uses_the_experiment_that_its_own_settings_chose(client, monkeypatch):
+    import mlflow
+
+    def experiment_of(tracker):
+        with tracker.running(None, {}) as run_id:
+            return client.get_experiment(client.get_run(run_id).info.experiment_id).name
+
+    assert experiment_of(MLflowTracker()) == "Default"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "by name")
+    assert experiment_of(MLflowTracker()) == "by name"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("by id"))
+    tracker = MLflowTracker()
+    assert experiment_of(tracker) == "by id"
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)  # To undo the next.
+    mlflow.set_experiment("by call")
+    assert experiment_of(tracker) == "by call"
+    assert experiment_of(MLflowTracker("by argument")) == "by argument"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "987")
+    with pytest.raises(ValueError, match="`MLFLOW_EXPERIMENT_ID` is '987', but"):
+        experiment_of(tracker)
+
+
+def test_a_deleted_mlflow_experiment_stops_the_job_before_training(tmp_path, client):
+    client.delete_experiment(client.create_experiment("gone"))
+    with job(tmp_path, MLflowTracker("gone")) as controller:
+        with pytest.raises(ValueError, match="experiment 'gone' is deleted. Restore it with"):
+            controller.train(1)
+        assert controller.global_step.numpy() == 0
+
+
+def test_mlflow_keeps_apart_names_that_it_cannot_store(client):
+    tracker, output = MLflowTracker(), {"error<1": 1, "error>1": 2, "error_1": 3, "a|": 4, "a?": 5}
+    with tracker.running(None, dict(output)) as run_id:
+        tracker.evaluated(1, output, 1.0)
+    data = client.get_run(run_id).data
+    assert sorted(data.metrics.values()) == sorted(map(int, data.params.values())) == [*range(1, 6)]
+    assert data.metrics["eval/error_1"] == 3
+    assert [n for name, n in data.metrics.items() if name.startswith("eval/error_lt_1")] == [1]
+
+
+@given(st.sets(st.builds(operator.add, st.sampled_from(["", "x" * 249]), ODD_NAMES), max_size=50))
+def test_any_names_become_distinct_ones_that_mlflow_takes(names):
+    from mlflow.utils.validation import _validate_metric
+
+    legal = {_mlflow._legal(name) for name in names}
+    assert len(legal) == len(names)
+    for name in legal:
+        _validate_metric(name, 1.0, 0, 0)
 
 
 def wandb_records(path):
@@ -227,7 +295,7 @@ def test_wandb_continues_a_run(tmp_path, home):
     assert [
         (config["task.rate"], [row["global_step"] for row in rows if row["train/loss"]], code)
         for config, rows, code in wandb_jobs(home, run_id)
-    ] == [(1, [1, 2, 3], 1), (2, [3], 255), (3, [3, 4], 0)]
+    ] == [(1, [1, 2], 1), (2, [3], 255), (3, [3, 4], 0)]
     assert sys.modules["wandb"].run is None
 
 
@@ -235,9 +303,11 @@ def test_wandb_continues_a_run(tmp_path, home):
 def binary(monkeypatch, tmp_path):
     monkeypatch.setattr(_registry, "_experiments", {})
 
-    @cli.register_experiment("line", defaults={"trainer": {"train_steps": 1}})
+    @cli.register_experiment("line", defaults={"trainer": {"train_steps": 1, "plan": "eager"}})
     def build(config, strategy):
-        trainer, data = runs.trainer_for(tf_keras, plan="eager"), runs.batches().take(1)
+        model, data = runs.line(tf_keras), runs.batches().take(1)
+        parts = model, tf_keras.optimizers.SGD(0.1), runs.squared_error, data.repeat()
+        trainer = orbitlite.Trainer(*parts, options=config.trainer)
         return trainer, orbitlite.Evaluator(trainer.model, runs.squared_error, data)
 
     def run(mode, trackers):
@@ -247,11 +317,9 @@ def binary(monkeypatch, tmp_path):
     return run
 
 
-def test_the_binary_records_its_config_and_results(binary, tmp_path, home):
-    import mlflow
-
+def test_the_binary_records_its_config_and_results(binary, tmp_path, home, client):
     loss = binary("train_and_post_eval", "{mlflow: {experiment: binary}, wandb}")["loss"]
-    ids, client = json.loads((tmp_path / "tracked_runs.json").read_text()), mlflow.MlflowClient()
+    ids = json.loads((tmp_path / "tracked_runs.json").read_text())
     run = client.get_run(ids["MLflowTracker/0"])
     ((config, rows, _),) = wandb_jobs(home, ids["WandbTracker/0"])
     assert run.data.metrics["eval/loss"] == rows[-1]["eval/loss"] == loss
@@ -263,6 +331,18 @@ def test_the_binary_records_its_config_and_results(binary, tmp_path, home):
     assert json.loads((tmp_path / "tracked_runs.json").read_text()) == ids
 
 
+def test_the_binary_gives_its_trackers_none_of_their_own_arguments(
+    binary, tmp_path, client, monkeypatch
+):
+    monkeypatch.setenv("RUN_NAME", "hunter2")
+    binary("train", "{mlflow: {name: '${oc.env:RUN_NAME}'}}")
+    (run_id,) = json.loads((tmp_path / "tracked_runs.json").read_text()).values()
+    run = client.get_run(run_id)
+    assert (run.info.run_name, run.data.params["trainer.train_steps"]) == ("hunter2", "1")
+    assert "hunter2" not in str(run.data.params)
+    assert not [name for name in run.data.params if name.startswith("trainer.trackers.")]
+
+
 @pytest.mark.parametrize(
     ("trackers", "message"),
     [
@@ -270,7 +350,10 @@ def test_the_binary_records_its_config_and_results(binary, tmp_path, home):
         ("{neptune: {}}", "`trainer.trackers` is {'neptune': {}}"),
         ("{mlflow: {project: a}}", "`trainer.trackers.mlflow`.*'project'"),
         ("{mlflow: {tags: 3}}", "`tags` is 3. Pass a dict"),
-        ("{wandb: {resume: must}}", "`resume` is 'must'. Leave it out, or use one of .*project"),
+        (
+            "{wandb: {resume: must}}",
+            "`resume` is no argument.*Leave it out, or use one of .*project",
+        ),
     ],
 )
 def test_bad_trackers_are_refused_before_anything_is_written(binary, tmp_path, trackers, message):
