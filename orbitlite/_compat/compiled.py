@@ -57,18 +57,6 @@ def stamp(model: Any) -> object:
     return model._compiled_trainable_state
 
 
-def changed_since_compile(model: Any) -> list[Any]:
-    """Returns the layers that have been frozen or unfrozen since."""
-    flags = model._compiled_trainable_state
-    return [layer for layer, trainable in flags.items() if layer.trainable != trainable]
-
-
-def count_as_compiled(model: Any) -> None:
-    """Has the model count as compiled with the layers that are trainable now."""
-    flags = {layer: layer.trainable for layer in models.all_layers(model)}
-    vars(model)["_compiled_trainable_state"] = flags
-
-
 def in_order(model: Any, logs: Mapping[str, Any]) -> list[Any]:
     """Returns the values of `logs` in the order in which `model.evaluate` lists them."""
     names = [metric.name for outer in model.metrics for metric in _members(model, outer)]
@@ -154,16 +142,6 @@ def preprocessing_of(model: Any) -> Callable[[Any, Any, Any], Any] | None:
     method = model.preprocess_samples
     is_idle = _package_of(method) == "keras_hub" and getattr(model, "preprocessor", None) is None
     return None if is_idle else method
-
-
-def settle_trainable(model: Any) -> None:
-    """Has a task that is yet to train count as compiled with the layers that are trainable now.
-
-    A task compiles itself when it is made, so `enable_lora` and freezing come after that. Its own
-    `fit` honours them, since Keras 3 reads `trainable` at the first trace.
-    """
-    if is_task(model) and _is_keras_3(model) and not any(o.built for o in optimizers_of(model)):
-        count_as_compiled(model)
 
 
 def all_metrics(model: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -27,6 +28,12 @@ def honoured(function: F) -> F:
     @functools.wraps(function)
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         own = {key: kwargs.pop(key) for key in own_names & kwargs.keys()}
+        if own and is_keras(model, "models.Model") and not _may_reach_keras(model, name):
+            raise ValueError(
+                f"The `{name}` of {type(model).__name__} does not call that of Keras, so it would "
+                f"ignore {', '.join(f'`{key}`' for key in sorted(own))}. Pass orbitlite the model "
+                f"inside it that does the work, or call `orbitlite.{name}` from the override."
+            )
         return call_around(model, name, functools.partial(function, **own), *args, **kwargs)
 
     return cast(F, call)
@@ -76,6 +83,29 @@ def call_around(
             *(name, type(model).__name__),
         )
     return result
+
+
+def _may_reach_keras(model: Any, name: str) -> bool:
+    """False only if the model has its own method, and its code has no way to Keras's or ours."""
+    classes, base = type(model).__mro__, _base(model, name)
+    if _definers(model, name)[0] is base:
+        return True
+    ways = {"super", "orbitlite", *(cls.__name__ for cls in classes)}
+    members = (member for cls in classes[: classes.index(base)] for member in vars(cls).values())
+    for function in filter(inspect.isfunction, map(inspect.unwrap, filter(callable, members))):
+        if name in (names := _names_in(function.__code__)) and names & ways:
+            return True
+    # A function of its module or of a closure could do anything.
+    override = inspect.unwrap(getattr(type(model), name))
+    if not inspect.isfunction(override) or override.__closure__:
+        return True
+    used = map(override.__globals__.get, _names_in(override.__code__))
+    return any(map(inspect.isfunction, used))
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def _is_calling(model: Any, name: str) -> bool:

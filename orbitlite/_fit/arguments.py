@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Container
+from collections.abc import Collection
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.checks import check_count, is_between, is_count, require
 from orbitlite._base.types import CompiledModel
-from orbitlite._compat import compiled
+from orbitlite._compat import compiled, trainable
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
@@ -50,16 +50,16 @@ def loading_of(workers: int, use_multiprocessing: bool, max_queue_size: int) -> 
     return None if loading == Loading() else loading
 
 
-def validated_epochs(frequency: object, epochs: int) -> Container[int]:
-    """Returns the epochs that end with a validation, counted from 1."""
+def validated_epochs(frequency: object, epochs: range) -> Collection[int]:
+    """Returns those of the epochs that end with a validation, counted from 1."""
     if is_count(frequency, 1):
-        return range(frequency, epochs + 1, frequency)
+        return range((epochs.start // frequency + 1) * frequency, epochs.stop + 1, frequency)
     if not isinstance(frequency, Collection) or not all(is_count(n, 0) for n in frequency):
         raise ValueError(
             f"`validation_freq` is {frequency!r}. Use a whole number of 1 or more, or a list of "
             "the epochs to validate, counted from 1."
         )
-    return set(frequency)
+    return {int(epoch) for epoch in frequency if int(epoch) - 1 in epochs}
 
 
 def options_for(
@@ -83,14 +83,18 @@ def compiled_plan(model: CompiledModel, placement: Placement) -> str:
     return plan if plan in placement.plans else "auto"
 
 
-def warn_of_late_freezing(model: CompiledModel) -> None:
-    """Keras 3 goes by `trainable` as it is at the first step, and tf_keras as it was at compile."""
-    if flavour_of(model) is Flavour.KERAS_3 and (late := compiled.changed_since_compile(model)):
-        logging.warning(
-            "`trainable` of %s was set after `compile`, so it does not count, though in "
-            "`model.fit` it may. Call `compile` again.",
-            ", ".join(layer.name for layer in late[:3]) + (" and others" if late[3:] else ""),
-        )
+def read_trainable(model: CompiledModel) -> None:
+    """Has a change of `trainable` since `compile` count wherever it would in `model.fit`."""
+    if not (late := trainable.late_changes(model)):
+        return
+    if model.run_eagerly or not trainable.is_settled(model):
+        trainable.count_as_compiled(model)
+        return
+    logging.warning(
+        "`trainable` of %s was set after the model had trained. As in `model.fit`, it counts only "
+        "after you call `compile` again.",
+        ", ".join(layer.name for layer in late[:3]) + (" and others" if late[3:] else ""),
+    )
 
 
 def warn_of_unused(why: str, **arguments: object) -> None:

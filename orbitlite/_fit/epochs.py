@@ -11,7 +11,7 @@ import numpy as np
 from absl import logging
 
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import compiled
+from orbitlite._compat import compiled, trainable
 from orbitlite._fit.hooks import FitHooks
 from orbitlite._fit.inputs import Input
 from orbitlite._fit.trainers import CompiledTrainer
@@ -85,7 +85,7 @@ class Epochs:
 
     def follow(self, trainer: CompiledTrainer) -> None:
         """Hears who trains the model from now on."""
-        self._trainer = trainer
+        self._trainer, self._flags = trainer, trainable.flags_of(trainer.model)
         self._steps_per_loop = self._given_steps_per_loop or self._hooks.steps_between("train")
         self._pass_length = self._count_steps()
         if self.at.has_begun:
@@ -135,8 +135,12 @@ class Epochs:
         if not at.open_batches:
             at.open_batches = range(at.batch, at.batch + steps)
             self._hooks.call("on_train_batch_begin", at.batch)
+        model = self._trainer.model
+        if not trainable.is_settled(model):
+            trainable.count_changes_by_callbacks(model, self._flags)
         if self._hooks.is_recompiled:
             raise Recompiled
+        trainable.settle(model)
         if self._input.python:
             self._input.python.assumed_pass = at.passes
         is_first_pass = not (at.passes or at.batch or at.last_length)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base import streams
 from orbitlite._base.checks import check_count
 from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
 from orbitlite._compat import callbacks as keras_callbacks
@@ -32,6 +33,7 @@ from orbitlite.runner import AbstractEvaluator, Output
 
 
 @overrides.honoured
+@streams.protected()
 def evaluate(
     model: CompiledModel,
     x: Any,
@@ -185,13 +187,17 @@ class Validation(AbstractEvaluator):
         data: An `(x, y, sample_weight)`.
         how: How that is read.
         hooks: The callbacks of the `fit`.
+        repeats: Whether there will be several validations.
     """
 
-    def __init__(self, model: CompiledModel, data: Nest, how: Batching, hooks: FitHooks) -> None:
+    def __init__(
+        self, model: CompiledModel, data: Nest, how: Batching, hooks: FitHooks, *, repeats: bool
+    ) -> None:
         super().__init__(name="validation")
         x, y, weights = data
         self._input = inputs.input_of(model, data, how)
         self._input.check_ends("validation_steps", how.steps)
+        self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._hooks = hooks
         self._call_override = functools.partial(
             overrides.call_around,

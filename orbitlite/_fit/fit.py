@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from orbitlite._base import files
+from orbitlite._base import files, streams
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import CompiledModel, Nest, Strategy
 from orbitlite._compat import compiled, overrides
@@ -27,6 +27,7 @@ from orbitlite.reporting._reporter import Reporter
 
 
 @overrides.honoured
+@streams.protected()
 def fit(
     model: CompiledModel,
     x: Any,
@@ -71,8 +72,8 @@ def fit(
 
     Args:
         strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
-        options: As for the Trainer. Its `seed` also decides the order of shuffled data. With the
-            default of 0, it is the one that `set_random_seed` was given, if any.
+        options: As for the Trainer. Its `seed` also decides the order of shuffled data. By default
+            it is that of a resumed run, or else that of `set_random_seed`, or else a drawn one.
         steps_per_loop: The most steps between two calls of the batch hooks. By default it is the
             compiled `steps_per_execution`, or 100 if that is 1 and no callback has such hooks.
         model_dir: A folder for checkpoints. A run that finds one there resumes from it, exactly.
@@ -104,7 +105,7 @@ def fit(
     check_choice("shuffle", shuffle, (None, True, False, "batch"))
     steps_per_epoch = arguments.count_of_steps(model, "steps_per_epoch", steps_per_epoch)
     validation_steps = arguments.count_of_steps(model, "validation_steps", validation_steps)
-    validated = arguments.validated_epochs(validation_freq, epochs)
+    validated = arguments.validated_epochs(validation_freq, range(initial_epoch, epochs))
     loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
     level, options = arguments.level_of(verbose), checked_options(options)
     placement = placement_of(strategy or model.distribute_strategy)
@@ -124,11 +125,11 @@ def fit(
     data, held_out = _divided(model, (x, y, sample_weight), validation_data, validation_split)
     keeping.check(options, is_validated=held_out is not None)
 
-    compiled.settle_trainable(model)
-    arguments.warn_of_late_freezing(model)
+    arguments.read_trainable(model)
     stage = None if keeping.model_dir is None else stages.begin(model, keeping.model_dir)
     hooks = FitHooks(model, callbacks, placement, stage.folder if stage else None)
-    seed = options.seed or placement.workers.exchange(stages.default_seed(stage))[0]
+    if (seed := options.seed) is None:
+        seed = placement.workers.exchange(stages.default_seed(stage))[0]
     # A second `fit` must not repeat the orders and dropout masks of the first. A run that has a
     # folder counts its own steps, since it must be the same run whenever it is started.
     first_step = stage.first_step if stage else compiled.count_updates(model)
@@ -143,11 +144,12 @@ def fit(
     )
     train_input = inputs.input_of(model, data, how)
     train_input.check_ends("steps_per_epoch", steps_per_epoch)
+    train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=epochs > initial_epoch + 1)
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
         how = Batching(batch_size=size, steps=validation_steps, loading=loading)
-        validation = Validation(model, held_out, how, hooks)
+        validation = Validation(model, held_out, how, hooks, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(
             "there is no `validation_data` or `validation_split`",

@@ -11,7 +11,7 @@ from absl import logging
 
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import compiled
+from orbitlite._compat import compiled, trainable
 from orbitlite._compat.detect import flavour_of, is_keras
 from orbitlite._compat.patches import lending
 from orbitlite._compat.variables import backing_variable, variables_of
@@ -85,12 +85,9 @@ class FitHooks(Hooks):
         is_heard = any(keras_callbacks.hears_batches(one, kind) for one in self._given)
         is_heard = any(self._workers.exchange(is_heard))  # The chief may have callbacks of its own.
         if is_heard and fused == 1 and kind == "train" and self._placement.scheduler:
-            logging.warning(
-                "On parameter servers, batch hooks are called once for up to %d steps, or only one "
-                "worker would work at a time. Choose that number with `steps_per_loop`.",
-                _LONGEST_LOOP,
+            raise Refusal.BATCH_HOOKS.error(
+                "`callbacks` has batch hooks, and `steps_per_loop` is None"
             )
-            return _LONGEST_LOOP
         return fused if fused > 1 or is_heard else _LONGEST_LOOP
 
     @contextlib.contextmanager
@@ -98,6 +95,8 @@ class FitHooks(Hooks):
         with contextlib.ExitStack() as stack:
             for callback in self._given:
                 if getattr(callback, "save_before_preemption", False):
+                    if not callback.save_freq:
+                        raise Refusal.ONLY_ON_PREEMPTION.error("`save_freq` is False")
                     logging.warning("`save_before_preemption` is not used. Pass a `model_dir`.")
                     stack.enter_context(keras_callbacks.without_cloud(callback))
             with self._watching():
@@ -145,6 +144,7 @@ class FitHooks(Hooks):
             "test_on_batch": _after(self.keep_metrics, model.test_on_batch),
             "train_on_batch": _after(make, _after(self.keep_metrics, model.train_on_batch)),
             "make_train_function": functools.partial(self._remake, make),
+            **trainable.keeping_compiled_state(),
         }
         outer, _calling[id(model)] = _calling.get(id(model)), self
         try:
@@ -159,7 +159,7 @@ class FitHooks(Hooks):
 
     def _remake(self, make: Callable[..., object], force: bool = False) -> object:
         if force or self._model.train_function is None:  # Keras then reads `trainable` anew.
-            compiled.count_as_compiled(self._model)
+            trainable.count_as_compiled(self._model)
         return make(force=force)
 
     def _refusal(self, callback: object, model: CompiledModel) -> str | None:

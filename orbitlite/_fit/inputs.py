@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,13 @@ class Input:
         """Raises ValueError if neither the data nor that count of steps has an end."""
         if steps is None and self.count_batches() == math.inf:
             raise Refusal.ENDLESS.error(f"The data has no end, and `{setting}` is None")
+
+    def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
+        """Raises ValueError if the first of several passes would use the data up."""
+        is_generator = self.python is not None and inspect.isgenerator(self.python.source)
+        if is_generator and repeats and steps in (None, -1):
+            case = f"The data is a generator, and `{setting}` is {steps}"
+            raise Refusal.ONE_PASS.error(case)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

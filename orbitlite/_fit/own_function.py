@@ -20,8 +20,8 @@ from orbitlite._placement.placement import Placement
 
 _BATCHES_AT_A_TIME = 16
 _LOST = {
-    "train": "the engine's speed and its guard against NaN. A run still resumes, but only from the "
-    "variables of the model and its optimizers: not from an RNN's state, or tf_keras's dropout",
+    "train": "the engine's speed and its guard against NaN. A run still resumes, but tf_keras's "
+    "dropout then draws other masks",
     "test": "the engine's speed",
 }
 

@@ -14,6 +14,20 @@ class Refusal(enum.Enum):
         "Data without an end, and no count of its steps",
         "Set `steps_per_epoch` or `validation_steps`",
     )
+    ONE_PASS = (
+        "A generator that the first of several epochs would use up",
+        "Pass `orbitlite.data.Batches(generator_function)`, or set `steps_per_epoch` or "
+        "`validation_steps`",
+    )
+    ONLY_ON_PREEMPTION = (
+        "A `BackupAndRestore` that saves only before a preemption",
+        "Pass a `model_dir`",
+    )
+    BATCH_HOOKS = (
+        "A callback that needs each batch on parameter servers, where only one worker would work "
+        "at a time",
+        "Set `steps_per_loop`, the most steps between two calls of its hooks",
+    )
     RESUME = ("The callback `orbitlite.callbacks.Resume`", "Pass a `model_dir`")
     OTHER_KERAS = ("A callback of the other Keras", "Take both from one Keras")
     OPTIONS = (

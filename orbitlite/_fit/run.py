@@ -10,6 +10,7 @@ import tensorflow as tf
 from orbitlite._base import direction
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel
+from orbitlite._compat import trainable
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._fit import arguments, stages
 from orbitlite._fit.epochs import Epochs, Recompiled
@@ -115,6 +116,8 @@ class Run:
             if manager and not hooks.is_running:
                 hooks.note_rates(trainer.optimizers())
             controller = self._controller(trainer, manager)
+            if epochs.at.batch or epochs.at.last_length:  # A restored run has had its first step.
+                trainable.settle(self.model)
             if not hooks.is_running:
                 if self.keeping.summary_dir:  # For the callbacks' own calls of `tf.summary`.
                     summaries = recording.into(controller.summary_manager, trainer.global_step)

@@ -8,10 +8,9 @@ import dataclasses
 import os
 import weakref
 
-from absl import logging
-
+from orbitlite._base import seeds
 from orbitlite._base.types import CompiledModel
-from orbitlite._compat import compiled, optimizers, seeds
+from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.variables import variables_of
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.keras_utils import RespectCompiledTrainableState
@@ -63,16 +62,12 @@ def after(stage: Stage, model: CompiledModel) -> Stage:
 
 
 def default_seed(stage: Stage | None) -> int:
-    """Returns the seed that the run was saved with, or else that of Keras, or else 0."""
-    own = (seeds.global_seed() or 0) % 2**31
+    """Returns the seed that the run was saved with, or else the global one, or else draws one."""
     folders = (Folder(stage.folder), Folder(stage.model_dir).last_stage()) if stage else ()
     manifests = (folder.manifest(step) for folder in folders for step in reversed(folder.steps()))
     if (newest := next(filter(None, manifests), None)) is None:
-        return own
-    if (saved := (newest.config or {}).get("seed", 0)) != own:
-        message = "The run keeps its seed of %d, and does not take %d. `options.seed` changes it."
-        logging.warning(message, saved, own)
-    return saved
+        return seeds.default_seed()
+    return (newest.config or {}).get("seed", seeds.UNRECORDED)
 
 
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from orbitlite._base.types import CompiledModel, Json, Nest, Optimizer
 from orbitlite._base.variable_table import VariableTable
-from orbitlite._compat import compiled, models, optimizers
-from orbitlite._compat.variables import variables_of
+from orbitlite._compat import compiled, models, optimizers, trainable
+from orbitlite._compat.variables import recurrent_states, variables_of
 from orbitlite._engine import checks
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.step import Rehearsal, Wanted, current_step
@@ -62,12 +62,12 @@ def _is_frozen(model: CompiledModel) -> bool:
 
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
     """Looks first, as the context walks every layer and variable, and a loop may be one step."""
-    is_changed = compiled.changed_since_compile(model)
+    is_changed = trainable.changed_since_compile(model)
     return RespectCompiledTrainableState(model) if is_changed else contextlib.nullcontext()
 
 
 class CompiledTrainer(Trainer):
-    """Trains what was trainable at `compile`. The model's metrics run on from loop to loop."""
+    """Trains the layers that `model.fit` would. The model's metrics run on from loop to loop."""
 
     model: CompiledModel
     _follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
@@ -220,6 +220,11 @@ class OwnFunctionTrainer(CompiledTrainer):
             with _as_compiled(self.model):
                 self._function.run_on(batches)
         super().prepare_to_restore(state)
+
+    def checkpointed_variables(self) -> VariableTable:
+        table = super().checkpointed_variables()
+        table.add_captured(recurrent_states(models.all_layers(self.model)))
+        return table
 
     def optimizers(self) -> list[Optimizer]:
         return list(self.used_optimizers)

@@ -108,6 +108,7 @@ class Resume(keras_callbacks.Callback):
         )
         stack.callback(manager.close)
         self._position = position
+        self._owed_metrics: list[np.ndarray] | None = None
         self._catching_up = stack.enter_context(contextlib.ExitStack())
         self._states = CallbackStates(fellows, workers_of(strategy), self.directory)
         self._states.record_attributes()
@@ -136,6 +137,8 @@ class Resume(keras_callbacks.Callback):
     def after_steps(self, steps: int, batch: int, logs: Output) -> None:
         position = self._position
         position.step, position.batch, position.logs = position.step + steps, batch + 1, logs
+        if self._owed_metrics is not None:
+            self._add_owed_metrics(has_stepped=True)
         self._states.note_scores()
         is_preempted = self._manager.is_preempted()
         if is_preempted or self._trigger.has_passed(position.step):
@@ -143,7 +146,7 @@ class Resume(keras_callbacks.Callback):
             self._save(and_exit=is_preempted)
 
     def on_test_begin(self, logs: Output | None = None) -> None:
-        if self._in_epoch:
+        if self._in_epoch and self._owed_metrics is None:
             self._position.note_metrics(self.model)  # Validation resets them.
 
     def on_test_batch_end(self, batch: int, logs: Output | None = None) -> None:
@@ -152,6 +155,7 @@ class Resume(keras_callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Output | None = None) -> None:
         self._catching_up.close()  # The epoch may be shorter than it was.
+        self._owed_metrics = None
         self._states.note_scores()
         position, self._in_epoch = self._position, False
         position.epoch, position.batch, position.logs, position.metrics = epoch + 1, 0, None, None
@@ -178,13 +182,20 @@ class Resume(keras_callbacks.Callback):
         if batch + 1 < self._position.batch:
             return
         self._catching_up.close()
-        variables, values = _metric_variables(self.model), self._position.metrics or []
+        self.model.reset_metrics()
+        self._owed_metrics = self._position.metrics or []
+        if len(_metric_variables(self.model)) >= len(self._owed_metrics):
+            self._add_owed_metrics(has_stepped=False)
+
+    def _add_owed_metrics(self, *, has_stepped: bool) -> None:
+        """Adds the saved sums. A model's own step makes its compiled metrics when it first runs."""
+        variables, values = _metric_variables(self.model), self._owed_metrics or []
+        self._owed_metrics = None
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
             logging.warning("The metrics are not those saved, so this epoch's logs cover its rest.")
-            self.model.reset_metrics()
             return
         for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+            variable.assign(variable.numpy() + value if has_stepped else value)
 
     def _save(self, *, and_exit: bool) -> None:
         position = self._position

@@ -2,9 +2,15 @@
 
 import types
 
+import numpy as np
 import pytest
 
+import orbitlite
 from orbitlite._base.direction import higher_is_better
+from tests.fitting import models
+from tests.fitting.models import X
+
+LABELS = (X[:, :2] > 0).astype("float32")
 
 
 def reporting(**metrics):
@@ -58,3 +64,51 @@ def test_the_kind_outranks_the_name_unless_it_could_hold_anything(keras):
     assert [name for name in names if higher_is_better(name, evaluator)] == ["a", "reward"]
     with pytest.raises(ValueError, match="higher_is_better"):
         higher_is_better("c", evaluator)
+
+
+def with_plain_names(keras, **settings):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "sigmoid")])
+    metrics = [keras.metrics.MeanAbsoluteError(name="m"), keras.metrics.AUC(name="pr")]
+    metrics.append(keras.metrics.MeanMetricWrapper(lambda y, y_pred: y - y_pred, name="odd"))
+    model.compile(keras.optimizers.SGD(0.1), "binary_crossentropy", metrics=metrics, **settings)
+    return models.seeded(model)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name, best", [("val_loss", np.argmin), ("val_pr", np.argmax)])
+def test_fit_keeps_the_best_checkpoint_and_not_the_worst(keras, name, best, tmp_path):
+    settings = {"model_dir": tmp_path, "keep_best": 1, "validation_data": (X, LABELS), "verbose": 0}
+    model = with_plain_names(keras)
+    with pytest.raises(ValueError, match="`higher_is_better`.*'odd'"):
+        orbitlite.fit(model, X, LABELS, best_metric="odd", **settings)
+    assert not model.optimizer.iterations.numpy()
+    settings |= {"best_metric": name, "checkpoint_every_steps": 1}
+    history = orbitlite.fit(model, X, LABELS, 37, 5, **settings).history
+    assert best(history[name]) == 4
+    assert sorted(path.name for path in tmp_path.glob("ckpt-*")) == ["ckpt-3", "ckpt-4", "ckpt-5"]
+
+
+def test_early_stopping_in_model_fit_knows_metrics_that_are_not_built_yet(keras):
+    def fit(*names):
+        stoppers = [orbitlite.actions.EarlyStopping(name, patience=1) for name in names]
+        hooks = [orbitlite.callbacks.RunActions(stoppers)]
+        model = with_plain_names(keras, run_eagerly=True)
+        return model.fit(X, LABELS, 37, 3, 0, hooks, validation_data=(X, LABELS)).epoch
+
+    assert fit("loss", "m", "pr") == [0, 1, 2]
+    with pytest.raises(ValueError, match="`higher_is_better`.*'odd'"):
+        fit("odd")
+
+
+def test_early_stopping_of_a_lambda_needs_a_direction():
+    with pytest.raises(ValueError, match="`higher_is_better`"):
+        orbitlite.actions.EarlyStopping(lambda output: output["loss"])
+
+
+@pytest.mark.parametrize("goal", [{"goal": "the highest loss"}, {}])
+def test_a_saved_state_that_wanted_a_rising_loss_does_not_stop_a_falling_one(goal):
+    stopper = orbitlite.actions.EarlyStopping("loss", patience=3)
+    stopper.set_state({"best_value": 9.0, "misses": 2, **goal})
+    for loss in (3.0, 2.0, 1.0):
+        stopper({"loss": loss})
+    assert stopper.get_state() == {"best_value": 1.0, "misses": 0, "goal": "the lowest loss"}

@@ -137,3 +137,20 @@ def test_bad_settings(tmp_path):
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="is not built"):
         model.fit(X, np.zeros(37), verbose=0, callbacks=[Resume(tmp_path)])
+
+
+@pytest.mark.costly
+def test_the_metrics_of_an_own_train_step_cover_the_whole_resumed_epoch(keras, tmp_path):
+    class Own(keras.Model):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    def fit(*callbacks):
+        plain = models.classifier(keras)
+        model = Own(plain.inputs[0], plain.outputs[0])
+        model.compile("sgd", plain.loss, metrics=["accuracy"])
+        return model.fit(X, CLASSES, 8, 1, 0, list(callbacks), shuffle=False)
+
+    with pytest.raises(orbitlite.Preempted):
+        fit(at(keras, "on_train_batch_end", 0, 1, sigterm), Resume(tmp_path))
+    models.assert_same_history(fit(Resume(tmp_path)), fit(), 1e-6)

@@ -3,8 +3,8 @@
 import importlib
 import os
 import signal
-import unittest
 
+import pytest
 import tensorflow as tf
 
 import orbitlite
@@ -78,9 +78,10 @@ def on_a_mesh(send, folder):
 
 def on_parameter_servers(send, folder):
     strategy = orbitlite.distribute.get_strategy("parameter_server")
+    with pytest.raises(ValueError, match="Set `steps_per_loop`"):
+        train(importlib.import_module("keras"), strategy, folder, steps_per_loop=None)
     heard = []
-    settings = {"on_batch": lambda batch, logs: heard.append(batch), "steps_per_loop": None}
-    with unittest.TestCase().assertLogs("absl", "WARNING") as logs:
-        for name in ("keras", "tf_keras"):
-            send(train(importlib.import_module(name), strategy, folder, **settings))
-    send((heard, logs.output))
+    settings = {"on_batch": lambda batch, logs: heard.append(batch), "steps_per_loop": 100}
+    for name in ("keras", "tf_keras"):
+        send(train(importlib.import_module(name), strategy, folder, **settings))
+    send(heard)

@@ -32,6 +32,10 @@ def dataset():
     return tf.data.Dataset.from_tensors((X, CLASSES))
 
 
+def generator():
+    yield X, CLASSES
+
+
 def batched(x, **others):
     return {"x": x, "y": None, **others}
 
@@ -68,6 +72,12 @@ CASES = {
     "Pass the `tf.data.Dataset` itself": lambda: batched(dataset),
     "The data has no batch": lambda: batched(Batches(0)),
     "gave no batch in epoch 1": lambda: batched(dataset().take(0)),
+    "generator, and `steps_per_epoch` is None": lambda: batched(generator(), epochs=2),
+    "generator, and `validation_steps` is None": lambda: {
+        "validation_data": generator(),
+        "epochs": 2,
+    },
+    "`higher_is_better` is 'max'": lambda: {"higher_is_better": "max"},
     "`validation_split` is 1.0": lambda: {"validation_split": 1.0},
     "`validation_freq` is 0": lambda: {"validation_freq": 0, "validation_split": 0.1},
     "`validation_steps` is None": lambda: {"validation_data": dataset().repeat()},

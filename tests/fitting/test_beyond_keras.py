@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import keras as keras_3
 import numpy as np
@@ -281,3 +282,16 @@ def test_callbacks_hear_nothing_of_the_passes_that_an_epoch_spans():
     orbitlite.fit(model, **data, verbose=0, callbacks=[each_batch(keras_3, batches.append)])
     assert batches == [1, 3, 4] * 2
     assert int(model.optimizer.iterations.numpy()) == 10
+
+
+def test_a_fit_with_a_progress_bar_goes_on_when_nobody_reads_it(keras, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    model = models.classifier(keras, run_eagerly=True)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "__stdout__", pipe)
+        begin = keras.callbacks.LambdaCallback(on_train_begin=lambda _: print("Go", flush=True))
+        history = orbitlite.fit(model, X, CLASSES, 37, 2, 1, [begin])
+        loss, _ = orbitlite.evaluate(model, X, CLASSES, verbose=1)
+    assert history.epoch == [0, 1] and loss < history.history["loss"][0]

@@ -171,6 +171,9 @@ def test_a_backup_gives_way_to_a_model_dir_and_asks_no_metadata_server(
         orbitlite.fit(model, X, CLASSES, epochs=0, callbacks=[backup], **QUIET, **settings)
     assert "`save_before_preemption` is not used" in caplog.text
     assert "`BackupAndRestore` is left out" in caplog.text
+    backup = tf_keras.callbacks.BackupAndRestore(str(tmp_path), False, save_before_preemption=True)
+    with pytest.raises(ValueError, match="`save_freq` is False"):
+        orbitlite.fit(model, X, CLASSES, callbacks=[backup], **QUIET)
 
 
 def test_tensorboard_gets_batch_summaries_and_those_of_the_step(keras, tmp_path):

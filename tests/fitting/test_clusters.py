@@ -64,6 +64,5 @@ def test_parameter_servers_with_one_worker_match_one_device(alone, tmp_path):
             task = forked.Worker(on_clusters.on_parameter_servers, (tmp_path,), config)
             tasks[job] = stack.enter_context(contextlib.closing(task))
         assert_close([tasks["chief"].receive() for _ in alone], alone)
-        heard, warnings = tasks["chief"].receive()
+        heard = tasks["chief"].receive()
     assert heard == [4] * 6  # Once an epoch.
-    assert sum("batch hooks are called once for up to 100" in line for line in warnings) == 2

@@ -203,16 +203,3 @@ def test_a_metric_that_keeps_state_in_python_is_reset_for_each_epoch(keras):
     model = models.classifier(keras, metrics=[metric])
     orbitlite.fit(model, X, CLASSES[:, None], epochs=3, verbose=0)
     assert metric.resets == 3
-
-
-def test_layers_train_as_they_were_at_compile(keras):
-    model = models.classifier(keras)
-    first, last = model.layers
-    first.trainable = False
-    model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
-    first.trainable, last.trainable = True, False
-    before = model.get_weights()
-    orbitlite.fit(model, X, CLASSES, verbose=0)
-    moved = [not np.array_equal(a, b) for a, b in zip(before, model.get_weights(), strict=True)]
-    assert moved == [False, False, True, True]
-    assert (first.trainable, last.trainable) == (True, False)

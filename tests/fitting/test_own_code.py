@@ -13,6 +13,8 @@ import orbitlite
 from orbitlite import TrainerOptions
 from orbitlite._fit import arguments
 from orbitlite._placement.placement import placement_of
+from orbitlite.checkpoint._folder import Folder
+from tests.checkpoint.test_captures import SEQUENCES, recurrent
 from tests.fitting import models, programs
 from tests.fitting.models import CLASSES, VALUES, X
 from tests.fitting.test_like_keras import both
@@ -50,12 +52,14 @@ def test_the_models_own_fit_evaluate_and_predict_are_applied(keras):
     assert stock == [keras.Model.fit, keras.Model.evaluate]
 
 
-def test_a_fit_that_never_reaches_that_of_keras_gets_a_warning(caplog):
+def test_a_fit_that_never_reaches_that_of_keras_takes_no_model_dir(caplog):
     class Wrapper(keras_3.Model):
         def fit(self, x):
             return x + 1
 
-    assert orbitlite.fit(Wrapper(), 1, model_dir="unused") == 2
+    with pytest.raises(ValueError, match="would ignore `model_dir`"):
+        orbitlite.fit(Wrapper(), 1, model_dir="unused")
+    assert orbitlite.fit(Wrapper(), 1) == 2
     assert "ran without orbitlite" in caplog.text
 
 
@@ -128,7 +132,7 @@ def test_a_multi_optimizer_trains():
 
 
 @pytest.mark.costly
-def test_the_seed_is_that_of_keras_and_a_resumed_run_keeps_its_own(keras, tmp_path, caplog):
+def test_the_seed_is_that_of_keras_and_a_resumed_run_keeps_its_own(keras, tmp_path):
     def run(seed, epochs=2, **settings):
         keras.utils.set_random_seed(seed)
         model = models.classifier(keras, keras.layers.Dropout(0.3), metrics=None)
@@ -138,14 +142,49 @@ def test_the_seed_is_that_of_keras_and_a_resumed_run_keeps_its_own(keras, tmp_pa
     first_epoch = run(1, epochs=1, model_dir=tmp_path)
     resumed = run(2, model_dir=tmp_path)
     assert resumed == run(1) and first_epoch != run(2, epochs=1)
-    assert caplog.text.count("keeps its seed of 1, and does not take 2") == 1
 
 
-def test_freezing_after_compile_gets_a_warning_in_keras_3(keras, caplog):
-    model = models.classifier(keras)
-    model.layers[0].trainable = False
-    orbitlite.fit(model, X, CLASSES, epochs=0, verbose=0)
-    assert caplog.text.count("was set after `compile`") == (keras is keras_3)
+@pytest.mark.costly
+def test_unseeded_fits_differ_and_each_resumes_with_its_own_seed(keras, unseeded, tmp_path):
+    def run(signal_at=None, **settings):
+        def hear(batch, logs):
+            if batch == signal_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        model = models.classifier(keras, keras.layers.Dropout(0.3), metrics=None)
+        hooks = [keras.callbacks.LambdaCallback(on_train_batch_end=hear)]
+        orbitlite.fit(model, X, CLASSES, 8, 2, 0, hooks, **settings)
+        return model
+
+    with pytest.raises(orbitlite.Preempted):
+        run(signal_at=2, model_dir=tmp_path)
+    seed = Folder(str(tmp_path)).manifest(3).config["seed"]
+    resumed = run(model_dir=tmp_path)
+    models.assert_same_weights(resumed, run(options=TrainerOptions(seed=seed)), 0)
+    assert run().history.history != resumed.history.history
+
+
+def test_unseeded_fits_shuffle_arrays_in_other_orders(unseeded):
+    def loss(**settings):
+        model = models.classifier(tf_keras, run_eagerly=True, metrics=None)
+        return orbitlite.fit(model, X, CLASSES, 13, verbose=0, **settings).history["loss"]
+
+    assert loss() != loss()
+    tf.random.set_seed(7)
+    assert loss(options=TrainerOptions(seed=0)) != loss() == loss()
+
+
+@pytest.mark.costly
+def test_the_models_own_function_resumes_a_stateful_rnn(keras, tmp_path):
+    def run(epochs, **settings):
+        plain = recurrent(keras, 10)
+        model = programs.own_function(keras)(plain.inputs[0], plain.outputs[0])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        orbitlite.fit(model, SEQUENCES[:20], X[:20, :1], 10, epochs, 0, shuffle=False, **settings)
+        return model
+
+    run(1, model_dir=tmp_path)
+    models.assert_same_weights(run(2, model_dir=tmp_path), run(2), 0)
 
 
 @pytest.mark.costly
