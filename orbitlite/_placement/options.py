@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from orbitlite._base.checks import check_choice, check_count, check_positive, is_count, require
+from orbitlite._placement.hosts import check_allow_hosts
 
 STRATEGIES = (
     "auto",
@@ -33,6 +34,7 @@ class StrategyOptions:
     num_packs: int = 1
     tpu: str | None = None
     connect_timeout: float = 300.0
+    allow_hosts: list[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("distribution_strategy", "all_reduce_alg"):
@@ -44,6 +46,7 @@ class StrategyOptions:
         check_count("num_cpus", cpus, or_none="no CPU replicas")
         check_count("num_packs", self.num_packs, 0)
         check_positive("connect_timeout", self.connect_timeout)
+        check_allow_hosts(self.allow_hosts)
 
         algorithm, packs = self.all_reduce_alg, self.num_packs
         may_mirror = strategy in ("auto", "mirrored")

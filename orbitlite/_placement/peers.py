@@ -1,74 +1,126 @@
-"""Waits for the other processes of a cluster, with a deadline.
+"""Joins a cluster: guards this task's port, and waits for the other tasks, with a deadline.
 
 TensorFlow waits for an absent peer inside C++, where neither Ctrl-C nor Python can end it, and
 does not say who is missing. So it is only asked to connect once everyone is known to be there.
 """
 
 import concurrent.futures
+import contextlib
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from absl import logging
 
+from orbitlite._placement import ports
 from orbitlite._placement.cluster import Cluster, split_address
+from orbitlite._placement.ports import Answer
 
 _SECONDS_BETWEEN_TRIES = 0.1
 _SECONDS_PER_TRY = 2.0
 _SECONDS_BEFORE_NOTICE = 10.0
 
 
-def meet(cluster: Cluster, timeout: float) -> None:
-    """Returns when every other task has started, and lets them see that this one has.
-
-    The port stays open under a stand-in until TensorFlow's server takes it over. That server then
-    waits for all tasks, so one that comes to look later still finds the port open.
-    """
-    _, port = split_address(cluster.address)
-    both = socket.has_dualstack_ipv6()
+@contextlib.contextmanager
+def joining(cluster: Cluster, allow_hosts: Sequence[str] | None, timeout: float) -> Iterator[None]:
+    """Waits for the other tasks. The block then starts TensorFlow's server, on a guarded port."""
+    hosts = [split_address(address)[0] for address in cluster.addresses]
+    hosts += [*_own_sources(cluster.address), *(allow_hosts or ())]
+    port = ports.hold(split_address(cluster.address)[1], hosts)
     try:
-        stand_in = socket.create_server(
-            ("", port),
-            family=socket.AF_INET6 if both else socket.AF_INET,
-            dualstack_ipv6=both,
-            backlog=socket.SOMAXCONN,
-        )
-    except OSError as error:
-        raise OSError(
-            f"{cluster.task_type} {cluster.task_id} cannot listen at {cluster.address}: "
-            f"{error.strerror}. End the process that holds the port, or choose another."
-        ) from None
-    with stand_in:
-        wait_for([address for address in cluster.addresses if address != cluster.address], timeout)
+        _wait_for_turn(cluster, port, timeout)
+    except BaseException:
+        port.close()
+        raise
+    with port.starting_server():
+        yield
 
 
-def wait_for(addresses: Sequence[str], timeout: float) -> None:
-    """Returns when each address has accepted a connection, or raises a TimeoutError."""
+def wait_for(
+    addresses: Sequence[str],
+    timeout: float,
+    wanted: Collection[Answer] = (Answer.SILENT, Answer.READY),
+) -> None:
+    """Returns when each address has given one of the wanted answers, or raises a TimeoutError."""
     start = time.monotonic()
-    absent = list(addresses)
+    pending = dict.fromkeys(addresses, Answer.ABSENT)
     noticed = False
     with concurrent.futures.ThreadPoolExecutor(max_workers=32) as pool:
         while True:
-            answers = list(pool.map(_answers, absent))
-            absent = [address for address, ok in zip(absent, answers, strict=True) if not ok]
-            if not absent:
+            answers = zip(pending, pool.map(_knock, pending), strict=True)
+            pending = {
+                # A peer that gave up first is still described by what it answered before.
+                address: pending[address] if answer is Answer.ABSENT else answer
+                for address, answer in answers
+                if answer not in wanted
+            }
+            if not pending:
                 return
             waited = time.monotonic() - start
             if waited >= timeout:
                 raise TimeoutError(
-                    f"No answer from {', '.join(absent)} within {timeout:g} s. Expected peers: "
-                    f"{', '.join(addresses)}. Start every task, and check the addresses and "
-                    "firewalls. If tasks are slow to start, raise `connect_timeout`."
+                    f"No answer from {', '.join(pending)} within {timeout:g} s."
+                    f"{_causes(pending)} Expected peers: {', '.join(addresses)}. Start every "
+                    "task, and check the addresses and firewalls. If tasks are slow to start, "
+                    "raise `connect_timeout`."
                 )
             if waited >= _SECONDS_BEFORE_NOTICE and not noticed:
-                logging.info("Waiting up to %g s for %s.", timeout, ", ".join(absent))
+                names = ", ".join(pending)
+                logging.info("Waiting up to %g s for %s.%s", timeout, names, _causes(pending))
                 noticed = True
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
-def _answers(address: str) -> bool:
-    try:
-        socket.create_connection(split_address(address), _SECONDS_PER_TRY).close()
-    except OSError:
-        return False
-    return True
+def _wait_for_turn(cluster: Cluster, port: ports.Port, timeout: float) -> None:
+    """Returns when this task may start its server.
+
+    While TensorFlow waits for peers it holds the GIL, so our listener cannot admit or answer
+    anybody. Hence each task first has all others admit it, and then shows that it is ready. The
+    leader starts when all are, and the other workers, which connect to it, when it has.
+    """
+    leader = (cluster.jobs.get("chief") or cluster.jobs["worker"])[0]
+    others = [address for address in cluster.addresses if address != cluster.address]
+    if cluster.address == leader:
+        wait_for(others, timeout, [Answer.READY])
+    elif "ps" in cluster.jobs:
+        # A server needs no peer to be there. But after a restart with a new address, those that
+        # are must admit it before it serves: the chief takes a refused request for a lost task.
+        wait_for(others, timeout, set(Answer) - {Answer.REFUSED})
+    else:
+        wait_for(others, timeout, [Answer.STARTING, Answer.READY])
+        port.is_ready = True
+        wait_for([leader], timeout, [Answer.READY])
+
+
+def _knock(address: str) -> Answer:
+    return ports.knock(split_address(address), _SECONDS_PER_TRY)
+
+
+def _causes(answers: dict[str, Answer]) -> str:
+    """Returns a sentence on the peers that refuse this host, and one on those that wait too."""
+    refusing, starting = (
+        ", ".join(address for address, answer in answers.items() if answer is kind)
+        for kind in (Answer.REFUSED, Answer.STARTING)
+    )
+    text = ""
+    if refusing:
+        text += (
+            f" This host is refused by {refusing}, whose log has the address that it came from: "
+            "add that address or its network to `allow_hosts`."
+        )
+    if starting:
+        text += f" The log of {starting} says what it is waiting for in turn."
+    return text
+
+
+def _own_sources(own_address: str) -> list[str]:
+    """Returns the addresses from which this machine connects to itself.
+
+    Where the task's address is a second one of its interface, they are not that address.
+    """
+    sources = []
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(split_address(own_address))  # Picks a route, and sends nothing.
+            sources.append(route.getsockname()[0])
+    return sources

@@ -1,15 +1,18 @@
 """Makes a `tf.distribute` strategy from its name."""
 
+import contextlib
 import dataclasses
 import os
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._placement import devices, peers
-from orbitlite._placement.cluster import Cluster, from_tf_config
+from orbitlite._compat import clusters
+from orbitlite._placement import devices, peers, ports
+from orbitlite._placement.cluster import Cluster, from_tf_config, split_address
 from orbitlite._placement.options import StrategyOptions
 from orbitlite.distribute import _slurm
 
@@ -26,6 +29,7 @@ def get_strategy(
     num_packs: int = 1,
     tpu_address: str | None = None,
     connect_timeout: float = StrategyOptions.connect_timeout,
+    allow_hosts: list[str] | None = None,
 ) -> tf.distribute.Strategy:
     """Sets up devices, joins the cluster if there is one, and returns the strategy.
 
@@ -44,12 +48,16 @@ def get_strategy(
             With 0 they are not packed.
         tpu_address: `local`, a `grpc://` address, or the name of a Cloud TPU.
         connect_timeout: How many seconds to wait for the other tasks of the cluster.
+        allow_hosts: Who may connect to this task, beside loopback and the cluster's own hosts:
+            addresses, networks such as `10.0.0.0/16`, host names, or `*` for everyone. Whoever
+            connects can run code as you.
 
     Raises:
-        ValueError: If an argument, `TF_CONFIG` or one of Slurm's variables is wrong, or if the
-            workers have unequal numbers of GPUs.
+        ValueError: If an argument, `TF_CONFIG` or one of Slurm's variables is wrong, if the
+            workers have unequal numbers of GPUs, or if the tasks of a cluster would train apart.
+        OSError: If the task's port is in use, or this system cannot keep other hosts from it.
         RuntimeError: If TensorFlow's runtime has started, and would have to be set up otherwise.
-        TimeoutError: If a task of the cluster does not turn up.
+        TimeoutError: If a task of the cluster does not turn up, or refuses this one.
     """
     options = StrategyOptions(
         distribution_strategy=distribution_strategy,
@@ -59,6 +67,7 @@ def get_strategy(
         num_packs=num_packs,
         tpu=tpu_address,
         connect_timeout=connect_timeout,
+        allow_hosts=allow_hosts,
     )
     cluster = find_cluster()
     local_devices = devices.prepare_devices(options)
@@ -71,17 +80,17 @@ def get_strategy(
 
     match options.distribution_strategy:
         case "tpu":
-            return _tpu(options.tpu, options.connect_timeout)
+            return _tpu(options)
         case "parameter_server":
             return _parameter_server(options, cluster)
         case "multi_worker_mirrored":
             return _multi_worker_mirrored(options, cluster, local_devices)
     if cluster and len(cluster.addresses) > 1:
-        logging.warning(
-            "This is one of %d tasks, but with the strategy %s each trains alone. Use auto or "
-            "multi_worker_mirrored to train one model together.",
-            len(cluster.addresses),
-            options.distribution_strategy,
+        raise ValueError(
+            f"This is one of {len(cluster.addresses)} tasks, but with the strategy "
+            f"{options.distribution_strategy} each would train a model of its own, and write as "
+            "the chief. Use auto to train one model together. For separate runs, give each its "
+            "own folder and set TF_CONFIG='{}', which also overrides Slurm."
         )
     return _on_one_machine(options, local_devices)
 
@@ -130,29 +139,34 @@ def _on_one_machine(options: StrategyOptions, local_devices: list[str]) -> tf.di
 def _multi_worker_mirrored(
     options: StrategyOptions, cluster: Cluster | None, local_devices: list[str]
 ) -> tf.distribute.Strategy:
-    if cluster is None:
-        logging.warning(
-            "The strategy is multi_worker_mirrored, but neither TF_CONFIG nor Slurm gives this "
-            "process any peers, so it works alone. `python -m orbitlite.launch` starts several."
-        )
-    elif "ps" in cluster.jobs:
-        raise ValueError(
-            "TF_CONFIG has `cluster.ps`, which multi_worker_mirrored cannot use. Remove it, or "
-            "use the strategy parameter_server."
-        )
-    else:
-        devices.require_fresh_runtime("join a cluster")
-        peers.meet(cluster, options.connect_timeout)
-        # Under Slurm too, this is how TensorFlow and `is_chief` learn of the cluster.
-        os.environ["TF_CONFIG"] = cluster.to_tf_config()
     # TensorFlow's own `AUTO` never takes NCCL.
     algorithm = options.all_reduce_alg or ("nccl" if devices.suit_nccl(cluster) else "auto")
     algorithms = tf.distribute.experimental.CommunicationImplementation
     communication = tf.distribute.experimental.CommunicationOptions(
         implementation=algorithms[algorithm.upper()]
     )
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=communication)
-    if cluster and len(cluster.addresses) > 1:
+    if cluster is None:
+        logging.warning(
+            "The strategy is multi_worker_mirrored, but neither TF_CONFIG nor Slurm gives this "
+            "process any peers, so it works alone. `python -m orbitlite.launch` starts several."
+        )
+        # Left to read an evaluator's TF_CONFIG, TensorFlow would start a server.
+        alone = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({}),
+            num_accelerators={"GPU": sum("GPU" in name for name in local_devices)},
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(alone, communication)
+    if "ps" in cluster.jobs:
+        raise ValueError(
+            "TF_CONFIG has `cluster.ps`, which multi_worker_mirrored cannot use. Remove it, or "
+            "use the strategy parameter_server."
+        )
+    devices.require_fresh_runtime("join a cluster")
+    with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
+        # Under Slurm too, this is how TensorFlow and `is_chief` learn of the cluster.
+        os.environ["TF_CONFIG"] = cluster.to_tf_config()
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=communication)
+    if len(cluster.addresses) > 1:
         devices.check_alike(cluster, local_devices, options.connect_timeout)
     return strategy
 
@@ -170,18 +184,19 @@ def _parameter_server(options: StrategyOptions, cluster: Cluster | None) -> tf.d
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")
     spec = tf.train.ClusterSpec(cluster.jobs)
     if cluster.task_type != "chief":
-        _serve(spec, cluster)
-    peers.meet(cluster, options.connect_timeout)
+        _serve(options, spec, cluster)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         spec, task_type="chief", task_id=0, rpc_layer="grpc"
     )
-    return tf.distribute.ParameterServerStrategy(resolver)
+    with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
+        return tf.distribute.ParameterServerStrategy(resolver)
 
 
-def _serve(spec: tf.train.ClusterSpec, cluster: Cluster) -> NoReturn:
+def _serve(options: StrategyOptions, spec: tf.train.ClusterSpec, cluster: Cluster) -> NoReturn:
     """Runs what the chief sends, until a signal ends the process."""
     config = devices.server_config(cluster)
-    server = tf.distribute.Server(spec, cluster.task_type, cluster.task_id, "grpc", config)
+    with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
+        server = tf.distribute.Server(spec, cluster.task_type, cluster.task_id, "grpc", config)
     logging.info("Serving as %s %d at %s.", cluster.task_type, cluster.task_id, server.target)
     while True:  # `server.join()` would be deaf to Ctrl-C.
         time.sleep(3600)
@@ -192,19 +207,31 @@ def _has_tpu() -> bool:
     return bool(tf.config.list_physical_devices("TPU"))
 
 
-def _tpu(address: str | None, timeout: float) -> tf.distribute.Strategy:
+def _tpu(options: StrategyOptions) -> tf.distribute.Strategy:
     """Returns a strategy over all cores of the TPU, whose memory this clears.
 
     The resolver asks the cloud's metadata server only to look up a name: not for `local`, and
     not for a `grpc://` address.
     """
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=_tpu_target(address))
-    peers.wait_for(resolver.cluster_spec().as_dict().get("worker", []), timeout)
-    # By default `CPU:0` would become the TPU's host, in this thread alone. Files would then be
-    # written on one machine and read on another. For `local` this does nothing.
-    tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=_tpu_target(options.tpu))
+    workers = resolver.cluster_spec().as_dict().get("worker", [])
+    peers.wait_for(workers, options.connect_timeout)
+    with _guarded_client_port(options, workers) if workers else contextlib.nullcontext():
+        # By default `CPU:0` would become the TPU's host, in this thread alone. Files would then be
+        # written on one machine and read on another. For `local` this does nothing.
+        tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
     return tf.distribute.TPUStrategy(resolver)
+
+
+@contextlib.contextmanager
+def _guarded_client_port(options: StrategyOptions, workers: list[str]) -> Iterator[None]:
+    """Guards the server that TensorFlow starts in this process when it connects to remote hosts."""
+    hosts = [split_address(worker)[0] for worker in workers]
+    port = ports.hold(0, [*hosts, *(options.allow_hosts or ())])
+    with port.starting_server(), clusters.client_port(port.number):
+        yield
+        tf.config.list_logical_devices()  # Starts the runtime, and with it the server.
 
 
 def _tpu_target(address: str | None) -> str | None:

@@ -1,14 +1,17 @@
 """Sets DTensor up, on one process or several, and makes a mesh."""
 
+import contextlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from orbitlite._compat import tf_private
 from orbitlite._placement import devices, peers
 from orbitlite._placement.cluster import Cluster
+from orbitlite._placement.hosts import check_allow_hosts
 from orbitlite._placement.options import StrategyOptions, check_mesh
 from orbitlite.distribute._strategies import find_cluster
 
@@ -20,6 +23,7 @@ def create_mesh(
     *,
     device_type: str | None = None,
     connect_timeout: float = StrategyOptions.connect_timeout,
+    allow_hosts: list[str] | None = None,
 ) -> dtensor.Mesh:
     """Sets up devices, joins the cluster if there is one, and returns a mesh over all processes.
 
@@ -32,13 +36,17 @@ def create_mesh(
         device_type: `CPU`, `GPU` or `TPU`; by default the last of those that this machine has.
             Logical CPUs are made as needed.
         connect_timeout: How many seconds to wait for the other processes.
+        allow_hosts: Who may connect to this process, beside loopback and the cluster's own hosts,
+            as for `orbitlite.distribute.get_strategy`.
 
     Raises:
         ValueError: If the axes do not fit the processes and their devices.
         RuntimeError: If TensorFlow's runtime has started, and would have to be set up otherwise.
-        TimeoutError: If a process of the cluster does not turn up.
+        OSError: If the process's port is in use, or this system cannot keep other hosts from it.
+        TimeoutError: If a process of the cluster does not turn up, or refuses this one.
     """
     check_mesh(axes, device_type, names=("axes", "device_type"))
+    check_allow_hosts(allow_hosts)
     device_type = (device_type or dtensor.preferred_device_type()).upper()
     cluster = find_cluster()
     processes = len(cluster.addresses) if cluster else 1
@@ -54,9 +62,9 @@ def create_mesh(
         return dtensor.create_mesh(dict(axes), devices=local)
     if not tf_private.dtensor_has_started():
         devices.require_fresh_runtime("start DTensor")
-        if cluster and processes > 1:
-            _join(cluster, connect_timeout)
-        dtensor.initialize_accelerator_system(device_type)
+        with _joining(cluster, allow_hosts, connect_timeout):
+            dtensor.initialize_accelerator_system(device_type)
+            tf.config.list_logical_devices()  # Starts the runtime, and with it the server.
         dtensor.device_name()  # Makes DTensor's device, by which a later call knows of this one.
     return dtensor.create_distributed_mesh(dict(axes), local_devices=local, device_type=device_type)
 
@@ -99,11 +107,19 @@ def _prepare_devices(device_type: str, count: int) -> list[str] | None:
         ) from error
 
 
-def _join(cluster: Cluster, timeout: float) -> None:
+@contextlib.contextmanager
+def _joining(
+    cluster: Cluster | None, allow_hosts: list[str] | None, timeout: float
+) -> Iterator[None]:
+    """Tells DTensor of the cluster, if that has several processes. The block starts DTensor."""
+    if cluster is None or len(cluster.addresses) == 1:
+        yield
+        return
     if "ps" in cluster.jobs:
         raise ValueError("TF_CONFIG has `cluster.ps`, which a mesh cannot use. Remove it.")
-    peers.meet(cluster, timeout)
-    os.environ["TF_CONFIG"] = cluster.to_tf_config()  # Under Slurm too, for `is_chief`.
-    os.environ["DTENSOR_JOBS"] = ",".join(cluster.addresses)
-    os.environ["DTENSOR_CLIENT_ID"] = str(cluster.addresses.index(cluster.address))
-    os.environ["DTENSOR_JOB_NAME"] = "worker"
+    with peers.joining(cluster, allow_hosts, timeout):
+        os.environ["TF_CONFIG"] = cluster.to_tf_config()  # Under Slurm too, for `is_chief`.
+        os.environ["DTENSOR_JOBS"] = ",".join(cluster.addresses)
+        os.environ["DTENSOR_CLIENT_ID"] = str(cluster.addresses.index(cluster.address))
+        os.environ["DTENSOR_JOB_NAME"] = "worker"
+        yield

@@ -15,7 +15,7 @@ from benchmarks import forked
 from orbitlite._placement import devices
 from orbitlite._placement.cluster import Cluster
 from orbitlite._placement.placement import placement_of
-from orbitlite.distribute import _strategies, get_strategy
+from orbitlite.distribute import _strategies, get_strategy, is_chief
 
 WORKERS = {"worker": ["localhost:1", "localhost:2"]}
 WITH_PS = {"chief": ["localhost:3"], **WORKERS, "ps": ["localhost:4"]}
@@ -126,10 +126,15 @@ def test_parameter_servers_do_not_fit_mirrored_workers():
         get_strategy("multi_worker_mirrored")
 
 
-def test_a_local_strategy_in_a_cluster_warns(caplog):
-    os.environ["TF_CONFIG"] = Cluster(WORKERS, "worker", 0).to_tf_config()
-    get_strategy("off")
-    assert "each trains alone" in caplog.text
+@pytest.mark.parametrize("name", ["off", "one_device", "mirrored"])
+def test_tasks_that_would_each_train_alone_stop_unless_told_that_they_are_no_cluster(name):
+    os.environ.update(
+        SLURM_STEP_NODELIST="localhost", SLURM_STEP_TASKS_PER_NODE="2", SLURM_PROCID="1"
+    )
+    with pytest.raises(ValueError, match="one of 2 tasks.*model of its own.*TF_CONFIG='{}'"):
+        get_strategy(name)
+    os.environ["TF_CONFIG"] = "{}"
+    assert is_chief(get_strategy(name)) and is_chief()
 
 
 def test_an_absent_peer_ends_the_wait(monkeypatch):
@@ -146,7 +151,7 @@ def test_an_absent_peer_ends_the_wait(monkeypatch):
 class TestFakeGpus:
     @pytest.fixture
     def fake(self, monkeypatch):
-        fake = mock.Mock()
+        fake = mock.MagicMock()
         fake.config.get_visible_devices.return_value = ["card0", "card1", "card2"]
         fake.config.get_logical_device_configuration.return_value = None
         fake.config.list_physical_devices.side_effect = tf.config.list_physical_devices
