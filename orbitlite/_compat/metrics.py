@@ -38,7 +38,7 @@ def _as_given(model: Any) -> dict[str, Any]:
     container = model._compile_metrics if is_keras_3 else model.compiled_metrics
     if container is None or container.built:
         return {}
-    found = {}
+    found: dict[str, Any] = {}
     for given in (container._user_metrics, container._user_weighted_metrics):
         outputs = [*(getattr(model, "output_names", None) or ())]
         outputs += given if isinstance(given, Mapping) else ()

@@ -26,8 +26,6 @@ from orbitlite.checkpoint import CheckpointManager
 from orbitlite.controller import Controller
 from orbitlite.reporting._reporter import Reporter
 
-_CHECKPOINT_SECONDS = 60.0
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keeping:
@@ -150,7 +148,6 @@ class Run:
             self.stage.folder,
             trainer,
             every_steps=keeping.checkpoint_every_steps,
-            every_secs=None if keeping.checkpoint_every_steps else _CHECKPOINT_SECONDS,
             keep_best=keeping.keep_best,
             best_metric=best_metric,
             higher_is_better=higher_is_better,

@@ -38,7 +38,7 @@ class RunActions(keras_callbacks.Callback):
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
         self._stateful: dict[str, Stateful] = by_class(filter(is_stateful, parts_of(self._actions)))
         self._has_run = False
-        self.needs_each_batch = every_steps is not None
+        self.needs_each_batch = self._has_interval = every_steps is not None
         self.step = 0
 
     def on_train_begin(self, logs: Output | None = None) -> None:
@@ -57,11 +57,11 @@ class RunActions(keras_callbacks.Callback):
             self._run(logs)
 
     def on_test_end(self, logs: Output | None = None) -> None:
-        if not self._trigger.is_set:
+        if not self._has_interval:
             self._run(logs or {})
 
     def on_train_end(self, logs: Output | None = None) -> None:
-        if logs and not (self._has_run or self._trigger.is_set):
+        if logs and not (self._has_run or self._has_interval):
             logging.warning(
                 "RunActions never ran. Give `fit` validation data, or it `every_steps`."
             )

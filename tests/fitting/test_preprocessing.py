@@ -18,7 +18,7 @@ def in_graph(words):
 
 
 def in_python(words):
-    sizes = np.array([[len(word.encode()), len(word)] for word in words])
+    sizes = np.array([[len(word.encode()), len(word)] for word in words[:]])
     return {"sizes": sizes.astype("float32")}, sizes[:, 0] % 3
 
 
