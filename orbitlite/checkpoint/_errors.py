@@ -3,10 +3,17 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import tensorflow as tf
+
 from orbitlite._base import files
 from orbitlite._placement.workers import Workers
 
 _MAX_LISTED = 8
+_MAX_CAUSE = 1000  # Characters. An error may quote all of the state.
+_OF_BAD_VALUES = (
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
+    tf.errors.InvalidArgumentError,
+)
 
 
 class CheckpointError(RuntimeError):
@@ -86,6 +93,21 @@ def reading_from(path: str) -> Iterator[None]:
         raise CannotRead(
             f"Cannot read {path}: {files.reason(error)}. Check that it is within reach and may be "
             f"read, and start again.{_about_copies(path)}"
+        ) from error
+
+
+@contextlib.contextmanager
+def taking_state(path: str, owner: str) -> Iterator[None]:
+    """Explains what an object raises over its saved state, which may be any JSON."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except _OF_BAD_VALUES as error:
+        cause = f"{type(error).__name__}: {error}"[:_MAX_CAUSE].rstrip(".")
+        raise Mismatch(
+            f"{owner} cannot go on from its state in {path}: {cause}. Run the program that saved "
+            "it, or use a new folder."
         ) from error
 
 

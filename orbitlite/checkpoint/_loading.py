@@ -15,7 +15,15 @@ from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _ambiguity, _format, _matching, _reading, _shards
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, together, writing_to
+from orbitlite.checkpoint._errors import (
+    Damaged,
+    Gone,
+    Mismatch,
+    listed,
+    taking_state,
+    together,
+    writing_to,
+)
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.checkpoint._manifest import Manifest, Part, Piece, Stored, bundle_of
 from orbitlite.checkpoint._mending import OwnWeights, verify_frozen
@@ -150,7 +158,8 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
     """
     workers = contents.workers
     part = manifest.part_of(workers.index)
-    contents.prepare_trainers(part.objects)
+    with taking_state(path, "The Trainer"):
+        contents.prepare_trainers(part.objects)
     contents.build_optimizers(_trained_by(manifest, contents))
     catalogue = contents.catalogue()
     saved, saved_objects = manifest.variables, list(part.objects)
@@ -182,7 +191,7 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
     reading = Reading(path, manifest, pieces_for({name: saved[name] for name in targets}, targets))
     with together(workers):
         states = _read_states(path, part, contents, reading)
-    _set_states(states)
+    _set_states(path, states)
     with together(workers):
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.
             variable, read = catalogue.variables[ours], reading.reader(saved[theirs])
@@ -256,22 +265,23 @@ def _flat(config: Mapping[str, Json], prefix: str = "") -> Iterable[tuple[str, s
 
 def _read_states(
     path: str, part: Part, contents: Contents, reading: Reading
-) -> list[tuple[Stateful, object]]:
+) -> list[tuple[str, Stateful, object]]:
     read = functools.partial(reading.tensor, part.bundle)
-    pairs = [(value, part.objects[key]) for key, value in contents.objects.items()]
+    found = [(key, value, part.objects[key]) for key, value in contents.objects.items()]
     for key, value in contents.tracked.items():
         if key in part.tracked:
-            pairs.append((value, part.tracked[key]))
+            found.append((key, value, part.tracked[key]))
         else:
             logging.info("%s has no state for %s, which starts afresh.", path, key)
-    return [(value, host_state.decode(state, read)) for value, state in pairs]
+    return [(key, value, host_state.decode(state, read)) for key, value, state in found]
 
 
-def _set_states(states: list[tuple[Stateful, object]]) -> None:
+def _set_states(path: str, states: list[tuple[str, Stateful, object]]) -> None:
     """Sets all, or if one refuses its state, none."""
     with contextlib.ExitStack() as undo:
-        for value, state in states:
+        for key, value, state in states:
             before = value.get_state()
-            value.set_state(state)
+            with taking_state(path, f"`{key}`"):
+                value.set_state(state)
             undo.callback(value.set_state, before)
         undo.pop_all()

@@ -22,7 +22,7 @@ from orbitlite._base.types import Json, Nest, Strategy
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite.checkpoint import _loading, _settings
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, together
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, taking_state, together
 from orbitlite.checkpoint._folder import Folder, Retention
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._mending import OwnWeights
@@ -394,8 +394,9 @@ class CheckpointManager:
         try:
             _loading.load(path, manifest, self._contents, ignores_others=self.read_only)
         except Mismatch as error:
-            raise Mismatch(f"{error}{_settings.differences(*optimizers)}") from None
-        self._contents.finish_restore()
+            raise Mismatch(f"{error}{_settings.differences(*optimizers)}") from error.__cause__
+        with taking_state(path, "The Trainer"):
+            self._contents.finish_restore()
         self._settings.restore(path, manifest, self._config)
         if self._counter is not None and manifest.counter not in (None, self._count()):
             self._counter.assign(manifest.counter)  # It is not part of `state`.

@@ -210,7 +210,7 @@ _int = _value("a whole number", _is_int)
 _count = _value("a whole number of 0 or more", lambda value: _is_int(value, 0))
 _number = _value("a number", lambda value: type(value) is float or _is_int(value))
 _text = _matching("text", r"[^\ud800-\udfff]*")
-_key = _matching("the name of a tensor", r"[^\0\ud800-\udfff]+")
+_key = _matching("a name", r"[^\0\ud800-\udfff]+")
 _dtype = _value("a dtype", lambda value: isinstance(value, str) and _is_dtype(value))
 _shape = _value("a shape", _is_shape)
 _tensor = _record({"__tensor__": _key, "dtype": _dtype, "numpy": _flag})
@@ -244,7 +244,7 @@ _variable = _record(
         "owner": _text,
         "made_by": _text,
         "frozen": _flag,
-        "keras": _list_of(_text),
+        "keras": _list_of(_key),
         "lora": _record({"a": _text, "b": _text, "scale": _number}),
     },
 )
