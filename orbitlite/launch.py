@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
+from orbitlite._base import streams
 from orbitlite._placement.cluster import Cluster
 
 __all__ = ["main"]
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sizes = {"chief": 1, **sizes, "ps": args.num_ps}
 
     restarts = 0
-    with _caught_signals() as signals:
+    with streams.protected(), _caught_signals() as signals:
         while True:
             try:
                 status = _run_job(args.command, sizes, signals, args.grace_period)

@@ -121,6 +121,11 @@ sys.exit([75, 1, 0][run])
     assert (result[0], len(result[1])) == (status, runs)
 
 
+def test_output_that_nobody_reads_neither_stalls_the_tasks_nor_changes_the_status(start):
+    process = start("print(('x' * 999 + '\\n') * 1000); sys.exit(75)", "--num_workers=1")
+    assert process.wait(timeout=60) == 75
+
+
 def test_a_command_that_does_not_exist(tmp_path, capfd):
     assert launch.main(["--max_restarts=2", "--", str(tmp_path / "absent")]) == 127
     assert capfd.readouterr().err.count("Cannot run") == 1
