@@ -15,7 +15,7 @@ RESULTS = {
     for release in ("154cc1d", "ad62173")
 }
 # Defaults that were wrong. CHANGELOG.md has the upgrade step for each.
-CHANGED_DEFAULTS = {"seed", "higher_is_better"}
+CHANGED_DEFAULTS = {"seed", "higher_is_better", "best_checkpoint_metric_comp"}
 
 
 def test_every_documented_name_flag_and_key_takes_the_same_calls():
