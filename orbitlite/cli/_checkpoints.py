@@ -11,7 +11,7 @@ from orbitlite.cli import _secrets
 from orbitlite.cli._config import Config, TrainerConfig
 from orbitlite.cli._errors import UsageError
 
-_OF_THE_START = ("init_checkpoint", "init_rename", "init_skip")
+_OF_THE_START = ("init_checkpoint", "init_rename", "init_skip", "init_transpose", "init_lora_alpha")
 
 
 def chosen(model_dir: str, choice: str) -> str:

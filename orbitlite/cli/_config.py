@@ -15,6 +15,8 @@ from orbitlite.cli import _nests
 from orbitlite.dtensor._rules import Rules
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_MAX_CPU_DEVICES = 2**10
+_MAX_MESH_DEVICES = _MAX_PACKS = 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,12 +33,16 @@ class RuntimeConfig(StrategyOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.check_choice("mixed_precision_dtype", self.mixed_precision_dtype, (*_DTYPES, None))
+        checks.check_count("num_cpus", self.num_cpus, most=_MAX_CPU_DEVICES, or_none="no replicas")
+        checks.check_count("num_packs", self.num_packs, 0, most=_MAX_PACKS)
         if self.mesh is None:
             for name in ("mesh_device_type", "sharding_rules", "fsdp"):
                 value = getattr(self, name)
                 require(name, value, not value, "Set `mesh` too, or leave it out")
             return
         check_mesh(self.mesh, self.mesh_device_type, names=("mesh", "mesh_device_type"))
+        remedy = f"Use at most {_MAX_MESH_DEVICES:,} devices"
+        require("mesh", self.mesh, math.prod(self.mesh.values()) <= _MAX_MESH_DEVICES, remedy)
         remedy = "Leave it out: `mesh` takes the place of a strategy"
         for name in ("distribution_strategy", "num_gpus", "num_cpus", "all_reduce_alg", "tpu"):
             value = getattr(self, name)
@@ -58,6 +64,8 @@ class TrainerConfig(TrainerOptions):
     init_rename: dict[str, str] | None = None
     init_skip: list[str] | None = None
     init_strict: bool = True
+    init_transpose: dict[str, bool] | None = None
+    init_lora_alpha: float | None = None
     best_checkpoint_eval_metric: str | None = None
     best_checkpoint_metric_comp: str | None = None
     keep_best: int = 1
@@ -75,10 +83,17 @@ class TrainerConfig(TrainerOptions):
         for name in ("steps_per_loop", "keep_best"):
             checks.check_count(name, getattr(self, name))
         checks.check_count("max_to_keep", self.max_to_keep, or_none="all checkpoints")
-        for name in ("init_rename", "init_skip", "init_strict"):
+        for name in (
+            "init_rename",
+            "init_skip",
+            "init_strict",
+            "init_transpose",
+            "init_lora_alpha",
+        ):
             is_idle = (value := getattr(self, name)) == getattr(TrainerConfig, name)
             remedy = "Set `init_checkpoint` too, or leave it out"
             require(name, value, is_idle or bool(self.init_checkpoint), remedy)
+        checks.check_positive("init_lora_alpha", self.init_lora_alpha, or_none="the source's own")
         checks.check_eval_steps("validation_steps", self.validation_steps)
         checks.check_summary_interval(self.summary_interval, self.steps_per_loop)
         if self.profile_steps is not None:

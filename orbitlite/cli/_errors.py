@@ -60,8 +60,7 @@ def _outside_cause(error: Exception) -> str | None:
         text = str(error) or type(error).__name__
     else:
         return None
+    text = text.rstrip(".") + "."
     if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
-        return f"{text.rstrip('.')}. Free some space, and run the same command again."
-    if not isinstance(error, OSError):
-        return f"{text.rstrip('.')}. If memory ran out, use a smaller batch or model."
-    return f"{text.rstrip('.')}."
+        return text if "Free some" in text else f"{text} Free some space, and start again."
+    return text if isinstance(error, OSError) else f"{text} If memory ran out, use a smaller batch."

@@ -203,6 +203,8 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
             rename=schedule.init_rename,
             skip=schedule.init_skip or (),
             strict=schedule.init_strict,
+            transpose=schedule.init_transpose or (),
+            lora_alpha=schedule.init_lora_alpha,
         )
     except (CheckpointError, ImportError, ValueError) as error:
         raise UsageError(f"In `trainer.init_checkpoint`: {error}") from error

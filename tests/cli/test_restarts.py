@@ -1,6 +1,8 @@
 """The binary on a folder that holds a run: its record, its best checkpoint and its seed."""
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import yaml
 
 import orbitlite
@@ -103,6 +105,17 @@ def test_an_unknown_direction_is_refused_unless_the_run_has_one(tmp_path):
     for last in (6, 8):
         line.run(tmp_path, f"{settings},trainer.train_steps={last}", "train_and_eval")
     assert steps(tmp_path) == [2, 8]
+
+
+def test_a_square_kernel_of_pytorch_starts_a_run_with_init_transpose(tmp_path):
+    weights = {"dense.weight": np.float32([[2]]), "dense.bias": np.float32([0])}
+    safetensors.numpy.save_file(weights, source := tmp_path / "a.safetensors", {"format": "pt"})
+    rename = {r"dense\.weight": "dense/kernel", r"dense\.bias": "dense/bias"}
+    settings = {"init_checkpoint": str(source), "init_rename": rename}
+    settings["init_transpose"] = {"kernel": True}
+    assert line.run(tmp_path / "run", {"trainer": settings}, "train_and_eval")["loss"] == 0
+    with pytest.raises(UsageError, match="`trainer.init_transpose` .* has begun already"):
+        line.run(tmp_path / "run", {"trainer": settings | {"init_transpose": {"kernel": False}}})
 
 
 def test_a_run_keeps_the_seed_that_it_was_given(tmp_path, caplog):
