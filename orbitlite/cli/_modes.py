@@ -141,6 +141,7 @@ def _strategy(runtime: RuntimeConfig) -> Strategy:
             num_packs=runtime.num_packs,
             tpu_address=runtime.tpu,
             connect_timeout=runtime.connect_timeout,
+            allow_hosts=runtime.allow_hosts,
         )
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from error
@@ -148,7 +149,10 @@ def _strategy(runtime: RuntimeConfig) -> Strategy:
 
 def _sharding(runtime: RuntimeConfig, axes: Mapping[str, int]) -> dtensor.Sharding:
     mesh = dtensor.create_mesh(
-        axes, device_type=runtime.mesh_device_type, connect_timeout=runtime.connect_timeout
+        axes,
+        device_type=runtime.mesh_device_type,
+        connect_timeout=runtime.connect_timeout,
+        allow_hosts=runtime.allow_hosts,
     )
     return dtensor.Sharding(
         mesh, runtime.sharding_rules, batch_axis=runtime.batch_axis, fsdp=runtime.fsdp, strict=True
@@ -199,7 +203,7 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
     try:
         warm_start(
             trainer,
-            files.checked("init_checkpoint", os.path.expanduser(schedule.init_checkpoint or "")),
+            os.path.expanduser(schedule.init_checkpoint or ""),
             rename=schedule.init_rename,
             skip=schedule.init_skip or (),
             strict=schedule.init_strict,

@@ -99,6 +99,7 @@ def test_a_chosen_checkpoint_is_evaluated(tmp_path, trainers):
         return cli.run_experiment("rows", mode, folder, eval_checkpoint=choice)["loss"]
 
     settings = {"validation_interval": 2, "best_checkpoint_eval_metric": "loss"}
+    settings["best_checkpoint_metric_comp"] = "higher"  # So that the best is not the newest.
     cli.run_experiment("rows", "train_and_eval", tmp_path, params_override={"trainer": settings})
     lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     scores = {

@@ -16,7 +16,7 @@ from absl import flags
 
 import orbitlite
 from orbitlite import cli
-from orbitlite.cli import _console, _registry
+from orbitlite.cli import _console, _modes, _registry
 from orbitlite.cli._resolve import resolve_config
 
 SHORT = {"plan": "graph", "train_steps": 6, "steps_per_loop": 2, "validation_interval": 4}
@@ -118,6 +118,17 @@ def test_the_runtime_section_reaches_the_model(tmp_path, built):
             keras.mixed_precision.set_global_policy("float32")
     assert built[0].compute_dtype == "bfloat16"
     assert len(built[0].weights[0].values) == 2
+
+
+@pytest.mark.parametrize("mesh", ["null", "{batch: 1}"])
+def test_allow_hosts_reaches_the_strategy_and_the_mesh(tmp_path, monkeypatch, mesh):
+    def refuse(*_, allow_hosts, **__):
+        raise ValueError(f"Got {allow_hosts}")
+
+    monkeypatch.setattr(_modes, "get_strategy", refuse)
+    monkeypatch.setattr(_modes.dtensor, "create_mesh", refuse)
+    with pytest.raises(ValueError, match=r"Got \['127.0.0.2'\]"):
+        run("train", tmp_path, f"runtime: {{mesh: {mesh}, allow_hosts: [127.0.0.2]}}")
 
 
 @pytest.mark.parametrize(

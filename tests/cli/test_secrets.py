@@ -218,6 +218,7 @@ def test_a_tracked_run_writes_and_prints_no_secret(tmp_path):
         assert b"Bearer ${task.key}" in record.read_bytes()
 
 
+@pytest.mark.thorough
 def test_an_experiments_own_prints_and_traceback_show_no_credentials(tmp_path):
     result = binary(tmp_path, "task: {url: '${oc.env:URI}', chatty: true, fails: true}")
     assert "Reading postgresql://***@db/runs" in result.stdout
