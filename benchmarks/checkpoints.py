@@ -1,6 +1,8 @@
-"""What checkpoints cost: the stall of a background save, and seeking in an ArraySource."""
+"""What checkpoints cost: the stall of a save, keeping many, and seeking in an ArraySource."""
 
+import functools
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -95,12 +97,41 @@ def resumes(folder: str, steps: tuple[int, ...]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+def keeping(folder: str, count: int) -> dict[str, float]:
+    """Returns the times of a start and of a scored save, in a folder that keeps `count`."""
+    state = {"weights": [tf.Variable(tf.zeros(4)) for _ in range(NUM_VARIABLES)]}
+
+    def start() -> orbitlite.CheckpointManager:
+        best = {"keep_best": 1, "best_metric": "loss", "higher_is_better": False}
+        return orbitlite.CheckpointManager(folder, state, max_to_keep=count, **best)
+
+    def save(step: int) -> None:
+        manager.save(step)
+        manager.record_metrics(step, {"loss": 1 / step})
+        manager.sync()
+
+    with start() as manager:
+        save(1)
+    for step in range(2, count + 1):  # Copied rather than saved, which would take minutes.
+        shutil.copytree(f"{folder}/ckpt-1", f"{folder}/ckpt-{step}")
+    os.sync()
+    began = time.perf_counter()
+    with start() as manager:
+        starting = time.perf_counter() - began
+        saves = [seconds(functools.partial(save, count + step)) for step in range(1, ROUNDS + 1)]
+    return {
+        f"making the manager, {count:,} kept": starting,
+        f"a small save and its score, {count:,} kept": statistics.median(saves),
+    }
+
+
 def run() -> None:
     """Prints the times."""
     with tempfile.TemporaryDirectory() as folder:
         saves = stalls(f"{folder}/large")
         early, late = resumes(f"{folder}/small", (10, 10_000_000))
-    times = {**saves, "resume at step 10": early, "resume at step 10,000,000": late}
+        kept = keeping(f"{folder}/100", 100) | keeping(f"{folder}/1000", 1000)
+    times = {**saves, **kept, "resume at step 10": early, "resume at step 10,000,000": late}
     rows = [(name, f"{value * 1e3:.0f}") for name, value in times.items()]
     print_table(f"Saving {MEGABYTES} MB, and resuming an ArraySource", ("What", "ms"), rows)
 

@@ -357,3 +357,36 @@ def test_so_do_those_that_a_callback_writes_as_a_fit_ends(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not tf.summary.should_record_summaries()
+
+
+@pytest.mark.parametrize("room", [0, 200])  # For the lock's line, or for that and no more.
+def test_a_restart_on_a_full_disk_names_the_cause_and_loses_nothing(tmp_path, room):
+    class Idle(orbitlite.AbstractTrainer):
+        def train(self, num_steps):
+            step.assign_add(tf.cast(num_steps, step.dtype))
+            return {f"number_{index}": 1.0 for index in range(9)}
+
+    def start(steps, saves):
+        with orbitlite.CheckpointManager(tmp_path, {"step": step}, step_counter=step) as manager:
+            controller = orbitlite.Controller(
+                global_step=step,
+                trainer=Idle(),
+                steps_per_loop=1,
+                checkpoint_manager=manager,
+                summary_dir=tmp_path,
+                reporters=[],
+            )
+            controller.train(steps, checkpoint_at_completion=saves)
+            return manager.latest_checkpoint
+
+    step, limits = tf.Variable(0, dtype=tf.int64), resource.getrlimit(resource.RLIMIT_FSIZE)
+    start(1, saves=True)
+    start(3, saves=False)  # Its summaries are ahead of the checkpoint.
+    with pytest.raises(OSError, match="Cannot write .*File too large.*Free some space") as error:
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+            start(4, saves=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(tmp_path) in str(error.value)
+    assert start(4, saves=True) == f"{tmp_path}/ckpt-4"

@@ -35,7 +35,7 @@ def test_text_lm_on_a_2x2_mesh_of_two_processes_matches_one_device(tmp_path):
         # Each reads only its own shards, and both fall back when those of one are damaged.
         for index, worker in enumerate(workers):
             read, tables, initializations = worker.receive()
-            assert read == {f"ckpt-2/shards-{index}", f"frozen/shards-{index}"}
+            assert read == {f"ckpt-2/shards-{index}", f"ckpt-2/frozen/shards-{index}"}
             np.testing.assert_array_equal(tables, [in_processes.TABLE + 1, in_processes.TABLE])
             assert initializations == 1
         expected = cli.run_experiment(
