@@ -15,7 +15,7 @@ from orbitlite._compat import compiled, overrides
 from orbitlite._compat.detect import is_keras
 from orbitlite._engine import checks
 from orbitlite._engine.objective import preprocessing
-from orbitlite._engine.objective.outputs import unpacked
+from orbitlite._engine.objective.outputs import unpacked, widened
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.calls import TunedCall
 from orbitlite._engine.plans.inner_loop import check_plan
@@ -37,8 +37,9 @@ def predict(
 ) -> Nest:
     """Returns the model's outputs in NumPy, one row for each input, in order, on every worker.
 
-    Rows of several shapes come as a `tf.RaggedTensor`. A Keras model's own `predict` runs, and
-    where it calls that of Keras, this one does. So does its own `predict_step`.
+    Rows of several shapes come as a `tf.RaggedTensor`, and bfloat16 comes as float32. A Keras
+    model's own `predict` runs, and where it calls that of Keras, this one does. So does its own
+    `predict_step`.
 
     Args:
         model: A model of either Keras, or a `tf.Module`.
@@ -131,6 +132,7 @@ def _compiled(
 
 
 def _on_host(output: tf.Tensor | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
+    output = widened(output)
     return output if isinstance(output, tf.RaggedTensor) else output.numpy()
 
 

@@ -13,6 +13,7 @@ from orbitlite._compat import losses as keras_losses
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.objective.losses import combined_weights
+from orbitlite._engine.objective.outputs import widened
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
 from orbitlite.utils.common import get_value
@@ -135,7 +136,12 @@ def is_metric(value: object) -> TypeGuard[Metric]:
 
 def results_of(metrics: Mapping[str, Metric]) -> dict[str, Nest]:
     """Returns the value of each metric object, in NumPy."""
-    return {name: tf.nest.map_structure(get_value, m.result()) for name, m in metrics.items()}
+    results = {name: metric.result() for name, metric in metrics.items()}
+    return {name: tf.nest.map_structure(_on_host, result) for name, result in results.items()}
+
+
+def _on_host(value: Nest) -> Nest:
+    return get_value(widened(value))
 
 
 def _names(metrics: Nest) -> list[str | None]:

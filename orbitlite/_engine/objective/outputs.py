@@ -35,3 +35,15 @@ def _matched(outputs: Nest, values: Nest, setting: str) -> list[Nest]:
     entries = per_output(outputs, values, setting)
     keys = sorted(entries)  # The order of `tf.nest`.
     return [value for key in keys for value in _matched(outputs[key], entries[key], setting)]
+
+
+def widened(value: Nest) -> Nest:
+    """Returns a tensor of bfloat16 or float8 in float32, and anything else as it is.
+
+    NumPy has no such types of its own: `np.save` writes them as raw bytes, and JSON refuses them.
+    """
+    dtype = tf.as_dtype(value.dtype) if tf.is_tensor(value) else tf.float32
+    if not dtype.is_floating or dtype in (tf.float16, tf.float32, tf.float64):
+        return value
+    with tf.device("CPU:0"):  # All of a prediction's batches are held, so not on a GPU.
+        return tf.cast(value, tf.float32)
