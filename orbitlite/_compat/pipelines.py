@@ -84,6 +84,12 @@ def tags_in(dataset: tf.data.Dataset) -> list[Any]:
     return [stage._orbitlite_tag for stage in _stages(dataset) if hasattr(stage, "_orbitlite_tag")]
 
 
+def functions_in(dataset: tf.data.Dataset) -> list[tuple[Any, tf.Graph]]:
+    """Returns each function that a stage such as `map` was given, with its traced graph."""
+    wrappers = (wrapper for stage in _stages(dataset) for wrapper in stage._functions())
+    return [(wrapper._func, wrapper.function.graph) for wrapper in wrappers]
+
+
 def has_unseeded_stage(dataset: tf.data.Dataset) -> bool:
     """Whether a shuffle of the pipeline itself, as opposed to one in a function, has no seed."""
     return any(_are_zero([stage._seed, stage._seed2]) for stage in _stages(dataset, _SEEDED))

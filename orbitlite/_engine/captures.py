@@ -1,7 +1,8 @@
 """The state that a traced step turns out to use, beyond what its models and optimizers list."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from orbitlite._base import timing
 from orbitlite._base.types import Json
 from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import fingerprints, graphs, lazy
+from orbitlite._compat.eager_writes import EagerWrites
 from orbitlite._compat.settings import Setting
 from orbitlite._compat.variables import (
     captured_by,
@@ -25,10 +27,12 @@ from orbitlite._engine.step import Body, Learner, Step
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
+_RANDOM = r"Random(?!Dataset)\w+|\w*TruncatedNormal|Multinomial|SampleDistorted\w+"
 # Ops that keep state where no checkpoint can reach it, each with the cure.
 _UNSAVED = {
-    r"Random(?!Dataset)\w+|\w*TruncatedNormal|Multinomial|SampleDistorted\w+": (
-        "use stateless random ops with `trainer.step_seed()`, or a `tf.random.Generator`"
+    _RANDOM: (
+        "call it outside any `tf.function` of your own, or use a stateless random op with "
+        "`trainer.step_seed()`, or a `tf.random.Generator`"
     ),
     r"LookupTable(Insert|Remove)\w*": "keep the table's contents in a variable",
 }
@@ -60,6 +64,9 @@ class Captures:
         self._changed: dict[str, tf.Tensor] = {}  # Their values, while a restore overwrites them.
         self._saved: Json = None
         self._is_wanted = self._is_found = False
+        self._watched: EagerWrites | None = None  # The first loop of a step that has no trace.
+        self._lost_by_step: list[str] = []  # What a resume would lose, each with the cure.
+        self._lost_by_restore: list[str] = []
 
     def want(self) -> None:
         """Hears that a checkpoint is to hold them, or does."""
@@ -73,15 +80,54 @@ class Captures:
             return
         try:
             self._read(self._traced(body), known())
-        except Exception as error:
+        except Exception:
             if not may_fail:
                 raise
-            logging.warning(
-                "The step cannot be traced (%s), so checkpoints hold only the variables of the "
-                "Trainer's attributes. Make any other that the step changes an attribute too.",
-                type(error).__name__,
-            )
+            self._watched = EagerWrites()
         self._is_found = True
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context of a step, which is watched as it runs if it could not be traced."""
+        if self._watched is None or not tf.executing_eagerly():
+            return contextlib.nullcontext()
+        return self._watched.watching()
+
+    def check_exact(self, known: Callable[[], VariableTable]) -> None:
+        """Raises ValueError if a resumed run would not repeat an unbroken one, or now does not."""
+        if (watched := self._watched) and watched.op_types:
+            self._watched = None
+            self._note_ops(watched.op_types)
+            kept = {id(stored_variable(v)) for v in (*known().values(), *self._settled())}
+            written = (v for v in watched.variables() if not _is_metrics(v))
+            if names := [v.name for v in written if id(stored_variable(v)) not in kept]:
+                self._lost_by_step.append(
+                    f"The step cannot be traced, and changes {', '.join(names)}, which no "
+                    "checkpoint holds. Make each an attribute of the model or of the Trainer."
+                )
+        if reasons := [*self._lost_by_step, *self._lost_by_restore]:
+            raise ValueError(
+                f"{' '.join(reasons)} Or accept that a resumed run differs from an unbroken one, "
+                "with `TrainerOptions(exact_resume=False)`."
+            )
+
+    def _settled(self) -> list[tf.Variable]:
+        """Returns the variables that the engine saves another way, sets anew, or averages."""
+        learner = self._learner
+        counters = filter(is_variable, tf.nest.flatten(vars(learner.layer_seeds)))
+        gauges = (v for updater in learner.updaters.values() for v in updater.gauges.variables)
+        seeds = learner.run_seed.variable, learner.op_seeds.counter
+        return [*counters, *gauges, *seeds, *learner.statistics]
+
+    def _note_ops(self, types: Iterable[str]) -> None:
+        stateful = sorted({name for name in types if not name.startswith("Stateless")})
+        for pattern, cure in _UNSAVED.items():
+            if pattern == _RANDOM and self._placement.scheduler:
+                continue  # Asynchronous steps never repeat anyway.
+            if found := [name for name in stateful if re.fullmatch(pattern, name)]:
+                self._lost_by_step.append(
+                    f"The step uses {', '.join(found)}, whose state no checkpoint can hold. To "
+                    f"cure this, {cure}."
+                )
 
     def _traced(self, body: Body) -> Traced:
         learner, seeds = self._learner, self._learner.layer_seeds
@@ -97,10 +143,7 @@ class Captures:
 
     def _read(self, step: Traced, table: VariableTable) -> None:
         learner, placement, written = self._learner, self._placement, graphs.written_by(step)
-        # The engine saves the seed, resets its counters for each batch, and averages statistics.
-        counters = [*filter(is_variable, tf.nest.flatten(vars(learner.layer_seeds)))]
-        counters.append(learner.run_seed.variable)
-        settled = {id(v): v for v in map(stored_variable, (*counters, *learner.statistics))}
+        settled = {id(v): v for v in map(stored_variable, self._settled())}
         found = captured_by(step, [*map(stored_variable, table.values()), *settled.values()])
         used = [v for v in found if id(v) not in settled and not _is_metrics(v)]
 
@@ -123,7 +166,7 @@ class Captures:
                 self._given[name], self._first[name] = variable, fingerprints.of_variable(variable)
         if placement.num_replicas > 1:  # A checkpoint's variables are those of the first.
             self._diverging = [v for v in used if _may_diverge(v) and is_written(v)]
-        _warn_of_unsaved(step)
+        self._note_ops(op.type for op in obstacles.ops_of(step))
 
     def get_state(self) -> dict[str, Json] | None:
         """Returns each local replica's values where replicas differ, and what the program gave.
@@ -148,7 +191,7 @@ class Captures:
 
     def finish_restore(self) -> None:
         """Puts back what was not the checkpoint's to overwrite, now that it has been loaded."""
-        saved, self._saved = self._saved, None
+        saved, self._saved, self._lost_by_restore = self._saved, None, []
         while self._changed:
             name, value = self._changed.popitem()
             if fingerprints.of_variable(self._given[name]) == self._first[name]:
@@ -165,10 +208,10 @@ class Captures:
             [[one.shape for one in each] for each in side] for side in (copies, saved["values"])
         ]
         if saved["replicas"] != self._placement.num_replicas or shapes[0] != shapes[1]:
-            logging.warning(
-                "Each of the run's %d replicas had its own state, as in a stateful RNN. Now that "
-                "they or their state differ, all go on from the first one's.",
-                saved["replicas"],
+            self._lost_by_restore.append(
+                f"Each of the run's {saved['replicas']} replicas had its own state, as in a "
+                "stateful RNN. Now that they or their state differ, all would go on from the first "
+                "one's. Go on with the same replicas and batch size."
             )
             return
         for each, values in zip(copies, saved["values"], strict=True):
@@ -184,14 +227,3 @@ def _is_metrics(variable: tf.Variable) -> bool:
 def _may_diverge(variable: tf.Variable) -> bool:
     is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
     return is_mirrored and not (variable.trainable or is_seed(variable))
-
-
-def _warn_of_unsaved(step: Traced) -> None:
-    ops = {op.type for op in obstacles.ops_of(step) if not op.type.startswith("Stateless")}
-    for pattern, cure in _UNSAVED.items():
-        if found := sorted(op for op in ops if re.fullmatch(pattern, op)):
-            logging.warning(
-                "The step uses %s, whose state no checkpoint can hold, so a resumed run will not "
-                "repeat an unbroken one. To cure this, %s.",
-                *(", ".join(found), cure),
-            )

@@ -12,9 +12,9 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
 from orbitlite._engine.freezing import Flags
+from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
-from orbitlite._engine.objective.preprocessing import tokenized
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
 from orbitlite._engine.update.averages import Averages, substituted
@@ -72,8 +72,8 @@ class Evaluator(runner.AbstractEvaluator):
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
         self._with_weights = functools.partial(substituted, pairs)
         self.steps_taken = 0
-        if type(self) is Evaluator:  # A subclass may have its own use for text.
-            eval_data = tokenized(model, eval_data)
+        if not is_given:  # Who brings an objective brings its data ready too.
+            eval_data = preprocessing.preprocessed_data(model, eval_data)
         self._feed = Feed(eval_data, placement)
         self._program = Program(self._step, self._feed, placement)
         self._traced_model: Flags | None = None
@@ -139,4 +139,6 @@ class Evaluator(runner.AbstractEvaluator):
 
     def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
         terms = self._objective.measure(shard, training=False)
+        if self._objective.own_loss and not tf.executing_eagerly():
+            preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
         return [(term.total, term.divisor) for term in terms]

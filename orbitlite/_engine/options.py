@@ -93,6 +93,8 @@ class TrainerOptions:
             recomputation and the plan so that a step fits. On a CPU it is the whole process's.
         groups: A list of `ParameterGroup`s, or of dicts of their arguments. A variable belongs to
             the first that matches it, and the rest are trained as usual.
+        exact_resume: Whether a run that is saved stops if it has state that a resume would lose,
+            such as a lookup table that the step writes. False accepts that.
     """
 
     plan: str = "auto"
@@ -109,6 +111,7 @@ class TrainerOptions:
     shard_optimizer: bool = False
     memory_limit: str | int | None = None
     groups: Any | None = None
+    exact_resume: bool = True
 
     def __post_init__(self) -> None:
         check_choice("plan", self.plan, PLANS)
@@ -118,7 +121,7 @@ class TrainerOptions:
         check_count("max_rollbacks", self.max_rollbacks, most=MAX_INT64)
         check_positive("clip_norm", self.clip_norm, or_none="no clipping")
         check_positive("flops_per_example", self.flops_per_example, or_none="no such rate")
-        for name in ("lazy_rows", "shard_optimizer"):
+        for name in ("lazy_rows", "shard_optimizer", "exact_resume"):
             value = getattr(self, name)
             require(name, value, isinstance(value, bool), "Use True or False")
         if self.recompute is not None:

@@ -11,6 +11,7 @@ from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.objective.draws import Place
 from orbitlite._engine.objective.metrics import Means, is_metric
+from orbitlite._engine.objective.op_seeds import OpSeeds
 from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
@@ -40,6 +41,7 @@ class Learner:
         means: The running means of the scalars that steps return.
         odometer: The steps and examples of the current loop.
         run_seed: What all randomness of the steps follows from.
+        op_seeds: The seeds of `tf.random.normal` and its like.
         updaters: The gradient path of each optimizer, in the order of their first use.
         pieces: Into how many micro-batches a step cuts each batch.
         averages: With `ema_decay`, once `prepare` has run.
@@ -63,6 +65,8 @@ class Learner:
         self.means = Means(placement)
         self.odometer = Odometer(placement)
         self.run_seed = RunSeed(options.seed, placement)
+        self.op_seeds = OpSeeds(self.seed, placement)
+        self.run_seed.watch(lambda _: self.op_seeds.reset())
         self.updaters: dict[int, Updater] = {}
         self.pieces = 1
         self.averages: Averages | None = None
@@ -77,7 +81,7 @@ class Learner:
         self._members = members_of(self._groups, self._models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
-            self.layer_seeds = LayerSeeds(self._models)
+            self.layer_seeds = LayerSeeds(self._models, self.op_seeds)
             if self._options.ema_decay is not None:
                 trainable = variables_of(model, trainable_only=True)
                 decay, is_sharded = self._options.ema_decay, self._options.shard_optimizer

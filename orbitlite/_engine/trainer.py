@@ -21,10 +21,10 @@ from orbitlite._engine import checks, freezing
 from orbitlite._engine.captures import Captures
 from orbitlite._engine.freezing import Change, Flags
 from orbitlite._engine.memory.budget import Budget
+from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.losses import Term, term_of
 from orbitlite._engine.objective.metrics import Metrics, is_metric, results_of
 from orbitlite._engine.objective.objective import ModelObjective, Objective
-from orbitlite._engine.objective.preprocessing import tokenized
 from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.options import TrainerOptions, groups_of
 from orbitlite._engine.plans.inner_loop import InnerLoop
@@ -109,11 +109,13 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         is_given = isinstance(loss, Objective)
         self._objective = loss if is_given else ModelObjective(model, loss, metrics, placement)
         self._note_own_loss()
-        if type(self) is Trainer:  # A subclass may have its own use for text.
-            train_data = tokenized(model, train_data)
+        self._preprocesses = not is_given  # Who brings an objective brings its data ready too.
+        if self._preprocesses:
+            train_data = preprocessing.preprocessed_data(model, train_data)
         window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
         self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)
         self._learner = Learner(placement, options, grouped, self.global_step)
+        self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.watch(self._show_seed)
         self._loop = InnerLoop(self._training_program(), options.plan)
         self._budget = Budget(
@@ -238,7 +240,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         Raises:
             FloatingPointError: If a loss or a gradient was not finite; see `non_finite`.
-            ValueError: Before the first step, if nothing fits `memory_limit`.
+            ValueError: Before the first step, if nothing fits `memory_limit`, or if a run that is
+                saved could not resume exactly; see `exact_resume`.
         """
         try:
             return self._train(int(num_steps))
@@ -250,6 +253,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def _train(self, steps: int) -> runner.Output:
         self._build_to_fit()
+        self._check_exact_resume()
         learner = self._learner
         if steps == -1:
             self.expect_steps(None)
@@ -262,10 +266,15 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         with learner.layer_seeds.in_use(), learner.recomputation.in_use():
             done = self._run_loop(steps)
         self._placement.agree_on(learner.statistics)
+        self._check_exact_resume()  # A step that cannot be traced has only now shown its state.
         self._skipped = sum(updater.guard.check() for updater in learner.updaters.values())
         if done:
             self._examples_per_step = learner.odometer.examples() / done
         return self._loop_result(done, self._skipped)
+
+    def _check_exact_resume(self) -> None:
+        if self.options.exact_resume:
+            self._captures.check_exact(self.checkpointed_variables)
 
     def _run_loop(self, steps: int) -> int:
         """An error takes the loop's result along, but the steps before it have been taken."""
@@ -468,9 +477,10 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         def body(step: Step) -> Mapping[str, tf.Tensor]:
             try:
-                if self._has_own_step:
-                    return step.run_own(self.step)
-                return step.train_model(measure, self.model, self.optimizer)
+                with self._captures.watching():
+                    if self._has_own_step:
+                        return step.run_own(self.step)
+                    return step.train_model(measure, self.model, self.optimizer)
             finally:
                 self._accept_flags()  # What the step itself sets, as a GAN's may, is no change.
 
@@ -487,21 +497,29 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _rehearse(self) -> Wanted:
         """Builds the models, if need be. Returns what each optimizer trains."""
         if models.is_built(self.model) and type(self) is Trainer:
-            self._learner.means.declare("loss")
-            wanted = Wanted()
-            wanted.add(self.optimizer, variables_of(self.model, trainable_only=True))
-            return wanted
+            return self._whole_model()
         try:
-            return self._trace_forward()[0]
+            wanted, traced = self._trace_forward()
         except Exception as error:
             if self.plan != "eager":
                 raise
+            if models.is_built(self.model) and not self._has_own_step:
+                return self._whole_model()
             logging.warning(
                 "The step cannot be traced (%s), so its optimizers are built only when it runs. "
-                "Build the models first, and train one step before restoring a checkpoint.",
+                "A restore before that is refused: build the models, and train one step first.",
                 type(error).__name__,
             )
             return Wanted()
+        if self._preprocesses:
+            preprocessing.check_unused_in(traced.graph, self.model)
+        return wanted
+
+    def _whole_model(self) -> Wanted:
+        self._learner.means.declare("loss")
+        wanted = Wanted()
+        wanted.add(self.optimizer, variables_of(self.model, trainable_only=True))
+        return wanted
 
     def _trace_forward(
         self, body: Body | None = None

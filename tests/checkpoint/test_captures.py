@@ -55,19 +55,26 @@ def test_a_stateful_rnn_goes_on_from_its_state(tmp_path, keras, replicas):
 
 
 @pytest.mark.thorough
-def test_other_replicas_go_on_from_the_first_ones_state_and_say_so(tmp_path, caplog):
-    for strategy in (mirrored(2), tf.distribute.get_strategy()):
+def test_other_replicas_go_on_from_the_first_ones_state_only_if_that_is_accepted(tmp_path):
+    def train(strategy, exact_resume=True):
         with strategy.scope():
             model, loss = recurrent(keras_3, 2), keras_3.losses.MeanSquaredError()
-            data = orbitlite.data.ArraySource(
-                (SEQUENCES, Y[:40]), 2 * strategy.num_replicas_in_sync
+            size = 2 * strategy.num_replicas_in_sync
+            data = orbitlite.data.ArraySource((SEQUENCES, Y[:40]), size)
+            options = orbitlite.TrainerOptions(exact_resume=exact_resume)
+            trainer = orbitlite.Trainer(
+                model, keras_3.optimizers.SGD(), loss, data, options=options
             )
-            trainer = orbitlite.Trainer(model, keras_3.optimizers.SGD(), loss, data)
         with CheckpointManager(tmp_path, trainer) as manager:
             manager.restore_or_initialize()
             trainer.train(1)
             manager.save()
-    assert "all go on from the first one's" in caplog.text
+        return trainer.global_step.numpy()
+
+    train(mirrored(2))
+    with pytest.raises(ValueError, match="2 replicas had its own state.*exact_resume=False"):
+        train(tf.distribute.get_strategy())
+    assert train(tf.distribute.get_strategy(), exact_resume=False) == 2
 
 
 def test_a_model_in_a_dict_keeps_its_recurrent_state_too(tmp_path, caplog):
@@ -202,20 +209,3 @@ def test_a_state_that_a_bad_batch_has_spoilt_is_not_restored(tmp_path, caplog, r
     spoilt[:4] = np.nan
     assert [start(spoilt), start(SEQUENCES)] == [False, True]
     assert "holds NaN in" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "extra, warning",
-    [
-        (lambda y: tf.random.normal([]), "The step uses RandomStandardNormal"),
-        (lambda y: y.numpy(), "The step cannot be traced"),
-    ],
-)
-def test_state_that_cannot_be_found_or_saved_is_said_at_the_start(tmp_path, caplog, extra, warning):
-    model = tf_keras.Sequential([tf_keras.Input((3,)), tf_keras.layers.Dropout(0.5)])
-    model.add(tf_keras.layers.Dense(1))
-    optimizer = tf_keras.optimizers.SGD()
-    trainer = trainer_of(model, optimizer, lambda y, p: p + extra(y), plan="eager")
-    with CheckpointManager(tmp_path, trainer):
-        trainer.build()
-    assert warning in caplog.text and "RandomUniform" not in caplog.text

@@ -72,7 +72,7 @@ def exported_logits(folder):
 
 
 def size_of(folder):
-    return sum(file.stat().st_size for file in pathlib.Path(folder).rglob("*") if file.is_file())
+    return sum(file.stat().st_size for file in pathlib.Path(folder).glob("*") if file.is_file())
 
 
 def test_it_trains_sharded_is_killed_resumes_on_one_process_and_is_exported(tmp_path):

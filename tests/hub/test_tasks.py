@@ -165,3 +165,36 @@ def test_the_trainer_on_text_and_on_what_the_preprocessor_makes_of_it(is_raw):
     )
     orbitlite.Trainer(task, task.optimizer, task.loss, data).train(3)
     assert_same_weights(task, theirs)
+
+
+class OwnTrainer(orbitlite.Trainer):
+    pass
+
+
+class OwnEvaluator(orbitlite.Evaluator):
+    pass
+
+
+@pytest.mark.parametrize("make", [text_classifier, image_classifier])
+def test_a_subclassed_trainer_and_evaluator_preprocess_as_the_task_does(make):
+    theirs, task = compiled(make()), compiled(make())
+    data = orbitlite.data.ArraySource((np.array(DATA[make][0]), LABELS), 8)
+    expected = theirs.evaluate(*DATA[make], verbose=0)[0]
+    loss = OwnEvaluator(task, task.loss, data).evaluate()["loss"]
+    assert loss == pytest.approx(expected, rel=1e-4)
+    theirs.fit(*DATA[make], **{**SETTINGS, "epochs": 1})
+    OwnTrainer(task, task.optimizer, task.loss, data).train(3)
+    assert_same_weights(task, theirs)
+
+
+def test_images_that_the_program_has_preprocessed_are_not_scaled_again():
+    task = compiled(image_classifier())
+    expected = task.evaluate(IMAGES, LABELS, verbose=0)[0]
+    raw = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).batch(8)
+    for data in raw, raw.map(task.preprocess_samples), raw.map(lambda *b: task.preprocessor(*b)):
+        loss = orbitlite.Evaluator(task, task.loss, data).evaluate()["loss"]
+        assert loss == pytest.approx(expected, rel=1e-4)
+
+
+def test_predict_gives_float32_under_mixed_bfloat16():
+    assert orbitlite.predict(text_classifier("mixed_bfloat16"), TEXTS).dtype == np.float32

@@ -453,6 +453,7 @@ def test_a_large_model_on_a_cpu_tries_xla_only_for_keras_own_update(
 
 
 def test_a_seeded_random_op_keeps_its_stream(speeds, caplog):
+    @tf.function  # Outside one, the op would draw from the run's seed, under XLA too.
     def noisy(y_true, y_pred):
         return (y_true + tf.random.normal([], seed=1) - y_pred) ** 2
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -11,10 +12,11 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import compiled
+from orbitlite._compat import compiled, models, pipelines
 from orbitlite._engine.objective.outputs import unpacked
 from orbitlite._input import conversion, sources
 from orbitlite.data import ArraySource, Batches
+from orbitlite.utils import common
 
 Batched: TypeAlias = ArraySource | tf.data.Dataset
 Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
@@ -44,27 +46,59 @@ def preprocessed(model: Model, data: Batched) -> Batched:
     if (preprocess := compiled.preprocessing_of(model)) is None:
         return data
     dataset = data.dataset() if isinstance(data, ArraySource) else data
+    if _has_been_through(model, dataset):
+        return data
     with _unless_ready(model, dataset.element_spec):
         return staged(data, _stage_of(preprocess, dataset, isinstance(data, ArraySource)))
     return data
 
 
-def tokenized(model: Model, data: Any) -> Any:
-    """Preprocesses a Trainer's or an Evaluator's data if it is text, which no model takes as it is.
-
-    Of numbers, such as images, there is no telling whether they are raw.
-    """
+def preprocessed_data(model: Model, data: Any) -> Any:
+    """Does what `preprocessed` does for any kind of a Trainer's or an Evaluator's data."""
     if compiled.preprocessing_of(model) is None:
         return data
     if isinstance(data, ArraySource | tf.data.Dataset):
-        dataset = data.dataset() if isinstance(data, ArraySource) else data
-        return preprocessed(model, data) if _has_text(dataset.element_spec) else data
-    return preprocessed_source(model, data, _has_text) if sources.gives_batches(data) else data
+        return preprocessed(model, data)
+    if sources.gives_batches(data) or sources.is_list_of_batches(data):
+        return preprocessed_source(model, data)
+    return functools.partial(_from_function, model, data) if callable(data) else data
 
 
-def preprocessed_source(
-    model: Model, source: Any, is_raw: Callable[[Nest], bool] = lambda _: True
+def _from_function(
+    model: Model, function: Callable[..., Any], input_context: tf.distribute.InputContext
 ) -> Any:
+    if common.takes_input_context(function):
+        function = functools.partial(function, input_context=input_context)
+    if sources.is_iterator(data := function()):  # Each later pass calls the function again.
+        unread = [data]
+        data = Batches(lambda: unread.pop() if unread else function())
+    return preprocessed_data(model, data)
+
+
+def check_unused_in(step: tf.Graph, model: Model) -> None:
+    """Raises ValueError if a step calls the preprocessor, which its batches have been through."""
+    if compiled.preprocessing_of(model) is not None and _has_ops_of_preprocessor(model, step):
+        raise ValueError(
+            "The step calls the model's `preprocessor`, which the data has been through already. "
+            "Drop that call, or keep the preprocessor apart and set `model.preprocessor = None`."
+        )
+
+
+def _has_been_through(model: Any, dataset: tf.data.Dataset) -> bool:
+    """Whether the program has itself mapped the preprocessor over the dataset."""
+    own = model.preprocess_samples, getattr(model, "preprocessor", None)
+    functions = pipelines.functions_in(dataset)
+    return any(f in own or _has_ops_of_preprocessor(model, graph) for f, graph in functions)
+
+
+def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
+    """Keras names each op after the layers that make it."""
+    layers = models.outermost_layers(getattr(model, "preprocessor", None))
+    scopes = [re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/") for layer in layers]
+    return any(scope.search(op.name) for scope in scopes for op in pipelines.ops_in(graph))
+
+
+def preprocessed_source(model: Model, source: Any) -> Any:
     """Does what `preprocessed` does for a Python source, which keeps its position."""
     if (preprocess := compiled.preprocessing_of(model)) is None:
         return source
@@ -75,7 +109,7 @@ def preprocessed_source(
         batch = given.transform(batch) if given.transform else batch
         batch = conversion.as_arrays(batch, None, has_columns=has_columns)
         with _unless_ready(model, batch):
-            return _call_in_python(preprocess, batch) if is_raw(batch) else batch
+            return _call_in_python(preprocess, batch)
         return batch
 
     return dataclasses.replace(given, transform=transform)
@@ -168,17 +202,12 @@ def _unless_ready(model: Model, batch: Nest) -> Iterator[None]:
                 "tokenizer needs tensorflow-text."
             ) from error
         message = "The data has the model's own inputs, so its preprocessor is not used."
-        logging.log_first_n(logging.WARNING, message, 1)
+        logging.log_first_n(logging.INFO, message, 1)
 
 
 def _call_in_python(preprocess: Callable[..., Nest], batch: Nest) -> Nest:
     results = preprocess(*unpacked(tf.nest.map_structure(_as_python, batch)))
     return tf.nest.map_structure(tf.convert_to_tensor, raw_arrays(results))
-
-
-def _has_text(batch: Nest) -> bool:
-    leaves = (leaf for leaf in tf.nest.flatten(unpacked(batch)[0]) if leaf is not None)
-    return any(tf.as_dtype(leaf.dtype) == tf.string for leaf in leaves)
 
 
 def _is_text(value: Nest) -> bool:

@@ -14,12 +14,11 @@ from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import seed_sources
 from orbitlite._compat.variables import OptionalState
 from orbitlite._engine.objective import draws
+from orbitlite._engine.objective.op_seeds import SEED_RANGE, OpSeeds
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
 
-# XLA keeps only 32 bits of each half of a seed.
-_SEED_RANGE = 2**31 - 1
 _STREAMS_PER_SEED = 1_000_003
 
 
@@ -35,7 +34,7 @@ class RunSeed(OptionalState):
 
     def __init__(self, given: int | None, placement: Placement) -> None:
         self._seed = Seed(given)
-        self._watcher: Callable[[int], None] = lambda seed: None
+        self._watchers: list[Callable[[int], None]] = []
         self._seed.agree(placement.workers.exchange)
         with placement.scope():
             self.variable = tf.Variable(self.value, False, dtype=tf.int64, name="seed")
@@ -49,17 +48,17 @@ class RunSeed(OptionalState):
         """Takes a checkpoint's seed, unless the program has given one."""
         self._seed.restore(saved)
         self.variable.assign(self.value)
-        self._watcher(self.value)
+        for watcher in self._watchers:
+            watcher(self.value)
 
     def watch(self, watcher: Callable[[int], None]) -> None:
-        """Calls `watcher` with the seed, now and after each restore."""
-        self._watcher = watcher
-        watcher(self.value)
+        """Calls `watcher` with the seed after each restore."""
+        self._watchers.append(watcher)
 
     def of_stream(self, stream: tf.Tensor, step: tf.Variable) -> tf.Tensor:
         """Returns a seed for stateless random ops. Each batch on each replica is a `stream`."""
         first = tf.convert_to_tensor(self.variable) * _STREAMS_PER_SEED + tf.cast(stream, tf.int64)
-        return tf.cast(tf.stack([first, tf.convert_to_tensor(step)]) % _SEED_RANGE, tf.int32)
+        return tf.cast(tf.stack([first, tf.convert_to_tensor(step)]) % SEED_RANGE, tf.int32)
 
     # For `tf.train.Checkpoint`.
 
@@ -102,7 +101,8 @@ class LayerSeeds:
     layer that is called there counts in a variable instead, which gives it the same seeds.
     """
 
-    def __init__(self, models: Sequence[object]) -> None:
+    def __init__(self, models: Sequence[object], op_seeds: OpSeeds) -> None:
+        self._op_seeds = op_seeds
         self._sources = seed_sources(*models)
         self._counters = [tf.Variable([0, 0], False, dtype=tf.int64) for _ in self._sources]
         self._counting: set[int] = set()  # For good: a `tf.function` keeps its trace.
@@ -133,7 +133,7 @@ class LayerSeeds:
         if not self._sources:
             return None
         shape = [len(self._sources), 2]
-        table = tf.random.stateless_uniform(shape, seed, 0, _SEED_RANGE // 2, tf.int32)
+        table = tf.random.stateless_uniform(shape, seed, 0, SEED_RANGE // 2, tf.int32)
         return table if place is None else tf.concat([table, tf.stack(place)[None]], axis=0)
 
     def repeatable(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -151,6 +151,7 @@ class LayerSeeds:
             place = self._place_in(inner.table)
             with (
                 self._current.set_to(inner),
+                self._op_seeds.in_use(inner.graph),
                 draws.at(place) if place else contextlib.nullcontext(),
             ):
                 result = function(*args[:-1])

@@ -1,0 +1,102 @@
+"""Has `tf.random.normal` and its like run their stateless twins, on seeds that the engine gives.
+
+Their own state is in their kernels, where no checkpoint can reach it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import control_flow_v2_func_graphs, gen_random_ops
+
+from orbitlite._compat.patches import PerThread, patched
+
+# Takes the `seed` that an op was given. Returns one of shape `(2,)`, or None to leave the op as is.
+Draw = Callable[[int | None], tf.Tensor | None]
+
+_draw: PerThread[Draw | None] = PerThread(None)
+_op_seed: PerThread[int | None] = PerThread(None)
+_get_seed = random_seed.get_seed
+
+
+def _for_each(shape: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+    return tf.concat([shape, tf.shape(parameters, shape.dtype)], axis=0)
+
+
+# By the name of TensorFlow's function. Each takes a seed, and then that function's arguments.
+_TWINS: dict[str, Callable[..., tf.Tensor]] = {
+    "random_standard_normal": lambda seed, shape, dtype: tf.random.stateless_normal(
+        shape, seed, dtype=dtype
+    ),
+    "truncated_normal": lambda seed, shape, dtype: tf.random.stateless_truncated_normal(
+        shape, seed, dtype=dtype
+    ),
+    "random_uniform": lambda seed, shape, dtype: tf.random.stateless_uniform(
+        shape, seed, dtype=dtype
+    ),
+    "random_uniform_int": lambda seed, shape, minval, maxval: tf.random.stateless_uniform(
+        shape, seed, minval, maxval, minval.dtype
+    ),
+    "random_shuffle": lambda seed, value: tf.random.experimental.stateless_shuffle(value, seed),
+    "multinomial": lambda seed, logits, num_samples, output_dtype: tf.random.stateless_categorical(
+        logits, num_samples, seed, output_dtype
+    ),
+    "random_gamma": lambda seed, shape, alpha: tf.random.stateless_gamma(
+        _for_each(shape, alpha), seed, alpha, dtype=alpha.dtype
+    ),
+    "random_poisson_v2": lambda seed, shape, rate, dtype: tf.random.stateless_poisson(
+        _for_each(shape, rate), seed, rate, dtype
+    ),
+}
+
+
+def _replaced(name: str) -> Callable[..., tf.Tensor]:
+    stateful, twin = getattr(gen_random_ops, name), _TWINS[name]
+
+    def call(*args: Any, **kwargs: Any) -> tf.Tensor:
+        if (draw := _draw.value) is None or (seed := draw(_op_seed.value)) is None:
+            return stateful(*args, **kwargs)
+        rest = {key: value for key, value in kwargs.items() if key not in ("seed", "seed2", "name")}
+        return twin(seed, *args, **rest)
+
+    return call
+
+
+def _noting_seed(op_seed: int | None) -> tuple[int | None, int | None]:
+    """Each of those ops calls this first. Its result does not tell whether a seed was given."""
+    _op_seed.value = op_seed
+    return _get_seed(op_seed)
+
+
+_REPLACEMENTS = {name: _replaced(name) for name in _TWINS}
+
+
+@contextlib.contextmanager
+def drawing_from(draw: Draw) -> Iterator[None]:
+    """Has this thread's stateful random ops take their seeds from `draw`."""
+    with (
+        _draw.set_to(draw),
+        patched(gen_random_ops, **_REPLACEMENTS),
+        patched(random_seed, get_seed=_noting_seed),
+    ):
+        yield
+
+
+def is_inline_in(graph: tf.Graph | None) -> bool:
+    """Whether an op made now is in `graph`, or in a loop or a branch of it. None stands for eager.
+
+    That leaves out a `tf.function`, whose trace is kept and may be exported, and the body of a
+    `tf.vectorized_map`, where one seed would give all rows the same numbers.
+    """
+    if tf.executing_eagerly():
+        return graph is None
+    current = tf.compat.v1.get_default_graph()
+    while "loop_body" not in current.get_name_scope():
+        if current is graph:
+            return True
+        if not isinstance(current, control_flow_v2_func_graphs.ControlFlowFuncGraph):
+            return False
+        current = current.outer_graph
+    return False
