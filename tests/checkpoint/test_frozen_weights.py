@@ -9,13 +9,13 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
+from benchmarks import forked
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import files
 from orbitlite.checkpoint import _snapshot, pack
+from tests.checkpoint.frozen_workers import BASE, resume_past_damage
 from tests.checkpoint.test_format_2 import Tuning, frozen_files, size_of
 from tests.checkpoint.test_manager import flip, truncate
-
-BASE = np.random.default_rng(0).random((2, 1 << 18), np.float32)
 
 
 def pretrained(folder, **options):
@@ -217,3 +217,13 @@ def test_a_trainer_resumes_past_a_bad_byte_to_the_same_bits(keras, tmp_path):
     CheckpointManager(tmp_path, second).restore_or_initialize()
     first.train(2), second.train(2)
     assert all(map(np.array_equal, first.model.get_weights(), second.model.get_weights()))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_two_workers_get_past_a_bad_byte_together(tmp_path, is_sharded):
+    with forked.job(resume_past_damage, tmp_path, is_sharded, num_workers=2) as workers:
+        for worker in workers:
+            assert worker.receive() == [(f"{tmp_path}/ckpt-{step}", True) for step in (1, 2)]
+    packed = pack(tmp_path / "ckpt-1", tmp_path / "packed")  # It has been repaired too.
+    assert np.array_equal(tf.train.load_variable(packed, "model/1").ravel(), BASE[1])
