@@ -30,12 +30,18 @@ class _Captures(Protocol):
     def finish_restore(self) -> None: ...
 
 
+class _Options(Protocol):
+    @property
+    def exact_resume(self) -> bool: ...
+
+
 class _Trainer(Stateful, Protocol):
     """What is asked here of `orbitlite.Trainer`, which is in a layer above."""
 
     model: Model
     global_step: tf.Variable
     strategy: Strategy
+    options: _Options
 
     def checkpointed_variables(self) -> Mapping[str, Variable]: ...
     def checkpointed_input(self) -> _Input: ...
@@ -97,6 +103,11 @@ class Contents:
         found.sort(key=optimizers.is_optimizer)
         owners = (e for e in found if has_variables(e) and not is_variable(e))
         return next(owners, self)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a resumed run has to repeat an unbroken one. A Trainer can waive that."""
+        return all(trainer.options.exact_resume for trainer in self._trainers)
 
     def prepare_to_save(self) -> None:
         """Lets each Trainer and input warn, at the start, of what it cannot save."""

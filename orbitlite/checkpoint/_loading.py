@@ -33,6 +33,12 @@ from orbitlite.checkpoint._reading import Reading
 Needs = Callable[[Manifest], set[str]]
 # How often to look again when a run's own job removes its checkpoints faster than they are read.
 ATTEMPTS = 10
+# What becomes of a captured variable that was saved with NaN, by whether the resume is exact.
+_OF_NAN = {
+    True: "It is restored as it was. If a bad batch has spoilt it, assign it after the restore, "
+    "or let it keep its first value with `TrainerOptions(exact_resume=False)`.",
+    False: "It keeps its present value.",
+}
 
 
 def everything(manifest: Manifest) -> set[str]:
@@ -176,6 +182,10 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
         names = {p: v.name.removesuffix(":0") for p, v in catalogue.variables.items()}
         twins = _ambiguity.in_format_1(catalogue.described, saved, match.pairs, names)
         match.unsure |= {ours: saved[match.pairs[ours]].name for ours in twins}
+    if not contents.is_exact:
+        match.unsure = {
+            p: old for p, old in match.unsure.items() if catalogue.described[p].role != "captured"
+        }
     with together(workers):
         if match.unsure:
             raise _ambiguous(path, catalogue.described, match.unsure)
@@ -197,9 +207,10 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
             variable, read = catalogue.variables[ours], reading.reader(saved[theirs])
             may_be_nan = saved[theirs].role == "captured" and theirs in manifest.infinite
             if may_be_nan and any(map(has_nan, read(_shards.held_here(variable)))):
-                logging.warning("`%s` holds NaN in %s, so it keeps its present value.", ours, path)
-            else:
-                _shards.fill(variable, read)
+                logging.warning("`%s` holds NaN in %s. %s", ours, path, _OF_NAN[contents.is_exact])
+                if not contents.is_exact:
+                    continue
+            _shards.fill(variable, read)
     catalogue.refresh(match.pairs)
 
 
@@ -215,7 +226,7 @@ def _ambiguous(path: str, ours: Mapping[str, Stored], unsure: Mapping[str, str])
         ]
         remedy = (
             "Give the variables that the step uses the names that they had, and any new one a "
-            "`name` of its own"
+            "`name` of its own, or accept this with `TrainerOptions(exact_resume=False)`"
         )
     return Mismatch(
         f"The checkpoint {path} fits in more than one way, as variables of the same shapes may "

@@ -133,28 +133,29 @@ def test_format_1_refuses_like_tables_under_other_names_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "before, after, message",
+    "before, after, message, expected",
     [
-        (["mean"], ["average"], "`captured/average` may be the saved `captured/mean`"),
-        ([None], [None, None], "`captured/Variable` shares its name"),
-        ([None, None], [None], "`captured/Variable` shares its name"),
-        ([None], [None, "new"], None),
+        (["mean"], ["average"], "`captured/average` may be the saved `captured/mean`", [2]),
+        ([None], [None, None], "`captured/Variable` shares its name", [4, 2]),
+        ([None, None], [None], "`captured/Variable` shares its name", [4]),
+        ([None], [None, "new"], None, [4, 2]),
     ],
 )
 def test_a_captured_variable_starts_afresh_only_if_it_is_surely_new(
-    tmp_path, before, after, message
+    tmp_path, before, after, message, expected
 ):
-    def start(names):
+    def start(names, exact=True):
         variables = [tf.Variable([1.0], False, name=name) for name in names]
-        with CheckpointManager(tmp_path, trainer := using(*variables, writes=True)) as manager:
+        trainer = using(*variables, writes=True)
+        trainer.options = dataclasses.replace(trainer.options, exact_resume=exact)
+        with CheckpointManager(tmp_path, trainer) as manager:
             manager.restore_or_initialize()
             trainer.train(1)
             manager.save()
         return np.ravel(variables).tolist()
 
     start(before)
-    if message is None:
-        assert start(after) == [4, 2]
-    else:
+    if message:
         with pytest.raises(CheckpointError, match=f"{message}.*a `name` of its own"):
             start(after)
+    assert start(after, exact=not message) == expected
