@@ -1,11 +1,12 @@
 """What TensorFlow knows of a process's devices and of its peers, and has no public name for."""
 
 import contextlib
-from collections.abc import Iterator
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
+
+from orbitlite._compat.patches import patched
 
 
 def device_config() -> tf.compat.v1.ConfigProto:
@@ -13,14 +14,9 @@ def device_config() -> tf.compat.v1.ConfigProto:
     return context.context().config
 
 
-@contextlib.contextmanager
-def client_port(port: int) -> Iterator[None]:
+def client_port(port: int) -> contextlib.AbstractContextManager[object]:
     """Chooses the port of the server that `connect_to_cluster` starts in a process outside it."""
-    pick_any, pywrap_tfe.TF_PickUnusedPortOrDie = pywrap_tfe.TF_PickUnusedPortOrDie, lambda: port
-    try:
-        yield
-    finally:
-        pywrap_tfe.TF_PickUnusedPortOrDie = pick_any
+    return patched(pywrap_tfe, TF_PickUnusedPortOrDie=lambda: port)
 
 
 def publish(key: str, value: str) -> None:

@@ -11,13 +11,16 @@ import sys
 import threading
 import time
 import types
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import namespaces
-from orbitlite._placement import hosts, peers, ports, steering
+from orbitlite import cli
+from orbitlite._compat import tf_private
+from orbitlite._placement import devices, hosts, peers, ports, steering
 from orbitlite._placement.cluster import Cluster
 from orbitlite._placement.ports import Answer
 from orbitlite.distribute import _slurm, get_strategy
@@ -333,3 +336,16 @@ def test_allow_hosts_must_be_a_list(allow_hosts):
         get_strategy(allow_hosts=allow_hosts)
     with pytest.raises(ValueError, match="`allow_hosts` is .* Use a list"):
         create_mesh({"batch": 2}, allow_hosts=allow_hosts)
+
+
+@pytest.mark.parametrize("runtime", [{}, {"mesh": {"batch": 2}}])
+def test_the_config_key_reaches_the_guard(monkeypatch, tmp_path, runtime):
+    cluster = Cluster({"worker": ["127.0.0.1:1", "127.0.0.2:1"]}, "worker", 0)
+    monkeypatch.setattr(os, "environ", {**os.environ, "TF_CONFIG": cluster.to_tf_config()})
+    monkeypatch.setattr(devices, "require_fresh_runtime", lambda purpose: None)
+    monkeypatch.setattr(tf_private, "dtensor_has_started", lambda: False)
+    monkeypatch.setattr(ports, "hold", mock.Mock(side_effect=NotImplementedError))
+    override = {"runtime": {**runtime, "allow_hosts": ["10.0.0.0/16"]}}
+    with pytest.raises(NotImplementedError):
+        cli.run_experiment("digits", "train", tmp_path, params_override=override)
+    assert {"127.0.0.2", "10.0.0.0/16"} <= set(ports.hold.call_args.args[1])
