@@ -96,9 +96,8 @@ class Outbox:
                 self._rows[row] = None
 
     def rows(self) -> list[Row]:
-        """Returns the rows, oldest first. Later ones go to a new file, so that these files end."""
+        """Returns the rows, oldest first."""
         with self._lock:
-            self._open_file = None
             return list(self._rows)
 
     def remove(self, rows: Iterable[Row]) -> None:
@@ -152,6 +151,8 @@ class Outbox:
     def _release(self, path: str | None) -> None:
         if path is None:
             return
+        if path == self._open_file:  # Later rows would keep these from ever being removed.
+            self._open_file = None
         self._counts[path] -= 1
         if not self._counts[path]:
             del self._counts[path]

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +23,7 @@ _RETRY_SECONDS = (0.1, 0.4, 1.5, 5.0, 15.0, 30.0)  # The last repeats.
 _LAST_TRIES = 4  # Once the run has ended.
 _TRIES_BEFORE_PROBING = 3
 _MAX_BATCH_ROWS = 200
+_MAX_BUFFERED_ROWS = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -288,9 +288,8 @@ class Sender:
             self._answered_at, self._is_down = time.monotonic(), False
         now = self._answered_at
         self._buffered.update(dict.fromkeys(rows[:count], now))
-        limit = now - self._service.buffer_seconds
-        safe = itertools.takewhile(lambda row: self._buffered[row] <= limit, self._buffered)
-        self._confirm(list(safe))
+        old = sum(now - then >= self._service.buffer_seconds for then in self._buffered.values())
+        self._confirm(list(self._buffered)[: max(old, len(self._buffered) - _MAX_BUFFERED_ROWS)])
         return count
 
     def _confirm(self, rows: Sequence[Row]) -> None:

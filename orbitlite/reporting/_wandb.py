@@ -45,10 +45,10 @@ class WandbTracker(Tracker):
         **arguments: More for `wandb.init`, such as `name`, `entity`, `tags`, `dir` and `mode`.
     """
 
-    # W&B hands rows to its helper process, `wandb-core`, which uploads every 15 seconds. That may
-    # die, as of a SIGTERM to all processes of the job.
+    # W&B hands rows to its helper process, `wandb-core`, and never tells which are uploaded. That
+    # process may be waiting out an outage, or die of a SIGTERM to all processes of the job.
     _reopens = True
-    _buffer_seconds = 30.0
+    _buffer_seconds = 600.0
 
     def __init__(
         self,

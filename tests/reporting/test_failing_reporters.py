@@ -218,6 +218,17 @@ def test_a_kill_loses_no_numbers_that_wait(tmp_path, monkeypatch):
     assert (tracker.opened, tracker.steps) == (["run1"], [1, 2, 3, 4, 1])
 
 
+def test_rows_that_a_client_may_still_lose_are_kept_up_to_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(_sender, "_MAX_BUFFERED_ROWS", 3)
+    buffering = Flaky(failing_if(lambda method, _: method == "close"))
+    buffering._buffer_seconds = 600
+    with job(tmp_path, buffering) as controller:
+        controller.train(5)
+    with job(tmp_path, tracker := Flaky()) as controller:
+        controller.train(6)
+    assert (buffering.steps, tracker.steps) == ([1, 2, 3, 4, 5], [3, 4, 5, 6])
+
+
 def test_the_calls_of_an_outage_share_one_thread_and_one_run(short_waits):
     released = threading.Event()
     tracker = Flaky(lambda *_: released.wait(60))
