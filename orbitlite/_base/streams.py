@@ -80,6 +80,9 @@ class _Guard:
         if not self._holders and not self._backlog:  # It has recovered since the context ended.
             return io.FileIO.write(self._file, data)
         with self._lock:
+            if not self._backlog and self._has_room_for(data):
+                with contextlib.suppress(OSError):
+                    return os.write(self._file.fileno(), data)
             if len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._backlog += data
             if self._writer is not None or sys.is_finalizing():
@@ -92,6 +95,15 @@ class _Guard:
             self._writer = writer
         writer.join(_WRITE_SECONDS)
         return len(data)
+
+    def _has_room_for(self, data: bytes) -> bool:
+        """Spares most lines a thread. A terminal that is ready may have room for one byte only."""
+        if len(data) > select.PIPE_BUF or self._file.isatty():
+            return False
+        try:
+            return bool(select.select([], [self._file], [], 0)[1])
+        except OSError:
+            return False
 
     def _drain(self) -> None:
         """Writes the backlog. After an error, the next `write` tries again."""

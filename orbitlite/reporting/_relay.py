@@ -8,6 +8,8 @@ from absl import logging
 
 from orbitlite.checkpoint._errors import CannotWrite
 from orbitlite.reporting._failures import FailureLog
+from orbitlite.reporting._log_lines import ClosingLine, LogLines
+from orbitlite.reporting._progress import ProgressBar
 from orbitlite.reporting._reporter import Reporter
 
 # The loop lends a reporter this much time, and a little more with each event. So a quick reporter
@@ -15,6 +17,8 @@ from orbitlite.reporting._reporter import Reporter
 _CREDIT_SECONDS = 1.0
 _CREDIT_PER_EVENT = 0.02
 _MAX_EVENTS = 10_000
+# These need no thread: they only print, which cannot block in a run. A subclass may do more.
+_PRINTERS = (ClosingLine, LogLines, ProgressBar)
 
 
 class Relay:
@@ -28,6 +32,7 @@ class Relay:
         self._events: collections.deque[tuple[str, tuple[object, ...]]] = collections.deque()
         self._thread: threading.Thread | None = None
         self._credit = _CREDIT_SECONDS
+        self._is_behind = False
         self._is_ending = False
         self._is_stuck = False  # Whether `finish` gave up on the call that is under way.
         self._has_dropped = False
@@ -41,30 +46,19 @@ class Relay:
             CannotWrite: If one of orbitlite's own reporters finds, before any training, that it
                 was given a path that cannot be written.
         """
+        self._has_trained |= event == "trained"
+        if type(self._reporter) in _PRINTERS:
+            self._call(event, arguments, Exception)
+            return
         with self._changed:
-            self._has_trained |= event == "trained"
             method = getattr(self._reporter, event, None)
-            if method is None or getattr(method, "__func__", None) is getattr(Reporter, event):
-                return
-            if len(self._events) >= _MAX_EVENTS:
-                self._note_drop()
-                return
-            is_behind = bool(self._events)
-            self._events.append((event, arguments))
-            self._is_ending = False
-            if self._thread is None:
-                name = f"orbitlite-{self._name}"
-                self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-                self._thread.start()
-            self._changed.notify_all()
-            self._credit = min(self._credit + _CREDIT_PER_EVENT, _CREDIT_SECONDS)
-            if not is_behind:
-                start = time.monotonic()
-                self._changed.wait_for(lambda: not self._events, self._credit)
-                self._credit = max(self._credit - (time.monotonic() - start), 0.0)
+            if method and getattr(method, "__func__", None) is not getattr(Reporter, event):
+                self._enqueue(event, arguments)
+            if event != "measured":  # `trained` follows at once, and one wait does for both.
+                self._wait_on_credit()
             error, self._bad_setting = self._bad_setting, None
-            if error and not self._has_trained:
-                raise error
+        if error and not self._has_trained:
+            raise error
 
     def finish(self, deadline: float) -> None:
         """Ends the thread once the reporter has heard all. Waits until that `time.monotonic()`."""
@@ -83,6 +77,28 @@ class Relay:
                 *(self._name, left),
             )
 
+    def _enqueue(self, event: str, arguments: tuple[object, ...]) -> None:
+        if len(self._events) >= _MAX_EVENTS:
+            if not self._has_dropped:
+                message = "The reporter %s is %d events behind. It misses more until it catches up."
+                logging.warning(message, self._name, _MAX_EVENTS)
+            self._has_dropped = True
+            return
+        self._events.append((event, arguments))
+        self._is_ending = False
+        if self._thread is None:
+            name = f"orbitlite-{self._name}"
+            self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+            self._thread.start()
+        self._changed.notify_all()
+
+    def _wait_on_credit(self) -> None:
+        self._credit = min(self._credit + _CREDIT_PER_EVENT, _CREDIT_SECONDS)
+        if not self._is_behind:
+            start = time.monotonic()
+            self._is_behind = not self._changed.wait_for(lambda: not self._events, self._credit)
+            self._credit = max(self._credit - (time.monotonic() - start), 0.0)
+
     def _run(self) -> None:
         while True:
             with self._changed:
@@ -91,19 +107,18 @@ class Relay:
                     self._thread = None
                     return
                 event, arguments = self._events[0]
-            try:
-                getattr(self._reporter, event)(*arguments)
-            except BaseException as error:  # Even `sys.exit` would end only this thread.
-                if isinstance(error, CannotWrite) and event == "training":
-                    self._bad_setting = error
-                self._failures.add(f"The reporter {self._name} failed in `{event}`.", error)
+            self._call(event, arguments, BaseException)  # `sys.exit` would end only this thread.
             with self._changed:
                 self._events.popleft()
                 self._is_stuck = False
-                self._changed.notify_all()
+                if not self._events:
+                    self._is_behind = False
+                    self._changed.notify_all()
 
-    def _note_drop(self) -> None:
-        if not self._has_dropped:
-            self._has_dropped = True
-            message = "The reporter %s is %d events behind. It misses more until it catches up."
-            logging.warning(message, self._name, _MAX_EVENTS)
+    def _call(self, event: str, arguments: tuple[object, ...], errors: type[BaseException]) -> None:
+        try:
+            getattr(self._reporter, event)(*arguments)
+        except errors as error:
+            if isinstance(error, CannotWrite) and event == "training":
+                self._bad_setting = error
+            self._failures.add(f"The reporter {self._name} failed in `{event}`.", error)
