@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import tensorflow as tf
-
 from orbitlite._base import files
 from orbitlite._compat import tf_private
 
@@ -15,8 +13,8 @@ def writing(folder: object = None) -> Iterator[None]:
     try:
         with tf_private.keeping_default_writer():
             yield
-    except tf.errors.OpError as error:
-        if folder is None and "events.out.tfevents." not in error.message:
+    except files.ERRORS as error:
+        if folder is None and "events.out.tfevents." not in getattr(error, "message", ""):
             raise
         place, cause = f" to {folder}" if folder else "", files.reason(error).splitlines()[0]
         raise OSError(

@@ -138,7 +138,8 @@ class SummaryFolder:
             if tf.io.gfile.stat(file).mtime_nsec / 1e9 < start - _CLOCK_SKEW_SECONDS:
                 continue  # It holds nothing so late, and may be large.
             if since is not None or os.path.normpath(os.path.dirname(file)) == top:
-                _supersede(file, lambda e: e.step >= first_step and e.wall_time > start)
+                with summaries.writing(os.path.dirname(file)):
+                    _supersede(file, lambda e: e.step >= first_step and e.wall_time > start)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,7 @@ class Sender:
         # The thread's own.
         self._is_open = False
         self._failed_tries = 0
+        self._probes = 0
         self._queue: collections.deque[Row] = collections.deque()
         self._buffered: dict[Row, float] = {}  # With the time at which each was accepted.
         self._refused: set[Row] = set()
@@ -228,29 +229,33 @@ class Sender:
             return False
         while self._queue or self._fill_queue():
             size = 1 if self._failed_tries else min(len(self._queue), _MAX_BATCH_ROWS)
-            count = self._write([self._queue[index] for index in range(size)]) or self._probe()
-            if not count:
+            count = self._write([self._queue[index] for index in range(size)])
+            if not count and not self._probe():
                 self._failed_tries += 1
                 return False
-            self._failed_tries = 0
+            self._failed_tries = self._probes = 0
             for _ in range(count):
                 self._queue.popleft()
         return True
 
-    def _probe(self) -> int:
-        """Finds out whether it is the first row that fails, by trying a later one.
+    def _probe(self) -> bool:
+        """Tells an outage from rows that are always refused, by trying each later row in turn.
 
-        If so, it sets aside the rows before that one. It returns how many rows that settles.
+        If one is taken, those before it get one more try, and are set aside if that fails.
         """
-        if self._failed_tries < _TRIES_BEFORE_PROBING - 1:
-            return 0
-        if self._failed_tries >= len(self._queue):  # Later rows may have come since.
-            self._fill_queue()
-        index = min(self._failed_tries - _TRIES_BEFORE_PROBING + 2, len(self._queue) - 1)
-        if index < 1 or not (self._open() and self._write([self._queue[index]])):
-            return 0
-        self._refused.update(self._queue[earlier] for earlier in range(index))
-        return index + 1
+        if self._failed_tries + 1 < _TRIES_BEFORE_PROBING:
+            return False
+        self._fill_queue()
+        if len(rows := list(self._queue)) < 2:
+            return False
+        index = self._probes = self._probes % (len(rows) - 1) + 1
+        if not (self._open() and self._write([rows[index]])):
+            return False
+        for row in rows[:index]:
+            if not (self._open() and self._write([row])):
+                self._refused.add(row)
+        self._queue.clear()
+        return self._open()
 
     def _open(self) -> bool:
         """Opens the run unless it is open, and returns whether it is."""

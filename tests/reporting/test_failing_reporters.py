@@ -254,7 +254,7 @@ def test_late_numbers_of_one_fit_do_not_go_to_the_run_of_the_next(short_waits):
     assert runs == ["run1", "run1", "run2"]
 
 
-@given(st.sets(st.integers(1, 8), max_size=2), st.sets(st.integers(0, 12), max_size=2))
+@given(st.sets(st.integers(1, 8), max_size=4), st.sets(st.integers(0, 12), max_size=2))
 def test_each_row_arrives_once_unless_it_is_always_refused(tmp_path_factory, refused, bad_calls):
     folder, calls = tmp_path_factory.mktemp("refused"), iter(range(10**6))
 
@@ -267,12 +267,23 @@ def test_each_row_arrives_once_unless_it_is_always_refused(tmp_path_factory, ref
         with tracker.running(None, {}, outbox):
             for step in steps:
                 tracker.evaluated(step, {"score": 1.0}, 1.0)
-            wait_until(lambda: set(tracker.steps) >= set(steps) - refused)
+            # A row that fails by chance at the wrong moment may wait for the end.
+            wait_until(lambda: bad_calls or set(tracker.steps) >= set(steps) - refused)
         return tracker
 
     first = run(Flaky(failing_if(fails)), range(1, 9))
-    assert sorted(first.steps) == sorted({*range(1, 9)} - refused)
-    assert run(Flaky(), []).steps == sorted(refused)
+    assert sorted(first.steps + run(Flaky(), []).steps) == [*range(1, 9)]
+
+
+def test_rows_that_come_long_after_a_refused_one_are_sent():
+    tries = []
+    tracker = Flaky(failing_if(lambda _, step: step in (1, 4) and not tries.append(step)))
+    with tracker.running(None, {}):
+        for step in (1, 2, 3, 4):
+            tracker.evaluated(step, {}, 1.0)
+            wait_until(lambda: len(tries) > 10)
+        wait_until(lambda: sorted(tracker.steps) == [2, 3])
+    assert tracker.outcomes == ["finished"]
 
 
 def test_a_wrong_setting_of_a_users_tracker_stops_the_job_before_training(tmp_path):
