@@ -187,6 +187,7 @@ py_test(
         "@pypi//absl_py",
         "@pypi//datasets",
         "@pypi//grain",
+        "@pypi//h5py",
         "@pypi//hypothesis",
         "@pypi//keras",
         "@pypi//keras_hub",
