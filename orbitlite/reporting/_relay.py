@@ -44,7 +44,7 @@ class Relay:
 
         Raises:
             CannotWrite: If one of orbitlite's own reporters finds, before any training, that it
-                was given a path that cannot be written.
+                cannot write its file.
         """
         self._has_trained |= event == "trained"
         if type(self._reporter) in _PRINTERS:
@@ -119,6 +119,6 @@ class Relay:
         try:
             getattr(self._reporter, event)(*arguments)
         except errors as error:
-            if isinstance(error, CannotWrite) and event == "training":
+            if isinstance(error, CannotWrite) and event in ("rewound", "training"):
                 self._bad_setting = error
             self._failures.add(f"The reporter {self._name} failed in `{event}`.", error)

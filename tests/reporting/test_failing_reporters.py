@@ -100,6 +100,15 @@ def test_a_metrics_file_that_cannot_be_made_stops_the_job_before_training(tmp_pa
         assert int(controller.global_step) == 0
 
 
+def test_a_metrics_file_that_cannot_be_rewound_stops_the_job_before_training(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_text('{"step": 1, "split": "train"}\n')
+    (tmp_path / "metrics.jsonl.superseded").symlink_to("/dev/full")
+    with job(tmp_path, MetricsFile(path)) as controller:
+        with pytest.raises(OSError, match="Cannot write to .*metrics.jsonl: .*No space left"):
+            controller.train(1)
+        assert int(controller.global_step) == 0
+
+
 @given(st.lists(st.none() | st.integers(0, 150), max_size=6))
 def test_a_metrics_file_is_whole_after_writes_that_failed_halfway(tmp_path_factory, rooms):
     path, append = tmp_path_factory.mktemp("full") / "metrics.jsonl", files.append
@@ -177,8 +186,8 @@ def test_the_next_job_sends_what_one_could_not(tmp_path, caplog, method):
         controller.train(3)
     assert f"evaluations (3). They are kept in {tmp_path}/unsent-Flaky-0" in caplog.text
     with job(tmp_path, tracker := Flaky()) as controller:
-        controller.train(4)
-    assert tracker.steps == [1, 2, 3, 4]
+        controller.train(3)  # Nothing is left to train.
+    assert tracker.steps == [1, 2, 3]
     assert tracker.opened == [None if method == "open" else "run1"]
     assert not list(tmp_path.glob("unsent*"))
 
