@@ -9,21 +9,19 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import CompiledModel, Nest
-from orbitlite._compat import compiled, pipelines
+from orbitlite._compat import compiled, pipelines, seeds
+from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.plans import obstacles
 from orbitlite._fit.arguments import compiled_plan
+from orbitlite._fit.refusals import Refusal
 from orbitlite._hooks.values import unnested
 from orbitlite._input import shards
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import Placement
 
 _BATCHES_AT_A_TIME = 16
-_LOST = {
-    "train": "the engine's speed and its guard against NaN. A run still resumes, but tf_keras's "
-    "dropout then draws other masks",
-    "test": "the engine's speed",
-}
+_LOST = {"train": "the engine's speed and its guard against NaN", "test": "the engine's speed"}
 
 
 def can_run(
@@ -31,9 +29,17 @@ def can_run(
 ) -> bool:
     """Whether the model's own function does all that was asked for, there and on that data."""
     plain = TrainerOptions(plan=compiled_plan(model, placement))
-    is_plain = dataclasses.replace(options, seed=plain.seed, flops_per_example=None) == plain
+    of_the_step = dataclasses.replace(options, seed=None, flops_per_example=None, exact_resume=True)
+    is_plain = of_the_step == plain
     is_at_home = placement.strategy is model.distribute_strategy and not placement.scheduler
     return is_plain and is_at_home and (feed.is_global or placement.num_replicas == 1)
+
+
+def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
+    """Raises ValueError for tf_keras's random layers, whose state only the engine can replace."""
+    if flavour_of(model) is Flavour.TF_KERAS and seeds.seed_sources(model):
+        case = f"There is a `model_dir`, and the model has random layers, but {reason}"
+        raise Refusal.RANDOM_LAYERS.error(case)
 
 
 def reason_from(error: Exception) -> str:

@@ -35,6 +35,11 @@ class Refusal(enum.Enum):
         "that only its own train function can run",
         "Leave them out, or remove what the engine cannot take",
     )
+    RANDOM_LAYERS = (
+        "Saving a model of tf_keras with dropout that only its own train function can run, as it "
+        "would draw other masks after a restart",
+        "Accept that with `options=TrainerOptions(exact_resume=False)`",
+    )
     CHUNKS = (
         "`ChunkedCrossentropy` with a step of the model's own, which holds the whole logits",
         "Drop the override, or use `SparseCategoricalCrossentropy`",

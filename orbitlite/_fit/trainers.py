@@ -50,6 +50,8 @@ def trainer_of(
             if isinstance(error, Refused) or not may_fall_back:
                 raise
             reason = own_function.reason_from(error)
+    if hooks.is_saved and options.exact_resume:
+        own_function.check_resumes_exactly(model, reason)
     trainer = OwnFunctionTrainer(*setting, reason=reason)
     trainer.build()
     return trainer

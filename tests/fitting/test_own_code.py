@@ -100,6 +100,17 @@ def test_the_models_own_function_is_the_last_resort_and_resumes(
     models.assert_same_history(model.history, expected.history, 1e-6)
 
 
+def test_dropout_that_would_not_resume_in_the_models_own_function_is_refused(tmp_path):
+    kind, dropout = programs.own_function(tf_keras), tf_keras.layers.Dropout(0.3)
+    model = like_the_classifier(tf_keras, kind, dropout, run_eagerly=True)
+    with pytest.raises(ValueError, match="exact_resume=False"):
+        orbitlite.fit(model, X, CLASSES, verbose=0, model_dir=tmp_path)
+    assert not model.optimizer.iterations.numpy()
+    options = TrainerOptions(exact_resume=False)
+    orbitlite.fit(model, X, CLASSES, verbose=0, model_dir=tmp_path, options=options)
+    assert (tmp_path / "ckpt-2").is_dir()
+
+
 def test_the_plan_is_the_one_that_compile_asked_for(keras):
     def plan(given="auto", **settings):
         model = keras.Sequential([keras.layers.Identity()])
