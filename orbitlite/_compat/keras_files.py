@@ -95,7 +95,10 @@ def loads_itself(layer: Any, listed: Container[int]) -> bool:
         layer: One that `groups_of` returned.
         listed: The id of each stored variable of the model.
     """
-    return _overrides(layer, "load_own_variables") or saves_itself(layer, listed)
+    lookup = _lookup_in(layer)
+    # Keras 3 makes that variable only when it gets a value.
+    is_unadapted = lookup and lookup.output_mode == "tf_idf" and not hasattr(lookup, _IDF)
+    return is_unadapted or _overrides(layer, "load_own_variables") or saves_itself(layer, listed)
 
 
 def saves_itself(layer: Any, listed: Container[int]) -> bool:

@@ -79,6 +79,7 @@ def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -
         aliases={own: name for own, name in match.pairs.items() if own != name},
         optional={name for name, stored in saved.items() if stored.role != "weight"},
         is_by_place=manifest.format == 1,
+        renamed=match.unsure,
         lora_scales=within(scales, live.name),
     )
     if source.is_by_place:

@@ -90,6 +90,7 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
     It is the one step that can still fail, so it goes first, and is undone if it does.
     """
     held = {live.path_of(v): v for layer, _ in plan.loaders for v in variables_of(layer)}
+    held.pop("", None)  # The model does not list those, so nothing else will load them.
     before = {path: _shards.whole(variable) for path, variable in held.items()}
     try:
         for layer, arrays in plan.loaders:

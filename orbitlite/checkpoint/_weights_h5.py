@@ -15,7 +15,7 @@ from orbitlite.checkpoint._weights import Live, Source
 
 Contents = Mapping[str, h5py.Group | h5py.Dataset]
 
-# In the group of what a compiled model saves beside its weights.
+# In the group of a metric or an optimizer of tf_keras that the model to load does not have.
 _OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
 
 
@@ -44,7 +44,7 @@ def source(
     groups = dict(keras_files.groups_of(live.model))
     layers = {group: x for group, x in groups.items() if not keras_files.is_metric(x)}
     classes = live.layer_classes()
-    # The name of an optimizer or a metric must not count as that of a layer's sibling.
+    # Optimizers and metrics are left out, names and all, since a layer may be called the same.
     others = {g for g in saved if g in groups or _has_step(saved[g]) or "/metrics/" in f"/{g}"}
     others -= layers.keys()
     theirs = _Labels({group: name for group, name in names.items() if group not in others}, classes)
@@ -58,11 +58,10 @@ def source(
         spellings = dict(_names_in(config, live.model))
 
     offered = Source(path, {}, is_by_place=not names)
-    taken = {labels[group] for group in layers}
-    for group, datasets in saved.items():
-        arrays = {theirs.of(group) + key: _h5.array_of(each) for key, each in datasets.items()}
+    for group in (group for group in saved if group not in others):
+        arrays = {theirs.of(group) + key: _h5.array_of(each) for key, each in saved[group].items()}
         offered.arrays |= arrays
-        if theirs.of(group) not in taken and (group in others or _OF_TRAINING.search(group)):
+        if not names and group not in layers and _OF_TRAINING.search(group):
             offered.optional |= arrays.keys()
 
     listed, layer_names = _keras_extras.listed_ids(live.model), {}

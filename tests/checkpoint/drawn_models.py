@@ -22,9 +22,11 @@ def drawn(keras, seed):
 
 
 def floats_of(model):
-    """Returns the weights of floats. tf_keras also lists lookup tables, and the sums of metrics."""
+    """Returns the weights of floats. tf_keras also lists the state of lookups and of metrics."""
     floats = (w for w in model.weights if "float" in str(getattr(w, "dtype", "")))
-    return [w for w in floats if w.aggregation != tf.VariableAggregation.SUM]
+    return [
+        w for w in floats if None not in w.shape and w.aggregation != tf.VariableAggregation.SUM
+    ]
 
 
 class _Draw:
@@ -48,7 +50,7 @@ class _Draw:
                 if self.chance(0.6):
                     layer().enable_lora(2, lora_alpha=self.random.choice([None, 1, 6]))
         for weight in floats_of(model):
-            weight.assign(np.random.default_rng().uniform(0.1, 0.4, np.shape(weight.numpy())))
+            weight.assign(np.random.default_rng().uniform(0.1, 0.4, weight.shape))
         for layer in self.made:
             if isinstance(layer, self.layers.Normalization):
                 layer.finalize_state()
@@ -70,9 +72,11 @@ class _Draw:
         if self.made and self.chance(0.12):
             return self.random.choice(self.made)
         leaves = [self.dense, self.dense, self.stock, self.stock, self.recurrent, self.attention]
-        leaves += [self.embedding, self.lookup, self.own_weights, self.own_format]
+        leaves += [self.embedding, self.lookup, self.own_weights, self.own_format, self.tied]
         is_nested = depth and self.chance(0.35)
         layer = self.container(depth - 1) if is_nested else self.random.choice(leaves)()
+        if isinstance(layer, self.layers.Normalization):
+            layer(X)  # Built in a graph, that of Keras 3 would keep tensors of the graph.
         self.made.append(layer)
         return layer
 
@@ -117,6 +121,7 @@ class _Draw:
         return owner
 
     def custom(self, kind, call, name, base=None, **methods):
+        call.autograph_info__ = None  # Spares AutoGraph's time. `do_not_convert` hides arguments.
         methods |= {"call": call, "get_config": lambda layer: {"name": layer.name}}
         return type(kind, (base or self.layers.Layer,), {**methods, "__module__": __name__})(
             name=name
@@ -132,7 +137,11 @@ class _Draw:
                 lambda: layers.EinsumDense("abc,cd->abd", (3, 4), bias_axes="d", name=name),
             ]
         )()
-        self.adaptable.append(lambda: layer)
+        if self.is_keras_3 and type(layer) is layers.Dense and self.chance(0.3):
+            layer.build(X.shape)
+            layer.quantize(self.random.choice(["int8", "int4"]))
+        else:
+            self.adaptable.append(lambda: layer)
         return layer
 
     def stock(self):
@@ -147,8 +156,9 @@ class _Draw:
                 lambda: layers.DepthwiseConv1D(2, padding="same", name=name),
                 lambda: layers.SeparableConv1D(4, 2, padding="same", name=name),
                 lambda: layers.TimeDistributed(layers.Dense(4, name=self.name()), name=name),
-                lambda: layers.SpectralNormalization(layers.Dense(4), name=name),
             ]
+            # That of tf_keras mixes up the two Kerases.
+            + [lambda: layers.SpectralNormalization(layers.Dense(4), name=name)] * self.is_keras_3
         )()
 
     def recurrent(self):
@@ -202,6 +212,15 @@ class _Draw:
             owner.add_weight(name=name, shape=(4,), initializer="ones", trainable=self.chance(0.6))
             for name in self.random.sample(WEIGHTS, 3)
         ]
+        return owner
+
+    def tied(self):
+        """Two layers that hold one variable."""
+        owner = self.custom("Tied", lambda layer, x: layer.down(layer.up(x)), self.name())
+        owner.up = self.custom("Up", lambda layer, x: x * layer.gain, self.name())
+        owner.down = self.custom("Down", lambda layer, x: x - layer.gain, self.name())
+        owner.up.gain = owner.up.add_weight(name="gain", shape=(4,), initializer="ones")
+        owner.down.gain = owner.up.gain
         return owner
 
     def own_format(self):

@@ -10,7 +10,7 @@ import tf_keras
 
 from orbitlite import CheckpointError, warm_start
 from orbitlite.checkpoint import export_weights
-from tests.checkpoint.test_format_2 import X, saved, stack
+from tests.checkpoint.test_format_2 import X, saved, stack, two_tables
 from tests.checkpoint.test_weights import WRITERS, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
@@ -49,6 +49,18 @@ def test_an_adapted_tf_idf_lookup_goes_both_ways(keras, tmp_path, kind):
     assert_same_outputs(first, third, words)
 
 
+def test_a_tf_idf_lookup_that_is_not_adapted_yet_is_no_misfit(keras, tmp_path):
+    first, second = stack(keras, "a"), stack(keras, "a")
+    holders = [keras.Model() for _ in range(2)]
+    for holder, inner in zip(holders, (first, second), strict=True):
+        holder.inner, holder.built = inner, True
+        holder.lookup = keras.layers.StringLookup(output_mode="tf_idf")
+    holders[0].lookup.set_vocabulary(["a", "b"], [1.0, 2.0])
+    holders[0].save_weights(path := f"{tmp_path}/a.weights.h5")
+    warm_start(holders[1], path, strict=True)
+    assert np.array_equal(holders[1].lookup.idf_weights, holders[0].lookup.idf_weights)
+
+
 @pytest.mark.parametrize("kind", ["weights.h5", "our weights.h5", "tensorflow"])
 def test_a_users_names_are_not_taken_for_those_of_adapters_or_metrics(keras, tmp_path, kind):
     class Gate(keras.layers.Layer):
@@ -73,6 +85,24 @@ def test_a_users_names_are_not_taken_for_those_of_adapters_or_metrics(keras, tmp
     assert not np.allclose(first(X), second(X))
     assert len(warm_start(second, WRITERS[kind](first, tmp_path), strict=True).loaded) == 6
     assert_same_outputs(first, second)
+
+
+def test_a_layer_may_be_called_as_the_optimizer_is(tmp_path):
+    first, second = (stack(keras_3, "optimizer", "adam") for _ in range(2))
+    first.compile(keras_3.optimizers.Adam(name="adam"), "mse")
+    first.save_weights(tmp_path / "a.weights.h5")
+    warm_start(second, tmp_path / "a.weights.h5", strict=True)
+    assert same(first, second)
+
+
+def test_a_layer_that_keras_saves_but_does_not_list_goes_both_ways(tmp_path):
+    first, second, third = models = [stack(keras_3, "a") for _ in range(3)]
+    for model in models:
+        object.__setattr__(model, "teacher", stack(keras_3, "t"))
+        model.teacher.layers[0].bias.assign(np.random.default_rng().normal(size=4))
+    warm_start(second, WRITERS["weights.h5"](first, tmp_path), strict=True)
+    third.load_weights(WRITERS["our weights.h5"](second, tmp_path))
+    assert same(first.teacher, third.teacher)
 
 
 def test_a_layer_that_fails_to_load_itself_leaves_all_weights_as_they_were(keras, tmp_path):
@@ -147,6 +177,12 @@ def test_a_renamed_layer_goes_by_its_place_unless_shapes_allow_two(tmp_path, kin
         warm_start(second, path, strict=True)
     with pytest.raises(CheckpointError, match="`x/kernel` has the place of `a`.*`rename`"):
         warm_start(stack(keras_3, "x", "y"), path)
+
+
+def test_unnamed_layers_that_were_made_in_another_order_are_refused(keras, tmp_path):
+    path = saved(tmp_path, model=two_tables(keras))
+    with pytest.raises(CheckpointError, match="they may have changed places"):
+        warm_start(two_tables(keras, swapped=True), path)
 
 
 # LoRA.
