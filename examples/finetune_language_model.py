@@ -116,6 +116,7 @@ def sample(model: Any, tokenizer: Any, prompt: np.ndarray) -> str:
 def main(path: pathlib.Path | None, model_dir: pathlib.Path, steps: int) -> None:
     """Loads the text and the model, trains, and prints the results."""
     text = read_text(path)
+    keras.utils.set_random_seed(0)  # Separate runs then print the same digest.
     try:
         keras_hub = importlib.import_module("keras_hub")
     except ImportError as error:

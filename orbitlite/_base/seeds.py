@@ -17,8 +17,12 @@ def draw() -> int:
 
 def default_seed() -> int:
     """Returns the seed of `set_random_seed` or `tf.random.set_seed`, or else draws a new one."""
-    seed = global_seed()
-    return draw() if seed is None else int(seed) % SEED_LIMIT
+    return draw() if global_seed() is None else repeatable_seed()
+
+
+def repeatable_seed() -> int:
+    """Returns that global seed or else 0, for a use that no checkpoint or other worker hears of."""
+    return int(global_seed() or 0) % SEED_LIMIT
 
 
 class Seed:

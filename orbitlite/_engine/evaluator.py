@@ -22,6 +22,7 @@ from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import placement_of
+from orbitlite.data._array_source import ArraySource, in_a_repeatable_order
 
 
 class NothingToEvaluate(ValueError):
@@ -72,6 +73,8 @@ class Evaluator(runner.AbstractEvaluator):
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
         self._with_weights = functools.partial(substituted, pairs)
         self.steps_taken = 0
+        if isinstance(eval_data, ArraySource):
+            eval_data = in_a_repeatable_order(eval_data)
         if not is_given:  # Who brings an objective brings its data ready too.
             eval_data = preprocessing.preprocessed_data(model, eval_data)
         self._feed = Feed(eval_data, placement)

@@ -1,5 +1,6 @@
 """In-memory data whose batches are a pure function of a cursor."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from orbitlite._base.checks import check_count, require
 from orbitlite._base.runtime import graph_function
+from orbitlite._base.seeds import repeatable_seed
 from orbitlite._base.types import Nest
 from orbitlite._compat import pipelines
 from orbitlite.data._shuffle_seed import ShuffleSeed
@@ -111,6 +113,17 @@ class ArraySource:
         """Returns the cursor after that many batches of `dataset(cursor)`."""
         end_of_epoch = (cursor // self.num_examples + 1) * self.num_examples
         return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
+
+
+def in_a_repeatable_order(source: ArraySource) -> ArraySource:
+    """Returns the source, or a copy that draws no seed, so that all jobs evaluate on like rows."""
+    if source.shuffle_seed.is_given:
+        return source
+    twin = copy.copy(source)
+    twin.shuffle_seed = ShuffleSeed(None)
+    twin.shuffle_seed.restore(repeatable_seed())
+    twin.shuffle_seed.is_settled = True
+    return twin
 
 
 def _is_small(tensors: Nest) -> bool:

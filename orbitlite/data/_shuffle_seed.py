@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from orbitlite._base.seeds import SEED_LIMIT, Seed
+from orbitlite._base.seeds import Seed, repeatable_seed
 from orbitlite._compat import pipelines, seeds
 
 
@@ -33,7 +33,7 @@ class ShuffleSeed(Seed):
             return self.value
         if seeds.has_peers() or not tf.executing_eagerly():
             # Other processes make this dataset too, or it is out of any checkpoint's reach.
-            return (seeds.global_seed() or 0) % SEED_LIMIT
+            return repeatable_seed()
         return None
 
     def look_up(self) -> tf.Tensor:

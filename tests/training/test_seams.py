@@ -13,6 +13,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite._engine.objective.losses import term_of
 from orbitlite._engine.objective.objective import Objective
+from orbitlite._engine.objective.op_seeds import OpSeeds
 from orbitlite._engine.objective.seeds import LayerSeeds
 from orbitlite._placement.placement import placement_of
 from tests.training.expected import ROUNDING
@@ -93,10 +94,14 @@ def test_an_objective_takes_the_place_of_a_loss(keras, strategy_of):
     assert (trained["resets"], evaluated["resets"]) == (1, 2)
 
 
+def layer_seeds(layer):
+    return LayerSeeds([layer], OpSeeds(lambda: tf.constant([0, 0]), placement_of(None)))
+
+
 def test_a_recomputed_layer_draws_the_same_mask_and_touches_no_state(keras):
     dropout, x = keras.layers.Dropout(0.5), tf.ones([256])
     dropout(x)
-    seeds = LayerSeeds([dropout])
+    seeds = layer_seeds(dropout)
 
     def forward(table):
         first = dropout(x, training=True)
@@ -121,7 +126,7 @@ def test_a_layer_draws_alike_inside_and_outside_the_models_own_graphs(keras, is_
     def masks(nests):
         dropout, x = keras.layers.Dropout(0.5), tf.ones([64])
         dropout(x)
-        seeds = LayerSeeds([dropout])
+        seeds = layer_seeds(dropout)
 
         def draw():
             return dropout(x, training=True)

@@ -179,20 +179,31 @@ def test_a_released_run_goes_on_with_the_default_seed_of_its_time(release, tmp_p
     assert trainer.options.seed == 0
 
 
+def test_each_job_evaluates_on_the_same_part_of_an_unseeded_source():
+    class Mean(orbitlite.Evaluator):
+        def compute_loss(self, batch, training):
+            return tf.cast(batch, tf.float32), None
+
+    def loss(data):
+        return Mean(tf.Module(), None, data).evaluate(1)["loss"]
+
+    assert loss(shared := source()) == loss(source()) == loss(source(seed=0)) != loss(source(1))
+    assert shared.seed != 0  # A Trainer on the same source still gets a drawn one.
+
+
 def _on_a_worker(send):
     strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", num_cpus=1)
     seeds.draw = lambda: 5 + strategy.cluster_resolver.task_id
-    trained, evaluated = source(), source()
+    trained = source()
     trainer = Recorder(trained, strategy)
     trainer.train(1)
-    orbitlite.Evaluator(tf.Module(), None, evaluated, strategy=strategy)
 
     class Same(tf.Module):
         def __call__(self, x):
             return x
 
     predicted = orbitlite.predict(Same(), source(repeat=False), strategy=strategy).tolist()
-    agreed = [trainer.options.seed, trained.seed, evaluated.seed]
+    agreed = [trainer.options.seed, trained.seed]
     send([agreed, predicted, order(source().dataset())])
 
 
@@ -200,7 +211,7 @@ def test_workers_agree_on_a_drawn_seed():
     with forked.job(_on_a_worker, num_workers=2) as workers:
         chief, other = (worker.receive() for worker in workers)
     assert chief == other
-    assert chief[:2] == [[5, 5, 5], order(source(seed=5, repeat=False).dataset())]
+    assert chief[:2] == [[5, 5], order(source(seed=5, repeat=False).dataset())]
 
 
 @pytest.mark.parametrize("seed", [1.5, "1", 2**70])
