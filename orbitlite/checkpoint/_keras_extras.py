@@ -64,7 +64,7 @@ def _saved_by(layer: Any) -> dict[str, np.ndarray]:
     store: dict[str, object] = {}
     with gathered(layer):
         layer.save_own_variables(store)
-        return {key: np.array(value) for key, value in store.items()}
+        return {key: np.asarray(value) for key, value in store.items()}
 
 
 def _encoded(array: np.ndarray) -> dict[str, Json]:

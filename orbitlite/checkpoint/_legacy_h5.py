@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import keras_files, models
-from orbitlite._compat.paths import in_order_of_numbers, is_unnamed, paths_of, stem_of
+from orbitlite._compat.paths import is_unnamed, paths_of, stem_of
 from orbitlite.checkpoint import _h5, _places
 from orbitlite.checkpoint._weights import Live, Source
 
 _T = TypeVar("_T")
 _OWN_WEIGHTS = "top_level_model_weights"
+_NUMBER = re.compile(r"_(\d+)")  # As in `dense_3`, and in `block_3_query` that is made from a name.
 
 
 def is_legacy(file: h5py.File) -> bool:
@@ -107,9 +108,13 @@ def _end(name: str, depth: int) -> str:
 
 def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
     """Counts the layers of each kind anew, in the order in which they were made."""
+
+    def numbers(name: str) -> list[list[int]]:
+        return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]
+
     found, counts = {}, collections.Counter[str]()
-    for end in in_order_of_numbers(weights):
-        counts[kind := "/".join(map(stem_of, end.split("/")))] += 1
+    for end in sorted(weights, key=numbers):
+        counts[kind := _NUMBER.sub("", end)] += 1
         found[f"{kind}#{counts[kind]}"] = weights[end]
     return found
 
