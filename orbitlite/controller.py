@@ -433,7 +433,7 @@ class Controller:
             try:
                 output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
             except Exception as error:
-                self._progress.harmless_error = error
+                self._progress.break_off(error)
                 raise
         seconds = time.perf_counter() - start
         self._monitor.progressed()

@@ -28,7 +28,7 @@ class Recompiled(Exception):
 
 @dataclasses.dataclass
 class Position:
-    """Where the epochs stand. A checkpoint holds the fields up to `logs`."""
+    """Where the epochs stand. A checkpoint holds all but `has_begun`."""
 
     epoch: int
     batch: int = 0  # The steps taken in that epoch.
@@ -41,10 +41,14 @@ class Position:
     owes_validation: bool = False
 
     def get_state(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _SAVED}
+        state = {name: vars(self)[name] for name in _SAVED}
+        if self.open_batches:  # This and the next only after an error.
+            state["open_batches"] = [self.open_batches.start, self.open_batches.stop]
+        return state | ({"owes_validation": True} if self.owes_validation else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(vars(Position(**state)))
+        open_batches = range(*state.get("open_batches", [0]))
+        vars(self).update(vars(Position(**{**state, "open_batches": open_batches})))
 
 
 class Epochs:
@@ -79,7 +83,7 @@ class Epochs:
         self._python_epoch = epochs.start
         self._announced: int | None = None  # The latest epoch that the callbacks have seen begin.
         self._steps_taken = 0  # In this call.
-        self._has_run_dry = False
+        self._has_run_dry = self._is_broken_off = False
         self.count = epochs.stop
         self.at = Position(epochs.start)
 
@@ -102,6 +106,19 @@ class Epochs:
             trainer.global_step.assign(compiled.count_updates(trainer.model))
             trainer.checkpointed_input().skip(batch)
 
+    def resume_validation(self) -> None:
+        """Begins the epoch again if the restored run had failed in its validation."""
+        if self.at.owes_validation and not self.at.has_begun:
+            self._begin_epoch()
+            self._input.notify("on_epoch_end")
+
+    def break_off(self) -> None:
+        """Counts the steps of a loop that an error has ended, so that the run can be saved."""
+        at, trainer = self.at, self._trainer
+        if at.open_batches and (taken := int(trainer.global_step.numpy()) - self._first_step):
+            at.batch, at.logs = at.batch + taken, at.logs | as_logs(trainer.logs())
+        self._is_broken_off = not trainer.model.stop_training  # No checkpoint holds that flag.
+
     @property
     def is_over(self) -> bool:
         at = self.at
@@ -113,7 +130,7 @@ class Epochs:
 
     @property
     def may_save(self) -> bool:
-        return not (self.at.owes_validation or self.at.open_batches)
+        return self._is_broken_off or not (self.at.owes_validation or self.at.open_batches)
 
     @property
     def length(self) -> int | None:
@@ -187,12 +204,13 @@ class Epochs:
             self._input.notify("on_epoch_begin")
             self._python_epoch, self._pass_length = at.epoch + 1, self._count_steps()
         self._tell_the_tuner()
-        if not at.batch:
+        if not (at.batch or at.open_batches):
             self._trainer.model_metrics.reset()
             self._hooks.call("on_epoch_begin", at.epoch)
         elif at.epoch != self._announced:
             captured = self._trainer.checkpointed_captures().variables
-            self._hooks.begin_again(at.epoch, self._trainer.optimizers(), captured)
+            batch = at.open_batches.start if at.open_batches else None
+            self._hooks.begin_again(at.epoch, self._trainer.optimizers(), captured, batch)
         self._announced = at.epoch
 
     def _tell_the_tuner(self) -> None:

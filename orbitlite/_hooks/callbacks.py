@@ -113,11 +113,17 @@ class Hooks:
             self._states.note_scores()
 
     def begin_again(
-        self, epoch: int, optimizers: Iterable[Optimizer], others: Iterable[Variable] = ()
+        self,
+        epoch: int,
+        optimizers: Iterable[Optimizer],
+        others: Iterable[Variable] = (),
+        batch: int | None = None,
     ) -> None:
-        """Calls `on_epoch_begin` for an epoch that had begun before a restart."""
+        """Calls the begin hooks of an epoch, and of a `batch`, that had begun before a restart."""
         put_back = cast(CallbackStates, self._states).snapshot(self._model, optimizers, others)
         self.call("on_epoch_begin", epoch)
+        if batch is not None:
+            self.call("on_train_batch_begin", batch)
         put_back()
 
     def wants_to_stop(self) -> bool:

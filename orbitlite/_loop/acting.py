@@ -60,7 +60,7 @@ class Acting:
                     step=self._step(),
                     done=done,
                     output=tf.nest.map_structure(get_value, output),
-                    stop_reason=stop and stop.reason,
+                    stop_reason=stop.reason if stop else None,
                 )
                 self._progress.harmless_error = error
             raise

@@ -39,6 +39,9 @@ class Schedule(FramesLoops, Protocol):
     def may_save(self) -> bool:
         """Whether a run could resume from here."""
 
+    def break_off(self) -> None:
+        """Hears that an error has ended a loop between two steps, or an evaluation."""
+
 
 class OwedActions(TypedDict):
     """The actions that an error has kept from running. A resumed run begins with them."""
@@ -144,9 +147,11 @@ class Progress:
             return step != self.evaluated_step
         return 0 <= self.next_evaluation <= step
 
-    def break_off(self, error: Exception, loop_end: int) -> None:
-        """Hears that an error has ended a loop before that step, but left no step half done."""
+    def break_off(self, error: Exception, loop_end: int | None = None) -> None:
+        """Hears that an error has ended an evaluation, or a loop short of `loop_end`."""
         self.harmless_error, self.loop_end = error, loop_end
+        if self.schedule:
+            self.schedule.break_off()
 
     def note_loop(self, taken: int, asked: int, data_ended: bool) -> None:
         """Hears of a loop, and raises if the trainer has long failed to advance the step."""

@@ -140,6 +140,70 @@ def test_an_error_between_steps_is_saved_and_each_action_still_runs_once(tmp_pat
     assert data.reads <= 16 + 1 + 3 + 20  # Its sample, and no batch from before the broken loop.
 
 
+class WarmUp(keras.callbacks.Callback):
+    """Would show a batch or an epoch that began twice, or never ended."""
+
+    def __init__(self):
+        super().__init__()
+        self.begun, self.ended = 0, []
+
+    def on_epoch_begin(self, epoch, logs=None):
+        rate = self.model.optimizer.learning_rate
+        rate.assign(rate * 0.5)
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.begun += 1
+        rate = self.model.optimizer.learning_rate
+        rate.assign(rate + 1e-4 * self.begun)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.ended.append((batch, logs["loss"]))
+
+
+@pytest.mark.parametrize(
+    ("bad_batch", "bad_validation", "steps_per_loop", "saved"),
+    [
+        (13, -1, 4, 13),
+        (-1, 20, 4, 20),
+        pytest.param(10, -1, 1, 10, marks=pytest.mark.thorough),  # The first of an epoch.
+        pytest.param(13, -1, 1, 13, marks=pytest.mark.thorough),
+    ],
+)
+def test_fit_is_saved_after_an_error_in_its_data(
+    tmp_path, bad_batch, bad_validation, steps_per_loop, saved
+):
+    spec = tf.TensorSpec([4, 3]), tf.TensorSpec([4, 1])
+
+    def fit(folder, bad_batch=-1, bad_validation=-1):
+        keras.utils.set_random_seed(1)
+        model, warm_up = trainer_of(keras, source()).model, WarmUp()
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+
+        def held_out():
+            if int(model.optimizer.iterations) == bad_validation:
+                raise OSError("broken")
+            yield X, Y
+
+        history = orbitlite.fit(
+            model,
+            orbitlite.data.Batches(Rows(bad_batch), element_spec=spec),
+            epochs=3,
+            steps_per_epoch=10,
+            validation_data=orbitlite.data.Batches(held_out),
+            callbacks=[warm_up],
+            verbose=0,
+            model_dir=tmp_path / folder,
+            steps_per_loop=steps_per_loop,
+            options=orbitlite.TrainerOptions(plan="graph"),
+        )
+        return [w.tobytes() for w in model.get_weights()], history.history, warm_up.ended
+
+    with pytest.raises(OSError, match="broken"):
+        fit("broken", bad_batch, bad_validation)
+    assert steps_in(tmp_path / "broken") == [saved]
+    assert fit("broken") == fit("unbroken")
+
+
 def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_path):
     def batches():
         yield from itertools.islice(Rows(), 23)
