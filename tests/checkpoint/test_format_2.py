@@ -128,6 +128,8 @@ def test_unnamed_layers_of_a_graph_are_numbered_and_a_swap_is_refused(keras, tmp
     assert values(second) == values(first) and not caplog.text
     with pytest.raises(CheckpointError, match="more than one way.*unnamed ones in the same order"):
         restore(tmp_path, model=two_tables(keras, swapped=True))
+    with pytest.raises(CheckpointError, match="may have changed places"):
+        orbitlite.warm_start(two_tables(keras, swapped=True), tmp_path)
 
 
 def test_a_layer_that_keeps_a_copy_of_its_weights_sees_the_restored_ones(keras, tmp_path):

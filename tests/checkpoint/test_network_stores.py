@@ -104,7 +104,7 @@ def test_each_byte_moves_once_in_calls_that_do_not_grow_with_the_model(store, tm
     calls, up, down = store.cost_of(manager.save)
     sizes = {name: store.size(name) for name in files.below(f"{store.folder}/ckpt-4")}
     total, manifest = sum(sizes.values()), sizes[f"{store.folder}/ckpt-4/manifest.json"]
-    assert (calls, up) == (37, total + store.size(f"{store.folder}/checkpoint"))
+    assert (calls, up) == (35, total + store.size(f"{store.folder}/checkpoint"))
     assert down == pytest.approx(3 * manifest, rel=0.02)
 
     again = weights(count)
