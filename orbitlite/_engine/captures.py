@@ -189,7 +189,7 @@ class Captures:
         changed = (name for name in self._given if first.get(name) not in (None, self._first[name]))
         self._changed = {name: lazy.value_of(self._given[name]) for name in changed}
 
-    def finish_restore(self) -> None:
+    def finish_restore(self, *, restores_nan: bool) -> None:
         """Puts back what was not the checkpoint's to overwrite, now that it has been loaded."""
         saved, self._saved, self._lost_by_restore = self._saved, None, []
         while self._changed:
@@ -200,9 +200,9 @@ class Captures:
                 logging.warning("`%s` was changed, and has the program's value from now on.", name)
             self._given[name].assign(value)
         if saved and saved["values"]:
-            self._give_replicas_their_own(saved)
+            self._give_replicas_their_own(saved, restores_nan)
 
-    def _give_replicas_their_own(self, saved: Mapping[str, Json]) -> None:
+    def _give_replicas_their_own(self, saved: Mapping[str, Json], restores_nan: bool) -> None:
         copies = [self._placement.copies(variable) for variable in self._diverging]
         shapes = [
             [[one.shape for one in each] for each in side] for side in (copies, saved["values"])
@@ -216,7 +216,7 @@ class Captures:
             return
         for each, values in zip(copies, saved["values"], strict=True):
             for copy, value in zip(each, values, strict=True):
-                if not has_nan(value):
+                if restores_nan or not has_nan(value):
                     copy.assign(value)
 
 

@@ -27,7 +27,7 @@ class _Captures(Protocol):
     settings: dict[str, Setting]
 
     def want(self) -> None: ...
-    def finish_restore(self) -> None: ...
+    def finish_restore(self, *, restores_nan: bool) -> None: ...
 
 
 class _Options(Protocol):
@@ -156,7 +156,7 @@ class Contents:
     def finish_restore(self) -> None:
         """Tells each Trainer that its variables have been loaded."""
         for trainer in self._trainers:
-            trainer.checkpointed_captures().finish_restore()
+            trainer.checkpointed_captures().finish_restore(restores_nan=self.is_exact)
 
     def prepare_trainers(self, states: Mapping[str, Json]) -> None:
         """Lets each Trainer see its saved state early, as that may call for more variables."""

@@ -190,11 +190,11 @@ def test_a_trained_number_in_a_closure_is_no_setting(tmp_path):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_a_state_that_a_bad_batch_has_spoilt_is_not_restored(tmp_path, caplog, replicas):
-    def start(x):
+def test_a_state_that_a_bad_batch_has_spoilt_is_reset_only_if_asked(tmp_path, caplog, replicas):
+    def start(x, exact=True):
         with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
             data = tf.data.Dataset.from_tensor_slices((x, Y[:40])).batch(4, True)
-            options = orbitlite.TrainerOptions(plan="graph", non_finite="skip")
+            options = orbitlite.TrainerOptions(plan="graph", non_finite="skip", exact_resume=exact)
             model, loss = recurrent(keras_3, 4 // replicas), keras_3.losses.MeanSquaredError()
             trainer = orbitlite.Trainer(
                 model, keras_3.optimizers.SGD(), loss, data, options=options
@@ -207,5 +207,6 @@ def test_a_state_that_a_bad_batch_has_spoilt_is_not_restored(tmp_path, caplog, r
 
     spoilt = SEQUENCES.copy()
     spoilt[:4] = np.nan
-    assert [start(spoilt), start(SEQUENCES)] == [False, True]
-    assert "holds NaN in" in caplog.text
+    assert [start(spoilt), start(SEQUENCES)] == [False, False]
+    assert "`TrainerOptions(exact_resume=False)`" in caplog.text
+    assert start(SEQUENCES, exact=False)
