@@ -285,11 +285,18 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         except BaseException as error:
             with contextlib.suppress(tf.errors.OpError):  # The devices may be what has failed.
                 uncounted = int(learner.odometer.counts.numpy()[0]) - (feed.steps_run - before)
-                if not feed.broke_off(error, uncounted):
+                if not (feed.broke_off(error, uncounted) or self._is_from_host(error)):
                     self._half_done = type(error).__name__
                 if self._placement.workers.count == 1:  # Others would not join in.
                     self._placement.agree_on(learner.statistics)
             raise
+
+    def _is_from_host(self, error: BaseException) -> bool:
+        """Whether Python raised it between two runs of a graph, as when a new trace fails."""
+        is_eager = self.plan == "eager" or tf.config.functions_run_eagerly()
+        is_from_graph = any(isinstance(e, tf.errors.OpError) for e in (error, error.__cause__))
+        is_python = isinstance(error, Exception) and not is_from_graph
+        return is_python and not is_eager and self._placement.scheduler is None
 
     def _loop_result(self, steps: int, skipped: int) -> runner.Output:
         """Returns the result of a loop of that many steps."""

@@ -133,6 +133,7 @@ def test_a_model_that_is_frozen_whole_stops_the_next_loop(keras):
     trainer.model.trainable = False
     with pytest.raises(ValueError, match="Check that the model is not frozen"):
         trainer.train(1)
+    assert trainer.is_between_steps  # No step has run, so the run can still be saved.
     trainer.model.trainable = True
     assert all(moved(trainer))
 
