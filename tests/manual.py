@@ -15,7 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 
 def pages(root=ROOT):
-    return {page.name: page for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
+    return {page.name: page for page in sorted([*root.glob("*.md"), *root.glob("docs/*.md")])}
 
 
 def code_of(page):
