@@ -10,6 +10,7 @@ import copy
 import dis
 import functools
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -18,12 +19,15 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from orbitlite._base.host_state import by_class, is_stateful
+from orbitlite._base.host_state import is_stateful
 from orbitlite._base.redaction import redact
 from orbitlite._hooks.packing import Unsavable, fingerprint, leaves, pack, unpack
 
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "orbitlite", *sys.stdlib_module_names}
-_SECRET_NAME = re.compile(r"(?i)(token|secret|password|credentials?|api_?key|authorization)$")
+_SECRET_NAME = re.compile(
+    r"(?i)(token|secret|passw(or)?d|credentials?|(api|access|secret|private)[_-]?key|authorization)$"
+)
+_URL = re.compile(r"https?://")
 _SECRET_VALUE = re.compile(r"[^<\[].{7,}")  # An `eos_token` of "<|endoftext|>" is none.
 
 # How one entry of a dict differs from the record. It has the packed `key`, and then one of:
@@ -41,14 +45,8 @@ def has_own_attributes(owner: object) -> bool:
     return not is_stateful(owner) or (get_state is not None and _is_from_library(get_state))
 
 
-def attributes_of_actions(actions: Iterable[object]) -> dict[str, "PlainAttributes"]:
-    """Records the attributes of those actions that have any to save, and names each record."""
-    named = by_class(filter(has_own_attributes, actions))
-    return {f"attributes/{key}": PlainAttributes(action) for key, action in named.items()}
-
-
 class PlainAttributes:
-    """The `get_state` and `set_state` of an object that has none. Make it when training starts.
+    """The changes to an object's plain attributes since this was made.
 
     Args:
         owner: The callback or action. What its base classes from a library set is left to them.
@@ -57,8 +55,10 @@ class PlainAttributes:
 
     def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
         self._owner = owner
-        self._record = _Record(attributes := self._attributes())
-        self._secrets = {value for name, value in self._record.strings() if _is_secret(name, value)}
+        self._record = _Record(attributes := self.attributes())
+        # A URL that the program gives may itself be the key, as a webhook's is.
+        given = _strings_in(attributes)
+        self._secrets = {text for name, text in given if _is_secret(name, text) or _URL.match(text)}
         # What a checkpoint has held stays in later ones, even if it equals the record. In a second
         # `fit`, the record has the first one's `best`, which a restarted script will not have.
         self._kept: list[_Change] = [
@@ -68,12 +68,12 @@ class PlainAttributes:
 
     def get_state(self) -> dict[str, Any]:
         """Returns the changes, and the names of those that cannot be saved. It may be empty."""
-        changes, unsaved = self._changes(self._attributes())
+        changes, unsaved = self._changes(self.attributes())
         return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Makes the attributes differ from the record by just those changes."""
-        attributes, wanted = self._attributes(), state.get("changes", [])
+        attributes, wanted = self.attributes(), state.get("changes", [])
         before, (present, unsaved) = dict(attributes), self._changes(attributes)
         self._record.apply(attributes, wanted, present)
         self._kept = _outline([*wanted, *self._kept])
@@ -91,7 +91,8 @@ class PlainAttributes:
                 *(type(self._owner).__name__, ", ".join(lost)),
             )
 
-    def _attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
+        """Returns the owner's attributes, less those that its base classes from a library set."""
         owner, found = self._owner, dict(getattr(self._owner, "__dict__", {}))
         for cls in type(owner).__mro__:
             slots = [name for name, v in vars(cls).items() if inspect.ismemberdescriptor(v)]
@@ -103,6 +104,8 @@ class PlainAttributes:
     def _changes(self, attributes: dict[str, Any]) -> tuple[list[_Change], list[str]]:
         """Returns the changes that can be saved, and the names of the attributes with others."""
         changes, unsaved = [], []
+        found = (*_strings_in(attributes), *os.environ.items())
+        self._secrets |= {text for name, text in found if _is_secret(name, text)}
         for change in self._record.changes(attributes, self._kept):
             savable = self._savable([change])
             changes += savable
@@ -148,11 +151,6 @@ class _Record:
         else:
             self.packed = pack(value, copy_large=False)
             self.fingerprint = fingerprint(self.packed)
-
-    def strings(self) -> Iterator[tuple[object, str]]:
-        """Yields each string in these entries, at any depth, with its key."""
-        for key, record in (self.entries or {}).items():
-            yield from [(key, record.value)] if type(record.value) is str else record.strings()
 
     def changes(self, now: Mapping[Any, Any], kept: Collection[_Change]) -> list[_Change]:
         """Returns how the entries `now` differ from those recorded. Any in `kept` counts too."""
@@ -264,6 +262,15 @@ def _refilled(container: Any, value: Any) -> Any:
     else:
         return value
     return container
+
+
+def _strings_in(values: dict[Any, Any], depth: int = 8) -> Iterator[tuple[object, str]]:
+    """Yields each string in a dict and the dicts inside it, with its key."""
+    for key, value in values.items():
+        if type(value) is str:
+            yield key, value
+        elif isinstance(value, dict) and depth:
+            yield from _strings_in(value, depth - 1)
 
 
 def _is_secret(name: object, value: str) -> bool:

@@ -16,10 +16,11 @@ from orbitlite._base import files, timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import CompiledModel, Optimizer, Variable
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import models, settings
+from orbitlite._compat import compiled, models, settings
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, is_sum, recurrent_states, variables_of
-from orbitlite._hooks.attributes import PlainAttributes, has_own_attributes
+from orbitlite._hooks.attributes import has_own_attributes
+from orbitlite._hooks.owned_state import OwnedState
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import Workers
 
@@ -94,7 +95,7 @@ class Hooks:
                 with self._at_given_rates():
                     self._list.on_train_begin()
                 if self.is_saved:
-                    self._states.record_attributes()
+                    self._states.record_attributes(self._model)
                 self._states.set_state(self._saved)
                 yield
             finally:
@@ -168,6 +169,11 @@ class Hooks:
         return keras_callbacks.refusal(callback, model)
 
 
+def parts_of_run(model: CompiledModel) -> list[object]:
+    """Returns what a checkpoint of the model's training holds the variables of."""
+    return [model, *compiled.optimizers_of(model), *getattr(model, "metrics", ())]
+
+
 def listed(callbacks: object) -> list[Any]:
     """Returns the members of a list or a `CallbackList`, a lone callback, or none for None."""
     return tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
@@ -195,7 +201,7 @@ class CallbackStates:
 
     def __init__(self, callbacks: Iterable[Any], workers: Workers, directory: str | None) -> None:
         self._callbacks = by_class(callbacks)
-        self._attributes: dict[str, PlainAttributes] = {}
+        self._attributes: dict[str, OwnedState] = {}
         self._savers = {
             f"{key}/{callback.monitor}": callback
             for key, callback in self._callbacks.items()
@@ -209,10 +215,11 @@ class CallbackStates:
         self._scores: dict[str, float] = workers.exchange(scores)[0]
         self._apply_scores()
 
-    def record_attributes(self) -> None:
+    def record_attributes(self, model: CompiledModel) -> None:
         """Takes the attributes for the program's. Call it after `on_train_begin`."""
+        run_parts = functools.partial(parts_of_run, model)
         self._attributes = {
-            key: PlainAttributes(callback, functools.partial(_is_copy_of_weights, callback))
+            key: OwnedState(callback, run_parts, functools.partial(_is_copy_of_weights, callback))
             for key, callback in self._callbacks.items()
             if has_own_attributes(callback)
         }

@@ -12,7 +12,7 @@ from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.update.guard import NonFiniteError
-from orbitlite._hooks.attributes import attributes_of_actions, has_own_attributes
+from orbitlite._hooks.owned_state import OwnedState, states_of_actions
 from orbitlite._hooks.values import flatten
 from orbitlite._input.feed import Feed
 from orbitlite._loop.progress import Progress
@@ -58,7 +58,6 @@ class Checkpointing:
     ) -> None:
         self._trainer = trainer
         self._actions = actions
-        self._attributes = attributes_of_actions(actions)
         self._progress = progress
         self._records = records
         self._workers = workers
@@ -75,6 +74,7 @@ class Checkpointing:
         self._exact: CheckpointManager | None = None  # If it saves the loop's own state too.
         self._saved_step: int | None = None  # While the newest checkpoint has it all.
         self._is_foreign = False  # Whether the weights are those of another folder's checkpoint.
+        self._owned: dict[str, OwnedState] = {}  # The state of actions without `get_state`.
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
         self._warning = None
         if isinstance(manager, CheckpointManager):
@@ -85,8 +85,9 @@ class Checkpointing:
                 manager.track("controller", self._progress)
                 for key, action in by_class(filter(is_stateful, self._actions)).items():
                     manager.track(f"actions/{key}", action)
-                for key, attributes in self._attributes.items():
-                    manager.track(key, attributes)
+                self._owned = states_of_actions(self._actions, manager.saved_variables)
+                for key, state in self._owned.items():
+                    manager.track(key, state)
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
         elif manager is not None:
@@ -107,9 +108,8 @@ class Checkpointing:
 
     def holds_state_of(self, action: object) -> bool:
         """Whether a checkpoint would hold anything of that action."""
-        owners = by_class(filter(has_own_attributes, self._actions)).values()
-        pairs = zip(owners, self._attributes.values(), strict=True)
-        return is_stateful(action) or any(own.get_state() for a, own in pairs if a is action)
+        own = (state for state in self._owned.values() if state.owner is action)
+        return is_stateful(action) or any(state.get_state() for state in own)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

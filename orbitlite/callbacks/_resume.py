@@ -111,7 +111,7 @@ class Resume(keras_callbacks.Callback):
         self._owed_metrics: list[np.ndarray] | None = None
         self._catching_up = stack.enter_context(contextlib.ExitStack())
         self._states = CallbackStates(fellows, workers_of(strategy), self.directory)
-        self._states.record_attributes()
+        self._states.record_attributes(self.model)
         manager.track("fit", position)
         manager.track("callbacks", self._states)
         if path := manager.restore_or_initialize():

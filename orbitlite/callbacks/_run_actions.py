@@ -11,7 +11,8 @@ from orbitlite._base.trigger import Trigger
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import metrics as keras_metrics
 from orbitlite._hooks.actions import Action, reason_to_stop, run_actions, show_metrics
-from orbitlite._hooks.attributes import attributes_of_actions
+from orbitlite._hooks.callbacks import parts_of_run
+from orbitlite._hooks.owned_state import states_of_actions
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
@@ -44,7 +45,9 @@ class RunActions(keras_callbacks.Callback):
     def on_train_begin(self, logs: Output | None = None) -> None:
         assign_writers(workers_of(self.model.distribute_strategy), parts_of(self._actions))
         show_metrics(parts_of(self._actions), self)
-        self._stateful |= attributes_of_actions(parts_of(self._actions))
+        self._stateful |= states_of_actions(
+            parts_of(self._actions), lambda: parts_of_run(self.model)
+        )
 
     def metric_objects(self) -> dict[str, object]:
         """Returns the model's metrics, by the names of their results."""

@@ -104,6 +104,10 @@ class Contents:
         owners = (e for e in found if has_variables(e) and not is_variable(e))
         return next(owners, self)
 
+    def variables(self) -> list[Variable]:
+        """Returns all that a checkpoint would hold now."""
+        return list(self._table().values())
+
     @property
     def is_exact(self) -> bool:
         """Whether a resumed run has to repeat an unbroken one. A Trainer can waive that."""

@@ -18,7 +18,7 @@ from orbitlite._base.checks import require
 from orbitlite._base.host_state import Stateful
 from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
-from orbitlite._base.types import Json, Nest, Strategy
+from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite.checkpoint import _loading, _settings
 from orbitlite.checkpoint._contents import Contents
@@ -138,6 +138,10 @@ class CheckpointManager:
     def is_saving(self) -> bool:
         """Whether this worker is still writing in the background."""
         return self._saver is not None and self._saver.is_busy
+
+    def saved_variables(self) -> list[Variable]:
+        """Returns the variables that a checkpoint would hold now."""
+        return self._contents.variables()
 
     def track(self, name: str, value: Stateful) -> None:
         """Saves and restores one more object. Unlike with `state`, either side may lack it."""

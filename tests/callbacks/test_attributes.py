@@ -4,7 +4,9 @@ import collections
 import contextlib
 import json
 import math
+import os
 import pathlib
+import random
 import signal
 from copy import deepcopy
 
@@ -17,9 +19,11 @@ from hypothesis import strategies as st
 
 import orbitlite
 from orbitlite._base import host_state
-from orbitlite._hooks.attributes import PlainAttributes, attributes_of_actions
+from orbitlite._hooks.attributes import PlainAttributes
+from orbitlite._hooks.owned_state import states_of_actions
 from tests.fitting import models
 from tests.fitting.models import CLASSES, X
+from tests.toy_runners import Summer
 
 TOKEN = "hf_0123456789abcdef"
 SCORES = [3.0, 1.0, 2.0, 4.0, 5.0, 6.0]
@@ -260,6 +264,73 @@ def test_what_training_makes_of_a_secret_is_not_saved():
     assert vars(second).keys() == {"api_key", "eos_token", "sample", "tokens"}
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda holder: {"headers": {"Authorization": f"Bearer {TOKEN}"}},
+        lambda holder: {"password": TOKEN, "dsn": f"host=db password={TOKEN}"},
+        lambda holder: {"last_request": {"url": holder.webhook, "epoch": 1}},
+        lambda holder: {"commands": [f"upload --as {os.environ['HUB_TOKEN']}"]},
+    ],
+    ids=["header", "password", "webhook", "environment"],
+)
+def test_a_secret_that_training_fetches_or_copies_is_not_saved(make, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", f"{TOKEN}, from the environment")
+    first, second = (Holder(webhook=f"https://hooks.invalid/{TOKEN}") for _ in range(2))
+    state = resumed(first, lambda holder: vars(holder).update(make(holder), count=2), second)
+    assert TOKEN not in repr(state) and second.count == 2
+
+
+def test_a_callbacks_own_weights_generators_and_helpers_resume(keras, tmp_path):
+    class Keeper(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.trained, self.copy = self.model, keras.models.clone_model(self.model)
+            self.teacher = tf.Variable(np.zeros(2**18, np.float32))
+            self.meter = Holder(total=0.0, sums=[tf.Variable(0.0)], callback=self)
+            self.generators = np.random.default_rng(1), np.random.RandomState(1), random.Random(1)
+
+        def on_epoch_end(self, epoch, logs):
+            if epoch == 0:
+                self.copy.set_weights(self.model.get_weights())
+            self.meter.total += sum(generator.random() for generator in self.generators)
+            self.meter.sums[0].assign_add(logs["loss"])
+
+    def run(folder, epochs):
+        model, keeper = models.classifier(keras), Keeper()
+        options = orbitlite.TrainerOptions(plan="graph")
+        settings = {"model_dir": tmp_path / folder, "options": options}
+        orbitlite.fit(model, X, CLASSES, 13, epochs, 0, [keeper], **settings)
+        return keeper.copy.get_weights(), keeper.meter.total, keeper.meter.sums[0].numpy()
+
+    run("resumed", 2)
+    np.testing.assert_equal(run("resumed", 3), run("unbroken", 3))
+    manifest = next(tmp_path.glob("unbroken/ckpt-*/manifest.json")).read_text()
+    assert '"copy"' in manifest and '"trained"' not in manifest and '"teacher"' not in manifest
+
+
+def test_an_actions_own_variable_resumes_and_the_runs_are_not_saved_twice(tmp_path):
+    class Add:
+        def __init__(self, total):
+            self.total, self.sum = total, tf.Variable(0.0)
+
+        def __call__(self, output):
+            self.sum.assign_add(tf.cast(self.total, tf.float32))
+
+    def run(folder, steps):
+        summer = Summer()
+        state = {"total": summer.total}
+        with orbitlite.CheckpointManager(folder, state, step_counter=summer.step) as manager:
+            add = Add(summer.total)
+            settings = {"train_actions": [add], "steps_per_loop": 2}
+            summer.controller(checkpoint_manager=manager, **settings).train(steps)
+        return add.sum.numpy()
+
+    run(tmp_path / "resumed", 4)
+    assert run(tmp_path / "resumed", 8) == run(tmp_path / "unbroken", 8) > 0
+    manifest = json.loads((tmp_path / "unbroken/ckpt-8/manifest.json").read_text())
+    assert [*manifest["parts"][0]["tracked"]["attributes/Add/0"]["held"]] == ["sum"]
+
+
 def test_an_object_that_is_made_on_first_use_is_made_again(caplog):
     def change(holder):
         holder.writer, holder.is_open, holder.best = contextlib.ExitStack(), True, 0.5
@@ -292,4 +363,4 @@ def test_only_the_users_own_attributes_are_saved(keras):
         pass
 
     actions = [Count(), Chooses(), Stopper("loss"), orbitlite.actions.Profile("unused", (1, 2)), []]
-    assert [*attributes_of_actions(actions)] == ["attributes/Count/0", "attributes/Stopper/0"]
+    assert [*states_of_actions(actions, list)] == ["attributes/Count/0", "attributes/Stopper/0"]

@@ -1,0 +1,164 @@
+"""Saves the state of a user's callback or action that has no `get_state`.
+
+Beside its plain attributes, that is what training changes inside the objects that it holds: the
+weights of a copy of the model, a random generator, or the attributes of a helper class.
+"""
+
+import random
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._base.host_state import Stateful, by_class, is_stateful
+from orbitlite._compat import lazy
+from orbitlite._compat.detect import flavour_of
+from orbitlite._compat.variables import backing_variable, is_sum, is_variable, variables_of
+from orbitlite._hooks.attributes import PlainAttributes, has_own_attributes
+from orbitlite._hooks.packing import pack, unpack
+from orbitlite.runner import AbstractEvaluator, AbstractTrainer
+
+# Returns the variables that a checkpoint holds already, or the models and optimizers with them.
+RunParts = Callable[[], Iterable[object]]
+
+
+def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "OwnedState"]:
+    """Records the state of those actions that have no `get_state`, and names each record."""
+    named = by_class(filter(has_own_attributes, actions))
+    return {f"attributes/{key}": OwnedState(action, run_parts) for key, action in named.items()}
+
+
+class OwnedState:
+    """The `get_state` and `set_state` of an object that has none. Make it when training starts.
+
+    Args:
+        owner: The callback or action.
+        run_parts: Tells which variables belong to the run, and not to the owner.
+        is_state: Tells of a plain value that it is to be saved even if training never changes it.
+    """
+
+    def __init__(
+        self, owner: object, run_parts: RunParts, is_state: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        self.owner = owner
+        self._plain = PlainAttributes(owner, is_state)
+        self._held: dict[str, Stateful] = {}
+        for path, value in _objects_in(self._plain.attributes(), owner, {id(owner)}):
+            if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+                self._held[path] = _RandomState(value)
+            elif _has_variables(value):
+                self._held[path] = _Variables(value, run_parts)
+            elif _is_helper(value, owner):
+                self._held[path] = PlainAttributes(value)
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what training has changed. It may be empty."""
+        held = {path: state for path, each in self._held.items() if (state := each.get_state())}
+        return self._plain.get_state() | ({"held": held} if held else {})
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from what `get_state` returned."""
+        self._plain.set_state(state)
+        for path, each in self._held.items():
+            each.set_state(state.get("held", {}).get(path, {}))
+
+
+class _RandomState:
+    """A generator of Python's or NumPy's. It is always saved, since it may have no seed."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def get_state(self) -> dict[str, Any]:
+        match generator := self._generator:
+            case random.SystemRandom():
+                return {}
+            case random.Random():
+                state: object = generator.getstate()
+            case np.random.RandomState():
+                state = generator.get_state(legacy=False)
+            case _:
+                state = generator.bit_generator.state
+        return {type(generator).__name__: pack(state)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        if (packed := state.get(type(self._generator).__name__)) is None:
+            return
+        match generator := self._generator:
+            case random.Random():
+                generator.setstate(unpack(packed))
+            case np.random.RandomState():
+                generator.set_state(unpack(packed))
+            case _:
+                generator.bit_generator.state = unpack(packed)
+
+
+class _Variables:
+    """Those variables of a layer, say, that training has changed, by their place in it."""
+
+    def __init__(self, holder: object, run_parts: RunParts) -> None:
+        self._holder = holder.state if isinstance(holder, tf.random.Generator) else holder
+        self._run_parts = run_parts
+        self._first = {key: _checksum(copies[0].numpy()) for key, copies in self._own().items()}
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        values = ((key, np.asarray(copies[0].numpy())) for key, copies in self._own().items())
+        return {key: value for key, value in values if _checksum(value) != self._first.get(key)}
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        for key, copies in self._own().items() if state else ():
+            if key in state and copies[0].shape.is_compatible_with(state[key].shape):
+                for copy in copies:
+                    copy.assign(state[key])
+
+    def _own(self) -> dict[str, list[tf.Variable]]:
+        """Returns the local copies of each, but for what this process cannot read alone."""
+        parts = (part for part in self._run_parts() if part is not None)
+        theirs = {id(backing_variable(v)) for part in parts for v in variables_of(part)}
+        return {
+            str(place): list(getattr(variable, "values", [variable]))
+            for place, variable in enumerate(map(backing_variable, variables_of(self._holder)))
+            if id(variable) not in theirs and _is_local(variable)
+        }
+
+
+def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str, object]]:
+    """Yields what a container holds at any depth, helpers' attributes included, with its path."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, str | bytes | int | float | np.ndarray) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        inner: object = item if isinstance(item, dict | list | tuple) else ()
+        if inner is not item:
+            yield f"{key}", item
+            inner = vars(item) if _is_helper(item, owner) else ()
+        yield from ((f"{key}/{path}", found) for path, found in _objects_in(inner, owner, seen))
+
+
+def _has_variables(value: object) -> bool:
+    if isinstance(value, AbstractTrainer | AbstractEvaluator):
+        return False
+    is_of_keras = flavour_of(value) is not None and hasattr(type(value), "variables")
+    return is_variable(value) or is_of_keras or isinstance(value, tf.Module | tf.random.Generator)
+
+
+def _is_helper(value: object, owner: object) -> bool:
+    """Whether the owner's own package defines it whole. A source of data has its own position."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
+    is_source = isinstance(value, Iterable) or hasattr(value, "__getitem__") or is_stateful(value)
+    is_own = packages == {type(owner).__module__.partition(".")[0]}
+    return is_own and hasattr(value, "__dict__") and not is_source
+
+
+def _is_local(variable: tf.Variable) -> bool:
+    is_summed = isinstance(variable, tf.distribute.DistributedValues) and is_sum(variable)
+    is_on_a_mesh = isinstance(variable, tf.experimental.dtensor.DVariable)
+    return (
+        not (is_summed or is_on_a_mesh or lazy.is_empty(variable)) and variable.dtype != tf.string
+    )
+
+
+def _checksum(value: np.ndarray) -> int:
+    return zlib.crc32(np.asarray(value).tobytes())
