@@ -5,6 +5,7 @@ Those are the values of environment variables, the arguments of trackers, and cr
 
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -67,17 +68,26 @@ def derived_references(
 
 @contextlib.contextmanager
 def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) -> Iterator[None]:
-    """Takes the variables' values, the trackers' arguments and credentials out of a UsageError."""
+    """Takes the variables' values, the trackers' arguments and credentials out of an error."""
+
+    def cleaned(text: str) -> str:
+        variables = _references.variables_in(references.values())
+        arguments = {repr(each): repr(HIDDEN) for each in _nests.texts(trackers).values()}
+        text = redact(_without(text, arguments, shortest=_SHORTEST_SECRET + len("''")))
+        text = _without(text, {repr(value): repr(name) for value, name in variables.items()}, 0)
+        return _without(text, variables)
+
     try:
         yield
     except UsageError as error:
-        variables = _references.variables_in(references.values())
-        arguments = {repr(text): repr(HIDDEN) for text in _nests.texts(trackers).values()}
-        message = redact(_without(str(error), arguments, shortest=_SHORTEST_SECRET + len("''")))
-        message = _without(message, {repr(v): repr(name) for v, name in variables.items()}, 0)
-        if (message := _without(message, variables)) == str(error):
+        if (message := cleaned(str(error))) == str(error):
             raise
         raise UsageError(message) from None  # Its cause has them too.
+    except Exception as error:  # It keeps its type and its traceback.
+        error.args = tuple(cleaned(arg) if type(arg) is str else arg for arg in error.args)
+        if isinstance(error, OSError) and isinstance(error.filename, str | os.PathLike):
+            error.filename = cleaned(os.fspath(error.filename))
+        raise
 
 
 def leave_out_incomplete_trackers(tree: DictConfig) -> None:

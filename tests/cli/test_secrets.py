@@ -15,6 +15,7 @@ from absl import flags
 
 import orbitlite
 from orbitlite import cli
+from orbitlite.cli import _modes
 from orbitlite.cli._errors import UsageError
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import resolve_config, to_yaml
@@ -139,6 +140,13 @@ def test_an_error_of_the_start_quotes_no_secret(with_line, tmp_path, override):
     with pytest.raises(UsageError) as raised:
         line.run(tmp_path, override)
     assert SECRET not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize("fail", [open, float], ids=["OSError", "ValueError"])
+def test_an_experiments_own_error_quotes_no_variable(with_line, tmp_path, monkeypatch, fail):
+    monkeypatch.setattr(_modes, "run", lambda _, config, *rest: fail(config.task.url))
+    with pytest.raises((OSError, ValueError), match=r"absent/\$\{oc.env:KEY\}"):
+        line.run(tmp_path, "task.url=absent/${oc.env:KEY}")
 
 
 def test_an_older_checkpoints_secrets_reach_no_warning_and_no_copy(with_line, tmp_path, caplog):
