@@ -82,6 +82,10 @@ def keys_for(
         if listed := {n: e for e, n in held.items() if re.fullmatch(rf"{re.escape(name)}-\d+", e)}:
             own = {f"{name}-{i}": variable for i, variable in enumerate(variables_of(model))}
             options.append({node: own.get(edge) for node, edge in listed.items()})
+    if "_all_variables" in children[0]:  # Keras 3's `export` keeps only a list of them.
+        own = {str(i): variable for i, variable in enumerate(getattr(model, "variables", ()))}
+        listed = {node: edge for edge, node in children[children[0]["variables"]].items()}
+        options.append({node: own.get(edge) for node, edge in listed.items()})
     best = max(options, key=lambda found: sum(map(is_variable, found.values())))
     names = {node: values[node].checkpoint_key.removesuffix(_VALUE) for node in best}
     found = [(own, names[n], values[n].full_name) for n, own in best.items() if is_variable(own)]

@@ -32,6 +32,20 @@ def test_a_layer_that_spans_two_shards_keeps_its_name(tmp_path):
     assert all(same(first.get_layer(name), second.get_layer(name)) for name in "ab")
 
 
+def test_the_saved_model_of_keras_3s_export_loads_unless_layers_were_swapped(tmp_path):
+    def model(*names):
+        dense = [keras_3.layers.Dense(3, name=name) for name in names]
+        others = keras_3.layers.Dropout(0.5), keras_3.layers.BatchNormalization()
+        return keras_3.Sequential([keras_3.Input((3,)), dense[0], *others, dense[1]])
+
+    first, second = model("a", "b"), model("a", "b")
+    first.export(tmp_path, verbose=False)
+    warm_start(second, tmp_path, strict=True)
+    np.testing.assert_equal(second.get_weights(), first.get_weights())
+    with pytest.raises(CheckpointError, match="rename"):
+        warm_start(model("b", "a"), tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["StringLookup", "TextVectorization"])
 def test_an_adapted_tf_idf_lookup_goes_both_ways(keras, tmp_path, kind):
     def model(count):
