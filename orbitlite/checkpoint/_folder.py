@@ -60,7 +60,8 @@ class Retention:
 
     def _scores(self, metrics: Mapping[int, Mapping[str, float]]) -> dict[int, float]:
         name = self.best_metric or ""
-        scores = {step: values.get(name, math.nan) for step, values in metrics.items()}
+        bare = name.removeprefix("val_")  # As `fit` records it.
+        scores = {step: of.get(name, of.get(bare, math.nan)) for step, of in metrics.items()}
         return {step: score for step, score in scores.items() if math.isfinite(score)}
 
 

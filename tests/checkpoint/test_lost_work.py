@@ -339,6 +339,9 @@ def test_the_direction_of_the_best_checkpoint_follows_from_the_metric(tmp_path):
             manager.record_metrics(step, {"m": error})
             manager.save(step)
         assert manager.best_checkpoint == f"{tmp_path}/ckpt-1"
+    best = {"keep_best": 1, "best_metric": "val_m", "higher_is_better": False}  # As `fit` takes it.
+    reader = CheckpointManager(tmp_path, {"a": tf.Variable(1)}, read_only=True, **best)
+    assert reader.best_checkpoint == f"{tmp_path}/ckpt-1"
     with pytest.raises(ValueError, match="`higher_is_better` is not set.*'m'"):
         controller_of(keras.metrics.Mean(name="m"))
 
