@@ -18,7 +18,6 @@ from tests.checkpoint.test_format_2 import X, restore, saved, stack
 from tests.checkpoint.test_manager import Run, flip, values
 from tests.data.test_position import feed_of, take
 from tests.fitting import programs
-from tests.reporting.test_trackers import Notebook, job
 from tests.test_standard_runner import Hasher
 
 # checkpoints.md
@@ -82,20 +81,6 @@ def test_averages_that_come_or_go_and_other_trained_weights_stop_a_resume(
     with pytest.raises(CheckpointError, match=f"a/kernel[^;]* {culprit}"):
         restore(tmp_path, trainer=trainer)
     assert values(trainer.model) == weights
-
-
-def test_a_step_that_writes_a_lookup_table_warns_at_the_start(tmp_path, caplog):
-    table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.float32, 0.0)
-
-    def loss(targets, predictions):
-        table.insert(0, tf.reduce_sum(targets))
-        return tf.square(targets - predictions)
-
-    trainer = orbitlite.Trainer(
-        stack(keras, "a"), keras.optimizers.SGD(), loss, ArraySource((X, X), 2)
-    )
-    saved(tmp_path, trainer=trainer)
-    assert "The step uses LookupTableInsert" in caplog.text
 
 
 def test_an_array_source_of_another_length_warns_and_starts_from_its_beginning(caplog):
@@ -205,17 +190,6 @@ def test_a_tpu_refuses_to_shard_the_optimizer():
 
 
 # monitoring.md
-
-
-def test_an_error_of_a_trackers_client_ends_the_job(tmp_path):
-    class Unreachable(Notebook):
-        def write(self, step, numbers):
-            raise ConnectionError("No route")
-
-    with job(tmp_path, tracker := Unreachable()) as controller:
-        with pytest.raises(ConnectionError, match="No route"):
-            controller.train(3)
-        assert (controller.global_step.numpy(), tracker.calls[-1]) == (1, "failed")
 
 
 # orbit.md

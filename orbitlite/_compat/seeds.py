@@ -43,6 +43,17 @@ def seed_sources(*models: Any) -> list[SeedSource]:
     return [_source(generator) for generator in found.values()]
 
 
+def may_draw(model: Any) -> bool:
+    """Whether a layer has a generator, and no rates of 0 that keep it from drawing."""
+
+    def is_idle(layer: Any) -> bool:
+        names = ("rate", "dropout", "recurrent_dropout")
+        rates = [getattr(layer, name) for name in names if hasattr(layer, name)]
+        return bool(rates) and all(isinstance(rate, int | float) and not rate for rate in rates)
+
+    return any(_generators(layer) and not is_idle(layer) for layer in all_layers(model))
+
+
 def _is_idle_dropout(layer: Any) -> bool:
     rate = getattr(layer, "rate", None)
     return isinstance(rate, int | float) and rate == 0

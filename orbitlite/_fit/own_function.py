@@ -37,7 +37,7 @@ def can_run(
 
 def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
     """Raises ValueError for tf_keras's random layers, whose state only the engine can replace."""
-    if flavour_of(model) is Flavour.TF_KERAS and seeds.seed_sources(model):
+    if flavour_of(model) is Flavour.TF_KERAS and seeds.may_draw(model):
         case = f"There is a `model_dir`, and the model has random layers, but {reason}"
         raise Refusal.RANDOM_LAYERS.error(case)
 
