@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -102,6 +103,15 @@ def new_list(model: Any, callbacks: Sequence[Any], history: bool, **params: Any)
         # By itself, a TensorBoard writes batch summaries only beside a progress bar.
         made._should_call_train_batch_hooks |= any(map(summary_period, callbacks))
     return made
+
+
+def logs_for_epoch_end(callbacks: Any, logs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the logs as that `CallbackList` would hand them to its members."""
+    handed: list[dict[str, Any]] = []
+    listener = types.SimpleNamespace(on_epoch_end=lambda _, logs: handed.append(logs))
+    with lending(callbacks, callbacks=[listener]):
+        callbacks.on_epoch_end(0, dict(logs))
+    return handed[0]
 
 
 def hears_batches(callback: Any, kind: str) -> bool:

@@ -39,12 +39,17 @@ class Position:
     has_begun: bool = False  # Whether the callbacks have heard of the epoch.
     open_batches: range = range(0)  # Those whose beginning they have heard of, but not their end.
     owes_validation: bool = False
+    ending: dict[str, Any] | None = None  # In `on_epoch_end`: its `logs`, and the callbacks `done`.
 
     def get_state(self) -> dict[str, Any]:
         state = {name: vars(self)[name] for name in _SAVED}
-        if self.open_batches:  # This and the next only after an error.
-            state["open_batches"] = [self.open_batches.start, self.open_batches.stop]
-        return state | ({"owes_validation": True} if self.owes_validation else {})
+        batches = self.open_batches and [self.open_batches.start, self.open_batches.stop]
+        after_errors = {
+            "open_batches": batches,
+            "owes_validation": self.owes_validation,
+            "ending": self.ending and {**self.ending, "logs": as_logs(self.ending["logs"])},
+        }
+        return state | {name: value for name, value in after_errors.items() if value}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         open_batches = range(*state.get("open_batches", [0]))
@@ -83,7 +88,7 @@ class Epochs:
         self._python_epoch = epochs.start
         self._announced: int | None = None  # The latest epoch that the callbacks have seen begin.
         self._steps_taken = 0  # In this call.
-        self._has_run_dry = self._is_broken_off = False
+        self._has_run_dry = self.is_broken_off = False
         self.count = epochs.stop
         self.at = Position(epochs.start)
 
@@ -106,18 +111,23 @@ class Epochs:
             trainer.global_step.assign(compiled.count_updates(trainer.model))
             trainer.checkpointed_input().skip(batch)
 
-    def resume_validation(self) -> None:
-        """Begins the epoch again if the restored run had failed in its validation."""
-        if self.at.owes_validation and not self.at.has_begun:
-            self._begin_epoch()
-            self._input.notify("on_epoch_end")
+    def resume_end_of_epoch(self) -> None:
+        """Goes back to the end of an epoch, if an error had stopped the restored run there."""
+        at = self.at
+        if at.has_begun or not (at.owes_validation or at.ending):
+            return
+        self._begin_epoch()
+        self._input.notify("on_epoch_end")
+        if not at.owes_validation:
+            with contextlib.suppress(StopTraining):  # `is_over` says so.
+                self._end_epoch()
 
     def break_off(self) -> None:
         """Counts the steps of a loop that an error has ended, so that the run can be saved."""
         at, trainer = self.at, self._trainer
         if at.open_batches and (taken := int(trainer.global_step.numpy()) - self._first_step):
             at.batch, at.logs = at.batch + taken, at.logs | as_logs(trainer.logs())
-        self._is_broken_off = not trainer.model.stop_training  # No checkpoint holds that flag.
+        self.is_broken_off = not trainer.model.stop_training  # No checkpoint holds that flag.
 
     @property
     def is_over(self) -> bool:
@@ -130,7 +140,7 @@ class Epochs:
 
     @property
     def may_save(self) -> bool:
-        return self._is_broken_off or not (self.at.owes_validation or self.at.open_batches)
+        return not (self.at.owes_validation or self.at.open_batches)
 
     @property
     def length(self) -> int | None:
@@ -244,8 +254,16 @@ class Epochs:
 
     def _end_epoch(self) -> None:
         at, trainer = self.at, self._trainer
+        if at.ending is None:
+            logs = keras_callbacks.logs_for_epoch_end(self._hooks.callback_list, at.logs)
+            at.ending = {"logs": logs, "done": []}
         with trainer.averaged_weights() if trainer.averages else contextlib.nullcontext():
-            self._hooks.call("on_epoch_end", at.epoch, dict(at.logs))
+            try:
+                self._hooks.end_epoch(at.epoch, **at.ending)
+            except Exception:
+                self.break_off()
+                raise
+        at.ending = None
         at.epoch, at.batch, at.last_length = at.epoch + 1, 0, at.batch
         at.has_begun = at.owes_validation = False
         at.has_stopped = self._hooks.wants_to_stop()

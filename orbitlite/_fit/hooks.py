@@ -127,6 +127,10 @@ class FitHooks(Hooks):
         with self._watching():
             super().call(hook, *args)
 
+    def end_epoch(self, epoch: int, logs: dict[str, Any], done: list[str]) -> None:
+        with self._watching():
+            super().end_epoch(epoch, logs, done)
+
     def keep_metrics(self) -> None:
         """Has the model's metrics get their present values back when the hook under way ends."""
         if self._kept is None:

@@ -123,7 +123,7 @@ class Run:
                 params = {"verbose": self.verbose, "epochs": epochs.count, "steps": epochs.length}
                 whole.enter_context(hooks.running(**params))
                 epochs.heed_backup()
-                epochs.resume_validation()
+                epochs.resume_end_of_epoch()
             try:
                 if self.validation:
                     controller.train_and_evaluate(-1, self.validation_steps or -1)

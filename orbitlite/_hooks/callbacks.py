@@ -54,6 +54,7 @@ class Hooks:
         self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
         self._given_rates: list[tuple[settings.Setting, float]] = []
+        self._before_error: dict[str, Any] = {}  # The state of a callback that has raised.
         self._first_rates: list[float] = []  # Those after `on_train_begin`.
 
     @property
@@ -113,6 +114,26 @@ class Hooks:
         if self._states is not None:
             self._states.note_scores()
 
+    def end_epoch(self, epoch: int, logs: dict[str, Any], done: list[str]) -> None:
+        """Calls `on_epoch_end` of those callbacks that are not in `done`, and adds each there.
+
+        If one raises, checkpoints hold its state from before the call, so it can be called again.
+        """
+        states = cast(CallbackStates, self._states)
+        before = states.get_state() if self.is_saved else {}
+        keys, called = {id(one): key for key, one in states.callbacks.items()}, set(done)
+        for callback in self._list.callbacks:
+            if (key := keys[id(callback)]) in called:
+                continue
+            try:
+                with timing.phase("actions"):
+                    callback.on_epoch_end(epoch, logs)
+            except Exception:
+                self._before_error = {key: before.get(key, {})}
+                raise
+            done.append(key)
+            states.note_scores()
+
     def begin_again(
         self,
         epoch: int,
@@ -135,7 +156,7 @@ class Hooks:
         """Returns the callbacks' state."""
         if self._states is None:
             return self._saved
-        return self._states.get_state() | {"first_rates": self._first_rates}
+        return self._states.get_state() | self._before_error | {"first_rates": self._first_rates}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned, now or as soon as the callbacks have begun."""
@@ -200,11 +221,11 @@ class CallbackStates:
     """
 
     def __init__(self, callbacks: Iterable[Any], workers: Workers, directory: str | None) -> None:
-        self._callbacks = by_class(callbacks)
+        self.callbacks = by_class(callbacks)
         self._attributes: dict[str, OwnedState] = {}
         self._savers = {
             f"{key}/{callback.monitor}": callback
-            for key, callback in self._callbacks.items()
+            for key, callback in self.callbacks.items()
             if is_keras(callback, "callbacks.ModelCheckpoint") and callback.save_best_only
         }
         self._path = None
@@ -220,20 +241,20 @@ class CallbackStates:
         run_parts = functools.partial(parts_of_run, model)
         self._attributes = {
             key: OwnedState(callback, run_parts, functools.partial(_is_copy_of_weights, callback))
-            for key, callback in self._callbacks.items()
+            for key, callback in self.callbacks.items()
             if has_own_attributes(callback)
         }
 
     def get_state(self) -> dict[str, Any]:
         """Returns the state of each callback that has any."""
-        states = {key: _state_of(callback) for key, callback in self._callbacks.items()}
+        states = {key: _state_of(callback) for key, callback in self.callbacks.items()}
         for key, attributes in self._attributes.items():
             states[key]["attributes"] = attributes.get_state()
         return {key: state for key, state in states.items() if state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from what `get_state` returned. A callback that is new starts afresh."""
-        for key, callback in self._callbacks.items():
+        for key, callback in self.callbacks.items():
             if key in state and _watches_the_same(callback, state[key]):
                 _set_state_of(callback, state[key])
                 if key in self._attributes:

@@ -200,10 +200,8 @@ class Checkpointing:
         Raises:
             Preempted: If a signal has come too, which may well be the cause of the error.
         """
-        progress, exact = self._progress, self._exact
-        if exact is None or self._workers.count > 1 or error is not progress.harmless_error:
-            return
-        if progress.schedule and not progress.schedule.may_save:
+        exact = self._exact
+        if exact is None or self._workers.count > 1 or not self._progress.may_save_after(error):
             return
         try:
             if self._records.step() != self._first_step:

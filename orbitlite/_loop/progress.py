@@ -39,6 +39,10 @@ class Schedule(FramesLoops, Protocol):
     def may_save(self) -> bool:
         """Whether a run could resume from here."""
 
+    @property
+    def is_broken_off(self) -> bool:
+        """Whether an error has stopped it at a point from which a run can resume."""
+
     def break_off(self) -> None:
         """Hears that an error has ended a loop between two steps, or an evaluation."""
 
@@ -152,6 +156,12 @@ class Progress:
         self.harmless_error, self.loop_end = error, loop_end
         if self.schedule:
             self.schedule.break_off()
+
+    def may_save_after(self, error: Exception) -> bool:
+        """Whether a run that is saved now would resume exactly from where that error stopped it."""
+        if self.schedule and self.schedule.is_broken_off:
+            return True
+        return error is self.harmless_error and (not self.schedule or self.schedule.may_save)
 
     def note_loop(self, taken: int, asked: int, data_ended: bool) -> None:
         """Hears of a loop, and raises if the trainer has long failed to advance the step."""

@@ -204,6 +204,42 @@ def test_fit_is_saved_after_an_error_in_its_data(
     assert fit("broken") == fit("unbroken")
 
 
+@pytest.mark.parametrize(
+    "validation", [{}, {"validation_data": (X, Y)}], ids=["alone", "validated"]
+)
+def test_fit_is_saved_after_an_error_at_the_end_of_an_epoch(tmp_path, validation):
+    class Decay(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.set_weights([weight * 0.9 for weight in self.model.get_weights()])
+            logs["decayed"] = epoch
+
+    class Upload(keras.callbacks.Callback):
+        def __init__(self, bad_epoch):
+            super().__init__()
+            self.bad_epoch, self.sent = bad_epoch, []
+
+        def on_epoch_end(self, epoch, logs):
+            self.sent.append(logs["decayed"])
+            if epoch == self.bad_epoch:
+                raise OSError("broken")
+
+    def fit(folder, bad_epoch=None):
+        keras.utils.set_random_seed(1)
+        model, upload = trainer_of(keras, source()).model, Upload(bad_epoch)
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        settings = {"model_dir": tmp_path / folder, **validation}
+        options = orbitlite.TrainerOptions(plan="graph")
+        history = orbitlite.fit(
+            model, X, Y, 11, 3, 0, [Decay(), upload], options=options, **settings
+        )
+        return [w.tobytes() for w in model.get_weights()], history.history, upload.sent
+
+    with pytest.raises(OSError, match="broken"):
+        fit("broken", bad_epoch=1)
+    assert steps_in(tmp_path / "broken") == [8]
+    assert fit("broken") == fit("unbroken")
+
+
 def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_path):
     def batches():
         yield from itertools.islice(Rows(), 23)
