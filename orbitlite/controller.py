@@ -123,8 +123,7 @@ class Controller:
         self._tracking = Tracking(records.reporters, trainer, workers)
         actions = list(parts_of(self.train_actions + self.eval_actions))
         self._checkpointing = Checkpointing(trainer, actions, self._progress, records, workers)
-        is_saved = self._checkpointing.holds_state_of
-        self._acting = Acting(self._progress, records.step, workers, is_saved)
+        self._acting = Acting(self._progress, records.step, workers, self._checkpointing)
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *records.writers, *actions])
 
@@ -429,11 +428,13 @@ class Controller:
         """Runs one evaluation, then its actions, reports and summaries."""
         evaluator, start = cast(AbstractEvaluator, self.evaluator), time.perf_counter()
         summaries = recording.into(self.eval_summary_manager, self.global_step)
+        before = self._checkpointing.read_canary()
         with summaries, timing.phase("evaluation", whole=True):
             try:
                 output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
             except Exception as error:
-                self._progress.break_off(error)
+                if self._checkpointing.read_canary() == before:
+                    self._progress.break_off(error)
                 raise
         seconds = time.perf_counter() - start
         self._monitor.progressed()

@@ -261,7 +261,8 @@ class Epochs:
             try:
                 self._hooks.end_epoch(at.epoch, **at.ending)
             except Exception:
-                self.break_off()
+                if not self._hooks.is_half_done:
+                    self.break_off()
                 raise
         at.ending = None
         at.epoch, at.batch, at.last_length = at.epoch + 1, 0, at.batch

@@ -199,6 +199,7 @@ class Validation(AbstractEvaluator):
         self._input.check_ends("validation_steps", how.steps)
         self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._hooks = hooks
+        self._start: Json = None  # The state before a validation that has yet to end.
         self._call_override = functools.partial(
             overrides.call_around,
             x=x,
@@ -226,7 +227,11 @@ class Validation(AbstractEvaluator):
             self._evaluator = self._make()
         ours = functools.partial(self._stand_in, num_steps)
         callbacks = self._hooks.callback_list
-        return self._call_override(self._evaluator.model, "evaluate", ours, callbacks=callbacks)
+        self._start = self.get_state() if self._hooks.is_saved else None
+        with self._hooks.validating():
+            logs = self._call_override(self._evaluator.model, "evaluate", ours, callbacks=callbacks)
+        self._start = None
+        return logs
 
     def metric_objects(self) -> dict[str, object]:
         """Returns the model's metrics, by the names of their results."""
@@ -235,7 +240,9 @@ class Validation(AbstractEvaluator):
     def get_state(self) -> Json:
         """Returns the place of a generator, with which each validation goes on."""
         python = self._input.python
-        return python.reader.mark() if python and sources.is_iterator(python.source) else None
+        if python is None or not sources.is_iterator(python.source):
+            return None
+        return self._start or python.reader.mark()
 
     def set_state(self, state: Json) -> None:
         """Goes on from there."""

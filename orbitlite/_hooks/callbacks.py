@@ -20,6 +20,7 @@ from orbitlite._compat import compiled, models, settings
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, is_sum, recurrent_states, variables_of
 from orbitlite._hooks.attributes import has_own_attributes
+from orbitlite._hooks.canary import Canary
 from orbitlite._hooks.owned_state import OwnedState
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import Workers
@@ -35,6 +36,9 @@ class Hooks:
         callbacks: A list of them, a `CallbackList` or None.
         workers: Those of the run.
         directory: The run's folder, if it has one.
+
+    Attributes:
+        is_half_done: Whether an `on_epoch_end` changed the weights or a rate, and then raised.
     """
 
     def __init__(
@@ -54,7 +58,8 @@ class Hooks:
         self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
         self._given_rates: list[tuple[settings.Setting, float]] = []
-        self._before_error: dict[str, Any] = {}  # The state of a callback that has raised.
+        self._before_error: dict[str, Any] = {}  # States from before a call that has raised.
+        self.is_half_done = False
         self._first_rates: list[float] = []  # Those after `on_train_begin`.
 
     @property
@@ -121,18 +126,33 @@ class Hooks:
         """
         states = cast(CallbackStates, self._states)
         before = states.get_state() if self.is_saved else {}
+        watched = parts_of_run(self._model) if self.is_saved and self._workers.count == 1 else ()
+        canary = Canary(variable for part in watched for variable in variables_of(part))
         keys, called = {id(one): key for key, one in states.callbacks.items()}, set(done)
         for callback in self._list.callbacks:
             if (key := keys[id(callback)]) in called:
                 continue
+            values = canary.read()
             try:
                 with timing.phase("actions"):
                     callback.on_epoch_end(epoch, logs)
             except Exception:
                 self._before_error = {key: before.get(key, {})}
+                self.is_half_done = canary.read() != values
                 raise
             done.append(key)
             states.note_scores()
+
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """If an error ends this context, checkpoints hold the callbacks' state from before it."""
+        before = self._states.get_state() if self._states and self.is_saved else {}
+        try:
+            yield
+        except Exception:  # But whether the averages are swapped in has to stay true.
+            swapped = keras_callbacks.SWAPPED
+            self._before_error = {key: own for key, own in before.items() if swapped not in own}
+            raise
 
     def begin_again(
         self,

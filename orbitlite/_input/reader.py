@@ -299,10 +299,13 @@ class Reader:
         logging.info("The signal has ended the data's worker processes. Starting them again.")
         peeked, bookmark = [*self._peeked], self.mark(unused=-len(self._peeked))
         handed_out = self.count, self._keep_from, self._kept, self._first
-        self._begin(self.passes, self._start)
-        self.seek(bookmark)
-        self.count, self._keep_from, self._kept, self._first = handed_out
-        self._peeked.extend(peeked)
+        try:
+            self._begin(self.passes, self._start)
+            self.seek(bookmark)
+        finally:  # If this fails too, the run is saved with the bookmark that it had.
+            self.count, self._keep_from, self._kept, self._first = handed_out
+            self._peeked.clear()
+            self._peeked.extend(peeked)
 
     def _start_here(self) -> Json:
         return None if self._is_stream else self._place(self._own)

@@ -7,6 +7,7 @@ from typing import Literal
 import tensorflow as tf
 
 from orbitlite._hooks.actions import Action, FramesLoops, StopTraining, reason_to_stop, run_actions
+from orbitlite._loop.checkpointing import Checkpointing
 from orbitlite._loop.progress import OwedActions, Progress
 from orbitlite._placement.workers import Workers
 from orbitlite.actions.conditional_action import parts_of
@@ -21,7 +22,7 @@ class Acting:
         progress: Where the actions that are still owed are noted, for the checkpoint.
         step: Returns the global step.
         workers: Those that agree on a stop.
-        is_saved: Tells whether checkpoints hold state of an action.
+        checkpointing: Tells what a failed action may have changed.
     """
 
     def __init__(
@@ -29,9 +30,9 @@ class Acting:
         progress: Progress,
         step: Callable[[], int],
         workers: Workers,
-        is_saved: Callable[[object], bool],
+        checkpointing: Checkpointing,
     ) -> None:
-        self._is_saved = is_saved
+        self._checkpointing = checkpointing
         self._progress = progress
         self._step = step
         self._workers = workers
@@ -44,17 +45,20 @@ class Acting:
 
         Record the output inside the block, so that an error there repeats no action either.
         """
-        done, stop = 0, None
+        done, stop, before = 0, None, None
         if self._progress.owed_actions and (owed := self.owed(after)):
             done, output, self._progress.owed_actions = owed["done"], owed["output"], None
             stop = None if owed["stop_reason"] is None else StopTraining(owed["stop_reason"])
         try:
             for action in actions[done:]:
+                if not isinstance(action, FramesLoops):
+                    before = self._checkpointing.read_canary()
                 request = run_actions([action], output)
                 done, stop = done + 1, stop or request
             yield tf.nest.map_structure(get_value, output), reason_to_stop(stop, self._workers)
         except Exception as error:
-            if not any(map(self._may_be_half_done, parts_of(actions[done : done + 1]))):
+            self._progress.harmless_error = None  # An evaluation inside the action may have set it.
+            if done == len(actions) or self._can_repeat(actions[done], before):
                 self._progress.owed_actions = OwedActions(
                     after=after,
                     step=self._step(),
@@ -70,6 +74,9 @@ class Acting:
         owed = self._progress.owed_actions
         return owed if owed and (owed["after"], owed["step"]) == (after, self._step()) else None
 
-    def _may_be_half_done(self, action: object) -> bool:
-        """Whether calling it again would go on from a state that its failed call has changed."""
-        return isinstance(action, FramesLoops) or self._is_saved(action)
+    def _can_repeat(self, action: Action, before: object) -> bool:
+        """Whether a checkpoint would hold nothing that the action's failed call has changed."""
+        checkpointing, parts = self._checkpointing, parts_of([action])
+        if any(isinstance(p, FramesLoops) or checkpointing.holds_state_of(p) for p in parts):
+            return False
+        return checkpointing.read_canary() == before

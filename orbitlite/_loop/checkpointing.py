@@ -12,6 +12,7 @@ from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.update.guard import NonFiniteError
+from orbitlite._hooks.canary import Canary
 from orbitlite._hooks.owned_state import OwnedState, states_of_actions
 from orbitlite._hooks.values import flatten
 from orbitlite._input.feed import Feed
@@ -76,6 +77,7 @@ class Checkpointing:
         self._is_foreign = False  # Whether the weights are those of another folder's checkpoint.
         self._owned: dict[str, OwnedState] = {}  # The state of actions without `get_state`.
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
+        self._canary: Canary | None = None
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -110,6 +112,13 @@ class Checkpointing:
         """Whether a checkpoint would hold anything of that action."""
         own = (state for state in self._owned.values() if state.owner is action)
         return is_stateful(action) or any(state.get_state() for state in own)
+
+    def read_canary(self) -> object:
+        """Returns a sample of the weights and rates, or None if `save_after` would not save."""
+        if self._exact is None or self._workers.count > 1 or not self._progress.is_running:
+            return None
+        self._canary = self._canary or Canary(self._exact.saved_variables())
+        return self._canary.read()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

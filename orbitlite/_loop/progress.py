@@ -113,10 +113,12 @@ class Progress:
         self.data_ended &= last_step is None
         try:
             yield
-        finally:
-            self.is_running = self.data_ended = False
+        except BaseException:
             # A program that catches the error and trains again has chosen to pass over the rest.
-            self.loop_end = self.owed_actions = self.harmless_error = None
+            self.loop_end = self.owed_actions = None
+            raise
+        finally:
+            self.is_running, self.data_ended, self.harmless_error = False, False, None
 
     @contextlib.contextmanager
     def evaluating(self, step: int) -> Iterator[None]:
@@ -165,7 +167,8 @@ class Progress:
 
     def note_loop(self, taken: int, asked: int, data_ended: bool) -> None:
         """Hears of a loop, and raises if the trainer has long failed to advance the step."""
-        self.data_ended, self.loop_end = data_ended and not self.schedule, None
+        self.data_ended = data_ended and not self.schedule
+        self.loop_end = self.owed_actions = None
         self._idle_loops = 0 if taken > 0 else self._idle_loops + 1
         if self._idle_loops >= _MAX_IDLE_LOOPS:
             raise RuntimeError(

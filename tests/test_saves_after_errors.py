@@ -1,0 +1,137 @@
+"""A run that is saved after an error resumes to the same bits, or else it is not saved."""
+
+import itertools
+
+import keras
+import pytest
+import tensorflow as tf
+
+import orbitlite
+from orbitlite._base import signal_count
+from orbitlite._input.reader import Reader
+from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
+from tests.checkpoint.test_lost_work import Rows, steps_in
+
+SPEC = tf.TensorSpec([4, 3]), tf.TensorSpec([4, 1])
+
+
+def halve_the_rate(optimizer):
+    optimizer.learning_rate.assign(optimizer.learning_rate * 0.5)
+
+
+def negate_the_weights(model):
+    for weight in model.trainable_weights:
+        weight.assign(-weight)
+
+
+def fail(*_):
+    raise OSError("broken")
+
+
+def controller_of(trainer, manager, **settings):
+    return orbitlite.Controller(
+        global_step=trainer.global_step,
+        trainer=trainer,
+        steps_per_loop=10,
+        checkpoint_manager=manager,
+        reporters=[],
+        **settings,
+    )
+
+
+def test_calls_that_are_past_already_leave_a_broken_loop_its_end(tmp_path):
+    def run(folder, bad=-1):
+        keras.utils.set_random_seed(1)
+        trainer = trainer_of(keras, orbitlite.data.Batches(Rows(bad), element_spec=SPEC))
+        with orbitlite.CheckpointManager(tmp_path / folder, trainer) as manager:
+            actions = [lambda _: halve_the_rate(trainer.optimizer)]
+            controller = controller_of(trainer, manager, train_actions=actions)
+            for step in (20, 40):
+                controller.train(step)
+        return bits(trainer)
+
+    with pytest.raises(OSError, match="broken"):
+        run("broken", bad=23)
+    assert steps_in(tmp_path / "broken") == [20, 23]
+    assert run("broken") == run("unbroken")
+
+
+@pytest.mark.parametrize("fault", ["rate", "weights", "evaluator", "evaluation in an action"])
+def test_a_call_that_changed_the_run_before_it_raised_is_not_saved(tmp_path, fault):
+    trainer = trainer_of(keras, source())
+
+    class Evaluator(orbitlite.AbstractEvaluator):
+        def evaluate(self, num_steps):
+            if fault == "evaluator":  # As one does that swaps averaged weights in.
+                negate_the_weights(trainer.model)
+            fail()
+
+    class Counting:
+        calls = 0
+
+        def __call__(self, _):
+            self.calls += 1
+            controller.evaluate()
+
+    actions = {
+        "rate": [lambda _: fail(halve_the_rate(trainer.optimizer))],
+        "weights": [lambda _: fail(negate_the_weights(trainer.model))],
+        "evaluation in an action": [Counting()],
+    }
+    with orbitlite.CheckpointManager(tmp_path, trainer) as manager:
+        settings = {"evaluator": Evaluator(), "train_actions": actions.get(fault)}
+        controller = controller_of(trainer, manager, **settings)
+        with pytest.raises(OSError, match="broken"):
+            controller.train_and_evaluate(10)
+    assert steps_in(tmp_path) == []
+
+
+def fit(folder, callback, **settings):
+    keras.utils.set_random_seed(1)
+    model = trainer_of(keras, source()).model
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    settings |= {"model_dir": folder, "options": orbitlite.TrainerOptions(plan="graph")}
+    return orbitlite.fit(model, X, Y, 11, 3, 0, [callback], **settings).history
+
+
+def test_a_callback_that_lowered_the_rate_before_it_raised_is_not_saved(tmp_path):
+    class Halve(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            fail(halve_the_rate(self.model.optimizer))
+
+    with pytest.raises(OSError, match="broken"):
+        fit(tmp_path, Halve())
+    assert steps_in(tmp_path) == []
+
+
+def test_a_validation_that_broke_off_is_repeated_from_its_start(tmp_path):
+    class Collect(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.losses = []
+
+        def on_test_batch_end(self, batch, logs):
+            self.losses.append(logs["loss"])
+
+    def run(folder, bad=-1):
+        held_out = orbitlite.data.Batches(iter(Rows(bad)), element_spec=SPEC)
+        settings = {"validation_data": held_out, "validation_steps": 3}
+        return fit(tmp_path / folder, collect := Collect(), **settings), collect.losses
+
+    with pytest.raises(OSError, match="broken"):
+        run("broken", bad=5)
+    assert steps_in(tmp_path / "broken") == [8]
+    assert run("broken") == run("unbroken")
+
+
+def test_a_source_that_cannot_be_opened_again_keeps_its_bookmark():
+    class Gone(Rows):
+        def __iter__(self):
+            return super().__iter__() if self.bad > 0 else map(fail, [0])
+
+    reader = Reader(Gone(5, signal_count.increment))
+    list(itertools.islice(reader, 5))
+    bookmark = reader.mark()
+    with pytest.raises(OSError, match="broken"):
+        next(reader)
+    assert reader.mark() == bookmark
