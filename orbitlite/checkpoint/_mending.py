@@ -17,7 +17,7 @@ from orbitlite._base import regions
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _format, _frozen, _reading, _shards
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import CannotRead, CheckpointError, Damaged, listed, together
+from orbitlite.checkpoint._errors import CannotRead, Damaged, listed, together
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.checkpoint._manifest import Manifest, Piece, bundle_of
 
@@ -42,8 +42,10 @@ class OwnWeights:
         lost = self._supply(manifest, lost)
         if self._init_fn is not None and any(self._contents.workers.exchange(bool(lost))):
             init_fn, self._init_fn = self._init_fn, None
-            with contextlib.suppress(CheckpointError):  # Its source may be gone by now.
+            try:
                 init_fn()
+            except Exception as error:  # It is the user's code, and its source may be gone by now.
+                logging.warning("`init_fn` could not supply the damaged frozen weights: %s", error)
             lost = self._supply(manifest, lost)
         return lost
 

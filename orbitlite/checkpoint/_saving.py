@@ -167,12 +167,16 @@ class Saver:
                 with contextlib.suppress(*files.ERRORS):
                     _format.abandon(path, token)
             raise
-        with self._folder.changing(step):
-            _format.commit(path, manifest := completed(snapshot.manifest, receipts))
-            if path != self._folder.path(step):
-                self._folder.settle()
-        if previous is not None:
-            _mending.repoint(self._folder, previous, manifest)
+        manifest = completed(snapshot.manifest, receipts)
+        try:
+            # First, so that after a kill the newest checkpoint still shows what is left to repair.
+            if previous is not None:
+                _mending.repoint(self._folder, previous, manifest)
+        finally:
+            with self._folder.changing(step):
+                _format.commit(path, manifest)
+                if path != self._folder.path(step):
+                    self._folder.settle()
         if len(self.destination.workers) == self._workers.count:
             self._folder.tidy(step, self._retention)
 

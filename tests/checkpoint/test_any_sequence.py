@@ -57,7 +57,7 @@ def killed_after(operations):
 
         return call
 
-    names = ("makedirs", "replace", "unlink", "rmdir", "fsync")
+    names = ("makedirs", "replace", "link", "unlink", "rmdir", "fsync")
     patch = mock.patch.multiple(os, **{name: mortal(getattr(os, name)) for name in names})
     with patch, contextlib.suppress(Killed):
         yield

@@ -1,6 +1,7 @@
 """A checkpoint with frozen weights outlives its run's folder, and damage to those weights."""
 
 import errno
+import itertools
 import os
 import shutil
 
@@ -14,6 +15,7 @@ from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import files
 from orbitlite.checkpoint import _snapshot, pack
 from tests.checkpoint.frozen_workers import BASE, resume_past_damage
+from tests.checkpoint.test_any_sequence import killed_after
 from tests.checkpoint.test_format_2 import Tuning, frozen_files, size_of
 from tests.checkpoint.test_manager import flip, truncate
 
@@ -137,6 +139,46 @@ def test_the_programs_own_weights_stand_in_and_the_next_save_repairs_the_run(
     assert first.is_restored_from(tmp_path / "ckpt-3")
     assert damaged.isdisjoint(file.name for file in tmp_path.rglob("*"))
     assert not caplog.text and not (tmp_path / "set-aside").exists()
+
+
+@pytest.mark.thorough
+def test_a_kill_at_any_point_of_the_repair_leaves_it_to_the_next_start(tmp_path):
+    def restart(folder):
+        run = pretrained(folder)
+        assert run.manager.restore_or_initialize()
+        assert np.array_equal(run.module.base, BASE)
+        return run
+
+    with (first := pretrained(tmp_path / "run", max_to_keep=None)).manager:
+        first.save(2)
+    damage_all(tmp_path / "run", flip)
+    for operations in itertools.count():
+        folder = shutil.copytree(tmp_path / "run", tmp_path / str(operations))
+        run, has_finished = restart(folder), False
+        with killed_after(operations), run.manager:
+            has_finished = bool(run.save())
+        with (run := restart(folder)).manager:
+            run.save()
+        assert first.is_restored_from(folder / "ckpt-2")  # Into a model with other weights.
+        shutil.rmtree(folder)
+        if has_finished:
+            break
+
+
+def test_if_init_fn_fails_an_older_checkpoint_with_other_frozen_weights_serves(tmp_path, caplog):
+    def init_fn():
+        raise FileNotFoundError("The pretrained weights are gone")
+
+    with (first := Tuning(tmp_path)).manager:
+        first.save()
+        sound = frozen_files(tmp_path)
+        load_base(first)
+        first.save(2)
+    for name in frozen_files(tmp_path) - sound:
+        for file in tmp_path.glob(f"**/frozen/{name}"):
+            file.unlink()
+    assert Tuning(tmp_path, init_fn=init_fn).manager.restore_or_initialize().endswith("ckpt-2")
+    assert "The pretrained weights are gone" in caplog.text
 
 
 def test_a_program_with_other_weights_is_refused_and_keeps_them(tmp_path):
