@@ -28,16 +28,14 @@ def listed_ids(model: Any) -> set[int]:
 def of_model(model: Any, groups: keras_files.Groups) -> Extras:
     """Returns the extras of a live model, asking its layers where needed. A collective."""
     return {
-        group: _saved_by(layer) if (known := keras_files.constants_of(layer)) is None else known
+        group: _saved_by(layer) if (known := _constants_of(layer)) is None else known
         for group, layer in _with_extras(model, groups)
     }
 
 
 def to_json(model: Any, groups: keras_files.Groups) -> dict[str, Json]:
     """Returns the extras for a manifest. It runs none of the layers' own saving code."""
-    found: dict[str, Any] = {
-        group: keras_files.constants_of(layer) for group, layer in _with_extras(model, groups)
-    }
+    found: dict[str, Any] = {g: _constants_of(layer) for g, layer in _with_extras(model, groups)}
     return {
         group: arrays and {key: _encoded(array) for key, array in arrays.items()}
         for group, arrays in found.items()
@@ -58,6 +56,17 @@ def from_json(record: Mapping[str, Json], checkpoint: str) -> Extras:
 def _with_extras(model: Any, groups: keras_files.Groups) -> keras_files.Groups:
     listed = listed_ids(model)
     return [(group, layer) for group, layer in groups if keras_files.saves_itself(layer, listed)]
+
+
+def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
+    """A metric is as good as new: zeros, and none at all along an axis that may grow."""
+    if not keras_files.is_metric(layer):
+        return keras_files.constants_of(layer)
+    return {
+        key: np.zeros([size or 0 for size in v.shape] if v.shape.rank else [], v.dtype.name)
+        for key, v in (keras_files.saved_variables_of(layer) or {}).items()
+        if v.dtype.is_numeric or v.dtype.is_bool
+    }
 
 
 def _saved_by(layer: Any) -> dict[str, np.ndarray]:

@@ -50,6 +50,7 @@ class LoadPlan:
     A *path* is that of a variable of the model, and a *name* is that of an array of the source.
 
     Attributes:
+        adapters: The paths of each adapted kernel and of its two factors, and their scale.
         arrays: By the variable's path.
         loaders: Each layer that loads itself, with the arrays to give it.
         left_to_loaders: The paths of the variables that get their values from those.
@@ -67,7 +68,7 @@ class LoadPlan:
     ) -> None:
         self._live, self._ours, self._source = live, live.variables(), source
         self._rename, self._skip, self._transpose = rename, skip, transpose
-        self._adapters = [
+        self.adapters = [
             (live.path_of(base), live.path_of(a), live.path_of(b), scale)
             for base, a, b, scale in keras_files.adapters_of(live.model)
         ]
@@ -119,7 +120,7 @@ class LoadPlan:
         theirs = {new for new, name in renamed.items() if name not in source.optional}
         # Neither side need have the adapters that the other has.
         ours_within, theirs_within = _matching.nesting(
-            wanted, theirs, weights - 2 * len(self._adapters)
+            wanted, theirs, weights - 2 * len(self.adapters)
         )
         left = {new: name for new, name in renamed.items() if new.startswith(theirs_within)}
         self._outside = set(renamed.values()) - set(left.values())
@@ -180,7 +181,7 @@ class LoadPlan:
     def _fit_adapters(self, lora_alpha: float | None) -> None:
         """Makes each adapted layer compute what the source's did, whatever its own `lora_alpha`."""
         report = self.report
-        for base, a, b, scale in self._adapters:
+        for base, a, b, scale in self.adapters:
             if b in self.arrays:
                 given = lora_alpha and lora_alpha / self._ours[b].shape[0]
                 if (saved := self._source.lora_scales.get(self._pairs[b], given)) is None:

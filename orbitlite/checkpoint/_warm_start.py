@@ -101,7 +101,14 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
                     f"{plan.report} does not fit: `load_own_variables` of the layer `{layer.name}` "
                     f"raised {type(error).__name__}: {error}. Name the layer in `skip`."
                 ) from error
-        return {path: _of_value(_shards.whole(held[path])) for path in plan.left_to_loaders}
+        values = {path: _shards.whole(held[path]) for path in plan.left_to_loaders}
+        # Keras's own loading zeroes both factors of an adapter, which could then never learn.
+        for _, a, b, _ in plan.adapters:
+            if a in values and b in values and not (np.any(values[a]) or np.any(values[b])):
+                del values[a]
+                plan.report.loaded = [path for path in plan.report.loaded if path not in (a, b)]
+                plan.report.reset.append(b)
+        return {path: _of_value(value) for path, value in values.items()}
     finally:
         for path, variable in held.items():
             _shards.fill(variable, _of_value(before[path]).read)

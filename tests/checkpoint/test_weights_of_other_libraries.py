@@ -109,6 +109,22 @@ def test_a_layer_may_be_called_as_the_optimizer_is(tmp_path):
     assert same(first, second)
 
 
+@pytest.mark.parametrize("shape", [[None], None])
+def test_a_metric_that_grows_does_not_fail_the_save_or_the_export(tmp_path, shape):
+    class Collecting(tf_keras.metrics.MeanSquaredError):
+        def __init__(self):
+            super().__init__()
+            self.seen = tf.Variable([0.0], trainable=False, shape=tf.TensorShape(shape))
+
+    first, second = models = [stack(tf_keras, "a") for _ in range(2)]
+    for model in models:
+        model.compile("sgd", "mse", metrics=[Collecting()], run_eagerly=True)
+        model.test_on_batch(X, X)
+    export_weights(saved(tmp_path / "run", model=first), tmp_path / "a.weights.h5")
+    second.load_weights(tmp_path / "a.weights.h5")
+    assert_same_outputs(first, second)
+
+
 def test_a_layer_that_keras_saves_but_does_not_list_goes_both_ways(tmp_path):
     first, second, third = models = [stack(keras_3, "a") for _ in range(3)]
     for model in models:
@@ -219,6 +235,21 @@ def test_a_merged_file_loads_into_a_model_with_lora_which_can_still_learn(tmp_pa
     report = warm_start(second, path, strict=True)
     assert_same_outputs(first, second)
     assert report.reset == ["a/lora_kernel_b", "b/lora_kernel_b"] and not report.missing
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(second(X))
+    assert np.any(tape.gradient(loss, second.layers[0].lora_kernel_b))
+
+
+def test_the_adapter_of_a_layer_that_loads_itself_can_still_learn(tmp_path):
+    class Own(keras_3.layers.Dense):
+        def load_own_variables(self, store):
+            super().load_own_variables(store)
+
+    first, second = (keras_3.Sequential([keras_3.Input((4,)), Own(4, name="a")]) for _ in range(2))
+    second.layers[0].enable_lora(2, b_initializer="random_normal")
+    report = warm_start(second, WRITERS["weights.h5"](first, tmp_path), strict=True)
+    assert_same_outputs(first, second)
+    assert report.reset == ["a/lora_kernel_b"] and {*report.loaded} == {"a/kernel", "a/bias"}
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(second(X))
     assert np.any(tape.gradient(loss, second.layers[0].lora_kernel_b))
