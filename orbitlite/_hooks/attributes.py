@@ -107,6 +107,8 @@ class PlainAttributes:
         found = (*_strings_in(attributes), *os.environ.items())
         self._secrets |= {text for name, text in found if _is_secret(name, text)}
         for change in self._record.changes(attributes, self._kept):
+            if _is_part_of_the_run(attributes.get(change["key"])):
+                continue
             savable = self._savable([change])
             changes += savable
             unsaved += [change["key"]] * (_count(savable) < _count([change]))
@@ -276,6 +278,11 @@ def _strings_in(values: dict[Any, Any], depth: int = 8) -> Iterator[tuple[object
 def _is_secret(name: object, value: str) -> bool:
     is_named = isinstance(name, str) and name != value and _SECRET_NAME.search(name)
     return bool(is_named and _SECRET_VALUE.match(value))
+
+
+def _is_part_of_the_run(value: object) -> bool:
+    """Whether it is a Controller, say, which a program can hand to an action only afterwards."""
+    return any(cls.__module__.partition(".")[0] == "orbitlite" for cls in type(value).__mro__)
 
 
 def _is_standard(cls: type) -> bool:

@@ -342,6 +342,15 @@ def test_an_object_that_is_made_on_first_use_is_made_again(caplog):
     assert "Holder, so they start afresh: writer, loop, is_open." in caplog.text
 
 
+def test_a_controller_that_an_action_is_given_later_costs_it_no_flag():
+    def change(holder):
+        holder.controller, holder.has_fired = Summer().controller(), True
+
+    first, second = (Holder(controller=None, has_fired=False) for _ in range(2))
+    assert "unsaved" not in resumed(first, change, second)
+    assert vars(second) == {"controller": None, "has_fired": True}
+
+
 def test_only_the_users_own_attributes_are_saved(keras):
     class Logger(keras.callbacks.CSVLogger):
         __slots__ = ["rows"]
