@@ -108,10 +108,7 @@ def saves_itself(layer: Any, listed: Container[int]) -> bool:
 
 
 def constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """Returns what a layer saves, if training does not change that. A metric is as good as new."""
-    if is_metric(layer):
-        variables = (saved_variables_of(layer) or {}).items()
-        return {key: np.zeros(v.shape, v.dtype.as_numpy_dtype) for key, v in variables}
+    """Returns what a layer saves, if training does not change that."""
     if (lookup := _lookup_in(layer)) is not None and not _overrides(layer, "save_own_variables"):
         return {_IDF: lookup.idf_weights_const.numpy()}
     return None
