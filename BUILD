@@ -121,7 +121,7 @@ py_library(
         "orbitlite/launch.py",
         "orbitlite/losses.py",
     ] + glob([
-        "orbitlite/_fit/*.py",
+        "orbitlite/_keras/*.py",
         "orbitlite/callbacks/*.py",
         "orbitlite/cli/*.py",
         "orbitlite/experiments/*.py",

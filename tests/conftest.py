@@ -1,5 +1,6 @@
 """Gives every test process four logical CPUs, seeded property tests and both Keras flavours."""
 
+import functools
 import gc
 import importlib
 import os
@@ -89,3 +90,17 @@ def unseeded(monkeypatch):
 def keras(request):
     """Each Keras in turn."""
     return importlib.import_module(request.param)
+
+
+@functools.cache
+def _strategy(replicas):
+    if replicas == 1:
+        return tf.distribute.get_strategy()
+    devices = [f"CPU:{index}" for index in range(replicas)]
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+
+
+@pytest.fixture
+def strategy_of():
+    """Returns the strategy for a number of replicas."""
+    return _strategy

@@ -11,13 +11,13 @@ from orbitlite import CheckpointError, CheckpointManager
 from orbitlite.checkpoint import _bundles, _loading, _reading
 from orbitlite.data import ArraySource
 from orbitlite.state import StatelessScope
+from tests._input.test_position import feed_of, take
+from tests._keras import programs
 from tests.accelerators import stand_ins
 from tests.accelerators.test_graphs import runners
 from tests.checkpoint.failing_workers import fail_on_each_in_turn, no_space
 from tests.checkpoint.test_format_2 import X, restore, saved, stack
 from tests.checkpoint.test_manager import Run, flip, values
-from tests.data.test_position import feed_of, take
-from tests.fitting import programs
 from tests.test_standard_runner import Hasher
 
 # checkpoints.md

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.patches import lending, patched
+from orbitlite._compat.patches import override_attributes, patched
 
 _PATHS = {"CSVLogger": "filename", "ModelCheckpoint": "filepath", "TensorBoard": "log_dir"}
 _BACKUP = "callbacks.BackupAndRestore"
@@ -96,7 +96,9 @@ def new_list(model: Any, callbacks: Sequence[Any], history: bool, **params: Any)
     """Returns the model's kind of `CallbackList`, with a progress bar if it is `verbose`."""
     flavour: Any = flavour_of(model)
     made = object.__new__(flavour.module.callbacks.CallbackList)
-    with lending(made, _disallow_batch_hooks_in_ps_strategy=_ignore):  # Ours wait for the steps.
+    with override_attributes(
+        made, _disallow_batch_hooks_in_ps_strategy=_ignore
+    ):  # Ours wait for the steps.
         made.__init__(list(callbacks), history, params["verbose"] != 0, model, **params)
     if flavour is Flavour.TF_KERAS:
         made._check_timing = False  # It would compare each hook with a single step.
@@ -109,7 +111,7 @@ def logs_for_epoch_end(callbacks: Any, logs: dict[str, Any]) -> dict[str, Any]:
     """Returns the logs as that `CallbackList` would hand them to its members."""
     handed: list[dict[str, Any]] = []
     listener = types.SimpleNamespace(on_epoch_end=lambda _, logs: handed.append(logs))
-    with lending(callbacks, callbacks=[listener]):
+    with override_attributes(callbacks, callbacks=[listener]):
         callbacks.on_epoch_end(0, dict(logs))
     return handed[0]
 
@@ -184,7 +186,9 @@ def writing_into(callback: Any, folder: str) -> contextlib.AbstractContextManage
 
 def showing(model: Any, optimizer: Any) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which that is `model.optimizer`, a name that `compile` may create."""
-    return (patched if hasattr(model, "optimizer") else lending)(model, optimizer=optimizer)
+    return (patched if hasattr(model, "optimizer") else override_attributes)(
+        model, optimizer=optimizer
+    )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ _values: dict[tuple[int, str], dict[object, Any]] = {}
 
 
 def patched(target: Any, **values: Any) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that replaces attributes of this one instance; see `lending`.
+    """Returns a context that replaces attributes of this one instance; see `override_attributes`.
 
     Raises:
         AttributeError: If a name is gone, or has become a property. Setting it would then do
@@ -28,11 +28,11 @@ def patched(target: Any, **values: Any) -> contextlib.AbstractContextManager[Non
                 "plain attribute. Install releases of TensorFlow and Keras that orbitlite "
                 "supports: `pip check` names those that it does not."
             )
-    return lending(target, **values)
+    return override_attributes(target, **values)
 
 
 @contextlib.contextmanager
-def lending(target: Any, **values: Any) -> Iterator[None]:
+def override_attributes(target: Any, **values: Any) -> Iterator[None]:
     """Sets attributes, also new ones, unseen by Keras's tracking, and puts back what was there.
 
     Loans may end in any order, as those of the replicas' threads do.
@@ -65,4 +65,4 @@ class PerThread(threading.local, Generic[T]):
 
     def set_to(self, value: T) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which this thread has another."""
-        return lending(self, value=value)
+        return override_attributes(self, value=value)

@@ -10,7 +10,6 @@ from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.types import Json
-from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import fingerprints, graphs, lazy
 from orbitlite._compat.eager_writes import EagerWrites
 from orbitlite._compat.settings import Setting
@@ -24,6 +23,7 @@ from orbitlite._compat.variables import (
 )
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.step import Body, Learner, Step
+from orbitlite._variables.table import VariableTable
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 

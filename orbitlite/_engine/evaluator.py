@@ -17,11 +17,11 @@ from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
-from orbitlite._engine.update.averages import Averages, substituted
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import placement_of
+from orbitlite._update.averages import Averages, substituted
 from orbitlite.data._array_source import ArraySource, in_a_repeatable_order
 
 

@@ -9,6 +9,7 @@ from orbitlite._compat import models, optimizers
 from orbitlite._compat.compiled import Update
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
+from orbitlite._engine.backward import Backward, Measure
 from orbitlite._engine.objective.draws import Place
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.op_seeds import OpSeeds
@@ -16,17 +17,16 @@ from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._engine.tracing import call_user_code
-from orbitlite._engine.update import gradients
-from orbitlite._engine.update.averages import Averages
-from orbitlite._engine.update.backward import Backward, Measure
-from orbitlite._engine.update.gauges import Odometer
-from orbitlite._engine.update.gradients import Part
-from orbitlite._engine.update.groups import Rules, members_of
-from orbitlite._engine.update.reducer import AllReduce
-from orbitlite._engine.update.updater import Outcome, Updater
 from orbitlite._input.shards import count_rows, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
+from orbitlite._update import gradients
+from orbitlite._update.averages import Averages
+from orbitlite._update.gauges import Odometer
+from orbitlite._update.gradients import Part
+from orbitlite._update.groups import Rules, members_of
+from orbitlite._update.reducer import AllReduce
+from orbitlite._update.updater import Outcome, Updater
 
 # What a step does. It returns scalars, to be averaged.
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
@@ -111,7 +111,7 @@ class Learner:
             )
         return self.updaters[id(optimizer)]
 
-    def extend(self, model: Model, wanted: "Wanted") -> None:
+    def extend(self, model: Model, wanted: "VariablesByOptimizer") -> None:
         """Creates the slots and averages of variables that were frozen so far."""
         for optimizer, variables in wanted:
             self.updater(optimizer, variables).extend(variables)
@@ -273,7 +273,7 @@ class Step:
         return self._learner.layer_seeds.table(self._learner.seed(index), place)
 
 
-class Wanted:
+class VariablesByOptimizer:
     """Each optimizer with the variables that it trains, in the order of first use."""
 
     def __init__(self) -> None:
@@ -288,10 +288,10 @@ class Wanted:
         return ((optimizer, [*known.values()]) for optimizer, known in self._found.values())
 
 
-class Rehearsal(Step):
+class BuildOnlyStep(Step):
     """A step whose forward passes are traced to build the models. It only notes its updates."""
 
-    def __init__(self, learner: Learner, window: Window, wanted: Wanted) -> None:
+    def __init__(self, learner: Learner, window: Window, wanted: VariablesByOptimizer) -> None:
         super().__init__(learner, window)
         self._wanted = wanted
 

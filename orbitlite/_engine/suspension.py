@@ -8,8 +8,8 @@ import tensorflow as tf
 from orbitlite._compat import graphs, optimizers
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine.plans.loops import Updates
-from orbitlite._engine.step import Learner, Wanted
-from orbitlite._engine.update.rules import UpdateRule
+from orbitlite._engine.step import Learner, VariablesByOptimizer
+from orbitlite._update.rules import UpdateRule
 
 
 @dataclasses.dataclass
@@ -21,7 +21,7 @@ class LearnerUpdates(Updates):
     """
 
     learner: Learner
-    trace_forward: Callable[[], tuple[Wanted, tf.types.experimental.ConcreteFunction]]
+    trace_forward: Callable[[], tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]]
 
     def suspend(self) -> None:
         self.learner.odometer.start(is_trial=True)

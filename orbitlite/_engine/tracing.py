@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import graphs, models, tf_private
-from orbitlite._engine.update.gradients import Replacement
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
+from orbitlite._update.gradients import Replacement
 
 T = TypeVar("T")
 

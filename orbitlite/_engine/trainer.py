@@ -14,7 +14,6 @@ from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
-from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import models
 from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of, variables_of
 from orbitlite._engine import checks, freezing
@@ -29,14 +28,22 @@ from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.options import TrainerOptions, groups_of
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
-from orbitlite._engine.step import Body, Learner, Rehearsal, Step, Wanted, current_step
+from orbitlite._engine.step import (
+    Body,
+    BuildOnlyStep,
+    Learner,
+    Step,
+    VariablesByOptimizer,
+    current_step,
+)
 from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._engine.tracing import call_user_code, overrides
-from orbitlite._engine.update import groups, sharing
-from orbitlite._engine.update.averages import Averages, substituted
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import placement_of
+from orbitlite._update import groups, sharing
+from orbitlite._update.averages import Averages, substituted
+from orbitlite._variables.table import VariableTable
 from orbitlite.utils.common import create_global_step
 
 
@@ -265,7 +272,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         with learner.layer_seeds.in_use(), learner.recomputation.in_use():
             done = self._run_loop(steps)
-        self._placement.agree_on(learner.statistics)
+        self._placement.average_across_replicas(learner.statistics)
         self._check_exact_resume()  # A step that cannot be traced has only now shown its state.
         self._skipped = sum(updater.guard.check() for updater in learner.updaters.values())
         if done:
@@ -288,7 +295,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
                 if not (feed.broke_off(error, uncounted) or self._is_from_host(error)):
                     self._half_done = type(error).__name__
                 if self._placement.workers.count == 1:  # Others would not join in.
-                    self._placement.agree_on(learner.statistics)
+                    self._placement.average_across_replicas(learner.statistics)
             raise
 
     def _is_from_host(self, error: BaseException) -> bool:
@@ -501,7 +508,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _learner_updates(self) -> LearnerUpdates:
         return LearnerUpdates(self._learner, self._trace_forward)
 
-    def _rehearse(self) -> Wanted:
+    def _rehearse(self) -> VariablesByOptimizer:
         """Builds the models, if need be. Returns what each optimizer trains."""
         if models.is_built(self.model) and type(self) is Trainer:
             return self._whole_model()
@@ -517,29 +524,29 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
                 "A restore before that is refused: build the models, and train one step first.",
                 type(error).__name__,
             )
-            return Wanted()
+            return VariablesByOptimizer()
         if self._preprocesses:
             preprocessing.check_unused_in(traced.graph, self.model)
         return wanted
 
-    def _whole_model(self) -> Wanted:
+    def _whole_model(self) -> VariablesByOptimizer:
         self._learner.means.declare("loss")
-        wanted = Wanted()
+        wanted = VariablesByOptimizer()
         wanted.add(self.optimizer, variables_of(self.model, trainable_only=True))
         return wanted
 
     def _trace_forward(
         self, body: Body | None = None
-    ) -> tuple[Wanted, tf.types.experimental.ConcreteFunction]:
+    ) -> tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]:
         """Traces a step without its backward passes and updates, which builds models."""
         learner, feed, body = self._learner, self._feed, body or self._step_body()
-        traces: list[tuple[Wanted, int]] = []
+        traces: list[tuple[VariablesByOptimizer, int]] = []
 
         def rehearse(iterator: tf.data.Iterator) -> None:
             # A trace that created variables is repeated, and then sees them all.
-            traces.append((wanted := Wanted(), len(variables_of(self.model))))
+            traces.append((wanted := VariablesByOptimizer(), len(variables_of(self.model))))
             self._placement.run(
-                lambda shards: Rehearsal(learner, feed.window(shards), wanted).run(body),
+                lambda shards: BuildOnlyStep(learner, feed.window(shards), wanted).run(body),
                 feed.shards(feed.pull(iterator), has_data=True),
             )
 

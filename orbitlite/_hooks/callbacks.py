@@ -75,7 +75,7 @@ class Hooks:
     @contextlib.contextmanager
     def listening(self, *, history: bool, verbose: int, **params: int | None) -> Iterator[None]:
         """Inside, the callbacks can be called. With `history`, a History is among them."""
-        with self.sparing_the_chief(keras_callbacks.writing_into):
+        with self.redirect_non_chief_files(keras_callbacks.writing_into):
             verbose = verbose if self._workers.is_chief else 0
             self._list = keras_callbacks.new_list(
                 self._model, self._given, history, verbose=verbose, **params
@@ -83,7 +83,7 @@ class Hooks:
             yield
 
     @contextlib.contextmanager
-    def sparing_the_chief(self, redirect: _Redirect) -> Iterator[None]:
+    def redirect_non_chief_files(self, redirect: _Redirect) -> Iterator[None]:
         """Has the other workers write elsewhere. They cannot skip their files: reads are joint."""
         with contextlib.ExitStack() as stack:
             for callback in () if self._workers.is_chief else self._given:

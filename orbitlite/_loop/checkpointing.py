@@ -11,7 +11,6 @@ from orbitlite._base import timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._engine.update.guard import NonFiniteError
 from orbitlite._hooks.canary import Canary
 from orbitlite._hooks.owned_state import OwnedState, states_of_actions
 from orbitlite._hooks.values import flatten
@@ -21,6 +20,7 @@ from orbitlite._loop.recording import Records
 from orbitlite._loop.tf_manager import TfManager
 from orbitlite._placement.destinations import Destination
 from orbitlite._placement.workers import Workers
+from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights

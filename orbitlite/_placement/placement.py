@@ -61,7 +61,7 @@ class Placement(abc.ABC):
         rows_multiple: What the length of a padded batch must divide by.
         is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
         has_whole_variables: Whether a replica's update has plain variables of its own to write.
-        can_share: Whether the optimizer can be sharded here; see `share_out`.
+        can_share: Whether the optimizer can be sharded here; see `shard_variable`.
         is_on_cpu: Whether all replicas are CPUs.
         host_devices: How many devices draw on the memory of this process: its CPUs, or none.
         scheduler: What training steps go through, if they do not run in this process.
@@ -101,11 +101,11 @@ class Placement(abc.ABC):
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which to create variables."""
 
-    def beside(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
+    def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
         """Returns the context, within `scope`, in which to create the slots of `variable`."""
         return contextlib.nullcontext()
 
-    def share_out(self, variable: tf.Variable) -> None:  # noqa: B027
+    def shard_variable(self, variable: tf.Variable) -> None:  # noqa: B027
         """Leaves each replica only its share of a slot or an average. The host sees it whole."""
 
     def adopt(self, parts: Iterable[object]) -> None:  # noqa: B027
@@ -127,7 +127,7 @@ class Placement(abc.ABC):
         """Returns what a memory limit has to cover between steps, given a device's variables."""
         return max(resident_bytes(), self.host_devices * stored) if self.host_devices else stored
 
-    def agree_on(self, statistics: Sequence[tf.Variable]) -> None:  # noqa: B027
+    def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:  # noqa: B027
         """Sets variables that each replica updated by itself to their mean."""
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
@@ -204,7 +204,7 @@ class OnStrategy(Placement):
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         return self.strategy.experimental_local_results(variable)
 
-    def agree_on(self, statistics: Sequence[tf.Variable]) -> None:
+    def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
         if self.num_replicas > 1:
             replicas.average(self.strategy, statistics)
 
@@ -255,7 +255,7 @@ class Mirrored(OnStrategy):
     plans = ("graph", "xla_step", "eager")
     one_program = False
 
-    def share_out(self, variable: tf.Variable) -> None:
+    def shard_variable(self, variable: tf.Variable) -> None:
         shape, count = variable.shape.as_list(), self.num_replicas
         shares = [Share.of(shape, replica, count) for replica in self.local_replicas]
         if (share := shares[0]) is None:

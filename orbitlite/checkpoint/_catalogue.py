@@ -8,10 +8,10 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json, Model, Variable
-from orbitlite._base.variable_table import Entry, VariableTable
 from orbitlite._compat import keras_files, models, optimizers, settings
 from orbitlite._compat.paths import lasting_paths_of
 from orbitlite._compat.variables import stored_variable, variables_of
+from orbitlite._variables.table import Entry, VariableTable
 from orbitlite.checkpoint import _keras_extras
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.dtensor._variables import gathered

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, is_stateful
 from orbitlite._base.types import Json, Model, Optimizer, Strategy, Variable
-from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import models, optimizers, settings
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.settings import Setting
@@ -15,6 +14,7 @@ from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterators import IteratorState
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
+from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._manifest import Stored
 
@@ -174,7 +174,7 @@ class Contents:
             optimizer = self._entries.get(name)
             if paths and optimizers.is_optimizer(optimizer) and not optimizers.is_built(optimizer):
                 placement, weights = placement_of(self._strategy), self.catalogue().held(paths)
-                with placement.scope(), optimizers.making_slots(optimizer, placement.beside):
+                with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with):
                     optimizers.build(optimizer, weights)
 
     def _optimizers(self) -> dict[str, Optimizer]:

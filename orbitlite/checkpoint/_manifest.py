@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from orbitlite._base.redaction import redact_config
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
-from orbitlite._base.variable_table import Role
+from orbitlite._variables.table import Role
 from orbitlite.checkpoint import _schema
 from orbitlite.checkpoint._errors import Damaged, Mismatch
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from orbitlite._base.regions import Region
 from orbitlite._base.types import Json
-from orbitlite._base.variable_table import Role
+from orbitlite._variables.table import Role
 
 BUNDLE = r"(variables|shards|worker)-([0-9]+-)?[0-9a-f]{8}"
 SUFFIX = r"\.(index|data-[0-9]{5}-of-[0-9]{5})"

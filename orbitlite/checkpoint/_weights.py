@@ -11,9 +11,9 @@ from orbitlite._base import regions
 from orbitlite._base.checks import require
 from orbitlite._base.regions import Reader, Region
 from orbitlite._base.types import Json, Model, Variable
-from orbitlite._base.variable_table import VariableTable
 from orbitlite._compat import models
 from orbitlite._placement.workers import Workers, workers_of
+from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._contents import has_variables, is_trainer, strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed

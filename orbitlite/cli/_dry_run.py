@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._base import variable_table
 from orbitlite._base.runtime import resident_bytes
 from orbitlite._compat import lazy, optimizers
 from orbitlite._compat.patches import patched
@@ -26,6 +25,7 @@ from orbitlite._placement import devices
 from orbitlite._placement.placement import OnStrategy
 from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement
+from orbitlite._variables import table
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError
@@ -94,7 +94,7 @@ class _Nowhere(OnStrategy, OwnPlacement):
         return getattr(self.strategy, name)
 
     @contextlib.contextmanager
-    def beside(self, variable: tf.Variable) -> Iterator[None]:
+    def colocate_with(self, variable: tf.Variable) -> Iterator[None]:
         # tf_keras computes a slot's zeros before it asks for the variable. Here it only traces.
         with patched(self, _is_slot=True), tracing_only():
             yield
@@ -175,7 +175,7 @@ def _layouts(models: list[object], runtime: RuntimeConfig) -> dict[int, tuple[tf
 
 
 def _held(
-    entry: variable_table.Entry,
+    entry: table.Entry,
     weights: dict[int, tuple[tf.Variable, Entry]],
     site: _Site,
     config: Config,

@@ -16,7 +16,7 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import function_names, lazy, models, optimizers, recurrent
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.patches import lending
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.paths import paths_of
 from orbitlite._compat.stateless import copies_of
 from orbitlite._compat.variables import is_seed, needs_no_values, stored_variable, variables_of
@@ -142,8 +142,8 @@ class Sharded(Placement):
     def scope(self) -> contextlib.AbstractContextManager[object]:
         return tf.variable_creator_scope(self._create)
 
-    def beside(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
-        return lending(self, _beside=stored_variable(variable))
+    def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
+        return override_attributes(self, _beside=stored_variable(variable))
 
     def _create(self, _: object, **arguments: Any) -> tf.Variable:
         variable = lazy.LazyInitVariable(**arguments)
@@ -163,7 +163,7 @@ class Sharded(Placement):
             shard(variable, value, layout, self)
         return variable
 
-    def share_out(self, variable: tf.Variable) -> None:
+    def shard_variable(self, variable: tf.Variable) -> None:
         """DTensor then updates each share where it is, and gathers the new weight."""
         if (layout := self._shared_layout(variable)) != variable.layout:
             self._move(variable, layout)

@@ -11,7 +11,7 @@ from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import stand_in, stateless
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.models import outermost_layers
-from orbitlite._compat.patches import lending
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import is_variable, stored_variable, variables_of
 
 # A variable, and anything that converts to a tensor for it.
@@ -235,7 +235,7 @@ class Frame:
         """Makes this the innermost frame until `cleanup`, and its variables ask it for values."""
         with contextlib.ExitStack() as stack:
             graph, outer = stand_in.current_graph(), stand_in.innermost()
-            stack.enter_context(lending(self, scope=scope, graph=graph, _outer=outer))
+            stack.enter_context(override_attributes(self, scope=scope, graph=graph, _outer=outer))
             for key in self.keys.values():
                 key.swap_until(stack)
             stack.enter_context(stand_in.in_force(self, merged=AllReplicas))

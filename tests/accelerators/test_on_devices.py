@@ -17,8 +17,8 @@ from benchmarks.accelerators import tpu_address
 from orbitlite._compat import graphs
 from orbitlite._placement import placement
 from tests.checkpoint import small_runs
-from tests.training import expected, scenarios
-from tests.training.scenarios import FEATURES, TARGETS
+from tests.conformance import expected, scenarios
+from tests.conformance.scenarios import FEATURES, TARGETS
 
 
 class Place(NamedTuple):

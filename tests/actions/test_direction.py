@@ -7,8 +7,8 @@ import pytest
 
 import orbitlite
 from orbitlite._base.direction import higher_is_better
-from tests.fitting import models
-from tests.fitting.models import X
+from tests._keras import models
+from tests._keras.models import X
 
 LABELS = (X[:, :2] > 0).astype("float32")
 

@@ -6,8 +6,8 @@ import pytest
 import orbitlite
 from orbitlite.actions import KerasCallbacks
 from orbitlite.data import ArraySource
-from tests.fitting import models
-from tests.fitting.models import CLASSES, X
+from tests._keras import models
+from tests._keras.models import CLASSES, X
 
 X = X.astype("float32")
 

@@ -21,8 +21,8 @@ import orbitlite
 from orbitlite._base import host_state
 from orbitlite._hooks.attributes import PlainAttributes
 from orbitlite._hooks.owned_state import states_of_actions
-from tests.fitting import models
-from tests.fitting.models import CLASSES, X
+from tests._keras import models
+from tests._keras.models import CLASSES, X
 from tests.toy_runners import Summer
 
 TOKEN = "hf_0123456789abcdef"

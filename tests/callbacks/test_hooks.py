@@ -10,8 +10,8 @@ import tensorflow as tf
 import orbitlite
 from orbitlite._compat.callbacks import attributes_of
 from orbitlite.callbacks import RunActions, Throughput
-from tests.fitting import models
-from tests.fitting.models import CLASSES, X
+from tests._keras import models
+from tests._keras.models import CLASSES, X
 
 
 def test_real_steps_count_under_steps_per_execution(keras, tmp_path):

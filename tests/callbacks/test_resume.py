@@ -11,8 +11,8 @@ import pytest
 
 import orbitlite
 from orbitlite.callbacks import Resume, RunActions
-from tests.fitting import models
-from tests.fitting.models import CLASSES, X
+from tests._keras import models
+from tests._keras.models import CLASSES, X
 
 
 class Crash(Exception):

@@ -9,8 +9,8 @@ import tf_keras
 
 import orbitlite
 from orbitlite import actions
+from tests._engine.test_captures import SEQUENCES, recurrent
 from tests.checkpoint.small_runs import X, Y
-from tests.checkpoint.test_captures import SEQUENCES, recurrent
 from tests.checkpoint.test_changes import linear
 
 

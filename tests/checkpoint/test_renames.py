@@ -14,7 +14,7 @@ import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite.checkpoint import _format, _matching
 from orbitlite.checkpoint._manifest import Stored
-from tests.checkpoint.test_captures import using
+from tests._engine.test_captures import using
 from tests.checkpoint.test_format_2 import restore, saved, stack
 from tests.checkpoint.test_manager import update, values
 

@@ -17,10 +17,10 @@ from orbitlite.actions import ExportFileManager, ExportSavedModel
 from orbitlite.checkpoint import _bundles, _loading, _reading, pack
 from orbitlite.reporting import MetricsFile
 from orbitlite.utils import SummaryManager
+from tests._keras.models import CLASSES, X, classifier
 from tests.actions.test_export_saved_model import Scaler
 from tests.checkpoint.test_format_2 import Tuning, frozen_files
 from tests.checkpoint.test_manager import Run, flip, restored
-from tests.fitting.models import CLASSES, X, classifier
 
 
 def contents(folder):

@@ -10,7 +10,7 @@ from tensorflow.python.eager import context
 
 import orbitlite
 from orbitlite._engine.memory.budget import Budget, Fit
-from orbitlite._engine.update.rules import fused
+from orbitlite._update.rules import fused
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, _refusals, create_mesh
 

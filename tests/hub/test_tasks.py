@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import orbitlite
-from tests.fitting.models import assert_same_history, assert_same_weights
+from tests._keras.models import assert_same_history, assert_same_weights
 from tests.hub.tasks import (
     DATA,
     IMAGES,

@@ -9,7 +9,7 @@ import tf_keras
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import orbitlite
-from orbitlite._engine.update import gradients
+from orbitlite._update import gradients
 from orbitlite.reporting._log_lines import LogLines
 from orbitlite.reporting._metrics_file import MetricsFile
 from orbitlite.utils import SummaryManager

@@ -10,7 +10,6 @@ from absl import logging
 from orbitlite._base import sizes
 from orbitlite._base.sizes import in_units
 from orbitlite._base.types import Json, Nest
-from orbitlite._base.variable_table import VariableTable
 from orbitlite._engine.memory import footprint
 from orbitlite._engine.memory.footprint import Passes
 from orbitlite._engine.options import TrainerOptions
@@ -18,6 +17,7 @@ from orbitlite._engine.step import Body, Learner
 from orbitlite._input import shards
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
+from orbitlite._variables.table import VariableTable
 
 # The executor's order and the allocator's gaps add to what the passes need on paper.
 _MARGIN = 1.15

@@ -9,20 +9,20 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.sizes import in_units
 from orbitlite._base.types import Nest, Optimizer, Variable
-from orbitlite._base.variable_table import Entry
 from orbitlite._compat import graphs
 from orbitlite._compat.compiled import Update
 from orbitlite._compat.variables import backing_variable, bytes_of, stored_variable
+from orbitlite._engine.backward import Measure
 from orbitlite._engine.memory import liveness
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.step import Body, Learner, Step
-from orbitlite._engine.update import gradients
-from orbitlite._engine.update.backward import Measure
-from orbitlite._engine.update.gradients import Gradient
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
+from orbitlite._update import gradients
+from orbitlite._update.gradients import Gradient
+from orbitlite._variables.table import Entry
 
 # What TensorFlow holds on the host for a traced step, fitted to the benchmark's models.
 _RUNTIME_BYTES = 180 << 20

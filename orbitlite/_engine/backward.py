@@ -1,0 +1,249 @@
+"""One backward pass for each batch of a step, however many terms its loss has.
+
+A term is a sum, to be divided by a count over all batches and replicas. Terms that share their
+count are added, and divided at the very end. Otherwise the counts are needed before the backward
+pass, so they are computed first, by those ops of the forward pass that they depend on.
+float8 layers need them first too, since they round and record the gradient that reaches them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import Nest, Variable
+from orbitlite._compat import graphs, tf_private
+from orbitlite._compat.variables import backing_variable
+from orbitlite._engine import tracing
+from orbitlite._engine.objective.losses import Term, divided
+from orbitlite._engine.objective.recomputation import Recomputation
+from orbitlite._engine.objective.seeds import LayerSeeds
+from orbitlite._graph.passes import cpu_ops
+from orbitlite._input.shards import Shard, trimmed
+from orbitlite._input.windows import Window
+from orbitlite._placement.placement import Placement
+from orbitlite._update import gradients
+from orbitlite._update.gradients import Gradient, Part, Replacement
+
+Measure: TypeAlias = Callable[[Shard], Sequence[Term]]
+Table: TypeAlias = tf.Tensor | None  # The seeds of one batch.
+
+_COUNTS = tf.TensorSpec([None], tf.float32)
+
+
+class Backward:
+    """Differentiates a loss on one replica. Traced.
+
+    Args:
+        measure: The forward pass.
+        variables: What to differentiate by.
+        scale: Returns the loss scale, if any. The gradients come back unscaled.
+        seeds: Those of the random layers.
+        recomputation: What is told of each backward pass.
+        statistics: The BatchNorm variables that the forward pass may write.
+        placement: Where it runs.
+        jit_compile: Whether XLA compiles the passes over a batch.
+    """
+
+    def __init__(
+        self,
+        measure: Measure,
+        variables: Sequence[Variable],
+        scale: Callable[[], tf.Tensor | None],
+        *,
+        seeds: LayerSeeds,
+        recomputation: Recomputation,
+        statistics: Sequence[tf.Variable],
+        placement: Placement,
+        jit_compile: bool,
+    ) -> None:
+        self._measure = seeds.repeatable(measure)
+        self._variables = list(variables)
+        self._weights = [backing_variable(variable) for variable in variables]
+        self._scale = scale
+        self._recomputation = recomputation
+        self._statistics = statistics
+        self._placement = placement
+        self._rewriting = cpu_ops.for_cpu if placement.is_on_cpu else contextlib.nullcontext
+        self._jit_compile = jit_compile
+        self._function = graph_function(self._on_shard, jit_compile=jit_compile)
+
+    def over(self, window: Window, table_of: Callable[[int | tf.Tensor], Table]) -> Part:
+        """Returns this replica's part of a step's loss and gradients."""
+        first = window.shard(0), table_of(0)
+        if window.size == self._placement.num_replicas == 1:
+            alone = graph_function(self.alone, jit_compile=True) if self._jit_compile else None
+            return (alone or self.alone)(*first)
+        traced = tracing.unless_collective(lambda: self._traced(*first), self._jit_compile)
+        talks = traced is not None and graphs.has_collective(traced.graph)
+        is_padded = self._placement.static_shapes
+        if traced is None or not _can_count_first(traced) or (talks and not is_padded):
+            return self._inline([(window.shard(i), table_of(i)) for i in range(window.size)])
+
+        def added_up(function: Callable[..., Nest], like: Nest, *args: tf.Tensor) -> Nest:
+            def at(index: int | tf.Tensor) -> Nest:
+                shard, table = window.shard(index), table_of(index)
+                if talks:
+                    return tracing.on_empty_batch_too(
+                        lambda shard: function(shard, table, *args), shard, self._statistics
+                    )
+                return tracing.unless_empty(shard, lambda: function(shard, table, *args))
+
+            return summed(at, like, window)
+
+        def part_of(shard: Shard, table: Table, counts: tf.Tensor) -> Part:
+            return self._traced(shard, table)(shard, table, counts)[0]
+
+        (part, own_counts), counts = traced.structured_outputs, tf.ones([1])
+        if own_counts is not None:
+            count = graph_function(self._count, jit_compile=self._jit_compile)
+            counts = self._placement.all_sum(added_up(count, own_counts))
+        return added_up(part_of, part, counts)
+
+    def alone(self, shard: Shard, table: Table) -> Part:
+        """Returns the part of a shard that is all of the step's data: its counts are final."""
+        tape, terms = self._forward(shard, table)
+        return self._backward(tape, terms, [term.divisor for term in terms])
+
+    def _on_shard(
+        self, shard: Shard, table: Table, counts: tf.Tensor
+    ) -> tuple[Part, tf.Tensor | None]:
+        """Also returns what the shard adds to `counts`, if they are needed."""
+        tape, terms = self._forward(shard, table)
+        if self._divides_last(terms):
+            return self._backward(tape, terms, None), None
+        return self._backward(tape, terms, _divisors(terms, counts)), _counts_of(terms)
+
+    def _divides_last(self, terms: Sequence[Term]) -> bool:
+        return _share_a_count(terms) and not any(map(gradients.is_replaced, self._variables))
+
+    def _traced(self, shard: Shard, table: Table) -> tf.types.experimental.ConcreteFunction:
+        return self._function.get_concrete_function(shard, table, _COUNTS)
+
+    def _count(self, shard: Shard, table: Table) -> tf.Tensor:
+        traced = self._traced(shard, table)
+        return graphs.only(traced.structured_outputs[1], traced, (shard, table, tf.ones([1])))
+
+    def _inline(self, batches: Sequence[tuple[Shard, Table]]) -> Part:
+        """For passes that cannot be a function, or cannot count first: they wait for the counts."""
+        parts: list[Part] = []
+        waiting = []
+        for shard, table in batches:
+            with _after(parts), tracing.undone_unless(shard.rows > 0, self._statistics):
+                given = shard if self._placement.static_shapes else trimmed(shard)
+                tape, terms = self._forward(given, table)
+            if self._divides_last(terms):
+                parts = [_added(*parts, tracing.cleared(shard, self._backward(tape, terms, None)))]
+            else:
+                waiting.append((shard, tape, terms))
+        if waiting:
+            own = [tracing.cleared(shard, _counts_of(terms)) for shard, _, terms in waiting]
+            counts = self._placement.all_sum(tf.add_n(own))
+        for shard, tape, terms in waiting:
+            part = self._backward(tape, terms, _divisors(terms, counts))
+            parts = [_added(*parts, tracing.cleared(shard, part))]
+        return parts[0]
+
+    def _forward(self, shard: Shard, table: Table) -> tuple[tf.GradientTape, Sequence[Term]]:
+        with self._rewriting(), tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(self._weights)
+            return tape, self._measure(shard, table)
+
+    def _backward(
+        self,
+        tape: tf.GradientTape,
+        terms: Sequence[Term],
+        divisors: Sequence[tf.Tensor | None] | None,
+    ) -> Part:
+        """Divides each term by its divisor. Without any, the shared one is left for later."""
+        later = terms[0].divisor if divisors is None else None
+        pairs = list(zip(terms, divisors or [None] * len(terms), strict=True))
+        # The scale applies to the mean, so that what overflows does not depend on the batch size.
+        scale = None if (value := self._scale()) is None else divided(value, later)
+        top = tf.constant(1.0) if scale is None else scale
+        factors = [divided(tf.cast(top, term.total.dtype), divisor) for term, divisor in pairs]
+        with self._rewriting():
+            found = tape.gradient([term.total for term in terms], self._weights, factors)
+        self._recomputation.after_backward()
+        if all(gradient is None for gradient in found):
+            raise ValueError(
+                f"The loss depends on none of the {len(found)} variables to train. Check that the "
+                "model is not frozen, and that TensorFlow ops compute the loss from its output."
+            )
+        totals = [tf.cast(divided(term.total, divisor), tf.float32) for term, divisor in pairs]
+        found = gradients.divided(gradients.portable(found, self._variables), scale)
+        return Part(tf.add_n(totals), later, found)
+
+
+def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
+    """Whether the counts come out alike twice. Those of a mask from a stateful op do not."""
+    counts = traced.structured_outputs[1]
+    return counts is None or graphs.is_repeatable(counts)
+
+
+def _share_a_count(terms: Sequence[Term]) -> bool:
+    return len(terms) == 1 or all(t.by_rows for t in terms) or all(t.divisor is None for t in terms)
+
+
+def _counts_of(terms: Sequence[Term]) -> tf.Tensor:
+    return tf.stack([tf.cast(0 if t.divisor is None else t.divisor, tf.float32) for t in terms])
+
+
+def _divisors(terms: Sequence[Term], counts: tf.Tensor) -> list[tf.Tensor | None]:
+    pairs = zip(terms, tf.unstack(counts, len(terms)), strict=True)
+    return [None if term.divisor is None else count for term, count in pairs]
+
+
+def _added(*parts: Nest) -> Nest:
+    return tf.nest.map_structure(lambda *each: functools.reduce(gradients.added, each), *parts)
+
+
+def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
+    """One batch comes after another, or all their activations would be held at once."""
+    tensors = tf.nest.flatten(results, expand_composites=True)
+    return tf.control_dependencies([tensor for tensor in tensors if tensor is not None])
+
+
+def summed(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) -> Nest:
+    """Adds up what `at` gives for each batch of the window. That is shaped `like` this."""
+    if not window.is_packed:
+        total = at(0)
+        for index in range(1, window.size):
+            with _after(total):
+                total = _added(total, at(index))
+        return total
+
+    def array_of(piece: tf.Tensor) -> tf.TensorArray:
+        # A batch that is missing has no slices, unless XLA needs them all alike.
+        shape = piece.shape if tf_private.is_in_xla() else [None, *piece.shape[1:]]
+        return tf.TensorArray(piece.dtype, window.size, infer_shape=False, element_shape=shape)
+
+    def start(leaf: Gradient) -> Nest:
+        if isinstance(leaf, Replacement):
+            return Replacement.missing(leaf.value.shape, leaf.value.dtype)
+        if not isinstance(leaf, tf.IndexedSlices):
+            return tf.zeros(leaf.shape, leaf.dtype)
+        return [array_of(leaf.values), array_of(leaf.indices)]
+
+    def add(index: tf.Tensor, totals: list[Nest]) -> Nest:
+        return index + 1, [
+            [total[0].write(index, leaf.values), total[1].write(index, leaf.indices)]
+            if isinstance(leaf, tf.IndexedSlices)
+            else gradients.added(total, leaf)
+            for total, leaf in zip(totals, _leaves(at(index)), strict=True)
+        ]
+
+    first = (tf.constant(0), [start(leaf) for leaf in _leaves(like)])
+    _, totals = tf.while_loop(lambda index, _: index < window.size, add, first, None, 1)
+    ends = (
+        tf.IndexedSlices(*(array.concat() for array in total)) if isinstance(total, list) else total
+        for total in totals
+    )
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(ends), like)
+
+
+def _leaves(structure: Nest) -> list[Gradient]:
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]

@@ -1,0 +1,1 @@
+"""The traced step, and the passes that rewrite it."""

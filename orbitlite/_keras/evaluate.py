@@ -1,0 +1,266 @@
+"""Evaluates a compiled model between the hooks of its callbacks: alone, or as a validation."""
+
+import functools
+import math
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base import streams
+from orbitlite._base.checks import check_count
+from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
+from orbitlite._compat import callbacks as keras_callbacks
+from orbitlite._compat import compiled, overrides
+from orbitlite._compat import metrics as keras_metrics
+from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
+from orbitlite._engine.options import TrainerOptions
+from orbitlite._hooks.values import as_logs
+from orbitlite._input import sources
+from orbitlite._input.windows import Window
+from orbitlite._keras import arguments, inputs, own_function
+from orbitlite._keras.hooks import FitHooks, before_evaluating
+from orbitlite._keras.inputs import Batching, Input
+from orbitlite._keras.objective import CompiledObjective, ModelMetrics
+from orbitlite._keras.own_function import OwnFunction
+from orbitlite._keras.own_step import OwnStep, check_own_step
+from orbitlite._keras.refusals import Refusal, Refused
+from orbitlite._keras.trainers import CompiledTrainer, OwnFunctionTrainer
+from orbitlite._placement.placement import Placement, placement_of
+from orbitlite._update.averages import Averages
+from orbitlite.data import Batches
+from orbitlite.runner import AbstractEvaluator, Output
+
+
+@overrides.honoured
+@streams.protected()
+def evaluate(
+    model: CompiledModel,
+    x: Any,
+    y: Nest = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Nest = None,
+    steps: int | None = None,
+    callbacks: object = None,
+    return_dict: bool = False,
+    max_queue_size: int = 10,
+    workers: int = 1,
+    use_multiprocessing: bool = False,
+    *,
+    strategy: Strategy | None = None,
+    plan: str = "auto",
+) -> Any:
+    """Evaluates a compiled model of either Keras on the engine, and returns what Keras does.
+
+    The arguments before `strategy` are those of `model.evaluate`, and the data is as for `fit`.
+
+    Args:
+        strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
+        plan: How steps are compiled, as for the Evaluator.
+    """
+    arguments.check_model_and_data(model, x)
+    check_count("batch_size", batch_size, or_none="the default")
+    steps, level = arguments.count_of_steps(model, "steps", steps), arguments.level_of(verbose)
+    loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
+    placement = placement_of(strategy or model.distribute_strategy)
+    plan = arguments.options_for(model, TrainerOptions(plan=plan), placement).plan
+    hooks = FitHooks(model, callbacks, placement)
+
+    x = Batches(x) if inputs.is_listed(model, x, y) else x
+    how = Batching(batch_size=batch_size, steps=steps, loading=loading)
+    found = inputs.input_of(model, (x, y, sample_weight), how)
+    found.check_ends("steps", steps)
+    before_evaluating(model)
+    evaluator = CompiledEvaluator(model, found, placement, hooks, plan)
+    with hooks.evaluating(level, evaluator.length(steps or -1)):
+        return _as_asked(model, evaluator.evaluate(steps or -1), return_dict)
+
+
+class CompiledEvaluator(Evaluator):
+    """Evaluates as `model.evaluate` does, in the model's own metrics.
+
+    Args:
+        averages: The weights to evaluate with, if not the model's.
+        follows_keras: Whether the model's own function trains it, and so is to test it too.
+    """
+
+    model: CompiledModel
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        eval_input: Input,
+        placement: Placement,
+        hooks: FitHooks,
+        plan: str,
+        averages: Averages | None = None,
+        follows_keras: bool = False,
+    ) -> None:
+        placement.adopt(model.metrics)
+        metrics = ModelMetrics(model, placement, plan)
+        objective = CompiledObjective(model, metrics, placement)
+        settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
+        super().__init__(model, objective, eval_input.data, **settings)  # type: ignore[arg-type]
+        self._input, self._hooks, self._model_metrics = eval_input, hooks, metrics
+        options = TrainerOptions(plan=arguments.compiled_plan(model, placement))
+        self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
+        self._function = self._own_step = None
+        self._has_had_data = False
+        if (reason := compiled.reason_for_own_function(model, "test")) or follows_keras:
+            if not self._may_fall_back:
+                raise Refusal.OPTIONS.error(f"The evaluation needs Keras, since {reason}")
+            self._function = OwnFunction(model, "test", self._feed, reason)
+        elif reason := compiled.reason_for_own_step(model, "test_step"):
+            check_own_step(reason, model, self._feed, placement)
+            self._own_step = OwnStep(model, "test_step", placement)
+
+    def length(self, steps: int) -> int | None:
+        """Returns how many batches an evaluation of that many steps has, if that is known."""
+        counts = [n for n in (self._input.count_batches(), steps) if n and 0 < n < math.inf]
+        return int(min(counts)) if counts else None
+
+    def evaluate(self, num_steps: tf.Tensor | int = -1) -> Output:
+        self.model.stop_evaluating = False
+        self._hooks.call("on_test_begin")
+        self._model_metrics.reset()
+        self._input.notify("on_epoch_begin")
+        try:
+            logs, self._has_had_data = super().evaluate(num_steps), True
+        except NothingToEvaluate:
+            if not self._has_had_data:
+                raise
+            logging.warning("The validation data has run out, so this epoch has no `val_` results.")
+            logs = {}
+        self._input.notify("on_epoch_end")
+        self._hooks.call("on_test_end", dict(logs))
+        return logs
+
+    def _run(self, steps: int) -> int:
+        workers, limit = self._placement.workers, self.length(steps) or math.inf
+        done, most, whole = 0, self._hooks.steps_between("test"), self._input.count_batches()
+        while done < limit and not any(workers.exchange(bool(self.model.stop_evaluating))):
+            self._hooks.call("on_test_batch_begin", done)
+            wanted = int(min(most, limit - done))
+            # One step more shows that the data has ended, which completes its cache.
+            own = self._take(wanted + (done + wanted == whole and steps != whole))
+            if taken := max(workers.exchange(own)):
+                keras_callbacks.note_steps(self.model, "test", done := done + taken)
+                self._hooks.call("on_test_batch_end", done - 1, self._loop_result())
+            if taken < wanted:
+                break
+        return done
+
+    def _take(self, steps: int) -> int:
+        if self._feed.is_exhausted:  # Another worker has more.
+            return 0
+        if self._function is None:
+            try:
+                return self._loop.run(steps)
+            except Exception as error:  # If the fault is the model's, Keras raises it again.
+                is_untraceable = self._own_step and self._loop.plan != "eager"
+                is_untraceable = is_untraceable and not isinstance(
+                    error, Refused | tf.errors.OpError
+                )
+                if self._loop.steps_done or not (is_untraceable and self._may_fall_back):
+                    raise
+                reason = own_function.reason_from(error)
+                self._function = OwnFunction(self.model, "test", self._feed, reason)
+        return self._function.run(steps)
+
+    def _loop_result(self) -> Output:
+        results, own = self._objective.results(), self._function or self._own_step
+        return as_logs(own.logs(results) if own else results)
+
+    def _step(self, window: Window, jit_compile: bool) -> None:
+        if self._own_step:
+            self._own_step(window.shard(0))
+        else:
+            super()._step(window, jit_compile)
+
+
+class Validation(AbstractEvaluator):
+    """The evaluation at the end of an epoch. As in Keras, it goes through the model's `evaluate`.
+
+    Args:
+        model: What is trained.
+        data: An `(x, y, sample_weight)`.
+        how: How that is read.
+        hooks: The callbacks of the `fit`.
+        repeats: Whether there will be several validations.
+    """
+
+    def __init__(
+        self, model: CompiledModel, data: Nest, how: Batching, hooks: FitHooks, *, repeats: bool
+    ) -> None:
+        super().__init__(name="validation")
+        x, y, weights = data
+        self._input = inputs.input_of(model, data, how)
+        self._input.check_ends("validation_steps", how.steps)
+        self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
+        self._hooks = hooks
+        self._start: Json = None  # The state before a validation that has yet to end.
+        self._call_override = functools.partial(
+            overrides.call_around,
+            x=x,
+            y=y,
+            sample_weight=weights,
+            batch_size=how.batch_size,
+            steps=how.steps,
+            return_dict=True,
+            _use_cached_eval_dataset=True,
+        )
+
+    def follow(self, trainer: CompiledTrainer) -> None:
+        """Hears who trains the model from now on."""
+        model, placement = trainer.model, placement_of(trainer.strategy)
+        plan = trainer.options.plan
+        if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
+            plan = placement.plans[0]
+        follows_keras = isinstance(trainer, OwnFunctionTrainer)
+        setting = self._input, placement, self._hooks, plan, trainer.averages, follows_keras
+        self._make = functools.partial(CompiledEvaluator, model, *setting)
+        self._evaluator = self._make()
+
+    def evaluate(self, num_steps: tf.Tensor) -> Output:
+        if self._hooks.is_recompiled:
+            self._evaluator = self._make()
+        ours = functools.partial(self._stand_in, num_steps)
+        callbacks = self._hooks.callback_list
+        self._start = self.get_state() if self._hooks.is_saved else None
+        with self._hooks.validating():
+            logs = self._call_override(self._evaluator.model, "evaluate", ours, callbacks=callbacks)
+        self._start = None
+        return logs
+
+    def metric_objects(self) -> dict[str, object]:
+        """Returns the model's metrics, by the names of their results."""
+        return keras_metrics.by_result_name(self._evaluator.model)
+
+    def get_state(self) -> Json:
+        """Returns the place of a generator, with which each validation goes on."""
+        python = self._input.python
+        if python is None or not sources.is_iterator(python.source):
+            return None
+        return self._start or python.reader.mark()
+
+    def set_state(self, state: Json) -> None:
+        """Goes on from there."""
+        if state and self._input.python and sources.is_iterator(self._input.python.source):
+            self._input.python.reader.seek(state)
+
+    def _stand_in(
+        self, num_steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As Keras's `evaluate` does, it keeps to the validation data if it is told to."""
+        if not kwargs.pop("_use_cached_eval_dataset", False):
+            return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
+        logs = self._evaluator.evaluate(num_steps)
+        return _as_asked(model, logs, kwargs.get("return_dict", False))
+
+
+def _as_asked(model: CompiledModel, logs: Output, return_dict: bool) -> Any:
+    if return_dict:
+        return logs
+    values = compiled.in_order(model, logs)
+    return values[0] if len(values) == 1 else values

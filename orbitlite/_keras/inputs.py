@@ -1,0 +1,178 @@
+"""Turns what `fit` and `evaluate` take as data into what the engine takes."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.types import Model, Nest
+from orbitlite._compat import compiled, distributed_input
+from orbitlite._compat.detect import Flavour, flavour_of, is_keras
+from orbitlite._engine.objective import preprocessing
+from orbitlite._engine.objective.outputs import unpacked
+from orbitlite._input import sources
+from orbitlite._input.python_input import PythonInput
+from orbitlite._input.sources import Loading
+from orbitlite._keras import arrays
+from orbitlite._keras.refusals import Refusal
+from orbitlite._keras.weights import with_weights
+from orbitlite.data import ArraySource, Batches
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+@dataclasses.dataclass
+class Input:
+    """Data for a Trainer or an Evaluator."""
+
+    data: ArraySource | tf.data.Dataset | PythonInput | Callable[..., tf.data.Dataset]
+
+    @property
+    def python(self) -> PythonInput | None:
+        """The data, if Python makes its batches."""
+        return self.data if isinstance(self.data, PythonInput) else None
+
+    @property
+    def restarts(self) -> bool:
+        """Whether each epoch begins a pass, however far the last one got, as with tf_keras."""
+        source = self.python and self.python.source
+        return flavour_of(source) is Flavour.TF_KERAS and is_keras(source, "utils.Sequence")
+
+    def notify(self, hook: str) -> None:
+        """Tells the Python object, if there is one, of an epoch's beginning or end."""
+        if self.python is not None:
+            getattr(self.python.source, hook, lambda: None)()
+
+    def count_batches(self) -> int | float | None:
+        """Returns the length of one pass: infinite if it has no end, and None if it cannot tell."""
+        if isinstance(self.data, ArraySource):
+            return math.ceil(self.data.num_examples / self.data.batch_size)
+        if isinstance(self.data, PythonInput):
+            return self.data.count()
+        if not isinstance(self.data, tf.data.Dataset):
+            return None
+        count = int(self.data.cardinality())
+        return {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}.get(
+            count, count
+        )
+
+    def check_ends(self, setting: str, steps: int | None) -> None:
+        """Raises ValueError if neither the data nor that count of steps has an end."""
+        if steps is None and self.count_batches() == math.inf:
+            raise Refusal.ENDLESS.error(f"The data has no end, and `{setting}` is None")
+
+    def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
+        """Raises ValueError if the first of several passes would use the data up."""
+        is_generator = self.python is not None and inspect.isgenerator(self.python.source)
+        if is_generator and repeats and steps in (None, -1):
+            case = f"The data is a generator, and `{setting}` is {steps}"
+            raise Refusal.ONE_PASS.error(case)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batching:
+    """The arguments that say how data is read. `steps` is -1 or None for all of it."""
+
+    batch_size: int | None = None
+    steps: int | None = None
+    class_weight: Any = None
+    shuffle: bool | None = False
+    seed: int = 0
+    loading: Loading | None = None
+
+
+def is_batched(x: object) -> bool:
+    """Whether `x` gives batches, as opposed to being arrays."""
+    if isinstance(x, tf.data.Dataset | tf.distribute.DistributedDataset):
+        return True
+    if sources.gives_batches(x) or _is_creator(x):
+        return True
+    if callable(x):
+        raise ValueError(
+            f"The data is a {type(x).__name__}. Pass the `tf.data.Dataset` itself, in global "
+            "batches: the engine distributes it. A generator function goes in "
+            "`orbitlite.data.Batches`."
+        )
+    return False
+
+
+def is_listed(model: Model, x: Any, y: Nest) -> bool:
+    """Whether `x` is a list that must be of batches, since it cannot be of a model's inputs."""
+    lacks_labels = y is None and any(loss is not None for loss in compiled.losses_of(model))
+    return lacks_labels and sources.is_list_of_batches(x)
+
+
+def input_of(model: Model, data: Nest, how: Batching) -> Input:
+    """Returns the input for `(x, y, sample_weight)`, behind a keras-hub task's preprocessor."""
+    x, y, sample_weight = data
+    if not is_batched(x):
+        return _from_arrays(model, arrays.of_data(data, model), how)
+    for name, value in {"y": y, "sample_weight": sample_weight}.items():
+        if value is not None:
+            raise ValueError(
+                f"`{name}` is given, but the data is a {type(x).__name__}, which makes its own "
+                "batches. Put it into those."
+            )
+    source = x.source if isinstance(x, Batches) else x
+    if how.shuffle and not sources.is_indexed(source):
+        logging.warning("`shuffle` is not used: a %s has its own order.", type(source).__name__)
+    if isinstance(x, tf.distribute.DistributedDataset):
+        x = distributed_input.undistributed(x)
+    weighted = functools.partial(_weighted, model, how.class_weight)
+    if isinstance(x, tf.data.Dataset):
+        return Input(weighted(preprocessing.preprocessed(model, x)))
+    if not sources.gives_batches(x):
+        return Input(
+            lambda input_context: weighted(preprocessing.preprocessed(model, x(input_context)))
+        )
+    shuffles = is_keras(source, "utils.Sequence") if how.shuffle is None else how.shuffle
+    cast = functools.partial(arrays.converted, model=model)
+    x = preprocessing.preprocessed_source(model, x)
+    return Input(PythonInput(x, cast, how.seed if shuffles else None, how.loading, weighted))
+
+
+def _from_arrays(model: Model, parts: Nest, how: Batching) -> Input:
+    x, y, weights = parts
+    is_raw = compiled.preprocessing_of(model) is not None
+    # A task's classes are weighted last, since it may be the preprocessor that makes the labels.
+    class_weight = None if is_raw else how.class_weight
+    if y is not None:
+        batch = with_weights(model, x, y, weights, class_weight)
+    elif class_weight is not None:
+        raise ValueError("`class_weight` needs labels. Pass `y`.")
+    elif weights is not None:
+        batch = x, None, weights
+    else:
+        batch = (x,) if isinstance(x, tuple) else x  # Or several inputs would pass for `(x, y)`.
+    size = how.batch_size or _DEFAULT_BATCH_SIZE
+    if not how.batch_size and how.steps not in (None, -1):  # Then that many steps make one pass.
+        size = max(math.ceil(arrays.count_rows(x) / (how.steps or 1)), 1)
+    source = ArraySource(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
+    if not is_raw:
+        return Input(source)
+    weighted = functools.partial(_weighted, model, how.class_weight)
+    return Input(preprocessing.staged(preprocessing.preprocessed(model, source), weighted))
+
+
+def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    _, y, weights = unpacked(dataset.element_spec)
+    if class_weight is None and (y is None or not tf.nest.is_nested(weights)):
+        return dataset
+    if y is None:
+        raise ValueError("`class_weight` needs labels. Give batches of `(x, y)`.")
+
+    @tf.autograph.experimental.do_not_convert
+    def weigh(x: Nest, y: Nest, weights: Nest = None) -> Nest:
+        return with_weights(model, x, y, weights, class_weight)
+
+    return dataset.map(weigh)
+
+
+def _is_creator(x: object) -> bool:
+    """Whether it is tf_keras's `DatasetCreator`, a function of an input context."""
+    return flavour_of(x) is Flavour.TF_KERAS and hasattr(x, "dataset_fn")

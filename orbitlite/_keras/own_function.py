@@ -1,0 +1,107 @@
+"""The last resort: the model's own `train_function` or `test_function`, on the engine's input."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.types import CompiledModel, Nest
+from orbitlite._compat import compiled, pipelines, seeds
+from orbitlite._compat.detect import Flavour, flavour_of
+from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.plans import obstacles
+from orbitlite._hooks.values import unnested
+from orbitlite._input import shards
+from orbitlite._input.feed import Feed
+from orbitlite._keras.arguments import compiled_plan
+from orbitlite._keras.refusals import Refusal
+from orbitlite._placement.placement import Placement
+
+_BATCHES_AT_A_TIME = 16
+_LOST = {"train": "the engine's speed and its guard against NaN", "test": "the engine's speed"}
+
+
+def can_run(
+    model: CompiledModel, feed: Feed, placement: Placement, options: TrainerOptions
+) -> bool:
+    """Whether the model's own function does all that was asked for, there and on that data."""
+    plain = TrainerOptions(plan=compiled_plan(model, placement))
+    of_the_step = dataclasses.replace(options, seed=None, flops_per_example=None, exact_resume=True)
+    is_plain = of_the_step == plain
+    is_at_home = placement.strategy is model.distribute_strategy and not placement.scheduler
+    return is_plain and is_at_home and (feed.is_global or placement.num_replicas == 1)
+
+
+def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
+    """Raises ValueError for tf_keras's random layers, whose state only the engine can replace."""
+    if flavour_of(model) is Flavour.TF_KERAS and seeds.may_draw(model):
+        case = f"There is a `model_dir`, and the model has random layers, but {reason}"
+        raise Refusal.RANDOM_LAYERS.error(case)
+
+
+def reason_from(error: Exception) -> str:
+    """Says how the engine failed to trace a step."""
+    last_line = (str(error).strip().splitlines() or [""])[-1].strip()
+    gist = last_line if hasattr(error, "ag_error_metadata") else obstacles.gist(error)
+    return f"the engine cannot trace its step ({type(error).__name__}: {gist:.300})"
+
+
+class OwnFunction:
+    """Hands the batches to Keras. It says once why, and what that costs.
+
+    Args:
+        model: It runs in the strategy that it was made in.
+        kind: `"train"` or `"test"`.
+        feed: Where the batches come from.
+        reason: Why the engine does not run the step, or None if that was said already.
+
+    Attributes:
+        has_run: Whether the variables that a step makes are there.
+        rows: The length of the latest batch.
+    """
+
+    def __init__(self, model: CompiledModel, kind: str, feed: Feed, reason: str | None) -> None:
+        self._model, self._kind, self._feed, self._reason = model, kind, feed, reason
+        self._latest: Mapping[str, Nest] = {}
+        self.has_run = False
+        self.rows = 0
+
+    def run(self, steps: int) -> int:
+        """Takes that many steps, or fewer if the data ends, and returns how many."""
+        done = self._feed.run(self._loop, steps)
+        while done < steps and not self._feed.is_exhausted:
+            done += self._feed.run(self._loop, steps - done)
+        return done
+
+    def _loop(self, iterator: tf.data.Iterator, steps: int) -> int:
+        done = 0
+        while batches := [*itertools.islice(iterator, min(steps - done, _BATCHES_AT_A_TIME))]:
+            self.run_on(batches)
+            done += len(batches)
+        return done
+
+    def run_on(self, batches: Sequence[Nest]) -> None:
+        """Takes a step on each."""
+        model, options = self._model, tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        dataset = pipelines.holding(batches, self._feed.element_spec).with_options(options)
+        strategy = cast(tf.distribute.Strategy, model.distribute_strategy)
+        iterator = iter(strategy.experimental_distribute_dataset(dataset))
+        with compiled.own_function(model, self._kind, batches[0]) as function:
+            for _ in batches:
+                self._latest = function(iterator)
+        # Only now is it clear that the fault was not in the model.
+        if self._reason and not self.has_run:
+            message = "The model's own %s function runs, since %s. That loses %s."
+            logging.warning(message, self._kind, self._reason, _LOST[self._kind])
+        self.has_run, self.rows = True, int(shards.count_rows(batches[-1]))
+
+    def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
+        """Returns the metrics' `results` if the step returns just those, else its latest values."""
+        latest = unnested(self._latest or results)
+        return results if latest.keys() == results.keys() else latest

@@ -1,0 +1,182 @@
+"""Runs a model's own `train_step` or `test_step` as a step of the engine."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import tensorflow as tf
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import CompiledModel, Nest, Optimizer, Variable
+from orbitlite._compat import compiled, models, optimizers
+from orbitlite._compat.patches import PerThread, patched
+from orbitlite._compat.variables import backing_variable, variables_of
+from orbitlite._engine.backward import summed
+from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
+from orbitlite._engine.objective.metrics import Means
+from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.step import Step
+from orbitlite._engine.tracing import call_user_code, cleared, undone_unless, unless_empty
+from orbitlite._hooks.values import unnested
+from orbitlite._input.feed import Feed
+from orbitlite._input.shards import Shard, trimmed
+from orbitlite._keras.refusals import Refusal
+from orbitlite._placement.placement import Placement
+from orbitlite._update.gradients import Part
+
+_Taker = Callable[[Optimizer, compiled.Update], None]
+
+
+def check_own_step(
+    reason: str | None, model: CompiledModel, feed: Feed, placement: Placement
+) -> None:
+    """Raises ValueError if the model's own step has to run for that reason, but cannot here."""
+    if reason is None:
+        return
+    if any(isinstance(loss, ChunkedCrossentropy) for loss in compiled.losses_of(model)):
+        raise Refusal.CHUNKS.error(f"`loss` is a ChunkedCrossentropy, but {reason}")
+    multiple = placement.num_replicas * placement.rows_multiple
+    if placement.static_shapes and ((rows := feed.fixed_rows()) is None or rows % multiple):
+        raise Refusal.PADDING.error(f"Batches are padded to a multiple of {multiple}, but {reason}")
+
+
+class OwnStep:
+    """One of the two methods, and the logs that it last returned."""
+
+    def __init__(self, model: CompiledModel, name: str, placement: Placement) -> None:
+        self._model = model
+        self._placement = placement
+        # A `tf.function` around the step would keep replicas from talking to each other.
+        inside = getattr(getattr(type(model), name), "python_function", None)
+        self._method = getattr(model, name) if inside is None else inside.__get__(model)
+        self._names: set[str] = set()
+        self._latest = Means(placement)
+
+    def __call__(self, shard: Shard, may_be_missing: bool = False) -> None:
+        """Runs the step on a replica. An empty shard leaves no trace in metrics or statistics."""
+        placement, model = self._placement, self._model
+        is_cut = placement.num_replicas > 1 and not placement.static_shapes
+        if not (is_cut or may_be_missing):
+            logs, had_data = self._logs_of(shard), tf.constant(True)
+        else:
+            kept = [backing_variable(v) for metric in model.metrics for v in variables_of(metric)]
+            with undone_unless(shard.rows > 0, kept + models.running_statistics(model)):
+                logs = cleared(shard, self._logs_of(trimmed(shard) if is_cut else shard))
+            had_data = placement.all_sum(tf.cast(shard.rows, tf.float32)) > 0
+        rows = tf.cast(shard.rows, tf.float32)
+        for name, value in logs.items():
+            sums = self._latest.declare(name)
+            sums.assign(tf.where(had_data, tf.stack([value * rows, rows]), sums.read_value()))
+
+    def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
+        """Returns the metrics' `results` if the step returns just those, else its latest values."""
+        if self._names == results.keys():
+            return results
+        latest = self._latest.results()
+        if self._placement.num_replicas > 1:
+            # Inside a step, a Keras 3 metric knows of one replica alone. One at 0 is not in use.
+            latest = {name: results.get(name) or value for name, value in latest.items()}
+        return latest | {n: v for n, v in results.items() if n in self._names and n not in latest}
+
+    def _logs_of(self, shard: Shard) -> dict[str, tf.Tensor]:
+        logs = call_user_code(self._method, shard.batch)
+        if not isinstance(logs, Mapping):
+            raise ValueError(f"The model's step returned {logs!r}. Return a dict of scalars.")
+        self._names = set(logs := unnested(logs))
+        tensors = {name: tf.cast(value, tf.float32) for name, value in logs.items()}
+        scalars = {name: value for name, value in tensors.items() if not value.shape.rank}
+        arrays = tensors.keys() - scalars.keys()
+        if arrays and (unknown := arrays - self._model.get_metrics_result().keys()):
+            raise ValueError(
+                f"The model's step returned {sorted(unknown)}, which are neither scalars nor the "
+                "results of its `metrics`. Reduce them to scalars."
+            )
+        return scalars
+
+
+class Updates:
+    """Sends the updates that a `train_step` makes down the engine's gradient path.
+
+    So they are combined, checked and clipped as any other, and can be compiled on each replica.
+
+    Attributes:
+        used: The optimizers that the step has called.
+    """
+
+    def __init__(self, model: CompiledModel, placement: Placement, options: TrainerOptions) -> None:
+        self._optimizers = compiled.optimizers_of(model)
+        self._placement = placement
+        self._needs_gradients = options.clip_norm is not None or options.accumulation_steps > 1
+        # The graph of the model's step, and what takes its updates.
+        self._inside: PerThread[tuple[tf.Graph, _Taker] | None] = PerThread(None)
+        self.used: dict[int, Optimizer] = {}
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """On the host: stands in for the update methods of each of the model's optimizers."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._optimizers:
+                names = compiled.update_methods(optimizer)
+                stand_ins = {name: self._stand_in(optimizer, name) for name in names}
+                stack.enter_context(patched(optimizer, **stand_ins))
+            yield
+
+    def handed_to(self, take: _Taker) -> contextlib.AbstractContextManager[None]:
+        """On a replica: the context of the model's step."""
+        return self._inside.set_to((tf.compat.v1.get_default_graph(), take))
+
+    def accumulate(self, step: Step, own_step: OwnStep) -> None:
+        """On a replica: runs the model's step on each batch, and then makes each update once."""
+        window, calls = step.window, list[tuple[Optimizer, list[Variable]]]()
+
+        def parts_of(shard: Shard, may_be_missing: bool) -> list[Part]:
+            def take(optimizer: Optimizer, update: compiled.Update) -> None:
+                calls.append((optimizer, update.variables))
+                parts.append(step.part_of(optimizer, update, shard.rows))
+
+            parts: list[Part] = []
+            calls.clear()
+            with self.handed_to(take):
+                own_step(shard, may_be_missing)
+            return parts
+
+        def in_loop(index: int | tf.Tensor) -> list[Part]:
+            shard = window.shard(index)
+            return unless_empty(shard, lambda: traced(shard, False))
+
+        if window.is_packed and self._placement.num_replicas == 1 and not tf.executing_eagerly():
+            traced = graph_function(parts_of).get_concrete_function(window.shard(0), False)
+            sums = summed(in_loop, traced.structured_outputs, window)
+        else:  # Replicas may talk during the step, which they cannot in a loop.
+            unrolled = window._replace(is_packed=False)
+            sums = summed(lambda i: parts_of(window.shard(i), i > 0), None, unrolled)
+        for (optimizer, variables), part in zip(calls, sums, strict=True):
+            step.apply_part(optimizer, variables, part)
+
+    def _stand_in(self, optimizer: Optimizer, name: str) -> Callable[..., None]:
+        own_method = getattr(optimizer, name)
+
+        @tf.autograph.experimental.do_not_convert
+        def apply(*args: Nest, **kwargs: Nest) -> None:
+            if self._inside.value is None:
+                return own_method(*args, **kwargs)  # The engine itself is calling.
+            self.used[id(optimizer)] = optimizer
+            update = compiled.update_of(optimizer, name, *args, **kwargs)
+            graph, take = self._inside.value
+            with self._inside.set_to(None):
+                if graph is tf.compat.v1.get_default_graph():
+                    return take(optimizer, update)
+                return self._apply_directly(optimizer, update)
+
+        return apply
+
+    def _apply_directly(self, optimizer: Optimizer, update: compiled.Update) -> None:
+        """A function of the user's keeps its trace, which must hold nothing of this one run."""
+        if self._needs_gradients or self._placement.num_replicas > 1:
+            raise ValueError(
+                "`train_step` calls an optimizer inside a `tf.function`, a branch or a graph loop, "
+                "where its gradients cannot be clipped, accumulated or combined over replicas. "
+                "Call it from `train_step` itself, or from a plain method."
+            )
+        with tf.init_scope(), self._placement.scope():
+            optimizers.build(optimizer, update.variables)
+        optimizer.apply_gradients(zip(update.gradients, update.variables, strict=True))

@@ -1,0 +1,191 @@
+"""Has a Controller run the epochs. If a callback compiles the model again, another one goes on."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from orbitlite._base import direction
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
+from orbitlite._base.types import CompiledModel
+from orbitlite._compat import trainable
+from orbitlite._engine.options import TrainerOptions
+from orbitlite._input.feed import Feed
+from orbitlite._keras import arguments, stages
+from orbitlite._keras.epochs import Epochs, Recompiled
+from orbitlite._keras.evaluate import Validation
+from orbitlite._keras.hooks import FitHooks
+from orbitlite._keras.stages import Stage
+from orbitlite._keras.trainers import CompiledTrainer, trainer_of
+from orbitlite._loop import recording
+from orbitlite._placement.placement import Placement
+from orbitlite.actions import Profile
+from orbitlite.checkpoint import CheckpointManager
+from orbitlite.controller import Controller
+from orbitlite.reporting._reporter import Reporter
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """The arguments of `fit` that say what is saved and reported. It checks them."""
+
+    model_dir: str | None
+    checkpoint_every_steps: int | None
+    keep_best: int
+    best_metric: str | None
+    higher_is_better: bool | None
+    summary_dir: str | None
+    reporters: Iterable[Reporter]
+    profile_steps: tuple[int, int] | None
+    watchdog_secs: float | None
+
+    def check(self, options: TrainerOptions, is_validated: bool) -> None:
+        """Raises ValueError for one that would have no effect."""
+        every_steps = self.checkpoint_every_steps
+        check_count("checkpoint_every_steps", every_steps, most=MAX_INT64, or_none="the default")
+        check_choice("higher_is_better", self.higher_is_better, (None, True, False))
+        best = {"keep_best": self.keep_best or None, "best_metric": self.best_metric}
+        if not is_validated:
+            arguments.check_absent("there is no `validation_data` or `validation_split`", **best)
+        if self.summary_dir is None:
+            arguments.check_absent("there is no `summary_dir`", profile_steps=self.profile_steps)
+        elif self.profile_steps is not None:
+            check_step_range("profile_steps", self.profile_steps)
+        if self.model_dir is None:
+            why = "there is no `model_dir`"
+            arguments.check_absent(why, checkpoint_every_steps=every_steps, **best)
+            if options.non_finite == "rollback":
+                raise ValueError(
+                    '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
+                )
+
+
+@dataclasses.dataclass(kw_only=True)
+class Run:
+    """One call of `fit`, after its arguments are read.
+
+    Attributes:
+        stage: Where its checkpoints go, if anywhere.
+        verbose: Keras's level.
+    """
+
+    model: CompiledModel
+    feed: Feed
+    placement: Placement
+    options: TrainerOptions
+    hooks: FitHooks
+    epochs: Epochs
+    validation: Validation | None
+    validation_steps: int | None
+    keeping: OutputOptions
+    stage: Stage | None
+    verbose: int
+
+    def from_step(self, first_step: int) -> None:
+        """Trains until the epochs are over."""
+        trainer = self._new_trainer()
+        trainer.global_step.assign(first_step)
+        with contextlib.ExitStack() as whole:
+            # A Controller makes its step the default of all summaries, which is not ours to change.
+            whole.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
+            while not self._train(trainer, whole):
+                earlier, trainer = trainer, self._new_trainer()
+                trainer.succeed(earlier)
+                if self.stage:
+                    self.stage = stages.after(self.stage, self.model)
+        if self.stage:
+            stages.finish(self.model, self.stage, int(trainer.global_step.numpy()))
+
+    def _new_trainer(self) -> CompiledTrainer:
+        self.hooks.accept_model()
+        options = arguments.options_for(self.model, self.options, self.placement)
+        trainer = trainer_of(self.model, self.feed, self.placement, options, self.hooks)
+        self.epochs.follow(trainer)
+        if self.validation:
+            self.validation.follow(trainer)
+        return trainer
+
+    def _train(self, trainer: CompiledTrainer, whole: contextlib.ExitStack) -> bool:
+        """Returns whether the run has ended, and not only the Trainer's part of it."""
+        hooks, epochs = self.hooks, self.epochs
+        with self._manager(trainer) as manager:
+            if manager and not hooks.is_running:
+                hooks.note_rates(trainer.optimizers())
+            controller = self._controller(trainer, manager)
+            if epochs.at.batch or epochs.at.last_length:  # A restored run has had its first step.
+                trainable.settle(self.model)
+            if not hooks.is_running:
+                if self.keeping.summary_dir:  # For the callbacks' own calls of `tf.summary`.
+                    summaries = recording.into(controller.summary_manager, trainer.global_step)
+                    whole.enter_context(summaries)
+                params = {"verbose": self.verbose, "epochs": epochs.count, "steps": epochs.length}
+                whole.enter_context(hooks.running(**params))
+                epochs.heed_backup()
+                epochs.resume_end_of_epoch()
+            try:
+                if self.validation:
+                    controller.train_and_evaluate(-1, self.validation_steps or -1)
+                else:
+                    controller.train(-1)
+            except Recompiled:
+                return False
+            trainer.finalize_weights()
+            hooks.call("on_train_end", dict(epochs.at.logs))
+        return True
+
+    @contextlib.contextmanager
+    def _manager(self, trainer: CompiledTrainer) -> Iterator[CheckpointManager | None]:
+        if self.stage is None:
+            yield None
+            return
+        keeping = self.keeping
+        best_metric = keeping.best_metric and str(keeping.best_metric).removeprefix("val_")
+        higher_is_better = keeping.higher_is_better
+        if best_metric and higher_is_better is None:
+            higher_is_better = direction.higher_is_better(best_metric, self.validation)
+        with CheckpointManager(
+            self.stage.folder,
+            trainer,
+            every_steps=keeping.checkpoint_every_steps,
+            keep_best=keeping.keep_best,
+            best_metric=best_metric,
+            higher_is_better=higher_is_better,
+            config={"seed": self.options.seed},
+        ) as manager:
+            manager.track("epochs", self.epochs.at)
+            manager.track("callbacks", self.hooks)
+            if self.validation:
+                manager.track("validation", self.validation)
+            yield manager
+
+    def _controller(
+        self, trainer: CompiledTrainer, manager: CheckpointManager | None
+    ) -> Controller:
+        hooks, keeping, summaries = self.hooks, self.keeping, self.keeping.summary_dir
+
+        class UntilRecompiled(Controller):
+            """A restart has to go through the callback that compiled, so no save may follow it."""
+
+            def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
+                return not hooks.is_recompiled and super()._maybe_save_checkpoint(check_interval)
+
+        steps = keeping.profile_steps
+        return UntilRecompiled(
+            global_step=trainer.global_step,
+            trainer=trainer,
+            evaluator=self.validation,
+            strategy=trainer.strategy,
+            train_actions=[
+                *([Profile(summaries, steps)] if summaries and steps else []),
+                self.epochs,
+            ],
+            eval_actions=[self.epochs.after_validation],
+            steps_per_loop=self.epochs.steps_per_loop,
+            checkpoint_manager=manager,
+            summary_dir=summaries,
+            eval_summary_dir=summaries and os.path.join(summaries, "validation"),
+            reporters=keeping.reporters,
+            watchdog_secs=keeping.watchdog_secs,
+        )

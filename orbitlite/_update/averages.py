@@ -1,0 +1,74 @@
+"""A moving average of the weights, and a way to use it in their place."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import tensorflow as tf
+
+from orbitlite._base.types import Variable
+from orbitlite._compat.variables import backing_variable
+from orbitlite._placement.placement import Placement
+from orbitlite._placement.shares import share_of
+from orbitlite._update.gradients import is_replaced
+
+
+class Averages:
+    """An exponential moving average of each variable. Iterating gives `(variable, average)`.
+
+    Args:
+        variables: What to average.
+        decay: The share of an average that each step keeps.
+        placement: Where they live.
+        is_sharded: Whether each average is split among the replicas.
+    """
+
+    def __init__(
+        self, variables: Sequence[Variable], decay: float, placement: Placement, is_sharded: bool
+    ) -> None:
+        self._decay = decay
+        self._placement = placement
+        self._is_sharded = is_sharded
+        self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
+        self._replaced: set[int] = set()  # Such as float8's scales, whose latest value is right.
+        self.extend(variables)
+
+    def extend(self, variables: Sequence[Variable]) -> None:
+        """Starts an average for each of `variables` that has none."""
+        known = {id(variable) for variable, _ in self._pairs}
+        self._replaced |= {id(backing_variable(v)) for v in variables if is_replaced(v)}
+        for variable in map(backing_variable, variables):
+            if id(variable) not in known:
+                with self._placement.colocate_with(variable):
+                    self._pairs.append((variable, average := _copy_of(variable)))
+                if self._is_sharded:
+                    self._placement.shard_variable(average)
+
+    def __iter__(self) -> Iterator[tuple[tf.Variable, tf.Variable]]:
+        return iter(self._pairs)
+
+    def update(self, applied: tf.Tensor) -> None:
+        """Moves the averages towards the weights, if an update was `applied`. Traced."""
+        rate = tf.where(applied, 1 - self._decay, 0.0)
+        for variable, average in self._pairs:
+            target = share.cut(variable.read_value()) if (share := share_of(average)) else variable
+            if id(variable) in self._replaced:
+                average.assign(target)
+            else:
+                average.assign_add((target - average) * tf.cast(rate, average.dtype))
+
+
+def _copy_of(variable: tf.Variable) -> tf.Variable:
+    # Through a callable, so that a dry run need not read it.
+    like = {"shape": variable.shape, "dtype": variable.dtype}
+    return tf.Variable(lambda: variable.read_value(), trainable=False, name="average", **like)
+
+
+@contextlib.contextmanager
+def substituted(weights: Iterable[tuple[Variable, tf.Tensor]]) -> Iterator[None]:
+    """Assigns each value to its variable for a while, so that exports and old graphs see it too."""
+    with contextlib.ExitStack() as stack:
+        for held, value in weights:
+            variable = backing_variable(held)
+            stack.callback(variable.assign, variable.read_value())
+            variable.assign(tf.convert_to_tensor(value, variable.dtype))
+        yield

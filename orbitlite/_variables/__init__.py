@@ -1,0 +1,1 @@
+"""One path and one layout for each variable."""

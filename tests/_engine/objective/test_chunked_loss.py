@@ -1,0 +1,184 @@
+"""The loss in chunks gives the numbers of the whole one."""
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import orbitlite
+from orbitlite.losses import ChunkedCrossentropy
+from tests._engine import small_models as small
+from tests._engine.small_models import LABELS, ROUNDING, TOKENS, VOCABULARY, WEIGHTS
+
+
+def metrics_of(keras):
+    def is_sure(labels, logits):
+        return tf.cast(tf.reduce_max(logits, axis=-1) > 2, tf.float32)
+
+    top = keras.metrics.SparseTopKCategoricalAccuracy(3)
+    entropy = keras.metrics.SparseCategoricalCrossentropy("entropy", from_logits=True)
+    return [keras.metrics.SparseCategoricalAccuracy(), top, entropy, is_sure]
+
+
+@hypothesis.given(st.floats(0, 0.9), st.sampled_from([None, -100, 3]), st.integers(0, 99))
+def test_the_values_are_those_of_smoothed_one_hot_labels(smoothing, ignored, seed):
+    random = np.random.default_rng(seed)
+    logits, labels = random.normal(0, 5, (2, 4, 5)), random.integers(5, size=(2, 4))
+    targets = np.eye(5)[labels] * (1 - smoothing) + smoothing / 5
+    wanted = np.log(np.exp(logits).sum(-1)) - (targets * logits).sum(-1)
+    if ignored is not None:
+        labels[0, 1] = ignored
+        wanted[labels == ignored] = 0
+    np.testing.assert_allclose(
+        ChunkedCrossentropy(None, ignored, smoothing)(labels, logits), wanted
+    )
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("replicas", "model", "options"),
+    [
+        (1, {}, {}),
+        (1, {"tied": True}, {"plan": "xla_step", "batches": 11}),
+        (2, {"tied": True}, {"accumulation_steps": 2, "recompute": "auto"}),
+    ],
+)
+@pytest.mark.sampled
+def test_trains_and_evaluates_as_the_whole_loss_does(keras, strategy_of, replicas, model, options):
+    strategy, options = strategy_of(replicas), dict(options)
+    batches = small.data(options.pop("batches", 8))
+
+    def run(loss):
+        given = {"model": model, "batches": batches, "metrics": metrics_of(keras)}
+        trainer = small.trainer_of(keras, strategy, loss=loss, **given, **options)
+        trained = small.outcome(trainer)
+        given = {"strategy": strategy, "metrics": metrics_of(keras)}
+        evaluated = orbitlite.Evaluator(trainer.model, loss, batches, **given).evaluate()
+        return np.hstack([trained, *evaluated.values()])
+
+    actual = run(ChunkedCrossentropy(ignore_class=3, chunk_size=7))
+    np.testing.assert_allclose(actual, run(small.whole_loss(keras, ignore_class=3)), **ROUNDING)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(("dtype", "frozen"), [("mixed_float16", ""), ("float32", "head")])
+def test_half_precision_a_frozen_head_and_smoothing(keras, dtype, frozen):
+    loss = ChunkedCrossentropy("head", label_smoothing=0.1, chunk_size=10)
+
+    def run(loss):
+        trainer = small.trainer_of(keras, loss=loss, model={"dtype": dtype})
+        if frozen:
+            trainer.model.get_layer(frozen).trainable = False
+        return small.outcome(trainer)
+
+    np.testing.assert_allclose(run(loss), run(loss.__call__), atol=1e-5 if frozen else 3e-3)
+
+
+@pytest.mark.costly
+def test_the_head_sees_each_token_once_and_never_more_than_a_chunk(keras):
+    class Head(keras.layers.Dense):
+        def call(self, hidden):
+            def note(values):
+                seen.append(values.size // values.shape[-1])
+                return values
+
+            noted = tf.numpy_function(note, [hidden], hidden.dtype, stateful=False)
+            return super().call(hidden + tf.stop_gradient(tf.reshape(noted, tf.shape(hidden)) * 0))
+
+    seen, layers = [], [keras.layers.Embedding(VOCABULARY, 4), Head(VOCABULARY)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+    loss = ChunkedCrossentropy(chunk_size=12)
+    model.compile("sgd", loss, metrics=["accuracy"])
+    seen.clear()
+    orbitlite.fit(model, small.data(12), validation_data=small.data(12), verbose=0)
+    assert seen == [12] * 22
+
+
+def test_fit_gives_the_history_of_keras_and_the_model_saves(keras, tmp_path):
+    def compiled(loss):
+        model = small.language_model(keras, dropout=0, blocks=0)
+        model.compile("sgd", loss, metrics=["accuracy"], weighted_metrics=metrics_of(keras)[2:])
+        return model
+
+    arguments = {"sample_weight": WEIGHTS, "batch_size": 11, "shuffle": False, "verbose": 0}
+    arguments |= {"x": TOKENS, "y": LABELS, "validation_data": (TOKENS, LABELS)}
+    ours, theirs = compiled(ChunkedCrossentropy(chunk_size=9)), compiled(small.whole_loss(keras))
+    actual, wanted = orbitlite.fit(ours, **arguments).history, theirs.fit(**arguments).history
+    assert actual == {name: pytest.approx(values, rel=1e-4) for name, values in wanted.items()}
+
+    ours.compile("sgd", ChunkedCrossentropy(ours.layers[-1], ignore_class=3))
+    theirs.compile("sgd", small.whole_loss(keras, ignore_class=3))
+    ours.save(path := str(tmp_path / "model.keras"))
+    loaded = keras.models.load_model(path, {"ChunkedCrossentropy": ChunkedCrossentropy})
+    losses = [
+        model.evaluate(TOKENS, LABELS, verbose=0, return_dict=True)["loss"]
+        for model in (loaded, theirs)
+    ]
+    np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+def test_a_classifier_with_lora_and_a_second_output():
+    import keras
+
+    def run(loss):
+        hidden = keras.layers.Dense(4)(inputs := keras.Input((6,)))
+        head = keras.layers.Dense(VOCABULARY)
+        model = keras.Model(inputs, [head(hidden), keras.layers.Dense(1)(hidden)])
+        small.scenarios.seeded(model)
+        head.enable_lora(2)
+        small.scenarios.seeded(model)
+        batches = orbitlite.data.ArraySource((WEIGHTS, (LABELS[:, :1], WEIGHTS[:, 0])), 8)
+        losses, metrics = (
+            [loss, keras.losses.Huber()],
+            [metrics_of(keras)[:1], [keras.metrics.RootMeanSquaredError()]],
+        )
+        optimizer = keras.optimizers.SGD(0.1)
+        return small.outcome(orbitlite.Trainer(model, optimizer, losses, batches, metrics=metrics))
+
+    actual = run(ChunkedCrossentropy(chunk_size=3))
+    np.testing.assert_allclose(actual, run(small.whole_loss(keras)), **ROUNDING)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("ending", "metric", "message"),
+    [
+        (lambda k: [k.layers.Dense(23, "softmax")], None, "straight from the head.*Softmax"),
+        (lambda k: [k.layers.Dense(23), k.layers.Rescaling(2.0)], None, "straight from the head"),
+        (lambda k: [k.layers.Dense(23, activity_regularizer="l2")], None, "adds a loss on"),
+        (lambda k: [], None, "`head` is None, and the model has no such layer"),
+        (lambda k: [k.layers.Dense(23)], lambda k: k.metrics.AUC(name="area"), "'area' needs"),
+        (lambda k: [k.layers.Dense(23)], lambda k: lambda y, p: tf.reduce_max(p), "'<lambda>' ne"),
+    ],
+)
+def test_what_needs_the_whole_logits_is_refused(keras, ending, metric, message):
+    layers = [keras.Input((6,), dtype="int32"), keras.layers.Embedding(23, 23), *ending(keras)]
+    given = keras.Sequential(layers), keras.optimizers.SGD(), ChunkedCrossentropy(), small.data()
+    with pytest.raises(ValueError, match=message):
+        orbitlite.Trainer(*given, metrics=[metric(keras)] if metric else [])
+
+
+def test_an_objective_of_ones_own_is_refused(keras):
+    class Own(orbitlite.Trainer):
+        def compute_loss(self, batch, training):
+            return super().compute_loss(batch, training)
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    model = Stepping([keras.Input((6,)), keras.layers.Dense(3)])
+    model.compile("sgd", ChunkedCrossentropy())
+    with pytest.raises(ValueError, match="never holds the predictions"):
+        Own(model, model.optimizer, model.loss, small.data())
+    with pytest.raises(ValueError, match="overrides `train_step`.*holds the whole logits"):
+        orbitlite.fit(model, WEIGHTS, LABELS[:, 0])
+
+
+@pytest.mark.parametrize(
+    "bad", [{"head": 3}, {"ignore_class": 0.5}, {"label_smoothing": 1}, {"chunk_size": 0}]
+)
+def test_bad_arguments_are_named(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}` is"):
+        ChunkedCrossentropy(**bad)
