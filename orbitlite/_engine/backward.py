@@ -15,13 +15,14 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest, Variable
-from orbitlite._compat import graphs, tf_private
+from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
 from orbitlite._engine.objective.losses import Term, divided
-from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.objective.seeds import LayerSeeds
+from orbitlite._graph import graphs
 from orbitlite._graph.passes import cpu_ops
+from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement

@@ -10,9 +10,7 @@ from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.types import Json
-from orbitlite._compat import fingerprints, graphs, lazy
 from orbitlite._compat.eager_writes import EagerWrites
-from orbitlite._compat.settings import Setting
 from orbitlite._compat.variables import (
     captured_by,
     has_nan,
@@ -23,7 +21,11 @@ from orbitlite._compat.variables import (
 )
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.step import Body, Learner, Step
+from orbitlite._graph import graphs
+from orbitlite._input import fingerprints
+from orbitlite._variables import lazy
 from orbitlite._variables.table import VariableTable
+from orbitlite.checkpoint._optimizer_settings import Setting
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 

@@ -12,11 +12,11 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
 from orbitlite._engine.freezing import Flags
-from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
+from orbitlite._input import preprocessing
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import models
-from orbitlite._compat.paths import lasting_layer_paths_of, lasting_paths_of
+from orbitlite._variables.paths import lasting_layer_paths_of, lasting_paths_of
 
 
 class Change(NamedTuple):

@@ -11,18 +11,18 @@ import tensorflow as tf
 from orbitlite._base.checks import check_choice, require
 from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.types import Model, Nest, Strategy
-from orbitlite._compat import compiled, overrides
+from orbitlite._compat import compiled
 from orbitlite._compat.detect import is_keras
 from orbitlite._engine import checks
-from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.outputs import unpacked, widened
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.calls import TunedCall
 from orbitlite._engine.plans.inner_loop import check_plan
 from orbitlite._engine.tracing import call_model, call_user_code
-from orbitlite._input import conversion, shards, sources
+from orbitlite._input import conversion, preprocessing, shards, sources
 from orbitlite._input.feed import same_on_all_workers
 from orbitlite._input.python_input import PythonInput
+from orbitlite._keras import overrides
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite.data._array_source import ArraySource
 

@@ -10,13 +10,13 @@ from orbitlite._compat.compiled import Update
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
-from orbitlite._engine.objective.draws import Place
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.op_seeds import OpSeeds
-from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._engine.tracing import call_user_code
+from orbitlite._graph.passes.draws import Place
+from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import count_rows, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from orbitlite._compat import graphs, optimizers
+from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine.plans.loops import Updates
 from orbitlite._engine.step import Learner, VariablesByOptimizer
+from orbitlite._graph import graphs
 from orbitlite._update.rules import UpdateRule
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import graphs, models, tf_private
+from orbitlite._compat import models, tf_private
+from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
 from orbitlite._update.gradients import Replacement

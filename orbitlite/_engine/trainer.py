@@ -20,11 +20,9 @@ from orbitlite._engine import checks, freezing
 from orbitlite._engine.captures import Captures
 from orbitlite._engine.freezing import Change, Flags
 from orbitlite._engine.memory.budget import Budget
-from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.losses import Term, term_of
 from orbitlite._engine.objective.metrics import Metrics, is_metric, results_of
 from orbitlite._engine.objective.objective import ModelObjective, Objective
-from orbitlite._engine.objective.recomputation import Recomputation
 from orbitlite._engine.options import TrainerOptions, groups_of
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
@@ -38,6 +36,8 @@ from orbitlite._engine.step import (
 )
 from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._engine.tracing import call_user_code, overrides
+from orbitlite._graph.recomputation import Recomputation
+from orbitlite._input import preprocessing
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import placement_of

@@ -16,7 +16,7 @@ from orbitlite._base import files, timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import CompiledModel, Optimizer, Variable
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import compiled, models, settings
+from orbitlite._compat import compiled, models
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, is_sum, recurrent_states, variables_of
 from orbitlite._hooks.attributes import has_own_attributes
@@ -24,6 +24,7 @@ from orbitlite._hooks.canary import Canary
 from orbitlite._hooks.owned_state import OwnedState
 from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import Workers
+from orbitlite.checkpoint import _optimizer_settings
 
 _Redirect = Callable[[Any, str], contextlib.AbstractContextManager[None]]
 
@@ -57,7 +58,7 @@ class Hooks:
         self._directory = directory
         self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
-        self._given_rates: list[tuple[settings.Setting, float]] = []
+        self._given_rates: list[tuple[_optimizer_settings.Setting, float]] = []
         self._before_error: dict[str, Any] = {}  # States from before a call that has raised.
         self.is_half_done = False
         self._first_rates: list[float] = []  # Those after `on_train_begin`.
@@ -109,7 +110,9 @@ class Hooks:
 
     def note_rates(self, optimizers: Iterable[Optimizer]) -> None:
         """Takes their learning rates for the program's. Call it before a checkpoint is restored."""
-        found = (pair for optimizer in optimizers for pair in settings.in_variables(optimizer))
+        found = (
+            pair for optimizer in optimizers for pair in _optimizer_settings.in_variables(optimizer)
+        )
         self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 
     def call(self, hook: str, *args: object) -> None:

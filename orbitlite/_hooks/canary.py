@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from orbitlite._base.types import Variable
-from orbitlite._compat import lazy
 from orbitlite._compat.variables import bytes_of, stored_variable
+from orbitlite._variables import lazy
 
 _SAMPLED_WEIGHTS = 8
 _MAX_WEIGHT_BYTES = 256 << 10

@@ -14,8 +14,7 @@ from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Nest
-from orbitlite._compat import pipelines
-from orbitlite._input import shards, sources
+from orbitlite._input import pipelines, shards, sources
 from orbitlite._input.iterators import Bookmarks, discard
 from orbitlite._input.python_input import PythonInput
 from orbitlite._input.shards import Shard

@@ -12,8 +12,8 @@ from absl import logging
 
 from orbitlite._base import files
 from orbitlite._base.seeds import UNRECORDED
-from orbitlite._compat import fingerprints, pipelines
-from orbitlite._compat.pipelines import EpochCounts
+from orbitlite._input import fingerprints, pipelines
+from orbitlite._input.pipelines import EpochCounts
 from orbitlite.data._shuffle_seed import seeds_in
 
 _FAIL_ON_OUTSIDE_STATE = 2

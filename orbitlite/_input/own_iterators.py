@@ -7,8 +7,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json, Nest
-from orbitlite._compat import distributed_input
-from orbitlite._input import sources
+from orbitlite._input import distributed_input, sources
 from orbitlite._input.iterators import Bookmarks, IteratorState
 from orbitlite._input.reader import Reader
 from orbitlite._placement.replicas import outside_strategy

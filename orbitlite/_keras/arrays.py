@@ -11,8 +11,7 @@ import tensorflow as tf
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._engine.objective import preprocessing
-from orbitlite._input import conversion
+from orbitlite._input import conversion, preprocessing
 from orbitlite.keras_utils import slice_arrays
 
 

@@ -11,11 +11,10 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import compiled, distributed_input
+from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._engine.objective import preprocessing
 from orbitlite._engine.objective.outputs import unpacked
-from orbitlite._input import sources
+from orbitlite._input import distributed_input, preprocessing, sources
 from orbitlite._input.python_input import PythonInput
 from orbitlite._input.sources import Loading
 from orbitlite._keras import arrays

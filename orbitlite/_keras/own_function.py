@@ -9,12 +9,12 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import CompiledModel, Nest
-from orbitlite._compat import compiled, pipelines, seeds
+from orbitlite._compat import compiled, seeds
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.plans import obstacles
 from orbitlite._hooks.values import unnested
-from orbitlite._input import shards
+from orbitlite._input import pipelines, shards
 from orbitlite._input.feed import Feed
 from orbitlite._keras.arguments import compiled_plan
 from orbitlite._keras.refusals import Refusal

@@ -11,11 +11,12 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function, resident_bytes
 from orbitlite._base.types import Nest, Strategy
-from orbitlite._compat import split_variables, tf_private
+from orbitlite._compat import tf_private
 from orbitlite._compat.variables import bytes_of
 from orbitlite._placement import devices, replicas
 from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement, Workers, workers_of
+from orbitlite._variables import split_variables
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._compat import split_variables
+from orbitlite._variables import split_variables
 
 # With fewer rows for each replica, rounding up would waste more than another axis does.
 _FEW_ROWS = 8

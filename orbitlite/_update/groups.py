@@ -8,14 +8,15 @@ import tensorflow as tf
 
 from orbitlite._base.checks import unmatched
 from orbitlite._base.types import Model, Optimizer, Variable
-from orbitlite._compat import optimizers, stock_optimizers
+from orbitlite._compat import optimizers
 from orbitlite._compat.detect import flavour_of
-from orbitlite._compat.paths import paths_of
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._placement.placement import Placement
+from orbitlite._update import stock_optimizers
 from orbitlite._update.rules import UpdateRule, rule_for
+from orbitlite._variables.paths import paths_of
 
 
 def with_optimizers(groups: Sequence[ParameterGroup], model: Model) -> list[ParameterGroup]:

@@ -10,7 +10,6 @@ import tensorflow as tf
 from orbitlite._base.types import Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.paths import lasting_paths_of, lone_names
 from orbitlite._compat.variables import (
     backing_variable,
     is_seed,
@@ -18,6 +17,7 @@ from orbitlite._compat.variables import (
     stored_variable,
     variables_of,
 )
+from orbitlite._variables.paths import lasting_paths_of, lone_names
 
 Role = Literal["weight", "slot", "average", "counter", "captured"]
 

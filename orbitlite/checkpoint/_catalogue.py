@@ -8,11 +8,11 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json, Model, Variable
-from orbitlite._compat import keras_files, models, optimizers, settings
-from orbitlite._compat.paths import lasting_paths_of
+from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
+from orbitlite._variables.paths import lasting_paths_of
 from orbitlite._variables.table import Entry, VariableTable
-from orbitlite.checkpoint import _keras_extras
+from orbitlite.checkpoint import _keras_extras, _keras_files, _optimizer_settings
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.dtensor._variables import gathered
 
@@ -38,7 +38,7 @@ class Catalogue:
                     names[path], self._held[path] = f"{name}/{spelled}".rstrip("/"), held
         self.variables: dict[str, tf.Variable] = {entry.path: entry.variable for entry in entries}
         kinds = {
-            self.path_of(variable): settings.kind_of(member)
+            self.path_of(variable): _optimizer_settings.kind_of(member)
             for optimizer in filter(optimizers.is_optimizer, table.parts.values())
             for member in optimizers.members(optimizer)
             for variable in variables_of(member)
@@ -69,7 +69,7 @@ class Catalogue:
                 with gathered(layer):
                     layer.finalize_state()
         for model in self._models.values():
-            keras_files.refresh_lookups(model)
+            _keras_files.refresh_lookups(model)
 
     def keras_layers(self) -> dict[str, dict[str, str]]:
         """Returns, for each model, the name of the layer in each group of a Keras file."""
@@ -99,11 +99,11 @@ class Catalogue:
     def _for_export(self) -> dict[str, Stored]:
         described = dict(self.described)
         for name, model in self._models.items():
-            for base, a, b, scale in keras_files.adapters_of(model):
+            for base, a, b, scale in _keras_files.adapters_of(model):
                 if path := self.path_of(base):
                     lora = {"a": self.path_of(a), "b": self.path_of(b), "scale": scale}
                     described[path] = dataclasses.replace(described[path], lora=lora)
-            for address, variable in keras_files.addresses_in(self._groups[name]):
+            for address, variable in _keras_files.addresses_in(self._groups[name]):
                 if (path := self.path_of(variable)).startswith(f"{name}/"):
                     places = [*described[path].keras, address]
                     described[path] = dataclasses.replace(described[path], keras=places)
@@ -114,7 +114,7 @@ class Catalogue:
         found: dict[str, list[tuple[str, Model]]] = {name: [] for name in self._models}
         for name, model in self._models.items():
             try:
-                found[name] = keras_files.groups_of(model)
+                found[name] = _keras_files.groups_of(model)
             except Exception as error:  # A model that Keras cannot save must still be saved here.
                 logging.info("`%s` cannot be exported as Keras weights: %r", name, error)
         return found

@@ -7,16 +7,17 @@ import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, is_stateful
 from orbitlite._base.types import Json, Model, Optimizer, Strategy, Variable
-from orbitlite._compat import models, optimizers, settings
+from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.settings import Setting
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterators import IteratorState
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.table import VariableTable
+from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._optimizer_settings import Setting
 
 
 class _Input(Stateful, Protocol):
@@ -146,7 +147,9 @@ class Contents:
         """Returns the numbers that the program sets, and that live in variables."""
         found: dict[str, Setting] = {}
         for key, optimizer in self._optimizers().items():
-            found |= {f"{key}/{name}": one for name, one in settings.in_variables(optimizer)}
+            found |= {
+                f"{key}/{name}": one for name, one in _optimizer_settings.in_variables(optimizer)
+            }
         for key, entry in self._entries.items():
             if is_trainer(entry):
                 lone = entry.checkpointed_captures().settings
@@ -155,7 +158,7 @@ class Contents:
 
     def described_optimizers(self) -> dict[str, dict[str, Json]]:
         """Returns the class and the plain settings of each optimizer."""
-        return {key: settings.described(one) for key, one in self._optimizers().items()}
+        return {key: _optimizer_settings.described(one) for key, one in self._optimizers().items()}
 
     def finish_restore(self) -> None:
         """Tells each Trainer that its variables have been loaded."""

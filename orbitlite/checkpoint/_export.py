@@ -15,9 +15,15 @@ from orbitlite._base.checks import require
 from orbitlite._base.extras import import_extra
 from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
-from orbitlite._compat import keras_files
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _keras_extras, _loading, _safetensors, _shards, _weights_h5
+from orbitlite.checkpoint import (
+    _keras_extras,
+    _keras_files,
+    _loading,
+    _safetensors,
+    _shards,
+    _weights_h5,
+)
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._keras_extras import Extras
 from orbitlite.checkpoint._manifest import Stored
@@ -140,9 +146,9 @@ def _opened(source: object, name: str) -> _Origin:
 
 
 def _extras_of(live: Live) -> tuple[Extras, set[str]]:
-    groups = dict(keras_files.groups_of(live.model))
+    groups = dict(_keras_files.groups_of(live.model))
     extras = _keras_extras.of_model(live.model, groups.items())
-    covered = (v for group in extras for v in keras_files.own_variables_of(groups[group]))
+    covered = (v for group in extras for v in _keras_files.own_variables_of(groups[group]))
     return extras, {*map(live.path_of, covered)}
 
 
@@ -169,7 +175,7 @@ def _for_keras(
         address: array
         for group, arrays in extras.items()
         for key, array in (arrays or {}).items()
-        if (address := keras_files.address_of(group, key)) not in placed
+        if (address := _keras_files.address_of(group, key)) not in placed
     }
     return {path: stored for path, stored in weights.items() if stored.keras}, others
 

@@ -10,9 +10,9 @@ import h5py
 import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Variable
-from orbitlite._compat import keras_files, models
-from orbitlite._compat.paths import is_unnamed, paths_of, stem_of
-from orbitlite.checkpoint import _h5, _places
+from orbitlite._compat import models
+from orbitlite._variables.paths import is_unnamed, paths_of, stem_of
+from orbitlite.checkpoint import _h5, _keras_files, _places
 from orbitlite.checkpoint._weights import Live, Source
 
 _T = TypeVar("_T")
@@ -83,7 +83,7 @@ def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
     """Their order depends on what was frozen, so names are safer, and as much of each as fits."""
     is_own = group == _OWN_WEIGHTS
-    own = keras_files.own_variables_of(layer) if is_own else layer.weights
+    own = _keras_files.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
     spellings = [(0, as_saved), (2, as_saved if is_own else paths_of(layer)), (1, as_saved)]
     for depth, spelled in spellings:
@@ -95,7 +95,7 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
                     return [(name, b[end]) for end, name in a.items()]
     inner = models.all_layers(layer)
     if is_own or len(inner) == 1:
-        return zip(names, keras_files.own_variables_of(layer), strict=False)
+        return zip(names, _keras_files.own_variables_of(layer), strict=False)
     if all(each.trainable for each in inner):
         return zip(names, [*layer.trainable_weights, *layer.non_trainable_weights], strict=False)
     return []

@@ -7,8 +7,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from orbitlite._base.checks import unmatched
-from orbitlite._compat import keras_files
-from orbitlite.checkpoint import _matching, _places, _torch
+from orbitlite.checkpoint import _keras_files, _matching, _places, _torch
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.checkpoint._weights import Array, Live, Source
@@ -70,7 +69,7 @@ class LoadPlan:
         self._rename, self._skip, self._transpose = rename, skip, transpose
         self.adapters = [
             (live.path_of(base), live.path_of(a), live.path_of(b), scale)
-            for base, a, b, scale in keras_files.adapters_of(live.model)
+            for base, a, b, scale in _keras_files.adapters_of(live.model)
         ]
         renamed = _renamed(source.arrays, rename)
         self._new_names = {name: new for new, name in renamed.items()}
@@ -170,7 +169,7 @@ class LoadPlan:
         """Returns, for the path of each variable of such a layer, whether the layer is loaded."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
-            paths = [*filter(None, map(self._live.path_of, keras_files.own_variables_of(layer)))]
+            paths = [*filter(None, map(self._live.path_of, _keras_files.own_variables_of(layer)))]
             is_skipped = any(self._matches(self._skip, None, name) for name in store.values())
             is_skipped |= bool(paths) and all(self._matches(self._skip, p, None) for p in paths)
             if not is_skipped:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Iterator, Mapping
 
 from absl import logging
 
-from orbitlite._compat.paths import stem_of
+from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._errors import listed
 from orbitlite.checkpoint._manifest import Stored

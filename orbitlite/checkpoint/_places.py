@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from orbitlite._base.regions import Shape
-from orbitlite._compat.paths import is_made_up, stem_of
+from orbitlite._variables.paths import is_made_up, stem_of
 
 # As in `layer_with_weights-2/kernel`, `layers/dense_2/0` and `blocks/2/kernel`.
 _COUNT = re.compile(r"([-_]|(?<![^/]))\d+(?![^/])")

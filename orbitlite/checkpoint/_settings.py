@@ -14,10 +14,10 @@ import numpy as np
 from absl import logging
 
 from orbitlite._base.types import Json
-from orbitlite._compat.settings import Setting
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Mismatch
 from orbitlite.checkpoint._manifest import Manifest
+from orbitlite.checkpoint._optimizer_settings import Setting
 
 # An optimizer's state starts from these, or is counted in them. It cannot go on under others.
 _FIXED = ("initial_accumulator_value", "initial_scale", "gradient_accumulation_steps")

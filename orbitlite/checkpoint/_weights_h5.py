@@ -8,9 +8,8 @@ import h5py
 import numpy as np
 
 from orbitlite._base.types import Json, Model
-from orbitlite._compat import keras_files
-from orbitlite._compat.paths import is_made_up
-from orbitlite.checkpoint import _h5, _keras_extras, _places
+from orbitlite._variables.paths import is_made_up
+from orbitlite.checkpoint import _h5, _keras_extras, _keras_files, _places
 from orbitlite.checkpoint._weights import Live, Source
 
 Contents = Mapping[str, h5py.Group | h5py.Dataset]
@@ -41,8 +40,8 @@ def source(
         config: The model's, if it was saved beside the weights.
     """
     names, saved = _index_of(shards)
-    groups = dict(keras_files.groups_of(live.model))
-    layers = {group: x for group, x in groups.items() if not keras_files.is_metric(x)}
+    groups = dict(_keras_files.groups_of(live.model))
+    layers = {group: x for group, x in groups.items() if not _keras_files.is_metric(x)}
     classes = live.layer_classes()
     # Optimizers and metrics are left out, names and all, since a layer may be called the same.
     others = {g for g in saved if g in groups or _has_step(saved[g]) or "/metrics/" in f"/{g}"}
@@ -66,10 +65,10 @@ def source(
 
     listed, layer_names = _keras_extras.listed_ids(live.model), {}
     for group, layer in layers.items():
-        if keras_files.loads_itself(layer, listed):
+        if _keras_files.loads_itself(layer, listed):
             offered.loaders[labels[group]] = layer
             continue
-        for key, variable in (keras_files.saved_variables_of(layer) or {}).items():
+        for key, variable in (_keras_files.saved_variables_of(layer) or {}).items():
             offered.add_alias(own := live.path_of(variable), labels[group] + key)
             if id(layer) in spellings:
                 layer_names[own] = spellings[id(layer)]
@@ -148,7 +147,7 @@ def _renamed_only(
     labels: Mapping[str, str], theirs: _Labels, weights: set[str], layers: Mapping[str, Model]
 ) -> list[str]:
     """Returns the groups with another label in the file, if its `weights` are in the same ones."""
-    needed = {group for group, layer in layers.items() if keras_files.saved_variables_of(layer)}
+    needed = {group for group, layer in layers.items() if _keras_files.saved_variables_of(layer)}
     if not needed <= weights <= layers.keys():
         return []
     in_file, in_model = {theirs.of(g) for g in weights}, {labels[g] for g in weights}

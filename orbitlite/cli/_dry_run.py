@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from orbitlite._base.runtime import resident_bytes
-from orbitlite._compat import lazy, optimizers
+from orbitlite._compat import optimizers
 from orbitlite._compat.patches import patched
-from orbitlite._compat.paths import paths_of
 from orbitlite._compat.variables import (
     bytes_of,
     parts_of,
@@ -25,7 +24,8 @@ from orbitlite._placement import devices
 from orbitlite._placement.placement import OnStrategy
 from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement
-from orbitlite._variables import table
+from orbitlite._variables import lazy, table
+from orbitlite._variables.paths import paths_of
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError

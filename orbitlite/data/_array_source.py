@@ -11,7 +11,7 @@ from orbitlite._base.checks import check_count, require
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.seeds import repeatable_seed
 from orbitlite._base.types import Nest
-from orbitlite._compat import pipelines
+from orbitlite._input import pipelines
 from orbitlite.data._shuffle_seed import ShuffleSeed
 from orbitlite.keras_utils import slice_arrays
 

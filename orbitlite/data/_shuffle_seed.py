@@ -6,7 +6,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from orbitlite._base.seeds import Seed, repeatable_seed
-from orbitlite._compat import pipelines, seeds
+from orbitlite._compat import seeds
+from orbitlite._input import pipelines
 
 
 class ShuffleSeed(Seed):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from orbitlite._base.exports import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
-    from orbitlite._compat.lazy import (
+    from orbitlite._variables.lazy import (
         LazyInitVariable,
         disable_init_variable_creator,
         lazy_init_scope,
@@ -30,7 +30,7 @@ __all__ = [
 __getattr__, __dir__ = _on_first_use(
     __name__,
     {
-        "_compat.lazy": "LazyInitVariable disable_init_variable_creator lazy_init_scope",
+        "_variables.lazy": "LazyInitVariable disable_init_variable_creator lazy_init_scope",
         "dtensor._mesh": "create_mesh",
         "dtensor._sharding": "Sharding materialize",
         "dtensor._variables": "gathered",

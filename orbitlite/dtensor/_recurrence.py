@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._compat import graphs
+from orbitlite._graph import graphs
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._loops import Tensors
 from orbitlite.dtensor._scan import scan

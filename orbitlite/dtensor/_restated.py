@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from orbitlite._compat import graphs, tf_private
+from orbitlite._compat import tf_private
+from orbitlite._graph import graphs
 from orbitlite.dtensor._layouts import Layouts
 
 

@@ -14,21 +14,22 @@ from tensorflow.experimental import dtensor
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import function_names, lazy, models, optimizers, recurrent
+from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import override_attributes
-from orbitlite._compat.paths import paths_of
-from orbitlite._compat.stateless import copies_of
 from orbitlite._compat.variables import is_seed, needs_no_values, stored_variable, variables_of
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement, Workers
-from orbitlite.dtensor import _recurrence, _refusals, _sweep, _variables
+from orbitlite._variables import lazy
+from orbitlite._variables.paths import paths_of
+from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _sweep, _variables
 from orbitlite.dtensor._first_values import FirstValues, Waiting
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._mesh import keep_all_reduces_apart
 from orbitlite.dtensor._restated import restating
 from orbitlite.dtensor._rules import Axes, Entry, RuleError, Rules, table
 from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
+from orbitlite.state._private import copies_of
 
 T = TypeVar("T")
 _PATHS_SHOWN = 6
@@ -282,7 +283,7 @@ class Sharded(Placement):
             with self.scope():
                 concrete = traced.get_concrete_function(*args)
             self.settle()
-            with function_names.renaming_new_loops():
+            with _function_names.renaming_new_loops():
                 results = persistent(concrete)(args, list(self._layers.values()))
                 return tf.nest.map_structure(received, results)
 
@@ -297,7 +298,7 @@ class Sharded(Placement):
             lazy.lazy_init_scope(),
             needs_no_values.set_to(True),
             restating(layouts),
-            recurrent.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
+            _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
             sparing_kernels(layers, self._batch_axis),
         ):
             return function(inputs[0])

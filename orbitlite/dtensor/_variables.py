@@ -13,9 +13,10 @@ from tensorflow.experimental import dtensor
 from orbitlite._base import regions
 from orbitlite._base.regions import Region
 from orbitlite._base.types import Json, Model
-from orbitlite._compat import models, sharded, tf_private
+from orbitlite._compat import models, tf_private
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import needs_no_values, stored_variable, variables_of
+from orbitlite._variables import sharded
 from orbitlite.dtensor._first_values import FirstValues
 from orbitlite.dtensor._layouts import Layouts
 

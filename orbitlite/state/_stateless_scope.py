@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from orbitlite._base.types import Nest, Variable
-from orbitlite._compat import stand_in, stateless
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.models import outermost_layers
 from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import is_variable, stored_variable, variables_of
+from orbitlite.state import _private, _stand_in
 
 # A variable, and anything that converts to a tensor for it.
 Pair = tuple[Variable, tf.Tensor]
@@ -88,12 +88,12 @@ class StatelessScope:
 
 def in_stateless_scope() -> bool:
     """Whether this thread is inside a `StatelessScope`."""
-    return stand_in.innermost() is not None
+    return _stand_in.innermost() is not None
 
 
 def get_stateless_scope() -> StatelessScope | None:
     """Returns this thread's innermost scope, or None. In a merge call, the first replica's."""
-    frame = stand_in.innermost()
+    frame = _stand_in.innermost()
     return None if frame is None else frame.scope
 
 
@@ -127,9 +127,9 @@ def stateless_call(
     """
     # AutoGraph converts this function, and through it the model, but has no use for the rest.
     scope = _ModelScope(model, state_mapping)
-    with stateless.keeping_losses(scope.layers), scope:
+    with _private.keeping_losses(scope.layers), scope:
         outputs = model(*args, **kwargs)
-        losses = scope.losses + stateless.uncollected_losses(scope.layers)
+        losses = scope.losses + _private.uncollected_losses(scope.layers)
     return StatelessResult(outputs, scope.updates, losses)
 
 
@@ -168,7 +168,7 @@ class Copies:
             )
         self.variable = variable
         self._whole = stored_variable(variable)
-        self.copies = stateless.copies_of(self._whole)
+        self.copies = _private.copies_of(self._whole)
 
     def read(self) -> list[tf.Tensor]:
         """Returns the present value for each copy. A replica reads no device but its own."""
@@ -193,14 +193,14 @@ class Copies:
     def swap_until(self, cleanup: contextlib.ExitStack) -> None:
         """Has each copy ask the innermost scope for its value."""
         for copy in self.copies:
-            cleanup.enter_context(stand_in.swapped(copy))
+            cleanup.enter_context(_stand_in.swapped(copy))
 
     def _replica(self) -> int | None:
         if len(self.copies) == 1:
             return 0
         if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
             return None
-        mine = stateless.copy_of_this_replica(self._whole)
+        mine = _private.copy_of_this_replica(self._whole)
         return next(index for index, copy in enumerate(self.copies) if copy is mine)
 
     def _aggregation_on_read(self) -> tf.VariableAggregation | None:
@@ -234,12 +234,12 @@ class Frame:
     def open(self, scope: StatelessScope) -> None:
         """Makes this the innermost frame until `cleanup`, and its variables ask it for values."""
         with contextlib.ExitStack() as stack:
-            graph, outer = stand_in.current_graph(), stand_in.innermost()
+            graph, outer = _stand_in.current_graph(), _stand_in.innermost()
             stack.enter_context(override_attributes(self, scope=scope, graph=graph, _outer=outer))
             for key in self.keys.values():
                 key.swap_until(stack)
-            stack.enter_context(stand_in.in_force(self, merged=AllReplicas))
-            stack.enter_context(stateless.keras_3_reporting_to(scope))
+            stack.enter_context(_stand_in.in_force(self, merged=AllReplicas))
+            stack.enter_context(_private.keras_3_reporting_to(scope))
             if graph is None:
                 # Only under a tape does a traced function announce its variables before it runs.
                 stack.enter_context(tf.GradientTape(watch_accessed_variables=False))
@@ -276,7 +276,7 @@ class Frame:
 
     def check_graph(self, copy: tf.Variable) -> None:
         """Raises if a value that is made here could not get out to the open scope."""
-        if self.scope is not None and stand_in.current_graph() is not self.graph:
+        if self.scope is not None and _stand_in.current_graph() is not self.graph:
             raise RuntimeError(
                 f"The variable {copy.name!r} was assigned to in a tf.cond, tf.while_loop or "
                 "tf.function inside a StatelessScope, where the new value cannot get out. Return "
@@ -323,4 +323,4 @@ def _checked(pair: Pair) -> tuple[Copies, list[tf.Tensor]]:
         raise ValueError(f"The value {value!r} for {like.name!r} is no tensor.") from error
     if value.dtype != like.dtype:
         value = tf.cast(value, like.dtype)
-    return key, key.split(stand_in.fitted(like, value))
+    return key, key.split(_stand_in.fitted(like, value))

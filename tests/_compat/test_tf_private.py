@@ -5,7 +5,10 @@ import tensorflow as tf
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
-from orbitlite._compat import graphs, lazy, sharded, stand_in, tf_private, tracking
+from orbitlite._compat import tf_private, tracking
+from orbitlite._graph import graphs
+from orbitlite._variables import lazy, sharded
+from orbitlite.state import _stand_in
 
 
 def test_every_name_has_a_test():
@@ -124,7 +127,7 @@ def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
     [
         (lazy.LazyInitVariable, tf_private.ResourceVariable, {"_checked", "_computed", "_handle"}),
         (sharded.MeshVariable, tf.experimental.dtensor.DVariable, {"_as_read"}),
-        (stand_in.StandIn, tf_private.ResourceVariable, {"_converted", "_refuse", "_write"}),
+        (_stand_in.StandIn, tf_private.ResourceVariable, {"_converted", "_refuse", "_write"}),
         (tracking.TrackableContainer, tracking.Trackable, {"_named_items", "_restore_late_items"}),
     ],
 )

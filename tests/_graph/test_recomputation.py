@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._engine.objective.recomputation import Recomputation
+from orbitlite._graph.recomputation import Recomputation
 from tests._engine import small_models as small
 from tests._engine.small_models import LABELS, ROUNDING, TOKENS
 

@@ -3,7 +3,7 @@ import collections
 import pytest
 import tensorflow as tf
 
-from orbitlite._compat import pipelines
+from orbitlite._input import pipelines
 
 Pair = collections.namedtuple("Pair", "first second")
 ELEMENTS = {

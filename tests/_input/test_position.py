@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orbitlite._compat import pipelines
+from orbitlite._input import pipelines
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource

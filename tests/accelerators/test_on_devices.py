@@ -14,7 +14,7 @@ import tensorflow as tf
 import orbitlite
 from benchmarks import forked
 from benchmarks.accelerators import tpu_address
-from orbitlite._compat import graphs
+from orbitlite._graph import graphs
 from orbitlite._placement import placement
 from tests.checkpoint import small_runs
 from tests.conformance import expected, scenarios

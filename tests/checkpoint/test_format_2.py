@@ -15,7 +15,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import regions
-from orbitlite._compat.paths import lasting_paths_of
+from orbitlite._variables.paths import lasting_paths_of
 from orbitlite.checkpoint import _bundles, _snapshot, pack
 from tests.checkpoint.small_runs import bits, source, trainer_of
 from tests.checkpoint.test_manager import FIXTURE, Run, flip, update, values

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite import CheckpointManager
-from orbitlite._compat import pipelines
+from orbitlite._input import pipelines
 from orbitlite._input.iterators import Bookmarks
 from tests.checkpoint.small_runs import X, Y, bits
 from tests.checkpoint.test_resume import mirrored

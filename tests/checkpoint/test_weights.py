@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite import CheckpointError, warm_start
-from orbitlite._compat import lazy
+from orbitlite._variables import lazy
 from orbitlite.checkpoint import _export, export_weights
 from tests.checkpoint.small_runs import source, trainer_of
 from tests.checkpoint.test_format_2 import X, saved, stack

@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from orbitlite._compat.paths import paths_of
+from orbitlite._variables.paths import paths_of
 from orbitlite.dtensor import lazy_init_scope
 from orbitlite.dtensor._rules import Rules
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._compat import pipelines
+from orbitlite._input import pipelines
 from tests.reporting import runs
 
 

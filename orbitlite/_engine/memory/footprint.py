@@ -9,13 +9,13 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.sizes import in_units
 from orbitlite._base.types import Nest, Optimizer, Variable
-from orbitlite._compat import graphs
 from orbitlite._compat.compiled import Update
 from orbitlite._compat.variables import backing_variable, bytes_of, stored_variable
 from orbitlite._engine.backward import Measure
 from orbitlite._engine.memory import liveness
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.step import Body, Learner, Step
+from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from orbitlite._compat import graphs
+from orbitlite._graph import graphs
 
 # Each output of these is the input in its place, or the first, under another name.
 _ALIASES = {"Identity", "IdentityN", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}

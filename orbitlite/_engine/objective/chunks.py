@@ -12,14 +12,15 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import graphs, layer_calls, models, tf_private, token_metrics
+from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat import losses as keras_losses
 from orbitlite._compat.variables import backing_variable
-from orbitlite._engine.objective import heads
+from orbitlite._engine.objective import heads, token_metrics
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy, labels_of
 from orbitlite._engine.objective.heads import Head
 from orbitlite._engine.objective.losses import Term, term_of
 from orbitlite._engine.tracing import call_model, call_user_code
+from orbitlite._graph import graphs
 from orbitlite._placement.placement import Placement
 
 Tensors: TypeAlias = list[tf.Tensor]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
-from orbitlite._compat import random_ops
+from orbitlite._engine.objective import random_ops
 from orbitlite._placement.placement import Placement
 
 # XLA keeps only 32 bits of each half of a seed.

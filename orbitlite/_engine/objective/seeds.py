@@ -13,8 +13,8 @@ from orbitlite._base.types import Nest
 from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import seed_sources
 from orbitlite._compat.variables import OptionalState
-from orbitlite._engine.objective import draws
 from orbitlite._engine.objective.op_seeds import SEED_RANGE, OpSeeds
+from orbitlite._graph.passes import draws
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from orbitlite._base import runtime
-from orbitlite._compat import graphs
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program, build_plan
 from orbitlite._engine.plans.shapes import SeenShapes
+from orbitlite._graph import graphs
 
 _ROUND_SECS = 0.06
 # A candidate this many times slower than the best so far gets no second look.

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 from orbitlite._base import timing
 from orbitlite._base.types import Json
-from orbitlite._compat import graphs, pipelines, tf_private
+from orbitlite._compat import tf_private
 from orbitlite._compat.variables import bytes_of
 from orbitlite._engine.plans import cache, choice, obstacles, shapes
 from orbitlite._engine.plans.choice import Pace
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program
 from orbitlite._engine.plans.shapes import SeenShapes
 from orbitlite._engine.plans.trials import Trials
+from orbitlite._graph import graphs
+from orbitlite._input import pipelines
 
 _SAMPLE_STEPS = 16
 _ROUNDS = 3

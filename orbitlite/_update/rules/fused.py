@@ -10,13 +10,13 @@ from absl import logging
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Optimizer, Variable
-from orbitlite._compat import optimizers, stock_optimizers, tf_private
+from orbitlite._compat import optimizers, tf_private
 from orbitlite._compat.variables import backing_variable, stored_variable
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.replicas import outside_strategy
 from orbitlite._placement.shares import Share, share_of
-from orbitlite._update import formulas, gradients
+from orbitlite._update import formulas, gradients, stock_optimizers
 from orbitlite._update.formulas import Formula, Slots
 from orbitlite._update.gradients import Gradient
 from orbitlite._update.rows import Rows

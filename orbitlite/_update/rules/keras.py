@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Sequence
 
 from orbitlite._base.types import Optimizer, Variable
-from orbitlite._compat import optimizers, stock_optimizers
+from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable
 from orbitlite._placement.placement import Placement
+from orbitlite._update import stock_optimizers
 from orbitlite._update.gradients import Gradient
 from orbitlite._update.rules import UpdateRule
 

@@ -13,7 +13,7 @@ import orbitlite
 from orbitlite._base import sizes
 from orbitlite._engine.memory import budget, footprint, liveness
 from orbitlite._engine.memory.budget import Fit
-from orbitlite._engine.objective import draws
+from orbitlite._graph.passes import draws
 from orbitlite._input import shards
 from orbitlite._placement import placement
 from tests._engine import small_models as small

@@ -13,8 +13,8 @@ from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat.layer_calls import Call
 from orbitlite._compat.patches import PerThread
-from orbitlite._engine.objective import segments
-from orbitlite._engine.objective.segments import Arrival, Span
+from orbitlite._graph.passes import segments
+from orbitlite._graph.passes.segments import Arrival, Span
 
 # A transformer's block has about 15 layers. What has more than this is a stack of blocks.
 _MOST_IN_A_BLOCK = 32

@@ -1,5 +1,7 @@
 """Looks inside a `tf.data` pipeline, which offers no public way to do so, and builds odd ones."""
 
+# ruff: noqa: SLF001
+
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -12,9 +12,9 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import compiled, models, pipelines
+from orbitlite._compat import compiled, models
 from orbitlite._engine.objective.outputs import unpacked
-from orbitlite._input import conversion, sources
+from orbitlite._input import conversion, pipelines, sources
 from orbitlite.data import ArraySource, Batches
 from orbitlite.utils import common
 

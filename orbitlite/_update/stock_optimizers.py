@@ -1,5 +1,7 @@
 """Reads the settings of Keras's own optimizers, and puts other arithmetic inside their update."""
 
+# ruff: noqa: SLF001
+
 import contextlib
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence

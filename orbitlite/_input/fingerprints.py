@@ -15,7 +15,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 
-from orbitlite._compat import lazy, pipelines
+from orbitlite._input import pipelines
+from orbitlite._variables import lazy
 
 # What changes no element, and may well differ between two processes.
 _IDLE = re.compile(

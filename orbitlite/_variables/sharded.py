@@ -1,5 +1,7 @@
 """Changes what kind of variable an object is: one on a mesh, or an ordinary one again."""
 
+# ruff: noqa: SLF001
+
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator

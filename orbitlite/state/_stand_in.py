@@ -7,6 +7,8 @@ A scope has `record(variable, value)` and `owner_of(variable)`. That gives None,
 variable in its `values`, by `id`, along with their `graph`.
 """
 
+# ruff: noqa: SLF001
+
 import collections
 import contextlib
 import threading

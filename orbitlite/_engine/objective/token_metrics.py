@@ -1,5 +1,7 @@
 """Splits a metric in two: its value for each token, and the running sums of those values."""
 
+# ruff: noqa: SLF001
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

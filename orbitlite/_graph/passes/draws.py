@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._compat import graphs, tf_private
+from orbitlite._compat import tf_private
+from orbitlite._graph import graphs
 
 _BY_POSITION = ("StatelessRandomUniformV2", "StatelessRandomNormalV2")
 _FAR = 1 << 40  # More values than any array has.

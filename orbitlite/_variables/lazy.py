@@ -1,5 +1,7 @@
 """Variables that have a shape, a dtype and a name, but no memory until they are filled."""
 
+# ruff: noqa: SLF001
+
 import contextlib
 import functools
 import itertools

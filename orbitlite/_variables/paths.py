@@ -1,5 +1,7 @@
 """Names each variable by where it is in its model, alike on both flavours."""
 
+# ruff: noqa: SLF001
+
 import collections
 import functools
 import re

@@ -1,5 +1,7 @@
 """Looks into a traced function, for what it writes and what a result needs, and edits it."""
 
+# ruff: noqa: SLF001
+
 from collections.abc import Sequence
 from typing import Any
 

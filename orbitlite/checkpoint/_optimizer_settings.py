@@ -1,5 +1,7 @@
 """Reads what a program has set in an optimizer, of which some is kept in variables."""
 
+# ruff: noqa: SLF001
+
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -8,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._compat import lazy, optimizers
+from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, is_variable
+from orbitlite._variables import lazy
 
 
 class Setting(NamedTuple):

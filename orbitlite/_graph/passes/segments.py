@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._compat import graphs
+from orbitlite._graph import graphs
 
 _SMALL = 64  # Elements.
 _UNKNOWN_LENGTH = 32

@@ -4,6 +4,8 @@ TensorFlow's own fetches ahead into a buffer for each device, which no checkpoin
 stays TensorFlow's: the sharding, the rebatching and the agreement on where the data ends.
 """
 
+# ruff: noqa: SLF001
+
 from typing import Any
 
 import tensorflow as tf

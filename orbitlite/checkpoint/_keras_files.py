@@ -1,5 +1,7 @@
 """Where Keras keeps each variable in its `.weights.h5` files, and what LoRA adds to a kernel."""
 
+# ruff: noqa: SLF001
+
 import importlib
 import sys
 import warnings

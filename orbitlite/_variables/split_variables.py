@@ -1,5 +1,7 @@
 """Turns a mirrored variable into one whose copies each hold a part, and which still reads whole."""
 
+# ruff: noqa: SLF001
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
