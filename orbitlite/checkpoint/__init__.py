@@ -1,11 +1,11 @@
 """Saving a run whole, resuming it to the same bits, and moving weights in and out."""
 
 from orbitlite.checkpoint._errors import CheckpointError
-from orbitlite.checkpoint._export import export_weights
 from orbitlite.checkpoint._manager import CheckpointManager
 from orbitlite.checkpoint._packing import pack
 from orbitlite.checkpoint._signals import Preempted
-from orbitlite.checkpoint._warm_start import warm_start
+from orbitlite.checkpoint._weights.export import export_weights
+from orbitlite.checkpoint._weights.warm_start import warm_start
 
 __all__ = [
     "CheckpointError",

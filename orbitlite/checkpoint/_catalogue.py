@@ -12,8 +12,9 @@ from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import lasting_paths_of
 from orbitlite._variables.table import Entry, VariableTable
-from orbitlite.checkpoint import _keras_extras, _keras_files, _optimizer_settings
+from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._weights import keras_extras, keras_layout
 from orbitlite.dtensor._variables import gathered
 
 
@@ -69,7 +70,7 @@ class Catalogue:
                 with gathered(layer):
                     layer.finalize_state()
         for model in self._models.values():
-            _keras_files.refresh_lookups(model)
+            keras_layout.refresh_lookups(model)
 
     def keras_layers(self) -> dict[str, dict[str, str]]:
         """Returns, for each model, the name of the layer in each group of a Keras file."""
@@ -81,7 +82,7 @@ class Catalogue:
 
     def keras_extras(self) -> dict[str, dict[str, Json]]:
         """Returns, for each model that has any, what a Keras file holds beside its variables."""
-        found = {n: _keras_extras.to_json(self._models[n], g) for n, g in self._groups.items() if g}
+        found = {n: keras_extras.to_json(self._models[n], g) for n, g in self._groups.items() if g}
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, Stored]:
@@ -99,11 +100,11 @@ class Catalogue:
     def _for_export(self) -> dict[str, Stored]:
         described = dict(self.described)
         for name, model in self._models.items():
-            for base, a, b, scale in _keras_files.adapters_of(model):
+            for base, a, b, scale in keras_layout.adapters_of(model):
                 if path := self.path_of(base):
                     lora = {"a": self.path_of(a), "b": self.path_of(b), "scale": scale}
                     described[path] = dataclasses.replace(described[path], lora=lora)
-            for address, variable in _keras_files.addresses_in(self._groups[name]):
+            for address, variable in keras_layout.addresses_in(self._groups[name]):
                 if (path := self.path_of(variable)).startswith(f"{name}/"):
                     places = [*described[path].keras, address]
                     described[path] = dataclasses.replace(described[path], keras=places)
@@ -114,7 +115,7 @@ class Catalogue:
         found: dict[str, list[tuple[str, Model]]] = {name: [] for name in self._models}
         for name, model in self._models.items():
             try:
-                found[name] = _keras_files.groups_of(model)
+                found[name] = keras_layout.groups_of(model)
             except Exception as error:  # A model that Keras cannot save must still be saved here.
                 logging.info("`%s` cannot be exported as Keras weights: %r", name, error)
         return found

@@ -10,7 +10,7 @@ import pytest
 
 from orbitlite import CheckpointError, warm_start
 from orbitlite.checkpoint import export_weights
-from tests.checkpoint.drawn_models import X, drawn, floats_of
+from tests.checkpoint._weights.drawn_models import X, drawn, floats_of
 from tests.checkpoint.test_format_2 import saved
 
 SEEDS = range(int(os.environ.get("ORBITLITE_MODELS", 8)))

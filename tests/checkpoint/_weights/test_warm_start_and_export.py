@@ -13,12 +13,13 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointError, warm_start
 from orbitlite._variables import lazy
-from orbitlite.checkpoint import _export, export_weights
+from orbitlite.checkpoint import export_weights
+from orbitlite.checkpoint._weights import export
 from tests.checkpoint.small_runs import source, trainer_of
 from tests.checkpoint.test_format_2 import X, saved, stack
 from tests.released import programs
 
-RELEASED = pathlib.Path(__file__).parents[1] / "released" / "154cc1d"
+RELEASED = pathlib.Path(__file__).parents[2] / "released" / "154cc1d"
 
 
 def backbone_of(keras):
@@ -72,7 +73,7 @@ WRITERS = {
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_each_kind_of_file_loads_whole_or_without_its_head(keras, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(_export, "FILE_BYTES", 100)
+    monkeypatch.setattr(export, "FILE_BYTES", 100)
     first, second, wider = classifier(keras), classifier(keras), classifier(keras, 3)
     path = WRITERS[kind](first, tmp_path)
     report = warm_start(second, path, strict=True)
@@ -311,7 +312,7 @@ def test_averages_go_out_and_a_trainers_start_from_what_comes_in(keras, tmp_path
 
 
 def test_a_set_has_an_index_as_its_readers_expect(tmp_path, monkeypatch):
-    monkeypatch.setattr(_export, "FILE_BYTES", 80)
+    monkeypatch.setattr(export, "FILE_BYTES", 80)
     export_weights(stack(keras_3, "a", "b"), tmp_path / "m.safetensors.index.json")
     index = json.loads((tmp_path / "m.safetensors.index.json").read_text())
     assert index["metadata"] == {"total_size": 160}

@@ -13,8 +13,8 @@ import tf_keras
 
 from orbitlite import CheckpointError, warm_start
 from orbitlite.checkpoint import export_weights
+from tests.checkpoint._weights.test_warm_start_and_export import same
 from tests.checkpoint.test_format_2 import stack
-from tests.checkpoint.test_weights import same
 
 PRIVATE = np.full(4, 7, "float32")
 

@@ -7,10 +7,11 @@ from typing import Any, Self
 import tensorflow as tf
 
 from orbitlite._base.checks import unmatched
-from orbitlite.checkpoint import _keras_files, _matching, _places, _torch
+from orbitlite.checkpoint import _matching, _places
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import Stored
-from orbitlite.checkpoint._weights import Array, Live, Source
+from orbitlite.checkpoint._weights import keras_layout, torch_layout
+from orbitlite.checkpoint._weights.stored import Array, Live, Source
 
 
 class Report(str):
@@ -69,7 +70,7 @@ class LoadPlan:
         self._rename, self._skip, self._transpose = rename, skip, transpose
         self.adapters = [
             (live.path_of(base), live.path_of(a), live.path_of(b), scale)
-            for base, a, b, scale in _keras_files.adapters_of(live.model)
+            for base, a, b, scale in keras_layout.adapters_of(live.model)
         ]
         renamed = _renamed(source.arrays, rename)
         self._new_names = {name: new for new, name in renamed.items()}
@@ -156,7 +157,7 @@ class LoadPlan:
             elif is_weight or _fits(source.arrays[name], stored):
                 array, patterns = source.arrays[name], self._matches(self._transpose, path, name)
                 if patterns and self._transpose[patterns[0]]:
-                    array = _torch.transposed(array, stored.shape)
+                    array = torch_layout.transposed(array, stored.shape)
                 self.arrays[path] = array
                 report.loaded += [path] * is_weight
         settled = {*self._pairs.values(), *source.optional}
@@ -169,7 +170,7 @@ class LoadPlan:
         """Returns, for the path of each variable of such a layer, whether the layer is loaded."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
-            paths = [*filter(None, map(self._live.path_of, _keras_files.own_variables_of(layer)))]
+            paths = [*filter(None, map(self._live.path_of, keras_layout.own_variables_of(layer)))]
             is_skipped = any(self._matches(self._skip, None, name) for name in store.values())
             is_skipped |= bool(paths) and all(self._matches(self._skip, p, None) for p in paths)
             if not is_skipped:
@@ -239,7 +240,7 @@ class LoadPlan:
             if path in self.arrays
             and name in self._source.from_torch
             and not self._matches(self._transpose, path, name)
-            and _torch.fits_either_way(path, self.arrays[path].shape)
+            and torch_layout.fits_either_way(path, self.arrays[path].shape)
         ]:
             raise Mismatch(
                 f"{self._source.path} is from PyTorch, and {listed(square)} would fit with the "

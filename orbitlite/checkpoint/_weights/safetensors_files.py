@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.extras import import_extra
-from orbitlite.checkpoint._weights import Array, Source
+from orbitlite.checkpoint._weights.stored import Array, Source
 
 LIBRARY = "safetensors.numpy"
 _LORA_SCALES = "lora_scales"  # A key of the metadata, whose values must be text.

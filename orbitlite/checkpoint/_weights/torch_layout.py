@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from orbitlite._base import regions
 from orbitlite._base.regions import Shape
-from orbitlite.checkpoint._weights import Array
+from orbitlite.checkpoint._weights.stored import Array
 
 
 def transposed(array: Array, target: Shape | None) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite.checkpoint._errors import CheckpointError
-from orbitlite.checkpoint._weights import Array
+from orbitlite.checkpoint._weights.stored import Array
 
 _BFLOAT16 = tf.bfloat16.as_numpy_dtype
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
-from orbitlite.checkpoint import _h5, _keras_extras, _keras_files, _places
-from orbitlite.checkpoint._weights import Live, Source
+from orbitlite.checkpoint import _places
+from orbitlite.checkpoint._weights import hdf5, keras_extras, keras_layout
+from orbitlite.checkpoint._weights.stored import Live, Source
 
 Contents = Mapping[str, h5py.Group | h5py.Dataset]
 
@@ -24,7 +25,7 @@ def write(path: str, arrays: Iterable[tuple[str, np.ndarray]], layers: Mapping[s
         for group, name in layers.items():
             file.create_group(f"{group}/vars").attrs["name"] = name
         for address, array in arrays:
-            _h5.write_array(file, address, array)
+            hdf5.write_array(file, address, array)
 
 
 def source(
@@ -40,8 +41,8 @@ def source(
         config: The model's, if it was saved beside the weights.
     """
     names, saved = _index_of(shards)
-    groups = dict(_keras_files.groups_of(live.model))
-    layers = {group: x for group, x in groups.items() if not _keras_files.is_metric(x)}
+    groups = dict(keras_layout.groups_of(live.model))
+    layers = {group: x for group, x in groups.items() if not keras_layout.is_metric(x)}
     classes = live.layer_classes()
     # Optimizers and metrics are left out, names and all, since a layer may be called the same.
     others = {g for g in saved if g in groups or _has_step(saved[g]) or "/metrics/" in f"/{g}"}
@@ -58,17 +59,17 @@ def source(
 
     offered = Source(path, {}, is_by_place=not names)
     for group in (group for group in saved if group not in others):
-        arrays = {theirs.of(group) + key: _h5.array_of(each) for key, each in saved[group].items()}
+        arrays = {theirs.of(group) + key: hdf5.array_of(each) for key, each in saved[group].items()}
         offered.arrays |= arrays
         if not names and group not in layers and _OF_TRAINING.search(group):
             offered.optional |= arrays.keys()
 
-    listed, layer_names = _keras_extras.listed_ids(live.model), {}
+    listed, layer_names = keras_extras.listed_ids(live.model), {}
     for group, layer in layers.items():
-        if _keras_files.loads_itself(layer, listed):
+        if keras_layout.loads_itself(layer, listed):
             offered.loaders[labels[group]] = layer
             continue
-        for key, variable in (_keras_files.saved_variables_of(layer) or {}).items():
+        for key, variable in (keras_layout.saved_variables_of(layer) or {}).items():
             offered.add_alias(own := live.path_of(variable), labels[group] + key)
             if id(layer) in spellings:
                 layer_names[own] = spellings[id(layer)]
@@ -147,7 +148,7 @@ def _renamed_only(
     labels: Mapping[str, str], theirs: _Labels, weights: set[str], layers: Mapping[str, Model]
 ) -> list[str]:
     """Returns the groups with another label in the file, if its `weights` are in the same ones."""
-    needed = {group for group, layer in layers.items() if _keras_files.saved_variables_of(layer)}
+    needed = {group for group, layer in layers.items() if keras_layout.saved_variables_of(layer)}
     if not needed <= weights <= layers.keys():
         return []
     in_file, in_model = {theirs.of(g) for g in weights}, {labels[g] for g in weights}

@@ -12,8 +12,9 @@ import tensorflow as tf
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
 from orbitlite._variables.paths import is_unnamed, paths_of, stem_of
-from orbitlite.checkpoint import _h5, _keras_files, _places
-from orbitlite.checkpoint._weights import Live, Source
+from orbitlite.checkpoint import _places
+from orbitlite.checkpoint._weights import hdf5, keras_layout
+from orbitlite.checkpoint._weights.stored import Live, Source
 
 _T = TypeVar("_T")
 _OWN_WEIGHTS = "top_level_model_weights"
@@ -34,7 +35,7 @@ def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
     def named(group: str, weight: str) -> str:
         return f"{group}/{weight.removeprefix(f'{group}/').removesuffix(':0')}"
 
-    arrays = {named(g, w): _h5.array_of(root[g][w]) for g, found in weights.items() for w in found}
+    arrays = {named(g, w): hdf5.array_of(root[g][w]) for g, found in weights.items() for w in found}
     offered, layer_names = Source(path, arrays), {}
     for group, layer in _paired_layers(live.model, [*weights], may_guess).items():
         for weight, variable in _paired_weights(layer, group, weights[group]):
@@ -83,7 +84,7 @@ def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
     """Their order depends on what was frozen, so names are safer, and as much of each as fits."""
     is_own = group == _OWN_WEIGHTS
-    own = _keras_files.own_variables_of(layer) if is_own else layer.weights
+    own = keras_layout.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
     spellings = [(0, as_saved), (2, as_saved if is_own else paths_of(layer)), (1, as_saved)]
     for depth, spelled in spellings:
@@ -95,7 +96,7 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
                     return [(name, b[end]) for end, name in a.items()]
     inner = models.all_layers(layer)
     if is_own or len(inner) == 1:
-        return zip(names, _keras_files.own_variables_of(layer), strict=False)
+        return zip(names, keras_layout.own_variables_of(layer), strict=False)
     if all(each.trainable for each in inner):
         return zip(names, [*layer.trainable_weights, *layer.non_trainable_weights], strict=False)
     return []

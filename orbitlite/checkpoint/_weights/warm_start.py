@@ -12,10 +12,11 @@ from orbitlite._base import files, regions
 from orbitlite._base.checks import check_choice, check_positive, require
 from orbitlite._base.types import Model
 from orbitlite._compat.variables import variables_of
-from orbitlite.checkpoint import _shards, _sources
+from orbitlite.checkpoint import _shards
 from orbitlite.checkpoint._errors import Mismatch, together
-from orbitlite.checkpoint._load_plan import LoadPlan, Report
-from orbitlite.checkpoint._weights import Array, Live, joined
+from orbitlite.checkpoint._weights import opening
+from orbitlite.checkpoint._weights.load_plan import LoadPlan, Report
+from orbitlite.checkpoint._weights.stored import Array, Live, joined
 
 Path = str | os.PathLike[str]
 
@@ -74,7 +75,7 @@ def warm_start(
 
     live = Live(model, name, "model")
     may_guess = strict is None and not (rename or skip or transposes)
-    with _sources.opened(location, live, may_guess=may_guess) as found:
+    with opening.opened(location, live, may_guess=may_guess) as found:
         with together(live.workers):
             plan = LoadPlan(live, found, rename or {}, skip, transposes, lora_alpha)
             plan.check(is_strict=strict is not False)

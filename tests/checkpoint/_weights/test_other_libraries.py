@@ -10,8 +10,8 @@ import tf_keras
 
 from orbitlite import CheckpointError, warm_start
 from orbitlite.checkpoint import export_weights
+from tests.checkpoint._weights.test_warm_start_and_export import WRITERS, same
 from tests.checkpoint.test_format_2 import X, saved, stack, two_tables
-from tests.checkpoint.test_weights import WRITERS, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 FLOAT8 = tf.experimental.float8_e4m3fn.as_numpy_dtype

@@ -16,19 +16,13 @@ from orbitlite._base.extras import import_extra
 from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import (
-    _keras_extras,
-    _keras_files,
-    _loading,
-    _safetensors,
-    _shards,
-    _weights_h5,
-)
+from orbitlite.checkpoint import _loading, _shards
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
-from orbitlite.checkpoint._keras_extras import Extras
 from orbitlite.checkpoint._manifest import Stored
 from orbitlite.checkpoint._reading import Reading
-from orbitlite.checkpoint._weights import Live, joined, saved_model, within
+from orbitlite.checkpoint._weights import keras_extras, keras_layout, safetensors_files, weights_h5
+from orbitlite.checkpoint._weights.keras_extras import Extras
+from orbitlite.checkpoint._weights.stored import Live, joined, saved_model, within
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
 FILE_BYTES = 2 << 30  # Of each file of a set, which is in memory while it is written.
@@ -94,7 +88,7 @@ def export_weights(
         yield from extras.items()
 
     if not is_keras:
-        import_extra(_safetensors.LIBRARY)
+        import_extra(safetensors_files.LIBRARY)
     pending = arrays()
     with together(workers):
         try:
@@ -141,14 +135,14 @@ def _opened(source: object, name: str) -> _Origin:
         lambda path: reading.reader(manifest.variables[path])([WHOLE])[0],
         Workers(),
         manifest.keras_layers,
-        lambda: (_keras_extras.from_json(manifest.keras_extras.get(name, {}), checkpoint), set()),
+        lambda: (keras_extras.from_json(manifest.keras_extras.get(name, {}), checkpoint), set()),
     )
 
 
 def _extras_of(live: Live) -> tuple[Extras, set[str]]:
-    groups = dict(_keras_files.groups_of(live.model))
-    extras = _keras_extras.of_model(live.model, groups.items())
-    covered = (v for group in extras for v in _keras_files.own_variables_of(groups[group]))
+    groups = dict(keras_layout.groups_of(live.model))
+    extras = keras_extras.of_model(live.model, groups.items())
+    covered = (v for group in extras for v in keras_layout.own_variables_of(groups[group]))
     return extras, {*map(live.path_of, covered)}
 
 
@@ -175,7 +169,7 @@ def _for_keras(
         address: array
         for group, arrays in extras.items()
         for key, array in (arrays or {}).items()
-        if (address := _keras_files.address_of(group, key)) not in placed
+        if (address := keras_layout.address_of(group, key)) not in placed
     }
     return {path: stored for path, stored in weights.items() if stored.keras}, others
 
@@ -217,11 +211,11 @@ def _write(
         scratch = tempfile.mkdtemp(".partial", name, files.local_path(folder or "."))
         try:
             if name.endswith(_KERAS):
-                _weights_h5.write(os.path.join(scratch, name), arrays, layers)
+                weights_h5.write(os.path.join(scratch, name), arrays, layers)
             elif name.endswith(_SET):
                 _write_set(scratch, name, arrays, lora_scales)
             else:
-                _safetensors.write(os.path.join(scratch, name), dict(arrays), lora_scales)
+                safetensors_files.write(os.path.join(scratch, name), dict(arrays), lora_scales)
             move = tf.io.gfile.copy if files.local_path(path) is None else tf.io.gfile.rename
             for written in sorted(os.listdir(scratch), key=name.__eq__):
                 files.sync(os.path.join(scratch, written))
@@ -236,7 +230,7 @@ def _write_set(folder: str, index: str, arrays: Arrays, lora_scales: Mapping[str
     batches = in_batches(arrays, lambda pair: pair[1].nbytes, FILE_BYTES)
     for number, batch in enumerate(batches, start=1):
         file = f"{index.removesuffix(_SET)}-{number:05}{_ONE_FILE}"
-        _safetensors.write(os.path.join(folder, file), dict(batch), lora_scales)
+        safetensors_files.write(os.path.join(folder, file), dict(batch), lora_scales)
         homes |= {name: file for name, _ in batch}
         total += sum(array.nbytes for _, array in batch)
         batch.clear()

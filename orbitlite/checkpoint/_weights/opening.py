@@ -15,21 +15,12 @@ from orbitlite._base import files
 from orbitlite._base.types import Json
 from orbitlite._compat import tf_checkpoints
 from orbitlite._compat.variables import stored_variable
-from orbitlite.checkpoint import (
-    _bundles,
-    _format,
-    _h5,
-    _legacy_h5,
-    _loading,
-    _matching,
-    _places,
-    _safetensors,
-    _weights_h5,
-)
+from orbitlite.checkpoint import _bundles, _format, _loading, _matching, _places
 from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, reading_from, together
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._reading import Reading
-from orbitlite.checkpoint._weights import Array, Live, Source, saved_model, within
+from orbitlite.checkpoint._weights import hdf5, legacy_h5, safetensors_files, weights_h5
+from orbitlite.checkpoint._weights.stored import Array, Live, Source, saved_model, within
 
 # The weights in the folder of a pretrained model or a SavedModel.
 _IN_A_FOLDER = (
@@ -93,7 +84,7 @@ def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStac
         if (path := _file_at(given)).endswith(".index"):
             return _of_tensorflow(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
-            return _safetensors.source(path, _local_set(path, stack), stack)
+            return safetensors_files.source(path, _local_set(path, stack), stack)
         if path.endswith(".keras"):
             with zipfile.ZipFile(_local(path, stack)) as archive:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -179,10 +170,10 @@ def _of_h5(
     config: Json = None,
 ) -> Source:
     opened = [stack.enter_context(h5py.File(part, "r")) for part in parts]
-    shards = [_h5.contents_of(file, path) for file in opened]
-    if _legacy_h5.is_legacy(opened[0]):
-        return _legacy_h5.source(path, opened[0], live, may_guess)
-    return _weights_h5.source(path, shards, live, may_guess, config)
+    shards = [hdf5.contents_of(file, path) for file in opened]
+    if legacy_h5.is_legacy(opened[0]):
+        return legacy_h5.source(path, opened[0], live, may_guess)
+    return weights_h5.source(path, shards, live, may_guess, config)
 
 
 def _of_tensorflow(prefix: str, live: Live) -> Source:

@@ -12,8 +12,8 @@ import numpy as np
 
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import stored_variable, variables_of
-from orbitlite.checkpoint import _keras_files
 from orbitlite.checkpoint._errors import Damaged
+from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.dtensor._variables import gathered
 
 # The arrays of each HDF5 group by their keys, or None for a group whose arrays are not known.
@@ -25,7 +25,7 @@ def listed_ids(model: Any) -> set[int]:
     return {id(stored_variable(variable)) for variable in variables_of(model)}
 
 
-def of_model(model: Any, groups: _keras_files.Groups) -> Extras:
+def of_model(model: Any, groups: keras_layout.Groups) -> Extras:
     """Returns the extras of a live model, asking its layers where needed. A collective."""
     return {
         group: _saved_by(layer) if (known := _constants_of(layer)) is None else known
@@ -33,7 +33,7 @@ def of_model(model: Any, groups: _keras_files.Groups) -> Extras:
     }
 
 
-def to_json(model: Any, groups: _keras_files.Groups) -> dict[str, Json]:
+def to_json(model: Any, groups: keras_layout.Groups) -> dict[str, Json]:
     """Returns the extras for a manifest. It runs none of the layers' own saving code."""
     found: dict[str, Any] = {g: _constants_of(layer) for g, layer in _with_extras(model, groups)}
     return {
@@ -53,18 +53,18 @@ def from_json(record: Mapping[str, Json], checkpoint: str) -> Extras:
         raise Damaged(f"{checkpoint} is damaged: `keras_extras` cannot be read: {error}.") from None
 
 
-def _with_extras(model: Any, groups: _keras_files.Groups) -> _keras_files.Groups:
+def _with_extras(model: Any, groups: keras_layout.Groups) -> keras_layout.Groups:
     listed = listed_ids(model)
-    return [(group, layer) for group, layer in groups if _keras_files.saves_itself(layer, listed)]
+    return [(group, layer) for group, layer in groups if keras_layout.saves_itself(layer, listed)]
 
 
 def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
     """A metric is as good as new: zeros, and none at all along an axis that may grow."""
-    if not _keras_files.is_metric(layer):
-        return _keras_files.constants_of(layer)
+    if not keras_layout.is_metric(layer):
+        return keras_layout.constants_of(layer)
     return {
         key: np.zeros([size or 0 for size in v.shape] if v.shape.rank else [], v.dtype.name)
-        for key, v in (_keras_files.saved_variables_of(layer) or {}).items()
+        for key, v in (keras_layout.saved_variables_of(layer) or {}).items()
         if v.dtype.is_numeric or v.dtype.is_bool
     }
 

@@ -1,0 +1,1 @@
+"""Warm start and export: the weights of one model, read from or written to files of any kind."""
