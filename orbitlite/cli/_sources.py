@@ -1,6 +1,5 @@
 """Reads settings from a file or a flag into plain dicts, within limits."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +11,15 @@ from orbitlite.cli._errors import UsageError
 
 _MAX_BYTES = 1_000_000
 
+# Text copied from a web page has these. YAML takes them for letters, and so misreads the structure.
+_NO_BREAK_SPACE = "the text has a no-break space (U+00A0) where YAML needs a plain one. Retype it"
+
 _ASSIGNMENT = r"\s*[\w.-]+\s*="
 _QUOTED = r"""'(?:[^'\n]|'')*'|"(?:\\.|[^"\\\n])*\""""
 
 
 def read_file(path: str, schema: type) -> dict[str, object]:
-    """Returns the settings in a YAML or JSON file, for a dataclass of sections."""
+    """Returns the settings in a YAML or JSON file. The dataclass `schema` gives their types."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -25,18 +27,11 @@ def read_file(path: str, schema: type) -> dict[str, object]:
         raise UsageError(f"Cannot read the config file {path!r}: {error.strerror}.") from None
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, too large for a config. Is it the right file?")
-    # Windows PowerShell writes UTF-16, and Notepad may put a byte-order mark before UTF-8.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return _parse(text, path, schema, _limits.Size())
+    return _parse(data, path, schema, _limits.Size())
 
 
 def read_override(text: str, schema: type) -> dict[str, object]:
-    """Likewise, for YAML, JSON or `a.b=1,c=2`."""
+    """Returns the settings in `--params_override`, which is YAML, JSON or `a.b=1,c=2`."""
     source, size = "--params_override", _limits.Size()
     if not re.match(_ASSIGNMENT, text):
         return _parse(text, source, schema, size)
@@ -55,41 +50,44 @@ def read_override(text: str, schema: type) -> dict[str, object]:
     return settings
 
 
-def _parse(text: str, source: str, schema: type, size: _limits.Size) -> dict[str, object]:
-    # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    spaces = rf"(?m)(?<![^\s:,[{{])({_QUOTED})|(?:^|(?<=:))[ \xa0]+"
-    text = re.sub(spaces, lambda match: match[1] or " " * len(match[0]), text)
-    if text.lstrip().startswith("{"):
-        text = re.sub(r"(?m)^\t+", " ", text)  # JSON may be indented with tabs, and YAML may not.
+def _parse(text: str | bytes, source: str, schema: type, size: _limits.Size) -> dict[str, object]:
+    """Returns the settings in a YAML document, or raises a UsageError that names the line."""
     try:
-        return _yaml.load(text, schema) if _holds_settings(text, source, size) else {}
+        return _yaml.load(text, schema) if _scan(text, source, size) else {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        kind = "" if isinstance(error, _yaml.Unreadable) else "invalid YAML: "
+        kind = "" if isinstance(error, _yaml.InvalidConfig) else "invalid YAML: "
         hint = " Indent with spaces." if r"'\t'" in str(error.problem) else ""
+        if kind and "\xa0" in str(error):  # The message quotes the lines at fault.
+            hint = f" Also, {_NO_BREAK_SPACE}."
         raise UsageError(f"{source}{line}: {kind}{error.problem}.{hint}") from None
+    except yaml.reader.ReaderError as error:
+        problem = f"{str(error).splitlines()[0]}, at offset {error.position}"
+        raise UsageError(f"{source} is not plain text: {problem}. Save it as UTF-8.") from None
     except UsageError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{source}: {str(error).splitlines()[0]}") from None
 
 
-def _holds_settings(text: str, source: str, size: _limits.Size) -> bool:
-    """Scans the text before anything is built from it, so that nothing can blow up.
+def _scan(text: str | bytes, source: str, size: _limits.Size) -> bool:
+    """Checks a document against the limits before it is built. Returns whether it has settings.
 
-    Adds to `size`, in which an alias counts as all that it stands for.
+    Adds the document to `size`, in which an alias counts as everything that it expands to.
     """
     starts: list[tuple[str | None, _limits.Size]] = []  # Each open collection's anchor and start.
     anchored: dict[str | None, _limits.Size] = {}
     found = False
-    events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
+    events: Iterator[Any] = yaml.parse(text, _yaml.Loader)
     for event in events:
         value = getattr(event, "value", "")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in dict(starts):
-                raise _yaml.Unreadable("a config cannot have recursive aliases", event)
+                raise _yaml.InvalidConfig("a config cannot have recursive aliases", event)
             size.update(anchored.get(event.anchor))
         elif isinstance(event, yaml.ScalarEvent):
+            if not event.style and re.search(r"^-?\xa0|:\xa0", value):
+                raise _yaml.InvalidConfig(_NO_BREAK_SPACE, event)
             anchored[event.anchor] = _limits.size_of(value)
             size.update(anchored[event.anchor])
         elif isinstance(event, yaml.CollectionStartEvent):
@@ -109,7 +107,7 @@ def _holds_settings(text: str, source: str, size: _limits.Size) -> bool:
 
         if len(starts) > _limits.MAX_DEPTH:
             problem = f"over {_limits.MAX_DEPTH} levels of nesting are too many for a config"
-            raise _yaml.Unreadable(problem, event)
+            raise _yaml.InvalidConfig(problem, event)
         if excess := _limits.excess(size):
-            raise _yaml.Unreadable(excess, event)
+            raise _yaml.InvalidConfig(excess, event)
     return found

@@ -18,15 +18,15 @@ from orbitlite.cli._limits import MAX_DEPTH
 NONE_WORDS = ("None", "none")
 
 _TAG = "tag:yaml.org,2002:"
-_OPEN = "?"  # The tag of a scalar that has neither quotes nor a tag.
+_UNTAGGED = "?"  # The tag of a scalar that has neither quotes nor a tag.
 _PATH = _TAG + "python/object/apply:pathlib."
 # YAML 1.1 wants a dot and a sign in `1e3`.
 _EXPONENT = re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+")
-_OCTAL = re.compile(r"[-+]?0[0-7]*[1-7][0-7]+")  # Those that are not what they seem.
+_OCTAL = re.compile(r"[-+]?0[0-7]*[1-7][0-7]+")  # Where octal and decimal differ.
 
 
-class Unreadable(yaml.MarkedYAMLError):
-    """It is YAML, but not as a config has to be."""
+class InvalidConfig(yaml.MarkedYAMLError):
+    """Valid YAML that a config cannot have, such as a duplicate key."""
 
     def __init__(self, problem: str, where: yaml.Node | yaml.Event) -> None:
         super().__init__(problem=problem, problem_mark=typing.cast(yaml.Mark, where.start_mark))
@@ -36,27 +36,27 @@ class Unresolved(str):
     """Text whose `${...}` references `dump` writes as references, and not as plain text."""
 
 
-def load(text: str, hint: object) -> Any:
-    """Returns the value of a document that stands for something of that type."""
-    loader = _Loader(text)
+def load(text: str | bytes, hint: object) -> Any:
+    """Parses a YAML document as a value of the type `hint`."""
+    loader = Loader(text)
     node = loader.get_single_node()
     return None if node is None else loader.value_of(node, hint, depth=0)
 
 
 def dump(value: object) -> str:
-    """Returns the text that `load` and OmegaConf turn into this value again."""
+    """Returns YAML that `load` and OmegaConf read back as `value`."""
     options: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": math.inf}
     return yaml.dump(escaped(value), Dumper=_Dumper, **options)
 
 
 def kinds_of(hint: object) -> tuple[Any, ...]:
-    """Returns the types in a union, or else the one type."""
+    """Returns the members of a union type, or a plain type by itself."""
     is_union = typing.get_origin(hint) in (typing.Union, type(int | None))
     return typing.get_args(hint) if is_union else (hint,)
 
 
 def hint_at(hint: object, key: object) -> object:
-    """Returns the type of the value under a key, which may be dotted, in a mapping of that type."""
+    """Returns the type of the value under a key, which may be dotted, in a `hint` mapping."""
     for kind in kinds_of(hint):
         if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind):
             name, _, rest = str(key).partition(".")
@@ -66,40 +66,42 @@ def hint_at(hint: object, key: object) -> object:
 
 
 def item_hints(hint: object) -> Iterator[object]:
-    """Yields the type of each item in a list or a tuple of that type, without end."""
+    """Yields the item types of the list or tuple type `hint`, repeating without end."""
     hints = [inner for inner in _arguments(hint, list, tuple, Sequence) if inner is not ...]
     return itertools.cycle(hints or [Any])
 
 
 def is_text(hint: object) -> bool:
-    """Whether a value of that type is text, if it is anything."""
+    """Whether `hint` is `str` or `Path`, optional or not."""
     return set(kinds_of(hint)) - {type(None)} in ({str}, {pathlib.Path})
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves open what a bare scalar is, until its place is known."""
+class Loader(yaml.SafeLoader):
+    """A YAML loader that reads each unquoted scalar by the type of the setting that it is for."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._text = text
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":  # JSON and YAML allow it, PyYAML does not.
+            self.forward()
+            super().scan_to_next_token()
 
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
         is_bare = kind is yaml.ScalarNode and implicit[0] and value != "<<"
-        return _OPEN if is_bare else super().resolve(kind, value, implicit)
+        return _UNTAGGED if is_bare else super().resolve(kind, value, implicit)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise Unreadable("a key has to be a name. Quote it", key)
+                raise InvalidConfig("a key has to be a name. Quote it", key)
             if key.value in seen and key.tag != _TAG + "merge":
-                raise Unreadable(f"found duplicate key {key.value}. Keep one", key)
+                raise InvalidConfig(f"found duplicate key {key.value}. Keep one", key)
             seen.add(key.value)
         return node
 
     def value_of(self, node: yaml.Node, hint: object, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise Unreadable("its aliases nest too deeply", node)
+            raise InvalidConfig("its aliases nest too deeply", node)
         if isinstance(node, yaml.MappingNode) and node.tag == _TAG + "map":
             self.flatten_mapping(node)
             key_hint = (_arguments(hint, dict, Mapping) or (Any,))[0]
@@ -109,7 +111,7 @@ class _Loader(yaml.SafeLoader):
             items = zip(node.value, item_hints(hint), strict=False)
             return [self.value_of(item, inner, depth + 1) for item, inner in items]
         try:
-            if node.tag == _OPEN:
+            if node.tag == _UNTAGGED:
                 return self._bare(node, hint)
             if node.tag == _TAG + "merge":
                 return node.value
@@ -117,8 +119,8 @@ class _Loader(yaml.SafeLoader):
                 return pathlib.Path(*(part.value for part in node.value))
             value = self.construct_object(node, deep=True)
         except (ValueError, LookupError, AttributeError, TypeError):
-            kind = (_tag_of(node.value) if node.tag == _OPEN else node.tag).removeprefix(_TAG)
-            raise Unreadable(f"this is no `!!{kind}`. Correct it, or quote it", node) from None
+            kind = (_tag_of(node.value) if node.tag == _UNTAGGED else node.tag).removeprefix(_TAG)
+            raise InvalidConfig(f"this is no `!!{kind}`. Correct it, or quote it", node) from None
         if not isinstance(value, str):
             return value
         may_be_text = is_text(hint) or not {str, Any}.isdisjoint(kinds_of(hint))
@@ -131,16 +133,17 @@ class _Loader(yaml.SafeLoader):
         text, kinds = node.value, kinds_of(hint)
         if means_none(text, hint):
             return None
-        if is_text(hint) and re.match(r" #\d", self._text[node.end_mark.index :][:3]):
+        end: Any = node.end_mark
+        if is_text(hint) and re.match(r" #\d", end.buffer[end.pointer : end.pointer + 3]):
             remedy = "Quote all of the text, or put a space after the `#` of a comment"
-            raise Unreadable(f"YAML takes the `#` after {text!r} for a comment. {remedy}", node)
+            raise InvalidConfig(f"YAML takes the `#` after {text!r} for a comment. {remedy}", node)
         if is_text(hint) or any(text in _names_in(kind) for kind in kinds):
             return text
         tag = _tag_of(text)
         is_octal = tag == _TAG + "int" and _OCTAL.fullmatch(text.replace("_", ""))
         if is_octal and str not in kinds:
             remedy = "Drop the leading zero, or quote it"
-            raise Unreadable(f"YAML reads {text} as an octal number. {remedy}", node)
+            raise InvalidConfig(f"YAML reads {text} as an octal number. {remedy}", node)
         value = self.construct_object(yaml.ScalarNode(tag, text))
         is_whole = isinstance(value, float) and value.is_integer() and int in kinds
         fits = (is_whole or type(value) in kinds) and not is_octal and ":" not in text
@@ -148,12 +151,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def means_none(text: str, hint: object) -> bool:
-    """Whether that text, without quotes, stands for None in a setting of that type."""
+    """Whether the unquoted `text` means None in a setting of the type `hint`."""
     return _tag_of(text) == _TAG + "null" or (text in NONE_WORDS and type(None) in kinds_of(hint))
 
 
 def _tag_of(text: str) -> str:
-    """Returns what a bare scalar is where no type says. A date is text."""
+    """Returns the YAML tag of an unquoted scalar whose setting has no type. A date is text."""
     if _EXPONENT.fullmatch(text):
         return _TAG + "float"
     tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
@@ -187,7 +190,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def escaped(value: object) -> Any:
-    """Keeps OmegaConf from taking text for a reference, or for its mark of a missing value."""
+    """Escapes `${` and `???` in all strings, so that OmegaConf treats them as plain text."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -69,12 +69,12 @@ def test_every_form_of_override_means_the_same(override):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_yaml_as_people_type_it(from_file, encoding, newline):
+def test_a_config_reads_alike_in_any_encoding_and_line_ending(from_file, encoding, newline):
     lines = [
         "runtime:",
         "  distribution_strategy: off  # Für später",
         "trainer:",
-        "\xa0\xa0clip_norm:\xa01e-3",
+        "  clip_norm: 1e-3",
         "  train_steps: 1e5",
         "  max_to_keep: None",
         "  checkpoint_interval: ${trainer.train_steps}",
@@ -153,7 +153,14 @@ def test_the_written_config_resolves_to_itself(from_file):
         ("task:\n  name: run #2", "line 2: YAML takes the `#` after 'run' for a comment. Quote"),
         ("task: {name: null}", "`task.name` is None. Use text"),
         ("task: {name: \0}", "unacceptable character"),
-        (b"task:\n  name: \xe9", "line 2: this is not UTF-8"),
+        (b"task:\n  name: \xe9.", "not plain text: .*#x00e9.* offset 14. Save it as UTF-8"),
+        ("task: {}".encode("utf-16-le"), "not plain text: .*Save it as UTF-8"),
+        ("trainer:\n\xa0\xa0seed: 1", "line 2: .*no-break space"),
+        ("trainer:\n  seed:\xa01", "line 2: .*no-break space"),
+        ("trainer:\n  seed:\xa01\n  clip_norm: 1", "no-break space"),
+        ("trainer:\n  clip_norm: 1\n  seed:\xa01", "line 3: .*no-break space"),
+        ("trainer:\xa0{seed: 1}", "line 1: .*no-break space"),
+        ("task:\n  sizes:\n  -\xa01", "line 3: .*no-break space"),
     ],
 )
 def test_a_mistake_is_named_in_one_line(from_file, text, message):
@@ -179,7 +186,7 @@ BLOW_UPS = {
 
 
 @pytest.mark.parametrize("kind", BLOW_UPS)
-def test_what_would_blow_up_is_refused(from_file, kind):
+def test_a_config_past_the_size_limits_is_refused(from_file, kind):
     text, message = BLOW_UPS[kind]
     with pytest.raises(UsageError, match=message):
         from_file(text)
@@ -201,7 +208,7 @@ EXPANSIONS = {
 
 
 @pytest.mark.parametrize("kind", EXPANSIONS)
-def test_references_that_would_blow_up_are_refused(kind):
+def test_references_past_the_expansion_limits_are_refused(kind):
     value, message = EXPANSIONS[kind]
     with pytest.raises(UsageError, match=message):
         resolve_config(FREE, params_override={"task.free": value})
