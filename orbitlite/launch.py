@@ -28,7 +28,11 @@ _OUTPUT_LOCK = threading.Lock()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the job, again after a failure if that is allowed, and returns its exit status."""
+    """Runs `python -m orbitlite.launch`, a cluster on this machine, and returns its exit status.
+
+    Args:
+        argv: Options, `--` and the command; by default `sys.argv[1:]`. `--help` lists the options.
+    """
     args = _parse(argv)
     sizes = {"worker": args.num_workers}
     if args.num_ps:
@@ -49,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Task:
-    """One process of the job, with whatever it starts."""
+    """One task of the local cluster: a process group whose output is prefixed with its name."""
 
     def __init__(self, command: Sequence[str], cluster: Cluster) -> None:
         self.name = f"{cluster.task_type} {cluster.task_id}"

@@ -126,7 +126,7 @@ def test_output_that_nobody_reads_neither_stalls_the_tasks_nor_changes_the_statu
     assert process.wait(timeout=60) == 75
 
 
-def test_a_command_that_does_not_exist(tmp_path, capfd):
+def test_a_missing_command_is_named_and_exits_with_127(tmp_path, capfd):
     assert launch.main(["--max_restarts=2", "--", str(tmp_path / "absent")]) == 127
     assert capfd.readouterr().err.count("Cannot run") == 1
 
@@ -134,7 +134,7 @@ def test_a_command_that_does_not_exist(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("argv", "message"), [([], "COMMAND"), (["--num_workers=0", "--", "true"], "1 or more")]
 )
-def test_wrong_arguments(argv, message, capsys):
+def test_wrong_launcher_arguments_are_refused(argv, message, capsys):
     with pytest.raises(SystemExit):
         launch.main(argv)
     assert message in capsys.readouterr().err.splitlines()[-1]

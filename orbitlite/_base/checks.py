@@ -19,7 +19,7 @@ def require(setting: str, value: object, holds: object, remedy: str) -> None:
 
 
 def is_count(value: object, least: int = 1) -> TypeGuard[int]:
-    """Whether `value` is a whole number of at least `least`. True and False are none."""
+    """Whether `value` is a whole number of at least `least`. Booleans do not count."""
     return isinstance(value, numbers.Integral) and _is_number(value) and int(value) >= least
 
 
@@ -31,7 +31,7 @@ def check_count(
     most: int = MAX_COUNT,
     or_none: str | None = None,
 ) -> None:
-    """Raises ValueError unless `value` is such a number up to `most`, or None with `or_none`."""
+    """Requires an integer in `[least, most]`. `or_none` allows None, and says what it means."""
     is_too_large = _is_number(value) and value > most
     bound = f"at most {most:,}" if is_too_large else f"{least} or more"
     remedy = f"Use {'' if type(value) is int else 'a whole number of '}{bound}"
@@ -41,13 +41,13 @@ def check_count(
 
 
 def check_positive(setting: str, value: object, *, or_none: str | None = None) -> None:
-    """Likewise, for a finite number above 0."""
+    """Requires a finite number above 0. `or_none` allows None, and says what it means."""
     remedy = "Use a number above 0" + (f", or None for {or_none}" if or_none else "")
     require(setting, value, or_none if value is None else is_between(value, 0), remedy)
 
 
 def check_choice(setting: str, value: object, choices: Sequence[object]) -> None:
-    """Raises ValueError unless `value` is one of those."""
+    """Raises ValueError unless `value` is one of `choices`."""
     require(setting, value, value in choices, f"Use one of {', '.join(map(str, choices))}")
 
 
@@ -57,7 +57,7 @@ def is_between(value: object, low: float, high: float = math.inf) -> bool:
 
 
 def check_step_range(setting: str, value: object) -> None:
-    """Raises ValueError unless `value` is a step and a later one."""
+    """Raises ValueError unless `value` is a pair of steps, `[start, stop]`, in order."""
     start, stop = value if isinstance(value, list | tuple) and len(value) == 2 else (None, None)
     remedy = "Use a start of 0 or more and a later stop, such as [100, 110]"
     require(setting, value, is_count(start, 0) and is_count(stop, start + 1), remedy)
@@ -65,7 +65,7 @@ def check_step_range(setting: str, value: object) -> None:
 
 
 def check_eval_steps(setting: str, steps: int) -> None:
-    """Raises ValueError unless that is the length of an evaluation. It may be a tensor."""
+    """Raises ValueError unless `steps`, which may be a tensor, is positive or -1 (all data)."""
     is_too_large = steps > MAX_COUNT
     bound = f"at most {MAX_COUNT:,}" if is_too_large else "1 or more"
     is_sound = not is_too_large and (steps == -1 or steps >= 1)
@@ -73,7 +73,7 @@ def check_eval_steps(setting: str, steps: int) -> None:
 
 
 def check_summary_interval(interval: int | None, steps_per_loop: object) -> None:
-    """Raises ValueError unless loops of that length, if it is fixed, end at each interval."""
+    """Raises ValueError unless `interval` is None or a multiple of a fixed `steps_per_loop`."""
     check_count("summary_interval", interval, or_none="no summaries inside steps")
     if interval and is_count(steps_per_loop):
         remedy = f"Use a multiple of `steps_per_loop`, which is {steps_per_loop}"

@@ -42,15 +42,15 @@ class HasMetrics(Protocol):
 def higher_is_better(name: str, evaluator: object = None) -> bool:
     """Returns whether a higher value of the result `name` is the better one.
 
-    The kind of metric decides, so `MeanAbsoluteError(name="m")` is to fall. Where there is no
+    The metric's class decides, so lower is better for `MeanAbsoluteError`. Where there is no
     metric object, or one such as `Mean` that could hold anything, the words of `name` decide.
 
     Args:
-        name: A key of the output, with or without `val_` before it.
-        evaluator: What makes that output. It is asked for its `metric_objects()`, if it has any.
+        name: A key of the results, with or without `val_` before it.
+        evaluator: The evaluator or trainer that reports it, asked for its `metric_objects()`.
 
     Raises:
-        ValueError: If neither tells.
+        ValueError: If neither the metric nor its name shows the direction.
     """
     known = evaluator.metric_objects() if isinstance(evaluator, HasMetrics) else {}
     metric = known.get(name, known.get(name.removeprefix("val_")))

@@ -1,11 +1,11 @@
-"""Imports what only an extra of orbitlite installs."""
+"""Imports optional dependencies."""
 
 import importlib
 from typing import Any
 
 
 def import_extra(module: str) -> Any:
-    """Returns a module of the package that the extra of the same name installs."""
+    """Imports `module`, or raises an error that names the orbitlite extra that installs it."""
     package = module.partition(".")[0]
     try:
         return importlib.import_module(module)

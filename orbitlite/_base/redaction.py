@@ -75,7 +75,7 @@ def _redact_url(match: re.Match[str]) -> str:
 
 
 def _possible_secrets(user_info: str) -> tuple[str, str]:
-    """Returns all of it, as it may be a token, and what follows the user's name."""
+    """Returns a URL's whole user info, which may be a token, and its password part."""
     user = _ENVIRONMENT_REFERENCE.match(user_info)
     return user_info, user_info[user.end() if user else 0 :].partition(":")[2]
 

@@ -11,7 +11,7 @@ UNRECORDED = 0
 
 
 def draw() -> int:
-    """Returns a new seed, which no generator of the program's has any part in."""
+    """Returns a seed from the operating system, without touching the program's generators."""
     return secrets.randbelow(SEED_LIMIT)
 
 
@@ -21,18 +21,18 @@ def default_seed() -> int:
 
 
 def repeatable_seed() -> int:
-    """Returns that global seed or else 0, for a use that no checkpoint or other worker hears of."""
+    """Returns the program's global seed or else 0, for a seed that is not saved or shared."""
     return int(global_seed() or 0) % SEED_LIMIT
 
 
 class Seed:
-    """A seed that belongs to a run. One that the program gives is never replaced.
+    """A run's seed: the one that the user gave, or else a default that a checkpoint can replace.
 
-    Any other is `default_seed()` at its first use, until the chief's or a checkpoint's replaces it.
+    The default is `default_seed()`, taken at first use. Workers adopt the chief's in `agree`.
 
     Args:
-        given: The program's argument.
-        on_change: Is called with each value that replaces another.
+        given: The user's `seed` argument, which is never replaced, or None.
+        on_change: Called with the new seed whenever the default is replaced.
     """
 
     def __init__(self, given: int | None, on_change: Callable[[int], object] | None = None) -> None:
@@ -53,7 +53,7 @@ class Seed:
             self.restore(exchange(self.value)[0])
 
     def restore(self, saved: int) -> None:
-        """Takes a checkpoint's seed."""
+        """Adopts a checkpoint's seed, unless the user gave one."""
         if not self.is_given and saved != self._value:
             self._value = saved
             if self._on_change:

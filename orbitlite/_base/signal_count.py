@@ -1,4 +1,4 @@
-"""Counts the SIGTERMs and Ctrl-Cs that this process has put off until it has saved.
+"""Counts the SIGTERMs and Ctrl-Cs that this process has deferred until it has saved.
 
 A terminal or a scheduler signals the whole process group, so each of those may have ended the
 worker processes of a data loader. The input compares two counts to tell that from a real error.
@@ -11,7 +11,7 @@ _count = 0
 
 
 def increment() -> None:
-    """Counts a signal."""
+    """Records one deferred SIGTERM or Ctrl-C."""
     global _count
     with _changed:
         _count += 1
@@ -19,7 +19,7 @@ def increment() -> None:
 
 
 def current() -> int:
-    """Returns the count so far."""
+    """Returns how many signals this process has deferred so far."""
     return _count
 
 

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write and read them, and batches that keep within one."""
+"""Parses and formats byte sizes such as `6GiB`, and groups items by total size."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -26,13 +26,13 @@ def in_bytes(setting: str, value: object) -> int:
 
 
 def in_units(size: int) -> str:
-    """Writes a number of bytes in the largest binary unit that it fills."""
+    """Formats a number of bytes, as in `1.5 MiB`."""
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} B"
 
 
 def in_batches(items: Iterable[_T], size_of: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
-    """Yields lists of at most `most` bytes, or of one item that is larger."""
+    """Groups `items` into lists of at most `most` bytes. A larger item gets a list of its own."""
     batch: list[_T] = []
     size = 0
     for item in items:

@@ -31,20 +31,20 @@ def protected() -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         for stream in (sys.__stdout__, sys.__stderr__):
-            if stream is not None and not stream.closed and (guard := _guard_of(stream)):
+            if stream is not None and not stream.closed and (guard := _writer_for(stream)):
                 stack.enter_context(guard.held())
         yield
 
 
 @functools.cache
-def _guard_of(stream: TextIO) -> "_Guard | None":
+def _writer_for(stream: TextIO) -> "_NonBlockingWriter | None":
     buffer = getattr(stream, "buffer", None)
     file = getattr(buffer, "raw", buffer)  # Under `python -u` there is no buffer in between.
-    return _Guard(stream, file) if isinstance(file, io.FileIO) else None
+    return _NonBlockingWriter(stream, file) if isinstance(file, io.FileIO) else None
 
 
-class _Guard:
-    """Stands in for the `write` method of the file beneath a stream.
+class _NonBlockingWriter:
+    """Replaces `write` on the raw file under stdout or stderr with a non-blocking one.
 
     To replace `sys.stdout` itself would miss those who hold the stream already, as log handlers do.
     """
@@ -97,7 +97,7 @@ class _Guard:
         return len(data)
 
     def _has_room_for(self, data: bytes) -> bool:
-        """Spares most lines a thread. A terminal that is ready may have room for one byte only."""
+        """Whether a direct write cannot block. A ready terminal may have room for only one byte."""
         if len(data) > select.PIPE_BUF or self._file.isatty():
             return False
         try:

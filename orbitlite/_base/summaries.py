@@ -1,4 +1,4 @@
-"""Says why a summary could not be written."""
+"""Turns failures to write TensorBoard summaries into clear errors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from orbitlite._compat import tf_private
 
 @contextlib.contextmanager
 def writing(folder: object = None) -> Iterator[None]:
-    """Turns TensorFlow's errors about a file of summaries into OSErrors; with `folder`, all."""
+    """Raises OSError for a failed write of an event file, or with `folder` of any file."""
     try:
         with tf_private.keeping_default_writer():
             yield

@@ -16,7 +16,7 @@ _running: contextvars.ContextVar["Stopwatch | None"] = contextvars.ContextVar("w
 
 
 class Stopwatch:
-    """Gives each moment for which it runs to one phase: the innermost.
+    """Adds up a run's wall time by phase. Where phases nest, the innermost gets the time.
 
     Attributes:
         seconds: The total of each phase, up to the latest change of phase.
@@ -32,7 +32,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Counts the phases of this thread."""
+        """Makes this the stopwatch that `phase` contexts on this thread report to."""
         token, self._since = _running.set(self), time.perf_counter()
         try:
             yield
@@ -54,7 +54,7 @@ class Stopwatch:
 
 
 class phase:  # A class, since a generator's context would cost three times as much.
-    """A context whose time counts as that phase. With `whole`, so does that of phases inside."""
+    """A context whose time counts as the phase `name`. With `whole`, nested phases do too."""
 
     def __init__(self, name: Phase, *, whole: bool = False) -> None:
         self._name = name
@@ -74,13 +74,13 @@ class phase:  # A class, since a generator's context would cost three times as m
 
 
 def count_as_input(seconds: float) -> None:
-    """Moves seconds from the current phase, in which they turn out to have been spent waiting."""
+    """Reassigns `seconds` of the current phase to `input`, after a graph waited for data."""
     if watch := _running.get():
         watch.seconds[watch.current] -= seconds
         watch.seconds["input"] += seconds
 
 
 def set_starvation_probe(is_starved: Callable[[], bool] | None) -> None:
-    """Sets that attribute of the running stopwatch."""
+    """Gives the running stopwatch a function that tells if a graph is waiting for input."""
     if watch := _running.get():
         watch.is_starved = is_starved

@@ -1,4 +1,4 @@
-"""Says when a save is due."""
+"""The trigger for periodic checkpoints."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from orbitlite._base.checks import MAX_INT64, check_count, check_positive
 
 
 class Trigger:
-    """Fires by the clock, or on crossing a multiple of `every_steps`: loops jump over steps."""
+    """Fires after `every_secs`, or on crossing a multiple of `every_steps`, as loops skip steps."""
 
     def __init__(
         self,
@@ -23,11 +23,11 @@ class Trigger:
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        """Counts from this step and this moment."""
+        """Starts both intervals again, from `step` and the present time."""
         self._step, self._time = step, self._clock()
 
     def has_passed(self, step: int) -> bool:
-        """Whether either interval has."""
+        """Whether the step interval or the time interval has passed since the last `restart`."""
         if self._every_steps and step // self._every_steps > self._step // self._every_steps:
             return True
         return self._every_secs is not None and self._clock() - self._time >= self._every_secs

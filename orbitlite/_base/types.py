@@ -1,4 +1,4 @@
-"""What orbitlite asks of the objects that users bring, whichever Keras they come from."""
+"""Protocols for users' models, optimizers, metrics and variables, from either Keras."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -60,7 +60,7 @@ class Metric(Protocol):
 
 
 class Strategy(Protocol):
-    """A `tf.distribute.Strategy` or a `Sharding`. `placement_of` tells the rest."""
+    """A `tf.distribute.Strategy` or a `Sharding`. `placement_of` gives its `Placement`."""
 
     def scope(self) -> contextlib.AbstractContextManager[object]: ...
 

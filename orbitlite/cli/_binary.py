@@ -1,4 +1,4 @@
-"""From flags to a run. TensorFlow loads only once the request is known to be sound."""
+"""The entry point of the binary. It checks flags and config before it imports TensorFlow."""
 
 import os
 import sys
@@ -45,7 +45,14 @@ _FLAGS = [
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
-    """Defines the binary's flags, except those that exist already."""
+    """Defines the binary's flags, except those that exist already, so it may be called twice.
+
+    They are the arguments of `run_experiment`, with a repeatable `--config_file` for
+    `config_files`, and `--dry_run`, which prints the config, devices and memory needed and exits.
+
+    Args:
+        flag_values: Where to define them. Pass the same object to `main`.
+    """
     for define, name, default, text in _FLAGS:
         if name not in flag_values:
             # absl's `--help` lists only the flags that belong to the main module.
@@ -68,7 +75,7 @@ def main(argv: Sequence[str] | None = None, flag_values: flags.FlagValues = flag
         app.run(main, flags_parser=_parse_flags)
         return
     _console.set_up_logging()
-    # A run goes on if nobody reads its output. A dry run has nothing else to give.
+    # Training survives a closed stdout. A dry run only prints, so it exits.
     output = _errors.exit_on_closed_stdout if flag_values.dry_run else streams.protected
     with _errors.exit_on_error(), output():
         if argv[1:]:
@@ -109,6 +116,19 @@ def run_experiment(
 ) -> Mapping[str, Any] | None:
     """Does what the binary does, with arguments in place of the flags of the same names.
 
+    Later sources of settings win: the experiment's defaults, the files, the override, `tpu`.
+
+    Args:
+        experiment: `digits`, `text_lm`, or a name given to `register_experiment`.
+        mode: `train`, `train_and_eval` (the flag's default), `train_and_post_eval`, `eval` or
+            `continuous_eval`.
+        model_dir: The run folder. A run found there is resumed.
+        config_files: YAML or JSON files.
+        params_override: Settings as a dict, YAML, JSON or `a.b=1,c.d=[2,3]`.
+        tpu: Sets `runtime.tpu`.
+        eval_checkpoint: What the mode `eval` evaluates instead of the newest checkpoint: a step,
+            a path or `best`.
+
     Returns:
         The results of the last evaluation, or None if there was none.
 
@@ -132,7 +152,7 @@ def _prepare(
     params_override: str | Mapping[str, object],
     tpu: str | None,
 ) -> tuple[Experiment, Config]:
-    """Checks the request, and only then loads TensorFlow."""
+    """Finds the experiment and resolves its config, and only then imports TensorFlow."""
     found = find_experiment(experiment)
     if mode not in _MODES:
         raise UsageError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints the binary is to use, and whether its config may go on from them."""
+"""Selects the checkpoint that the binary uses, and checks the config against the saved one."""
 
 import dataclasses
 import os
@@ -11,11 +11,17 @@ from orbitlite.cli import _secrets
 from orbitlite.cli._config import Config, TrainerConfig
 from orbitlite.cli._errors import UsageError
 
-_OF_THE_START = ("init_checkpoint", "init_rename", "init_skip", "init_transpose", "init_lora_alpha")
+_INIT_SETTINGS = (
+    "init_checkpoint",
+    "init_rename",
+    "init_skip",
+    "init_transpose",
+    "init_lora_alpha",
+)
 
 
-def chosen(model_dir: str, choice: str) -> str:
-    """Returns the path for a step, for `best`, for a name in the folder, or for a path."""
+def select_checkpoint(model_dir: str, choice: str) -> str:
+    """Returns the checkpoint that `choice` names: a step, `best`, `ckpt-N` or a path."""
     folder = Folder(model_dir)
     steps = folder.steps()
     if choice == "best":
@@ -29,10 +35,10 @@ def chosen(model_dir: str, choice: str) -> str:
 
 
 def check_start(model_dir: str, config: Config) -> None:
-    """Refuses other initial weights for a run that has begun, on which they would do nothing."""
+    """Refuses changed `init_*` settings for a run that has a checkpoint: they would be ignored."""
     saved = _trainer_config(Folder(model_dir)) if config.trainer.init_checkpoint else {}
     recorded = redact_config(_secrets.recorded(config)["trainer"])
-    for name in _OF_THE_START if saved else ():
+    for name in _INIT_SETTINGS if saved else ():
         # A checkpoint has a reference to the environment or, if it is an older one, its value.
         if saved.get(name) not in (recorded[name], redact_config(getattr(config.trainer, name))):
             earlier = hide_resolved(saved.get(name), recorded[name])
@@ -44,7 +50,7 @@ def check_start(model_dir: str, config: Config) -> None:
 
 
 def with_saved_seed(model_dir: str, config: Config) -> Config:
-    """Returns the config with the seed that the run was given, if it gives none itself.
+    """Returns the config with the checkpoint's `trainer.seed`, unless the config sets one.
 
     An experiment may order its own data by `trainer.seed`, whose default once was 0.
     """
@@ -84,7 +90,7 @@ def _best(folder: Folder) -> int:
 
 
 def _trainer_config(folder: Folder) -> dict:
-    """Returns that section of the config that the run was last saved with, or nothing."""
+    """Returns the `trainer` section stored in the newest readable checkpoint, or `{}`."""
     manifest = next(filter(None, map(folder.manifest, reversed(folder.steps()))), None)
     section = (manifest.config or {}).get("trainer") if manifest else None
     return section if isinstance(section, dict) else {}

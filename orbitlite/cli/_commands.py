@@ -34,14 +34,14 @@ def _run(given: dict[str, Any]) -> None:
     _console.start_tensorflow()
     from orbitlite import checkpoint
     from orbitlite._base import files
-    from orbitlite.cli._checkpoints import chosen
+    from orbitlite.cli._checkpoints import select_checkpoint
 
     command, choice = given.pop("command"), given.pop("checkpoint")
     try:
         for name in ("source", "path", "destination"):
             files.checked(name, given.get(name) or "")
         if choice is not None:
-            given["source"] = chosen(given["source"], choice)
+            given["source"] = select_checkpoint(given["source"], choice)
         if command == "list":
             print(_listing(**given))
         elif command == "export":

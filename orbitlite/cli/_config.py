@@ -21,7 +21,29 @@ _MAX_MESH_DEVICES = _MAX_PACKS = 2**16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(StrategyOptions):
-    """Where a run computes, and in what precision."""
+    """The config's `runtime` section: where a run computes, and in what precision.
+
+    Attributes:
+        distribution_strategy: `auto`, `off`, `one_device`, `mirrored`, `multi_worker_mirrored`,
+            `parameter_server` or `tpu`.
+        num_gpus: How many of the machine's GPUs to use; by default all.
+        num_cpus: Logical CPUs to use as replicas instead of GPUs; at most 1,024.
+        all_reduce_alg: `nccl`, `hierarchical_copy` or `ring`.
+        num_packs: Into how many tensors `mirrored` packs gradients; at most 65,536.
+        tpu: `local`, a `grpc://` address, or a Cloud TPU's name.
+        connect_timeout: Seconds to wait for the other tasks of a cluster.
+        allow_hosts: Addresses, networks and names that may connect beside the cluster's own
+            hosts, or `['*']` for everyone.
+        mixed_precision_dtype: `bfloat16`, `float16` (with dynamic loss scaling) or `float32`. Sets
+            the global policy of both Keras packages.
+        mesh: Axes and their sizes, such as `{batch: 2, model: 2}`, for at most 65,536 devices. It
+            replaces the strategy and its settings.
+        mesh_device_type: `CPU`, `GPU` or `TPU`; by default the best available.
+        sharding_rules: For each regular expression, a mesh axis or `null` for each dimension. A
+            rule that applies to no variable is an error. A later source replaces all rules.
+        batch_axis: The mesh axis along which batches are split.
+        fsdp: Whether weights without a rule are split along the batch axis.
+    """
 
     mixed_precision_dtype: str | None = None
     mesh: dict[str, int] | None = None
@@ -52,7 +74,36 @@ class RuntimeConfig(StrategyOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerConfig(TrainerOptions):
-    """How long to train and when to evaluate and save, beside the Trainer's own options."""
+    """The config's `trainer` section: all of `TrainerOptions`, and the keys below.
+
+    A count may be at most 2³¹ - 1, or 2⁶³ - 1 if it can stand for "never", as `train_steps` can.
+
+    Attributes:
+        train_steps: The step to train to.
+        steps_per_loop: Steps between returns to Python, and so between lines of metrics.
+        summary_interval: Steps between recordings of the `tf.summary` calls inside the step; a
+            multiple of `steps_per_loop`. Each loop's results are always recorded.
+        checkpoint_interval: Steps between checkpoints. The last step is always saved.
+        checkpoint_secs: Also saves when this many seconds have passed since the last save.
+        max_to_keep: How many of the newest checkpoints to keep; `null` keeps all.
+        init_checkpoint: A checkpoint or weights file to start from, if the run has no checkpoint.
+        init_rename: The `rename` of that `warm_start`.
+        init_skip: Its `skip`.
+        init_strict: Its `strict`.
+        init_transpose: Its `transpose`, such as `{dense/kernel: true}`.
+        init_lora_alpha: Its `lora_alpha`.
+        best_checkpoint_eval_metric: An evaluation result, such as `accuracy`, whose best steps
+            the training job also saves and keeps.
+        best_checkpoint_metric_comp: `higher` or `lower`. By default it follows from the metric's
+            class or name, or from the last checkpoint. Failing that, the job stops before training.
+        keep_best: How many of the best checkpoints to keep.
+        validation_steps: Batches in an evaluation; -1 is all the data.
+        validation_interval: Steps between evaluations.
+        continuous_eval_timeout: Seconds that `continuous_eval` waits for a new checkpoint.
+        profile_steps: `[start, stop]` of the steps to profile into `train/`.
+        watchdog_secs: Logs the phase and all stacks if no loop or evaluation ends for this long.
+        trackers: Trackers and their arguments, such as `{mlflow: {experiment: digits}}`.
+    """
 
     train_steps: int = 1000
     steps_per_loop: int = 100
@@ -121,7 +172,7 @@ class Config:
 
     @property
     def unresolved(self) -> Mapping[_nests.Path, str]:
-        """The text that was given for each setting that depends on the environment, by its path."""
+        """The `${...}` text of each setting that depends on the environment, by its path."""
         return vars(self)["references"]
 
 
@@ -137,7 +188,7 @@ class _TrackerTexts(typing.TypedDict, total=False):
     tags: dict[str, str] | list[str] | None
 
 
-# What is in the fields whose types OmegaConf has no way to declare.
+# The real types of the fields that are declared `Any` because OmegaConf cannot express them.
 _READ_AS: dict[type, dict[str, object]] = {
     RuntimeConfig: {"sharding_rules": dict[str, list[str | None]] | None},
     TrainerConfig: {
@@ -149,7 +200,7 @@ _READ_AS: dict[type, dict[str, object]] = {
 
 
 def hints_of(section: type) -> dict[str, object]:
-    """Returns the type by which each field's text is read."""
+    """Returns the type as which YAML is parsed for each field of a config section."""
     return typing.get_type_hints(section) | _READ_AS.get(section, {})
 
 

@@ -1,4 +1,4 @@
-"""Keeps the screen for what the user needs to read, and credentials off it."""
+"""Sets up the binary's logging: filters TensorFlow's noise, and redacts credentials."""
 
 import contextlib
 import functools
@@ -57,7 +57,7 @@ def start_tensorflow() -> None:
 
 @functools.cache
 def _redact_writes(stream: TextIO) -> None:
-    """Hides credentials in all that Python writes there: tracebacks and libraries' logs too."""
+    """Redacts credentials in all that Python writes to `stream`, tracebacks included."""
     write = stream.write
 
     def write_redacted(text: str) -> int:
@@ -79,9 +79,9 @@ def _is_worth_reading(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def _stderr_without(noise: bytes) -> Iterator[None]:
-    """Holds back all that is written to stderr, from C++ too, then shows what is not that noise.
+    """Buffers stderr, C++ output included, and then prints it without the matches of `noise`.
 
-    Another process does the holding, so that the last words of a crash are not lost with this one.
+    A child process does the buffering, so that a crash of this one does not lose its message.
     """
     program = f"import re; open(1, 'wb', 0).write(re.sub({noise!r}, b'', open(0, 'rb').read()))"
     sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""Mistakes in how a run was asked for, and how the command ends after an error."""
+"""Usage errors, and the exit status and message with which the binary ends after an error."""
 
 import contextlib
 import difflib
@@ -14,7 +14,7 @@ _STATUS_OF_SIGPIPE = 141
 
 
 class UsageError(ValueError):
-    """A mistake whose message says it all, so that the binary shows no traceback."""
+    """A wrong flag or setting. The binary prints its message without a traceback."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -42,7 +42,7 @@ def exit_on_error() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exit_on_closed_stdout() -> Iterator[None]:
-    """For a command whose output is its result: ends as `cat` does when the reader has left."""
+    """Exits quietly with SIGPIPE's status if stdout is closed, as `cat` does."""
     try:
         yield
         print(end="", flush=True)
@@ -52,7 +52,7 @@ def exit_on_closed_stdout() -> Iterator[None]:
 
 
 def _outside_cause(error: Exception) -> str | None:
-    """Returns what the disk, the network or the memory has refused, or None for another error."""
+    """Describes a disk, network or out-of-memory error. Returns None for any other."""
     tf = sys.modules.get("tensorflow")  # Its errors come only once it is loaded.
     if tf and isinstance(error, tf.errors.ResourceExhaustedError):
         text = error.message.rpartition("}} ")[2].strip().partition("\n")[0]

@@ -21,7 +21,7 @@ def size_of(text: str = "") -> Size:
 
 
 def references_in(text: str) -> Size:
-    """Returns the part of a text's size that concerns its references."""
+    """Counts the `${...}` references in a string, and the characters around them."""
     count = text.count("${")
     return Size(
         {"`${...}` references": count, "characters around references": len(text) if count else 0}
@@ -29,6 +29,6 @@ def references_in(text: str) -> Size:
 
 
 def excess(size: Size) -> str | None:
-    """Returns a phrase that names a limit which that size is past, or None."""
+    """Returns a phrase that names the first limit that `size` exceeds, or None."""
     past = (f"{limit:,} {unit}" for unit, limit in _LIMITS.items() if size[unit] > limit)
     return next((f"over {limit} are too many for a config" for limit in past), None)

@@ -38,7 +38,7 @@ from orbitlite.runner import Output
 def run(
     experiment: Experiment, config: Config, mode: str, model_dir: str, choice: str | None = None
 ) -> Output | None:
-    """Runs one mode, and returns the results of its last evaluation. `eval` takes a `choice`."""
+    """Runs a mode and returns its last evaluation's results. `choice` is `--eval_checkpoint`."""
     schedule = config.trainer
     trains = mode.startswith("train")
     with _as_usage_errors():
@@ -46,7 +46,7 @@ def run(
         files.checked("--eval_checkpoint", choice or "")
         config = _checkpoints.with_saved_seed(model_dir, config)
         trackers = trackers_of(config)
-        checkpoint = None if choice is None else _checkpoints.chosen(model_dir, choice)
+        checkpoint = None if choice is None else _checkpoints.select_checkpoint(model_dir, choice)
         if trains:
             _checkpoints.check_start(model_dir, config)
         elif checkpoint is None:
@@ -236,7 +236,7 @@ def _reporters(
 
 
 def _print_closing(console: rich.console.Console, model_dir: str, checkpoints: list[str]) -> None:
-    """Says where to look next. Only the terminal wraps it, so a path can be copied in one piece."""
+    """Prints the checkpoints and the TensorBoard command, unwrapped so that paths can be copied."""
     names = ", ".join(map(os.path.basename, checkpoints))
     console.print(Text(f"Checkpoints are in {model_dir}: {names}"), soft_wrap=True)
     command = f"tensorboard --logdir={shlex.quote(model_dir)}"

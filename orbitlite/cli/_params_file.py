@@ -9,7 +9,7 @@ from orbitlite.reporting import Reporter
 
 
 class ParamsFile(Reporter):
-    """Keeps that file true of the newest checkpoint.
+    """A reporter that keeps `params.yaml` in step with the newest checkpoint.
 
     A job that resumes replaces it once a step of its own is saved. So one that is refused, has
     nothing left to train, or dies before that save leaves the record of the earlier job. A job that

@@ -41,7 +41,7 @@ def to_environment(tree: DictConfig) -> dict[Path, str]:
 
 
 def variables_in(texts: Iterable[str]) -> dict[str, str]:
-    """Returns a reference to each variable that those texts read, by the variable's value."""
+    """Maps the value of each environment variable that `texts` read to its `${oc.env:...}`."""
     names = (name for text in texts for name in _ENVIRONMENT.findall(text))
     return {os.environ[name]: f"${{oc.env:{name}}}" for name in names if os.environ.get(name)}
 
@@ -53,7 +53,7 @@ def _reads_environment(text: str) -> bool:
 def _unresolvable(
     settings: object, texts: Mapping[Path, str], withheld: Iterable[Path]
 ) -> dict[Path, str]:
-    """Resolves those texts in rounds, but for the withheld ones, and returns those that remain."""
+    """Resolves all `texts` but the `withheld` in rounds, and returns the unresolvable ones."""
     blanked = _nests.replaced(settings, lambda path, item: _PENDING if path in texts else item)
     copy = OmegaConf.create(blanked, flags={"allow_objects": True})
     remaining, withheld = dict(texts), set(withheld)

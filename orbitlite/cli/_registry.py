@@ -1,4 +1,4 @@
-"""Experiments by name."""
+"""The registry of the experiments that `--experiment` can name."""
 
 import dataclasses
 import importlib
@@ -15,7 +15,7 @@ _BUNDLED = ("digits", "text_lm")
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """What `register_experiment` was given."""
+    """A registered experiment: its build function, `task` dataclass and default settings."""
 
     build: Callable[..., Any]
     task: type
@@ -60,12 +60,12 @@ def register_experiment(
 
 
 def experiment_names() -> list[str]:
-    """Returns the names that `find_experiment` knows."""
+    """Returns the names of the bundled and the registered experiments."""
     return sorted({*_BUNDLED, *_experiments})
 
 
 def find_experiment(name: str) -> Experiment:
-    """Returns the experiment of that name."""
+    """Returns the registered or bundled experiment `name`, or raises a UsageError."""
     if name not in _experiments and name in _BUNDLED:
         importlib.import_module(f"orbitlite.experiments._{name}")
     if name not in _experiments:

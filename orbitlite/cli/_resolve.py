@@ -1,4 +1,4 @@
-"""Lays settings over an experiment's defaults, and checks the result."""
+"""Merges config files and overrides over an experiment's defaults, and validates the result."""
 
 import dataclasses
 import decimal
@@ -47,7 +47,7 @@ def resolve_config(
 
 
 def to_yaml(config: Config) -> str:
-    """Returns a config file that resolves to this config, but for the secrets that it hides."""
+    """Returns `config` as the text of a config file, without its secrets."""
     return _yaml.dump(_secrets.recorded(config))
 
 
@@ -71,7 +71,7 @@ def _merged(
     tree = _defaults(sections)
     for source, settings, was_read in layers:
         try:
-            _lay(settings, tree, sections, was_read)
+            _assign_all(settings, tree, sections, was_read)
         except UsageError as error:
             raise UsageError(f"{source}: {error}") from None
     return tree
@@ -81,10 +81,10 @@ def _defaults(sections: Mapping[str, type]) -> DictConfig:
     return OmegaConf.create({name: OmegaConf.structured(cls) for name, cls in sections.items()})
 
 
-def _lay(
+def _assign_all(
     settings: Mapping[str, object], tree: DictConfig, sections: Mapping[str, type], was_read: bool
 ) -> None:
-    """Sets keys. In settings that `was_read` from text, what is meant to be None already is."""
+    """Assigns `settings` into `tree`. Unless they `was_read` from YAML, "None" means None."""
     types, seen = dict(_types_by_key(sections)), set()
     for key, value in _flatten(settings, types):
         if key in seen:
@@ -156,7 +156,7 @@ def _quote(key: str, value: object) -> str:
 
 
 def _with_sections(name: str, value: Any, hint: object, was_read: bool) -> object:
-    """OmegaConf takes no dict for a dataclass that is optional, or in a list or a dict."""
+    """Converts dicts to optional or nested dataclasses, which OmegaConf does not do itself."""
     if isinstance(value, list):
         pairs = zip(value, _yaml.item_hints(hint), strict=False)
         return [_with_sections(name, item, inner, was_read) for item, inner in pairs]
@@ -164,7 +164,7 @@ def _with_sections(name: str, value: Any, hint: object, was_read: bool) -> objec
         return value
     for kind in filter(dataclasses.is_dataclass, _yaml.kinds_of(hint)):
         sections = {name: typing.cast(type, kind)}
-        _lay({name: value}, tree := _defaults(sections), sections, was_read)
+        _assign_all({name: value}, tree := _defaults(sections), sections, was_read)
         return tree[name]
     return {k: _with_sections(name, v, _yaml.hint_at(hint, k), was_read) for k, v in value.items()}
 

@@ -49,7 +49,7 @@ def recorded(config: Config) -> dict[str, Any]:
 def derived_references(
     settings: object, given: object, references: Mapping[Path, str]
 ) -> dict[Path, str]:
-    """Returns references for the texts that a `__post_init__` has made from a variable's value.
+    """Finds strings that a `__post_init__` built from an environment variable, as references.
 
     Args:
         settings: The values in the config's dataclasses.
@@ -68,7 +68,7 @@ def derived_references(
 
 @contextlib.contextmanager
 def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) -> Iterator[None]:
-    """Takes the variables' values, the trackers' arguments and credentials out of an error."""
+    """Redacts environment values, tracker arguments and credentials in errors raised inside."""
 
     def cleaned(text: str) -> str:
         variables = _references.variables_in(references.values())
@@ -106,7 +106,7 @@ def leave_out_incomplete_trackers(tree: DictConfig) -> None:
 
 
 def warn_of_hidden_credentials(settings: object) -> None:
-    """Names each URL that comes from a params.yaml without its credentials. A job may need none."""
+    """Warns of each URL whose credentials a params.yaml had redacted. A job may not need them."""
     for path, text in _nests.texts(settings).items():
         if _HIDDEN_IN_URL.search(text):
             logging.warning("`%s` lacks its credentials. %s", ".".join(map(str, path)), _REMEDY)
@@ -117,7 +117,7 @@ def _is_tracker_argument(path: Path) -> bool:
 
 
 def _without(text: str, secrets: Mapping[str, str], shortest: int = _SHORTEST_SECRET) -> str:
-    """Puts its stand-in for each secret, the longest first."""
+    """Replaces each key of `secrets` in `text` by its value, the longest key first."""
     known = sorted((secret for secret in secrets if len(secret) >= shortest), key=len, reverse=True)
     pattern = "|".join(map(re.escape, known))
     return re.sub(pattern, lambda match: secrets[match[0]], text) if known else text

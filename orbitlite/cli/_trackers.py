@@ -11,7 +11,7 @@ _KINDS: dict[str, Callable[..., Tracker]] = {"mlflow": MLflowTracker, "wandb": W
 
 
 def trackers_of(config: Config) -> list[Tracker]:
-    """Returns them, each with the config to record."""
+    """Builds the trackers of `trainer.trackers`, each with the redacted config to record."""
     settings, trackers = _secrets.recorded(config), []
     settings["trainer"]["trackers"] = None
     for name, arguments in (config.trainer.trackers or {}).items():

@@ -24,7 +24,15 @@ _HELD_OUT = 360  # A fifth of the 1,797 images.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DigitsTask:
-    """The `task` section of `digits`."""
+    """The `task` section of `digits`, which trains with AdamW and cosine decay.
+
+    Attributes:
+        model: `mlp` (two hidden layers) or `cnn` (two 3x3 convolutions).
+        width: Units or filters in each of those layers; at most 65,536.
+        global_batch_size: Examples in a step, over all replicas; at most 2²⁴.
+        learning_rate: The rate at the first step.
+        weight_decay: AdamW's weight decay.
+    """
 
     model: str = "mlp"
     width: int = 128

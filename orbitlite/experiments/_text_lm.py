@@ -29,7 +29,19 @@ _LIMITS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextTask:
-    """The `task` section of `text_lm`."""
+    """The `task` section of `text_lm`, which holds its text in memory at about 13 bytes a byte.
+
+    Attributes:
+        input_path: A local file in any encoding; by default the help topics of Python.
+        sequence_length: Bytes in an example; at most 2²⁰.
+        width: The model's width; at most 65,536.
+        num_layers: Transformer blocks; at most 1,024.
+        num_heads: Attention heads in a block.
+        global_batch_size: Examples in a step, over all replicas; at most 2²⁴.
+        learning_rate: The peak rate, after a linear warm-up and before cosine decay.
+        warmup_fraction: The share of `train_steps` spent warming up.
+        weight_decay: AdamW's weight decay.
+    """
 
     input_path: str | None = None
     sequence_length: int = 64

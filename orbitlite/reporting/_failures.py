@@ -19,7 +19,7 @@ class FailureLog:
     """Logs each kind of failure at most once in ten minutes, and without credentials.
 
     Args:
-        conceal: Removes secrets from a text, beside the credentials of URLs.
+        conceal: Removes further secrets from a message. Credentials in URLs always go.
     """
 
     def __init__(self, conceal: Callable[[str], str] = str) -> None:

@@ -1,4 +1,4 @@
-"""One plain line on stdout for each event."""
+"""Reporters that print one plain line on stdout for each event."""
 
 import reprlib
 from collections.abc import Mapping

@@ -30,10 +30,13 @@ class MetricsFile(Reporter):
     An object store uploads a whole file to append to it. So once that is long, training's lines
     wait in a file whose name ends in `.recent`, up to the next save or evaluation. Lines that
     cannot be written, as on a full disk, are written with the next one that can.
+
+    Args:
+        path: The file, on any file system that `tf.io.gfile` knows. If it is unwritable from the
+            start, the job stops.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """Takes the file's path, which may be on any file system that `tf.io.gfile` knows."""
         self.destination = Destination(files.checked("path", path))
         self._diagnostics: Mapping[str, float] = {}
         self._recent = f"{self.destination.prefix}.recent"
@@ -47,12 +50,12 @@ class MetricsFile(Reporter):
             return
         path = self.destination.prefix
         with self._writing():
-            self._take_in_recent()
+            self._recover_recent()
             self._merge()
             kept: list[bytes] = []
             gone: list[bytes] = []
             for line in _lines_of(path):
-                (kept if _stands(line, step, evaluated) else gone).append(line)
+                (kept if _survives_rewind(line, step, evaluated) else gone).append(line)
             if gone:
                 files.append(f"{path}.superseded", b"".join(gone))
                 files.replace(path, b"".join(kept).decode())
@@ -60,7 +63,7 @@ class MetricsFile(Reporter):
     def training(self, step: int, last_step: int | None) -> None:
         if self.destination.is_mine:
             with self._writing():
-                self._take_in_recent()
+                self._recover_recent()
                 if not self._is_checked:  # A wrong path shows before any training.
                     files.make_folder(os.path.dirname(self.destination.prefix))
                     files.append(self.destination.prefix, b"")
@@ -98,7 +101,7 @@ class MetricsFile(Reporter):
             self._merge(line)
 
     def _merge(self, line: str = "") -> None:
-        """Appends the lines that wait, and that one."""
+        """Appends the buffered lines and `line` to the metrics file."""
         path, had_waiting = self.destination.prefix, bool(self._waiting)
         self._waiting += line
         if not self._waiting:
@@ -116,8 +119,8 @@ class MetricsFile(Reporter):
             if files.local_path(path) is None and not self._is_long:
                 self._is_long = tf.io.gfile.stat(path).length > _UPLOAD_BYTES
 
-    def _take_in_recent(self) -> None:
-        """Merges what a killed job has left waiting. It may have been killed while merging."""
+    def _recover_recent(self) -> None:
+        """Merges the `.recent` file of a killed job, skipping lines that it had merged already."""
         if recent := _lines_of(self._recent):
             merged = set(_lines_of(self.destination.prefix))
             known = merged | set(self._waiting.encode().splitlines(keepends=True))
@@ -144,7 +147,7 @@ def _lines_of(path: str) -> list[bytes]:
 
 
 def _overlap(path: str, data: bytes) -> int:
-    """Returns how much of those lines a failed write has left at the end of the file."""
+    """Returns how many leading bytes of `data` a failed write left at the end of the file."""
     if not tf.io.gfile.exists(path) or not tf.io.gfile.stat(path).length:
         return 0
     stored, first_line = files.read(path), data[: data.index(b"\n") + 1]
@@ -152,7 +155,7 @@ def _overlap(path: str, data: bytes) -> int:
     return next((len(stored) - n for n in starts if n >= 0 and data.startswith(stored[n:])), 0)
 
 
-def _stands(line: bytes, step: int, evaluated: bool) -> bool:
+def _survives_rewind(line: bytes, step: int, evaluated: bool) -> bool:
     try:
         record = json.loads(line)
         is_past = record["step"] == step and (evaluated or record["split"] == "train")

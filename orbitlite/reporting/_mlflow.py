@@ -32,7 +32,9 @@ class MLflowTracker(Tracker):
     """Records a run in MLflow. It leaves MLflow's active run and its global settings alone.
 
     MLflow lets no parameter change, so a resumed job's new value goes to the tag `changed.NAME`.
-    If the run has been deleted, a new one takes its place.
+    If the run has been deleted, a new one takes its place. An error marks the run `FAILED`, and a
+    signal `KILLED`. A name that MLflow refuses is respelled: `error<1` becomes `error_lt_1-HASH`.
+    The `mlflow` extra is a thin client: `sqlite:///mlflow.db` also needs sqlalchemy and alembic.
 
     Args:
         experiment: The experiment's name. It is created if need be. By default it is the one that
@@ -40,8 +42,8 @@ class MLflowTracker(Tracker):
             else `Default`.
         name: The name of a new run.
         tracking_uri: The server or the database; by default, the one that MLflow is set to use.
-        tags: Those of a new run.
-        config: As for `Tracker`.
+        tags: The tags of a new run.
+        config: Settings to record, as for `Tracker`.
     """
 
     _reopens = True  # Which notices that the run was deleted.
@@ -66,7 +68,9 @@ class MLflowTracker(Tracker):
         self._experiment = experiment
         self._name = name
         self._tracking_uri = tracking_uri
-        self._tags = {_legal(str(key)): redact(str(value)) for key, value in (tags or {}).items()}
+        self._tags = {
+            _valid_name(str(key)): redact(str(value)) for key, value in (tags or {}).items()
+        }
         self._half_opened: str | None = None  # A new run whose config is yet to be sent.
 
     def open(self, run_id: str | None, config: Mapping[str, Json]) -> str:
@@ -98,9 +102,11 @@ class MLflowTracker(Tracker):
         return len(rows)
 
     def _log_rows(self, rows: Sequence[Row]) -> None:
-        """With their own times, by which MLflow also knows a row that it is sent twice."""
+        """Sends rows with their original timestamps, by which MLflow drops duplicates."""
         metrics = [
-            self._mlflow.entities.Metric(_legal(name), number, int(row.timestamp * 1000), row.step)
+            self._mlflow.entities.Metric(
+                _valid_name(name), number, int(row.timestamp * 1000), row.step
+            )
             for row in rows
             for name, number in row.numbers.items()
         ]
@@ -109,8 +115,8 @@ class MLflowTracker(Tracker):
     def _log_config(self, run: Any, config: Mapping[str, Json]) -> None:
         entities, params, tags = self._mlflow.entities, [], []
         for setting, value in config.items():
-            name, text = _legal(setting), str(value)[:_LONGEST_VALUE]
-            changed = _legal(f"changed.{name}")
+            name, text = _valid_name(setting), str(value)[:_LONGEST_VALUE]
+            changed = _valid_name(f"changed.{name}")
             if name not in run.data.params:
                 params.append(entities.Param(name, text))
             elif text != run.data.tags.get(changed, run.data.params[name]):
@@ -181,13 +187,13 @@ class MLflowTracker(Tracker):
         return self._tracking_uri or self._mlflow.get_tracking_uri()
 
     def _secret_texts(self) -> list[str]:
-        """A client that cannot parse an address quotes parts of it, which are no URLs."""
+        """Returns the URI's password and its pieces, which MLflow's parse errors may quote."""
         password = self._uri().partition("://")[2].rpartition("@")[0].partition(":")[2]
         parts = [password, urllib.parse.unquote(password), *re.split("[/?#@]", password)]
         return [part for part in parts if len(part) > 3]  # Shorter ones occur in any text.
 
 
-def _legal(name: str) -> str:
+def _valid_name(name: str) -> str:
     """Returns a name that MLflow takes. One that had to change gets a hash, to keep it apart."""
     parts = re.sub(r"[^\w./ -]", "_", name.translate(_WORDS)).split("/")
     legal = "/".join(part if part.strip(".") and part[:2] != ".." else f"_{part}" for part in parts)

@@ -1,4 +1,4 @@
-"""What a run's folder holds for a tracker: the id of its run, and the numbers not yet delivered."""
+"""A tracker's state in the run folder: the id of its run, and its undelivered metrics."""
 
 import collections
 import contextlib
@@ -64,7 +64,7 @@ class Outbox:
         return len(self._rows)
 
     def keep_in(self, run_folder: str) -> None:
-        """Stores in that folder from now on, and takes up what earlier jobs left there."""
+        """Persists rows in `run_folder` from now on, and loads those that earlier jobs left."""
         self._ids_path = os.path.join(run_folder, _IDS_FILE)
         self._stored_id = _read_ids(self._ids_path).get(self._key)
         self.run_id = self._stored_id or self.run_id
@@ -89,7 +89,7 @@ class Outbox:
             self._stored_id = run_id
 
     def add(self, row: Row) -> None:
-        """Takes a row. Past the limit in memory, it only stores it, for the next job to send."""
+        """Stores a row. Past the limit in memory it goes only to disk, for the next job to send."""
         with self._lock:
             self._store(row)
             if len(self._rows) < _MAX_ROWS_IN_MEMORY:
@@ -108,8 +108,8 @@ class Outbox:
                     del self._rows[row]
                     self._release(row.file)
 
-    def tidy(self) -> None:
-        """Leaves in the folder only what is undelivered, so that the next job repeats nothing."""
+    def compact(self) -> None:
+        """Rewrites the folder with only the undelivered rows, so that no job sends one twice."""
         if self.folder is None:
             return
         with self._lock, self._writing():

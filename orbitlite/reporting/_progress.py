@@ -22,7 +22,12 @@ _NARROWEST_BAR = 10
 
 
 class ProgressBar(Reporter):
-    """Shows the step, the rate, the time left and the latest metrics, inside a `with` block."""
+    """Shows the step, the rate, the time left and the latest metrics, inside a `with` block.
+
+    Args:
+        train_steps: The step at which the bar is full.
+        console: The `rich` console to draw on.
+    """
 
     def __init__(self, train_steps: int, console: Console) -> None:
         self._train_steps = train_steps

@@ -12,8 +12,8 @@ from orbitlite.reporting._log_lines import ClosingLine, LogLines
 from orbitlite.reporting._progress import ProgressBar
 from orbitlite.reporting._reporter import Reporter
 
-# The loop lends a reporter this much time, and a little more with each event. So a quick reporter
-# hears each event before the run moves on, and a slow one costs next to nothing.
+# The loop waits this long for a reporter in all, plus a little for each event. So a quick reporter
+# handles each event before the run moves on, and a slow one costs next to nothing.
 _CREDIT_SECONDS = 1.0
 _CREDIT_PER_EVENT = 0.02
 _MAX_EVENTS = 10_000
@@ -40,7 +40,7 @@ class Relay:
         self._bad_setting: CannotWrite | None = None
 
     def send(self, event: str, *arguments: object) -> None:
-        """Has the reporter's method of that name called.
+        """Queues a call of the reporter's method `event`, and waits briefly for it.
 
         Raises:
             CannotWrite: If one of orbitlite's own reporters finds, before any training, that it
@@ -61,7 +61,7 @@ class Relay:
             raise error
 
     def finish(self, deadline: float) -> None:
-        """Ends the thread once the reporter has heard all. Waits until that `time.monotonic()`."""
+        """Ends the thread once its queue is empty. `deadline` is a `time.monotonic()`."""
         with self._changed:
             self._is_ending, thread = True, self._thread
             self._changed.notify_all()

@@ -9,13 +9,13 @@ from orbitlite._base.types import Nest
 
 @dataclasses.dataclass
 class Totals:
-    """The sums over all calls of one Controller, in this process. They go on growing with it.
+    """Running totals of time, steps and examples over one Controller's calls in this process.
 
     Attributes:
         seconds: Wall time by phase: `compiling` (and tuning), `input`, `step`, `evaluation`,
             `saving`, `actions` and `other`. Each moment of a call counts in exactly one.
         steps: The training steps taken.
-        examples: The examples in those steps, over all replicas, if the trainer tells.
+        examples: The examples in those steps, over all replicas, if the trainer counts them.
     """
 
     seconds: Mapping[Phase, float]
@@ -46,43 +46,47 @@ def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) ->
 
 
 def describe_rate(rate: float, unit: str) -> str:
-    """Returns such a text as `1,250 steps/s`."""
+    """Formats a rate, as in `1,250 steps/s`."""
     return f"{rate:,.0f} {unit}/s" if rate >= 100 else f"{rate:.3g} {unit}/s"
 
 
 class Reporter:
-    """Hears what a run does, on the host. Each method does nothing until it is overridden.
+    """The base class for observers of a run. Override the events that you need.
 
     An `output` holds NumPy values, and may be nested.
 
     The methods are called in order, on a thread that serves this reporter alone. A quick one
     returns before the run moves on, and a slow one falls behind. An error is logged, and the run
     goes on. Work that needs the model as it is at that step belongs in an action.
+
+    A reporter may fall 10,000 events behind. The run waits for it at most 1 s in all plus 20 ms an
+    event, and at the end of a call 20 s (3 s after a signal). Each kind of error is logged at most
+    once in ten minutes.
     """
 
     def restored(self, step: int, path: str) -> None:
         """The checkpoint at `path` was loaded."""
 
     def rewound(self, step: int, evaluated: bool) -> None:
-        """Later steps will come again, and so will this one's evaluation unless `evaluated`."""
+        """The run went back to `step`, whose evaluation is repeated unless `evaluated`."""
 
     def training(self, step: int, last_step: int | None) -> None:
-        """Training starts or goes on, up to `last_step`, or with None to the end of the data."""
+        """Training starts or continues, up to `last_step`, or with None to the end of the data."""
 
     def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        """The rates, readings and seconds of the loop that `trained` is about to report.
+        """Gives the diagnostics, such as the gradient norm, of the loop that `trained` reports.
 
-        This and `finished` come only with a trainer that has `diagnostics`, as the engine's does.
+        This and `finished` need a trainer with a `diagnostics` method, such as `Trainer`.
         """
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
-        """One inner loop ended."""
+        """A training loop ended, with the results `output`."""
 
     def evaluated(self, step: int, output: Mapping[str, Nest], seconds: float) -> None:
-        """One evaluation ended."""
+        """An evaluation ended, with the results `output`."""
 
     def saved(self, step: int, path: str) -> None:
-        """The checkpoint of that step is on disk. Training may be further by now."""
+        """The checkpoint of `step` is on disk. Training may be further by now."""
 
     def stopped(self, step: int, reason: str) -> None:
         """An action ended training early."""

@@ -1,4 +1,4 @@
-"""The thread that talks to a tracker's service, and tries again what has failed."""
+"""The background thread that sends a tracker's metrics to its service, with retries."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ _OPEN_SECONDS = 10.0  # Long enough for a wrong setting to show before training.
 _SILENCE_SECONDS = 20.0  # The end waits this long for an answer, and
 _END_SECONDS = 600.0  # this long in all while answers keep coming.
 _INTERRUPTED_SECONDS = 5.0  # After a signal, a kill is near.
-_KNOWN_DOWN_SECONDS = 0.2  # Any of those waits, if the last one was in vain.
+_KNOWN_DOWN_SECONDS = 0.2  # Replaces each of those waits after one has timed out.
 _RETRY_SECONDS = (0.1, 0.4, 1.5, 5.0, 15.0, 30.0)  # The last repeats.
 _LAST_TRIES = 4  # Once the run has ended.
 _TRIES_BEFORE_PROBING = 3
@@ -28,12 +28,12 @@ _MAX_BUFFERED_ROWS = 1000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Service:
-    """What a Sender needs of a tracker.
+    """A tracker's calls to its service, as a `Sender` uses them.
 
     Attributes:
-        name: The tracker's, for messages.
-        open: Continues that run, or starts one, and returns its id.
-        write: Sends the first of those rows, or more, and returns how many.
+        name: The tracker's name, for messages.
+        open: Continues the run with the given id, or starts one, and returns its id.
+        write: Sends one or more rows from the start of a list, and returns how many.
         close: Ends the run.
         conceal: Removes the tracker's secrets from a message.
         reopens: Whether a failed write may mean that the run has to be opened again.
@@ -88,14 +88,14 @@ class Sender:
 
     @property
     def is_down(self) -> bool:
-        """Whether a wait for the service was in vain, and it has not answered since."""
+        """Whether the last wait for the service timed out, and it has not answered since."""
         return self._is_down
 
     def start(self) -> None:
         """Starts the thread, and waits a little for its first try at opening the run.
 
         Raises:
-            TrackerError: If that shows a wrong setting.
+            TrackerError: If opening the run fails because of a wrong setting.
         """
         seconds = _KNOWN_DOWN_SECONDS if self._is_down else _OPEN_SECONDS
         with self._changed:
@@ -109,7 +109,7 @@ class Sender:
             logging.warning(message, self._service.name, seconds)
 
     def resume(self, outbox: Outbox) -> bool:
-        """Takes back `finish`, if this is that outbox's run and is not closed. Returns if so."""
+        """Cancels `finish` if the run of `outbox` is still open, and returns whether it was."""
         with self._changed:
             is_possible = self._outboxes == [outbox] and not (self._is_closing or self._bad_setting)
             if is_possible:
@@ -117,7 +117,7 @@ class Sender:
             return is_possible
 
     def include(self, outbox: Outbox) -> None:
-        """Sends that outbox's rows to this run too, and puts later rows there."""
+        """Sends the rows of `outbox` to the open run too, and stores later rows in it."""
         with self._changed:
             self._outboxes = [*(box for box in self._outboxes if box is not outbox), outbox]
             run_id = self._run_id
@@ -126,12 +126,12 @@ class Sender:
         self._wake()
 
     def add(self, row: Row) -> None:
-        """Has the row sent."""
+        """Stores a row of metrics, and wakes the thread to send it."""
         self._outboxes[-1].add(row)
         self._wake()
 
     def finish(self, outcome: Outcome) -> None:
-        """Has the rest sent and the run closed, and waits for that within limits."""
+        """Asks the thread to send the remaining rows and close the run. The wait is bounded."""
         longest = _INTERRUPTED_SECONDS if outcome == "interrupted" else _END_SECONDS
         with self._changed:
             self._outcome, self._answered_at = outcome, time.monotonic()
@@ -220,10 +220,10 @@ class Sender:
                 self._is_closed = True
                 self._confirm(list(self._buffered))
         for outbox in self._outboxes:
-            outbox.tidy()
+            outbox.compact()
 
     def _try_to_send(self) -> bool:
-        """Opens the run if need be, and sends what waits. Returns False at the first failure."""
+        """Opens the run if needed, and sends all rows. Returns False at the first failure."""
         if not self._open():
             self._failed_tries += 1
             return False

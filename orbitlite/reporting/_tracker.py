@@ -1,4 +1,4 @@
-"""What experiment trackers share: the protocol of a writer, and when its run is open."""
+"""The base class of experiment trackers."""
 
 import abc
 import contextlib
@@ -28,7 +28,12 @@ class Tracker(Reporter, abc.ABC):
 
     The three are called in order on one background thread. If `open` or `write` raises, it is
     called again later. Numbers wait in the checkpoints' folder until `write` has taken them, so a
-    resumed job sends what this one could not.
+    resumed job sends what this one could not. Retries back off to 30 s. Numbers that the service
+    refuses while it takes later ones are retried at the end, and by the next job.
+
+    The run waits at most 10 s for `open`. At the end of a call it waits 20 s without an answer and
+    600 s in all (5 s after a signal). Text and arrays are not sent, steps that a resume repeats
+    have both values, and a job that only evaluates makes its own run.
 
     Args:
         config: Settings to record, which may be nested. The trainer's options join them.
@@ -51,7 +56,7 @@ class Tracker(Reporter, abc.ABC):
 
     @abc.abstractmethod
     def open(self, run_id: str | None, config: Mapping[str, Json]) -> str:
-        """Continues that run, or with None starts one, and returns its id.
+        """Continues the run `run_id`, or with None starts one, and returns its id.
 
         `config` is flat, with names such as `trainer.seed`. It may differ from an earlier job's.
         Raise `TrackerError` for a wrong setting, to stop the job before it trains.
@@ -69,10 +74,10 @@ class Tracker(Reporter, abc.ABC):
     def running(
         self, run_id: str | None, defaults: Mapping[str, object], outbox: Outbox | None = None
     ) -> Iterator[str | None]:
-        """The context of a Controller's call. Opens that run unless one is open, and yields its id.
+        """Keeps a run open during a Controller's call, continuing `run_id`, and yields its id.
 
-        That is None while the service has yet to answer. `defaults` are settings that `config` may
-        replace. A Controller also passes the `outbox` in which it keeps the id and the numbers.
+        The id is None until the service answers. `defaults` are settings that `config` may
+        replace. `outbox` is where the Controller stores the id and the undelivered numbers.
         """
         outbox = Outbox(type(self).__name__, run_id) if outbox is None else outbox
         with self:
@@ -159,7 +164,7 @@ def _outcome(error: type[BaseException] | None) -> Outcome:
 
 
 def _settings(value: object, name: str = "") -> dict[str, Json]:
-    """Returns each plain value, redacted, under its dotted name. An object gives its settings."""
+    """Flattens nested settings, dataclasses and `get_config` objects to redacted dotted keys."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "get_config") and not isinstance(value, type):

@@ -37,11 +37,17 @@ _OUTAGE = re.compile("retrying|giving up|timed out|deadline|context canceled", r
 class WandbTracker(Tracker):
     """Records a run in Weights & Biases, against `global_step`. It leaves `wandb.run` alone.
 
-    If the run has been deleted, a new one takes its place.
+    If the run has been deleted, a new one takes its place. A changed setting replaces the old one.
+    The exit code is 1 after an error and 255 after a signal. Offline, each job writes a folder with
+    the same id. W&B's metadata is off if the command line has credentials or sets trackers.
+
+    The last upload delays Python's exit by up to 15 s, or `finish_timeout`. If it fails or W&B's
+    process dies, the last 10 minutes (up to 1,000 loops) are sent again, so some may appear twice.
+    After a longer outage, `wandb sync` uploads the rest.
 
     Args:
         project: The project's name; by default, the one that W&B is set to use.
-        config: As for `Tracker`.
+        config: Settings to record, as for `Tracker`.
         **arguments: More for `wandb.init`, such as `name`, `entity`, `tags`, `dir` and `mode`.
     """
 
@@ -157,5 +163,5 @@ def _new_id() -> str:
 
 
 def _describe(error: Exception) -> str:
-    """Leaves out the values that pydantic quotes."""
+    """Returns a W&B error's message without the values that pydantic quotes, such as keys."""
     return re.sub(r" \[type=.*", "", str(error)).rstrip(".")

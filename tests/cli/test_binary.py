@@ -154,7 +154,7 @@ def test_a_mistake_exits_with_a_message_and_writes_nothing(tmp_path, argument, m
     assert not list(tmp_path.iterdir())
 
 
-def test_registration_mistakes():
+def test_register_experiment_refuses_wrong_arguments():
     with pytest.raises(ValueError, match="already registered"):
         cli.register_experiment("line")(print)
     with pytest.raises(TypeError, match="the class, not an instance"):
@@ -210,10 +210,12 @@ def test_the_binary_in_the_docs_runs(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["digits", "text_lm"])
-def test_the_docs_name_every_key(name):
+def test_the_reference_describes_every_config_key(name):
     config = resolve_config(_registry.find_experiment(name))
     keys = {key for section in dataclasses.asdict(config).values() for key in section}
-    assert {key for key in keys if f"`{key}`" not in DOCS.read_text()} == set()
+    sections = (config.runtime, config.trainer, config.task)
+    text = "".join(cls.__doc__ for section in sections for cls in type(section).__mro__)
+    assert {key for key in keys if f" {key}: " not in text} == set()
 
 
 def test_the_best_is_kept_a_changed_config_is_listed_and_damage_is_a_message(tmp_path, caplog):

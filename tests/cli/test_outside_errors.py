@@ -45,7 +45,7 @@ def test_help_ends_quietly_without_a_reader():
 
 
 @pytest.mark.thorough
-def test_the_other_commands_end_quietly_without_a_reader(with_line, tmp_path):
+def test_list_and_dry_run_end_quietly_without_a_reader(with_line, tmp_path):
     line.run(run := tmp_path / "run")
     for arguments, expected in [
         (["list", run], 141),
@@ -73,7 +73,9 @@ def main(*arguments):
         (MemoryError(), "Error: MemoryError. If memory ran out"),
     ],
 )
-def test_what_the_machine_refuses_is_one_line(with_line, tmp_path, monkeypatch, error, message):
+def test_a_disk_or_memory_error_exits_with_one_line(
+    with_line, tmp_path, monkeypatch, error, message
+):
     def refuse(*_):
         raise error
 

@@ -171,5 +171,5 @@ def test_any_config_that_is_written_reads_back_equal(tmp_path, task, text):
 @pytest.mark.thorough
 @hypothesis.settings(max_examples=1000)
 @hypothesis.given(tasks, texts)
-def test_so_do_a_thousand(tmp_path, task, text):
+def test_a_thousand_drawn_configs_read_back_equal(tmp_path, task, text):
     check_round_trip(tmp_path, task, text)

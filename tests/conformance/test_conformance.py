@@ -21,7 +21,7 @@ PLACES = [
 @pytest.mark.parametrize("scenario", scenarios.ALL)
 @pytest.mark.parametrize(("replicas", "plan"), PLACES)
 @pytest.mark.sampled
-def test_gives_the_expected_numbers(keras, strategy_of, replicas, plan, scenario):
+def test_a_scenario_gives_the_reference_numbers(keras, strategy_of, replicas, plan, scenario):
     expected.check(scenario, keras, scenario(keras, strategy_of(replicas), plan))
 
 
@@ -29,7 +29,9 @@ def test_gives_the_expected_numbers(keras, strategy_of, replicas, plan, scenario
 @pytest.mark.parametrize("scenario", scenarios.ALL[:3])
 @pytest.mark.parametrize(("replicas", "plan"), [(1, "xla_loop"), (2, "graph")])
 @pytest.mark.sampled
-def test_so_does_the_optimizers_own_update(keras, strategy_of, replicas, plan, scenario):
+def test_the_optimizers_own_update_gives_the_reference_numbers(
+    keras, strategy_of, replicas, plan, scenario
+):
     with mock.patch.object(rules, "_MODULES", ["keras"]):
         results = scenario(keras, strategy_of(replicas), plan)
     expected.check(scenario, keras, results)

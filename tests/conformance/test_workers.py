@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("workers")]
 
 
 def launch(module, *arguments, flags=()):
-    command = [sys.executable, "-m", f"tests._engine.{module}", *arguments]
+    command = [sys.executable, "-m", f"tests.conformance.{module}", *arguments]
     launcher = [sys.executable, "-m", "orbitlite.launch", "--num_workers=2", *flags, "--"]
     done = subprocess.run([*launcher, *command], capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
@@ -47,7 +47,7 @@ def test_buffers_of_any_size_add_up_exactly(results):
 @pytest.mark.parametrize(
     ("flavour", "plan", "scenario"), [(flavour, *case) for flavour, case in on_workers.CASES]
 )
-def test_gives_the_expected_numbers(results, flavour, plan, scenario):
+def test_a_scenario_gives_the_reference_numbers_on_two_workers(results, flavour, plan, scenario):
     keras = importlib.import_module(flavour)
     expected.check(scenario, keras, results[0][flavour, plan, scenario.__name__])
 

@@ -7,7 +7,7 @@ from examples import fit_hooks
 
 
 @pytest.mark.thorough
-def test_it_resumes_and_exports_its_most_accurate_model(tmp_path):
+def test_fit_hooks_resumes_and_exports_its_most_accurate_model(tmp_path):
     first = fit_hooks.main(str(tmp_path), epochs=1)
     history = fit_hooks.main(str(tmp_path), epochs=3)
     # A rate never comes out the same twice, so the first epoch was not run again.

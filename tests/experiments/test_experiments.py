@@ -52,7 +52,7 @@ def test_each_target_is_the_next_byte_of_the_file(tmp_path):
     assert targets.tolist() == [list(b"b\xffd"), list(b"efg")]
 
 
-def test_order_0_entropy():
+def test_order_0_entropy_matches_known_values():
     assert _text_lm.order_0_entropy(np.frombuffer(b"aabc", np.uint8)) == pytest.approx(1.5)
 
 

@@ -75,7 +75,7 @@ def size_of(folder):
     return sum(file.stat().st_size for file in pathlib.Path(folder).glob("*") if file.is_file())
 
 
-def test_it_trains_sharded_is_killed_resumes_on_one_process_and_is_exported(tmp_path):
+def test_distilgpt2_trains_sharded_is_killed_resumes_on_one_process_and_is_exported(tmp_path):
     model = pretrained()
     before = model(PROBE)
     with forked.job(train_sharded, tmp_path, num_workers=2) as workers:

@@ -54,28 +54,28 @@ def both(build, *data, tolerance=2e-5, plan="auto", **settings):
 
 
 @pytest.mark.parametrize("make", DATA)
-def test_raw_inputs_and_validation_data(make):
+def test_fit_matches_keras_on_raw_inputs_and_validation_data(make):
     both(lambda: compiled(make()), *DATA[make], validation_data=DATA[make])
 
 
 @pytest.mark.parametrize("make", DATA)
-def test_predict(make):
+def test_predict_matches_keras(make):
     task, x = make(), DATA[make][0]
     np.testing.assert_allclose(orbitlite.predict(task, x), task.predict(x, verbose=0), atol=1e-5)
 
 
-def test_class_weights_and_a_split():
+def test_fit_matches_keras_with_class_weights_and_a_split():
     weights = {0: 3.0, 1: 1.0, 2: 0.5}
     settings = {"class_weight": weights, "validation_split": 0.25}
     both(lambda: compiled(text_classifier()), np.array(TEXTS), LABELS, **settings)
 
 
-def test_a_dataset_of_raw_inputs():
+def test_fit_matches_keras_on_a_dataset_of_raw_inputs():
     data = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).batch(8)
     both(lambda: compiled(image_classifier()), data, batch_size=None, validation_data=data)
 
 
-def test_a_grain_dataset_of_text():
+def test_fit_matches_keras_on_a_grain_dataset_of_text():
     grain = pytest.importorskip("grain")
     data = grain.MapDataset.source([*zip(TEXTS, LABELS, strict=True)]).batch(8)
 
@@ -87,7 +87,7 @@ def test_a_grain_dataset_of_text():
     both(build, data, batch_size=None, validation_data=data)
 
 
-def test_dict_inputs_with_padding_and_no_preprocessor():
+def test_fit_matches_keras_on_dict_inputs_with_padding_and_no_preprocessor():
     def build():
         task = compiled(causal_lm())
         task.preprocessor = None
@@ -98,7 +98,7 @@ def test_dict_inputs_with_padding_and_no_preprocessor():
     both(build, x, y, sample_weight=weights)
 
 
-def test_tokens_for_a_task_that_has_kept_its_preprocessor():
+def test_fit_takes_tokens_for_a_task_that_has_kept_its_preprocessor():
     raw, ready = compiled(causal_lm()), compiled(causal_lm())
     x, y, weights = raw.preprocessor(TEXTS)
     orbitlite.fit(raw, TEXTS, **SETTINGS)
@@ -109,11 +109,11 @@ def test_tokens_for_a_task_that_has_kept_its_preprocessor():
 @pytest.mark.parametrize(
     ("quantized", "plan"), [(None, "auto"), ("int8", "xla_step"), ("int4", "auto")]
 )
-def test_lora_that_is_enabled_after_compile(quantized, plan):
+def test_fit_matches_keras_with_lora_that_is_enabled_after_compile(quantized, plan):
     both(lambda: with_lora(compiled(causal_lm()), quantized), TEXTS, plan=plan)
 
 
-def test_a_backbone_that_is_frozen_after_compile():
+def test_fit_matches_keras_with_a_backbone_that_is_frozen_after_compile():
     def build():
         task = compiled(image_classifier())
         task.backbone.trainable = False
@@ -122,7 +122,7 @@ def test_a_backbone_that_is_frozen_after_compile():
     both(build, IMAGES, LABELS)
 
 
-def test_float8():
+def test_fit_matches_keras_in_float8():
     def build():
         task = causal_lm()
         task.backbone.quantize("float8")
@@ -132,11 +132,11 @@ def test_float8():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "mixed_bfloat16", "mixed_float16"])
-def test_half_precision(dtype):
+def test_fit_matches_keras_in_half_precision(dtype):
     both(lambda: compiled(causal_lm(dtype)), TEXTS, tolerance=2e-3, plan="graph")
 
 
-def test_quantized_lora_on_two_replicas():
+def test_quantized_lora_on_two_replicas_matches_one_device():
     theirs = compiled(with_lora(causal_lm(), "int8"))
     with orbitlite.distribute.get_strategy("mirrored", num_cpus=2).scope():
         task = compiled(with_lora(causal_lm(), "int8"))
@@ -157,7 +157,7 @@ def test_a_shuffled_run_with_dropout_resumes_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.parametrize("is_raw", [True, False])
-def test_the_trainer_on_text_and_on_what_the_preprocessor_makes_of_it(is_raw):
+def test_the_trainer_gives_the_same_weights_on_text_and_on_tokens(is_raw):
     theirs, task = (compiled(with_lora(causal_lm(), "int8")) for _ in range(2))
     theirs.fit(TEXTS, **{**SETTINGS, "epochs": 1})
     data = orbitlite.data.ArraySource(

@@ -76,7 +76,7 @@ def test_the_norm_of_slices_is_that_of_the_dense_gradient(indices, jit_compile):
     assert float(norm) == pytest.approx(np.linalg.norm(tf.convert_to_tensor(slices)))
 
 
-def test_loss_scale_its_overflows_and_skipped_updates(keras):
+def test_diagnostics_report_the_loss_scale_overflows_and_skipped_updates(keras):
     model = runs.line(keras, dtype="mixed_float16")
     data = tf.data.Dataset.from_tensors((X, 4 * Y)).repeat()
     options = orbitlite.TrainerOptions(plan="graph", non_finite="skip")
@@ -145,7 +145,7 @@ def test_diagnostics_reach_the_logs_the_file_and_tensorboard_but_not_actions(tmp
     assert (controller.totals.steps, controller.totals.examples) == (8, 64)
 
 
-def test_a_summary_manager_of_ones_own_gets_them_too(tmp_path):
+def test_a_custom_summary_manager_gets_the_diagnostics(tmp_path):
     trainer = runs.trainer_for(tf_keras)
     manager = SummaryManager(tmp_path, tf.summary.scalar, trainer.global_step)
     runs.controller_for(trainer, summary_manager=manager)[0].train(4)

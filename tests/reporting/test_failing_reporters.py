@@ -181,7 +181,7 @@ def test_numbers_from_an_outage_are_sent_when_it_ends(tmp_path, methods):
 
 
 @pytest.mark.parametrize("method", ["open", "write"])
-def test_the_next_job_sends_what_one_could_not(tmp_path, caplog, method):
+def test_the_next_job_sends_undelivered_metrics(tmp_path, caplog, method):
     with job(tmp_path, Flaky(failing_if(lambda name, _: name == method))) as controller:
         controller.train(3)
     assert f"evaluations (3). They are kept in {tmp_path}/unsent-Flaky-0" in caplog.text

@@ -52,6 +52,6 @@ def test_a_bad_range_is_refused(tmp_path, steps):
         Profile(tmp_path, steps)
 
 
-def test_it_is_no_evaluation_action(tmp_path):
+def test_profile_is_refused_as_an_evaluation_action(tmp_path):
     with pytest.raises(ValueError, match="Put it in the Controller's `train_actions`"):
         Summer().controller(eval_actions=[Profile(tmp_path, (0, 2))]).evaluate()

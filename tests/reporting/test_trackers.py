@@ -180,7 +180,7 @@ def test_mlflow_continues_a_run(tmp_path, client):
     (run,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
     history = client.get_metric_history(run.info.run_id, "train/loss")
     assert sorted(point.step for point in history) == [1, 2, 3, 3, 4]
-    assert math.isnan(run.data.metrics[_mlflow._legal("train/a|b")])
+    assert math.isnan(run.data.metrics[_mlflow._valid_name("train/a|b")])
     assert (run.data.params["task.rate"], run.data.params["trainer.plan"]) == ("1", "eager")
     assert run.data.tags == {"mlflow.runName": "n", "changed.task.rate": "3"}
     assert sys.modules["mlflow"].active_run() is None
@@ -252,7 +252,7 @@ def test_mlflow_keeps_apart_names_that_it_cannot_store(client):
 def test_any_names_become_distinct_ones_that_mlflow_takes(names):
     from mlflow.utils.validation import _validate_metric
 
-    legal = {_mlflow._legal(name) for name in names}
+    legal = {_mlflow._valid_name(name) for name in names}
     assert len(legal) == len(names)
     for name in legal:
         _validate_metric(name, 1.0, 0, 0)
