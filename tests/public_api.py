@@ -1,4 +1,4 @@
-"""Writes the API reference from the source: `python -m tests.public_api > docs/api.md`."""
+"""Finds the public modules, names and members, for the tests that hold them to their promises."""
 
 import functools
 import importlib
@@ -7,14 +7,6 @@ import pkgutil
 import re
 
 import orbitlite
-
-HEAD = """# API reference
-
-Every public name, with its signature and the first line of its docstring; `help()` shows the rest.
-What is not listed is private. A program written against these keeps working in later releases.
-
-This page is [generated](architecture.md#contributing), and a test holds the source to it.
-"""
 
 
 def public_modules():
@@ -25,24 +17,9 @@ def public_modules():
             yield module
 
 
-def signature(function):
-    """Without annotations, which each version of Python prints in its own way."""
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for name, parameter in inspect.signature(function).parameters.items()
-        if name != "self"
-    ]
-    return plain_text(str(inspect.Signature(parameters)))
-
-
 def plain_text(text):
     """Shortens the `repr` of each class and function to its name."""
     return re.sub(r"<(?:class '|(?:built-in )?function )?(?:\w+\.)*(\w+)[^<>]*>", r"\1", text)
-
-
-def line(name, value, indent=""):
-    summary = (inspect.getdoc(value) or "").partition("\n")[0]
-    return f"{indent}- `{name}`" + (f"  \n{indent}  {summary}" if summary else "")
 
 
 def is_ours(value):
@@ -71,37 +48,12 @@ def members_of(cls, exported):
             yield member, getattr(cls, member)
 
 
-def class_lines(name, cls, exported):
-    constructor = cls.__init__
-    yield line(name + (signature(constructor) if is_ours(constructor) else ""), cls)
-    if bases := bases_of(cls, exported):
-        yield f"  - Extends `{bases[0].__name__}`"
-    for member, value in members_of(cls, exported):
-        yield line(member + (signature(value) if callable(value) else ""), value, "  ")
-
-
-def reference():
-    lines, seen = [HEAD], set()
-    exported = [getattr(module, name) for module in public_modules() for name in module.__all__]
+def public_objects():
+    """Returns each public class and function of ours, by the first of its names."""
+    found = {}
     for module in public_modules():
-        described, repeated = [], []
-        for name in sorted(module.__all__):
+        for name in module.__all__:
             value = getattr(module, name)
-            if inspect.ismodule(value) or id(value) in seen:
-                repeated.append(f"`{name}`")
-            elif not is_ours(value):
-                described.append(f"- `{name}`")
-            elif inspect.isclass(value):
-                described += class_lines(name, value, exported)
-            else:
-                described.append(line(name + signature(value), value))
-            seen.add(id(value))
-        if described:
-            lines += [f"## `{module.__name__}`\n", *described, ""]
-        if repeated:
-            lines += [f"`{module.__name__}` also has {', '.join(repeated)}.\n"]
-    return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    print(reference(), end="")
+            if is_ours(value) and (inspect.isclass(value) or inspect.isfunction(value)):
+                found.setdefault(value, f"{module.__name__}.{name}")
+    return {name: value for value, name in found.items()}
