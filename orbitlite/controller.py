@@ -21,7 +21,6 @@ from orbitlite._base.checks import (
 from orbitlite._base.types import Strategy
 from orbitlite._compat.end_of_data import END_OF_DATA
 from orbitlite._compat.variables import backing_variable, is_variable
-from orbitlite._hooks.actions import Action, FramesLoops, StopTraining, show_metrics
 from orbitlite._loop import recording
 from orbitlite._loop.acting import Acting
 from orbitlite._loop.checkpointing import Checkpointing, Manager, Occasion
@@ -30,6 +29,7 @@ from orbitlite._loop.progress import Progress, Schedule
 from orbitlite._loop.tracking import Tracking
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
+from orbitlite.actions._calling import Action, FramesLoops, StopTraining, show_metrics
 from orbitlite.actions.conditional_action import parts_of
 from orbitlite.checkpoint import CheckpointManager
 from orbitlite.reporting import Reporter, Totals

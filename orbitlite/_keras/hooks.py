@@ -10,12 +10,12 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import CompiledModel
+from orbitlite._callbacks.runner import Hooks, listed, steers_fit
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled, trainable
 from orbitlite._compat.detect import flavour_of, is_keras
 from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._hooks.callbacks import Hooks, listed, steers_fit
 from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Metric, Nest
+from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, models
 from orbitlite._compat import losses as keras_losses
 from orbitlite._compat.patches import patched
@@ -17,7 +18,6 @@ from orbitlite._engine.objective.losses import Term, combined_weights, divided, 
 from orbitlite._engine.objective.objective import Objective
 from orbitlite._engine.objective.outputs import for_each_output, unpacked
 from orbitlite._engine.tracing import call_user_code, create_now
-from orbitlite._hooks.values import unnested
 from orbitlite._input.shards import Shard
 from orbitlite._keras.refusals import Refused
 from orbitlite._placement.placement import Placement

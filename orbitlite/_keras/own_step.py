@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Nest, Optimizer, Variable
+from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, models, optimizers
 from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.variables import backing_variable, variables_of
@@ -16,7 +17,6 @@ from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.step import Step
 from orbitlite._engine.tracing import call_user_code, cleared, undone_unless, unless_empty
-from orbitlite._hooks.values import unnested
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._keras.refusals import Refusal

@@ -6,10 +6,16 @@ from typing import Literal
 
 import tensorflow as tf
 
-from orbitlite._hooks.actions import Action, FramesLoops, StopTraining, reason_to_stop, run_actions
 from orbitlite._loop.checkpointing import Checkpointing
 from orbitlite._loop.progress import OwedActions, Progress
 from orbitlite._placement.workers import Workers
+from orbitlite.actions._calling import (
+    Action,
+    FramesLoops,
+    StopTraining,
+    reason_to_stop,
+    run_actions,
+)
 from orbitlite.actions.conditional_action import parts_of
 from orbitlite.runner import Output
 from orbitlite.utils import get_value

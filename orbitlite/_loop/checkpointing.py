@@ -10,10 +10,9 @@ from absl import logging
 from orbitlite._base import timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
+from orbitlite._callbacks.canary import Canary
+from orbitlite._callbacks.user_state import OwnedState, states_of_actions
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._hooks.canary import Canary
-from orbitlite._hooks.owned_state import OwnedState, states_of_actions
-from orbitlite._hooks.values import flatten
 from orbitlite._input.feed import Feed
 from orbitlite._loop.progress import Progress
 from orbitlite._loop.recording import Records
@@ -24,6 +23,7 @@ from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights
+from orbitlite.reporting._values import flatten
 from orbitlite.runner import AbstractTrainer, Output
 from orbitlite.standard_runner import StandardTrainer
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json
-from orbitlite._hooks.actions import FramesLoops
+from orbitlite.actions._calling import FramesLoops
 from orbitlite.runner import Output
 
 _MAX_IDLE_LOOPS = 100

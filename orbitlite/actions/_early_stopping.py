@@ -6,7 +6,7 @@ import numbers
 from orbitlite._base import direction
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import Json
-from orbitlite._hooks.actions import StopTraining
+from orbitlite.actions._calling import StopTraining
 from orbitlite.actions.new_best_metric import MetricFn, goal_of, is_about, read_metric
 from orbitlite.runner import Output
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from orbitlite._base.types import CompiledModel, Optimizer, Strategy
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import Hooks
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
-from orbitlite._hooks.actions import StopTraining
-from orbitlite._hooks.callbacks import Hooks
-from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import workers_of
+from orbitlite.actions._calling import StopTraining
 from orbitlite.runner import Output
 from orbitlite.utils import get_value
 

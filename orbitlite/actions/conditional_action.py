@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from orbitlite._hooks.actions import Action, run_actions
+from orbitlite.actions._calling import Action, run_actions
 from orbitlite.runner import Output
 
 __all__ = ["Condition", "ConditionalAction"]

@@ -15,11 +15,11 @@ from absl import logging
 from orbitlite._base import files
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import CallbackStates
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._hooks.callbacks import CallbackStates
-from orbitlite._hooks.values import as_logs
 from orbitlite._input.iterators import discard
 from orbitlite._placement.workers import workers_of
 from orbitlite.checkpoint import CheckpointManager, Preempted

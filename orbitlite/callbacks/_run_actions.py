@@ -8,14 +8,14 @@ from absl import logging
 
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._base.trigger import Trigger
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import parts_of_run
+from orbitlite._callbacks.user_state import states_of_actions
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import metrics as keras_metrics
-from orbitlite._hooks.actions import Action, reason_to_stop, run_actions, show_metrics
-from orbitlite._hooks.callbacks import parts_of_run
-from orbitlite._hooks.owned_state import states_of_actions
-from orbitlite._hooks.values import as_logs
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
+from orbitlite.actions._calling import Action, reason_to_stop, run_actions, show_metrics
 from orbitlite.actions.conditional_action import parts_of
 from orbitlite.runner import Output
 

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.types import Json, Nest
-from orbitlite._hooks.values import flatten
 from orbitlite._placement.destinations import Destination
 from orbitlite.checkpoint._errors import CannotWrite
 from orbitlite.reporting._reporter import Reporter, Totals
+from orbitlite.reporting._values import flatten
 
 # The most that a training loop's line costs to upload, but for a merge each time that this fills.
 _UPLOAD_BYTES = 64 << 10

@@ -15,8 +15,8 @@ from rich.text import Text
 
 from orbitlite._base import streams
 from orbitlite._base.types import Nest
-from orbitlite._hooks.values import flatten, readings
 from orbitlite.reporting._reporter import Reporter, Totals, describe_rate, describe_rates
+from orbitlite.reporting._values import flatten, readings
 
 _NARROWEST_BAR = 10
 

@@ -12,11 +12,11 @@ from orbitlite._base import streams
 from orbitlite._base.checks import require
 from orbitlite._base.redaction import HIDDEN, redact, redact_config
 from orbitlite._base.types import Json, Nest
-from orbitlite._hooks.values import flatten
 from orbitlite.reporting._failures import TrackerError
 from orbitlite.reporting._outbox import Outbox, Row
 from orbitlite.reporting._reporter import Reporter
 from orbitlite.reporting._sender import Outcome, Sender, Service
+from orbitlite.reporting._values import flatten
 
 
 class Tracker(Reporter, abc.ABC):

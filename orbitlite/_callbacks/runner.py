@@ -15,14 +15,14 @@ from absl import logging
 from orbitlite._base import files, timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import CompiledModel, Optimizer, Variable
+from orbitlite._callbacks.attributes import has_own_attributes
+from orbitlite._callbacks.canary import Canary
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.user_state import OwnedState
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled, models
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, is_sum, recurrent_states, variables_of
-from orbitlite._hooks.attributes import has_own_attributes
-from orbitlite._hooks.canary import Canary
-from orbitlite._hooks.owned_state import OwnedState
-from orbitlite._hooks.values import as_logs
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _optimizer_settings
 

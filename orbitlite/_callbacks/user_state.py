@@ -13,10 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
+from orbitlite._callbacks.attributes import PlainAttributes, has_own_attributes
+from orbitlite._callbacks.packing import pack, unpack
 from orbitlite._compat.detect import flavour_of
 from orbitlite._compat.variables import backing_variable, is_sum, is_variable, variables_of
-from orbitlite._hooks.attributes import PlainAttributes, has_own_attributes
-from orbitlite._hooks.packing import pack, unpack
 from orbitlite._variables import lazy
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 

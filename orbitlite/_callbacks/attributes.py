@@ -21,7 +21,7 @@ from absl import logging
 
 from orbitlite._base.host_state import is_stateful
 from orbitlite._base.redaction import redact
-from orbitlite._hooks.packing import Unsavable, fingerprint, leaves, pack, unpack
+from orbitlite._callbacks.packing import Unsavable, fingerprint, leaves, pack, unpack
 
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "orbitlite", *sys.stdlib_module_names}
 _SECRET_NAME = re.compile(
