@@ -20,8 +20,10 @@ class LogLines(ClosingLine):
     """Prints what the run does, on every worker. This is the Controller's default reporter."""
 
     _diagnostics: Mapping[str, float] = {}
+    _saved_path: str | None = None
 
     def restored(self, step: int, path: str) -> None:
+        self._saved_path = None
         _print("ckpt", step, f"restored from {path}")
 
     def training(self, step: int, last_step: int | None) -> None:
@@ -41,7 +43,9 @@ class LogLines(ClosingLine):
         _print("eval", step, f"{seconds:.1f} s", *_describe(output))
 
     def saved(self, step: int, path: str) -> None:
-        _print("ckpt", step, f"saved to {path}")
+        if path != self._saved_path:  # A step is saved again after its evaluation, or as final.
+            _print("ckpt", step, f"saved to {path}")
+        self._saved_path = path
 
     def stopped(self, step: int, reason: str) -> None:
         _print("train", step, f"stopped early: {reason}")
