@@ -11,7 +11,7 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
-from orbitlite._engine.freezing import Flags
+from orbitlite._engine.freezing import TrainableFlags
 from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.plans.inner_loop import InnerLoop
@@ -79,7 +79,7 @@ class Evaluator(runner.AbstractEvaluator):
             eval_data = preprocessing.preprocessed_data(model, eval_data)
         self._feed = Feed(eval_data, placement)
         self._program = Program(self._step, self._feed, placement)
-        self._traced_model: Flags | None = None
+        self._traced_model: TrainableFlags | None = None
         # Workers evaluate different numbers of batches, so they could not tune in step.
         is_untuned = plan == "auto" and placement.workers.count > 1
         self._loop = InnerLoop(self._program, placement.plans[0] if is_untuned else plan)
@@ -101,7 +101,7 @@ class Evaluator(runner.AbstractEvaluator):
             self._loop.retrace(self._program)
         with self._with_weights():
             self.steps_taken = done = self._run(int(num_steps))
-        self._traced_model = self._traced_model or Flags([self.model])
+        self._traced_model = self._traced_model or TrainableFlags([self.model])
         self._feed.rewind()  # Frees the pipeline's buffers until next time.
         if not any(self._placement.workers.exchange(done)):
             raise NothingToEvaluate(

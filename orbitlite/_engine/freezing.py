@@ -1,6 +1,6 @@
 """Notices which layers are frozen and unfrozen, and records that for a resumed run to repeat."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,7 +10,7 @@ from orbitlite._compat import models
 from orbitlite._variables.paths import lasting_layer_paths_of, lasting_paths_of
 
 
-class Change(NamedTuple):
+class TrainableChange(NamedTuple):
     """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3.
 
     Attributes:
@@ -28,7 +28,7 @@ class Change(NamedTuple):
     @classmethod
     def of(
         cls, layers: Nest, trainable: bool, parts: Mapping[str, object], is_shallow: bool = False
-    ) -> "Change":
+    ) -> "TrainableChange":
         """Describes the change, or raises ValueError if a layer is none of `parts`'."""
         if not isinstance(trainable, bool):
             raise ValueError(f"`trainable` is {trainable!r}. Use True or False.")
@@ -57,7 +57,9 @@ class Change(NamedTuple):
         return [[*self.places], self.trainable, [*self.paths], *[True] * self.is_shallow]
 
 
-def appended(history: Sequence[Change], change: Change) -> tuple[Change, ...]:
+def _appended(
+    history: Sequence[TrainableChange], change: TrainableChange
+) -> tuple[TrainableChange, ...]:
     """Adds a change. A program that alternates between phases does not make the history grow."""
     longer = (*history, change)
     for period in range(1, len(longer) // 2 + 1):
@@ -67,7 +69,7 @@ def appended(history: Sequence[Change], change: Change) -> tuple[Change, ...]:
     return longer
 
 
-class Flags:
+class TrainableFlags:
     """The `trainable` flags of some models as they were last seen, and the number of their weights.
 
     Looking at them again walks no model, so it is cheap enough for each loop.
@@ -98,6 +100,51 @@ class Flags:
         self._layers = models.all_layers(*self._owners)
         self._counts = [models.count_own_weights(layer) for layer in self._layers]
         self._freezable = models.freezable(*self._owners)
+
+
+class FreezingHistory:
+    """The changes of `trainable` during one Trainer's run.
+
+    Args:
+        parts: Returns the Trainer's models and other parts, by attribute path.
+
+    Attributes:
+        changes: The changes so far, oldest first. Checkpoints hold them.
+    """
+
+    def __init__(self, parts: Callable[[], Mapping[str, object]]) -> None:
+        self._parts = parts
+        self._flags = TrainableFlags(())
+        self.changes: tuple[TrainableChange, ...] = ()
+
+    def watch(self) -> None:
+        """Starts to look for flags that the program sets directly."""
+        self._flags = TrainableFlags(self._parts().values())
+
+    def accept_flags(self) -> None:
+        """Takes the flags as they are now, without recording a change."""
+        self._flags.accept()
+
+    def apply(self, change: TrainableChange) -> None:
+        """Sets the flags that `change` names, and records it."""
+        change.apply(self._parts())
+        self.accept_flags()
+        self.changes = _appended(self.changes, change)
+
+    def unrecorded(self) -> list[TrainableChange]:
+        """Returns the changes that the program has made directly. Raises if a layer has grown."""
+        if grown := self._flags.grown():
+            raise ValueError(
+                f"The layer {grown[0].name!r} has got new weights since the Trainer was built, as "
+                "from `enable_lora`, and a resumed run could not add them again. Do that before "
+                "you make the Trainer, or make a new Trainer with a new optimizer and folder."
+            )
+        changed = self._flags.changed()
+        return [
+            TrainableChange.of(layers, flag, self._parts(), is_shallow=True)
+            for flag in (False, True)
+            if (layers := [one for one in changed if one.trainable == flag])
+        ]
 
 
 def _by_path(parts: Mapping[str, object]) -> dict[str, Any]:

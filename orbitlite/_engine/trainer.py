@@ -7,35 +7,32 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
 import tensorflow as tf
-from absl import logging
 
 from orbitlite import runner
 from orbitlite._base import timing
-from orbitlite._base.runtime import graph_function
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
-from orbitlite._compat import models
-from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of, variables_of
-from orbitlite._engine import checks, freezing
+from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of
+from orbitlite._engine import checks
+from orbitlite._engine.bodies import CustomStepBody, StepBody
+from orbitlite._engine.building import Builder
 from orbitlite._engine.captures import Captures
-from orbitlite._engine.freezing import Change, Flags
+from orbitlite._engine.freezing import FreezingHistory, TrainableChange
 from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, term_of
-from orbitlite._engine.objective.metrics import Metrics, is_metric, results_of
-from orbitlite._engine.objective.objective import ModelObjective, Objective
+from orbitlite._engine.objective.metrics import Metrics, is_metric
+from orbitlite._engine.objective.objective import ModelObjective
 from orbitlite._engine.options import TrainerOptions, groups_of
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
 from orbitlite._engine.step import (
-    Body,
-    BuildOnlyStep,
     Learner,
     Step,
-    VariablesByOptimizer,
     current_step,
 )
 from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._engine.tracing import call_user_code, overrides
+from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input import preprocessing
 from orbitlite._input.feed import Data, Feed
@@ -69,9 +66,6 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         options: Those that it was given, with the `seed` that is in use.
     """
 
-    _takes_windows = False  # Whether a `step` of one's own goes through all batches of an update.
-    _follows_trainable = True  # Whether a flag that is set between two loops takes effect.
-
     def __init__(
         self,
         model: Model,
@@ -87,15 +81,16 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._placement = placement = placement_of(strategy)
         self.strategy = placement.strategy
         self.options = options = checks.checked_options(options)
-        self._has_own_step = type(self).step is not Trainer.step
-        if self._has_own_step and not self._takes_windows and options.accumulation_steps > 1:
+        has_own_step = overrides(self.step, Trainer.step)
+        if has_own_step and options.accumulation_steps > 1:
             raise ValueError(
                 f"`accumulation_steps` is {options.accumulation_steps}, but {type(self).__name__} "
                 "has its own `step`, which updates for each batch. Use 1, or override "
                 "`compute_loss` instead."
             )
         checks.check_model(model)
-        if optimizer is not None or not self._has_own_step:
+        body = loss if isinstance(loss, StepBody) else None  # `fit` brings a body and a Feed.
+        if optimizer is not None or not (body.is_custom if body else has_own_step):
             checks.check_optimizer(optimizer, model)
         if optimizer is not None and options.shard_optimizer:
             sharing.check(optimizer, placement)
@@ -112,40 +107,52 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         with placement.scope():
             self.global_step = create_global_step()
 
-        metrics = Metrics(metrics, placement, may_copy=not self._has_own_step)
-        is_given = isinstance(loss, Objective)
-        self._objective = loss if is_given else ModelObjective(model, loss, metrics, placement)
-        self._note_own_loss()
-        self._preprocesses = not is_given  # Who brings an objective brings its data ready too.
-        if self._preprocesses:
+        if is_preprocessed := body is None:
+            metrics = Metrics(metrics, placement, may_copy=not has_own_step)
+            common = model, self.optimizer, ModelObjective(model, loss, metrics, placement)
+            body = CustomStepBody(*common, self.step) if has_own_step else StepBody(*common)
             train_data = preprocessing.preprocessed_data(model, train_data)
+        self._step_body = cast(StepBody, body)
         window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
         self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)
+        self._objective = self._step_body.objective
+        self._adopt_own_loss()
         self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.watch(self._show_seed)
-        self._loop = InnerLoop(self._training_program(), options.plan)
+        self._builder = builder = Builder(
+            self._step_body,
+            self._run_body,
+            self._parts,
+            self._learner,
+            self._feed,
+            is_eager=options.plan == "eager",
+            is_preprocessed=is_preprocessed,
+        )
+        self._updates = LearnerUpdates(self._learner, builder.trace_forward)
+        self._loop = InnerLoop(self._program(), options.plan)
+        self._training_loop = TrainingLoop(self._loop, self._learner, self._feed, self.global_step)
         self._budget = Budget(
             self._learner,
             self._feed,
             options,
-            body=self._step_body,
+            body=lambda: self._run_body,
             variables=self.checkpointed_variables,
-            may_split=not self._has_own_step,
+            may_split=not self._step_body.is_custom,
             has_own_loss=self._objective.has_own_code,
         )
-        self._captures = Captures(self._learner, lambda b: self._trace_forward(b)[1], self._rebuild)
-        self._is_built = self._has_variables = False
-        self._changes: tuple[Change, ...] = ()
-        self._trainable_flags: Flags | None = None
-        self._examples_per_step = 0.0
-        self._skipped = 0
-        self._half_done: str | None = None  # What has interrupted the last step.
-        if models.is_built(model) and type(self) is Trainer:  # Else `build` finds these faults.
+        self._captures = Captures(
+            self._learner, lambda body: builder.trace_forward(body)[1], self._find_captures
+        )
+        self._freezing = FreezingHistory(self._parts)
+        self._is_built = False
+        # An override of `__init__` or `build` may still add layers. Then `build` checks them.
+        may_grow = any(overrides(getattr(self, m), vars(Trainer)[m]) for m in ("__init__", "build"))
+        if not (may_grow or builder.needs_trace()):
             Recomputation([model], options.recompute)
             groups.members_of(grouped, [model])
             if self._objective.chunking and options.plan != "eager":
-                self._trace_forward()
+                builder.trace_forward()
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 
@@ -204,7 +211,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     @property
     def is_between_steps(self) -> bool:
         """False after an error that may have left a step half done, which no checkpoint takes."""
-        return self._half_done is None
+        return self._training_loop.interrupted_by is None
 
     def metric_objects(self) -> Mapping[str, object]:
         """Returns each metric object or function, by the name of its result."""
@@ -226,7 +233,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def describe_plan(self, steps: int | None = None) -> str:
         """Says how a run of that many steps would be compiled and updated, without taking one."""
         self._build_to_fit()
-        return f"{self._loop.outlook(steps)} {self._learner_updates().describe()}"
+        return f"{self._loop.outlook(steps)} {self._updates.describe()}"
 
     def describe_memory(self) -> str:
         """Returns a table of what a step would hold on a device, by part, without taking one."""
@@ -235,9 +242,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def expect_steps(self, steps: int | None) -> None:
         """Tells the tuner how many steps the run has left, or with None that the data decides."""
-        if steps is None:
-            steps = max(self._placement.workers.exchange(self._feed.steps_left() or 0))
-        self._loop.expected_steps = steps
+        self._training_loop.expect_steps(steps)
 
     def train(self, num_steps: tf.Tensor | int) -> runner.Output:
         """Takes `num_steps` steps, or with -1 all that the data has left.
@@ -251,70 +256,17 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
                 saved could not resume exactly; see `exact_resume`.
         """
         try:
-            return self._train(int(num_steps))
+            with self._step_body.scope():
+                self._build_to_fit()
+                self._check_exact_resume()
+                result = self._step_body.train(self._training_loop, int(num_steps))
+                self._check_exact_resume()  # An untraceable step has only now shown its state.
+                return result
         except tf.errors.ResourceExhaustedError as error:
             with contextlib.suppress(Exception):  # Without the table, the error still has to come.
                 error.add_note(self._budget.describe())
             error.add_note(self._budget.advice())
             raise
-
-    def _train(self, steps: int) -> runner.Output:
-        self._build_to_fit()
-        self._check_exact_resume()
-        learner = self._learner
-        if steps == -1:
-            self.expect_steps(None)
-        for running in (learner.means, self._objective):
-            running.reset()
-        for metric in learner.own_metrics.values():
-            metric.reset_state()
-        learner.odometer.start()
-
-        with learner.layer_seeds.in_use(), learner.recomputation.in_use():
-            done = self._run_loop(steps)
-        self._placement.average_across_replicas(learner.statistics)
-        self._check_exact_resume()  # A step that cannot be traced has only now shown its state.
-        self._skipped = sum(updater.guard.check() for updater in learner.updaters.values())
-        if done:
-            self._examples_per_step = learner.odometer.examples() / done
-        return self._loop_result(done, self._skipped)
-
-    def _check_exact_resume(self) -> None:
-        if self.options.exact_resume:
-            self._captures.check_exact(self.checkpointed_variables)
-
-    def _run_loop(self, steps: int) -> int:
-        """An error takes the loop's result along, but the steps before it have been taken."""
-        feed, learner, before = self._feed, self._learner, self._feed.steps_run
-        self._half_done = None
-        try:
-            return self._loop.run(steps)
-        except BaseException as error:
-            with contextlib.suppress(tf.errors.OpError):  # The devices may be what has failed.
-                uncounted = int(learner.odometer.counts.numpy()[0]) - (feed.steps_run - before)
-                if not (feed.broke_off(error, uncounted) or self._is_from_host(error)):
-                    self._half_done = type(error).__name__
-                if self._placement.workers.count == 1:  # Others would not join in.
-                    self._placement.average_across_replicas(learner.statistics)
-            raise
-
-    def _is_from_host(self, error: BaseException) -> bool:
-        """Whether Python raised it between two runs of a graph, as when a new trace fails."""
-        is_eager = self.plan == "eager" or tf.config.functions_run_eagerly()
-        is_from_graph = any(isinstance(e, tf.errors.OpError) for e in (error, error.__cause__))
-        is_python = isinstance(error, Exception) and not is_from_graph
-        return is_python and not is_eager and self._placement.scheduler is None
-
-    def _loop_result(self, steps: int, skipped: int) -> runner.Output:
-        """Returns the result of a loop of that many steps."""
-        if not steps:
-            return {}
-        return {
-            **self._learner.means.results(),
-            **results_of(self._learner.own_metrics),
-            **self._objective.results(),
-            **({"skipped_updates": skipped} if skipped else {}),
-        }
 
     def diagnostics(self) -> dict[str, float]:
         """Returns numbers about the latest loop that took a step, and nothing before there is one.
@@ -322,11 +274,11 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         `learning_rate`, `gradient_norm` (before clipping) and `loss_scale` are those of its last
         step.
         """
-        if not (examples := self._examples_per_step):
+        if not (examples := self._training_loop.examples_per_step):
             return {}
         values = {"examples_per_step": examples, **self._learner.readings()}
         if self.options.non_finite == "skip":
-            values["skipped_updates"] = self._skipped
+            values["skipped_updates"] = self._training_loop.skipped_updates
         if self.options.flops_per_example:
             values["flops_per_step"] = examples * self.options.flops_per_example
         return values
@@ -337,16 +289,16 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         Training and checkpointing call this. Slots cannot be left to the first step, since a
         graph loop cannot create them and a checkpoint must be restored into them.
         """
-        self._note_own_loss()
+        self._adopt_own_loss()
         if self._is_built:
             return
-        if not self._has_variables:
-            with timing.phase("compiling"):
-                self._make_variables()
-            if self._follows_trainable:
-                self._trainable_flags = Flags(parts_of(self).values())
-        self._is_built = self._has_variables = True
-        self._captures.find(self._step_body(), self.checkpointed_variables, self.plan == "eager")
+        with self._step_body.scope(), timing.phase("compiling"):
+            self._builder.build()
+        self._loop.retrace(self._program())
+        if self._step_body.follows_trainable:
+            self._freezing.watch()
+        self._is_built = True
+        self._find_captures()
 
     def set_trainable(self, layers: Nest, trainable: bool) -> None:
         """Freezes or unfreezes one layer or several, from the next loop on.
@@ -356,29 +308,31 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         the change, and restoring it repeats that.
         """
         self._bring_up_to_date()
-        self._change(Change.of(layers, trainable, parts_of(self)))
+        self._change_trainable([TrainableChange.of(layers, trainable, self._parts())])
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
         """Creates or finds the variables that were added to the run whose `get_state` this is."""
-        self._half_done = None
+        self._training_loop.interrupted_by = None
+        self._step_body.prepare_to_restore()
         if "captures" in state:
             self._captures.want()
-        changes = tuple(Change(*change) for change in state.get("trainable", ()))
-        if changes and changes != self._changes:
+        changes = tuple(TrainableChange(*change) for change in state.get("trainable", ()))
+        if changes and changes != self._freezing.changes:
             self._bring_up_to_date()
-            self._changes = ()
-            self._change(*changes)
+            self._freezing.changes = ()
+            self._change_trainable(changes)
 
     def checkpointed_variables(self) -> VariableTable:
         """Returns every variable that training goes on from, by a name such as `"model/3"`."""
         self._bring_up_to_date()
         table = VariableTable()
-        for name, part in parts_of(self).items():
+        for name, part in self._parts().items():
             table.add_part(name, part)
         table.add_averages(self.averages or ())
         for index, updater in enumerate(self._learner.updaters.values()):
             table.add_counters(f"updater_{index}", updater.variables)
         table.add_captured(self._captures.variables)
+        self._step_body.add_variables(table)
         return table
 
     def checkpointed_captures(self) -> Captures:
@@ -395,14 +349,14 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         Raises:
             RuntimeError: Unless the Trainer `is_between_steps`.
         """
-        if self._half_done:
+        if error := self._training_loop.interrupted_by:
             raise RuntimeError(
-                f"The last step broke off ({self._half_done}) and may be half done, so it is not "
+                f"The last step broke off ({error}) and may be half done, so it is not "
                 "saved. Restore the newest checkpoint. Or, to keep the weights as they are, train "
                 "one more step and then save."
             )
         self._follow_trainable()
-        changes = [change.to_json() for change in self._changes]
+        changes = [change.to_json() for change in self._freezing.changes]
         optional = {"trainable": changes, "memory": self._budget.get_state()}
         optional["captures"] = self._captures.get_state()
         always = {"plan": self._loop.get_state(), "seed": self._learner.run_seed.value}
@@ -421,28 +375,34 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _show_seed(self, seed: int) -> None:
         self.options = dataclasses.replace(self.options, seed=seed)
 
-    def _make_variables(self) -> None:
-        wanted = self._rehearse()
-        parts = parts_of(self)
-        self._placement.adopt(parts.values())
-        checks.check_placed(parts, self._placement)
-        self._learner.prepare(self.model, list(parts.values()))
-        for optimizer, variables in wanted:
-            self._learner.updater(optimizer, variables)
-        self._loop.retrace(self._training_program())
+    def _parts(self) -> dict[str, object]:
+        """Returns all models, optimizers, metrics and variables to checkpoint, each once."""
+        own = parts_of(self)
+        known = set(map(id, own.values()))
+        return own | {k: v for k, v in self._step_body.parts().items() if id(v) not in known}
 
-    def _rebuild(self) -> None:
-        """Goes through `build` once more, where a subclass sets the scene for tracing its step."""
+    def _adopt_own_loss(self) -> None:
+        if overrides(self.compute_loss, Trainer.compute_loss):
+            self._objective.use_own_loss(self.compute_loss)
+
+    def _find_captures(self) -> None:
         if self._is_built:
             self._follow_trainable()  # A trace would take the program's changes for the step's.
-            self._is_built = False
-            self.build()
+            with self._step_body.scope():
+                self._captures.find(
+                    self._run_body, self.checkpointed_variables, self.plan == "eager"
+                )
+
+    def _check_exact_resume(self) -> None:
+        if self.options.exact_resume:
+            self._captures.check_exact(self.checkpointed_variables)
 
     def _bring_up_to_date(self) -> None:
         self.build()
         self._follow_trainable()
 
     def _build_to_fit(self) -> None:
+        """Builds, and chooses the micro-batches and recomputation that fit `memory_limit`."""
         self._bring_up_to_date()
         if self._budget.is_settled:
             return
@@ -450,108 +410,28 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             has_room = self._budget.settle()
         if self._budget.is_settled:
             self._objective.pieces = self._learner.pieces
-            self._loop.retrace(self._training_program())
+            self._loop.retrace(self._program())
             if not has_room:
                 self._loop.rule_out_xla("`memory_limit` leaves no room for it")
 
-    def _note_own_loss(self) -> None:
-        if overrides(self.compute_loss, Trainer.compute_loss):
-            self._objective.use_own_loss(self.compute_loss)
-
     def _follow_trainable(self) -> None:
-        """Takes up the flags that the program has set by itself since the last look."""
-        if (flags := self._trainable_flags) is None:
-            return
-        if grown := flags.grown():
-            raise ValueError(
-                f"The layer {grown[0].name!r} has got new weights since the Trainer was built, as "
-                "from `enable_lora`, and a resumed run could not add them again. Do that before "
-                "you make the Trainer, or make a new Trainer with a new optimizer and folder."
-            )
-        if changed := flags.changed():
-            sides = {flag: [x for x in changed if x.trainable == flag] for flag in (False, True)}
-            parts = parts_of(self)
-            self._change(*(Change.of(xs, flag, parts, True) for flag, xs in sides.items() if xs))
+        if changes := self._freezing.unrecorded():
+            self._change_trainable(changes)
 
-    def _change(self, *changes: Change) -> None:
+    def _change_trainable(self, changes: Iterable[TrainableChange]) -> None:
         for change in changes:
-            change.apply(parts_of(self))
-            self._accept_flags()
-            self._changes = freezing.appended(self._changes, change)
-            self._learner.extend(self.model, self._rehearse())
+            self._freezing.apply(change)
+            self._learner.extend(self.model, self._builder.trained_variables())
         self._budget.forget()
-        self._loop.retrace(self._training_program())
+        self._loop.retrace(self._program())
 
-    def _accept_flags(self) -> None:
-        if self._trainable_flags is not None:
-            self._trainable_flags.accept()
-
-    def _step_body(self) -> Body:
-        measure = functools.partial(self._objective.measure, training=True)
-
-        def body(step: Step) -> Mapping[str, tf.Tensor]:
-            try:
-                with self._captures.watching():
-                    if self._has_own_step:
-                        return step.run_own(self.step)
-                    return step.train_model(measure, self.model, self.optimizer)
-            finally:
-                self._accept_flags()  # What the step itself sets, as a GAN's may, is no change.
-
-        return body
-
-    def _training_program(self) -> Program:
-        step = functools.partial(self._learner.run, self._step_body())
-        splits = self._learner.pieces > 1
-        return Program(step, self._feed, self._placement, self._learner_updates(), splits)
-
-    def _learner_updates(self) -> LearnerUpdates:
-        return LearnerUpdates(self._learner, self._trace_forward)
-
-    def _rehearse(self) -> VariablesByOptimizer:
-        """Builds the models, if need be. Returns what each optimizer trains."""
-        if models.is_built(self.model) and type(self) is Trainer:
-            return self._whole_model()
+    def _run_body(self, step: Step) -> Mapping[str, tf.Tensor]:
         try:
-            wanted, traced = self._trace_forward()
-        except Exception as error:
-            if self.plan != "eager":
-                raise
-            if models.is_built(self.model) and not self._has_own_step:
-                return self._whole_model()
-            logging.warning(
-                "The step cannot be traced (%s), so its optimizers are built only when it runs. "
-                "A restore before that is refused: build the models, and train one step first.",
-                type(error).__name__,
-            )
-            return VariablesByOptimizer()
-        if self._preprocesses:
-            preprocessing.check_unused_in(traced.graph, self.model)
-        return wanted
+            with self._captures.watching():
+                return self._step_body(step)
+        finally:
+            self._freezing.accept_flags()  # A flag that the step sets, as in a GAN, is no change.
 
-    def _whole_model(self) -> VariablesByOptimizer:
-        self._learner.means.declare("loss")
-        wanted = VariablesByOptimizer()
-        wanted.add(self.optimizer, variables_of(self.model, trainable_only=True))
-        return wanted
-
-    def _trace_forward(
-        self, body: Body | None = None
-    ) -> tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]:
-        """Traces a step without its backward passes and updates, which builds models."""
-        learner, feed, body = self._learner, self._feed, body or self._step_body()
-        traces: list[tuple[VariablesByOptimizer, int]] = []
-
-        def rehearse(iterator: tf.data.Iterator) -> None:
-            # A trace that created variables is repeated, and then sees them all.
-            traces.append((wanted := VariablesByOptimizer(), len(variables_of(self.model))))
-            self._placement.run(
-                lambda shards: BuildOnlyStep(learner, feed.window(shards), wanted).run(body),
-                feed.shards(feed.pull(iterator), has_data=True),
-            )
-
-        iterator = tf.data.IteratorSpec(feed.element_spec)
-        traced = graph_function(rehearse).get_concrete_function(iterator)
-        if traces[-1][1] != len(variables_of(self.model)):  # `tf.function` overlooks lazy ones.
-            traced = graph_function(rehearse).get_concrete_function(iterator)
-        return traces[-1][0], traced
+    def _program(self) -> Program:
+        step = functools.partial(self._learner.run, self._run_body)
+        return Program(step, self._feed, self._placement, self._updates, self._learner.pieces > 1)

@@ -12,11 +12,12 @@ from absl import logging
 
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled, trainable
+from orbitlite._engine.trainer import Trainer
 from orbitlite._hooks.actions import StopTraining
 from orbitlite._hooks.values import as_logs
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.inputs import Input
-from orbitlite._keras.trainers import CompiledTrainer
+from orbitlite._keras.trainers import CompiledBody
 from orbitlite.runner import Output
 
 _SAVED = ("epoch", "batch", "passes", "last_length", "has_stopped", "logs")
@@ -92,9 +93,9 @@ class Epochs:
         self.count = epochs.stop
         self.at = Position(epochs.start)
 
-    def follow(self, trainer: CompiledTrainer) -> None:
+    def follow(self, trainer: Trainer, body: CompiledBody) -> None:
         """Hears who trains the model from now on."""
-        self._trainer, self._flags = trainer, trainable.flags_of(trainer.model)
+        self._trainer, self._body, self._flags = trainer, body, trainable.flags_of(body.model)
         self._steps_per_loop = self._given_steps_per_loop or self._hooks.steps_between("train")
         self._pass_length = self._count_steps()
         if self.at.has_begun:
@@ -105,10 +106,10 @@ class Epochs:
         if not self._hooks.has_backup:
             return
         at, trainer = self.at, self._trainer
-        epoch, batch = keras_callbacks.backed_up_place(trainer.model, at.epoch, self.length)
+        epoch, batch = keras_callbacks.backed_up_place(self._body.model, at.epoch, self.length)
         if (epoch, batch) != (at.epoch, 0):
             at.epoch, at.batch, self._python_epoch = epoch, batch, epoch
-            trainer.global_step.assign(compiled.count_updates(trainer.model))
+            trainer.global_step.assign(compiled.count_updates(self._body.model))
             trainer.checkpointed_input().skip(batch)
 
     def resume_end_of_epoch(self) -> None:
@@ -126,8 +127,8 @@ class Epochs:
         """Counts the steps of a loop that an error has ended, so that the run can be saved."""
         at, trainer = self.at, self._trainer
         if at.open_batches and (taken := int(trainer.global_step.numpy()) - self._first_step):
-            at.batch, at.logs = at.batch + taken, at.logs | as_logs(trainer.logs())
-        self.is_broken_off = not trainer.model.stop_training  # No checkpoint holds that flag.
+            at.batch, at.logs = at.batch + taken, at.logs | as_logs(self._body.logs())
+        self.is_broken_off = not self._body.model.stop_training  # No checkpoint holds that flag.
 
     @property
     def is_over(self) -> bool:
@@ -157,12 +158,12 @@ class Epochs:
         if not at.has_begun:
             self._begin_epoch()
             if self._hooks.wants_to_stop():  # Keras looks only after the next execution.
-                num_steps = compiled.steps_per_execution(self._trainer.model)
+                num_steps = compiled.steps_per_execution(self._body.model)
         steps = min(num_steps, self.steps_per_loop(step))
         if not at.open_batches:
             at.open_batches = range(at.batch, at.batch + steps)
             self._hooks.call("on_train_batch_begin", at.batch)
-        model = self._trainer.model
+        model = self._body.model
         if not trainable.is_settled(model):
             trainable.count_changes_by_callbacks(model, self._flags)
         if self._hooks.is_recompiled:
@@ -182,7 +183,7 @@ class Epochs:
         logs, is_dry = _sift(output), self._is_new_pass and not taken
         at.logs = logs if taken else at.logs
         self._steps_taken += taken
-        keras_callbacks.note_steps(self._trainer.model, "train", self._steps_taken)
+        keras_callbacks.note_steps(self._body.model, "train", self._steps_taken)
         if is_dry:
             self._run_dry()
         elif self._steps_per_epoch and at.batch < at.open_batches.stop:
@@ -215,12 +216,12 @@ class Epochs:
             self._python_epoch, self._pass_length = at.epoch + 1, self._count_steps()
         self._tell_the_tuner()
         if not (at.batch or at.open_batches):
-            self._trainer.model_metrics.reset()
+            self._body.metrics.reset()
             self._hooks.call("on_epoch_begin", at.epoch)
         elif at.epoch != self._announced:
             captured = self._trainer.checkpointed_captures().variables
             batch = at.open_batches.start if at.open_batches else None
-            self._hooks.begin_again(at.epoch, self._trainer.optimizers(), captured, batch)
+            self._hooks.begin_again(at.epoch, self._body.optimizers(), captured, batch)
         self._announced = at.epoch
 
     def _tell_the_tuner(self) -> None:
@@ -244,7 +245,7 @@ class Epochs:
         at, trainer = self.at, self._trainer
         has_failed = np.isnan(at.logs.get("loss", 0)).any()  # The metric leaves such a batch out.
         if reads_again and not (has_failed or self._hooks.is_recompiled):
-            at.logs |= as_logs(trainer.logs())  # The last batch hook may have changed the metrics.
+            at.logs |= as_logs(self._body.logs())  # The last batch hook may have changed them.
         if self._input.restarts and not trainer.data_exhausted:
             trainer.checkpointed_input().is_exhausted, at.passes = True, at.passes + 1
         self._input.notify("on_epoch_end")

@@ -15,6 +15,7 @@ from orbitlite._compat import compiled
 from orbitlite._compat import metrics as keras_metrics
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.trainer import Trainer
 from orbitlite._hooks.values import as_logs
 from orbitlite._input import sources
 from orbitlite._input.windows import Window
@@ -25,7 +26,7 @@ from orbitlite._keras.objective import CompiledObjective, ModelMetrics
 from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
-from orbitlite._keras.trainers import CompiledTrainer, OwnFunctionTrainer
+from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite._update.averages import Averages
 from orbitlite.data import Batches
@@ -211,13 +212,13 @@ class Validation(AbstractEvaluator):
             _use_cached_eval_dataset=True,
         )
 
-    def follow(self, trainer: CompiledTrainer) -> None:
+    def follow(self, trainer: Trainer, body: CompiledBody) -> None:
         """Hears who trains the model from now on."""
-        model, placement = trainer.model, placement_of(trainer.strategy)
+        model, placement = body.model, placement_of(trainer.strategy)
         plan = trainer.options.plan
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
             plan = placement.plans[0]
-        follows_keras = isinstance(trainer, OwnFunctionTrainer)
+        follows_keras = isinstance(body, TrainFunctionBody)
         setting = self._input, placement, self._hooks, plan, trainer.averages, follows_keras
         self._make = functools.partial(CompiledEvaluator, model, *setting)
         self._evaluator = self._make()

@@ -9,11 +9,11 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import CompiledModel, Nest
+from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, seeds
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.plans import obstacles
-from orbitlite._hooks.values import unnested
 from orbitlite._input import pipelines, shards
 from orbitlite._input.feed import Feed
 from orbitlite._keras.arguments import compiled_plan
@@ -76,14 +76,19 @@ class OwnFunction:
             done += self._feed.run(self._loop, steps - done)
         return done
 
+    def create_variables(self) -> None:
+        """Takes a step, unless one has run: only a step creates all that a restore overwrites."""
+        if not self.has_run and (batches := self._feed.look_ahead(1)):
+            self._run_on(batches)
+
     def _loop(self, iterator: tf.data.Iterator, steps: int) -> int:
         done = 0
         while batches := [*itertools.islice(iterator, min(steps - done, _BATCHES_AT_A_TIME))]:
-            self.run_on(batches)
+            self._run_on(batches)
             done += len(batches)
         return done
 
-    def run_on(self, batches: Sequence[Nest]) -> None:
+    def _run_on(self, batches: Sequence[Nest]) -> None:
         """Takes a step on each."""
         model, options = self._model, tf.data.Options()
         options.experimental_distribute.auto_shard_policy = (

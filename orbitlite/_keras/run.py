@@ -12,13 +12,14 @@ from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_s
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import trainable
 from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.trainer import Trainer
 from orbitlite._input.feed import Feed
 from orbitlite._keras import arguments, stages
 from orbitlite._keras.epochs import Epochs, Recompiled
 from orbitlite._keras.evaluate import Validation
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.stages import Stage
-from orbitlite._keras.trainers import CompiledTrainer, trainer_of
+from orbitlite._keras.trainers import CompiledBody, continue_from, finalize_weights, trainer_of
 from orbitlite._loop import recording
 from orbitlite._placement.placement import Placement
 from orbitlite.actions import Profile
@@ -85,34 +86,34 @@ class Run:
 
     def from_step(self, first_step: int) -> None:
         """Trains until the epochs are over."""
-        trainer = self._new_trainer()
+        trainer, body = self._new_trainer()
         trainer.global_step.assign(first_step)
         with contextlib.ExitStack() as whole:
             # A Controller makes its step the default of all summaries, which is not ours to change.
             whole.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
-            while not self._train(trainer, whole):
-                earlier, trainer = trainer, self._new_trainer()
-                trainer.succeed(earlier)
+            while not self._train(trainer, body, whole):
+                earlier, (trainer, body) = trainer, self._new_trainer()
+                continue_from(trainer, earlier)
                 if self.stage:
                     self.stage = stages.after(self.stage, self.model)
         if self.stage:
             stages.finish(self.model, self.stage, int(trainer.global_step.numpy()))
 
-    def _new_trainer(self) -> CompiledTrainer:
+    def _new_trainer(self) -> tuple[Trainer, CompiledBody]:
         self.hooks.accept_model()
         options = arguments.options_for(self.model, self.options, self.placement)
-        trainer = trainer_of(self.model, self.feed, self.placement, options, self.hooks)
-        self.epochs.follow(trainer)
+        trainer, body = trainer_of(self.model, self.feed, self.placement, options, self.hooks)
+        self.epochs.follow(trainer, body)
         if self.validation:
-            self.validation.follow(trainer)
-        return trainer
+            self.validation.follow(trainer, body)
+        return trainer, body
 
-    def _train(self, trainer: CompiledTrainer, whole: contextlib.ExitStack) -> bool:
+    def _train(self, trainer: Trainer, body: CompiledBody, whole: contextlib.ExitStack) -> bool:
         """Returns whether the run has ended, and not only the Trainer's part of it."""
         hooks, epochs = self.hooks, self.epochs
         with self._manager(trainer) as manager:
             if manager and not hooks.is_running:
-                hooks.note_rates(trainer.optimizers())
+                hooks.note_rates(body.optimizers())
             controller = self._controller(trainer, manager)
             if epochs.at.batch or epochs.at.last_length:  # A restored run has had its first step.
                 trainable.settle(self.model)
@@ -131,12 +132,12 @@ class Run:
                     controller.train(-1)
             except Recompiled:
                 return False
-            trainer.finalize_weights()
+            finalize_weights(trainer)
             hooks.call("on_train_end", dict(epochs.at.logs))
         return True
 
     @contextlib.contextmanager
-    def _manager(self, trainer: CompiledTrainer) -> Iterator[CheckpointManager | None]:
+    def _manager(self, trainer: Trainer) -> Iterator[CheckpointManager | None]:
         if self.stage is None:
             yield None
             return
@@ -160,9 +161,7 @@ class Run:
                 manager.track("validation", self.validation)
             yield manager
 
-    def _controller(
-        self, trainer: CompiledTrainer, manager: CheckpointManager | None
-    ) -> Controller:
+    def _controller(self, trainer: Trainer, manager: CheckpointManager | None) -> Controller:
         hooks, keeping, summaries = self.hooks, self.keeping, self.keeping.summary_dir
 
         class UntilRecompiled(Controller):

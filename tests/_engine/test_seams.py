@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
+from orbitlite._engine.bodies import StepBody
 from orbitlite._engine.objective.losses import term_of
 from orbitlite._engine.objective.objective import Objective
 from orbitlite._engine.objective.op_seeds import OpSeeds
@@ -87,7 +88,8 @@ def test_an_objective_takes_the_place_of_a_loss(keras, strategy_of):
     for loss in (keras.losses.MeanAbsoluteError(), Absolute(placement_of(strategy))):
         with strategy.scope():
             model, optimizer = mlp(keras), keras.optimizers.SGD(0.1)
-        trained = orbitlite.Trainer(model, optimizer, loss, DATA, strategy=strategy).train(4)
+        given = StepBody(model, optimizer, loss) if isinstance(loss, Objective) else loss
+        trained = orbitlite.Trainer(model, optimizer, given, DATA, strategy=strategy).train(4)
         evaluated = orbitlite.Evaluator(model, loss, DATA, strategy=strategy).evaluate()
         results.append([trained["loss"], evaluated["loss"]])
     np.testing.assert_allclose(*results, **ROUNDING)

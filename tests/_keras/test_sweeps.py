@@ -44,7 +44,7 @@ def test_a_trial_leaves_nothing_behind(keras, first_is_pruned, tmp_path, monkeyp
     def watch(**objects):
         watched.update({name: weakref.ref(value) for name, value in objects.items()})
 
-    monkeypatch.setattr(run, "trainer_of", spied_on(run.trainer_of, lambda t: watch(trainer=t)))
+    monkeypatch.setattr(run, "trainer_of", spied_on(run.trainer_of, lambda t: watch(trainer=t[0])))
     monkeypatch.setattr(fused, "write_step", spied_on(fused.write_step, traces.append))
     fused._program.cache_clear()
 

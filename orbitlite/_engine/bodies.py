@@ -1,0 +1,88 @@
+"""Step bodies: what a Trainer does with a batch. Those of `fit` are in `_keras/trainers.py`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import tensorflow as tf
+
+from orbitlite._base.types import Model, Nest, Optimizer
+from orbitlite._compat import models
+from orbitlite._engine.objective.objective import Objective
+from orbitlite._engine.step import Step
+from orbitlite._engine.training_loop import TrainingLoop
+from orbitlite._variables.table import VariableTable
+from orbitlite.runner import Output
+
+
+@dataclasses.dataclass(eq=False)
+class StepBody:
+    """The default training step: one update of the whole model, to lower an objective.
+
+    A Trainer supplies the input, the plan, the updates and the checkpointed state, and leaves to
+    its body whatever depends on the kind of step. Other kinds override the methods below.
+
+    Attributes:
+        is_custom: Whether the user's code makes the updates. Only a trace then shows which
+            variables are trained, and a batch cannot be split into micro-batches.
+        follows_trainable: Whether a `trainable` flag set between two loops takes effect.
+    """
+
+    model: Model
+    optimizer: Optimizer
+    objective: Objective
+
+    is_custom = False
+    follows_trainable = True
+
+    def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
+        """Runs one step on a replica, and returns scalars to be averaged over the loop."""
+        measure = functools.partial(self.objective.measure, training=True)
+        return step.train_model(measure, self.model, self.optimizer)
+
+    def train(self, loop: TrainingLoop, steps: int) -> Output:
+        """Runs `steps` steps from the host, and returns the result of `Trainer.train`."""
+        self.objective.reset()
+        if not loop.run(steps):
+            return {}
+        skipped = {"skipped_updates": loop.skipped_updates} if loop.skipped_updates else {}
+        return {**loop.results(), **self.objective.results(), **skipped}
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which the host builds, traces and runs the step."""
+        return contextlib.nullcontext()
+
+    def needs_build_trace(self) -> bool:
+        """Whether the step may create variables, so that it must be traced before it runs."""
+        has_own_code = self.is_custom or self.objective.own_loss is not None
+        return has_own_code or not models.is_built(self.model)
+
+    def may_lack_slots(self) -> bool:
+        """Whether an optimizer may have been built earlier, for fewer variables than now."""
+        return False
+
+    def after_build(self) -> None:
+        """Called once the models have all their variables."""
+
+    def prepare_to_restore(self) -> None:
+        """Creates the variables that a checkpoint holds, but that building has not created."""
+
+    def parts(self) -> Mapping[str, object]:
+        """Returns objects to place and checkpoint beside the Trainer's attributes, by path."""
+        return {}
+
+    def add_variables(self, table: VariableTable) -> None:
+        """Adds to `table` the variables to checkpoint that belong to no model or optimizer."""
+
+
+@dataclasses.dataclass(eq=False)
+class CustomStepBody(StepBody):
+    """The body of a Trainer whose subclass overrides `step` with `function`."""
+
+    function: Callable[[Nest], Mapping[str, Nest]]
+
+    is_custom = True
+
+    def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
+        return step.run_own(self.function)

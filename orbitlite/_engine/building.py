@@ -1,0 +1,109 @@
+"""Creates the variables that a training step needs, before the step first runs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._compat import models, optimizers
+from orbitlite._compat.variables import is_variable, variables_of
+from orbitlite._engine import checks
+from orbitlite._engine.bodies import StepBody
+from orbitlite._engine.step import Body, BuildOnlyStep, Learner, VariablesByOptimizer
+from orbitlite._input import preprocessing
+from orbitlite._input.feed import Feed
+
+
+@dataclasses.dataclass
+class Builder:
+    """Builds a Trainer's models and optimizers, tracing the forward pass where it has to.
+
+    Attributes:
+        body: The Trainer's step body.
+        run_body: Calls `body` as a training step does.
+        parts: Returns the models, optimizers, metrics and variables that the Trainer holds.
+        is_eager: Whether the plan is `"eager"`, whose step is allowed to fail to trace.
+        is_preprocessed: Whether `feed` has been through the model's preprocessor.
+    """
+
+    body: StepBody
+    run_body: Body
+    parts: Callable[[], Mapping[str, object]]
+    learner: Learner
+    feed: Feed
+    is_eager: bool
+    is_preprocessed: bool
+
+    def build(self) -> None:
+        """Creates and places the variables of the models, and the slots of the optimizers."""
+        learner, may_lack_slots = self.learner, self.body.may_lack_slots()
+        trained = self.trained_variables()
+        parts = self.parts()
+        learner.placement.adopt(parts.values())
+        checks.check_placed(parts, learner.placement)
+        learner.prepare(self.body.model, list(parts.values()))
+        for optimizer, variables in trained:
+            learner.updater(optimizer, variables)
+        if may_lack_slots:
+            learner.extend(self.body.model, trained)
+        self.body.after_build()
+
+    def needs_trace(self) -> bool:
+        """Whether the step or any part of the Trainer may still have to create variables."""
+        others = (part for part in self.parts().values() if part is not self.body.model)
+        return self.body.needs_build_trace() or not all(map(_is_complete, others))
+
+    def trained_variables(self) -> VariablesByOptimizer:
+        """Returns the variables that each optimizer trains. Builds the models, if need be."""
+        if not self.needs_trace():
+            return self._trained_by_default()
+        try:
+            trained, traced = self.trace_forward()
+        except Exception as error:
+            if not self.is_eager:
+                raise
+            if models.is_built(self.body.model) and not self.body.is_custom:
+                return self._trained_by_default()
+            logging.warning(
+                "The step cannot be traced (%s), so its optimizers are built only when it runs. "
+                "A restore before that is refused: build the models, and train one step first.",
+                type(error).__name__,
+            )
+            return VariablesByOptimizer()
+        if self.is_preprocessed:
+            preprocessing.check_unused_in(traced.graph, self.body.model)
+        return trained
+
+    def trace_forward(
+        self, body: Body | None = None
+    ) -> tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]:
+        """Traces a step without its backward passes and updates, which builds the models."""
+        learner, feed, model, body = self.learner, self.feed, self.body.model, body or self.run_body
+        traces: list[tuple[VariablesByOptimizer, int]] = []
+
+        def forward(iterator: tf.data.Iterator) -> None:
+            # A trace that created variables is repeated, and then sees them all.
+            traces.append((trained := VariablesByOptimizer(), len(variables_of(model))))
+            learner.placement.run(
+                lambda shards: BuildOnlyStep(learner, feed.window(shards), trained).run(body),
+                feed.shards(feed.pull(iterator), has_data=True),
+            )
+
+        iterator = tf.data.IteratorSpec(feed.element_spec)
+        traced = graph_function(forward).get_concrete_function(iterator)
+        if traces[-1][1] != len(variables_of(model)):  # `tf.function` overlooks lazy variables.
+            traced = graph_function(forward).get_concrete_function(iterator)
+        return traces[-1][0], traced
+
+    def _trained_by_default(self) -> VariablesByOptimizer:
+        trained = VariablesByOptimizer()
+        if not self.body.is_custom:
+            self.learner.means.declare("loss")
+            trained.add(self.body.optimizer, variables_of(self.body.model, trainable_only=True))
+        return trained
+
+
+def _is_complete(part: object) -> bool:
+    return is_variable(part) or optimizers.is_optimizer(part) or models.is_built(part)

@@ -1,0 +1,76 @@
+"""A subclass of Trainer or Evaluator differs from its base only by what it overrides."""
+
+import numpy as np
+import pytest
+
+import orbitlite
+from orbitlite._engine.building import Builder
+from orbitlite.data import ArraySource
+from orbitlite.losses import ChunkedCrossentropy
+from tests._engine import small_models as small
+from tests._input.test_preprocessing import LABELS, PIXELS, ImageTask
+
+
+class EmptyTrainer(orbitlite.Trainer):
+    pass
+
+
+class EmptyEvaluator(orbitlite.Evaluator):
+    pass
+
+
+def with_preprocessing(keras):
+    task = ImageTask()
+    return task, task.loss, ArraySource((PIXELS, LABELS), 3), {}
+
+
+def with_chunks_and_accumulation(keras):
+    model = small.language_model(keras, blocks=1)
+    return model, ChunkedCrossentropy(chunk_size=16), small.data(), {"accumulation_steps": 2}
+
+
+def with_a_memory_limit(keras):
+    model = small.language_model(keras, blocks=0)
+    return model, small.whole_loss(keras), small.data(), {"memory_limit": "1TiB"}
+
+
+@pytest.mark.parametrize(
+    "setup", [with_preprocessing, with_chunks_and_accumulation, with_a_memory_limit]
+)
+def test_empty_subclasses_give_the_same_bits_with_the_same_traces(setup, monkeypatch):
+    keras, traces, trace_forward = pytest.importorskip("keras"), [], Builder.trace_forward
+    monkeypatch.setattr(
+        Builder, "trace_forward", lambda *args: traces.append(args) or trace_forward(*args)
+    )
+
+    def outcome(trainer_class, evaluator_class):
+        traces.clear()
+        model, loss, data, settings = setup(keras)
+        options = orbitlite.TrainerOptions(plan="graph", seed=0, **settings)
+        trainer = trainer_class(model, keras.optimizers.SGD(0.1), loss, data, options=options)
+        trained = small.outcome(trainer).tobytes()
+        evaluated = evaluator_class(model, loss, data).evaluate()
+        return trained, evaluated, trainer.get_state(), len(traces)
+
+    assert outcome(EmptyTrainer, EmptyEvaluator) == outcome(orbitlite.Trainer, orbitlite.Evaluator)
+
+
+def test_an_empty_subclass_refuses_an_unmatched_pattern_in_its_constructor(keras):
+    model, options = small.language_model(keras, blocks=0), orbitlite.TrainerOptions(recompute="zz")
+    arguments = model, keras.optimizers.SGD(), small.whole_loss(keras), small.data()
+    with pytest.raises(ValueError, match="zz"):
+        EmptyTrainer(*arguments, options=options)
+
+
+def test_a_layer_that_a_subclass_adds_for_its_loss_is_built_and_checkpointed(keras):
+    class WithProjection(orbitlite.Trainer):
+        def __init__(self, model, data):
+            def loss(y_true, y_pred):
+                return self.projection(y_pred - y_true) ** 2
+
+            super().__init__(model, keras.optimizers.SGD(), loss, data)
+            self.projection = keras.layers.Dense(1, use_bias=False)
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    trainer = WithProjection(model, ArraySource((np.ones((4, 2), "float32"),) * 2, 2))
+    assert "projection/0" in trainer.checkpointed_variables()
