@@ -66,6 +66,16 @@ def parts_of(module: tf.Module) -> dict[str, Any]:
     return dict(found.values())
 
 
+def sublayers(layer: Any) -> list[Any]:
+    """Returns the Keras layers that `layer` itself holds. In tf_keras, a metric is a layer too."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def components_of(variable: Any) -> Sequence[tf.Variable]:
+    """Returns a distributed variable's copy on each local replica, or else the variable alone."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+
+
 def variables_of(owner: Any, *, trainable_only: bool = False) -> list[Any]:
     """Returns each variable of a layer, module, optimizer, metric or variable once, in order.
 

@@ -27,6 +27,7 @@ from orbitlite._update.gradients import Part
 from orbitlite._update.groups import Rules, members_of
 from orbitlite._update.reducer import AllReduce
 from orbitlite._update.updater import Outcome, Updater
+from orbitlite._variables.paths import by_name
 
 # What a step does. It returns scalars, to be averaged.
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
@@ -73,12 +74,13 @@ class Learner:
 
     # On the host.
 
-    def prepare(self, model: Model, parts: Sequence[object]) -> None:
+    def prepare(self, model: Model, parts: Mapping[str, object] | Sequence[object]) -> None:
         """Creates the state that belongs to models, which must have their variables by now."""
-        self._models = [model, *parts]
-        self.own_metrics: dict[str, Metric] = {p.name: p for p in parts if is_metric(p)}
+        self._named_models = {"model": model, **by_name(parts)}
+        self._models = list(self._named_models.values())
+        self.own_metrics: dict[str, Metric] = {p.name: p for p in self._models if is_metric(p)}
         self.statistics = models.running_statistics(*self._models)
-        self._members = members_of(self._groups, self._models)
+        self._members = members_of(self._groups, self._named_models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
             self.layer_seeds = LayerSeeds(self._models, self.op_seeds)
@@ -94,7 +96,7 @@ class Learner:
 
     def recompute(self, setting: str | Sequence[str] | None) -> None:
         """Has the steps that are traced from now on recompute as that value of the option says."""
-        self.recomputation = Recomputation(self._models, setting)
+        self.recomputation = Recomputation(self._named_models, setting)
 
     def updater(self, optimizer: Optimizer, variables: Sequence[Variable]) -> Updater:
         """Returns the optimizer's gradient path, which it builds for `variables` at first."""

@@ -1,20 +1,19 @@
 """Chooses the layers whose activations are computed again, and notes where they are in a graph."""
 
-import collections
 import contextlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.checks import unmatched
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat.layer_calls import Call
 from orbitlite._compat.patches import PerThread
 from orbitlite._graph.passes import segments
 from orbitlite._graph.passes.segments import Arrival, Span
+from orbitlite._variables.paths import by_name, named_layers
+from orbitlite._variables.patterns import select_or_raise
 
 # A transformer's block has about 15 layers. What has more than this is a stack of blocks.
 _MOST_IN_A_BLOCK = 32
@@ -27,8 +26,10 @@ class Recomputation:
     is the traced graph that is changed afterwards, by `segments`.
     """
 
-    def __init__(self, parts: Sequence[object], setting: str | Sequence[str] | None) -> None:
-        self.layers = _chosen(parts, setting)
+    def __init__(
+        self, parts: Mapping[str, object] | Sequence[object], setting: str | Sequence[str] | None
+    ) -> None:
+        self.layers = _chosen(by_name(parts), setting)
         self._spans: PerThread[list[Span] | None] = PerThread(None)  # A replica has a thread.
         self._has_warned = False
 
@@ -88,11 +89,11 @@ class Recomputation:
         return outputs
 
 
-def _chosen(parts: Sequence[object], setting: str | Sequence[str] | None) -> list[Model]:
+def _chosen(parts: Mapping[str, object], setting: str | Sequence[str] | None) -> list[Model]:
     if setting is None:
         return []
-    roots = [layer for part in parts for layer in models.outermost_layers(part)]
     if setting == "auto":
+        roots = [layer for part in parts.values() for layer in models.outermost_layers(part)]
         most = min(_MOST_IN_A_BLOCK, len(models.all_layers(*roots)) // 2)
         found = [block for root in roots for block in _blocks(root, most)]
         if not found:
@@ -101,7 +102,7 @@ def _chosen(parts: Sequence[object], setting: str | Sequence[str] | None) -> lis
                 "layers, or leave the option out."
             )
     else:
-        found = _matched(roots, [setting] if isinstance(setting, str) else setting)
+        found = _matched(parts, [setting] if isinstance(setting, str) else setting)
     return list({id(layer): layer for layer in found}.values())
 
 
@@ -114,20 +115,13 @@ def _blocks(layer: Model, most: int) -> Iterator[Model]:
         yield from (block for one in inner for block in _blocks(one, most))
 
 
-def _matched(roots: Sequence[Model], patterns: Sequence[str]) -> list[Model]:
-    """Returns the outermost layers in whose paths a pattern is found."""
-    paths, unseen = {}, collections.deque(("", root) for root in roots)
-    while unseen:
-        prefix, parent = unseen.popleft()
-        for layer in layer_calls.inner_layers(parent):
-            paths[prefix + layer.name, id(layer)] = layer
-            unseen.append((f"{prefix}{layer.name}/", layer))
-    known = [path for path, _ in paths]
-    for pattern in patterns:
-        if not any(re.search(pattern, path) for path in known):
-            raise unmatched("recompute", pattern, "layer", known, "Correct it, or use 'auto'")
+def _matched(parts: Mapping[str, object], patterns: Sequence[str]) -> list[Model]:
+    """Returns the outermost of the layers that the patterns select."""
+    layers, remedy = named_layers(parts.items()), "Correct it, or use 'auto'"
     found = [
-        layer for (path, _), layer in paths.items() if any(re.search(p, path) for p in patterns)
+        named.value
+        for pattern in patterns
+        for named in select_or_raise("recompute", pattern, "layer", layers, remedy)
     ]
     inside = {id(inner) for layer in found for inner in models.all_layers(layer)[1:]}
     return [layer for layer in found if id(layer) not in inside]

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
@@ -60,6 +60,7 @@ class Placement(abc.ABC):
         one_program: Whether XLA can compile a whole step, or only the parts between all-reduces.
         static_shapes: Whether a replica's batch must be padded to always have the same shape.
         rows_multiple: What the length of a padded batch must divide by.
+        is_mesh: Whether DTensor splits one program over the devices, as a single replica.
         is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
         has_whole_variables: Whether a replica's update has plain variables of its own to write.
         can_share: Whether the optimizer can be sharded here; see `shard_variable`.
@@ -77,6 +78,7 @@ class Placement(abc.ABC):
     static_shapes = False
     rows_multiple = 1
     is_fed_by_host = False
+    is_mesh = False
     has_whole_variables = False
     can_share = True
     is_on_cpu = False
@@ -109,8 +111,12 @@ class Placement(abc.ABC):
     def shard_variable(self, variable: tf.Variable) -> None:  # noqa: B027
         """Leaves each replica only its share of a slot or an average. The host sees it whole."""
 
-    def adopt(self, parts: Iterable[object]) -> None:  # noqa: B027
-        """Moves the variables of models, optimizers and metrics here, where that can be done."""
+    def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:  # noqa: B027
+        """Moves the variables of models, optimizers and metrics here, where that can be done.
+
+        Args:
+            parts: Those objects, or a dict of them by the names that a checkpoint gives them.
+        """
 
     @abc.abstractmethod
     def holds(self, variable: tf.Variable) -> bool:
@@ -158,6 +164,10 @@ class Placement(abc.ABC):
     def all_sum(self, values: T) -> T:
         """Adds a structure of tensors and `IndexedSlices` over all replicas."""
         return values
+
+    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        """Concatenates the tensors of all replicas along the first axis."""
+        return value
 
     def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Stacks each tensor with its like on the other replicas."""
@@ -231,13 +241,13 @@ class OnStrategy(Placement):
         return tf.distribute.get_replica_context().replica_id_in_sync_group
 
     def all_sum(self, values: T) -> T:
-        return values if self.num_replicas == 1 else replicas.all_sum(values, self._all_gather)
+        return values if self.num_replicas == 1 else replicas.all_sum(values, self.all_gather)
 
     def own_copy(self, variable: tf.Variable) -> tf.Variable:
         index = int(tf.get_static_value(self.replica_id())) - self.local_replicas[0]
         return self.copies(variable)[index]
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
         context = tf.distribute.get_replica_context()
         return context.merge_call(lambda _, values: self.gather(values), args=(value,))
 
@@ -275,7 +285,7 @@ class Mirrored(OnStrategy):
         )
 
     def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        gather = tf_private.gather_alike if self.workers.count > 1 else self._all_gather
+        gather = tf_private.gather_alike if self.workers.count > 1 else self.all_gather
         return replicas.all_stack(tensors, gather)
 
 
@@ -293,7 +303,7 @@ class Tpu(OnStrategy):
     def update(self, function: Callable[..., T], *args: Nest, **_: object) -> T:
         return function(*args)
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
         return tf.distribute.get_replica_context().all_gather(value, axis=0)
 
 

@@ -1,12 +1,10 @@
 """Finds the variables of each `ParameterGroup`, and deals gradients out to their update rules."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from orbitlite._base.checks import unmatched
 from orbitlite._base.types import Model, Optimizer, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import flavour_of
@@ -16,7 +14,8 @@ from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._placement.placement import Placement
 from orbitlite._update import stock_optimizers
 from orbitlite._update.rules import UpdateRule, rule_for
-from orbitlite._variables.paths import paths_of
+from orbitlite._variables.paths import by_name, named_variables
+from orbitlite._variables.patterns import select_or_raise
 
 
 def with_optimizers(groups: Sequence[ParameterGroup], model: Model) -> list[ParameterGroup]:
@@ -30,19 +29,20 @@ def with_optimizers(groups: Sequence[ParameterGroup], model: Model) -> list[Para
 
 
 def members_of(
-    groups: Sequence[ParameterGroup], parts: Sequence[object]
+    groups: Sequence[ParameterGroup], parts: Mapping[str, object] | Sequence[object]
 ) -> dict[int, ParameterGroup]:
     """Returns the group of each variable that has one, frozen or not, by the variable's id."""
-    models = [part for part in parts if not optimizers.is_optimizer(part) and not is_metric(part)]
-    paths = [pair for model in models for pair in paths_of(model)] if groups else []
+    models = [
+        (name, part)
+        for name, part in by_name(parts).items()
+        if not optimizers.is_optimizer(part) and not is_metric(part)
+    ]
+    variables = named_variables(models) if groups else []
     found: dict[int, ParameterGroup] = {}
     for group in groups:
-        matches = {id(backing_variable(v)) for path, v in paths if re.search(group.pattern, path)}
-        if not matches:
-            known = dict.fromkeys(path for path, _ in paths)
-            raise unmatched(
-                "groups", group.pattern, "variable", known, "Correct it, or drop the group"
-            )
+        remedy = "Correct it, or drop the group"
+        selected = select_or_raise("groups", group.pattern, "variable", variables, remedy)
+        matches = {id(backing_variable(named.value)) for named in selected}
         if matches <= found.keys():
             raise ValueError(
                 f"`groups` has the pattern {group.pattern!r}, all of whose variables belong to "

@@ -1,133 +1,179 @@
-"""Names each variable by where it is in its model, alike on both flavours."""
-
-# ruff: noqa: SLF001
+"""Names each variable and layer by where it is in its model, alike in Keras 3 and tf_keras."""
 
 import collections
-import functools
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from orbitlite._compat import layer_calls, models
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.variables import is_variable, parts_of, variables_of
+from orbitlite._compat.variables import (
+    is_variable,
+    parts_of,
+    stored_variable,
+    sublayers,
+    variables_of,
+)
+from orbitlite._variables.patterns import Named
 
-_MADE_UP_NAME = re.compile(r"[Vv]ariable(_\d+)?")
+_DEFAULT_VARIABLE_NAME = re.compile(r"[Vv]ariable(_\d+)?")
 # Keras's own lists of what a layer holds, whose order is that of creation.
 _BOOKKEEPING = re.compile(
     r"_(layers|operations\w*|metrics|self_\w+|(in|out)put_(layers|coordinates)"
     r"|(non_)?trainable_(variables|weights))"
 )
 
-# Given a layer, these return a name for each of its own layers, and for each of its variables.
-_Namer = Callable[[Any, list[Any], list[Any]], tuple[list[str], list[str]]]
 
+class Node(NamedTuple):
+    """A layer or a variable, and where it is in a model.
 
-def paths_of(owner: Any) -> list[tuple[str, Any]]:
-    """Returns each variable of `variables_of(owner)` with its path, such as `"block/up/kernel"`.
-
-    A path has the names of the layers around the variable, less the outermost model's, and then
-    its own. A `tf.Module` adds the attribute that holds a part, in place of the part's name.
+    Attributes:
+        value: The layer, or the variable as the model holds it.
+        path: The names of the layers around `value`, less the outermost model's, and then its own,
+            such as `block/up/kernel`. It is the same in every process: a layer that was given no
+            name goes by the attribute that holds it, also through lists and dicts, or else is
+            numbered among the layers of its class in the same parent. A `tf.Module` adds the
+            attribute that holds a part, in place of the part's name.
+        live_path: Like `path`, but with the names that Keras gave in this process, as `dense_7`.
+        saved_name: Like `path`, but a layer with neither name nor attribute keeps Keras's number.
+            A checkpoint records it, to tell whether such layers were made in another order.
+        parent: The innermost layer around `value`, if any.
     """
-    is_layer = is_keras(owner, "layers.Layer") and not is_keras(owner, "models.Model")
-    found: dict[int, str] = {}
-    for path, variable in _walk(owner, (owner.name,) if is_layer else (), _given_names, set()):
-        found.setdefault(id(variable), "/".join(path))
-    return [(found.get(id(v)) or _name(v, owner), v) for v in variables_of(owner)]
+
+    value: Any
+    path: str = ""
+    live_path: str = ""
+    saved_name: str = ""
+    parent: Any = None
 
 
-def lasting_paths_of(owner: Any, *, renumbers: bool = True) -> list[tuple[str, Any]]:
-    """Like `paths_of`, without the numbers that Keras counts up in each process, as in `dense_7`.
+def nodes_of(model: Any) -> list[Node]:
+    """Returns each layer and variable of a model, module or metric once, under its first path."""
+    is_bare_layer = is_keras(model, "layers.Layer") and not is_keras(model, "models.Model")
+    return list(_walk(Node(model, live_path=model.name if is_bare_layer else ""), set()))
 
-    A layer that was given no name goes by the attribute that holds it, also through lists and
-    dicts. Without one, it is numbered among the layers of its kind in the same parent; or, without
-    `renumbers`, keeps the name that it has in this process.
+
+def variable_nodes_of(model: Any) -> list[Node]:
+    """Like `nodes_of`, without the layers."""
+    return [node for node in nodes_of(model) if is_variable(node.value)]
+
+
+def named_variables(owners: Iterable[tuple[str, Any]]) -> list[Named]:
+    """Returns each variable of some models once, given each model after its name in a checkpoint.
+
+    Variables that would share a path are told apart by `#2`, `#3` and so on.
     """
-    return [pair for pair in _lasting(owner, renumbers) if is_variable(pair[1])]
+    found: dict[int, Named] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for name, owner in owners:
+        for node in variable_nodes_of(owner):
+            named = found.setdefault(id(stored_variable(node.value)), Named(node.value))
+            path = joined(name, node.path)
+            named.paths.append(path if named.paths else numbered(path, counts))
+            named.live_paths.append(node.live_path or _name(node.value, owner))
+    return list(found.values())
 
 
-def lasting_layer_paths_of(owner: Any) -> list[tuple[str, Any]]:
-    """Returns each layer of `owner` with the path that those of its variables start with."""
-    return [pair for pair in _lasting(owner, renumbers=True) if not is_variable(pair[1])]
+def named_layers(owners: Iterable[tuple[str, Any]]) -> list[Named]:
+    """Like `named_variables`, for layers. The path of a variable is an alias of its layer."""
+    found: dict[int, Named] = {}
+    for name, owner in owners:
+        for root in models.outermost_layers(owner):
+            for live_path, layer in _routes(root, ""):
+                found.setdefault(id(layer), Named(layer)).live_paths.append(live_path)
+        counts: collections.Counter[str] = collections.Counter()
+        for node in nodes_of(owner):
+            layer, path = node.value, joined(name, node.path)
+            if is_variable(node.value):
+                layer, path = node.parent, numbered(path, counts)
+            if layer is not None and not is_keras(layer, "metrics.Metric"):
+                found.setdefault(id(layer), Named(layer)).paths.append(path)
+    return list(found.values())
 
 
-def _lasting(owner: Any, renumbers: bool) -> Iterable[tuple[str, Any]]:
-    found: dict[int, tuple[str, Any]] = {}
-    names_of = functools.partial(_lasting_names, renumbers=renumbers)
-    for path, part in _walk(owner, (), names_of, set()):
-        found.setdefault(id(part), ("/".join(path), part))
-    return found.values()
+def by_name(parts: Any) -> Mapping[str, Any]:
+    """Names a list of models by position. A dict has its names already."""
+    if isinstance(parts, Mapping):
+        return parts
+    return {"model" if len(parts) == 1 else f"part_{n}": part for n, part in enumerate(parts)}
+
+
+def lasting_paths_of(model: Any) -> list[tuple[str, Any]]:
+    """Returns each variable after its path."""
+    return [(node.path, node.value) for node in variable_nodes_of(model)]
+
+
+def lasting_layer_paths_of(model: Any) -> list[tuple[str, Any]]:
+    """Returns each layer after its path."""
+    return [(node.path, node.value) for node in nodes_of(model) if not is_variable(node.value)]
+
+
+def joined(head: str, tail: str) -> str:
+    """Joins two pieces of a path, either of which may be empty."""
+    return f"{head}/{tail}" if head and tail else head or tail
+
+
+def numbered(path: str, counts: collections.Counter[str]) -> str:
+    """Counts one more use of a path, and returns it with `#2`, say, if it was in use already."""
+    counts[path] += 1
+    return path if counts[path] == 1 else f"{path}#{counts[path]}"
 
 
 def lone_names(variables: Iterable[Any]) -> dict[str, Any]:
     """Names variables that no model lists: by their own names, less the numbers of this process."""
     counts: collections.Counter[str] = collections.Counter()
-    named = {}
-    for variable in variables:
-        counts[name := "/".join(map(stem_of, variable.name.removesuffix(":0").split("/")))] += 1
-        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = variable
-    return named
+    return {
+        numbered("/".join(map(stem_of, v.name.removesuffix(":0").split("/"))), counts): v
+        for v in variables
+    }
 
 
 def stem_of(name: str) -> str:
-    """Returns a name less the number that Keras appends to tell layers of one kind apart."""
+    """Returns a name less the number that Keras appends to tell layers of one class apart."""
     return re.sub(r"_\d+$", "", name)
 
 
-def in_order_of_numbers(names: Iterable[str]) -> list[str]:
-    """Sorts names that differ in such numbers, as `dense`, `dense_2` and `dense_10` do."""
-
-    def numbers(name: str) -> list[int]:
-        return [int(part[len(stem_of(part)) + 1 :] or -1) for part in name.split("/")]
-
-    return sorted(names, key=numbers)
-
-
 def is_made_up(name: str, kinds: Iterable[str], siblings: Container[str] = ()) -> bool:
-    """Whether Keras may have made the name up for one of those classes. It never numbers from 0."""
+    """Whether Keras may have generated `name` for a layer whose class is named in `kinds`.
+
+    Keras never numbers from 0, so `dense_1` is the user's if `dense_0` is among the `siblings`.
+    """
     stem = stem_of(name).replace("_", "").removeprefix("private")
     is_alike = stem in (kind.lower().replace("_", "") for kind in (*kinds, "model"))
     return is_alike and f"{stem_of(name)}_0" not in siblings
 
 
 def is_unnamed(layer: Any, siblings: Container[str] = ()) -> bool:
-    """Whether the layer's name may be made up, given the names of its parent's layers."""
+    """Whether Keras may have generated the layer's name, given those of its parent's layers."""
     return is_made_up(layer.name, [type(layer).__name__], siblings)
 
 
-def _walk(
-    owner: Any, path: tuple[str, ...], names_of: _Namer, seen: set[int]
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yields each layer and each variable with its path."""
+def _walk(node: Node, seen: set[int]) -> Iterator[Node]:
+    """Yields the layers and variables in a node, depth first, but for those whose id is `seen`."""
+    owner = node.value
     if id(owner) in seen:
         return
     seen.add(id(owner))
+    is_layer = is_keras(owner, "layers.Layer")
+
+    def child(value: Any, name: str, live_name: str, saved_name: str) -> Node:
+        paths = map(joined, node[1:4], (name, live_name, saved_name))
+        return Node._make((value, *paths, owner if is_layer else node.parent))
+
+    if is_layer or is_variable(owner):
+        yield node
     if is_variable(owner):
-        yield path, owner
-    elif flavour_of(owner) is None:
+        return
+    if flavour_of(owner) is None:
         for attribute, part in parts_of(owner).items():
-            yield from _walk(part, (*path, attribute), names_of, seen)
+            yield from _walk(child(part, attribute, attribute, attribute), seen)
     else:
-        layers, variables = [], variables_of(owner)
-        if is_keras(owner, "layers.Layer"):
-            yield path, owner
-            layers = list(owner._flatten_layers(include_self=False, recursive=False))
-        of_layers, of_variables = names_of(owner, layers, variables)
-        for layer, name in zip(layers, of_layers, strict=True):
-            yield from _walk(layer, (*path, name), names_of, seen)
-        # The variables of inner layers come again here, but the first path wins.
-        for variable, name in zip(variables, of_variables, strict=True):
-            yield (*path, name), variable
+        for value, *names in _members(owner, sublayers(owner) if is_layer else []):
+            yield from _walk(child(value, *names), seen)
 
 
-def _given_names(
-    parent: Any, layers: list[Any], variables: list[Any]
-) -> tuple[list[str], list[str]]:
-    return [layer.name for layer in layers], [_name(variable, parent) for variable in variables]
-
-
-def _lasting_names(
-    parent: Any, layers: list[Any], variables: list[Any], renumbers: bool
-) -> tuple[list[str], list[str]]:
+def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, str]]:
+    """Yields the layers and then the variables of a Keras object, with their names in a `Node`."""
     attributes, siblings = _attributes(parent), {layer.name for layer in layers}
     counts: collections.Counter[str] = collections.Counter()
     # A wrapper names its copies after the layer that it was given, as in `forward_lstm_3`.
@@ -135,22 +181,30 @@ def _lasting_names(
     borrowed = re.compile(f"^{re.escape(parent.name)}[-_.]") if is_unnamed(parent) else None
 
     def own_part(name: str) -> str:
-        """Drops the parent's made-up name, as in `f"{self.name}_query"`."""
+        """Drops the parent's generated name, as in `f"{self.name}_query"`."""
         return borrowed.sub("", name) if borrowed else name
 
-    def of_layer(layer: Any) -> str:
+    for layer in layers:
         if not (is_unnamed(layer, siblings) or is_wrapper):
-            return own_part(layer.name)
-        if id(layer) in attributes or not renumbers:
-            return attributes.get(id(layer), layer.name)
-        counts[stem := stem_of(layer.name)] += 1
-        return stem if counts[stem] == 1 else f"{stem}_{counts[stem] - 1}"
+            name = saved_name = own_part(layer.name)
+        elif id(layer) in attributes:
+            name = saved_name = attributes[id(layer)]
+        else:
+            stem, saved_name = stem_of(layer.name), layer.name
+            name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+        yield layer, name, layer.name, saved_name
+    for variable in variables_of(parent):
+        live = _name(variable, parent)
+        name = attributes.get(id(variable), live) if live == "variable" else own_part(live)
+        yield variable, name, live, name
 
-    def of_variable(variable: Any) -> str:
-        name = _name(variable, parent)
-        return attributes.get(id(variable), name) if name == "variable" else own_part(name)
 
-    return [*map(of_layer, layers)], [*map(of_variable, variables)]
+def _routes(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields each inner layer after its live path. A shared layer comes once for each route."""
+    for layer in layer_calls.inner_layers(parent):
+        yield prefix + layer.name, layer
+        yield from _routes(layer, f"{prefix}{layer.name}/")
 
 
 def _attributes(owner: Any) -> dict[int, str]:
@@ -170,7 +224,7 @@ def _attributes(owner: Any) -> dict[int, str]:
 
 
 def _may_hold(value: object) -> bool:
-    """Passes over the words of a vocabulary, say, of which there may be millions."""
+    """Skips the words of a vocabulary, say, of which there may be millions."""
     return not isinstance(value, str | bytes | int | float)
 
 
@@ -179,6 +233,6 @@ def _name(variable: Any, owner: Any) -> str:
     name = variable.name
     if flavour_of(variable) is not Flavour.KERAS_3:
         name = name.rpartition("/")[2].removesuffix(":0")
-    if not _MADE_UP_NAME.fullmatch(name):
+    if not _DEFAULT_VARIABLE_NAME.fullmatch(name):
         return name
     return next((key for key, value in vars(owner).items() if value is variable), "variable")

@@ -17,7 +17,7 @@ from orbitlite._compat.variables import (
     stored_variable,
     variables_of,
 )
-from orbitlite._variables.paths import lasting_paths_of, lone_names
+from orbitlite._variables.paths import lone_names, named_variables, numbered
 
 Role = Literal["weight", "slot", "average", "counter", "captured"]
 
@@ -109,9 +109,7 @@ class VariableTable(dict[str, tf.Variable]):
         def note(held: Variable, path: str, role: Role, owner: Entry | None = None) -> None:
             variable = backing_variable(held)
             if id(variable) in keys and id(stored_variable(variable)) not in found:
-                uses[path] += 1
-                path += f"#{uses[path]}" if uses[path] > 1 else ""
-                entry = Entry(variable, keys[id(variable)], path, role, owner)
+                entry = Entry(variable, keys[id(variable)], numbered(path, uses), role, owner)
                 found[id(stored_variable(variable))] = entry
 
         for variable, path, role in self._of_models():
@@ -137,9 +135,9 @@ class VariableTable(dict[str, tf.Variable]):
         return [found[id(stored_variable(variable))] for variable in self.values()]
 
     def _of_models(self) -> Iterator[tuple[Variable, str, Role]]:
-        for name, part in self.parts.items():
-            for path, held in () if optimizers.is_optimizer(part) else lasting_paths_of(part):
-                variable = stored_variable(held)
-                is_counter = is_seed(variable) or is_sum(variable)
-                is_counter |= is_keras(part, "metrics.Metric")
-                yield held, f"{name}/{path}".rstrip("/"), "counter" if is_counter else "weight"
+        owners = {n: part for n, part in self.parts.items() if not optimizers.is_optimizer(part)}
+        metrics = tuple(f"{n}/" for n, part in owners.items() if is_keras(part, "metrics.Metric"))
+        for named in named_variables(owners.items()):
+            variable, path = stored_variable(named.value), named.paths[0]
+            is_counter = is_seed(variable) or is_sum(variable) or path.startswith(metrics)
+            yield named.value, path, "counter" if is_counter else "weight"

@@ -10,7 +10,7 @@ from absl import logging
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
-from orbitlite._variables.paths import lasting_paths_of
+from orbitlite._variables.paths import joined, variable_nodes_of
 from orbitlite._variables.table import Entry, VariableTable
 from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._manifest import Stored
@@ -34,9 +34,9 @@ class Catalogue:
         self._held: dict[str, Variable] = {}  # As its model holds it, in any wrapper.
         names = {}
         for name, model in self._models.items():
-            for spelled, held in lasting_paths_of(model, renumbers=False):
-                if (path := self.path_of(held)) and path not in names:
-                    names[path], self._held[path] = f"{name}/{spelled}".rstrip("/"), held
+            for node in variable_nodes_of(model):
+                if (path := self.path_of(node.value)) and path not in names:
+                    names[path], self._held[path] = joined(name, node.saved_name), node.value
         self.variables: dict[str, tf.Variable] = {entry.path: entry.variable for entry in entries}
         kinds = {
             self.path_of(variable): _optimizer_settings.kind_of(member)

@@ -94,8 +94,10 @@ class Contents:
         self._strategy = strategy = strategy or strategy_of(self._table().values())
         self.workers = workers_of(strategy)
         if isinstance(strategy, OwnPlacement):  # So that all is restored straight into shards.
-            parts = filter(has_variables, self._entries.values())
-            strategy.placement.adopt(part for part in parts if not is_trainer(part))
+            parts = self._entries.items()
+            strategy.placement.adopt(
+                {k: p for k, p in parts if has_variables(p) and not is_trainer(p)}
+            )
 
     @property
     def subject(self) -> object:

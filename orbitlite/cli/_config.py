@@ -12,7 +12,7 @@ from orbitlite._base.redaction import HIDDEN, TRACKERS
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._placement.options import StrategyOptions, check_mesh
 from orbitlite.cli import _nests
-from orbitlite.dtensor._rules import Rules
+from orbitlite.dtensor._rules import MeshRules
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _MAX_CPU_DEVICES = 2**10
@@ -69,7 +69,7 @@ class RuntimeConfig(StrategyOptions):
         for name in ("distribution_strategy", "num_gpus", "num_cpus", "all_reduce_alg", "tpu"):
             value = getattr(self, name)
             require(name, value, value == getattr(StrategyOptions, name), remedy)
-        Rules(self.mesh, self.sharding_rules, self.batch_axis, self.fsdp)
+        MeshRules(self.mesh, self.sharding_rules, self.batch_axis, self.fsdp)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

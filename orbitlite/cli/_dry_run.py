@@ -25,14 +25,14 @@ from orbitlite._placement.placement import OnStrategy
 from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement
 from orbitlite._variables import lazy, table
-from orbitlite._variables.paths import paths_of
+from orbitlite._variables.paths import named_variables
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
 from orbitlite.distribute import _strategies
-from orbitlite.dtensor._rules import Entry, Rules
+from orbitlite.dtensor._rules import Assignment, MeshRules
 
 # Libraries read their counters, rates and seeds while they build, so those do get values.
 _FEW_ELEMENTS = 4
@@ -48,12 +48,16 @@ def dry_run(experiment: Experiment, config: Config) -> None:
     _modes.set_precision(config.runtime.mixed_precision_dtype)
 
     trainer = _built(experiment, config, nowhere := _Nowhere())
-    parts = [part for part in parts_of(trainer).values() if not is_metric(part)]
-    models = [part for part in parts if not optimizers.is_optimizer(part)]
+    parts = parts_of(trainer).items()
+    models = {n: p for n, p in parts if not (is_metric(p) or optimizers.is_optimizer(p))}
     with _as_usage_error():
         weights = _layouts(models, config.runtime)
-    trained = {id(stored_variable(v)) for m in models for v in variables_of(m, trainable_only=True)}
-    counts = {key: math.prod(entry.shape) for key, (_, entry) in weights.items()}
+    trained = {
+        id(stored_variable(v))
+        for m in models.values()
+        for v in variables_of(m, trainable_only=True)
+    }
+    counts = {key: math.prod(layout.shape) for key, layout in weights.items()}
     trainable = sum(count for key, count in counts.items() if key in trained)
     print(f"Parameters: {sum(counts.values()):,}, of which {trainable:,} are trainable")
     entries = trainer.checkpointed_variables().entries()
@@ -159,24 +163,22 @@ def _site(runtime: RuntimeConfig) -> _Site:
     return _Site(replicas, len(used) if "CPU" in used[0] else 0)
 
 
-def _layouts(models: list[object], runtime: RuntimeConfig) -> dict[int, tuple[tf.Variable, Entry]]:
-    """Returns each weight with its layout, by its id. Seeds and counters are no weights."""
-    rules, found = _rules(runtime), {}
-    for path, held in (pair for model in models for pair in paths_of(model)):
-        variable = stored_variable(held)
-        entry = rules.entry(path, variable.shape.as_list(), variable.dtype.size, held.trainable)
-        found[id(variable)] = variable, entry
-    if unused := rules.unused([entry for _, entry in found.values()]):
+def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, Assignment]:
+    """Returns the layout of each weight, by its id. Seeds and counters are no weights."""
+    rules = _rules(runtime)
+    assignments = rules.assign(named_variables(models.items()))
+    if unused := rules.unused(assignments):
         raise ValueError(
             f"No variable is decided by the `sharding_rules` {', '.join(map(repr, unused))}: they "
             "match nothing, or an earlier rule wins."
         )
-    return {key: pair for key, pair in found.items() if not pair[0].dtype.is_integer}
+    pairs = ((stored_variable(one.variable), one) for one in assignments)
+    return {id(variable): one for variable, one in pairs if not variable.dtype.is_integer}
 
 
 def _held(
     entry: table.Entry,
-    weights: dict[int, tuple[tf.Variable, Entry]],
+    weights: dict[int, Assignment],
     site: _Site,
     config: Config,
 ) -> int:
@@ -185,18 +187,18 @@ def _held(
     size = bytes_of(variable)
     if not size or variable.shape != weight.shape or id(weight) not in weights:
         return size
-    layout, rules = weights[id(weight)][1], _rules(config.runtime)
+    layout, rules = weights[id(weight)], _rules(config.runtime)
     if not (config.trainer.shard_optimizer and entry.owner):
-        return size // rules.shards(layout.axes)
+        return size // layout.num_shards
     if config.runtime.mesh is not None:
-        return size // rules.shards(rules.shared(layout.shape, layout.axes))
+        return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
     share = Share.of(layout.shape, 0, site.replicas)
     return size * share.size // share.length if share else size
 
 
-def _rules(runtime: RuntimeConfig) -> Rules:
+def _rules(runtime: RuntimeConfig) -> MeshRules:
     batch_axis = runtime.batch_axis if runtime.mesh else None
-    return Rules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)
+    return MeshRules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)
 
 
 @contextlib.contextmanager

@@ -3,27 +3,30 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from orbitlite._variables.patterns import Named, select
 
 # The mesh axis for each dimension of a variable, or None where it is not split.
 Axes = tuple[str | None, ...]
 
 
 class RuleError(ValueError):
-    """The rules do not fit the model."""
+    """The sharding rules do not fit the model."""
 
 
-class Entry(NamedTuple):
-    """How one variable is laid out, and the rule that says so, if any."""
+class Assignment(NamedTuple):
+    """The mesh axes that one variable is split along, and the rule that says so, if any."""
 
+    variable: Any
     path: str
     shape: tuple[int, ...]
     axes: Axes
-    bytes_a_device: int
+    num_shards: int
     rule: str | None
 
 
-class Rules:
+class MeshRules:
     """The arguments of `Sharding`, checked against the sizes of the mesh's axes.
 
     This module does not import TensorFlow, so that a config is checked at once.
@@ -47,24 +50,31 @@ class Rules:
             raise ValueError(f"`rules` is {rules!r}. Use a dict: {{'kernel': (None, 'model')}}.")
         self._rules = {pattern: _checked(pattern, axes) for pattern, axes in (rules or {}).items()}
 
-    def entry(self, path: str, shape: Sequence[int], itemsize: int, is_weight: bool) -> Entry:
-        """Lays out one variable. Only a weight, which is trained, can be split by `fsdp`."""
-        rule = next((pattern for pattern in self._rules if re.search(pattern, path)), None)
+    def assign(self, variables: Sequence[Named]) -> list[Assignment]:
+        """Lays out each variable by the first rule that selects it, or else as `fsdp` says."""
+        rule_of = {
+            named: pattern
+            for pattern in reversed(self._rules)
+            for named in select(pattern, variables)
+        }
+        return [self._assignment(named, rule_of.get(named)) for named in variables]
+
+    def _assignment(self, named: Named, rule: str | None) -> Assignment:
+        variable, path = named.value, named.live_paths[0]
+        shape = tuple(variable.shape)
         axes: Axes = (None,) * len(shape)
         if rule is not None:
             axes = self._rules[rule]
             if fault := self._fault(axes, shape):
                 raise RuleError(
                     f"The rule {rule!r}: {axes} does not fit the variable {path!r} of shape "
-                    f"{tuple(shape)}: {fault}."
+                    f"{shape}: {fault}."
                 )
-        elif self._fsdp and is_weight:
-            axes = self.shared(shape, axes)
-        return Entry(
-            path, tuple(shape), axes, math.prod(shape) * itemsize // self.shards(axes), rule
-        )
+        elif self._fsdp and variable.trainable:
+            axes = self.with_batch_axis(shape, axes)
+        return Assignment(variable, path, shape, axes, self.num_shards(axes), rule)
 
-    def shared(self, shape: Sequence[int], axes: Axes) -> Axes:
+    def with_batch_axis(self, shape: Sequence[int], axes: Axes) -> Axes:
         """Adds the batch axis to a layout that lacks it, on a free dimension that divides by it."""
         if self._batch_axis is None or self._batch_axis in axes:
             return axes
@@ -73,13 +83,13 @@ class Rules:
         # The last: with a kernel split by its outputs, DTensor never holds all of it.
         return tuple(self._batch_axis if [i] == fitting[-1:] else a for i, a in enumerate(axes))
 
-    def shards(self, axes: Axes) -> int:
+    def num_shards(self, axes: Axes) -> int:
         """Returns into how many parts a layout splits a variable."""
         return math.prod(self._sizes[axis] for axis in axes if axis)
 
-    def unused(self, entries: Sequence[Entry]) -> list[str]:
-        """Returns the rules that decided none of those entries."""
-        used = {entry.rule for entry in entries}
+    def unused(self, assignments: Sequence[Assignment]) -> list[str]:
+        """Returns the rules that decided the layout of no variable."""
+        used = {assignment.rule for assignment in assignments}
         return [pattern for pattern in self._rules if pattern not in used]
 
     def _fault(self, axes: Axes, shape: Sequence[int]) -> str | None:
@@ -98,19 +108,6 @@ class Rules:
                     f"{axis!r}. Change either, or use None"
                 )
         return None
-
-
-def table(entries: Sequence[Entry]) -> str:
-    """Returns the entries in aligned columns, with their total."""
-    rows = [("variable", "shape", "layout", "bytes a device")]
-    for path, shape, axes, size, _ in entries:
-        layout = f"({', '.join(map(str, axes))})" if any(axes) else "replicated"
-        rows.append((path, str(shape), layout, f"{size:,}"))
-    rows.append(("total", "", "", f"{sum(entry.bytes_a_device for entry in entries):,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-    )
 
 
 def _checked(pattern: str, axes: Sequence[str | None]) -> Axes:

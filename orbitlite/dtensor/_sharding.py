@@ -17,17 +17,23 @@ from orbitlite._base.types import Model, Nest
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import override_attributes
-from orbitlite._compat.variables import is_seed, needs_no_values, stored_variable, variables_of
+from orbitlite._compat.variables import (
+    bytes_of,
+    is_seed,
+    needs_no_values,
+    stored_variable,
+    variables_of,
+)
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement, Workers
 from orbitlite._variables import lazy
-from orbitlite._variables.paths import paths_of
+from orbitlite._variables.paths import named_variables
 from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _sweep, _variables
 from orbitlite.dtensor._first_values import FirstValues, Waiting
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._mesh import keep_all_reduces_apart
 from orbitlite.dtensor._restated import restating
-from orbitlite.dtensor._rules import Axes, Entry, RuleError, Rules, table
+from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
 from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
 from orbitlite.state._private import copies_of
 
@@ -64,7 +70,7 @@ class Sharding(OwnPlacement):
                 f"`mesh` is {mesh!r}. Use `orbitlite.dtensor.create_mesh({{'batch': 2}})`, say."
             )
         sizes = {axis: mesh.dim_size(axis) for axis in mesh.dim_names}
-        checked = Rules(sizes, rules, batch_axis, fsdp)
+        checked = MeshRules(sizes, rules, batch_axis, fsdp)
         keep_all_reduces_apart()
         self.mesh = mesh
         self.batch_axis = batch_axis
@@ -84,7 +90,17 @@ class Sharding(OwnPlacement):
 
     def table(self, model: Model) -> str:
         """Returns each variable's path, shape, layout and bytes a device. It allocates nothing."""
-        return table([entry for entry, _ in self.placement.entries(model)])
+        assignments = self.placement.assignments(model)
+        rows = [("variable", "shape", "layout", "bytes a device")]
+        for one in assignments:
+            layout = f"({', '.join(map(str, one.axes))})" if any(one.axes) else "replicated"
+            rows.append((one.path, str(one.shape), layout, f"{_bytes_a_device(one):,}"))
+        rows.append(("total", "", "", f"{sum(map(_bytes_a_device, assignments)):,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
+            for row in rows
+        )
 
 
 def materialize(model: Model, sharding: Sharding | None = None) -> None:
@@ -122,8 +138,9 @@ class Sharded(Placement):
 
     static_shapes = True
     is_fed_by_host = True
+    is_mesh = True
 
-    def __init__(self, sharding: Sharding, rules: Rules, strict: bool) -> None:
+    def __init__(self, sharding: Sharding, rules: MeshRules, strict: bool) -> None:
         self._rules, self._strict = rules, strict
         self._mesh = mesh = sharding.mesh
         local, exchange = mesh.num_local_devices(), functools.partial(_variables.exchange, mesh)
@@ -135,6 +152,8 @@ class Sharded(Placement):
         self.sweep = functools.partial(_sweep.sweep, self._layouts)
         self._beside: tf.Variable | None = None
         self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()
+        # Each model, by a name that starts its paths in a checkpoint, and its id.
+        self._names: MutableMapping[tuple[str, int], object] = weakref.WeakValueDictionary()
         self.rows_multiple = mesh.dim_size(self._batch_axis) if self._batch_axis else 1
         self.host_devices = local if mesh.device_type() == "CPU" else 0
 
@@ -171,7 +190,7 @@ class Sharded(Placement):
 
     def _shared_layout(self, variable: tf.Variable) -> dtensor.Layout:
         given = [None if a == dtensor.UNSHARDED else a for a in variable.layout.sharding_specs]
-        return self._layout_of(self._rules.shared(variable.shape.as_list(), tuple(given)))
+        return self._layout_of(self._rules.with_batch_axis(variable.shape.as_list(), tuple(given)))
 
     def _layout_of(self, axes: Axes) -> dtensor.Layout:
         return dtensor.Layout([axis or dtensor.UNSHARDED for axis in axes], self._mesh)
@@ -180,8 +199,12 @@ class Sharded(Placement):
         shards = math.prod(map(variable.layout.num_shards, range(variable.shape.rank)))
         return super().bytes_held(variable) // shards
 
-    def adopt(self, parts: Iterable[object]) -> None:
-        parts = list(parts)
+    def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
+        if isinstance(parts, Mapping):
+            self._names.update(
+                {(n, id(part)): part for n, part in parts.items() if _is_model(part)}
+            )
+        parts = list(parts.values() if isinstance(parts, Mapping) else parts)
         self.place(*filter(_is_model, parts))
         self._layers.update({id(layer): layer for layer in models.all_layers(*parts)})
         for part in itertools.filterfalse(_is_model, parts):
@@ -196,39 +219,46 @@ class Sharded(Placement):
                 layout = dtensor.Layout.replicated(self._mesh, variable.shape.rank)
                 shard(variable, lazy.value_of(variable), layout, self)
 
-    def entries(self, owner: object) -> list[tuple[Entry, tf.Variable]]:
-        """Returns how the rules lay out each variable of a model."""
-        entries = []
-        for path, held in paths_of(owner):
-            variable = stored_variable(held)
-            if isinstance(variable, tf.distribute.DistributedValues):
+    def assignments(self, *owners: object) -> list[Assignment]:
+        """Returns how the rules lay out each variable of some models.
+
+        A model that no Trainer or checkpoint has named yet is called `model`, if it comes alone.
+        """
+        default = ["model" if len(owners) == 1 else "unnamed"]
+        variables = named_variables(
+            (name, owner)
+            for owner in owners
+            for name in [n for (n, _), o in self._names.items() if o is owner] or default
+        )
+        for named in variables:
+            if isinstance(stored_variable(named.value), tf.distribute.DistributedValues):
                 raise ValueError(
-                    f"The variable {path!r} belongs to a strategy, so it cannot go on a mesh. "
-                    "Build the model outside any `tf.distribute` scope."
+                    f"The variable {named.live_paths[0]!r} belongs to a strategy, so it cannot go "
+                    "on a mesh. Build the model outside any `tf.distribute` scope."
                 )
-            shape, itemsize = variable.shape.as_list(), variable.dtype.size
-            entries.append((self._rules.entry(path, shape, itemsize, held.trainable), variable))
-        return entries
+        return self._rules.assign(variables)
 
     def place(self, *owners: object, is_whole: bool = True) -> None:
         """Moves the variables of these models to where the rules want them, one at a time.
 
         Without `is_whole`, some rules may be meant for other models.
         """
-        entries = {id(pair[1]): pair for owner in owners for pair in self.entries(owner)}.values()
-        moves = []
-        for entry, variable in entries:
-            layout = self._layout_of(entry.axes)
+        assignments, moves = self.assignments(*owners), []
+        for assignment in assignments:
+            variable, layout = (
+                stored_variable(assignment.variable),
+                self._layout_of(assignment.axes),
+            )
             if not isinstance(variable, ShardedVariable) or variable.layout != layout:
-                moves.append((entry.path, variable, layout))
+                moves.append((assignment.path, variable, layout))
         if not moves:
             return
-        if is_whole and (unused := self._rules.unused([entry for entry, _ in entries])):
-            largest = sorted(entries, key=lambda pair: -pair[0].bytes_a_device)[:_PATHS_SHOWN]
+        if is_whole and (unused := self._rules.unused(assignments)):
+            largest = sorted(assignments, key=_bytes_a_device, reverse=True)[:_PATHS_SHOWN]
             message = (
                 f"No variable is decided by the rules {', '.join(map(repr, unused))}: they match "
                 "nothing, or an earlier rule wins. The largest variables have the paths "
-                f"{', '.join(entry.path for entry, _ in largest)}."
+                f"{', '.join(assignment.path for assignment in largest)}."
             )
             if self._strict:
                 raise RuleError(message)
@@ -323,3 +353,7 @@ def _is_model(part: object) -> bool:
     if optimizers.is_optimizer(part) or is_keras(part, "metrics.Metric"):
         return False
     return isinstance(part, tf.Module) or is_keras(part, "layers.Layer")
+
+
+def _bytes_a_device(assignment: Assignment) -> int:
+    return bytes_of(stored_variable(assignment.variable)) // assignment.num_shards

@@ -88,7 +88,7 @@ def test_lora_with_frozen_layers():
 def test_xla_does_not_merge_the_copies_away(keras):
     def tanhs(recompute):
         model = small.language_model(keras)
-        recomputation = Recomputation([model], recompute)
+        recomputation = Recomputation({"model": model}, recompute)
 
         @tf.function(jit_compile=True, autograph=False)
         def gradients(tokens):

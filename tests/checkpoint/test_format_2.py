@@ -15,7 +15,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import regions
-from orbitlite._variables.paths import lasting_paths_of
+from orbitlite._variables.paths import variable_nodes_of
 from orbitlite.checkpoint import _bundles, _snapshot, pack
 from tests.checkpoint.small_runs import bits, source, trainer_of
 from tests.checkpoint.test_manager import FIXTURE, Run, flip, update, values
@@ -83,7 +83,7 @@ def test_weights_and_slots_follow_their_layers_whatever_was_made_first(keras, tm
     restore(tmp_path, model=second, optimizer=optimizers[1])
     assert train(second, optimizers[1]) == train(first, optimizers[0])
     assert "matched by their place" not in caplog.text
-    paths = {path for path, _ in lasting_paths_of(second)}
+    paths = {node.path for node in variable_nodes_of(second)}
     assert {"left/kernel", "tables/right/bias", "left_blocks/0/inner/kernel"} <= paths
 
 
@@ -121,7 +121,7 @@ def two_tables(keras, swapped=False, extra=False):
 
 def test_unnamed_layers_of_a_graph_are_numbered_and_a_swap_is_refused(keras, tmp_path, caplog):
     saved(tmp_path, model=(first := two_tables(keras)))
-    assert [p for p, _ in lasting_paths_of(first)][::2] == [
+    assert [node.path for node in variable_nodes_of(first)][::2] == [
         f"dense{n}/kernel" for n in ("", "_1", "_2")
     ]
     restore(tmp_path, model=(second := two_tables(keras, extra=True)))

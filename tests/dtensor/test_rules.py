@@ -1,15 +1,23 @@
+import types
+
 import pytest
 import tensorflow as tf
 
-from orbitlite._variables.paths import paths_of
+from orbitlite._variables.paths import named_variables
+from orbitlite._variables.patterns import Named
 from orbitlite.dtensor import lazy_init_scope
-from orbitlite.dtensor._rules import Rules
+from orbitlite.dtensor._rules import MeshRules
 
 SIZES = {"batch": 2, "model": 4}
 
 
 def axes_of(path, shape, rules=None, *, fsdp=False, is_weight=True):
-    return Rules(SIZES, rules, "batch", fsdp).entry(path, shape, 4, is_weight).axes
+    variable = Named(types.SimpleNamespace(shape=shape, trainable=is_weight), live_paths=[path])
+    return MeshRules(SIZES, rules, "batch", fsdp).assign([variable])[0].axes
+
+
+def live_paths_of(model):
+    return sorted(named.live_paths[0] for named in named_variables([("model", model)]))
 
 
 def test_the_first_rule_found_in_the_path_wins_and_the_rest_is_replicated():
@@ -51,9 +59,9 @@ def test_a_rule_that_does_not_fit_is_named_with_its_variable(axes, fault):
         (None, None, True, "`batch_axis` is None"),
     ],
 )
-def test_bad_arguments(rules, batch_axis, fsdp, message):
+def test_malformed_rules_and_batch_axes_are_refused(rules, batch_axis, fsdp, message):
     with pytest.raises(ValueError, match=message):
-        Rules(SIZES, rules, batch_axis, fsdp)
+        MeshRules(SIZES, rules, batch_axis, fsdp)
 
 
 def test_paths_are_the_same_on_both_flavours(keras):
@@ -74,11 +82,11 @@ def test_paths_are_the_same_on_both_flavours(keras):
         *(f"attention/{name}/kernel" for name in ("attention_output", "key", "query", "value")),
         *("block/up/bias", "block/up/kernel", "shift/offset", "tokens/embeddings"),
     ]
-    assert sorted(path for path, _ in paths_of(model)) == paths
+    assert live_paths_of(model) == paths
 
     module = tf.Module()
     module.parts, module.scale = [model], tf.Variable(1.0)
-    assert sorted(path for path, _ in paths_of(module)) == [
+    assert live_paths_of(module) == [
         *(f"parts/0/{p}" for p in paths),
         "scale",
     ]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
-from orbitlite._variables.paths import is_unnamed, paths_of, stem_of
+from orbitlite._variables.paths import is_unnamed, stem_of, variable_nodes_of
 from orbitlite.checkpoint import _places
 from orbitlite.checkpoint._weights import hdf5, keras_layout
 from orbitlite.checkpoint._weights.stored import Live, Source
@@ -86,7 +86,8 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
     is_own = group == _OWN_WEIGHTS
     own = keras_layout.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
-    spellings = [(0, as_saved), (2, as_saved if is_own else paths_of(layer)), (1, as_saved)]
+    by_layers = as_saved if is_own else [(n.live_path, n.value) for n in variable_nodes_of(layer)]
+    spellings = [(0, as_saved), (2, by_layers), (1, as_saved)]
     for depth, spelled in spellings:
         theirs = {_end(name, depth): name for name in names}
         ours = {_end(name, depth): variable for name, variable in spelled}
