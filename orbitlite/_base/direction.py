@@ -7,9 +7,11 @@ is an error that asks for `higher_is_better`.
 import itertools
 import re
 from collections.abc import Mapping
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from orbitlite._compat import metrics
+
+_T = TypeVar("_T")
 
 # Each pattern matches whole words of a name that `_words` has split.
 _LOWER = re.compile(
@@ -53,7 +55,7 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
         ValueError: If neither the metric nor its name shows the direction.
     """
     known = evaluator.metric_objects() if isinstance(evaluator, HasMetrics) else {}
-    metric = known.get(name, known.get(name.removeprefix("val_")))
+    metric = look_up(name, known, None)
     for description in itertools.chain(metrics.kinds_of(metric), [name]):
         if (is_higher := _direction_of(description)) is not None:
             return is_higher
@@ -61,6 +63,11 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
         f"`higher_is_better` is not set, and it is not known whether a higher or a lower {name!r} "
         "is better. Set `higher_is_better` to True or False."
     )
+
+
+def look_up(name: str, results: Mapping[str, _T], default: _T) -> _T:
+    """Returns an evaluation's entry for a metric, whose `name` may have Keras's prefix `val_`."""
+    return results.get(name, results.get(name.removeprefix("val_"), default))
 
 
 def _direction_of(name: str) -> bool | None:

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 
 _T = TypeVar("_T")
-_Variables = Mapping[str, Stored]
+_Variables = Mapping[str, VariableRecord]
 _NUMBER = re.compile(r"_?(\d{1,18})")
 
 
@@ -22,15 +22,16 @@ def among_renamed(ours: _Variables, pairs: Mapping[str, str]) -> list[str]:
     What was renamed is what the two paths have in front of their common end. So the layers inside
     a renamed backbone are told apart by their own names, and those of two like towers are not.
     """
-    parts = _grouped(pairs, lambda path: _less_common_end(path, pairs[path]))
+    parts = grouped(pairs, lambda path: _less_common_end(path, pairs[path]))
     renumbered = {
         part
-        for alike in _grouped(parts, lambda part: _stem(part[0])).values()
-        if all(_stem(new) == _stem(old) for new, old in alike) and _keep_their_order(alike)
+        for alike in grouped(parts, lambda part: without_numbers(part[0])).values()
+        if all(without_numbers(new) == without_numbers(old) for new, old in alike)
+        and _keep_their_order(alike)
         for part in alike
     }
     unknown = (part for part in parts if part not in renumbered)
-    twins = _grouped(unknown, lambda part: _shapes(ours, parts[part])).values()
+    twins = grouped(unknown, lambda part: _shapes(ours, parts[part])).values()
     return [path for alike in twins if len(alike) > 1 for part in alike for path in parts[part]]
 
 
@@ -40,37 +41,16 @@ def among_unnamed(ours: _Variables, saved: _Variables, pairs: Iterable[str]) -> 
     Layers with names like `dense_1` go by their place, and the numbers show when they were made.
     """
     weights = (path for path in pairs if ours[path].role == "weight")
-    layers = _grouped(weights, lambda path: path.rpartition("/")[0]).values()
-    twins = _grouped(layers, lambda paths: (_stem(ours[paths[0]].name), _shapes(ours, paths)))
+    layers = grouped(weights, lambda path: path.rpartition("/")[0]).values()
+    twins = grouped(
+        layers, lambda paths: (without_numbers(ours[paths[0]].name), _shapes(ours, paths))
+    )
     return [
         path
         for alike in twins.values()
         if not _keep_their_order([(ours[first].name, saved[first].name) for first, *_ in alike])
         for paths in alike
         for path in paths
-    ]
-
-
-def in_format_1(
-    ours: _Variables, saved: _Variables, pairs: Mapping[str, str], names: Mapping[str, str]
-) -> list[str]:
-    """Of weights that are paired by position alone, like ones whose layers all have other names.
-
-    Format 1 has the `tf.Variable`'s name, as do `names`. That starts with the scope in which it was
-    made, so only its end counts, and only where it tells weights apart on both sides.
-    """
-
-    def ends(path: str) -> tuple[str, ...]:
-        both = (names[path], saved[pairs[path]].name)
-        return tuple(_stem("/".join(name.split("/")[-2:])) for name in both)
-
-    changed = [p for p in pairs if ours[p].role == "weight" and len({*ends(p)}) > 1]
-    twins = _grouped(changed, lambda path: (str(ours[path]), ends(path)[0].rpartition("/")[2]))
-    return [
-        path
-        for alike in twins.values()
-        if all(len({*side}) > 1 for side in zip(*map(ends, alike), strict=True))
-        for path in alike
     ]
 
 
@@ -97,7 +77,7 @@ def among_captured(ours: _Variables, saved: _Variables) -> list[str]:
     ]
 
 
-def _grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> dict[Any, list[_T]]:
+def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> dict[Any, list[_T]]:
     groups = collections.defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -115,7 +95,7 @@ def _shapes(variables: _Variables, paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(str(variables[path]) for path in paths))
 
 
-def _stem(name: str) -> str:
+def without_numbers(name: str) -> str:
     return _NUMBER.sub("", name)
 
 

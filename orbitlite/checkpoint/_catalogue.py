@@ -13,7 +13,7 @@ from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import joined, variable_nodes_of
 from orbitlite._variables.table import Entry, VariableTable
 from orbitlite.checkpoint import _optimizer_settings
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_extras, keras_layout
 from orbitlite.dtensor._variables import gathered
 
@@ -85,7 +85,7 @@ class Catalogue:
         found = {n: keras_extras.to_json(self._models[n], g) for n, g in self._groups.items() if g}
         return {name: extras for name, extras in found.items() if extras}
 
-    def for_saving(self) -> dict[str, Stored]:
+    def for_saving(self) -> dict[str, VariableRecord]:
         """Like `described`, with what is frozen now, and all that an export needs to know."""
         owners = self._models.values()
         trained = {self.path_of(v) for m in owners for v in variables_of(m, trainable_only=True)}
@@ -97,7 +97,7 @@ class Catalogue:
         }
 
     @functools.cached_property
-    def _for_export(self) -> dict[str, Stored]:
+    def _for_export(self) -> dict[str, VariableRecord]:
         described = dict(self.described)
         for name, model in self._models.items():
             for base, a, b, scale in keras_layout.adapters_of(model):
@@ -121,9 +121,9 @@ class Catalogue:
         return found
 
 
-def _described(entry: Entry, name: str | None, kind: str | None) -> Stored:
+def _described(entry: Entry, name: str | None, kind: str | None) -> VariableRecord:
     variable = stored_variable(entry.variable)
-    return Stored(
+    return VariableRecord(
         key=entry.key,
         name=name or variable.name.removesuffix(":0"),
         dtype=variable.dtype.base_dtype.name,

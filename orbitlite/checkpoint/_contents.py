@@ -1,14 +1,13 @@
 """Sorts a manager's `state` into variables, and objects that have state on the host."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeGuard
+from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, is_stateful
-from orbitlite._base.types import Json, Model, Optimizer, Strategy, Variable
+from orbitlite._base.types import Json, Optimizer, Strategy, Variable
 from orbitlite._compat import models, optimizers
-from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterators import IteratorState
 from orbitlite._placement.placement import placement_of
@@ -16,38 +15,9 @@ from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._catalogue import Catalogue
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._optimizer_settings import Setting
-
-
-class _Input(Stateful, Protocol):
-    def prepare_to_save(self) -> None: ...
-
-
-class _Captures(Protocol):
-    settings: dict[str, Setting]
-
-    def want(self) -> None: ...
-    def finish_restore(self, *, restores_nan: bool) -> None: ...
-
-
-class _Options(Protocol):
-    @property
-    def exact_resume(self) -> bool: ...
-
-
-class _Trainer(Stateful, Protocol):
-    """What is asked here of `orbitlite.Trainer`, which is in a layer above."""
-
-    model: Model
-    global_step: tf.Variable
-    strategy: Strategy
-    options: _Options
-
-    def checkpointed_variables(self) -> Mapping[str, Variable]: ...
-    def checkpointed_input(self) -> _Input: ...
-    def checkpointed_captures(self) -> _Captures: ...
-    def prepare_to_restore(self, state: Json, /) -> None: ...
+from orbitlite.checkpoint._saveable import has_variables, is_trainer
 
 
 class Contents:
@@ -125,7 +95,7 @@ class Contents:
             if isinstance(value, IteratorState):
                 value.get_state()
 
-    def owned(self, saved: Mapping[str, Stored]) -> dict[str, Stored]:
+    def owned(self, saved: Mapping[str, VariableRecord]) -> dict[str, VariableRecord]:
         """Returns the saved variables that belong to a model, say, that `state` has too."""
         owners = {*self._entries, *(key.rpartition("/")[0] for key in self._table())}
         return {path: v for path, v in saved.items() if v.key.rpartition("/")[0] in owners}
@@ -218,22 +188,6 @@ def _entries(state: object, key: str) -> Iterator[tuple[str, Any]]:
             yield from _entries(value, _joined(key, str(name)))
     else:
         yield key, state
-
-
-def is_trainer(value: object) -> TypeGuard[_Trainer]:
-    """Whether it is an `orbitlite.Trainer`."""
-    return hasattr(value, "checkpointed_variables")
-
-
-def has_variables(value: object) -> bool:
-    """Whether it is a model, an optimizer, a metric, a random generator or a variable."""
-    return (
-        is_variable(value)
-        or isinstance(value, tf.Module | tf.random.Generator)
-        or optimizers.is_optimizer(value)
-        or is_keras(value, "layers.Layer")
-        or is_keras(value, "metrics.Metric")
-    )
 
 
 def _joined(key: str, name: str) -> str:

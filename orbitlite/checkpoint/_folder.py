@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 from absl import logging
 
-from orbitlite._base import files
+from orbitlite._base import direction, files
 from orbitlite._base.checks import check_count
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._errors import CannotRead, CheckpointError, reading_from
-from orbitlite.checkpoint._format import ASIDE, FROZEN
-from orbitlite.checkpoint._manifest import MANIFEST, Manifest, bundle_of
+from orbitlite.checkpoint._format import ASIDE, FROZEN, MANIFEST
+from orbitlite.checkpoint._manifest import Manifest, bundle_of
 
 # Ends the name under which a step is saved while a link has its own.
 _BESIDE_A_LINK = ".replacement"
@@ -60,8 +60,7 @@ class Retention:
 
     def _scores(self, metrics: Mapping[int, Mapping[str, float]]) -> dict[int, float]:
         name = self.best_metric or ""
-        bare = name.removeprefix("val_")  # As `fit` records it.
-        scores = {step: of.get(name, of.get(bare, math.nan)) for step, of in metrics.items()}
+        scores = {step: direction.look_up(name, of, math.nan) for step, of in metrics.items()}
         return {step: score for step, score in scores.items() if math.isfinite(score)}
 
 

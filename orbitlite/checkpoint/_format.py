@@ -1,4 +1,4 @@
-"""One checkpoint on disk. docs/checkpoints.md describes the layout.
+"""One checkpoint on disk. docs/checkpoint-format.md describes the layout.
 
 A checkpoint is a folder, and it exists from the moment that its manifest does. While it is being
 written or removed it has a marker instead, which tells a killed job's leftovers from damage. Only
@@ -6,18 +6,23 @@ files with the names that a save gives are ever removed, and none in a folder th
 """
 
 import contextlib
+import json
 import os
 import re
 import stat
+import zlib
 from collections.abc import Container, Iterable
 
 import tensorflow as tf
 
 from orbitlite._base import files
-from orbitlite.checkpoint._errors import Damaged, Gone, reading_from
-from orbitlite.checkpoint._manifest import MANIFEST, Manifest
-from orbitlite.checkpoint._schema import BUNDLE, SUFFIX
+from orbitlite._base.types import Json
+from orbitlite.checkpoint import _migrate
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, reading_from
+from orbitlite.checkpoint._manifest import BUNDLE, FORMAT, SUFFIX, Manifest
+from orbitlite.checkpoint._schema import Malformed
 
+MANIFEST = "manifest.json"
 MARKER = "unfinished"
 POINTER = "checkpoint"  # For TensorFlow's tools. Nothing here reads it.
 # Beside a run's checkpoints: the files that several of them share, and those that are out of use.
@@ -105,12 +110,48 @@ def read_manifest(path: str) -> Manifest:
         with reading_from(path), contextlib.suppress(tf.errors.NotFoundError):
             if fault := fault_of_file(path, MANIFEST):
                 raise Damaged(f"{path} is damaged: {fault}")
-            return Manifest.from_text(files.read(os.path.join(path, MANIFEST)), path)
+            return parse_manifest(files.read(os.path.join(path, MANIFEST)), path)
         if not exists(path):
             raise Gone(f"{path} was removed while it was being read.")
     if files.is_link(path):
         raise Damaged(f"{path} is a link to {_target(path)}, where there is no checkpoint.")
     raise Damaged(f"{path} is damaged: {MANIFEST} is missing.")
+
+
+def parse_manifest(text: bytes, path: str) -> Manifest:
+    """Parses the manifest of the checkpoint at `path`, or raises Damaged or Mismatch."""
+    try:
+        stored = json.loads(text)
+        version, expected = stored["format"], stored.pop("crc32", None)
+        is_intact = expected == checksum(stored)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{path} is damaged: {MANIFEST} cannot be parsed.") from None
+    if type(version) is not int or version < 1:
+        raise Damaged(f"{path} is damaged: {MANIFEST} has no valid `format`.")
+    # One flipped bit can turn the version into a higher one, but leaves the old checksum.
+    near = (known for known in range(1, FORMAT + 1) if (version ^ known).bit_count() == 1)
+    if version > FORMAT and all(expected != checksum({**stored, "format": f}) for f in near):
+        raise Mismatch(
+            f"{path} has format {version}, and this orbitlite reads formats up to {FORMAT}. "
+            "Upgrade orbitlite."
+        )
+    if not is_intact:
+        raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
+    try:
+        return Manifest.from_json(_migrate.upgrade_json(stored))
+    except Malformed as error:
+        raise Damaged(f"{path} is damaged: in {MANIFEST}, {error}.") from None
+
+
+def manifest_text(manifest: Manifest) -> str:
+    """Returns the text of a manifest's file, in the format that it was read in."""
+    stored = _migrate.downgrade_json(manifest.to_json())
+    return json.dumps({**stored, "crc32": checksum(stored)}, indent=1)
+
+
+def checksum(stored: dict[str, Json]) -> int:
+    """Returns the `crc32` of a manifest, given the JSON of all its other keys."""
+    return zlib.crc32(json.dumps(stored).encode())
 
 
 def require_unchanged(path: str, manifest: Manifest) -> None:
@@ -127,7 +168,7 @@ def begin(path: str) -> None:
 
 def commit(path: str, manifest: Manifest) -> None:
     """Makes the files that the manifest names be the checkpoint, in one step."""
-    text = manifest.to_text()
+    text = manifest_text(manifest)
     files.sync(path)
     files.replace(os.path.join(path, MANIFEST), text, staged=os.path.join(path, MARKER))
     files.sync(os.path.dirname(path) or ".")

@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import host_state, regions
 from orbitlite._base.host_state import Stateful
-from orbitlite._base.redaction import hide_resolved, redact_config
-from orbitlite._base.types import Json
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _ambiguity, _format, _matching, _reading, _shards
+from orbitlite.checkpoint import _format, _matching, _migrate, _reading, _shards
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import (
     Damaged,
@@ -25,7 +23,7 @@ from orbitlite.checkpoint._errors import (
     writing_to,
 )
 from orbitlite.checkpoint._folder import Folder
-from orbitlite.checkpoint._manifest import Manifest, Part, Piece, Stored, bundle_of
+from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, WorkerRecord, bundle_of
 from orbitlite.checkpoint._mending import OwnWeights, verify_frozen
 from orbitlite.checkpoint._reading import Reading
 
@@ -53,14 +51,16 @@ def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
     return {own.bundle, *bundles_for(manifest.variables, variables)}
 
 
-def bundles_for(saved: Mapping[str, Stored], variables: Mapping[str, tf.Variable]) -> set[str]:
+def bundles_for(
+    saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
+) -> set[str]:
     """Returns where the regions are that this process holds, or may come to hold."""
     return {piece.bundle for _, piece in pieces_for(saved, variables)}
 
 
 def pieces_for(
-    saved: Mapping[str, Stored], variables: Mapping[str, tf.Variable]
-) -> Iterator[tuple[Stored, Piece]]:
+    saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
+) -> Iterator[tuple[VariableRecord, Piece]]:
     """Yields the pieces that have those regions."""
     for path, stored in saved.items():
         variable = variables.get(path)
@@ -168,20 +168,18 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
         contents.prepare_trainers(part.objects)
     contents.build_optimizers(_trained_by(manifest, contents))
     catalogue = contents.catalogue()
-    saved, saved_objects = manifest.variables, list(part.objects)
+    saved = _migrate.upgrade_variables(manifest, catalogue.described).variables
+    saved_objects = list(part.objects)
     if ignores_others:
         saved = contents.owned(saved)
         saved_objects = [key for key in saved_objects if key in contents.objects]
-    match = _matching.match(catalogue.described, saved, by_key=manifest.format == 1)
+    match = _matching.match(catalogue.described, saved)
     faults = [
         *match.faults,
         *(f"`{key}` is not in it" for key in contents.objects if key not in saved_objects),
         *(f"`{key}` is only in it" for key in saved_objects if key not in contents.objects),
     ]
-    if manifest.format == 1:
-        names = {p: v.name.removesuffix(":0") for p, v in catalogue.variables.items()}
-        twins = _ambiguity.in_format_1(catalogue.described, saved, match.pairs, names)
-        match.unsure |= {ours: saved[match.pairs[ours]].name for ours in twins}
+    match.unsure |= _migrate.ambiguous_weights(manifest, catalogue.described, catalogue.variables)
     if not contents.is_exact:
         match.unsure = {
             p: old for p, old in match.unsure.items() if catalogue.described[p].role != "captured"
@@ -214,7 +212,9 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
     catalogue.refresh(match.pairs)
 
 
-def _ambiguous(path: str, ours: Mapping[str, Stored], unsure: Mapping[str, str]) -> Mismatch:
+def _ambiguous(
+    path: str, ours: Mapping[str, VariableRecord], unsure: Mapping[str, str]
+) -> Mismatch:
     """Returns the error for variables that may have each other's places."""
     if weights := [own for own in unsure if ours[own].role != "captured"]:
         found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
@@ -240,9 +240,10 @@ def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
     if not manifest.trained_by:
         return {}
     ours = contents.catalogue().described
+    manifest = _migrate.upgrade_variables(manifest, ours)
     by_key = {stored.key: path for path, stored in ours.items()}
     found = {
-        path: path if manifest.format > 1 and path in ours else by_key.get(stored.key)
+        path: path if path in ours else by_key.get(stored.key)
         for path, stored in manifest.variables.items()
     }
     here = {path: own for path, own in found.items() if own is not None}
@@ -253,29 +254,8 @@ def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
     }
 
 
-def log_changes(old: Mapping[str, Json], new: Mapping[str, Json]) -> None:
-    """Lists the settings that differ between two configs, and shows no credentials of either."""
-    old, new = redact_config(old), redact_config(new)
-    before, after = dict(_flat(hide_resolved(old, new))), dict(_flat(new))
-    changes = [
-        f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
-        for key in {**before, **after}
-        if before.get(key, "None") != after.get(key, "None")
-    ]
-    if changes:
-        logging.warning("The config differs from the checkpoint's. %s.", "; ".join(changes))
-
-
-def _flat(config: Mapping[str, Json], prefix: str = "") -> Iterable[tuple[str, str]]:
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", repr(value)
-
-
 def _read_states(
-    path: str, part: Part, contents: Contents, reading: Reading
+    path: str, part: WorkerRecord, contents: Contents, reading: Reading
 ) -> list[tuple[str, Stateful, object]]:
     read = functools.partial(reading.tensor, part.bundle)
     found = [(key, value, part.objects[key]) for key, value in contents.objects.items()]
@@ -293,6 +273,6 @@ def _set_states(path: str, states: list[tuple[str, Stateful, object]]) -> None:
         for key, value, state in states:
             before = value.get_state()
             with taking_state(path, f"`{key}`"):
-                value.set_state(state)
+                value.set_state(_migrate.upgrade_state(value, state))
             undo.callback(value.set_state, before)
         undo.pop_all()

@@ -20,7 +20,7 @@ from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
-from orbitlite.checkpoint import _loading, _settings
+from orbitlite.checkpoint import _changes, _loading, _settings
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, taking_state, together
 from orbitlite.checkpoint._folder import Folder, Retention
@@ -391,14 +391,14 @@ class CheckpointManager:
 
     def _load(self, path: str, manifest: Manifest) -> str:
         if self._config is not None and manifest.config is not None:
-            _loading.log_changes(manifest.config, self._config)
-        optimizers = manifest.optimizers, self._contents.described_optimizers()
+            _changes.log_config_changes(manifest.config, self._config)
+        optimizers = self._contents.described_optimizers()
         with together(self._workers):
-            _settings.check_optimizers(path, *optimizers)
+            differences = _changes.check_optimizers(path, manifest.optimizers, optimizers)
         try:
             _loading.load(path, manifest, self._contents, ignores_others=self.read_only)
         except Mismatch as error:
-            raise Mismatch(f"{error}{_settings.differences(*optimizers)}") from error.__cause__
+            raise Mismatch(f"{error}{differences}") from error.__cause__
         with taking_state(path, "The Trainer"):
             self._contents.finish_restore()
         self._settings.restore(path, manifest, self._config)

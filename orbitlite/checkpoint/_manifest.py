@@ -1,138 +1,206 @@
-"""What a checkpoint holds, and the text that says so. docs/checkpoints.md describes each key."""
+"""The manifest: the record of what a checkpoint holds. See docs/checkpoint-format.md.
 
+A checksum only shows that a file is as its writer left it, and the writer may be anyone. So the
+annotations here are also the schema: parsing checks every value's type, every file for a name that
+a save would give it, and every variable for pieces that add up to its shape.
+"""
+
+import collections
 import dataclasses
-import json
-import zlib
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Annotated, Self
+
+import tensorflow as tf
 
 from orbitlite._base.redaction import redact_config
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
 from orbitlite._variables.table import Role
 from orbitlite.checkpoint import _schema
-from orbitlite.checkpoint._errors import Damaged, Mismatch
+from orbitlite.checkpoint._schema import Malformed, any_json, is_int, matching, record, where
 
 FORMAT = 2
-MANIFEST = "manifest.json"
+# The name of a bundle's file is the bundle's name and a suffix.
+BUNDLE = r"(variables|shards|worker)-([0-9]+-)?[0-9a-f]{8}"
+SUFFIX = r"\.(index|data-[0-9]{5}-of-[0-9]{5})"
+_MAX_RANK = 254  # TensorFlow's.
+_MAX_SPLIT_AXES = 8
 
-Fingerprints = dict[str, dict[str, int]]
+
+def _is_shape(value: Json) -> bool:
+    return (
+        isinstance(value, list)
+        and len(value) <= _MAX_RANK
+        and all(size is None or is_int(size, 0) for size in value)
+        and math.prod(filter(None, value)) <= _schema.MAX_INT
+    )
+
+
+@functools.lru_cache
+def _is_dtype(name: str) -> bool:
+    dtype = getattr(tf.dtypes, name, None) or getattr(tf.dtypes.experimental, name, None)
+    return isinstance(dtype, tf.DType) and dtype != tf.resource
+
+
+def _parse_region(text: Json) -> Region:
+    """Parses a region that is written as `0:512 0:768`."""
+    return tuple(range(*map(int, axis.split(":"))) for axis in _region(text).split())
+
+
+def _check_state(value: Json) -> Json:
+    """Checks the references to tensors in what `host_state.encode` returned."""
+    for found in _schema.nested_objects(value):
+        if "__tensor__" in found:
+            _tensor(found)
+    return value
+
+
+_OWN_NAME = "a name that a save gives, inside the checkpoint's folder"
+_Count = Annotated[int, where("a whole number of 0 or more", lambda value: is_int(value, 0))]
+_Key = Annotated[str, matching("a name", r"[^\0\ud800-\udfff]+")]
+_Dtype = Annotated[str, where("a dtype", lambda name: isinstance(name, str) and _is_dtype(name))]
+_Shape = Annotated[Json, where("a shape", _is_shape)]
+_OwnBundle = Annotated[str, matching(_OWN_NAME, BUNDLE)]
+_FileName = Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}{SUFFIX}")]
+_State = Annotated[Json, _check_state]
+_Array = Annotated[Json, record({"dtype": str, "shape": _Shape, "data": str})]
+_ByTurn = dict[Annotated[str, matching("the number of a turn", "[0-9]{1,18}")], float]
+_History = Annotated[Json, record({"value": float, "given": _ByTurn, "found": _ByTurn})]
+_region = matching("a region", r"[0-9]{1,18}:[0-9]{1,18}( [0-9]{1,18}:[0-9]{1,18})*")
+_tensor = record({"__tensor__": _Key, "dtype": _Dtype, "numpy": bool})
+
+# The length and checksum of each file, by its name.
+Fingerprints = dict[
+    _FileName, Annotated[dict[str, int], record({"bytes": _Count, "crc32": _Count})]
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A region of a variable, in the files whose names start with `bundle`.
+    """One region of a saved variable, stored as one tensor.
 
     Attributes:
-        key: The name of its tensor there.
-        sha256: For a weight that was not being trained, the digest of the region's bytes.
+        bundle: The TensorFlow tensor bundle that holds the tensor.
+        key: The tensor's name in the bundle.
+        sha256: For a frozen weight, the digest of the region's bytes.
     """
 
-    bundle: str
-    key: str
-    region: Region = WHOLE
+    bundle: Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}")]
+    key: _Key
+    region: Annotated[Region, _parse_region] = WHOLE
     sha256: str | None = None
 
     def to_json(self) -> Json:
-        """Returns what `from_json` takes."""
+        """Returns the piece as a manifest stores it."""
         region = " ".join(f"{axis.start}:{axis.stop}" for axis in self.region)
-        return {name: value for name, value in {**vars(self), "region": region}.items() if value}
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Json]) -> "Piece":
-        """Undoes `to_json`."""
-        return cls(**{**record, "region": _schema.parse_region(record.get("region", ""))})
+        return _without_empty({**vars(self), "region": region})
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """One variable.
+class VariableRecord:
+    """The description of one variable, saved or live.
 
     Attributes:
-        key: Its name by position.
-        name: A weight's path with the names that Keras made up in that process, or else the name
-            of the `tf.Variable`.
+        key: The variable's name by position, such as `model/3`.
+        name: For a weight, its path with the names that Keras generated in the saving process.
+            Otherwise the name of the `tf.Variable`.
         shape: None if not even the rank is fixed.
         owner: The path of the weight that a slot or an average belongs to.
-        made_by: For a slot, the kind of optimizer that gives it its meaning.
-        frozen: Whether it is a weight that was not trainable, or a captured variable.
-        keras: Its places in a weights file of Keras.
-        lora: For a kernel with an adapter: the paths of `a` and `b`, and their `scale`.
+        made_by: For a slot, the kind of optimizer that created it.
+        frozen: Whether the variable is a weight that was not trainable, or a captured variable.
+        keras: The variable's addresses in a Keras weights file.
+        lora: For a kernel with an adapter: the paths of the factors `a` and `b`, and their `scale`.
     """
 
-    key: str
+    key: _Key
     name: str
-    dtype: str
-    shape: Json
+    dtype: _Dtype
+    shape: Annotated[Json, _schema.parser(_Shape | None)]
     role: Role = "weight"
     owner: str | None = None
     made_by: str | None = None
     frozen: bool = False
-    keras: Sequence[str] = ()
-    lora: dict[str, Json] | None = None
+    keras: Sequence[_Key] = ()
+    lora: Annotated[dict[str, Json], record({"a": str, "b": str, "scale": float})] | None = None
     pieces: tuple[Piece, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
 
-    def fits(self, other: "Stored") -> bool:
-        """Whether both have one type and shape."""
+    def fits(self, other: Self) -> bool:
+        """Whether two variables have the same dtype and shape."""
         return (self.dtype, self.shape) == (other.dtype, other.shape)
+
+    def to_json(self) -> Json:
+        """Returns the variable as a manifest stores it."""
+        others = _without_empty({**vars(self), "pieces": [p.to_json() for p in self.pieces]})
+        return {"name": self.name, "dtype": self.dtype, "shape": self.shape} | others
+
+
+# Variables by their paths.
+Records = Mapping[str, VariableRecord]
 
 
 @dataclasses.dataclass
-class Part:
-    """What one worker saved.
+class WorkerRecord:
+    """The files and the host state that one worker saved.
 
     Attributes:
-        bundle: The start of the names of the files with the tensors of `objects` and `tracked`.
-        files: The fingerprint of each file that it wrote, or took over from an earlier save.
-        objects: What `get_state` returned for each entry of the manager's `state`.
-        tracked: The same for what was given to `track`.
+        bundle: The bundle with the tensors that `objects` and `tracked` refer to.
+        files: The files that the worker wrote, or reused from an earlier save.
+        objects: What `get_state` returned, for each entry of the manager's `state`.
+        tracked: What `get_state` returned, for each object that was given to `track`.
     """
 
-    worker: int
-    bundle: str
+    worker: _Count
+    bundle: _OwnBundle
     files: Fingerprints
-    objects: dict[str, Json]
-    tracked: dict[str, Json]
+    objects: dict[str, _State]
+    tracked: dict[str, _State]
 
 
 @dataclasses.dataclass
 class Manifest:
-    """What a checkpoint holds.
+    """The contents of a checkpoint's `manifest.json`.
 
     Attributes:
         step: The checkpoint's number.
         counter: The value of the manager's `step_counter`, if it had one.
-        bundle: That of the first worker's variables. It tells one save from any other.
-        variables: By path. Format 1 knows no paths, and has keys in their place.
-        trained_by: The variables that each optimizer was built for.
-        config: The manager's. It has no credentials, even if the file that it was read from does.
-        infinite: The variables that hold an infinity, as a mask may, or if captured a NaN.
+        bundle: The bundle of the first worker's variables. Its name is unique to one save.
+        variables: By path.
+        trained_by: For each optimizer, the paths of the variables that it was built for.
+        config: The manager's config, without credentials even if the stored file has some.
         final: Why no checkpoint will follow, `"finished"` or `"stopped"`; or None.
-        metrics: What `record_metrics` was told of this step.
-        keras_layers: For each model, the name of the layer in each group of a Keras file.
-        keras_extras: For each model, what its Keras file holds beside its variables.
-        optimizers: The class and the plain settings of each.
-        settings: For each that lives in a variable, its `value` and what the program has `given`.
-            None in a checkpoint from before those were recorded.
+        metrics: The evaluation of this step, from `record_metrics`.
+        infinite: The variables that hold an infinity, as a mask may, or if captured a NaN.
+        parts: One for each worker that wrote to the folder.
+        keras_layers: For each model, the name of the layer in each group of a Keras weights file.
+        keras_extras: For each model, what its Keras weights file holds beside its variables.
+        optimizers: The class and the constant hyperparameters of each optimizer.
+        settings: The history of each hyperparameter that lives in a variable, if recorded.
+        format: The format of the stored file, in which it is also rewritten.
     """
 
-    step: int
+    step: _Count
     counter: int | None
-    num_workers: int
-    bundle: str
-    variables: dict[str, Stored]
+    num_workers: _Count
+    bundle: _OwnBundle
+    variables: dict[str, VariableRecord]
     trained_by: dict[str, list[str]]
-    config: dict[str, Json] | None
-    final: str | None
+    config: Annotated[dict[str, Json] | None, any_json]
+    final: Annotated[str | None, any_json]
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     infinite: list[str] = dataclasses.field(default_factory=list)
-    parts: list[Part] = dataclasses.field(default_factory=list)
+    parts: list[WorkerRecord] = dataclasses.field(default_factory=list)
     keras_layers: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
-    keras_extras: dict[str, dict[str, Json]] = dataclasses.field(default_factory=dict)
+    keras_extras: dict[str, dict[str, dict[str, _Array] | None]] = dataclasses.field(
+        default_factory=dict
+    )
     optimizers: dict[str, dict[str, Json]] = dataclasses.field(default_factory=dict)
-    settings: dict[str, Json] | None = None
+    settings: dict[str, _History] | None = None
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -140,76 +208,93 @@ class Manifest:
 
     @property
     def files(self) -> Fingerprints:
-        """The fingerprint of every file."""
+        """The fingerprint of every file of the checkpoint."""
         return {name: mark for part in self.parts for name, mark in part.files.items()}
 
     @property
     def weights(self) -> list[dict[str, int]]:
-        """The fingerprints of the variables' values."""
+        """The fingerprints of the files that hold variables, which identify their values."""
         others = {part.bundle for part in self.parts}
         return [mark for name, mark in self.files.items() if bundle_of(name) not in others]
 
-    def part_of(self, worker: int) -> Part:
-        """Returns that worker's part, or the writer's for a worker that was not there."""
+    def part_of(self, worker: int) -> WorkerRecord:
+        """Returns what a worker saved, or the first worker's record for a worker that is new."""
         return next((part for part in self.parts if part.worker == worker), self.parts[0])
 
-    def to_text(self) -> str:
-        """Returns the manifest's file, in the format that it was read in."""
-        record = {"format": self.format, **vars(self), "parts": [*map(vars, self.parts)]}
-        record["variables"] = {path: self._record(v) for path, v in self.variables.items()}
-        if not self.keras_extras:
-            del record["keras_extras"]
-        if self.format == 1:
-            del record["keras_layers"], record["optimizers"], record["settings"]
-        return json.dumps({**record, "crc32": _checksum(record)}, indent=1)
+    def with_pieces(self, pieces_of: Callable[[str, VariableRecord], Iterable[Piece]]) -> Self:
+        """Returns a copy in which each variable has the pieces `pieces_of(path, record)`."""
+        variables = {
+            path: dataclasses.replace(stored, pieces=tuple(pieces_of(path, stored)))
+            for path, stored in self.variables.items()
+        }
+        return dataclasses.replace(self, variables=variables)
 
-    def _record(self, stored: Stored) -> dict[str, Json]:
-        record = {"name": stored.name, "dtype": stored.dtype, "shape": stored.shape}
-        if self.format == 1:
-            return record
-        rest = {**vars(stored), "pieces": [piece.to_json() for piece in stored.pieces]}
-        return record | {name: value for name, value in rest.items() if value}
+    def to_json(self) -> dict[str, Json]:
+        """Returns the manifest as it is stored, without a checksum."""
+        stored = {"format": self.format, **vars(self), "parts": [*map(vars, self.parts)]}
+        stored["variables"] = {path: each.to_json() for path, each in self.variables.items()}
+        if not self.keras_extras:
+            del stored["keras_extras"]
+        return stored
 
     @classmethod
-    def from_text(cls, text: bytes, path: str) -> "Manifest":
-        """Returns the manifest of the checkpoint at `path`, or raises Damaged or Mismatch."""
-        record = _checked(text, path)
-        variables = {}
-        for name, fields in record["variables"].items():
-            pieces = tuple(map(Piece.from_json, fields["pieces"]))
-            variables[name] = Stored(**{**fields, "pieces": pieces})
-        parts = [Part(**part) for part in record["parts"]]
-        return cls(**{**record, "variables": variables, "parts": parts})
+    def from_json(cls, stored: Json) -> Self:
+        """Parses a manifest of the current format, or raises Malformed."""
+        manifest: Self = _schema.parser(Manifest)(stored)
+        variables, files = manifest.variables, manifest.files
+        if not manifest.parts:
+            raise Malformed("is missing or empty", "parts")
+        if len({variable.key for variable in variables.values()}) < len(variables):
+            raise Malformed("has one `key` twice", "variables")
+        for path, variable in variables.items():
+            if problem := _problem_of(variable, files, variables):
+                raise Malformed(problem, "variables", path)
+        return manifest
 
 
 def bundle_of(file: str) -> str:
-    """Returns the bundle that a file belongs to."""
+    """Returns the name of the bundle that a file belongs to."""
     return file.rpartition(".")[0]
 
 
-def _checked(text: bytes, path: str) -> dict[str, Json]:
-    try:
-        record = json.loads(text)
-        version, checksum = record["format"], record.pop("crc32", None)
-        is_intact = checksum == _checksum(record)
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise Damaged(f"{path} is damaged: {MANIFEST} cannot be parsed.") from None
-    if type(version) is not int or version < 1:
-        raise Damaged(f"{path} is damaged: {MANIFEST} has no valid `format`.")
-    # One flipped bit can turn the version into a higher one, but leaves the old checksum.
-    near = (known for known in range(1, FORMAT + 1) if (version ^ known).bit_count() == 1)
-    if version > FORMAT and all(checksum != _checksum({**record, "format": f}) for f in near):
-        raise Mismatch(
-            f"{path} has format {version}, and this orbitlite reads formats up to {FORMAT}. "
-            "Upgrade orbitlite."
-        )
-    if not is_intact:
-        raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum.")
-    try:
-        return _schema.validated(record, version)
-    except _schema.Malformed as error:
-        raise Damaged(f"{path} is damaged: in {MANIFEST}, {error}.") from None
+def _without_empty(fields: Mapping[str, Json]) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value}
 
 
-def _checksum(record: Mapping[str, Json]) -> int:
-    return zlib.crc32(json.dumps(record).encode())
+def _problem_of(variable: VariableRecord, files: Container[str], paths: Container[str]) -> str:
+    if any(f"{piece.bundle}.index" not in files for piece in variable.pieces):
+        return "is in a bundle that is not among the files"
+    if not _tile([piece.region for piece in variable.pieces], variable.shape):
+        return "has pieces that do not add up to its shape"
+    if (lora := variable.lora) and not (lora["a"] in paths and lora["b"] in paths):
+        return "has an adapter that is not among the variables"
+    return ""
+
+
+def _tile(regions: list[Region], shape: list[int | None] | None) -> bool:
+    """Whether the regions cover each element exactly once, in time linear in their number.
+
+    Give the corners of each region alternating signs. The regions tile the array if, and only if,
+    all cancel out but the corners of the array itself.
+    """
+    if regions == [WHOLE]:
+        return True
+    if not regions or shape is None or any(len(region) != len(shape) for region in regions):
+        return False
+    whole = tuple(range(size) for size in shape if size is not None)
+    if len(whole) != len(shape) or not all(
+        axis.start <= axis.stop <= outer.stop
+        for region in regions
+        for axis, outer in zip(region, whole, strict=True)
+    ):
+        return False
+    split = [i for i, outer in enumerate(whole) if any(region[i] != outer for region in regions)]
+    if len(split) > _MAX_SPLIT_AXES:
+        return False
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for region, sign in [*zip(regions, itertools.repeat(1)), (whole, -1)]:
+        for ends in itertools.product((0, 1), repeat=len(split)):
+            axes = zip((region[i] for i in split), ends, strict=True)
+            corner = tuple(axis.stop if end else axis.start for axis, end in axes)
+            corners[corner] += sign * (-1) ** sum(ends)
+    return not any(corners.values())

@@ -7,10 +7,9 @@ from collections.abc import Collection, Container, Iterator, Mapping
 
 from absl import logging
 
-from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._errors import listed
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import Records, VariableRecord
 
 
 @dataclasses.dataclass
@@ -50,15 +49,13 @@ class Match:
             )
 
 
-def match(
-    ours: Mapping[str, Stored], saved: Mapping[str, Stored], *, by_key: bool, may_guess: bool = True
-) -> Match:
-    """Pairs variables by their paths, or with `by_key` by their positions.
+def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
+    """Pairs the running program's variables with a checkpoint's, by path.
 
-    With `may_guess`, positions also serve if they pair all that paths have left over, and no other
-    pairing would fit.
+    With `may_guess`, the variables that are left over are paired by position, provided that this
+    pairs all of them and no other pairing would fit.
     """
-    pairs = {path: path for path in ours if path in saved and not by_key}
+    pairs = {path: path for path in ours if path in saved}
     unsure = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
     for path in _ambiguity.among_captured(ours, saved):
         like = (p for p, stored in saved.items() if stored.role == "captured" and p not in ours)
@@ -69,14 +66,11 @@ def match(
     afresh = [
         f"`{p}`" for p, stored in ours.items() if stored.role == "captured" and p not in pairs
     ]
-    if not by_key:
-        ours, saved = (_needed(side, pairs) for side in (ours, saved))
+    ours, saved = (_needed(side, pairs) for side in (ours, saved))
     keys = {saved[path].key: path for path in saved if path not in pairs}
     by_place = {path: keys.get(ours[path].key, "") for path in ours if path not in pairs}
     renamed = {}
-    if by_key:
-        pairs = {path: key for path, key in by_place.items() if key}
-    elif may_guess and len(by_place) == len(keys) and _differ_in_names(ours, saved, by_place):
+    if may_guess and len(by_place) == len(keys) and _differ_in_names(ours, saved, by_place):
         renamed = {path: theirs for path, theirs in by_place.items() if ours[path].role == "weight"}
         if twins := _ambiguity.among_renamed(ours, renamed):
             unsure |= {path: saved[renamed[path]].name for path in twins}
@@ -86,11 +80,7 @@ def match(
 
     taken = set(pairs.values())
     faults = _other_optimizers(ours, saved, pairs)
-    faults += [
-        f"{_named(path, stored)} is not in it"
-        for path, stored in _needed(ours, pairs).items()
-        if path not in pairs
-    ]
+    faults += [f"{_named(p, stored)} is not in it" for p, stored in ours.items() if p not in pairs]
     faults += [
         f"{_named(p, stored)} is only in it" for p, stored in saved.items() if p not in taken
     ]
@@ -103,10 +93,12 @@ def match(
     return Match(pairs, faults, guessed, unsure, afresh)
 
 
-def _needed(variables: Mapping[str, Stored], pairs: Container[str]) -> dict[str, Stored]:
+def _needed(
+    variables: Mapping[str, VariableRecord], pairs: Container[str]
+) -> dict[str, VariableRecord]:
     """Drops what may do without a partner: a rate is a variable only if it is no schedule."""
 
-    def is_optional(path: str, stored: Stored) -> bool:
+    def is_optional(path: str, stored: VariableRecord) -> bool:
         is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
         return is_rate or stored.role == "captured"
 
@@ -115,37 +107,26 @@ def _needed(variables: Mapping[str, Stored], pairs: Container[str]) -> dict[str,
     }
 
 
-def _named(path: str, stored: Stored) -> str:
+def _named(path: str, stored: VariableRecord) -> str:
     """A counter's path may be its position alone, as is that of the loss scale."""
     is_nameless = stored.role == "counter" and path == stored.key
     return f"`{path}` ({stored.name}, {stored})" if is_nameless else f"`{path}` ({stored})"
 
 
 def _other_optimizers(
-    ours: Mapping[str, Stored], saved: Mapping[str, Stored], pairs: Mapping[str, str]
+    ours: Mapping[str, VariableRecord],
+    saved: Mapping[str, VariableRecord],
+    pairs: Mapping[str, str],
 ) -> list[str]:
     """Finds slots that have the right shape but another meaning, as SGD's momentum has for Lion."""
-    faults = []
-    for path, theirs in pairs.items():
-        own, other = ours[path], saved[theirs]
-        if own.made_by and other.made_by and own.made_by != other.made_by:
-            faults.append(f"the optimizer is {own.made_by} here, but {other.made_by} in it")
-        elif own.made_by and not other.made_by and not _start_alike(own.name, other.name):
-            faults.append(f"{own.made_by}'s slot `{own.name}` is `{other.name}` in it")
-    return [*dict.fromkeys(faults)]
-
-
-def _start_alike(first: str, second: str) -> bool:
-    """An older checkpoint has only a slot's name, which starts with its optimizer or its kind."""
-    one, other = (
-        [stem_of(part).lower().replace("adamw", "adam") for part in name.split("/")]
-        for name in (first, second)
-    )
-    return one[0] in other or other[0] in one
+    kinds = dict.fromkeys((ours[own].made_by, saved[old].made_by) for own, old in pairs.items())
+    return [f"the optimizer is {a} here, but {b} in it" for a, b in kinds if a and b and a != b]
 
 
 def _differ_in_names(
-    ours: Mapping[str, Stored], saved: Mapping[str, Stored], by_place: Mapping[str, str]
+    ours: Mapping[str, VariableRecord],
+    saved: Mapping[str, VariableRecord],
+    by_place: Mapping[str, str],
 ) -> bool:
     """Whether each pair may be one variable under two names."""
 

@@ -127,11 +127,8 @@ def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
 
 def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Manifest) -> Manifest:
     """Returns the manifest with pieces of `source`, and with the shared files that it then uses."""
-    variables = {
-        path: dataclasses.replace(stored, pieces=tuple(changes.get(p, p) for p in stored.pieces))
-        for path, stored in manifest.variables.items()
-    }
-    used = {piece.bundle for stored in variables.values() for piece in stored.pieces}
+    manifest = manifest.with_pieces(lambda _, stored: (changes.get(p, p) for p in stored.pieces))
+    used = {piece.bundle for stored in manifest.variables.values() for piece in stored.pieces}
     parts = [
         dataclasses.replace(p, files={n: m for n, m in p.files.items() if not _format.is_shared(n)})
         for p in manifest.parts
@@ -140,7 +137,7 @@ def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Man
     parts[0].files |= {
         n: m for n, m in known.items() if _format.is_shared(n) and bundle_of(n) in used
     }
-    return dataclasses.replace(manifest, variables=variables, parts=parts)
+    return dataclasses.replace(manifest, parts=parts)
 
 
 def _lost_in(path: str, manifest: Manifest, bundles: Mapping[str, str]) -> _Lost:

@@ -80,16 +80,9 @@ def _copied(path: str, manifest: Manifest, target: str, bundle: str) -> Manifest
             files.sync(os.path.join(target, name))
         parts.append(dataclasses.replace(part, files=own))
     parts[0].files |= written
-    variables = {
-        name: dataclasses.replace(
-            stored,
-            pieces=tuple(
-                dataclasses.replace(p, bundle=bundle, key=stored.key) for p in stored.pieces
-            ),
-        )
-        for name, stored in manifest.variables.items()
-    }
-    return dataclasses.replace(manifest, bundle=bundle, variables=variables, parts=parts)
+    return dataclasses.replace(manifest, bundle=bundle, parts=parts).with_pieces(
+        lambda _, of: (dataclasses.replace(piece, bundle=bundle, key=of.key) for piece in of.pieces)
+    )
 
 
 def _batches(path: str, manifest: Manifest) -> Iterator[list[Slice]]:

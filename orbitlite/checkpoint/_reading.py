@@ -15,7 +15,7 @@ from orbitlite._base.regions import Reader
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._bundles import Bundle, Request, suffixes_of
 from orbitlite.checkpoint._errors import Damaged, reading_from
-from orbitlite.checkpoint._manifest import Manifest, Piece, Stored, bundle_of
+from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, bundle_of
 
 # Small tensors are read together, up to this much, which then waits in memory.
 AHEAD_BYTES = 32 << 20
@@ -86,17 +86,17 @@ class Reading:
     """
 
     def __init__(
-        self, path: str, manifest: Manifest, expected: Iterable[tuple[Stored, Piece]] = ()
+        self, path: str, manifest: Manifest, expected: Iterable[tuple[VariableRecord, Piece]] = ()
     ) -> None:
         self._path, self._manifest = path, manifest
-        self._unread: dict[str, dict[Piece, Stored]] = collections.defaultdict(dict)
+        self._unread: dict[str, dict[Piece, VariableRecord]] = collections.defaultdict(dict)
         self._substitutes = _sources_of(manifest).substitutes
         for stored, piece in expected:
             if piece not in self._substitutes:
                 self._unread[piece.bundle][piece] = stored
         self._ahead: dict[str, dict[Piece, tf.Tensor]] = collections.defaultdict(dict)
 
-    def reader(self, stored: Stored) -> Reader:
+    def reader(self, stored: VariableRecord) -> Reader:
         """Returns what reads any regions of a variable."""
         pieces = [(p.region, functools.partial(self.piece, stored, p)) for p in stored.pieces]
         return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
@@ -105,7 +105,7 @@ class Reading:
         """Reads a tensor that is no variable's."""
         return self._read(bundle, [Request(key, dtype)])[0]
 
-    def piece(self, stored: Stored, piece: Piece) -> tf.Tensor:
+    def piece(self, stored: VariableRecord, piece: Piece) -> tf.Tensor:
         """Reads one piece of a variable."""
         if piece in self._substitutes:
             return self._substitutes[piece]
@@ -121,7 +121,7 @@ class Reading:
             self._ahead[piece.bundle] = {p: v for (p, _), v in zip(batch[1:], others, strict=True)}
         return first
 
-    def _batch(self, stored: Stored, piece: Piece) -> list[tuple[Piece, Stored]]:
+    def _batch(self, stored: VariableRecord, piece: Piece) -> list[tuple[Piece, VariableRecord]]:
         """Returns the piece and some of the next. None is read ahead twice."""
         unread = self._unread[piece.bundle]
         batch, size = [(piece, stored)], _bytes_of(stored, piece)
@@ -181,6 +181,6 @@ def _sources_of(manifest: Manifest) -> _Sources:
     return _sources[id(manifest)]
 
 
-def _bytes_of(stored: Stored, piece: Piece) -> int:
+def _bytes_of(stored: VariableRecord, piece: Piece) -> int:
     extents = map(len, piece.region) if piece.region else (n or 0 for n in stored.shape or ())
     return math.prod(extents) * tf.as_dtype(stored.dtype).size

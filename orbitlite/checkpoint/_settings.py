@@ -10,17 +10,13 @@ import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 from absl import logging
 
 from orbitlite._base.types import Json
+from orbitlite.checkpoint import _migrate
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import Mismatch
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._optimizer_settings import Setting
-
-# An optimizer's state starts from these, or is counted in them. It cannot go on under others.
-_FIXED = ("initial_accumulator_value", "initial_scale", "gradient_accumulation_steps")
 
 
 @dataclasses.dataclass
@@ -107,11 +103,12 @@ class Settings:
 
     def restore(self, path: str, manifest: Manifest, config: Mapping[str, Json] | None) -> None:
         """Gives each setting its value, once the checkpoint's variables are loaded."""
-        for name, setting in self._all():
-            if manifest.settings is None:
-                self._guess(name, setting, path, _changes(manifest.config or {}, config or {}))
-            else:
-                self._settle(name, setting, path, manifest.settings.get(name))
+        settings = dict(self._all())
+        values = {name: (one.get(), self._history.latest(name)) for name, one in settings.items()}
+        for name, saved in _migrate.hyperparameter_histories(
+            path, manifest, config, values
+        ).items():
+            self._settle(name, settings[name], path, saved)
         self.leave()
 
     def _settle(self, name: str, setting: Setting, path: str, saved: Json) -> None:
@@ -126,26 +123,11 @@ class Settings:
         setting.set(wanted if changed else saved["value"])
         if saved and saved["value"] != wanted:
             if changed:
-                _announce(name, saved["value"], wanted, path)
+                message = "`%s` was changed, and is %g from now on. %s has %g."
+                logging.warning(message, name, wanted, path, saved["value"])
             else:
                 message = "`%s` goes on at %g, as the run had changed it. The program gives %g."
                 logging.info(message, name, saved["value"], wanted)
-
-    def _guess(self, name: str, setting: Setting, path: str, changes: list[Json]) -> None:
-        """An older checkpoint does not say what was given, unless its config does."""
-        saved, wanted = setting.get(), self._history.latest(name)
-        if saved == wanted:
-            return
-        numbers = (pair for _, *pair in changes if all(map(_is_number, pair)))
-        if any(np.allclose(pair, [saved, wanted], rtol=1e-6, atol=0) for pair in numbers):
-            setting.set(wanted)
-            _announce(name, saved, wanted, path)
-        else:
-            logging.warning(
-                "`%s` is %g here, but goes on at %g: %s is too old to say whether the run had "
-                "changed it. If you have, assign it after the restore, this once.",
-                *(name, wanted, saved, path),
-            )
 
     def _all(self) -> Iterator[tuple[str, Setting]]:
         for name, setting in self._contents.settings().items():
@@ -154,41 +136,3 @@ class Settings:
                 first = setting.get() if setting.first is None else setting.first
                 self._history.see(name, setting.holder, first)
             yield name, setting
-
-
-def check_optimizers(path: str, saved: Mapping[str, Json], ours: Mapping[str, Json]) -> None:
-    """Raises Mismatch if an optimizer has another value of a setting that cannot change."""
-    for name, old, new in _changes(saved, ours):
-        if name.rpartition("/")[2] in _FIXED:
-            raise Mismatch(
-                f"`{name}` is {new}, but {path} was trained with {old}, on which the optimizer's "
-                "state rests. Nothing was loaded. Set it back, or use a new folder. "
-                "`orbitlite.warm_start` loads a model's weights alone."
-            )
-
-
-def differences(saved: Mapping[str, Json], ours: Mapping[str, Json]) -> str:
-    """Returns a sentence on the optimizers' settings that have changed, or nothing."""
-    found = [f"`{name}` was {old} and is {new}" for name, old, new in _changes(saved, ours)]
-    return f" Since that run, {', '.join(found)}." if found else ""
-
-
-def _changes(old: Mapping[str, Json], new: Mapping[str, Json], prefix: str = "") -> list[Json]:
-    """Returns the name and both values of each setting that both have, and that differs."""
-    found = []
-    for name in filter(new.__contains__, old):
-        if isinstance(old[name], Mapping) and isinstance(new[name], Mapping):
-            found += _changes(old[name], new[name], f"{prefix}{name}/")
-        elif old[name] != new[name]:
-            found.append((prefix + name, old[name], new[name]))
-    return found
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
-
-
-def _announce(name: str, saved: float, wanted: float, path: str) -> None:
-    logging.warning(
-        "`%s` was changed, and is %g from now on. %s has %g.", name, wanted, path, saved
-    )

@@ -14,12 +14,12 @@ from orbitlite._base import host_state, regions
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import bytes_of, has_nan, is_sum, stored_variable
-from orbitlite.checkpoint import _bundles, _frozen, _shards
+from orbitlite.checkpoint import _bundles, _frozen, _migrate, _schema, _shards
 from orbitlite.checkpoint._bundles import Slice
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import NonFiniteWeights
 from orbitlite.checkpoint._format import FROZEN
-from orbitlite.checkpoint._manifest import Manifest, Part, Piece, Stored
+from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, WorkerRecord
 
 # The most that a restore has to read at once to get at any element.
 BLOCK_BYTES = 128 << 20
@@ -40,7 +40,7 @@ class _Block(NamedTuple):
 class Receipt:
     """What one worker has written: its part, the pieces of each variable, and the infinite ones."""
 
-    part: Part
+    part: WorkerRecord
     pieces: dict[str, list[Piece]]
     infinite: list[str]
 
@@ -53,21 +53,18 @@ class Receipt:
     def from_text(cls, text: bytes) -> "Receipt":
         """Undoes `to_text`."""
         part, records, infinite = json.loads(text)
-        pieces = {path: [*map(Piece.from_json, found)] for path, found in records.items()}
-        return cls(Part(**part), pieces, infinite)
+        pieces = _schema.parser(dict[str, list[Piece]])(records)
+        return cls(WorkerRecord(**part), pieces, infinite)
 
 
 def completed(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
     """Returns the manifest with what all workers have written."""
-    variables = {
-        path: dataclasses.replace(
-            stored, pieces=tuple(p for receipt in receipts for p in receipt.pieces.get(path, ()))
-        )
-        for path, stored in manifest.variables.items()
-    }
+    manifest = manifest.with_pieces(
+        lambda path, _: (piece for receipt in receipts for piece in receipt.pieces.get(path, ()))
+    )
     infinite = sorted({path for receipt in receipts for path in receipt.infinite})
     parts = [receipt.part for receipt in receipts]
-    return dataclasses.replace(manifest, variables=variables, parts=parts, infinite=infinite)
+    return dataclasses.replace(manifest, parts=parts, infinite=infinite)
 
 
 class Snapshot:
@@ -105,7 +102,7 @@ class Snapshot:
             {key: host_state.encode(x.get_state(), key, self._tensors) for key, x in group.items()}
             for group in (contents.objects, contents.tracked)
         )
-        self._part = Part(index, f"worker-{index}-{token}", {}, objects, tracked)
+        self._part = WorkerRecord(index, f"worker-{index}-{token}", {}, objects, tracked)
 
     def _dealt(self) -> Iterator[_Block]:
         """Gives each shard to that one of its holders who has least so far, as all workers do."""
@@ -137,6 +134,8 @@ class Snapshot:
     def write(self, path: str, previous: Manifest | None) -> Receipt:
         """Writes this worker's files, and lets go of its values."""
         try:
+            if previous is not None:
+                previous = _migrate.upgrade_variables(previous, self.manifest.variables)
             return self._write(path, previous)
         finally:
             self._blocks.clear()
@@ -178,8 +177,7 @@ class Snapshot:
         self, block: _Block, variable: tf.Variable, previous: Manifest | None
     ) -> None:
         """Refuses NaN, and infinities too, except in a variable that has never been without."""
-        names = {block.path, self.manifest.variables[block.path].key}
-        is_new = previous is not None and names.isdisjoint(previous.infinite)
+        is_new = previous is not None and block.path not in previous.infinite
         if has_nan(block.value) or variable.trainable or is_new:
             raise NonFiniteWeights(
                 f"Step {self.manifest.step} was not saved: `{block.path}` holds NaN or an "
@@ -218,7 +216,7 @@ def _on_host(block: _Block) -> _Block:
         return block._replace(value=tf.identity(block.value))
 
 
-def _is_plain(stored: Stored) -> bool:
+def _is_plain(stored: VariableRecord) -> bool:
     """Whether it is an array of numbers with a fixed shape."""
     has_shape = stored.shape is not None and None not in stored.shape
     return has_shape and tf.as_dtype(stored.dtype).is_numeric
@@ -232,7 +230,7 @@ def _is_finite(value: tf.Tensor, variable: tf.Variable) -> bool:
         return math.isfinite(tf.reduce_sum(value)) or bool(tf.reduce_all(tf.math.is_finite(value)))
 
 
-def _same_region(previous: Manifest | None, block: _Block, stored: Stored) -> Piece | None:
+def _same_region(previous: Manifest | None, block: _Block, stored: VariableRecord) -> Piece | None:
     before = previous.variables.get(block.path) if previous else None
     pieces = before.pieces if before and before.fits(stored) else ()
     return next((piece for piece in pieces if piece.region == block.region), None)

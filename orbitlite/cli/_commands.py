@@ -75,14 +75,14 @@ def _listing(source: str) -> str:
 
     from orbitlite._placement.workers import Workers
     from orbitlite.checkpoint._loading import find
+    from orbitlite.checkpoint._migrate import has_paths
 
     path, manifest = find(source, Workers(), needs=lambda _: set())
-    rows, total = [("Path", "Shape", "Type", "Name" if manifest.format == 1 else "Role", "Size")], 0
+    rows, total = [("Path", "Shape", "Type", "Role" if has_paths(manifest) else "Name", "Size")], 0
     for name, stored in manifest.variables.items():
         size = math.prod(n or 0 for n in stored.shape or ()) * tf.as_dtype(stored.dtype).size
         role = "frozen weight" if stored.frozen else stored.role
-        # Format 1 knows a variable by its position and its own name alone.
-        what = stored.name if manifest.format == 1 else role
+        what = role if has_paths(manifest) else stored.name
         rows.append((name, str(stored.shape), stored.dtype, what, in_units(size)))
         total += size
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

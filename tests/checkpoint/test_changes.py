@@ -14,7 +14,7 @@ import tf_keras
 
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
-from orbitlite.checkpoint._manifest import Manifest
+from orbitlite.checkpoint import _format
 from tests.checkpoint import small_runs
 from tests.checkpoint.small_runs import X, Y
 
@@ -41,10 +41,10 @@ def rate_of(optimizer):
 
 def as_before_the_records(folder):
     for path in folder.glob("*/manifest.json"):
-        manifest = Manifest.from_text(path.read_bytes(), "")
+        manifest = _format.read_manifest(str(path.parent))
         variables = {p: dataclasses.replace(v, made_by=None) for p, v in manifest.variables.items()}
         older = dataclasses.replace(manifest, variables=variables, optimizers={}, settings=None)
-        path.write_text(older.to_text())
+        path.write_text(_format.manifest_text(older))
 
 
 def eagerly(keras, name, *args, **settings):
@@ -205,14 +205,14 @@ def test_that_holds_for_a_checkpoint_of_format_1(keras, name):
     fixture = pathlib.Path(__file__).with_name(f"format_1_{keras.__name__}")
     with mock.patch.object(keras.optimizers, "Adam", getattr(keras.optimizers, name)):
         trainer = small_runs.trainer_of(keras, small_runs.source(), ema_decay=0.9)
-    with pytest.raises(CheckpointError, match=f"{name}'s slot"):
+    with pytest.raises(CheckpointError, match=f"is {name} here, but one with the slot"):
         CheckpointManager(fixture, trainer, read_only=True).restore_or_initialize()
 
 
 def test_and_for_one_that_does_not_name_its_optimizer(tmp_path):
     restored(tmp_path, keras_3, keras_3.optimizers.SGD(momentum=0.9))
     as_before_the_records(tmp_path)
-    with pytest.raises(CheckpointError, match="Lion's slot"):
+    with pytest.raises(CheckpointError, match="is Lion here, but one with the slot"):
         restored(tmp_path, keras_3, keras_3.optimizers.Lion())
 
 

@@ -19,7 +19,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import regions
-from orbitlite.checkpoint import _format, _schema, _snapshot, export_weights, pack
+from orbitlite.checkpoint import _format, _manifest, _schema, _snapshot, export_weights, pack
 from orbitlite.cli._commands import _listing
 from tests.checkpoint.test_format_2 import Tuning, cuts, manifest_at
 from tests.checkpoint.test_manager import FIXTURE, Notes, Run, restored
@@ -261,7 +261,7 @@ def test_pieces_pass_exactly_if_they_cover_each_element_once(data, shape):
     counts = np.zeros(shape)
     for piece in pieces:
         counts[regions.slices(piece)] += 1
-    assert _schema._tile(pieces, shape) == np.all(counts == 1)
+    assert _manifest._tile(pieces, shape) == np.all(counts == 1)
 
 
 # Credentials and schemes.

@@ -16,7 +16,7 @@ from orbitlite._base import files
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _bundles, _reading
 from orbitlite.checkpoint._folder import Folder, Retention
-from orbitlite.checkpoint._manifest import Part
+from orbitlite.checkpoint._manifest import WorkerRecord
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._snapshot import Receipt
 from orbitlite.reporting import MetricsFile, _metrics_file
@@ -223,7 +223,7 @@ def test_no_wait_looks_up_a_name_that_nfs_would_remember_as_missing(tmp_path, mo
     saver = Saver(folder := Folder(str(tmp_path)), Retention(1, 0, None, True), Workers())
     saver.destination.workers = [0, 1]
     (path := tmp_path / "ckpt-1").mkdir()
-    receipt, missed, stat = Receipt(Part(1, "", {}, {}, {}), {}, []), [], os.stat
+    receipt, missed, stat = Receipt(WorkerRecord(1, "", {}, {}, {}), {}, []), [], os.stat
 
     def remembering(call):
         def wrapper(name, *args, **kwargs):

@@ -13,7 +13,7 @@ import tf_keras
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite.checkpoint import _format, _matching
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 from tests._engine.test_captures import using
 from tests.checkpoint.test_format_2 import restore, saved, stack
 from tests.checkpoint.test_manager import update, values
@@ -93,14 +93,14 @@ def test_whatever_is_renamed_and_moved_no_weight_gets_anothers_value(data, sizes
     def described(names, order):
         paths = {f"model/{names[i]}/kernel": sizes[i] for i in order}
         return {
-            path: Stored(f"model/{place}", path, "float32", [size])
+            path: VariableRecord(f"model/{place}", path, "float32", [size])
             for place, (path, size) in enumerate(paths.items())
         }
 
     old = [*"abcde"[: len(sizes)]]
     new = [name + data.draw(st.sampled_from(["", "_new"])) for name in old]
     order = data.draw(st.permutations(range(len(sizes))))
-    match = _matching.match(described(new, order), described(old, sorted(order)), by_key=False)
+    match = _matching.match(described(new, order), described(old, sorted(order)))
     assert all(own.replace("_new", "") == theirs for own, theirs in match.pairs.items())
     if old == new or (len({*sizes}) == len(sizes) and order == sorted(order)):
         assert not match.faults and not match.unsure
@@ -125,7 +125,7 @@ def test_format_1_refuses_like_tables_under_other_names_too(tmp_path):
         for stored in manifest.variables.values()
     }
     older = dataclasses.replace(manifest, format=1, variables=variables)
-    pathlib.Path(path, "manifest.json").write_text(older.to_text())
+    pathlib.Path(path, "manifest.json").write_text(_format.manifest_text(older))
     with pytest.raises(CheckpointError, match="item_table/embeddings` has the place of `user/"):
         restore(tmp_path, model=recommender(tf_keras, item_table=5, user_table=5))
     restore(tmp_path, model=(second := recommender(tf_keras, user=5, item=5)))

@@ -60,13 +60,13 @@ def run(folder, override="", mode="train", **arguments):
 
 def rewrite_config(checkpoint, **sections):
     """Gives a manifest those settings, as an earlier release would have written them."""
-    from orbitlite.checkpoint._manifest import _checksum
+    from orbitlite.checkpoint._format import checksum
 
     record = json.loads((path := checkpoint / "manifest.json").read_text())
     del record["crc32"]
     for name, settings in sections.items():
         record["config"][name] |= settings
-    path.write_text(json.dumps({**record, "crc32": _checksum(record)}))
+    path.write_text(json.dumps({**record, "crc32": checksum(record)}))
 
 
 if __name__ == "__main__":

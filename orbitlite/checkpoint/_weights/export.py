@@ -18,7 +18,7 @@ from orbitlite._base.sizes import in_batches
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _loading, _shards
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._reading import Reading
 from orbitlite.checkpoint._weights import keras_extras, keras_layout, safetensors_files, weights_h5
 from orbitlite.checkpoint._weights.keras_extras import Extras
@@ -110,7 +110,7 @@ class _Origin(NamedTuple):
         extras: Returns what a Keras file holds beside variables, and the paths that this covers.
     """
 
-    variables: Mapping[str, Stored]
+    variables: Mapping[str, VariableRecord]
     read: Callable[[str], tf.Tensor]
     workers: Workers
     layers: Mapping[str, Mapping[str, str]]
@@ -147,8 +147,11 @@ def _extras_of(live: Live) -> tuple[Extras, set[str]]:
 
 
 def _for_keras(
-    weights: Mapping[str, Stored], found: tuple[Extras, set[str]], name: str, is_averaged: bool
-) -> tuple[dict[str, Stored], dict[str, np.ndarray]]:
+    weights: Mapping[str, VariableRecord],
+    found: tuple[Extras, set[str]],
+    name: str,
+    is_averaged: bool,
+) -> tuple[dict[str, VariableRecord], dict[str, np.ndarray]]:
     """Returns the weights that have places in a Keras file, and its other arrays by address."""
     extras, covered = found
     lost = [
@@ -175,7 +178,7 @@ def _for_keras(
 
 
 def _averaged(
-    variables: Mapping[str, Stored], read: Callable[[str], tf.Tensor]
+    variables: Mapping[str, VariableRecord], read: Callable[[str], tf.Tensor]
 ) -> Callable[[str], tf.Tensor]:
     averages = {v.owner: path for path, v in variables.items() if v.role == "average"}
     if not averages:
@@ -187,8 +190,8 @@ def _averaged(
 
 
 def _without_adapters(
-    weights: Mapping[str, Stored], name: str, is_required: bool
-) -> dict[str, Stored]:
+    weights: Mapping[str, VariableRecord], name: str, is_required: bool
+) -> dict[str, VariableRecord]:
     adapted = {path: stored.lora for path, stored in weights.items() if stored.lora}
     if is_required and not adapted:
         raise Mismatch("`merge_lora` is True, but no layer has an adapter. Leave it out.")

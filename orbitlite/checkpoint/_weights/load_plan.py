@@ -9,7 +9,7 @@ import tensorflow as tf
 from orbitlite._base.checks import unmatched
 from orbitlite.checkpoint import _matching, _places
 from orbitlite.checkpoint._errors import Mismatch, listed
-from orbitlite.checkpoint._manifest import Stored
+from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_layout, torch_layout
 from orbitlite.checkpoint._weights.stored import Array, Live, Source
 
@@ -276,7 +276,7 @@ def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str
     return renamed
 
 
-def _fits(array: Array, stored: Stored) -> bool:
+def _fits(array: Array, stored: VariableRecord) -> bool:
     dtype = tf.as_dtype(stored.dtype)
     is_castable = array.dtype == dtype or (array.dtype.is_floating and dtype.is_floating)
     return is_castable and tf.TensorShape(stored.shape).is_compatible_with(array.shape)
@@ -290,7 +290,7 @@ def _scaled(array: Array, factor: float) -> Array:
     )
 
 
-def _zeros(stored: Stored) -> Array:
+def _zeros(stored: VariableRecord) -> Array:
     dtype = tf.as_dtype(stored.dtype)
     return Array.of_whole(stored.shape, dtype, lambda: tf.zeros(stored.shape, dtype))
 

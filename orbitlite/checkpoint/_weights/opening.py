@@ -15,7 +15,7 @@ from orbitlite._base import files
 from orbitlite._base.types import Json
 from orbitlite._compat import tf_checkpoints
 from orbitlite._compat.variables import stored_variable
-from orbitlite.checkpoint import _bundles, _format, _loading, _matching, _places
+from orbitlite.checkpoint import _bundles, _format, _loading, _matching, _migrate, _places
 from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, reading_from, together
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._reading import Reading
@@ -54,9 +54,6 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
 
 def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -> Source:
     ours, saved = live.variables(), saved_model(manifest, live.name, path)
-    may_guess &= not any(_matching.nesting(ours, saved, len(ours)))
-    match = _matching.match(ours, saved, by_key=manifest.format == 1, may_guess=may_guess)
-    match.warn(path)
     variables = within(live.catalogue.variables, live.name)
     reading = Reading(path, manifest, _loading.pieces_for(saved, variables))
     arrays = {
@@ -64,17 +61,19 @@ def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -
         for name, stored in saved.items()
     }
     scales = {str(v.lora["b"]): v.lora["scale"] for v in saved.values() if v.lora}
-    source = Source(
-        path,
-        arrays,
-        aliases={own: name for own, name in match.pairs.items() if own != name},
-        optional={name for name, stored in saved.items() if stored.role != "weight"},
-        is_by_place=manifest.format == 1,
-        renamed=match.unsure,
-        lora_scales=within(scales, live.name),
-    )
-    if source.is_by_place:
-        source.renamed = _renamed(live, {p: saved[name].name for p, name in match.pairs.items()})
+    optional = {name for name, stored in saved.items() if stored.role != "weight"}
+    source = Source(path, arrays, optional=optional, lora_scales=within(scales, live.name))
+    if _migrate.has_paths(manifest):
+        may_guess &= not any(_matching.nesting(ours, saved, len(ours)))
+        match = _matching.match(ours, saved, may_guess=may_guess)
+        match.warn(path)
+        pairs, source.renamed = match.pairs, match.unsure
+    else:
+        names = {stored.key: name for name, stored in saved.items()}
+        pairs = {own: names[stored.key] for own, stored in ours.items() if stored.key in names}
+        source.is_by_place = True
+        source.renamed = _renamed(live, {own: saved[name].name for own, name in pairs.items()})
+    source.aliases = {own: name for own, name in pairs.items() if own != name}
     return source
 
 

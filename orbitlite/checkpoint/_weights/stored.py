@@ -15,9 +15,10 @@ from orbitlite._compat import models
 from orbitlite._placement.workers import Workers, workers_of
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._catalogue import Catalogue
-from orbitlite.checkpoint._contents import has_variables, is_trainer, strategy_of
+from orbitlite.checkpoint._contents import strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed
-from orbitlite.checkpoint._manifest import Manifest, Stored
+from orbitlite.checkpoint._manifest import Manifest, VariableRecord
+from orbitlite.checkpoint._saveable import has_variables, is_trainer
 from orbitlite.dtensor._sharding import place_as_meant
 
 _T = TypeVar("_T")
@@ -125,7 +126,7 @@ class Live:
         self.catalogue = Catalogue(table)
         self.workers: Workers = workers_of(strategy_of(table.values()))
 
-    def variables(self) -> dict[str, Stored]:
+    def variables(self) -> dict[str, VariableRecord]:
         """Returns the model's own variables, by their paths within it."""
         return within(self.catalogue.described, self.name)
 
@@ -149,7 +150,7 @@ def joined(name: str, path: str) -> str:
     return f"{name}/{path}".rstrip("/")
 
 
-def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, Stored]:
+def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableRecord]:
     """Like `within`, for a checkpoint, but raises Mismatch if it has no such part."""
     if found := within(manifest.variables, name):
         return found

@@ -1,0 +1,172 @@
+"""Upgrades what earlier releases stored, so that all other code knows only the current form.
+
+| Written by | Lacks | Upgraded by |
+|---|---|---|
+| 0.1.0 | Pieces: format 1 has each variable whole, in one bundle | `upgrade_json` |
+| 0.1.0 | Paths, and the kind of optimizer that made each slot | `upgrade_variables` |
+| 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
+| 0.2.0 and earlier | Seeds | `upgrade_state` |
+
+Upgrades happen in memory. The stored files stay readable by the release that wrote them.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.seeds import UNRECORDED
+from orbitlite._base.types import Json
+from orbitlite._variables.paths import stem_of
+from orbitlite.checkpoint._ambiguity import grouped, without_numbers
+from orbitlite.checkpoint._changes import changed_values
+from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
+from orbitlite.checkpoint._saveable import is_trainer
+
+_FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
+_KEYS_NEW_IN_FORMAT_2 = ("keras_layers", "optimizers", "settings")
+
+
+def upgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
+    """Gives the JSON of a manifest the current structure. It has not been validated yet."""
+    if stored["format"] > 1 or not isinstance(stored.get("variables"), dict):
+        return stored
+
+    def upgraded(key: str, fields: Json) -> Json:
+        if not isinstance(fields, dict):
+            return fields
+        pieces = [{"bundle": stored.get("bundle"), "key": key}]
+        return {**_as_in_format_1(fields), "key": key, "pieces": pieces}
+
+    return {**stored, "variables": {k: upgraded(k, v) for k, v in stored["variables"].items()}}
+
+
+def downgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
+    """Undoes `upgrade_json`, for a manifest that is rewritten with new metrics or packed."""
+    if stored["format"] > 1:
+        return stored
+    kept = {key: value for key, value in stored.items() if key not in _KEYS_NEW_IN_FORMAT_2}
+    return {**kept, "variables": {k: _as_in_format_1(v) for k, v in stored["variables"].items()}}
+
+
+def has_paths(manifest: Manifest) -> bool:
+    """Whether a manifest lists its variables by path. Format 1 lists them by position."""
+    return manifest.format > 1
+
+
+def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
+    """Returns a copy of a manifest that describes its variables as the current format would.
+
+    Args:
+        manifest: A manifest of any format.
+        live: The running program's variables, which supply the paths that format 1 lacks.
+    """
+    paths = {record.key: path for path, record in live.items()}
+
+    def path_of(saved: str) -> str:
+        if has_paths(manifest):
+            return saved
+        return paths.get(saved, f"{saved}#" if saved in live else saved)  # Never another's path.
+
+    def upgraded(path: str, record: VariableRecord) -> VariableRecord:
+        if (own := live.get(path if path in live else paths.get(record.key, ""))) is None:
+            return record
+        if own.made_by and not record.made_by:
+            record = dataclasses.replace(record, made_by=_optimizer_of_slot(record, own))
+        return record if has_paths(manifest) else dataclasses.replace(record, name=own.name)
+
+    return dataclasses.replace(
+        manifest,
+        variables={path_of(n): upgraded(path_of(n), v) for n, v in manifest.variables.items()},
+        trained_by={name: [*map(path_of, each)] for name, each in manifest.trained_by.items()},
+        infinite=[*map(path_of, manifest.infinite)],
+    )
+
+
+def ambiguous_weights(
+    manifest: Manifest, live: Records, variables: Mapping[str, tf.Variable]
+) -> dict[str, str]:
+    """Finds the weights that format 1 may mix up: of equal shapes, in layers that were renamed.
+
+    Format 1 has the `tf.Variable`'s name. That name starts with the scope in which the variable was
+    created, so only its end counts, and only where it tells the weights apart on both sides.
+
+    Returns:
+        For the path of each such weight, the name that was saved in its position.
+    """
+    if has_paths(manifest):
+        return {}
+    weights = {p: v for p, v in live.items() if v.role == "weight" and v.key in manifest.variables}
+    saved_names = {path: manifest.variables[record.key].name for path, record in weights.items()}
+
+    def ends(path: str) -> tuple[str, ...]:
+        both = (variables[path].name.removesuffix(":0"), saved_names[path])
+        return tuple(without_numbers("/".join(name.split("/")[-2:])) for name in both)
+
+    renamed = [path for path in weights if len({*ends(path)}) > 1]
+    twins = grouped(renamed, lambda path: (str(live[path]), ends(path)[0].rpartition("/")[2]))
+    return {
+        path: saved_names[path]
+        for alike in twins.values()
+        if all(len({*side}) > 1 for side in zip(*map(ends, alike), strict=True))
+        for path in alike
+    }
+
+
+def hyperparameter_histories(
+    path: str, manifest: Manifest, config: Json, values: Mapping[str, tuple[float, float]]
+) -> dict[str, Json]:
+    """Returns the saved history, or None, of each hyperparameter that a restore has to set.
+
+    A checkpoint without histories cannot tell a rate that the user changed from one that a callback
+    lowered. Its own value stays, with a warning, unless its config shows the change.
+
+    Args:
+        path: The checkpoint, for the warning.
+        manifest: The checkpoint's manifest.
+        config: The running program's config.
+        values: For each hyperparameter, its restored value and the value that the program gives.
+    """
+    if manifest.settings is not None:
+        return {name: manifest.settings.get(name) for name in values}
+    changes = changed_values(manifest.config or {}, config or {}).values()
+    numbers = [pair for pair in changes if all(isinstance(v, int | float) for v in pair)]
+    histories = {}
+    for name, (restored, given) in values.items():
+        if restored == given:
+            continue
+        if any(np.allclose(pair, [restored, given], rtol=1e-6, atol=0) for pair in numbers):
+            histories[name] = {"value": restored, "given": {}, "found": {}}
+        else:
+            logging.warning(
+                "`%s` is %g here, but goes on at %g: %s is too old to say whether the run had "
+                "changed it. If you have, assign it after the restore, this once.",
+                *(name, given, restored, path),
+            )
+    return histories
+
+
+def upgrade_state(owner: object, state: Json) -> Json:
+    """Adds the keys that a saved state lacks, before `owner.set_state` gets it.
+
+    This goes by missing keys and not by the format, which stayed 2 while these states grew.
+    """
+    if is_trainer(owner):
+        return {"seed": UNRECORDED, **state}
+    return state
+
+
+def _as_in_format_1(fields: Mapping[str, Json]) -> dict[str, Json]:
+    return {name: fields[name] for name in _FIELDS_OF_FORMAT_1 if name in fields}
+
+
+def _optimizer_of_slot(saved: VariableRecord, live: VariableRecord) -> str | None:
+    """Infers a slot's `made_by` from its name, which starts with its optimizer or its own kind."""
+    one, other = (
+        [stem_of(part).lower().replace("adamw", "adam") for part in slot.name.split("/")]
+        for slot in (saved, live)
+    )
+    is_same = one[0] in other or other[0] in one
+    return live.made_by if is_same else f"one with the slot `{saved.name}`"
