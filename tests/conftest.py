@@ -39,16 +39,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    pairs = {}
-    for item in items:
-        if item.get_closest_marker("costly") and "keras" in item.fixturenames:
-            others = [str(v) for name, v in item.callspec.params.items() if name != "keras"]
-            pairs.setdefault((item.function, *others), {})[item.callspec.params["keras"]] = item
-    kept = {pairs[case][flavour] for flavour, case in thinning.crossed(pairs)}
-    dropped = {item for pair in pairs.values() for item in pair.values()} - kept
-    items[:] = [item for item in items if item not in dropped]
-    dropped = thinning.left_out(items)
-    items[:] = [item for item in items if item not in dropped]
+    items[:] = thinning.selected(items)
 
 
 def _has_tpu():

@@ -30,7 +30,6 @@ def assert_close(actual, expected):
     tf.nest.map_structure(compare, actual, expected)
 
 
-@pytest.mark.thorough
 def test_keras_3_on_two_workers_matches_one_and_resumes_to_the_same_bits(alone, tmp_path):
     with forked.job(on_clusters.until_killed, tmp_path, num_workers=2) as workers:
         unbroken, of_the_other = (worker.receive() for worker in workers)

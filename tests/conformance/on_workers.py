@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import itertools
 import pathlib
 import pickle
 import sys
@@ -16,8 +17,9 @@ from tests import thinning
 from tests._engine import small_models
 from tests.conformance import scenarios
 
-_EACH = [(plan, scenario) for scenario in scenarios.ALL for plan in ("graph", "xla_step")]
-CASES = thinning.crossed(thinning.halved(_EACH))
+CASES = thinning.pairwise(
+    [*itertools.product(thinning.FLAVOURS, ("graph", "xla_step"), scenarios.ALL)]
+)
 
 
 class Tally(tf.Module):
@@ -118,7 +120,7 @@ def sums(strategy):
 def main(folder):
     strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", connect_timeout=120)
     results = {"sums": sums(strategy)}
-    for name, (plan, scenario) in CASES:
+    for name, plan, scenario in CASES:
         keras = importlib.import_module(name)
         results[name, plan, scenario.__name__] = scenario(keras, strategy, plan)
         gc.freeze()  # As in conftest.py.

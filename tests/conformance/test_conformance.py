@@ -1,5 +1,7 @@
 """Every strategy, Keras and plan gives the same numbers. `test_workers` adds worker processes."""
 
+import importlib
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -8,6 +10,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._update import rules
+from tests import thinning
 from tests.conformance import expected, scenarios
 
 PLACES = [
@@ -15,13 +18,15 @@ PLACES = [
     *[(2, plan) for plan in ("eager", "xla_step")],
     (4, "graph"),
 ]
+CASES = [
+    (flavour, *place, scenario)
+    for flavour, place, scenario in itertools.product(thinning.FLAVOURS, PLACES, scenarios.ALL)
+]
 
 
-@pytest.mark.costly
-@pytest.mark.parametrize("scenario", scenarios.ALL)
-@pytest.mark.parametrize(("replicas", "plan"), PLACES)
-@pytest.mark.sampled
-def test_a_scenario_gives_the_reference_numbers(keras, strategy_of, replicas, plan, scenario):
+@pytest.mark.parametrize(("flavour", "replicas", "plan", "scenario"), thinning.pairwise(CASES))
+def test_a_scenario_gives_the_reference_numbers(flavour, strategy_of, replicas, plan, scenario):
+    keras = importlib.import_module(flavour)
     expected.check(scenario, keras, scenario(keras, strategy_of(replicas), plan))
 
 

@@ -44,9 +44,7 @@ def test_buffers_of_any_size_add_up_exactly(results):
     np.testing.assert_equal(results[0]["sums"], [first + second for first, second in pairs])
 
 
-@pytest.mark.parametrize(
-    ("flavour", "plan", "scenario"), [(flavour, *case) for flavour, case in on_workers.CASES]
-)
+@pytest.mark.parametrize(("flavour", "plan", "scenario"), on_workers.CASES)
 def test_a_scenario_gives_the_reference_numbers_on_two_workers(results, flavour, plan, scenario):
     keras = importlib.import_module(flavour)
     expected.check(scenario, keras, results[0][flavour, plan, scenario.__name__])

@@ -1,0 +1,61 @@
+"""One language model's training under each option, on any placement and plan."""
+
+import gc
+import importlib
+from unittest import mock
+
+import numpy as np
+
+import orbitlite
+from orbitlite._engine.memory.budget import Budget, Fit
+from tests._engine import small_models
+
+GROUPS = [
+    orbitlite.ParameterGroup("bias", weight_decay=0),
+    orbitlite.ParameterGroup("up/kernel", learning_rate_scale=0.25),
+]
+OPTIONS = {
+    "groups": {"groups": GROUPS},
+    "chunks": {"loss": orbitlite.losses.ChunkedCrossentropy("head", chunk_size=5)},
+    "recompute": {"recompute": "auto"},
+    "memory_limit": {"memory_limit": "1TiB"},
+    "shard_optimizer": {"shard_optimizer": True},
+}
+OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in each.items()}
+
+
+def sgd(keras):
+    """Keras 3's Adam would square a repeated id's slices one by one, which a mesh does not do."""
+    return keras.optimizers.SGD(0.1, momentum=0.5, weight_decay=0.5)
+
+
+def train(keras, strategy, plan, options):
+    """Returns the loss and the weights after three updates, and the Trainer's memory table.
+
+    The last batch is short, and the padding gives each replica another count of tokens.
+    """
+    model = {"blocks": 1, "dropout": 0.0}
+    # A model of this size fits any real limit, so the budget is offered only micro-batches.
+    with mock.patch.object(Budget, "_candidates", lambda *_: [Fit(2)]):
+        trainer = small_models.trainer_of(
+            keras, strategy, model=model, rule=sgd, plan=plan, **options
+        )
+        loss = trainer.train(3)["loss"]
+        memory = trainer.describe_memory() if "memory_limit" in options else ""
+    return np.hstack([loss, *(np.ravel(w.numpy()) for w in trainer.model.weights)]), memory
+
+
+def on_two_workers(send, cases):
+    strategy = orbitlite.distribute.get_strategy("multi_worker_mirrored", num_cpus=1)
+    _send_results(send, strategy, cases)
+
+
+def on_a_mesh(send, cases):
+    mesh = orbitlite.dtensor.create_mesh({"batch": 2, "model": 2}, device_type="CPU")
+    _send_results(send, orbitlite.dtensor.Sharding(mesh, {"up/kernel": (None, "model")}), cases)
+
+
+def _send_results(send, strategy, cases):
+    for flavour, plan, option in cases:
+        send(train(importlib.import_module(flavour), strategy, plan, OPTIONS[option]))
+        gc.freeze()  # As in conftest.py.
