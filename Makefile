@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 PINS ?=
 
 .PHONY: demo finetune example-lora example-new-head example-recommender
-.PHONY: test test-all test-accelerators test-hub test-oldest lint api bench bench-pretrained chaos clean
+.PHONY: test test-all test-accelerators test-hub test-hub-quick test-oldest test-wheel
+.PHONY: lint docs bench bench-pretrained chaos clean
 
 demo: $(VENV)/.installed
 	$(BIN)/orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits
@@ -30,13 +31,27 @@ test-accelerators: $(VENV)/.installed
 test-hub: .venv-hub/.installed
 	.venv-hub/bin/pytest -q tests/hub
 
+# Tiny tasks, with no model to download.
+test-hub-quick: .venv-hub/.installed
+	.venv-hub/bin/pytest -q tests/hub/test_tasks.py -k "(validation_data or subclassed) and not image"
+
 # The oldest Python, and the oldest release of each dependency, that setup.cfg admits.
 test-oldest:
 	$(MAKE) test PYTHON=python3.11 VENV=.venv-oldest \
 	  PINS="$$(sed -nE 's/^ +([a-z-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg | xargs)"
 
-api: $(VENV)/.installed
-	$(BIN)/python -m tests.public_api > docs/api.md
+# Runs the tests of the package as a whole in a folder that has the wheel in place of the sources.
+test-wheel: $(VENV)/.installed
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --target build/wheel .
+	diff -r -x __pycache__ orbitlite build/wheel/orbitlite
+	cp -r benchmarks docs pyproject.toml tests build/wheel
+	cd build/wheel && PYTHONPATH=. bin/orbitlite --help >/dev/null
+	cd build/wheel && $(abspath $(BIN))/python -m pytest -q tests/test_package.py tests/test_docstrings.py
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict
+	@echo "Open site/index.html"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -55,7 +70,7 @@ chaos: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-oldest .venv-hub runs
+	rm -rf $(VENV) .venv-oldest .venv-hub build runs site
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
