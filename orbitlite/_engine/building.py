@@ -41,9 +41,9 @@ class Builder:
         learner, may_lack_slots = self.learner, self.body.may_lack_slots()
         trained = self.trained_variables()
         parts = self.parts()
-        learner.placement.adopt(parts.values())
+        learner.placement.adopt(parts)
         checks.check_placed(parts, learner.placement)
-        learner.prepare(self.body.model, list(parts.values()))
+        learner.prepare(self.body.model, parts)
         for optimizer, variables in trained:
             learner.updater(optimizer, variables)
         if may_lack_slots:

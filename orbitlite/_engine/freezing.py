@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import models
-from orbitlite._variables.paths import lasting_layer_paths_of, lasting_paths_of
+from orbitlite._variables.paths import nodes_of
 
 
 class TrainableChange(NamedTuple):
@@ -150,10 +150,10 @@ class FreezingHistory:
 def _by_path(parts: Mapping[str, object]) -> dict[str, Any]:
     """Returns the layers and the variables, but leaves out a path that several of them have."""
     pairs = [
-        (f"{name}/{path}", one)
+        (f"{name}/{node.path}", node.value)
         for name, part in parts.items()
         if models.outermost_layers(part)
-        for path, one in (*lasting_layer_paths_of(part), *lasting_paths_of(part))
+        for node in nodes_of(part)
     ]
     found = dict(pairs)
     shared = {path for path, one in pairs if found[path] is not one}

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from orbitlite import runner
 from orbitlite._base import timing
-from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
 from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of
 from orbitlite._engine import checks
@@ -102,7 +101,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             groups.check(optimizer, grouped)
         if own := [group.optimizer for group in grouped if group.optimizer is not None]:
             self.group_optimizers = own  # As an attribute, they are placed and saved.
-        placement.adopt(parts_of(self).values())
+        placement.adopt(parts_of(self))
         checks.check_placed(parts_of(self), placement)
         with placement.scope():
             self.global_step = create_global_step()
@@ -149,8 +148,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         # An override of `__init__` or `build` may still add layers. Then `build` checks them.
         may_grow = any(overrides(getattr(self, m), vars(Trainer)[m]) for m in ("__init__", "build"))
         if not (may_grow or builder.needs_trace()):
-            Recomputation([model], options.recompute)
-            groups.members_of(grouped, [model])
+            Recomputation({"model": model}, options.recompute)
+            groups.members_of(grouped, {"model": model})
             if self._objective.chunking and options.plan != "eager":
                 builder.trace_forward()
 
@@ -364,7 +363,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Goes on from what `get_state` returned."""
-        self._learner.run_seed.restore(state.get("seed", UNRECORDED))
+        self._learner.run_seed.restore(state["seed"])
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
         self._captures.set_state(state.get("captures"))

@@ -13,13 +13,14 @@ from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._compat import metrics as keras_metrics
+from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
 from orbitlite._hooks.values import as_logs
 from orbitlite._input import sources
 from orbitlite._input.windows import Window
-from orbitlite._keras import arguments, inputs, overrides, own_function
+from orbitlite._keras import arguments, inputs, own_function
 from orbitlite._keras.hooks import FitHooks, before_evaluating
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective, ModelMetrics

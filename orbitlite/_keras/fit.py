@@ -9,12 +9,13 @@ from orbitlite._base import files, streams
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import CompiledModel, Nest, Strategy
 from orbitlite._compat import compiled
+from orbitlite._engine import overrides
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.objective.outputs import unpacked
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import sources
 from orbitlite._input.feed import Feed
-from orbitlite._keras import arguments, arrays, inputs, overrides, stages
+from orbitlite._keras import arguments, arrays, inputs, stages
 from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
 from orbitlite._keras.hooks import FitHooks
