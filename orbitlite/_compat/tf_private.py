@@ -11,28 +11,21 @@ from tensorflow.dtensor.python import api as _dtensor_api
 from tensorflow.python.checkpoint.tensor_callable import Callable as DeferredTensor
 from tensorflow.python.eager import lift_to_graph, record
 from tensorflow.python.eager.tape import variable_accessed as watch_on_tapes
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, summary_ops_v2
-from tensorflow.python.ops.control_flow_util_v2 import get_func_graph as function_graph
-from tensorflow.python.ops.handle_data_util import copy_handle_data
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
 __all__ = [
     "DeferredTensor",
     "ResourceVariable",
     "UninitializedVariable",
-    "copy_handle_data",
     "dtensor_has_started",
     "evaluated",
-    "function_graph",
     "gather_alike",
     "is_in_xla",
     "is_watched",
     "keeping_default_writer",
     "last_variable_creator",
     "optimization_barrier",
-    "read_only_inputs",
-    "replacing_ops",
     "stages_behind",
     "traced_function_is_asking",
     "variable_creators",
@@ -101,30 +94,6 @@ def with_gradients(
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """Returns `tensor`, which XLA then computes apart from what uses it. Only XLA can run this."""
     return tf.ensure_shape(gen_xla_ops.xla_optimization_barrier([tensor])[0], tensor.shape)
-
-
-@contextlib.contextmanager
-def replacing_ops(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterator[None]:
-    """Shows `replace` each op of one output that this thread traces, and uses what it returns."""
-
-    def callback(op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        if outputs is None:  # Each callback is given what the one before has returned.
-            return None
-        is_traced = len(outputs) == 1 and tf.is_symbolic_tensor(outputs[0])
-        if not is_traced or (result := replace(outputs[0].op)) is None:
-            return list(outputs)
-        return [tf.ensure_shape(result, result.shape.merge_with(outputs[0].shape))]
-
-    op_callbacks.add_op_callback(callback)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
-
-
-def read_only_inputs(graph: tf.Graph) -> list[int]:
-    """Returns the places of those inputs of a function's graph that are variables it only reads."""
-    return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
 
 
 def stages_behind(iterator: tf.data.Iterator) -> set[str]:

@@ -20,9 +20,7 @@ from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
 from orbitlite._engine.objective.losses import Term, divided
 from orbitlite._engine.objective.seeds import LayerSeeds
-from orbitlite._graph import graphs
-from orbitlite._graph.passes import cpu_ops
-from orbitlite._graph.recomputation import Recomputation
+from orbitlite._graph import graphs, rewriting
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
@@ -43,7 +41,6 @@ class Backward:
         variables: What to differentiate by.
         scale: Returns the loss scale, if any. The gradients come back unscaled.
         seeds: Those of the random layers.
-        recomputation: What is told of each backward pass.
         statistics: The BatchNorm variables that the forward pass may write.
         placement: Where it runs.
         jit_compile: Whether XLA compiles the passes over a batch.
@@ -56,7 +53,6 @@ class Backward:
         scale: Callable[[], tf.Tensor | None],
         *,
         seeds: LayerSeeds,
-        recomputation: Recomputation,
         statistics: Sequence[tf.Variable],
         placement: Placement,
         jit_compile: bool,
@@ -65,10 +61,8 @@ class Backward:
         self._variables = list(variables)
         self._weights = [backing_variable(variable) for variable in variables]
         self._scale = scale
-        self._recomputation = recomputation
         self._statistics = statistics
         self._placement = placement
-        self._rewriting = cpu_ops.for_cpu if placement.is_on_cpu else contextlib.nullcontext
         self._jit_compile = jit_compile
         self._function = graph_function(self._on_shard, jit_compile=jit_compile)
 
@@ -149,7 +143,7 @@ class Backward:
         return parts[0]
 
     def _forward(self, shard: Shard, table: Table) -> tuple[tf.GradientTape, Sequence[Term]]:
-        with self._rewriting(), tf.GradientTape(watch_accessed_variables=False) as tape:
+        with rewriting.scope(), tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self._weights)
             return tape, self._measure(shard, table)
 
@@ -166,9 +160,9 @@ class Backward:
         scale = None if (value := self._scale()) is None else divided(value, later)
         top = tf.constant(1.0) if scale is None else scale
         factors = [divided(tf.cast(top, term.total.dtype), divisor) for term, divisor in pairs]
-        with self._rewriting():
+        with rewriting.scope():
             found = tape.gradient([term.total for term in terms], self._weights, factors)
-        self._recomputation.after_backward()
+            rewriting.after_backward()
         if all(gradient is None for gradient in found):
             raise ValueError(
                 f"The loss depends on none of the {len(found)} variables to train. Check that the "

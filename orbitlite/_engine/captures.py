@@ -10,7 +10,6 @@ from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.types import Json
-from orbitlite._compat.eager_writes import EagerWrites
 from orbitlite._compat.variables import (
     captured_by,
     has_nan,
@@ -19,9 +18,9 @@ from orbitlite._compat.variables import (
     is_variable,
     stored_variable,
 )
-from orbitlite._engine.plans import obstacles
 from orbitlite._engine.step import Body, Learner, Step
 from orbitlite._graph import graphs
+from orbitlite._graph.eager_writes import EagerWrites
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
 from orbitlite._variables.table import VariableTable
@@ -92,7 +91,7 @@ class Captures:
         """Returns the context of a step, which is watched as it runs if it could not be traced."""
         if self._watched is None or not tf.executing_eagerly():
             return contextlib.nullcontext()
-        return self._watched.watching()
+        return self._watched.recording()
 
     def check_exact(self, known: Callable[[], VariableTable]) -> None:
         """Raises ValueError if a resumed run would not repeat an unbroken one, or now does not."""
@@ -168,7 +167,7 @@ class Captures:
                 self._given[name], self._first[name] = variable, fingerprints.of_variable(variable)
         if placement.num_replicas > 1:  # A checkpoint's variables are those of the first.
             self._diverging = [v for v in used if _may_diverge(v) and is_written(v)]
-        self._note_ops(op.type for op in obstacles.ops_of(step))
+        self._note_ops(op.type for op in graphs.ops_in(step.graph))
 
     def get_state(self) -> dict[str, Json] | None:
         """Returns each local replica's values where replicas differ, and what the program gave.

@@ -16,6 +16,7 @@ from orbitlite._engine.objective.metrics import Means, Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
+from orbitlite._graph import rewriting
 from orbitlite._input import preprocessing
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
@@ -141,7 +142,8 @@ class Evaluator(runner.AbstractEvaluator):
             self._terms.add(str(index), total, 0.0 if count is None else count)
 
     def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
-        terms = self._objective.measure(shard, training=False)
+        with rewriting.scope():
+            terms = self._objective.measure(shard, training=False)
         if self._objective.own_loss and not tf.executing_eagerly():
             preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
         return [(term.total, term.divisor) for term in terms]

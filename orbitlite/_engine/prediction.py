@@ -19,6 +19,7 @@ from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.calls import TunedCall
 from orbitlite._engine.plans.inner_loop import check_plan
 from orbitlite._engine.tracing import call_model, call_user_code
+from orbitlite._graph import rewriting
 from orbitlite._input import conversion, preprocessing, shards, sources
 from orbitlite._input.feed import same_on_all_workers
 from orbitlite._input.python_input import PythonInput
@@ -104,9 +105,13 @@ def _compiled(
     has_own_step = is_keras(model, "models.Model") and not compiled.is_stock(model.predict_step)
 
     def on_replica(x: Nest) -> Nest:
-        if has_own_step:
-            return call_user_code(model.predict_step, x)
-        return call_model(model, x, training=False)
+        with rewriting.scope(is_on_cpu=placement.is_on_cpu):
+            if has_own_step:
+                outputs = call_user_code(model.predict_step, x)
+            else:
+                outputs = call_model(model, x, training=False)
+            # A pass replaces a tensor for the ops that read it, so each output needs a reader.
+            return tf.nest.map_structure(tf.identity, outputs)
 
     def forward(jit_compile: bool, batch: Nest) -> Nest:
         x, y, _ = unpacked(batch)

@@ -15,7 +15,8 @@ from orbitlite._engine.objective.op_seeds import OpSeeds
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import ParameterGroup, TrainerOptions
 from orbitlite._engine.tracing import call_user_code
-from orbitlite._graph.passes.draws import Place
+from orbitlite._graph import rewriting
+from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import count_rows, trimmed
 from orbitlite._input.windows import Window
@@ -231,7 +232,7 @@ class Step:
 
     def part_of(self, optimizer: Optimizer, update: Update, rows: tf.Tensor | None) -> Part:
         """Returns such gradients as a sum over that many rows, or with None as they are."""
-        self._learner.recomputation.after_backward()
+        rewriting.after_backward()
         updater = self._learner.updater(optimizer, update.variables)
         is_scaled = update.is_scaled and optimizers.scale_state(optimizer) is not None
         return gradients.given(
@@ -256,7 +257,6 @@ class Step:
             variables,
             learner.updater(optimizer, variables).loss_scale,
             seeds=learner.layer_seeds,
-            recomputation=learner.recomputation,
             statistics=learner.statistics,
             placement=self.placement,
             jit_compile=self._jit_compile,
@@ -271,7 +271,7 @@ class Step:
         if self.window.origin:
             rows = tf.convert_to_tensor(count_rows(self.window.shard(index).batch))
             index, start = self.window.origin(index)
-            place = Place(start, rows)
+            place = Microbatch(start, rows)
         return self._learner.layer_seeds.table(self._learner.seed(index), place)
 
 

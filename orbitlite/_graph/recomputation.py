@@ -9,9 +9,8 @@ from absl import logging
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat.layer_calls import Call
-from orbitlite._compat.patches import PerThread
-from orbitlite._graph.passes import segments
-from orbitlite._graph.passes.segments import Arrival, Span
+from orbitlite._graph import rewriting
+from orbitlite._graph.passes.interface import GradientArrival, LayerSpan
 from orbitlite._variables.paths import by_name, named_layers
 from orbitlite._variables.patterns import select_or_raise
 
@@ -23,14 +22,13 @@ class Recomputation:
     """The layers that the `recompute` option stands for.
 
     A layer runs once, as it always does, and so draws one mask and updates its statistics once. It
-    is the traced graph that is changed afterwards, by `segments`.
+    is the traced graph that is changed afterwards, by the `Recompute` pass.
     """
 
     def __init__(
         self, parts: Mapping[str, object] | Sequence[object], setting: str | Sequence[str] | None
     ) -> None:
         self.layers = _chosen(by_name(parts), setting)
-        self._spans: PerThread[list[Span] | None] = PerThread(None)  # A replica has a thread.
         self._has_warned = False
 
     @contextlib.contextmanager
@@ -44,34 +42,28 @@ class Recomputation:
     # Traced, on a replica.
 
     @contextlib.contextmanager
-    def step(self, warns: bool = True) -> Iterator[None]:
+    def step(self) -> Iterator[None]:
         """Is the context of a step, in which `after_backward` must follow each backward pass."""
-        spans: list[Span] = []
-        with self._spans.set_to(spans):
+        spans: list[LayerSpan] = []
+        with rewriting.scope(layer_spans=spans):
             yield
-        if warns and self.layers and not self._has_warned and not any(s.is_done for s in spans):
+        if self.layers and not (self._has_warned or any(span.is_recomputed for span in spans)):
             self._has_warned = True
             logging.warning(
                 "`recompute` saves nothing: its layers need no gradient, run inside the model's "
                 "own `tf.function` or loop, or are differentiated without `Trainer.minimize`."
             )
 
-    def after_backward(self) -> None:
-        """Has the backward pass that was just traced compute its activations again."""
-        graph = tf.compat.v1.get_default_graph()
-        spans = [s for s in self._spans.value or () if s.graph is graph and not s.is_done]
-        segments.recompute([span for span in spans if span.arrival])
-
     def _note(self, call: Call) -> Nest:
-        spans, graph = self._spans.value, tf.compat.v1.get_default_graph()
+        context, graph = rewriting.current(), tf.compat.v1.get_default_graph()
         start, outputs = graph.num_operations(), call.run()
-        if spans is None:
+        if context is None or (spans := context.layer_spans) is None:
             return outputs
-        span = Span(graph, start)
+        span = LayerSpan(graph, start)
 
         def arrive(gradient: tf.Tensor) -> list[tf.Tensor]:
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-            span.arrival = span.arrival or Arrival(graph.num_operations(), values)
+            span.arrival = span.arrival or GradientArrival(graph.num_operations(), values)
             return [gradient]
 
         def marked(output: Nest) -> Nest:
@@ -107,7 +99,7 @@ def _chosen(parts: Mapping[str, object], setting: str | Sequence[str] | None) ->
 
 
 def _blocks(layer: Model, most: int) -> Iterator[Model]:
-    """Yields the outermost layers of at most that many. `segments` joins those that are small."""
+    """Yields the outermost layers that hold at most `most` layers. `Recompute` joins small ones."""
     inner = layer_calls.inner_layers(layer)
     if not inner or len(models.all_layers(layer)) <= most:
         yield layer

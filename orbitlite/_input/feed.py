@@ -14,6 +14,7 @@ from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Nest
+from orbitlite._graph import graphs
 from orbitlite._input import pipelines, shards, sources
 from orbitlite._input.iterators import Bookmarks, discard
 from orbitlite._input.python_input import PythonInput
@@ -34,7 +35,6 @@ Data: TypeAlias = Source | ArraySource | PythonInput | Callable[..., Source]
 
 _MAX_BYTES_AHEAD = 32 << 20
 _STEPS_SAMPLED = 16
-_WRITING_OPS = ("Assign", "ResourceScatter", "If", "While", "StatefulPartitionedCall")
 _GLOBAL_DATASET = "a dataset of global batches"
 
 
@@ -348,7 +348,7 @@ class Feed:
         """
         waits = self._waits_for_steps and not tf.executing_eagerly()
         ops = tf.compat.v1.get_default_graph().get_operations() if waits else ()
-        with tf.control_dependencies([op for op in ops if op.type.startswith(_WRITING_OPS)]):
+        with tf.control_dependencies([*filter(graphs.may_write, ops)]):
             return tf.cond(wanted, lambda: self.pull(iterator), self.nothing)
 
     def nothing(self) -> Pulled:

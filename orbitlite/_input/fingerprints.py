@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 
-from orbitlite._input import pipelines
+from orbitlite._graph import graphs
 from orbitlite._variables import lazy
 
 # What changes no element, and may well differ between two processes.
@@ -101,7 +101,8 @@ def _arguments(stage: Any) -> list[Any]:
 
 def _code(graph: tf.Graph) -> Iterator[object]:
     """Leaves out the names of ops and functions, which are numbered anew in each process."""
-    places = {op: place for place, op in enumerate(pipelines.ops_in(graph))}
+    ops = (op for inner in graphs.graphs_in(graph) for op in inner.get_operations())
+    places = {op: place for place, op in enumerate(ops)}  # Stored digests count the repeats.
     for op in places:
         yield op.type
         yield [(places[tensor.op], tensor.value_index) for tensor in op.inputs]

@@ -11,6 +11,8 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.data.experimental.ops import global_shuffle_op, shuffle_ops, snapshot
 from tensorflow.python.data.ops import directed_interleave_op, random_op, repeat_op, shuffle_op
 
+from orbitlite._graph import graphs
+
 _SHUFFLES = (shuffle_op._ShuffleDataset, global_shuffle_op._GlobalShuffleDataset)
 _RANDOM = (random_op._RandomDataset, shuffle_ops._ShuffleAndRepeatDataset)
 _SEEDED = (*_SHUFFLES, *_RANDOM, snapshot._LegacySnapshotDataset)
@@ -169,15 +171,7 @@ def _seed_inputs(node: Any, nodes: dict[str, Any]) -> list[Any]:
 def _function_ops(dataset: tf.data.Dataset) -> Iterator[tf.Operation]:
     for stage in _stages(dataset):
         for wrapper in stage._functions():
-            yield from ops_in(wrapper.function.graph)
-
-
-def ops_in(graph: tf.Graph) -> Iterator[tf.Operation]:
-    """Yields the ops of a graph, and of the functions that it calls."""
-    yield from graph.get_operations()
-    for function in graph._functions.values():
-        if (inner := getattr(function, "graph", None)) is not None:
-            yield from ops_in(inner)
+            yield from graphs.ops_in(wrapper.function.graph)
 
 
 def _are_zero(seeds: Any) -> bool:

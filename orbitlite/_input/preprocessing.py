@@ -14,6 +14,7 @@ from absl import logging
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled, models
 from orbitlite._engine.objective.outputs import unpacked
+from orbitlite._graph import graphs
 from orbitlite._input import conversion, pipelines, sources
 from orbitlite.data import ArraySource, Batches
 from orbitlite.utils import common
@@ -95,7 +96,7 @@ def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
     """Keras names each op after the layers that make it."""
     layers = models.outermost_layers(getattr(model, "preprocessor", None))
     scopes = [re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/") for layer in layers]
-    return any(scope.search(op.name) for scope in scopes for op in pipelines.ops_in(graph))
+    return any(scope.search(op.name) for scope in scopes for op in graphs.ops_in(graph))
 
 
 def preprocessed_source(model: Model, source: Any) -> Any:

@@ -17,6 +17,7 @@ from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.step import Step
 from orbitlite._engine.tracing import call_user_code, cleared, undone_unless, unless_empty
+from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._keras.refusals import Refusal
@@ -135,7 +136,7 @@ class Updates:
 
             parts: list[Part] = []
             calls.clear()
-            with self.handed_to(take):
+            with self.handed_to(take), rewriting.scope():
                 own_step(shard, may_be_missing)
             return parts
 

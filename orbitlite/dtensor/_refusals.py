@@ -9,8 +9,7 @@ from absl import logging
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
-
-Nodes = Iterable[tf.compat.v1.NodeDef]
+from orbitlite._graph import graphs
 
 _REFUSAL = re.compile(r"error: 'tf\.(?P<op>\w+)' op (?P<reason>[^.\n]*)")
 _FAILURE = re.compile(
@@ -66,9 +65,7 @@ def _run_unsplit(op: str, graph: tf.Graph) -> bool:
 
 def _users_of(op: str, graph: tf.Graph, layers: Iterable[Model]) -> str:
     """Names the layers that have ops of that type. DTensor names only the type."""
-    proto = graph.as_graph_def()
-    bodies = {called.signature.name: called.node_def for called in proto.library.function}
-    paths = list(_paths_to(op, proto.node, bodies))
+    paths = list(_paths_to(op, graph))
     by_name = {layer.name: layer for layer in layers}
     culprits = {
         f"the layer {layer.name!r} ({type(layer).__name__})": None
@@ -81,16 +78,14 @@ def _users_of(op: str, graph: tf.Graph, layers: Iterable[Model]) -> str:
     return where
 
 
-def _paths_to(op: str, nodes: Nodes, bodies: dict[str, Nodes]) -> Iterator[list[str]]:
-    """Yields the name scopes around each op of that type, those of its callers included."""
-    for node in nodes:
-        scopes = node.name.split("/")
-        if node.op == op:
+def _paths_to(op_type: str, graph: tf.Graph) -> Iterator[list[str]]:
+    """Yields the name scopes around each op of a type, with the scopes of the op's callers."""
+    for op in graph.get_operations():
+        scopes = op.name.split("/")
+        if op.type == op_type:
             yield scopes
-        for attribute in node.attr.values():
-            if attribute.HasField("func"):
-                inner = _paths_to(op, bodies.get(attribute.func.name, ()), bodies)
-                yield from (scopes + path for path in inner)
+        for inner in graphs.called_by(op):
+            yield from (scopes + path for path in _paths_to(op_type, inner))
 
 
 def _innermost_layer(scopes: list[str], by_name: dict[str, Model]) -> Model | None:

@@ -24,6 +24,7 @@ from orbitlite._compat.variables import (
     stored_variable,
     variables_of,
 )
+from orbitlite._graph import rewriting
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement, Workers
 from orbitlite._variables import lazy
@@ -32,7 +33,6 @@ from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals,
 from orbitlite.dtensor._first_values import FirstValues, Waiting
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._mesh import keep_all_reduces_apart
-from orbitlite.dtensor._restated import restating
 from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
 from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
 from orbitlite.state._private import copies_of
@@ -327,7 +327,7 @@ class Sharded(Placement):
         with (
             lazy.lazy_init_scope(),
             needs_no_values.set_to(True),
-            restating(layouts),
+            rewriting.scope(layouts=layouts),
             _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
             sparing_kernels(layers, self._batch_axis),
         ):

@@ -6,7 +6,6 @@ from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
 from orbitlite._compat import tf_private, tracking
-from orbitlite._graph import graphs
 from orbitlite._variables import lazy, sharded
 from orbitlite.state import _stand_in
 
@@ -66,16 +65,6 @@ def test_optimization_barrier_keeps_value_and_shape():
     assert barrier.get_concrete_function(tf.TensorSpec([2])).output_shapes == [2]
 
 
-def test_replacing_ops_lasts_for_its_block():
-    @tf.function(autograph=False)
-    def negated_twice(x):
-        with tf_private.replacing_ops(lambda op: op.inputs[0] * 10 if op.type == "Neg" else None):
-            inside = -x
-        return inside, -x
-
-    assert [int(value) for value in negated_twice(tf.constant(2))] == [20, -2]
-
-
 def test_variable_creators_lists_the_innermost_last():
     with tf.variable_creator_scope(min), tf.variable_creator_scope(max):
         assert tf_private.variable_creators() == [min, max]
@@ -106,16 +95,6 @@ def test_traced_function_is_asking_before_it_runs():
     assert answers == [False, True]
 
 
-def test_read_only_inputs_tell_which_variables_a_function_and_its_branches_write():
-    read, written = tf.Variable(1.0), tf.Variable(2.0)
-
-    def step(x):
-        tf.cond(x > read, lambda: written.assign_add(read), written.read_value)
-
-    function = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([]))
-    assert graphs.written_by(function) == {id(written.handle)}
-
-
 def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
     values = []
     tf.function(lambda: values.append(tf_private.evaluated(tf.range(3) * 2)), autograph=False)()
@@ -136,18 +115,6 @@ def test_every_private_override_still_overrides_something(ours, theirs, own_name
     assert {name for name in private if not hasattr(theirs, name)} == own_names
 
 
-@pytest.mark.parametrize("is_random", [False, True])
-def test_a_result_is_repeatable_unless_a_function_behind_it_has_state(is_random):
-    variable = tf.Variable(1.0)
-    inner = tf.function(lambda: variable + (tf.random.uniform([]) if is_random else 1.0))
-
-    def outer(x):
-        return tf.cond(x > 0, inner, lambda: x)
-
-    traced = tf.function(outer, autograph=False).get_concrete_function(tf.TensorSpec([]))
-    assert graphs.is_repeatable(traced.outputs[0]) != is_random
-
-
 def test_is_watched_and_with_gradients_work_on_the_handles_of_variables():
     trained, frozen = tf.Variable(1.0), tf.Variable(1.0, trainable=False)
     with tf.GradientTape() as tape:
@@ -155,30 +122,6 @@ def test_is_watched_and_with_gradients_work_on_the_handles_of_variables():
         assert [tf_private.is_watched(v.handle) for v in (trained, frozen)] == [True, False]
         value = 2 * tf_private.with_gradients(trained * 7, [trained.handle], lambda g: [3 * g])
     assert (value.numpy(), tape.gradient(value, trained).numpy()) == (14, 6)
-
-
-def test_copy_handle_data_keeps_the_element_shape_of_a_list_in_a_copied_op():
-    def stacked(x):
-        made = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[3])
-        bare = tf.compat.v1.placeholder(tf.variant)
-        tf_private.copy_handle_data(made, bare)
-        return tf.raw_ops.TensorListStack(
-            input_handle=bare, element_shape=-1, element_dtype=x.dtype
-        )
-
-    with tf.Graph().as_default():
-        assert stacked(tf.zeros([2, 3])).shape[1:] == [3]
-
-
-def test_function_graph_opens_the_body_of_a_loop_and_both_branches():
-    @tf.function(autograph=False)
-    def both(x):
-        (y,) = tf.while_loop(lambda y: y < 9, lambda y: [tf.exp(y)], [x])
-        return tf.cond(y > 0, lambda: tf.sin(y), lambda: tf.cos(y))
-
-    ops = both.get_concrete_function(tf.TensorSpec([])).graph.get_operations()
-    inner = [op for outer in ops for g in graphs.called_by(outer) for op in g.get_operations()]
-    assert {"Exp", "Sin", "Cos"} <= {op.type for op in inner}
 
 
 def test_gather_alike_is_one_collective_on_each_replica():

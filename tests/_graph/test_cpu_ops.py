@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._graph.passes import cpu_ops
+from orbitlite._graph import rewriting
 
 
 def gradients_both_ways(function, *shapes):
@@ -17,7 +17,7 @@ def gradients_both_ways(function, *shapes):
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             loss = tf.reduce_sum(tf.sin(function(*inputs)))
-        with cpu_ops.for_cpu():
+        with rewriting.scope(is_on_cpu=True):
             return tape.gradient(loss, inputs)
 
     compiled = tf.function(gradients, jit_compile=True, autograph=False)
@@ -55,7 +55,7 @@ def test_products_with_a_shared_matrix(batch, batched, adjoint_a, adjoint_b, is_
     inputs = [tf.constant(random.normal(size=shape), tf.float32) for shape in (left, right)]
 
     def differentiate(*inputs):
-        with cpu_ops.for_cpu():
+        with rewriting.scope(is_on_cpu=True):
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
                 outputs = tf.sin(tf.matmul(*inputs, adjoint_a=adjoint_a, adjoint_b=adjoint_b))

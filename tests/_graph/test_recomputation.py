@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
+from orbitlite._graph import rewriting
 from orbitlite._graph.recomputation import Recomputation
 from tests._engine import small_models as small
 from tests._engine.small_models import LABELS, ROUNDING, TOKENS
@@ -95,7 +96,7 @@ def test_xla_does_not_merge_the_copies_away(keras):
             with recomputation.step(), tf.GradientTape() as tape:
                 loss = tf.reduce_sum(model(tokens) ** 2)
                 found = tape.gradient(loss, model.trainable_variables[1:])
-                recomputation.after_backward()
+                rewriting.after_backward()
             return found
 
         with recomputation.in_use():

@@ -12,10 +12,9 @@ from orbitlite._base.types import Nest, Optimizer, Variable
 from orbitlite._compat.compiled import Update
 from orbitlite._compat.variables import backing_variable, bytes_of, stored_variable
 from orbitlite._engine.backward import Measure
-from orbitlite._engine.memory import liveness
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.step import Body, Learner, Step
-from orbitlite._graph import graphs
+from orbitlite._graph import graphs, liveness, rewriting
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
@@ -85,7 +84,7 @@ def trace_passes(learner: Learner, body: Body, batch: Nest) -> Passes:
 
     def probe(batch: Nest, is_first: bool) -> None:
         step = _Probe(learner, Window.of([shards.split(batch, 0, 1)]))
-        with learner.recomputation.step(warns=False):
+        with rewriting.scope(is_on_cpu=placement.is_on_cpu, layer_spans=[]):
             step.run(body)
         if is_first:
             first[:] = [step]
@@ -134,7 +133,7 @@ class _Probe(Step):
         return part.total
 
     def apply(self, optimizer: Optimizer, update: Update) -> None:
-        self._learner.recomputation.after_backward()
+        rewriting.after_backward()
         weights = [backing_variable(variable) for variable in update.variables]
         self.gradients += gradients.portable(update.gradients, weights)
 

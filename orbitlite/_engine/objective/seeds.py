@@ -14,7 +14,8 @@ from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import seed_sources
 from orbitlite._compat.variables import OptionalState
 from orbitlite._engine.objective.op_seeds import SEED_RANGE, OpSeeds
-from orbitlite._graph.passes import draws
+from orbitlite._graph import rewriting
+from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class _Pass:
     """The draws on one batch, as far as they are traced.
 
     Attributes:
-        table: A row of two numbers for each layer. A micro-batch's has its `Place` as one more.
+        table: A row of two numbers for each layer. A `Microbatch`, if any, is one more row.
         calls: How often each layer has drawn, or None once its counter has taken over.
         graph: Where the pass is traced, or None if it runs eagerly.
     """
@@ -128,7 +129,7 @@ class LayerSeeds:
 
     # Traced, on a replica.
 
-    def table(self, seed: tf.Tensor, place: draws.Place | None = None) -> tf.Tensor | None:
+    def table(self, seed: tf.Tensor, place: Microbatch | None = None) -> tf.Tensor | None:
         """Derives each layer's row from the seed of a batch. None if no layer is random."""
         if not self._sources:
             return None
@@ -148,11 +149,10 @@ class LayerSeeds:
             inner = _Pass(args[-1], dict(before), _graph())
             for layer in sorted(self._counting):
                 self._start_counter(inner, layer)
-            place = self._place_in(inner.table)
             with (
                 self._current.set_to(inner),
                 self._op_seeds.in_use(inner.graph),
-                draws.at(place) if place else contextlib.nullcontext(),
+                rewriting.scope(microbatch=self._place_in(inner.table)),
             ):
                 result = function(*args[:-1])
             if outer:
@@ -176,9 +176,9 @@ class LayerSeeds:
         self._counters[layer].assign(seed)
         return tf.cast(seed, tf.int32)
 
-    def _place_in(self, table: tf.Tensor | None) -> draws.Place | None:
+    def _place_in(self, table: tf.Tensor | None) -> Microbatch | None:
         is_whole = table is None or table.shape[0] == len(self._sources)
-        return None if is_whole else draws.Place(*tf.unstack(table[-1]))  # type: ignore[index]
+        return None if is_whole else Microbatch(*tf.unstack(table[-1]))  # type: ignore[index]
 
     def _start_counter(self, current: _Pass, layer: int) -> None:
         if (calls := current.calls.get(layer, 0)) is not None:

@@ -8,13 +8,11 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import timing
+from orbitlite._graph import graphs
 from orbitlite._input.feed import Pulled
 from orbitlite._placement.replicas import outside_strategy
 
 T = TypeVar("T")
-
-# A step ends with one of these. Waiting for all of its ops would run those that nothing needs.
-_WRITING_OPS = ("AssignAddVariableOp", "AssignVariableOp", "If", "StatefulPartitionedCall")
 
 
 class InputWait:
@@ -91,7 +89,8 @@ def with_writes(step: Callable[[], T]) -> tuple[T, list[tf.Operation]]:
         return step(), []
     graph = tf.compat.v1.get_default_graph()
     first, result = len(graph.get_operations()), step()
-    return result, [op for op in graph.get_operations()[first:] if op.type in _WRITING_OPS]
+    # Waiting for all of the step's ops would run those that nothing needs.
+    return result, [*filter(graphs.may_write, graph.get_operations()[first:])]
 
 
 def _new_total() -> tf.Variable:

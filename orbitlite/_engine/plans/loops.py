@@ -18,6 +18,7 @@ from orbitlite._engine.plans.blocks import Blocks, for_each_step
 from orbitlite._engine.plans.carriers import Carrier, Unboxing
 from orbitlite._engine.plans.input_wait import EagerWait, InputWait
 from orbitlite._engine.plans.shapes import SeenShapes, are_fixed
+from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
@@ -66,13 +67,17 @@ class Program:
 
     def plain_step(self, shards: list[Shard]) -> Nest:
         """Runs the step op by op."""
-        return self.step(self.feed.window(shards), False)
+        return self._step_with_passes(shards, jit_compile=False)
 
     def xla_step(self, shards: list[Shard]) -> Nest:
         """Runs the step with as much of it compiled as the placement allows."""
         if self.is_one_program:
             return self._compiled(shards)
-        return self.step(self.feed.window(shards), True)
+        return self._step_with_passes(shards, jit_compile=True)
+
+    def _step_with_passes(self, shards: list[Shard], jit_compile: bool) -> Nest:
+        with rewriting.scope(is_on_cpu=self.placement.is_on_cpu):
+            return self.step(self.feed.window(shards), jit_compile)
 
     @property
     def is_one_program(self) -> bool:

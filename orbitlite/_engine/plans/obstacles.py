@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
+from orbitlite._graph import graphs
 
 # XLA has none of these, and a trial could not undo what they do.
 _HOST_OPS = re.compile(
@@ -28,16 +29,14 @@ class Op(NamedTuple):
 
 def ops_of(function: tf.types.experimental.ConcreteFunction) -> collections.Counter[Op]:
     """Counts the ops in a concrete function, and in the functions that it calls."""
-    graph = function.graph.as_graph_def()
-    bodies = (graph.node, *(called.node_def for called in graph.library.function))
+    nodes = (op.node_def for op in graphs.ops_in(function.graph))
     return collections.Counter(
         Op(
             node.op,
             node.attr["T"].type if "T" in node.attr else 0,
             any(node.attr[name].i for name in ("seed", "seed2") if name in node.attr),
         )
-        for body in bodies
-        for node in body
+        for node in nodes
     )
 
 

@@ -1,27 +1,22 @@
 """Restates ops that run slowly on a CPU as others that give the same numbers, within rounding."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
+from orbitlite._graph.passes.interface import Context, Pass
 
 
-@contextlib.contextmanager
-def for_cpu() -> Iterator[None]:
-    """Rewrites what is traced inside. Called functions stay as they are."""
-    if tf.executing_eagerly():
-        yield
-        return
-    graph = tf.compat.v1.get_default_graph()
-    rules = _RULES | (_XLA_RULES if tf_private.is_in_xla() else {})
+class CpuOps(Pass):
+    """Restates matrix products and, under XLA, the gradients of convolutions."""
 
-    def rewrite(op: tf.Operation) -> tf.Tensor | None:
-        return rules[op.type](op) if op.graph is graph and op.type in rules else None
-
-    with tf_private.replacing_ops(rewrite):
-        yield
+    def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
+        if not context.is_on_cpu or op.graph is not context.graph:
+            return None
+        if op.type in _XLA_RULES and tf_private.is_in_xla():
+            return _XLA_RULES[op.type](op)
+        return _RULES[op.type](op) if op.type in _RULES else None
 
 
 # Keras 3's `EinsumDense`, and so each attention layer, multiplies each example with the kernel by

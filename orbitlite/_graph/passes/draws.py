@@ -1,47 +1,35 @@
-"""Has a micro-batch draw the random numbers that its rows would get in the whole batch.
+"""Gives a micro-batch the random numbers that its rows would get in the whole batch.
 
-TensorFlow's generator is a counter, and an array takes its values in row-major order. So a piece
-need only start further on.
+TensorFlow's generator is a counter, and an array takes its values in row-major order. So a
+micro-batch only needs to start at a later count.
 """
-
-import contextlib
-from typing import NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._compat import tf_private
 from orbitlite._graph import graphs
+from orbitlite._graph.passes.interface import Context, Pass
 
 _BY_POSITION = ("StatelessRandomUniformV2", "StatelessRandomNormalV2")
 _FAR = 1 << 40  # More values than any array has.
 
 
-class Place(NamedTuple):
-    """Where in its batch a micro-batch starts, and its length."""
+class MicrobatchDraws(Pass):
+    """Advances the counter of each stateless random op to the micro-batch's first row."""
 
-    start: tf.Tensor
-    rows: tf.Tensor
-
-
-def at(place: Place) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that moves each stateless draw of the graph being traced to that place."""
-    graph = tf.compat.v1.get_default_graph()
-
-    def moved(op: tf.Operation) -> tf.Tensor | None:
-        if op.graph is not graph or not op.type.startswith("Stateless"):
+    def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
+        microbatch = context.microbatch
+        if not (microbatch and op.graph is context.graph and op.type.startswith("Stateless")):
             return None
-        start, rows = (tf.cast(each, tf.int64) for each in place)
+        start, rows = (tf.cast(each, tf.int64) for each in microbatch)
         if op.type in _BY_POSITION and op.inputs[0].shape.num_elements():
             return _from_row(op, start, rows)
-        # Any other draw is only made to differ from that of the other pieces.
+        # Any other draw is only made to differ from that of the other micro-batches.
         inputs = [
             _advanced(given, start * _FAR) if argument.name == "counter" else given
             for argument, given in zip(op.op_def.input_arg, op.inputs, strict=False)
         ]
         is_moved = any(argument.name == "counter" for argument in op.op_def.input_arg)
-        return graphs.copy(op, inputs).outputs[0] if is_moved else None
-
-    return tf_private.replacing_ops(moved)
+        return graphs.copy_op(op, inputs).outputs[0] if is_moved else None
 
 
 def _from_row(op: tf.Operation, start: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import orbitlite
 from orbitlite._base import sizes
-from orbitlite._engine.memory import budget, footprint, liveness
+from orbitlite._engine.memory import budget, footprint
 from orbitlite._engine.memory.budget import Fit
-from orbitlite._graph.passes import draws
+from orbitlite._graph import liveness, rewriting
+from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._input import shards
 from orbitlite._placement import placement
 from tests._engine import small_models as small
@@ -230,7 +231,7 @@ def test_a_piece_draws_its_rows_of_the_whole(dtype, jit_compile):
 
     @tf.function(jit_compile=jit_compile, autograph=False)
     def both(start):
-        with draws.at(draws.Place(start, tf.constant(2))):
+        with rewriting.scope(microbatch=Microbatch(start, tf.constant(2))):
             piece = draw(2)
         return piece, draw(5)
 

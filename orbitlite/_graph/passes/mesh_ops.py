@@ -1,50 +1,45 @@
-"""Restates ops that DTensor lacks, or gets wrong, as others that it splits along the batch.
+"""Restates ops that DTensor lacks, or gets wrong, as others that it splits along the batch."""
 
-The tape still differentiates the op that was asked for, so the ops of a gradient come here too.
-"""
-
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from orbitlite._compat import tf_private
 from orbitlite._graph import graphs
-from orbitlite.dtensor._layouts import Layouts
+from orbitlite._graph.passes.interface import Context, MeshLayouts, Pass
 
 
-@contextlib.contextmanager
-def restating(layouts: Layouts) -> Iterator[None]:
-    """Restates a step that is traced inside, in its functions, loops and branches too."""
+class MeshOps(Pass):
+    """Restates a step that runs on a mesh, in its functions, loops and branches too."""
 
-    def restate(op: tf.Operation) -> tf.Tensor | None:
-        if op.type not in _RULES or any(tensor.shape.rank is None for tensor in op.inputs):
+    def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
+        if context.layouts is None or op.type not in _RULES:
             return None
-        return _RULES[op.type](op, layouts)
+        has_ranks = all(tensor.shape.rank is not None for tensor in op.inputs)
+        return _RULES[op.type](op, context.layouts) if has_ranks else None
 
-    with tf_private.replacing_ops(restate):
-        yield
-    _bypass_custom_gradients()
+    def rewrite_graph(self, graph: tf.Graph, context: Context) -> None:
+        """Bypasses each op that carried a custom gradient and takes a constant, as `silu`'s does.
+
+        DTensor may put the op beside that constant, before the loop of steps, and then fails.
+        """
+        if context.layouts is None or graph is not context.graph:
+            return  # An inner graph has yet to be differentiated, and needs the op for that.
+        for op in graph.get_operations():
+            if op.type == "IdentityN" and any(map(_is_constant, op.inputs)):
+                for given, output in zip(op.inputs, op.outputs, strict=True):
+                    graphs.replace_uses(output, given)
 
 
-def _bypass_custom_gradients() -> None:
-    """Takes out the op that has carried a custom gradient, if it takes a constant as `silu`'s does.
-
-    DTensor may put it beside that constant, before the loop of steps, and then fails.
-    """
-    for op in () if tf.executing_eagerly() else tf.compat.v1.get_default_graph().get_operations():
-        if op.type == "IdentityN" and any(tf.get_static_value(t) is not None for t in op.inputs):
-            for given, output in zip(op.inputs, op.outputs, strict=True):
-                for reader in output.consumers():
-                    graphs.replace_input(reader, output, given)
+def _is_constant(tensor: tf.Tensor) -> bool:
+    return tf.get_static_value(tensor) is not None
 
 
 # DTensor's rule for a slice writes out of bounds if the slice adds an axis, as `x[:, None]` does.
 
 
-def _slice(op: tf.Operation, _: Layouts) -> tf.Tensor | None:
+def _slice(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
     """Slices first, and adds the axes afterwards."""
     if (plain := _without_new_axes(op, op.inputs[0].shape.rank)) is None:
         return None
@@ -53,7 +48,7 @@ def _slice(op: tf.Operation, _: Layouts) -> tf.Tensor | None:
     return functools.reduce(tf.expand_dims, new_axes, sliced)
 
 
-def _slice_gradient(op: tf.Operation, _: Layouts) -> tf.Tensor | None:
+def _slice_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
     shape, upstream = op.inputs[0], op.inputs[4]
     if (plain := _without_new_axes(op, shape.shape[0])) is None:
         return None
@@ -92,7 +87,7 @@ def _without_new_axes(
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
 
 
-def _reverse(op: tf.Operation, _: Layouts) -> tf.Tensor | None:
+def _reverse(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
     tensor, axes = op.inputs[0], tf.get_static_value(op.inputs[1])
     return None if axes is None else _reversed(tensor, *axes)
 
@@ -103,23 +98,23 @@ def _reversed(tensor: tf.Tensor, *axes: int) -> tf.Tensor:
     return tensor[tuple(slice(None, None, step) for step in steps)]
 
 
-def _where(op: tf.Operation, layouts: Layouts) -> tf.Tensor:
+def _where(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
     """Looks in all of the tensor. DTensor gives each device the places in its own shard."""
     return layouts.whole(tf.where(layouts.whole(op.inputs[0])))
 
 
-def _softplus_gradient(op: tf.Operation, _: Layouts) -> tf.Tensor:
+def _softplus_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor:
     return op.inputs[0] * tf.sigmoid(op.inputs[1])
 
 
-def _softsign_gradient(op: tf.Operation, _: Layouts) -> tf.Tensor:
+def _softsign_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor:
     return op.inputs[0] / tf.square(1 + tf.abs(op.inputs[1]))
 
 
 # DTensor has a depthwise convolution, if only the batch is split, but neither of its gradients.
 
 
-def _depthwise(op: tf.Operation, layouts: Layouts) -> tf.Tensor:
+def _depthwise(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
     images, kernel = op.inputs
     names = ("strides", "padding", "explicit_paddings", "data_format", "dilations")
     result = tf.raw_ops.DepthwiseConv2dNative(
@@ -130,7 +125,7 @@ def _depthwise(op: tf.Operation, layouts: Layouts) -> tf.Tensor:
     return layouts.by_rows(result)
 
 
-def _depthwise_image_gradient(op: tf.Operation, layouts: Layouts) -> tf.Tensor | None:
+def _depthwise_image_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor | None:
     """Spreads the output's gradient out by the strides, and convolves with the turned kernel."""
     _, kernel, upstream = op.inputs
     images = op.outputs[0].shape
@@ -157,7 +152,7 @@ def _depthwise_image_gradient(op: tf.Operation, layouts: Layouts) -> tf.Tensor |
     return tf.reduce_sum(tf.reshape(result, [*images[:3], channels, multiplier]), axis=-1)
 
 
-def _depthwise_kernel_gradient(op: tf.Operation, layouts: Layouts) -> tf.Tensor | None:
+def _depthwise_kernel_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor | None:
     """Multiplies the output's gradient with the pixels that each cell of the kernel has met."""
     images, _, upstream = op.inputs
     kernel = op.outputs[0].shape
@@ -193,7 +188,7 @@ def _padding(
     return [[total // 2, total - total // 2] for total in totals]
 
 
-_RULES: dict[str, Callable[[tf.Operation, Layouts], tf.Tensor | None]] = {
+_RULES: dict[str, Callable[[tf.Operation, MeshLayouts], tf.Tensor | None]] = {
     "DepthwiseConv2dNative": _depthwise,
     "DepthwiseConv2dNativeBackpropFilter": _depthwise_kernel_gradient,
     "DepthwiseConv2dNativeBackpropInput": _depthwise_image_gradient,

@@ -4,13 +4,12 @@ A copy is the same op on the same inputs, so the gradients stay what they were. 
 never copied, and their results are kept: so are masks, indices and whatever is small.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._graph import graphs
+from orbitlite._graph.passes.interface import Context, LayerSpan, Pass
 
 _SMALL = 64  # Elements.
 _UNKNOWN_LENGTH = 32
@@ -18,47 +17,31 @@ _UNKNOWN_LENGTH = 32
 _WORTH_A_CUT = 8
 
 
-class Arrival(NamedTuple):
-    """The gradient of a layer's output, and the number of ops in the graph when it was traced."""
+class Recompute(Pass):
+    """Recomputes the activations of the chosen layers, each when its gradient has arrived."""
 
-    position: int
-    gradient: tf.Tensor
-
-
-@dataclasses.dataclass
-class Span:
-    """The ops of one call of a layer, by their positions in the graph."""
-
-    graph: tf.Graph
-    start: int
-    stop: int = 0
-    device: str = ""
-    arrival: Arrival | None = None
-    is_done: bool = False
-
-
-def recompute(spans: Sequence[Span]) -> None:
-    """Has the activations of those calls computed again, each when its gradient has arrived."""
-    if not spans:
-        return
-    ops = _Ops(spans)
-    readers: list[tf.Operation] = []
-    for segment in reversed([*ops.segments()]):
-        readers = _Replay(ops, segment, after=readers).rewire() or readers
-    for span in spans:
-        span.is_done = True
+    def after_backward(self, graph: tf.Graph, context: Context) -> None:
+        spans = [span for span in context.layer_spans or () if span.graph is graph]
+        if not (spans := [span for span in spans if span.arrival and not span.is_recomputed]):
+            return
+        ops = _Ops(spans)
+        readers: list[tf.Operation] = []
+        for segment in reversed([*ops.segments()]):
+            readers = _Replay(ops, segment, after=readers).rewire() or readers
+        for span in spans:
+            span.is_recomputed = True
 
 
 class _Ops:
     """The ops of a graph, of which those from `turn` on belong to the backward pass."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[LayerSpan]) -> None:
         self._spans = spans
         self._all = spans[0].graph.get_operations()
         self.position = {op: index for index, op in enumerate(self._all)}
         self.turn = min(span.arrival.position for span in spans if span.arrival)
 
-    def of(self, segment: Sequence[Span]) -> list[tf.Operation]:
+    def of(self, segment: Sequence[LayerSpan]) -> list[tf.Operation]:
         """Returns its ops. Another replica's are among them if a layer waited for that."""
         return [
             op
@@ -66,7 +49,7 @@ class _Ops:
             if op.device == segment[0].device
         ]
 
-    def is_handed_on(self, tensor: tf.Tensor, segment: Sequence[Span]) -> bool:
+    def is_handed_on(self, tensor: tf.Tensor, segment: Sequence[LayerSpan]) -> bool:
         """Whether the forward pass reads it after the segment."""
         stop = segment[-1].stop
         return any(
@@ -77,9 +60,9 @@ class _Ops:
         # The gradients of the losses come before any layer's, and only their names tell them.
         return self.position[op] < self.turn and "gradient_tape/" not in op.name
 
-    def segments(self) -> Iterator[list[Span]]:
+    def segments(self) -> Iterator[list[LayerSpan]]:
         """Joins calls that follow each other, as the layers of a flat model's block do."""
-        segment: list[Span] = []
+        segment: list[LayerSpan] = []
         for span in self._spans:
             between = self._all[segment[-1].stop : span.start] if segment else ()
             if any(op.type == "ReadVariableOp" for op in between) or (
@@ -90,7 +73,7 @@ class _Ops:
             segment.append(span)
         yield segment
 
-    def _is_enough(self, segment: Sequence[Span]) -> bool:
+    def _is_enough(self, segment: Sequence[LayerSpan]) -> bool:
         kept = freed = 0
         for tensor in (t for op in self.of(segment) for t in op.outputs):
             if not _is_activation(tensor) or _is_weight(tensor):
@@ -105,7 +88,7 @@ class _Ops:
 class _Replay:
     """The copies of one segment's ops. They wait for its gradient, and for the ops `after`."""
 
-    def __init__(self, ops: _Ops, segment: Sequence[Span], after: list[tf.Operation]) -> None:
+    def __init__(self, ops: _Ops, segment: Sequence[LayerSpan], after: list[tf.Operation]) -> None:
         self._ops = ops
         self._segment = segment
         self._own = ops.of(segment)
@@ -149,7 +132,7 @@ class _Replay:
             floats = [i for i, tensor in enumerate(inputs) if tensor.dtype.is_floating]
             first = max(floats, key=lambda i: (not _is_weight(inputs[i]), _size(inputs[i])))
             inputs[first] = self._delay(inputs[first])
-        self._copies[op] = graphs.copy(op, inputs)
+        self._copies[op] = graphs.copy_op(op, inputs)
 
     def _copy_of(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._copies[tensor.op].outputs[tensor.value_index]

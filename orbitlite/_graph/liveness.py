@@ -52,7 +52,7 @@ def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
     order, peak, behind = _in_order(results), Peak(), dict[object, Buffer]()
     inside: dict[tf.Operation, Peak] = {}
     for op in order:
-        bodies = graphs.called_by(op)
+        bodies = graphs.bodies_with_shapes(op)
         peaks = [peak_of(body.outputs, counts_results=True) for body in bodies]
         inside[op] = max(peaks, key=lambda one: one.size, default=Peak())
         peak.ops += 1 + sum(one.ops for one in peaks)
@@ -117,7 +117,7 @@ def _buffer_of(tensor: tf.Tensor, behind: dict[object, Buffer], bodies: list[tf.
         if source.op.type in _FREE:
             return Buffer(0)
         if _is_loop(source.op):
-            return _carried(source, graphs.called_by(source.op)[0], Buffer(0))
+            return _carried(source, graphs.bodies_with_shapes(source.op)[0], Buffer(0))
     return own or Buffer(max((behind[t.ref()].size for t in op.inputs), default=0))
 
 

@@ -1,0 +1,101 @@
+"""The private parts of TensorFlow that reading and editing a graph needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute.distribute_utils import value_container
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_callbacks
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops.control_flow_util_v2 import get_func_graph as specialized_graph
+from tensorflow.python.ops.handle_data_util import copy_handle_data
+
+from orbitlite._compat.patches import PerThread, patched
+
+__all__ = ["specialized_graph", "value_container"]
+
+_trace_graph = func_graph.func_graph_from_py_func
+_variable_accessed = resource_variable_ops.variable_accessed
+_graph_callback: PerThread[Callable[[tf.Graph], None] | None] = PerThread(None)
+
+
+def function_graphs(graph: tf.Graph) -> dict[str, tf.Graph]:
+    """Returns the graph of each function in a graph's library, by the function's name."""
+    return {name: function.graph for name, function in graph._functions.items()}
+
+
+def read_only_inputs(graph: tf.Graph) -> list[int]:
+    """Returns the indices of a function graph's inputs that are variables which it only reads."""
+    return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Adds a copy of `op` with other inputs to the default graph."""
+    new = tf.compat.v1.get_default_graph()._create_op_internal(
+        op.type,
+        list(inputs),
+        [tensor.dtype for tensor in op.outputs],
+        attrs={name: value for name, value in op.node_def.attr.items() if name != "_class"},
+    )
+    for old, output in zip(op.outputs, new.outputs, strict=True):
+        output.set_shape(old.shape)
+        copy_handle_data(old, output)
+    return new
+
+
+def replace_input(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
+    """Makes an existing op read `new` wherever it reads `old`."""
+    for index, tensor in enumerate(list(op.inputs)):
+        if tensor is old:
+            op._update_input(index, new)
+
+
+@contextlib.contextmanager
+def on_each_op(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """Calls `callback(type, inputs, outputs)` after each op that this thread traces or runs.
+
+    The callback may return tensors to replace the outputs of a traced op.
+    """
+    is_own_thread = PerThread(False)  # The threads of replicas share one list of callbacks.
+
+    def on_op(op_type: str | bytes, inputs: Any, _: Any, outputs: Any, *__: Any, **___: Any) -> Any:
+        new = callback(tf.compat.as_str(op_type), inputs, outputs) if is_own_thread.value else None
+        return outputs if new is None else new  # The next callback is given this result.
+
+    op_callbacks.add_op_callback(on_op)
+    try:
+        with is_own_thread.set_to(True):
+            yield
+    finally:
+        op_callbacks.remove_op_callback(on_op)
+
+
+@contextlib.contextmanager
+def on_each_graph(callback: Callable[[tf.Graph], None]) -> Iterator[None]:
+    """Calls `callback` with each function, loop body or branch that this thread has just traced.
+
+    TensorFlow has not serialized the graph yet, so the callback can still edit it.
+    """
+    with _graph_callback.set_to(callback), patched(func_graph, func_graph_from_py_func=_trace):
+        yield
+
+
+def _trace(*args: Any, **kwargs: Any) -> tf.Graph:
+    graph = _trace_graph(*args, **kwargs)
+    if callback := _graph_callback.value:
+        with graph.as_default():
+            callback(graph)
+    return graph
+
+
+def on_each_variable(
+    callback: Callable[[tf.Variable], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that calls `callback` before each use of a variable."""
+
+    def accessed(variable: tf.Variable) -> None:
+        callback(variable)
+        _variable_accessed(variable)
+
+    return patched(resource_variable_ops, variable_accessed=accessed)

@@ -1,0 +1,89 @@
+"""What a graph pass implements, and what it is told about the step that is being traced."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
+
+
+class Pass:
+    """A rewrite of traced steps that keeps their results, within rounding.
+
+    A pass overrides one or more hooks. They run for training, evaluation and prediction, and for a
+    user's own step. They also see the loops, branches and `tf.function`s that a step traces. A
+    user's `tf.function` keeps its trace and may be exported or run without XLA, so a rewrite that
+    suits only this run must stay in `context.graph`.
+    """
+
+    def rewrite_op(self, op: tf.Operation, context: "Context") -> tf.Tensor | None:
+        """Returns a replacement for the only output of an op that was just traced, or None.
+
+        The first pass that returns one wins. A tape still differentiates the original op, and the
+        ops of that gradient come to this hook too.
+        """
+        return None
+
+    def after_backward(self, graph: tf.Graph, context: "Context") -> None:
+        """Edits a graph whose backward pass was just traced, before the update is added."""
+
+    def rewrite_graph(self, graph: tf.Graph, context: "Context") -> None:
+        """Edits a whole graph: each body, branch or function once traced, and last the step's.
+
+        An inner graph is not yet differentiated, and cannot capture more tensors. Replicas share
+        the step's graph, so the hook sees that once for each replica.
+        """
+
+
+class Microbatch(NamedTuple):
+    """A micro-batch's first row in its batch, and its number of rows."""
+
+    start: tf.Tensor
+    rows: tf.Tensor
+
+
+class MeshLayouts(Protocol):
+    """Fixes the layouts of traced tensors on a DTensor mesh."""
+
+    def whole(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Replicates a tensor on all devices."""
+
+    def by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Splits a tensor's first axis as the batch is split."""
+
+
+class GradientArrival(NamedTuple):
+    """The gradient of a layer's output, and the number of ops in the graph when it was traced."""
+
+    position: int
+    gradient: tf.Tensor
+
+
+@dataclasses.dataclass
+class LayerSpan:
+    """The ops of one call of a layer, by their positions in the graph."""
+
+    graph: tf.Graph
+    start: int
+    stop: int = 0
+    device: str = ""
+    arrival: GradientArrival | None = None
+    is_recomputed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the passes know about the code that is being traced.
+
+    Attributes:
+        graph: The graph in which the engine calls the model or differentiates the loss.
+        is_on_cpu: Whether the step runs on CPUs only.
+        layouts: The mesh's layouts, if the step runs on a mesh.
+        microbatch: The rows of the current forward pass, if the batch is split into micro-batches.
+        layer_spans: The calls so far of layers that are to be recomputed. None outside training.
+    """
+
+    graph: tf.Graph
+    is_on_cpu: bool = False
+    layouts: MeshLayouts | None = None
+    microbatch: Microbatch | None = None
+    layer_spans: list[LayerSpan] | None = None
