@@ -12,7 +12,7 @@ from orbitlite._compat import tf_private
 Region = tuple[range, ...]
 WHOLE: Region = ()
 # Returns those regions of one array, on the host.
-Reader = Callable[[Sequence[Region]], list[tf.Tensor]]
+RegionReader = Callable[[Sequence[Region]], list[tf.Tensor]]
 Shape = Sequence[int]
 
 

@@ -1,15 +1,16 @@
-"""Lends an object other attribute values for a while."""
+"""Patches single objects: their attributes for the length of a context, or their class."""
 
 import contextlib
+import functools
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _ABSENT = object()
 _lock = threading.Lock()
-# For each attribute under a patch, by the owner of the value: what it was, then what it was lent.
+# For each patched attribute: its original value under None, then the value of each open patch.
 _values: dict[tuple[int, str], dict[object, Any]] = {}
 
 
@@ -33,28 +34,49 @@ def patched(target: Any, **values: Any) -> contextlib.AbstractContextManager[Non
 
 @contextlib.contextmanager
 def override_attributes(target: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes, also new ones, unseen by Keras's tracking, and puts back what was there.
+    """Sets attributes, also new ones, unseen by Keras's tracking, and restores them on exit.
 
-    Loans may end in any order, as those of the replicas' threads do.
+    Overrides may end in any order, as those of the replicas' threads do. Use `patched` for a name
+    that belongs to TensorFlow or Keras.
     """
     attributes, owner = vars(target), object()
     with _lock:
         for name, value in values.items():
             before: dict[object, Any] = {None: attributes.get(name, _ABSENT)}
-            lent = _values.setdefault((id(attributes), name), before)
-            attributes[name] = lent[owner] = value
+            stack = _values.setdefault((id(attributes), name), before)
+            attributes[name] = stack[owner] = value
     try:
         yield
     finally:
         with _lock:
             for name in values:
-                lent = _values[id(attributes), name]
-                del lent[owner]
-                attributes[name] = next(reversed(lent.values()))
+                stack = _values[id(attributes), name]
+                del stack[owner]
+                attributes[name] = next(reversed(stack.values()))
                 if attributes[name] is _ABSENT:
                     del attributes[name]
-                if len(lent) == 1:
+                if len(stack) == 1:
                     del _values[id(attributes), name]
+
+
+def swap_class(
+    target: Any, cls: type, attributes: dict[str, Any] | None = None
+) -> Callable[[], Any]:
+    """Changes an object's class in place, for all who hold a reference to it.
+
+    Args:
+        target: The object, such as a variable that layers and optimizers already hold.
+        cls: Its new class.
+        attributes: Its new `__dict__`, if that changes too.
+
+    Returns:
+        A function that swaps back.
+    """
+    undo = functools.partial(swap_class, target, type(target), vars(target))
+    object.__setattr__(target, "__class__", cls)
+    if attributes is not None:
+        object.__setattr__(target, "__dict__", attributes)
+    return undo
 
 
 class PerThread(threading.local, Generic[T]):
@@ -64,5 +86,5 @@ class PerThread(threading.local, Generic[T]):
         self.value = value
 
     def set_to(self, value: T) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which this thread has another."""
+        """Returns a context in which this thread has another value."""
         return override_attributes(self, value=value)

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-import functools
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
 
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.patches import PerThread
+from orbitlite._compat.patches import PerThread, swap_class
 
 _MAX_SEED_SIZE = 3
 _OPTIONAL_STATE = "host-state"  # No attribute has such a name.
@@ -37,6 +37,13 @@ def stored_variable(variable: Any) -> tf.Variable:
     """Like `backing_variable`, but also looks behind tf_keras's wrapper for mixed precision."""
     variable = backing_variable(variable)
     return variable._variable if flavour_of(variable) is Flavour.TF_KERAS else variable
+
+
+def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
+    """Makes a plain variable use another resource. That may have another `shape`."""
+    handle._name, handle._unique_id = variable.name, variable._unique_id
+    handle._parent_trackable = weakref.ref(variable)
+    variable._handle, variable._shape = handle, variable.shape if shape is None else shape
 
 
 def bytes_of(array: Any) -> int:
@@ -192,14 +199,8 @@ def posing_as(copies: Sequence[tuple[tf.Variable, tf.Variable]]) -> Iterator[Non
             # Optimizers find a variable's slots by this id.
             attributes = {**vars(copy), "_unique_id": variable._unique_id}
             attributes.pop("_distributed_container", None)
-            stack.callback(_become, variable, type(variable), vars(variable))
-            _become(variable, type(copy), attributes)
+            stack.callback(swap_class(variable, type(copy), attributes))
         yield
-
-
-def _become(variable: tf.Variable, cls: type, attributes: dict[str, Any]) -> None:
-    object.__setattr__(variable, "__class__", cls)
-    object.__setattr__(variable, "__dict__", attributes)
 
 
 def _holds_state(value: object) -> bool:
@@ -228,14 +229,3 @@ def _of_tf_keras_layer(owner: Any) -> Iterable[tf.Variable]:
         generator = getattr(getattr(module, "_random_generator", None), "_generator", None)
         if generator is not None:
             yield generator.state
-
-
-def settle_seed(initial_value: Any) -> None:
-    """Has the initializer behind a variable's `initial_value` draw its seed now.
-
-    Keras 3 draws it when the initializer is made. tf_keras waits for the first call, by when
-    dropout layers may have drawn from the same generator.
-    """
-    initializer: Any = initial_value.func if isinstance(initial_value, functools.partial) else None
-    if flavour_of(initializer) is Flavour.TF_KERAS and hasattr(initializer, "_random_generator"):
-        initializer._random_generator._maybe_init()

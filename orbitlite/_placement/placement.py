@@ -12,11 +12,10 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function, resident_bytes
 from orbitlite._base.types import Nest, Strategy
 from orbitlite._compat import tf_private
-from orbitlite._compat.variables import bytes_of
 from orbitlite._placement import devices, replicas
-from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement, Workers, workers_of
-from orbitlite._variables import split_variables
+from orbitlite._variables.layouts import layout_of
+from orbitlite._variables.split import Share, split
 
 T = TypeVar("T")
 
@@ -128,7 +127,7 @@ class Placement(abc.ABC):
 
     def bytes_held(self, variable: tf.Variable) -> int:
         """Returns how much of a variable one device holds."""
-        return bytes_of(self.copies(variable)[0])
+        return layout_of(variable).bytes_per_device()
 
     def bytes_in_use(self, stored: int) -> int:
         """Returns what a memory limit has to cover between steps, given a device's variables."""
@@ -269,13 +268,13 @@ class Mirrored(OnStrategy):
     def shard_variable(self, variable: tf.Variable) -> None:
         shape, count = variable.shape.as_list(), self.num_replicas
         shares = [Share.of(shape, replica, count) for replica in self.local_replicas]
-        if (share := shares[0]) is None:
+        if (share := shares[0]) is None:  # Too small to split, for every replica alike.
             return
 
         def join(parts: list[tf.Tensor]) -> tf.Tensor:
             return share.joined(self._stack.get_concrete_function(parts)(parts))
 
-        split_variables.split(variable, shares, join)
+        split(variable, [*filter(None, shares)], join)
 
     @functools.cached_property
     def _stack(self) -> tf.types.experimental.PolymorphicFunction:

@@ -1,12 +1,8 @@
 """Variables that have a shape, a dtype and a name, but no memory until they are filled."""
 
-# ruff: noqa: SLF001
-
 import contextlib
 import functools
 import itertools
-import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +10,7 @@ import tensorflow as tf
 
 from orbitlite._compat import tf_private
 from orbitlite._compat.patches import PerThread
-from orbitlite._compat.variables import settle_seed
+from orbitlite._variables._private import draw_initializer_seed, id_only, take_handle
 
 _CURE = "Call `orbitlite.dtensor.materialize(model)`, or restore a checkpoint, first."
 # They mean something in TensorFlow 1's graphs alone, and may only have their defaults.
@@ -29,11 +25,28 @@ _is_lazy = PerThread(True)  # A replica's thread inherits the creator, but not t
 class LazyInitVariable(tf_private.ResourceVariable):
     """A `tf.Variable` whose initializer runs later, or never if a value is assigned first.
 
-    It takes the arguments of `tf.Variable`. If `initial_value` is a callable and `shape` or
-    `dtype` is missing, the callable is traced to learn them, which computes nothing.
+    Models build and trace with it. Reading or saving it before it has a value raises a
+    `tf.errors.FailedPreconditionError` that names it. `lazy_init_scope` makes all new variables
+    of this class.
+
+    Args:
+        initial_value: A tensor, or a callable that returns one. If `shape` or `dtype` is missing,
+            the callable is traced to learn them, which computes nothing.
+        trainable: As for `tf.Variable`, like `validate_shape`, `name`, `dtype`, `constraint`,
+            `synchronization`, `aggregation`, `shape` and `distribute_strategy`.
+        **others: TensorFlow 1's arguments may only have their defaults, like `caching_device`,
+            `variable_def` and `import_scope`.
 
     Raises:
         ValueError: If an argument is missing, unsupported, or does not fit the others.
+
+    Example:
+        >>> table = orbitlite.dtensor.LazyInitVariable(lambda: tf.ones([2, 3]))
+        >>> table
+        <LazyInitVariable 'Variable:0' shape=(2, 3) dtype=float32, empty>
+        >>> table.initialize()
+        >>> float(tf.reduce_sum(table))
+        6.0
     """
 
     def __init__(
@@ -63,7 +76,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
         _check_arguments(label, initial_value, constraint, others)
         with tf.init_scope():
             if callable(initial_value):
-                settle_seed(initial_value)
+                draw_initializer_seed(initial_value)
                 if shape is None or dtype is None:
                     found = _traced_result(label, initial_value, dtype)
                     shape, dtype = found.shape if shape is None else shape, found.dtype
@@ -81,10 +94,10 @@ class LazyInitVariable(tf_private.ResourceVariable):
             distribute_strategy=distribute_strategy,
         )
         self.__dict__.update(vars(empty), _validate_shape=validate_shape)
-        _take_handle(self, empty)
-        self._pending = initial_value
+        take_handle(self, empty)
+        self.pending_value = initial_value
         # Random initializers give what they would have given at once only if they keep their order.
-        self._serial_number = next(_serial_numbers)
+        self.serial_number = next(_serial_numbers)
 
     @property
     def handle(self) -> tf.Tensor:
@@ -95,8 +108,8 @@ class LazyInitVariable(tf_private.ResourceVariable):
     def _handle(self) -> Any:
         # An eager op reads the tensor that it finds here by itself, past every guard. Finding none,
         # it asks for the value. A `tf.function` tells its arguments apart by the id.
-        is_filled = vars(self).get("_pending") is None
-        return self.handle if is_filled else types.SimpleNamespace(_id=self.handle._id)
+        is_filled = vars(self).get("pending_value") is None
+        return self.handle if is_filled else id_only(self.handle)
 
     @_handle.setter
     def _handle(self, handle: tf.Tensor) -> None:
@@ -107,7 +120,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
         with tf.init_scope():
             if is_empty(self):
                 with tf.device(self.device):
-                    self.assign(self._computed())
+                    self.assign(value_of(self))
 
     def create_and_initialize(self) -> None:
         """Like `initialize`, but the variable moves to the device on which its value lands.
@@ -117,20 +130,20 @@ class LazyInitVariable(tf_private.ResourceVariable):
         with tf.init_scope():
             if not is_empty(self):
                 return
-            value = self._computed()
+            value = value_of(self)
             if value.device != self.device:
                 make = tf_private.ResourceVariable
                 if "CUSTOM" in value.device:
                     make = tf.experimental.dtensor.DVariable
                 with tf.device(value.device):
-                    _take_handle(self, make(value, shape=self.shape))
+                    take_handle(self, make(value, shape=self.shape))
             self.assign(value)
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
         """Sets the value. If it is the first, the initializer never runs."""
         result = super().assign(value, *args, **kwargs)
         if tf.executing_eagerly():
-            self._pending = None
+            self.pending_value = None
         return result
 
     def __repr__(self) -> str:
@@ -158,12 +171,9 @@ class LazyInitVariable(tf_private.ResourceVariable):
         message += " If it has moved since this function was traced, trace it again."
         return tf.control_dependencies([tf.debugging.Assert(self.is_initialized(), [message])])
 
-    def _computed(self) -> tf.Tensor:
-        return _first_value(self.name, self._pending, self.shape, self.dtype)
-
 
 def _guard(name: str) -> None:
-    """Has a method raise while there is no value, which TensorFlow would read as an empty one."""
+    """Makes a method raise while the variable is empty. TensorFlow would read no elements."""
     method = getattr(tf_private.ResourceVariable, name)
 
     @functools.wraps(method)
@@ -186,6 +196,13 @@ def lazy_init_scope() -> Iterator[None]:
     """Makes every variable that this thread creates inside a `LazyInitVariable`.
 
     Under a strategy, each copy of a variable is lazy, whichever scope is entered first.
+
+    Example:
+        >>> with orbitlite.dtensor.lazy_init_scope():
+        ...     model = keras.Sequential([keras.Input([4]), keras.layers.Dense(2)])
+        >>> model.count_params()
+        10
+        >>> orbitlite.dtensor.materialize(model)
     """
     with _is_lazy.set_to(True), tf_private.last_variable_creator(_create):
         yield
@@ -198,42 +215,37 @@ def disable_init_variable_creator() -> contextlib.AbstractContextManager[None]:
 
 def is_empty(variable: tf.Variable) -> bool:
     """Whether `variable` is lazy and still has no value."""
-    if not isinstance(variable, LazyInitVariable) or variable._pending is None:
+    if not isinstance(variable, LazyInitVariable) or variable.pending_value is None:
         return False
     with tf.init_scope():
         if variable.is_initialized():  # By a checkpoint or in a graph, unseen by `assign`.
-            variable._pending = None
-    return variable._pending is not None
+            variable.pending_value = None
+    return variable.pending_value is not None
 
 
 def value_of(variable: tf.Variable) -> tf.Tensor:
     """Returns the value that a variable has, or else the one that it would start with."""
-    return variable._computed() if is_empty(variable) else variable.read_value()
+    if not is_empty(variable):
+        return variable.read_value()
+    return _first_value(variable.name, variable.pending_value, variable.shape, variable.dtype)
 
 
 def initializer_of(variable: tf.Variable) -> Callable[[], tf.Tensor] | None:
     """Returns what computes the first value of an empty variable that has an initializer."""
-    if not is_empty(variable) or not callable(pending := variable._pending):
+    if not is_empty(variable) or not callable(pending := variable.pending_value):
         return None
     return functools.partial(_first_value, variable.name, pending, variable.shape, variable.dtype)
 
 
 def creation_order(variable: tf.Variable) -> int:
     """Returns a key that sorts lazy variables as they were made, after all others."""
-    return variable._serial_number if isinstance(variable, LazyInitVariable) else -1
+    return variable.serial_number if isinstance(variable, LazyInitVariable) else -1
 
 
 def _first_value(name: str, initial_value: Any, shape: Any, dtype: Any) -> tf.Tensor:
     with disable_init_variable_creator():
         value = initial_value() if callable(initial_value) else initial_value
     return _as_tensor(name, value, shape, dtype)
-
-
-def _take_handle(variable: tf.Variable, donor: tf.Variable) -> None:
-    """Makes `variable` use the memory of `donor`, for all who hold a reference to it."""
-    vars(donor.handle).update(vars(variable.handle), _handle_data=donor.handle._handle_data)
-    donor.handle._parent_trackable = weakref.ref(variable)
-    variable._handle = donor.handle
 
 
 def _create(next_creator: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:

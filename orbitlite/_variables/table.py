@@ -17,13 +17,14 @@ from orbitlite._compat.variables import (
     stored_variable,
     variables_of,
 )
+from orbitlite._variables.layouts import Layout, layout_of
 from orbitlite._variables.paths import lone_names, named_variables, numbered
 
 Role = Literal["weight", "slot", "average", "counter", "captured"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
+class VariableInfo:
     """One variable of a run.
 
     Attributes:
@@ -40,12 +41,12 @@ class Entry:
     key: str
     path: str
     role: Role
-    owner: "Entry | None" = None
+    owner: "VariableInfo | None" = None
 
     @property
-    def layout(self) -> tf.experimental.dtensor.Layout | None:
-        """How the variable is split over a mesh, if it is on one."""
-        return getattr(stored_variable(self.variable), "layout", None)
+    def layout(self) -> Layout:
+        """Which regions of the variable each device holds."""
+        return layout_of(self.variable)
 
 
 class VariableTable(dict[str, tf.Variable]):
@@ -100,16 +101,18 @@ class VariableTable(dict[str, tf.Variable]):
                 known.add(id(variable))
                 self[f"{name}/{index}"] = variable
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[VariableInfo]:
         """Describes each variable, in the order of the keys. It walks all models."""
         keys = {id(variable): key for key, variable in self.items()}
-        found: dict[int, Entry] = {}  # By the variable behind all wrappers.
+        found: dict[int, VariableInfo] = {}  # By the variable behind all wrappers.
         uses: collections.Counter[str] = collections.Counter()
 
-        def note(held: Variable, path: str, role: Role, owner: Entry | None = None) -> None:
+        def note(held: Variable, path: str, role: Role, owner: VariableInfo | None = None) -> None:
             variable = backing_variable(held)
             if id(variable) in keys and id(stored_variable(variable)) not in found:
-                entry = Entry(variable, keys[id(variable)], numbered(path, uses), role, owner)
+                entry = VariableInfo(
+                    variable, keys[id(variable)], numbered(path, uses), role, owner
+                )
                 found[id(stored_variable(variable))] = entry
 
         for variable, path, role in self._of_models():
@@ -141,3 +144,6 @@ class VariableTable(dict[str, tf.Variable]):
             variable, path = stored_variable(named.value), named.paths[0]
             is_counter = is_seed(variable) or is_sum(variable) or path.startswith(metrics)
             yield named.value, path, "counter" if is_counter else "weight"
+
+
+Entry = VariableInfo

@@ -11,7 +11,7 @@ from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import joined, variable_nodes_of
-from orbitlite._variables.table import Entry, VariableTable
+from orbitlite._variables.table import VariableInfo, VariableTable
 from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_extras, keras_layout
@@ -121,7 +121,7 @@ class Catalogue:
         return found
 
 
-def _described(entry: Entry, name: str | None, kind: str | None) -> VariableRecord:
+def _described(entry: VariableInfo, name: str | None, kind: str | None) -> VariableRecord:
     variable = stored_variable(entry.variable)
     return VariableRecord(
         key=entry.key,

@@ -15,7 +15,8 @@ from absl import logging
 
 from orbitlite._base import regions
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _format, _frozen, _reading, _shards
+from orbitlite._variables.layouts import layout_of
+from orbitlite.checkpoint import _format, _frozen, _reading
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import CannotRead, Damaged, listed, together
 from orbitlite.checkpoint._folder import Folder
@@ -58,7 +59,7 @@ class OwnWeights:
             own = path if path in catalogue.described else by_key.get(stored.key)
             if own is None or not catalogue.described[own].fits(stored):
                 continue
-            whole = _shards.whole(catalogue.variables[own])
+            whole = layout_of(catalogue.variables[own]).read_whole()
             for piece in left.pop(path, ()):
                 value = _part_of(whole, piece.region)
                 if _frozen.digest(value) == piece.sha256:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from orbitlite._base import files, regions
-from orbitlite._base.regions import Reader
+from orbitlite._base.regions import RegionReader
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._bundles import Bundle, Request, suffixes_of
 from orbitlite.checkpoint._errors import Damaged, reading_from
@@ -96,7 +96,7 @@ class Reading:
                 self._unread[piece.bundle][piece] = stored
         self._ahead: dict[str, dict[Piece, tf.Tensor]] = collections.defaultdict(dict)
 
-    def reader(self, stored: VariableRecord) -> Reader:
+    def reader(self, stored: VariableRecord) -> RegionReader:
         """Returns what reads any regions of a variable."""
         pieces = [(p.region, functools.partial(self.piece, stored, p)) for p in stored.pieces]
         return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)

@@ -14,7 +14,8 @@ from orbitlite._base import host_state, regions
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import bytes_of, has_nan, is_sum, stored_variable
-from orbitlite.checkpoint import _bundles, _frozen, _migrate, _schema, _shards
+from orbitlite._variables.layouts import layout_of
+from orbitlite.checkpoint import _bundles, _frozen, _migrate, _schema
 from orbitlite.checkpoint._bundles import Slice
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import NonFiniteWeights
@@ -108,12 +109,9 @@ class Snapshot:
         """Gives each shard to that one of its holders who has least so far, as all workers do."""
         loads = [0] * self._workers.count
         for path, variable in self._variables.items():
-            for region, holders, read in _shards.shards_of(variable, self._workers):
-                size = (
-                    math.prod(map(len, region)) * variable.dtype.size
-                    if region
-                    else bytes_of(variable)
-                )
+            layout = layout_of(variable)
+            for region, holders, read in layout.partition(self._workers.count):
+                size = layout.bytes_in(region)
                 writer = holders[0] if size < SMALL_BYTES else min(holders, key=loads.__getitem__)
                 loads[writer] += size
                 if writer == self._workers.index:
@@ -121,7 +119,7 @@ class Snapshot:
 
     def _gathered(self) -> Iterator[_Block]:
         for path, variable in self._variables.items():
-            value = _shards.whole(variable)
+            value = layout_of(variable).read_whole()
             if self._rank == 0:
                 yield _Block(path, WHOLE, value, is_shard=False)
 

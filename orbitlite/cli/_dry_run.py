@@ -22,10 +22,10 @@ from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.trainer import Trainer
 from orbitlite._placement import devices
 from orbitlite._placement.placement import OnStrategy
-from orbitlite._placement.shares import Share
 from orbitlite._placement.workers import OwnPlacement
 from orbitlite._variables import lazy, table
 from orbitlite._variables.paths import named_variables
+from orbitlite._variables.split import Share
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError
@@ -177,7 +177,7 @@ def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, 
 
 
 def _held(
-    entry: table.Entry,
+    entry: table.VariableInfo,
     weights: dict[int, Assignment],
     site: _Site,
     config: Config,

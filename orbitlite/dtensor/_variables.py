@@ -4,24 +4,21 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from orbitlite._base import regions
-from orbitlite._base.regions import Region
+from orbitlite._base.regions import Region, RegionReader
 from orbitlite._base.types import Json, Model
 from orbitlite._compat import models, tf_private
-from orbitlite._compat.patches import PerThread
-from orbitlite._compat.variables import needs_no_values, stored_variable, variables_of
-from orbitlite._variables import sharded
+from orbitlite._compat.patches import PerThread, swap_class
+from orbitlite._compat.variables import needs_no_values, set_handle, stored_variable, variables_of
+from orbitlite._variables.layouts import HeldRegion, Layout
 from orbitlite.dtensor._first_values import FirstValues
 from orbitlite.dtensor._layouts import Layouts
-
-if TYPE_CHECKING:
-    from orbitlite.dtensor._sharding import Sharded
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
 reads_as_stored = PerThread(False)
@@ -29,7 +26,28 @@ _whole_reads: PerThread[dict[int, tf.Tensor] | None] = PerThread(None)
 _earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
 
 
-class ShardedVariable(sharded.MeshVariable):
+class MeshLayout(Layout):
+    """The layout of a `ShardedVariable`, whose DTensor layout says which device holds what."""
+
+    def regions(self) -> list[Region]:
+        return regions_of(self.variable.layout, self.variable.shape)
+
+    def fill(self, read: RegionReader) -> None:
+        self.variable.assign(_packed(read(self.regions()), self.variable.layout))
+
+    def partition(self, num_workers: int) -> list[HeldRegion]:
+        values = dict(zip(self.regions(), dtensor.unpack(self.variable.read_value()), strict=True))
+        holders: dict[Region, set[int]] = {}
+        everywhere = regions_of(self.variable.layout, self.variable.shape, everywhere=True)
+        for device, region in enumerate(everywhere):
+            holders.setdefault(region, set()).add(device * num_workers // len(everywhere))
+        return [
+            HeldRegion(region, sorted(workers), functools.partial(values.get, region))
+            for region, workers in holders.items()
+        ]
+
+
+class ShardedVariable(dtensor.DVariable):
     """A `DVariable` that the host can treat as one whole array.
 
     So `get_weights`, `set_weights`, metrics and checkpoints work as they are. Where a variable
@@ -37,10 +55,12 @@ class ShardedVariable(sharded.MeshVariable):
 
     Attributes:
         distribute_strategy: Its `Sharding`, under the name that a mirrored variable uses.
-        first_values: Those of its mesh, among which it may be waiting.
+        first_values: The deferred initializers of its mesh, which may include its own.
     """
 
+    layout_class = MeshLayout
     first_values: FirstValues
+    _save_as_bf16 = False
 
     @property
     def device(self) -> str:
@@ -60,7 +80,7 @@ class ShardedVariable(sharded.MeshVariable):
     def assign(self, value: tf.Tensor, *args: object, **kwargs: object) -> tf.Variable:
         """Sets the value, from a DTensor or from a whole array."""
         if not tf.executing_eagerly():
-            self._have_value()
+            self._ensure_initialized()
             return super().assign(value, *args, **kwargs)
         value = tf.convert_to_tensor(value, self.dtype)
         if not dtensor.is_dtensor(value) and value.shape == self.shape:
@@ -71,29 +91,41 @@ class ShardedVariable(sharded.MeshVariable):
 
     def assign_add(self, *args: object, **kwargs: object) -> tf.Variable:
         """Adds to the value."""
-        self._have_value()
+        self._ensure_initialized()
         return super().assign_add(*args, **kwargs)
 
     def assign_sub(self, *args: object, **kwargs: object) -> tf.Variable:
         """Subtracts from the value."""
-        self._have_value()
+        self._ensure_initialized()
         return super().assign_sub(*args, **kwargs)
-
-    def assign_shards(self, shards: Sequence[tf.Tensor]) -> None:
-        """Sets the value, given the region that each device of this process holds."""
-        self.assign(_packed(shards, self.layout))
 
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
         """Gathers from an ordinary read, whose gradient is dense. DTensor has no sparse one."""
         return tf.gather(self.value(), indices, name=name)
 
-    def _have_value(self) -> None:
+    def _ensure_initialized(self) -> None:
         is_needed = tf.executing_eagerly() or not needs_no_values.value
         if is_needed and id(self) in self.first_values.waiting:
             self.first_values.compute()
 
-    def _as_read(self, read: Callable[[], tf.Tensor]) -> tf.Tensor:
-        self._have_value()
+    # DTensor's own way to save needs its own kind of checkpoint once there are several processes.
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        read = tf_private.DeferredTensor(lambda: tf.constant(self.numpy()), self.dtype, self.device)
+        return {"VARIABLE_VALUE": read}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(restored_tensors["VARIABLE_VALUE"])
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"The variable {self.name!r} is on a mesh, which a SavedModel cannot hold. Export "
+            "inside `with orbitlite.dtensor.gathered(model):`."
+        )
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        read = super()._read_variable_op
+        self._ensure_initialized()
         if (earlier := _earlier_reads.value.get(id(self))) is not None:
             return tf_private.with_gradients(earlier, [self.handle], lambda gradient: [gradient])
         if not self.trainable or tf.executing_eagerly():
@@ -122,15 +154,17 @@ def read_ahead(variables: Iterable[tf.Variable]) -> contextlib.AbstractContextMa
     return _earlier_reads.set_to({id(variable): variable.read_value() for variable in variables})
 
 
-def shard(
-    variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: "Sharded"
-) -> None:
-    """Makes `variable` a `ShardedVariable` of that value, for all who hold a reference to it."""
+def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:
+    """Makes `variable` a `ShardedVariable` of that value in place, on the placement `owner`."""
     if dtensor.is_dtensor(value) and dtensor.fetch_layout(value) != layout:
         value = gather(value)
     if not dtensor.is_dtensor(value):
         value = scatter(value, layout)
-    sharded.move_to_mesh(variable, ShardedVariable, value)
+    handle = dtensor.DVariable(value).handle
+    vars(variable).pop("pending_value", None)  # The initializer of a lazy variable.
+    swap_class(variable, ShardedVariable)
+    set_handle(variable, handle)
+    variable.layout = dtensor.fetch_layout(value)
     variable.distribute_strategy, variable.first_values = owner.strategy, owner.first_values
 
 
@@ -148,13 +182,36 @@ def gathered(model: object) -> Iterator[None]:
 
     Every process of the mesh must enter. The shards stay where they are, and what is assigned
     inside is dropped at the end.
+
+    Args:
+        model: A model, a layer or a `tf.Module`. Variables that are on no mesh are left alone.
     """
     with contextlib.ExitStack() as stack:
         # Without DTensor there is nothing to do, and `model` may be any object.
         for variable in variables_of(model) if tf_private.dtensor_has_started() else ():
             if isinstance(stored := stored_variable(variable), ShardedVariable):
-                stack.enter_context(sharded.on_host(stored))
+                stack.enter_context(_on_host(stored))
         yield
+
+
+@contextlib.contextmanager
+def _on_host(variable: ShardedVariable) -> Iterator[None]:
+    """Makes a variable an ordinary one of the same value, and then gives it its shards back."""
+    # One resource serves each time, so that what was traced for one export fits the next.
+    with tf.device(variable.device):
+        if "host_handle" not in vars(variable):
+            empty = tf_private.UninitializedVariable(shape=variable.shape, dtype=variable.dtype)
+            variable.host_handle = empty.handle
+        assign = functools.partial(tf.raw_ops.AssignVariableOp, resource=variable.host_handle)
+        assign(value=variable.numpy())
+    shards, swap_back = variable.handle, swap_class(variable, tf_private.ResourceVariable)
+    set_handle(variable, variable.host_handle)
+    try:
+        yield
+    finally:
+        assign(value=tf.zeros([0], variable.dtype))
+        swap_back()
+        set_handle(variable, shards)
 
 
 @contextlib.contextmanager

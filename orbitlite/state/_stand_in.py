@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
-from orbitlite._compat.patches import PerThread, patched
+from orbitlite._compat.patches import PerThread, patched, swap_class
 
 _unconverted = tf.autograph.experimental.do_not_convert
 _scope: PerThread[Any] = PerThread(None)
@@ -81,8 +81,8 @@ def swapped(variable: tf.Variable) -> Iterator[None]:
             _twins[key] = object.__new__(type(variable))
             weakref.finalize(variable, _twins.pop, key)
         if not _open_swaps[key]:
-            _twins[key].__class__, _twins[key].__dict__ = type(variable), variable.__dict__
-            variable.__class__ = Swapped
+            swap_class(_twins[key], type(variable), vars(variable))
+            swap_class(variable, Swapped)
         _open_swaps[key] += 1
     try:
         yield
@@ -91,7 +91,7 @@ def swapped(variable: tf.Variable) -> Iterator[None]:
             _open_swaps[key] -= 1
             if not _open_swaps[key]:
                 del _open_swaps[key]
-                variable.__class__ = type(_twins[key])
+                swap_class(variable, type(_twins[key]))
 
 
 def current_graph() -> tf.Graph | None:

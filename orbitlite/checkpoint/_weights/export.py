@@ -16,7 +16,8 @@ from orbitlite._base.extras import import_extra
 from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _loading, _shards
+from orbitlite._variables.layouts import layout_of
+from orbitlite.checkpoint import _loading
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._reading import Reading
@@ -122,7 +123,7 @@ def _opened(source: object, name: str) -> _Origin:
         catalogue = (live := Live(source, name, "source")).catalogue
         return _Origin(
             catalogue.for_saving(),
-            lambda path: _shards.whole(catalogue.variables[path]),
+            lambda path: layout_of(catalogue.variables[path]).read_whole(),
             live.workers,
             catalogue.keras_layers(),
             lambda: _extras_of(live),

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orbitlite._base import regions
 from orbitlite._base.checks import require
-from orbitlite._base.regions import Reader, Region
+from orbitlite._base.regions import Region, RegionReader
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
 from orbitlite._placement.workers import Workers, workers_of
@@ -33,7 +33,7 @@ class Array(NamedTuple):
 
     shape: Json
     dtype: tf.DType
-    read: Reader
+    read: RegionReader
     unreadable: str = ""
 
     def __str__(self) -> str:

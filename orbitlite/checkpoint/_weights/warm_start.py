@@ -12,7 +12,7 @@ from orbitlite._base import files, regions
 from orbitlite._base.checks import check_choice, check_positive, require
 from orbitlite._base.types import Model
 from orbitlite._compat.variables import variables_of
-from orbitlite.checkpoint import _shards
+from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint._errors import Mismatch, together
 from orbitlite.checkpoint._weights import opening
 from orbitlite.checkpoint._weights.load_plan import LoadPlan, Report
@@ -92,7 +92,7 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
     """
     held = {live.path_of(v): v for layer, _ in plan.loaders for v in variables_of(layer)}
     held.pop("", None)  # The model does not list those, so nothing else will load them.
-    before = {path: _shards.whole(variable) for path, variable in held.items()}
+    before = {path: layout_of(variable).read_whole() for path, variable in held.items()}
     try:
         for layer, arrays in plan.loaders:
             try:
@@ -102,7 +102,7 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
                     f"{plan.report} does not fit: `load_own_variables` of the layer `{layer.name}` "
                     f"raised {type(error).__name__}: {error}. Name the layer in `skip`."
                 ) from error
-        values = {path: _shards.whole(held[path]) for path in plan.left_to_loaders}
+        values = {path: layout_of(held[path]).read_whole() for path in plan.left_to_loaders}
         # Keras's own loading zeroes both factors of an adapter, which could then never learn.
         for _, a, b, _ in plan.adapters:
             if a in values and b in values and not (np.any(values[a]) or np.any(values[b])):
@@ -112,7 +112,7 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
         return {path: _of_value(value) for path, value in values.items()}
     finally:
         for path, variable in held.items():
-            _shards.fill(variable, _of_value(before[path]).read)
+            layout_of(variable).fill(_of_value(before[path]).read)
 
 
 def _load(live: Live, arrays: Mapping[str, Array]) -> None:
@@ -122,7 +122,9 @@ def _load(live: Live, arrays: Mapping[str, Array]) -> None:
     for own, array in arrays.items():
         path = joined(live.name, own)
         for variable in (catalogue.variables[p] for p in (path, averages.get(path)) if p):
-            _shards.fill(variable, _cast(array, tf.as_dtype(catalogue.described[path].dtype)).read)
+            layout_of(variable).fill(
+                _cast(array, tf.as_dtype(catalogue.described[path].dtype)).read
+            )
     catalogue.refresh({joined(live.name, own) for own in arrays})
 
 

@@ -1,0 +1,191 @@
+"""Variables that are split among replicas, as the slots of a sharded optimizer are."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._base import regions
+from orbitlite._base.regions import Region, RegionReader
+from orbitlite._compat import tf_private
+from orbitlite._compat.patches import swap_class
+from orbitlite._compat.variables import set_handle
+from orbitlite._variables.layouts import HeldRegion, Layout
+
+# With fewer rows for each replica, rounding up would waste more than another axis does.
+_FEW_ROWS = 8
+
+
+class Share(NamedTuple):
+    """The part of a split variable that one replica holds: a range along an axis of `length`.
+
+    All shares of a variable have the same `size`, so the last may overlap the one before it.
+    """
+
+    axis: int
+    start: int
+    size: int
+    length: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], replica: int, replicas: int) -> "Share | None":
+        """Returns a replica's share of an array, or None if the array is too small to split."""
+        is_by_rows = len(shape) < 3 or shape[0] >= _FEW_ROWS * replicas  # As tables must be.
+        axis = 0 if is_by_rows else list(shape).index(max(shape))
+        if replicas == 1 or not shape or (length := shape[axis]) < replicas:
+            return None
+        size = -(-length // replicas)
+        return cls(axis, min(replica * size, length - size), size, length)
+
+    @property
+    def key(self) -> tuple[slice, ...]:
+        """The index that selects the share from the whole array."""
+        return (*[slice(None)] * self.axis, slice(self.start, self.start + self.size))
+
+    def region(self, shape: regions.Shape) -> Region:
+        """Returns the share as a region of an array of that shape."""
+        along = range(self.start, self.start + self.size)
+        return regions.region_of([*map(range, shape[: self.axis]), along], shape)
+
+    def cut(self, whole: tf.Tensor) -> tf.Tensor:
+        """Returns this share of a whole array."""
+        return whole[self.key]
+
+    def joined(self, parts: tf.Tensor) -> tf.Tensor:
+        """Returns the whole array, given the shares of all replicas along a new first axis."""
+        if self.axis:
+            parts = tf.concat(tf.unstack(parts), self.axis)
+        else:
+            parts = tf.reshape(parts, [-1, *parts.shape[2:]])
+        if parts.shape[self.axis] == self.length:
+            return parts
+        ends = [self.length - self.size, parts.shape[self.axis] - self.length, self.size]
+        first, _, last = tf.split(parts, ends, self.axis)
+        return tf.concat([first, last], self.axis)
+
+
+class SplitLayout(Layout):
+    """The layout of a mirrored variable whose copies each hold one `Share`."""
+
+    def regions(self) -> list[Region]:
+        return [copy.share.region(self.variable.shape) for copy in self.variable.values]
+
+    def fill(self, read: RegionReader) -> None:
+        for copy, value in zip(self.variable.values, read(self.regions()), strict=True):
+            copy.assign(value)
+
+    def partition(self, num_workers: int) -> list[HeldRegion]:
+        shape, copies, held = self.variable.shape.as_list(), self.variable.values, []
+        share: Share = copies[0].share
+
+        def read(copy: tf.Variable, region: Region) -> tf.Tensor:
+            return regions.cut(copy.read_value(), region, copy.share.region(shape))
+
+        for replica, start in enumerate(range(0, share.length, share.size)):
+            worker, local = divmod(replica, len(copies))
+            size = min(share.size, share.length - start)  # Less the overlap with the one before.
+            region = share._replace(start=start, size=size).region(shape)
+            held.append(
+                HeldRegion(region, [worker], functools.partial(read, copies[local], region))
+            )
+        return held
+
+
+class _SplitVariable:
+    """Lets the host use a split variable as one whole array. All workers must read it together."""
+
+    layout_class = SplitLayout
+    whole_shape: tf.TensorShape
+    join: Callable[[list[tf.Tensor]], tf.Tensor]
+    values: Sequence[Any]
+    dtype: tf.DType
+    name: str
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.whole_shape
+
+    def get_shape(self) -> tf.TensorShape:
+        return self.whole_shape
+
+    def read_value(self) -> tf.Tensor:
+        self._check_on_host()
+        return self.join([copy.read_value() for copy in self.values])
+
+    def value(self) -> tf.Tensor:
+        return self.read_value()
+
+    def assign(self, value: Any, *_: Any, **__: Any) -> "_SplitVariable":
+        self._check_on_host()
+        value = tf.convert_to_tensor(value, self.dtype)
+        self.whole_shape.assert_is_compatible_with(value.shape)
+        for copy in self.values:
+            copy.assign(_own_part(copy, value))
+        return self
+
+    def assign_add(self, *_: Any, **__: Any) -> NoReturn:
+        self._refuse()
+
+    assign_sub = scatter_add = scatter_sub = scatter_update = assign_add
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read_value(), dtype)
+
+    def _dense_var_to_tensor(self, dtype: Any = None, *_: Any, **__: Any) -> tf.Tensor:
+        return tf.convert_to_tensor(self.read_value(), dtype)
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        read = tf_private.DeferredTensor(self.read_value, self.dtype, self.values[0].device)
+        return {"VARIABLE_VALUE": read}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(restored_tensors["VARIABLE_VALUE"])
+
+    def _check_on_host(self) -> None:
+        if not tf.executing_eagerly() or (
+            tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        ):
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            f"`shard_optimizer` has split {self.name!r} among the replicas, so only orbitlite can "
+            "train with it. Use `orbitlite.fit` or a Trainer, or compile with a new optimizer."
+        )
+
+
+def split(
+    variable: Any, shares: Sequence[Share], join: Callable[[list[tf.Tensor]], tf.Tensor]
+) -> None:
+    """Shrinks each local copy of a mirrored variable to its share, in place.
+
+    Args:
+        variable: A mirrored variable. One that is split already is left as it is.
+        shares: One for each copy in this process.
+        join: Makes the whole value from the values of those copies. It may be a collective.
+    """
+    if isinstance(variable, _SplitVariable):
+        return
+    variable.whole_shape, variable.join = variable.shape, join
+    for copy, share in zip(variable.values, shares, strict=True):
+        copy.share = share
+        with tf.device(copy.device):
+            part = tf_private.ResourceVariable(_own_part(copy, copy.read_value()))
+        set_handle(copy, part.handle, part.shape)
+    swap_class(variable, _split_class_of(variable.__class__))
+
+
+def share_of(copy: tf.Variable) -> Share | None:
+    """Returns the share that one replica's copy of a variable holds, or None if it holds all."""
+    return vars(copy).get("share")
+
+
+def _own_part(copy: Any, whole: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.DeepCopy(x=copy.share.cut(whole))  # A slice would keep all of it alive.
+
+
+@functools.cache
+def _split_class_of(mirrored: type) -> type:
+    return type(f"Split{mirrored.__name__}", (_SplitVariable, mirrored), {})
