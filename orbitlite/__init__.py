@@ -26,9 +26,10 @@ if TYPE_CHECKING:
         utils,
     )
     from orbitlite._engine.evaluator import Evaluator
-    from orbitlite._engine.options import ParameterGroup, TrainerOptions
+    from orbitlite._engine.options import TrainerOptions
     from orbitlite._engine.prediction import predict
     from orbitlite._engine.trainer import Trainer
+    from orbitlite._update.options import ParameterGroup
     from orbitlite.checkpoint import CheckpointError, CheckpointManager, Preempted, warm_start
     from orbitlite.controller import Action, Controller, StopTraining
     from orbitlite.fitting import evaluate, fit
@@ -84,9 +85,10 @@ __getattr__, __dir__ = _on_first_use(
     __name__,
     {
         "_engine.evaluator": "Evaluator",
-        "_engine.options": "ParameterGroup TrainerOptions",
+        "_engine.options": "TrainerOptions",
         "_engine.prediction": "predict",
         "_engine.trainer": "Trainer",
+        "_update.options": "ParameterGroup",
         "checkpoint": "CheckpointError CheckpointManager Preempted warm_start",
         "controller": "Action Controller StopTraining",
         "fitting": "evaluate fit",

@@ -260,42 +260,6 @@ def finalize(optimizer: Any, variables: list[Any]) -> None:
         inner.finalize_variable_values(variables)
 
 
-def update_methods(optimizer: Any) -> list[str]:
-    """Names the methods through which a step can update with this optimizer."""
-    return ["apply_gradients", "apply"] if _is_keras_3(optimizer) else ["apply_gradients"]
-
-
-class Update(NamedTuple):
-    """The arguments of one call of such a method.
-
-    Attributes:
-        is_summed: Whether the caller has added the gradients of all replicas already.
-        is_scaled: Whether they still bear the optimizer's loss scale, if it has one.
-    """
-
-    gradients: list[Any]
-    variables: list[Any]
-    is_summed: bool
-    is_scaled: bool
-
-
-def update_of(optimizer: Any, method: str, /, *args: Any, **kwargs: Any) -> Update:
-    """Reads the arguments of one of its `update_methods`."""
-    if method == "apply":
-
-        def apply(grads: Any, trainable_variables: Any = None) -> Update:
-            if trainable_variables is None:
-                trainable_variables = optimizer._trainable_variables
-            return Update([*grads], [*trainable_variables], is_summed=False, is_scaled=True)
-
-        return apply(*args, **kwargs)
-    pairs = list(args[0] if args else kwargs["grads_and_vars"])
-    is_summed = kwargs.get("skip_gradients_aggregation", False) or not kwargs.get(
-        "experimental_aggregate_gradients", True
-    )
-    return Update([g for g, _ in pairs], [v for _, v in pairs], is_summed, _is_keras_3(optimizer))
-
-
 def is_stock(method: Any) -> bool:
     """Whether it is Keras's own."""
     return _package_of(method) in (flavour.value for flavour in Flavour)

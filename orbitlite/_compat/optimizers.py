@@ -1,4 +1,4 @@
-"""Builds and applies the optimizers of Keras 3, tf_keras and tf_keras's legacy package."""
+"""Reads and builds the optimizers of Keras 3, tf_keras and tf_keras's legacy package."""
 
 import contextlib
 import functools
@@ -31,21 +31,14 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def members(optimizer: Any) -> list[Any]:
-    """Returns what does the arithmetic: the optimizers of a MultiOptimizer, or else `unwrapped`."""
+    """Returns the optimizers inside a MultiOptimizer, or else the one unwrapped optimizer."""
     inner = unwrapped(optimizer)
-    return list(inner.optimizers) if _is_multi(inner) else [inner]
+    return list(inner.optimizers) if is_multi(inner) else [inner]
 
 
-def _is_multi(inner: Any) -> bool:
+def is_multi(inner: Any) -> bool:
+    """Whether an unwrapped optimizer is Keras 3's MultiOptimizer."""
     return hasattr(inner, "_optimizer_map")
-
-
-def _dealt(multi: Any, variables: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
-    """Yields each member that trains some of the variables, with their places."""
-    owners = [multi._var_to_optimizer_idx[multi._var_key(variable)] for variable in variables]
-    for index, member in enumerate(multi.optimizers):
-        if own := [place for place, owner in enumerate(owners) if owner == index]:
-            yield member, own
 
 
 def is_built(optimizer: Any) -> bool:
@@ -53,36 +46,36 @@ def is_built(optimizer: Any) -> bool:
     if flavour_of(optimizer) is Flavour.KERAS_3:
         return optimizer.built
     inner = unwrapped(optimizer)
-    return inner._hypers_created if _is_legacy(inner) else getattr(inner, "_built", False)
+    return inner._hypers_created if is_legacy(inner) else getattr(inner, "_built", False)
 
 
 def built_for(optimizer: Any, variables: Mapping[str, Any]) -> list[str]:
-    """Returns the keys of those `variables` that a built optimizer trains, in its own order."""
+    """Returns the keys of the `variables` that a built optimizer trains, in its own order."""
     inner, keys = unwrapped(optimizer), {id(backing_variable(v)): k for k, v in variables.items()}
     owners = _owners(inner, [backing_variable(variable) for variable in variables.values()])
     found = [keys[id(owner)] for owner in owners if owner is not None]
     # A legacy one without slots has nothing to tell by, and needs nothing in particular.
-    return found or (list(variables) if _is_legacy(inner) else [])
+    return found or (list(variables) if is_legacy(inner) else [])
 
 
 def _owners(inner: Any, weights: Sequence[tf.Variable]) -> list[tf.Variable | None]:
-    """Returns what a built optimizer trains, in its own order, with None for all but `weights`."""
+    """Returns a built optimizer's variables in its own order, with None for all but `weights`."""
     if flavour_of(inner) is Flavour.KERAS_3:
         known = {id(weight): weight for weight in weights}
         return [known.get(id(backing_variable(v))) for v in inner._trainable_variables]
     known = {weight._unique_id: weight for weight in weights}
-    return [known.get(key) for key in (inner._slots if _is_legacy(inner) else inner._index_dict)]
+    return [known.get(key) for key in (inner._slots if is_legacy(inner) else inner._index_dict)]
 
 
 def slots_of(optimizer: Any, weights: Sequence[tf.Variable]) -> Iterator[tuple[Any, str, Any]]:
-    """Yields `(weight, kind, slot)` for each slot of those weights."""
+    """Yields `(weight, kind, slot)` for each of the optimizer's slots for `weights`."""
     for member in filter(is_built, members(optimizer)):
         yield from _own_slots(member, weights)
 
 
 def _own_slots(inner: Any, weights: Sequence[tf.Variable]) -> Iterator[tuple[Any, str, Any]]:
     owners = _owners(inner, weights)
-    if _is_legacy(inner):
+    if is_legacy(inner):
         kinds = {kind: [s.get(kind) for s in inner._slots.values()] for kind in inner._slot_names}
     else:  # Each kind is a list in the order of the weights.
         others = ("_variables", "_trainable_variables", "_self_tracked_trackables")
@@ -101,7 +94,7 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer.build(list(variables))
         return
     inner = unwrapped(optimizer)
-    if _is_legacy(inner):
+    if is_legacy(inner):
         inner._create_all_weights(variables)
     else:
         inner.build(list(variables))
@@ -113,9 +106,9 @@ def making_slots(
     context_for: Callable[[tf.Variable], contextlib.AbstractContextManager[Any]],
     then: Callable[[tf.Variable, Any], None] = lambda weight, slot: None,
 ) -> Iterator[None]:
-    """Has the optimizer create each slot inside `context_for(its weight)`. `then` sees both."""
+    """Creates each new slot inside `context_for(weight)`, and then calls `then(weight, slot)`."""
     inner = unwrapped(optimizer)
-    name = "add_slot" if _is_legacy(inner) else "add_variable_from_reference"
+    name = "add_slot" if is_legacy(inner) else "add_variable_from_reference"
     watched: set[int] = set()
 
     def make_in_context(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +128,7 @@ def making_slots(
     with contextlib.ExitStack() as stack:
         for member in members(inner):
             watch(member)
-        if _is_multi(inner):  # A function may bring up further members while it is built.
+        if is_multi(inner):  # A function may bring up further members while it is built.
             choose = inner._optimizer_map
             stack.enter_context(patched(inner, _optimizer_map=lambda v: watch(choose(v))))
         yield
@@ -164,9 +157,9 @@ def learning_rate(optimizer: Any) -> tf.Tensor:
     That of a MultiOptimizer is the rate of its map's default, or else of its first optimizer.
     """
     inner = unwrapped(optimizer)
-    if _is_multi(inner):
+    if is_multi(inner):
         inner = getattr(inner._optimizer_map, "default_optimizer", inner.optimizers[0])
-    if _is_legacy(inner):
+    if is_legacy(inner):
         rate = inner._decayed_lr(tf.float32) if "learning_rate" in inner._hyper else None
     elif flavour_of(inner) is Flavour.KERAS_3:
         rate = inner.learning_rate
@@ -176,87 +169,6 @@ def learning_rate(optimizer: Any) -> tf.Tensor:
     return tf.convert_to_tensor(float("nan") if rate is None else rate)
 
 
-def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Runs the optimizer's own update on gradients that are already combined and unscaled."""
-    inner = unwrapped(optimizer)
-    if _is_multi(inner):  # Its own update refuses a variable without a gradient.
-        for member, own in _dealt(inner, variables):
-            apply(member, [gradients[i] for i in own], [variables[i] for i in own])
-        count_update(inner)
-        return
-    pairs = list(zip(gradients, variables, strict=True))
-    # An optimizer remembers the strategy that it was made in, but may now see one device alone.
-    strategy = tf.distribute.get_strategy()
-    if flavour_of(inner) is Flavour.KERAS_3:
-        # Keras 3 has no argument to skip its all-reduce. And it counts by reading and assigning,
-        # which loses the updates of asynchronous workers.
-        changes: dict[str, Any] = {"_all_reduce_sum_gradients": list, "loss_scale_factor": None}
-        count = patched(inner._iterations, assign_add=inner._iterations._value.assign_add)
-        with count, patched(inner, _distribution_strategy=strategy, **changes):
-            inner.apply_gradients(pairs)
-    elif _is_legacy(inner):
-        with patched(inner, _distribution_strategy=None):
-            _apply_summed(inner, pairs, experimental_aggregate_gradients=False)
-    else:
-        # Its own compiled update is cached by variable, and would serve every device from one.
-        changes = {"_distribution_strategy": strategy, "jit_compile": False}
-        if hasattr(inner, "_u_product_counter"):
-            # Nadam counts in Python, so each replica would find it where the one before left it.
-            changes["_u_product_counter"] = (
-                int(inner.iterations) + 1 if tf.executing_eagerly() else 1
-            )
-        with patched(inner, **changes):
-            _apply_summed(inner, pairs, skip_gradients_aggregation=True)
-
-
-def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:
-    """An override may lack that argument, which only a strategy in scope has any use for."""
-    if tf.distribute.has_strategy():
-        inner.apply_gradients(pairs, **no_sum)
-        return
-    # A sum over one replica registers a gradient, with which TensorFlow 2.21 keeps the step's
-    # graph and its variables for good.
-    alone = tf.distribute.get_replica_context()
-    with patched(alone, all_reduce=lambda reduce_op, value, options=None: value):
-        inner.apply_gradients(pairs)
-
-
-def count_update(optimizer: Any) -> None:
-    """Advances the optimizer's `iterations` by itself."""
-    backing_variable(unwrapped(optimizer)._iterations).assign_add(1)
-
-
-def _is_legacy(optimizer: Any) -> bool:
+def is_legacy(optimizer: Any) -> bool:
+    """Whether an unwrapped optimizer is from `tf_keras.optimizers.legacy`."""
     return hasattr(optimizer, "_create_all_weights")
-
-
-def extend(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Creates slots for those of `variables` that have none, and leaves the other slots alone.
-
-    An optimizer keeps each kind of slot in a list or a dict. So this builds it again, for the new
-    variables alone, and puts what it had before in front.
-    """
-    inner = unwrapped(optimizer)
-    if _is_legacy(inner):  # A legacy optimizer can grow by itself.
-        inner._create_all_weights(variables)
-        return
-    is_keras_3 = flavour_of(inner) is Flavour.KERAS_3
-    index = "_trainable_variables_indices" if is_keras_3 else "_index_dict"
-    known = list(getattr(inner, index))
-    if not (new := [v for v in variables if inner._var_key(v) not in known]):
-        return
-    before, attributes = dict(vars(inner)), vars(inner)
-    attributes["built" if is_keras_3 else "_built"] = False
-    inner.build(new)
-    for name, old in before.items():
-        if attributes[name] is old:
-            continue
-        if isinstance(old, list):
-            attributes[name] = [*old, *attributes[name]]
-        elif isinstance(old, dict):
-            attributes[name] = {**old, **attributes[name]}
-        else:  # Such as Nadam's running product, which all variables share.
-            attributes[name] = old
-    attributes[index] = {key: i for i, key in enumerate([*known, *map(inner._var_key, new)])}
-    for member, own in _dealt(inner, new) if _is_multi(inner) else ():
-        extend(member, [new[i] for i in own])

@@ -7,7 +7,6 @@ float8 layers need them first too, since they round and record the gradient that
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -15,7 +14,6 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest, Variable
-from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
 from orbitlite._engine.objective.losses import Term, divided
@@ -25,7 +23,7 @@ from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
-from orbitlite._update.gradients import Gradient, Part, Replacement
+from orbitlite._update.gradients import Gradient, GradientSums
 
 Measure: TypeAlias = Callable[[Shard], Sequence[Term]]
 Table: TypeAlias = tf.Tensor | None  # The seeds of one batch.
@@ -66,7 +64,7 @@ class Backward:
         self._jit_compile = jit_compile
         self._function = graph_function(self._on_shard, jit_compile=jit_compile)
 
-    def over(self, window: Window, table_of: Callable[[int | tf.Tensor], Table]) -> Part:
+    def over(self, window: Window, table_of: Callable[[int | tf.Tensor], Table]) -> GradientSums:
         """Returns this replica's part of a step's loss and gradients."""
         first = window.shard(0), table_of(0)
         if window.size == self._placement.num_replicas == 1:
@@ -89,7 +87,7 @@ class Backward:
 
             return summed(at, like, window)
 
-        def part_of(shard: Shard, table: Table, counts: tf.Tensor) -> Part:
+        def part_of(shard: Shard, table: Table, counts: tf.Tensor) -> GradientSums:
             return self._traced(shard, table)(shard, table, counts)[0]
 
         (part, own_counts), counts = traced.structured_outputs, tf.ones([1])
@@ -98,14 +96,14 @@ class Backward:
             counts = self._placement.all_sum(added_up(count, own_counts))
         return added_up(part_of, part, counts)
 
-    def alone(self, shard: Shard, table: Table) -> Part:
+    def alone(self, shard: Shard, table: Table) -> GradientSums:
         """Returns the part of a shard that is all of the step's data: its counts are final."""
         tape, terms = self._forward(shard, table)
         return self._backward(tape, terms, [term.divisor for term in terms])
 
     def _on_shard(
         self, shard: Shard, table: Table, counts: tf.Tensor
-    ) -> tuple[Part, tf.Tensor | None]:
+    ) -> tuple[GradientSums, tf.Tensor | None]:
         """Also returns what the shard adds to `counts`, if they are needed."""
         tape, terms = self._forward(shard, table)
         if self._divides_last(terms):
@@ -122,16 +120,18 @@ class Backward:
         traced = self._traced(shard, table)
         return graphs.only(traced.structured_outputs[1], traced, (shard, table, tf.ones([1])))
 
-    def _inline(self, batches: Sequence[tuple[Shard, Table]]) -> Part:
+    def _inline(self, batches: Sequence[tuple[Shard, Table]]) -> GradientSums:
         """For passes that cannot be a function, or cannot count first: they wait for the counts."""
-        parts: list[Part] = []
+        parts: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
             with _after(parts), tracing.undone_unless(shard.rows > 0, self._statistics):
                 given = shard if self._placement.static_shapes else trimmed(shard)
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
-                parts = [_added(*parts, tracing.cleared(shard, self._backward(tape, terms, None)))]
+                parts = [
+                    gradients.add(*parts, tracing.cleared(shard, self._backward(tape, terms, None)))
+                ]
             else:
                 waiting.append((shard, tape, terms))
         if waiting:
@@ -139,7 +139,7 @@ class Backward:
             counts = self._placement.all_sum(tf.add_n(own))
         for shard, tape, terms in waiting:
             part = self._backward(tape, terms, _divisors(terms, counts))
-            parts = [_added(*parts, tracing.cleared(shard, part))]
+            parts = [gradients.add(*parts, tracing.cleared(shard, part))]
         return parts[0]
 
     def _forward(self, shard: Shard, table: Table) -> tuple[tf.GradientTape, Sequence[Term]]:
@@ -152,7 +152,7 @@ class Backward:
         tape: tf.GradientTape,
         terms: Sequence[Term],
         divisors: Sequence[tf.Tensor | None] | None,
-    ) -> Part:
+    ) -> GradientSums:
         """Divides each term by its divisor. Without any, the shared one is left for later."""
         later = terms[0].divisor if divisors is None else None
         pairs = list(zip(terms, divisors or [None] * len(terms), strict=True))
@@ -169,8 +169,8 @@ class Backward:
                 "model is not frozen, and that TensorFlow ops compute the loss from its output."
             )
         totals = [tf.cast(divided(term.total, divisor), tf.float32) for term, divisor in pairs]
-        found = gradients.divided(gradients.portable(found, self._variables), scale)
-        return Part(tf.add_n(totals), later, found)
+        found = gradients.divide(gradients.canonical(found, self._variables), scale)
+        return GradientSums(tf.add_n(totals), later, found)
 
 
 def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
@@ -192,10 +192,6 @@ def _divisors(terms: Sequence[Term], counts: tf.Tensor) -> list[tf.Tensor | None
     return [None if term.divisor is None else count for term, count in pairs]
 
 
-def _added(*parts: Nest) -> Nest:
-    return tf.nest.map_structure(lambda *each: functools.reduce(gradients.added, each), *parts)
-
-
 def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
     """One batch comes after another, or all their activations would be held at once."""
     tensors = tf.nest.flatten(results, expand_composites=True)
@@ -208,36 +204,19 @@ def summed(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) ->
         total = at(0)
         for index in range(1, window.size):
             with _after(total):
-                total = _added(total, at(index))
+                total = gradients.add(total, at(index))
         return total
 
-    def array_of(piece: tf.Tensor) -> tf.TensorArray:
-        # A batch that is missing has no slices, unless XLA needs them all alike.
-        shape = piece.shape if tf_private.is_in_xla() else [None, *piece.shape[1:]]
-        return tf.TensorArray(piece.dtype, window.size, infer_shape=False, element_shape=shape)
+    kinds = [gradients.kind_of(leaf) for leaf in _leaves(like)]
 
-    def start(leaf: Gradient) -> Nest:
-        if isinstance(leaf, Replacement):
-            return Replacement.missing(leaf.value.shape, leaf.value.dtype)
-        if not isinstance(leaf, tf.IndexedSlices):
-            return tf.zeros(leaf.shape, leaf.dtype)
-        return [array_of(leaf.values), array_of(leaf.indices)]
+    def add(index: tf.Tensor, states: list[Nest]) -> Nest:
+        triples = zip(kinds, states, _leaves(at(index)), strict=True)
+        return index + 1, [kind.add_to_sum(state, index, leaf) for kind, state, leaf in triples]
 
-    def add(index: tf.Tensor, totals: list[Nest]) -> Nest:
-        return index + 1, [
-            [total[0].write(index, leaf.values), total[1].write(index, leaf.indices)]
-            if isinstance(leaf, tf.IndexedSlices)
-            else gradients.added(total, leaf)
-            for total, leaf in zip(totals, _leaves(at(index)), strict=True)
-        ]
-
-    first = (tf.constant(0), [start(leaf) for leaf in _leaves(like)])
-    _, totals = tf.while_loop(lambda index, _: index < window.size, add, first, None, 1)
-    ends = (
-        tf.IndexedSlices(*(array.concat() for array in total)) if isinstance(total, list) else total
-        for total in totals
-    )
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(ends), like)
+    empty = [gradients.kind_of(leaf).start_sum(leaf, window.size) for leaf in _leaves(like)]
+    _, states = tf.while_loop(lambda i, _: i < window.size, add, (tf.constant(0), empty), None, 1)
+    totals = iter(states)
+    return gradients.map_by_kind(lambda kind, _: kind.finish_sum(next(totals)), like)
 
 
 def _leaves(structure: Nest) -> list[Gradient]:

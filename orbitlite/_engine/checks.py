@@ -1,15 +1,18 @@
 """Refuses models and optimizers that cannot work together, before anything is traced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from orbitlite._base.checks import require
+from orbitlite._base.types import Optimizer
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import flavour_of
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.options import TrainerOptions, update_options
 from orbitlite._placement.placement import Placement
+from orbitlite._update import exchange, groups
+from orbitlite._update.options import ParameterGroup
 
 
 def checked_options(options: object) -> TrainerOptions:
@@ -28,7 +31,7 @@ def check_model(model: object) -> None:
 
 @tf.autograph.experimental.do_not_convert  # `minimize` calls it from the user's `step`.
 def check_optimizer(optimizer: object, model: object = None) -> None:
-    """Raises ValueError unless `optimizer` is one, and of the same Keras as the model's layers."""
+    """Raises ValueError unless `optimizer` is an optimizer of the same Keras as the model."""
     remedy = "Use an optimizer object, such as `keras.optimizers.Adam()`"
     require("optimizer", optimizer, optimizers.is_optimizer(optimizer), remedy)
     own = flavour_of(optimizer)
@@ -39,6 +42,17 @@ def check_optimizer(optimizer: object, model: object = None) -> None:
                 f"{type(optimizer).__name__} is from {own}. Take it from "
                 f"`{other.value}.optimizers`."
             )
+
+
+def check_update(
+    optimizer: Optimizer,
+    options: TrainerOptions,
+    grouped: Sequence[ParameterGroup],
+    placement: Placement,
+) -> None:
+    """Raises ValueError if the options or the groups cannot work with `optimizer`."""
+    exchange.exchange_for(placement, update_options(options, grouped)).check(optimizer)
+    groups.check(optimizer, grouped)
 
 
 def check_placed(parts: Mapping[str, object], placement: Placement) -> None:

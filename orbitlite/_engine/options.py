@@ -1,9 +1,7 @@
 """The Trainer's settings. This module does not import TensorFlow, so configs check at once."""
 
 import dataclasses
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orbitlite._base import sizes
@@ -16,85 +14,72 @@ from orbitlite._base.checks import (
     is_count,
     require,
 )
+from orbitlite._update.options import ParameterGroup, UpdateOptions, check_pattern
 
 PLANS = ("auto", "eager", "graph", "xla_step", "xla_loop")
 NON_FINITE = ("raise", "skip", "rollback")
 MAX_ACCUMULATION_STEPS = 2**16  # A step reads all of its batches before it runs.
 
 
-@dataclasses.dataclass(frozen=True)
-class ParameterGroup:
-    """Variables that are trained differently from the rest.
-
-    Attributes:
-        pattern: A regular expression, searched for in paths such as `"block_0/query/kernel"`.
-        learning_rate_scale: What the optimizer's rate, or its schedule, is multiplied by.
-        weight_decay: What replaces the optimizer's. Its `exclude_from_weight_decay` still holds.
-        optimizer: One of the group's own. A config gives its class as `"Adagrad"`, or as
-            `{"class_name": "Adagrad", "config": {"learning_rate": 0.05}}`.
-        name: What the logs call the group; by default its pattern.
-    """
-
-    pattern: str
-    _: dataclasses.KW_ONLY
-    learning_rate_scale: float = 1.0
-    weight_decay: float | None = None
-    optimizer: Any = None
-    name: str | None = None
-
-    def __post_init__(self) -> None:
-        _check_pattern("pattern", self.pattern, "Use a regular expression on variables' paths")
-        for name in ("learning_rate_scale", *(["weight_decay"] * (self.weight_decay is not None))):
-            value = getattr(self, name)
-            is_sound = value is not False and (value == 0 or is_between(value, 0, math.inf))
-            require(name, value, is_sound, "Use a number of 0 or more")
-        require("name", self.name, isinstance(self.name, str | None), "Use text, or None")
-
-    @property
-    def label(self) -> str:
-        """What the logs call it."""
-        return self.name or self.pattern
-
-    @property
-    def is_adjusted(self) -> bool:
-        """Whether it changes a setting of its optimizer."""
-        return self.learning_rate_scale != 1 or self.weight_decay is not None
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerOptions:
-    """How a Trainer runs its steps.
+    """How a Trainer runs its steps. A value outside its limits raises ValueError.
 
     Attributes:
-        plan: How steps are compiled. `"auto"` begins as a graph, and changes to XLA if that is
-            faster and the run is long enough to find out. Name one to repeat a run bit for bit.
-        accumulation_steps: The number of batches whose gradients make one update, and one step.
-            At most 65,536.
-        clip_norm: The largest global norm of the combined, unscaled gradient.
-        ema_decay: The decay of a moving average of the weights, kept in `trainer.averages`.
-        non_finite: What follows a NaN or infinite loss or gradient. Its update is never applied.
-            `"raise"` ends the loop with an error that names the step. `"skip"` goes on, and
-            raises only after `max_skips_in_a_row` such steps. `"rollback"` has the Controller
-            restore the last checkpoint and go on past the bad batches, `max_rollbacks` times.
-        max_skips_in_a_row: The limit for `non_finite="skip"`.
-        max_rollbacks: The limit for `non_finite="rollback"`.
-        seed: With the step and the replica, decides dropout masks and `trainer.step_seed()`. None
-            is the seed of `set_random_seed` if the program has set one, and else a drawn one. A
-            resumed run then keeps the seed that it began with.
-        flops_per_example: The floating-point operations that training on one example takes. With
-            it, a run reports `flops_per_second`.
-        lazy_rows: Whether Adam, momentum, weight decay and the like pass over the embedding rows
-            that a batch does not use. It is far faster on large tables, and gives other numbers.
-        recompute: Which layers' activations the backward pass computes again, so that they need
-            not be kept: `"auto"` for the model's blocks, or regular expressions on layer paths.
-        shard_optimizer: Whether each replica keeps and updates only its share of the optimizer's
-            slots and of the averages.
-        memory_limit: What a device may hold, such as `"6GiB"`. The Trainer chooses micro-batches,
-            recomputation and the plan so that a step fits. On a CPU it is the whole process's.
-        groups: A list of `ParameterGroup`s, or of dicts of their arguments. A variable belongs to
-            the first that matches it, and the rest are trained as usual.
+        plan: How steps are compiled: `"eager"`, `"graph"`, `"xla_step"`, `"xla_loop"` or `"auto"`.
+            `"auto"` begins as a graph, and changes to XLA if that is faster and the run is long
+            enough to find out. Name a plan to repeat a run bit for bit.
+        accumulation_steps: The number of batches whose gradients make one update and one step, at
+            most 65,536. Three batches of 4 equal one of 12, also if their lengths differ, with one
+            all-reduce. A short last window is applied too. The batches run in a graph loop, except
+            on a mesh, for input of unknown rank, and where a stateful op decides the loss's count.
+        clip_norm: The largest global norm of the combined, unscaled gradient. Above 0.
+        ema_decay: The decay, between 0 and 1, of a moving average of the trainable weights. See
+            `Trainer.averages` and `Trainer.averaged_weights`.
+        non_finite: What follows a NaN or infinite loss or gradient, whose update is never applied.
+            `"raise"` ends the loop with an error that names the step. `"skip"` continues, and
+            counts `skipped_updates`. With `"rollback"` the Controller restores the newest
+            checkpoint of its `CheckpointManager`, and skips all batches up to the last bad one.
+        max_skips_in_a_row: How many steps in a row `"skip"` may skip before it raises.
+        max_rollbacks: How many rollbacks a run may have, across restarts.
+        seed: With the step and the replica, decides dropout masks and `Trainer.step_seed`. In
+            `[0, 2**31)`. None takes the seed of `set_random_seed` if the program has set one, and
+            else draws one; a resumed run then keeps the seed that it began with.
+        flops_per_example: The floating-point operations of training on one example. If it is set,
+            the run reports `flops_per_second`.
+        lazy_rows: Whether Adam, momentum, weight decay and the like skip the embedding rows that a
+            batch does not use. It is far faster on large tables, and gives other numbers. It needs
+            Keras's own SGD, Adagrad, Adam, AdamW, RMSprop or Lion, and neither a mesh nor
+            parameter servers.
+        recompute: The layers whose activations the backward pass computes again instead of keeping
+            them: `"auto"` for the model's blocks, or regular expressions on layer paths. Not with
+            the `"eager"` plan.
+        shard_optimizer: Whether each replica keeps and updates only its part of the optimizer's
+            slots and of the averages. Every replica still gets the whole gradient. Of a table that
+            is updated by rows, only the batch's rows are exchanged. A weight with a constraint
+            keeps whole slots. Mirrored replicas need one of the optimizers that `lazy_rows` needs,
+            without `use_ema`. A mesh splits slots along its batch axis, on their last free
+            dimension that divides. It has no effect on one replica, and is refused on a TPU and
+            with parameter servers.
+        memory_limit: What one GPU or TPU core may hold, in bytes or as `"6GiB"`. On a CPU it covers
+            the whole process, or outside Linux the Trainer's part. The Trainer chooses
+            micro-batches and recomputation so that a step fits, with a margin of 15% for the
+            passes, and `"auto"` tries XLA only if the step takes under half of the limit. A
+            checkpoint records the choice; another limit, batch size, device or `trainable` flag
+            leads to a new one. Not with the `"eager"` plan.
+        groups: A list of `ParameterGroup`s, or of dicts of their arguments, with distinct names.
+            Variables that match no group are trained as usual.
         exact_resume: Whether a run that is saved stops if it has state that a resume would lose,
-            such as a lookup table that the step writes. False accepts that.
+            such as a lookup table that the step writes. False accepts that a resumed run differs,
+            and resets captured state that holds NaN.
+
+    Example:
+        >>> options = orbitlite.TrainerOptions(accumulation_steps=4, clip_norm=1.0)
+        >>> options.plan
+        'auto'
+        >>> orbitlite.TrainerOptions(clip_norm=0)
+        Traceback (most recent call last):
+        ValueError: `clip_norm` is 0. Use a number above 0, or None for no clipping.
     """
 
     plan: str = "auto"
@@ -119,14 +104,12 @@ class TrainerOptions:
         check_count("accumulation_steps", self.accumulation_steps, most=MAX_ACCUMULATION_STEPS)
         check_count("max_skips_in_a_row", self.max_skips_in_a_row, most=MAX_INT64)
         check_count("max_rollbacks", self.max_rollbacks, most=MAX_INT64)
-        check_positive("clip_norm", self.clip_norm, or_none="no clipping")
         check_positive("flops_per_example", self.flops_per_example, or_none="no such rate")
-        for name in ("lazy_rows", "shard_optimizer", "exact_resume"):
-            value = getattr(self, name)
-            require(name, value, isinstance(value, bool), "Use True or False")
+        is_flag = isinstance(self.exact_resume, bool)
+        require("exact_resume", self.exact_resume, is_flag, "Use True or False")
         if self.recompute is not None:
             _check_patterns("recompute", self.recompute)
-        groups_of(self)
+        update_options(self, groups_of(self))
         if self.memory_limit is not None:
             sizes.in_bytes("memory_limit", self.memory_limit)
         for name in ("recompute", "memory_limit") if self.plan == "eager" else ():
@@ -139,14 +122,25 @@ class TrainerOptions:
         require("seed", seed, seed is None or (is_count(seed, 0) and seed < 2**31), remedy)
 
 
+def update_options(options: TrainerOptions, groups: Sequence[ParameterGroup]) -> UpdateOptions:
+    """Returns the options that concern the `Updater`, with `groups` for `options.groups`."""
+    return UpdateOptions(
+        clip_norm=options.clip_norm,
+        max_skips_in_a_row=options.max_skips_in_a_row if options.non_finite == "skip" else 0,
+        lazy_rows=options.lazy_rows,
+        shard_optimizer=options.shard_optimizer,
+        groups=groups,
+    )
+
+
 def groups_of(options: TrainerOptions) -> list[ParameterGroup]:
-    """Returns the option `groups`, whose items a config gives as dicts."""
+    """Returns the option `groups` as `ParameterGroup`s. A config gives dicts."""
     given = [] if options.groups is None else options.groups
     keys = [field.name for field in dataclasses.fields(ParameterGroup)]
 
     def is_group(item: object) -> bool:
-        is_spelt_out = isinstance(item, Mapping) and {"pattern"} <= set(item) <= set(keys)
-        return is_spelt_out or isinstance(item, ParameterGroup)
+        is_dict = isinstance(item, Mapping) and {"pattern"} <= set(item) <= set(keys)
+        return is_dict or isinstance(item, ParameterGroup)
 
     remedy = f"Use a list of `ParameterGroup`s, or of dicts with the keys {', '.join(keys)}"
     require("groups", given, isinstance(given, list | tuple) and all(map(is_group, given)), remedy)
@@ -164,12 +158,4 @@ def _check_patterns(setting: str, value: Any) -> None:
     remedy = "Use 'auto', a regular expression or a list of them, or None"
     require(setting, value, patterns and all(isinstance(p, str) for p in patterns), remedy)
     for pattern in patterns:
-        _check_pattern(setting, pattern, remedy)
-
-
-def _check_pattern(setting: str, pattern: Any, remedy: str) -> None:
-    require(setting, pattern, pattern and isinstance(pattern, str), remedy)
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"`{setting}` has {pattern!r}: {error}. {remedy}.") from None
+        check_pattern(setting, pattern, remedy)

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Metric, Model, Nest, Optimizer, Variable
-from orbitlite._compat import models, optimizers
-from orbitlite._compat.compiled import Update
+from orbitlite._compat import models
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.op_seeds import OpSeeds
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
-from orbitlite._engine.options import ParameterGroup, TrainerOptions
+from orbitlite._engine.options import TrainerOptions, update_options
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import Microbatch
@@ -21,19 +21,50 @@ from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import count_rows, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
-from orbitlite._update import gradients
 from orbitlite._update.averages import Averages
-from orbitlite._update.gauges import Odometer
-from orbitlite._update.gradients import Part
-from orbitlite._update.groups import Rules, members_of
-from orbitlite._update.reducer import AllReduce
-from orbitlite._update.updater import Outcome, Updater
+from orbitlite._update.exchange import exchange_for
+from orbitlite._update.gradients import GradientSums
+from orbitlite._update.groups import members_of
+from orbitlite._update.intercept import ApplyCall
+from orbitlite._update.options import ParameterGroup
+from orbitlite._update.updater import Updater, UpdateResult
 from orbitlite._variables.paths import by_name
 
 # What a step does. It returns scalars, to be averaged.
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
 
 _current: "PerThread[Step | None]" = PerThread(None)  # Each mirrored replica has a thread.
+
+
+class Odometer:
+    """Counts the steps and the examples of one loop.
+
+    Attributes:
+        counts: Those two, and 1 while steps are only being timed.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        with placement.scope():
+            self.counts = tf.Variable([0, 0, 0], dtype=tf.int64, trainable=False, name="odometer")
+
+    def start(self, is_trial: bool = False) -> None:
+        """Begins a loop. The steps of a trial apply no update."""
+        for copy in self._placement.copies(self.counts):
+            copy.assign(np.array([0, 0, is_trial], np.int64), read_value=False)
+
+    def examples(self) -> int:
+        """Returns the number of examples in the loop, over all replicas."""
+        return int(self.counts.numpy()[1])
+
+    def advance(self, rows: tf.Tensor) -> None:
+        """Counts a step on that many examples. Traced."""
+        rows = tf.cast(rows, tf.int64)
+        self.counts.assign_add([tf.minimum(rows, 1), rows, tf.zeros_like(rows)])
+
+    def is_trial(self) -> tf.Tensor:
+        """Whether this step is only being timed. Traced."""
+        return tf.unstack(self.counts.read_value())[2] > 0
 
 
 class Learner:
@@ -62,8 +93,8 @@ class Learner:
     ) -> None:
         self.placement = placement
         self._options = options
-        self._groups = groups
-        self._global_step = global_step
+        self._update_options = update_options(options, groups)
+        self.global_step = global_step
         self.means = Means(placement)
         self.odometer = Odometer(placement)
         self.run_seed = RunSeed(options.seed, placement)
@@ -81,14 +112,14 @@ class Learner:
         self._models = list(self._named_models.values())
         self.own_metrics: dict[str, Metric] = {p.name: p for p in self._models if is_metric(p)}
         self.statistics = models.running_statistics(*self._models)
-        self._members = members_of(self._groups, self._named_models)
+        self._group_of = members_of(self._update_options.groups, self._named_models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
             self.layer_seeds = LayerSeeds(self._models, self.op_seeds)
             if self._options.ema_decay is not None:
                 trainable = variables_of(model, trainable_only=True)
-                decay, is_sharded = self._options.ema_decay, self._options.shard_optimizer
-                self.averages = Averages(trainable, decay, self.placement, is_sharded)
+                exchange = exchange_for(self.placement, self._update_options)
+                self.averages = Averages(trainable, self._options.ema_decay, exchange)
 
     @property
     def has_layers(self) -> bool:
@@ -103,13 +134,8 @@ class Learner:
         """Returns the optimizer's gradient path, which it builds for `variables` at first."""
         if id(optimizer) not in self.updaters:
             self.updaters[id(optimizer)] = Updater(
-                Rules(optimizer, self._groups, self._members, self._options, self.placement),
-                AllReduce(self.placement),
-                variables,
-                placement=self.placement,
-                options=self._options,
-                global_step=self._global_step,
-                odometer=self.odometer,
+                *(optimizer, variables, self.placement, self._update_options),
+                group_of=self._group_of,
                 computes_in_float16=models.computes_in_float16(*self._models),
             )
         return self.updaters[id(optimizer)]
@@ -142,9 +168,9 @@ class Learner:
         with self.recomputation.step():
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)
-        if step.outcomes:
-            all_rows = step.outcomes[0].rows
-            applied = tf.reduce_all([outcome.applied for outcome in step.outcomes])
+        if step.results:
+            all_rows = step.results[0].num_examples
+            applied = tf.reduce_all([result.applied for result in step.results])
         else:
             all_rows = self.placement.all_sum(rows)
             applied = all_rows > 0
@@ -154,7 +180,7 @@ class Learner:
         weight = tf.where(applied, rows, 0.0)
         for name, value in scalars.items():
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)
-        state = [self._global_step, self.odometer.counts]
+        state = [self.global_step, self.odometer.counts]
         state += [variable for pair in self.averages or () for variable in pair]
         compiles = jit_compile and bool(self.averages)  # Two counters are not worth a launch.
         self.placement.update(self._finish, all_rows, applied, variables=state, jit=compiles)
@@ -163,10 +189,10 @@ class Learner:
     def seed(self, index: int | tf.Tensor = 0) -> tf.Tensor:
         """Returns the seed for that batch of this step on this replica."""
         stream = self.placement.replica_id() + index * self.placement.num_replicas
-        return self.run_seed.of_stream(stream, self._global_step)
+        return self.run_seed.of_stream(stream, self.global_step)
 
     def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
-        self._global_step.assign_add(tf.cast(rows > 0, tf.int64))
+        self.global_step.assign_add(tf.cast(rows > 0, tf.int64))
         self.odometer.advance(rows)
         if self.averages:
             self.averages.update(applied)
@@ -177,13 +203,13 @@ class Step:
 
     Attributes:
         window: This replica's part of each batch that goes into the update.
-        outcomes: What became of each update so far.
+        results: What became of each update so far.
     """
 
     def __init__(self, learner: Learner, window: Window, jit_compile: bool = False) -> None:
         self.window = window
         self.placement = learner.placement
-        self.outcomes: list[Outcome] = []
+        self.results: list[UpdateResult] = []
         self._learner = learner
         self._jit_compile = jit_compile
 
@@ -217,36 +243,31 @@ class Step:
     @tf.autograph.experimental.do_not_convert  # The user's `step` may call it.
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
         """Makes one update from the loss that `measure` gives on the window, and returns it."""
-        part = self._backward(measure, optimizer, variables).over(self.window, self._table_of)
-        updater = self._learner.updater(optimizer, variables)
-        self.outcomes.append(updater(part, self.window.rows, variables, self._jit_compile))
-        return self.outcomes[-1].loss
+        sums = self._backward(measure, optimizer, variables).over(self.window, self._table_of)
+        self.results.append(self.apply_sums(optimizer, variables, sums))
+        return self.results[-1].loss
 
-    def apply(self, optimizer: Optimizer, update: Update) -> None:
-        """Makes one update from gradients that the user's code has computed.
-
-        As Keras expects, those of all replicas add up to the batch's if their shards are equal.
-        """
+    def apply(self, call: ApplyCall) -> None:
+        """Makes one update from gradients that the user's code has computed."""
         rows = None if self.placement.num_replicas == 1 else self.window.rows
-        self.apply_part(optimizer, update.variables, self.part_of(optimizer, update, rows))
+        self.apply_sums(call.optimizer, call.variables, self.sums_of(call, rows))
 
-    def part_of(self, optimizer: Optimizer, update: Update, rows: tf.Tensor | None) -> Part:
-        """Returns such gradients as a sum over that many rows, or with None as they are."""
+    def sums_of(self, call: ApplyCall, rows: tf.Tensor | None) -> GradientSums:
+        """Returns an intercepted call's gradients as a sum over `rows` examples."""
         rewriting.after_backward()
-        updater = self._learner.updater(optimizer, update.variables)
-        is_scaled = update.is_scaled and optimizers.scale_state(optimizer) is not None
-        return gradients.given(
-            update.gradients,
-            update.variables,
-            updater.loss_scale() if is_scaled else None,
-            rows=None if rows is None else tf.cast(rows, tf.float32),
-            share=1.0 if update.is_summed else 1 / self.placement.num_replicas,
-        )
+        return call.to_sums(self._learner.updater(call.optimizer, call.variables), rows)
 
-    def apply_part(self, optimizer: Optimizer, variables: list[Variable], part: Part) -> None:
-        """Makes one update from what `part_of` gave for all of the window."""
-        updater = self._learner.updater(optimizer, variables)
-        updater(part, self.window.rows, variables, self._jit_compile)
+    def apply_sums(
+        self, optimizer: Optimizer, variables: list[Variable], sums: GradientSums
+    ) -> UpdateResult:
+        """Makes one update from this replica's sums over the whole window."""
+        learner = self._learner
+        return learner.updater(optimizer, variables).apply(
+            *(sums, variables, self.window.rows),
+            step=learner.global_step + 1,
+            dry_run=learner.odometer.is_trial(),
+            jit_compile=self._jit_compile,
+        )
 
     def _backward(
         self, measure: Measure, optimizer: Optimizer, variables: list[Variable]
@@ -307,8 +328,8 @@ class BuildOnlyStep(Step):
         self._wanted.add(optimizer, variables)
         return tf.constant(0.0)
 
-    def apply(self, optimizer: Optimizer, update: Update) -> None:
-        self._wanted.add(optimizer, update.variables)
+    def apply(self, call: ApplyCall) -> None:
+        self._wanted.add(call.optimizer, call.variables)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         return function()

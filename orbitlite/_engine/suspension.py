@@ -10,7 +10,7 @@ from orbitlite._compat.variables import backing_variable
 from orbitlite._engine.plans.loops import Updates
 from orbitlite._engine.step import Learner, VariablesByOptimizer
 from orbitlite._graph import graphs
-from orbitlite._update.rules import UpdateRule
+from orbitlite._update.rules.base import UpdateRule
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from orbitlite._compat import models, tf_private
 from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
-from orbitlite._update.gradients import Replacement
+from orbitlite._update import gradients
 
 T = TypeVar("T")
 
@@ -89,8 +89,10 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
             raise _CollectiveInBranchError
         return traced[0]
 
-    # `tf.cond` traces its first branch first.
-    return tf.cond(shard.rows > 0, run, lambda: tf.nest.map_structure(_zeros_like, traced[0]))
+    def zeros() -> Nest:  # `tf.cond` traces its first branch first.
+        return gradients.map_by_kind(lambda kind, leaf: kind.zero(leaf), traced[0])
+
+    return tf.cond(shard.rows > 0, run, zeros)
 
 
 def on_empty_batch_too(
@@ -113,28 +115,4 @@ def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> 
 
 def cleared(shard: Shard, result: Nest) -> Nest:
     """Returns zeros in place of the result of an empty shard, which may well be NaN."""
-
-    def clear(value: tf.Tensor | None) -> tf.Tensor | None:
-        if isinstance(value, Replacement):
-            return value.only_if(shard.rows > 0)
-        if isinstance(value, tf.IndexedSlices):
-            return tf.IndexedSlices(
-                clear(value.values), tf.where(shard.rows > 0, value.indices, -1)
-            )
-        if not isinstance(value, tf.Tensor):
-            return value
-        return tf.where(shard.rows > 0, value, tf.zeros_like(value))
-
-    return tf.nest.map_structure(clear, result)
-
-
-def _zeros_like(value: tf.Tensor | None) -> tf.Tensor | None:
-    """Returns zeros without reading `value`, which lives in another branch."""
-    if isinstance(value, Replacement):
-        return Replacement.missing(value.value.shape, value.value.dtype)
-    if isinstance(value, tf.IndexedSlices):
-        # XLA wants one shape from both branches, and passes over a negative index.
-        count = (value.values.shape[0] or 0) if tf_private.is_in_xla() else 0
-        values = tf.zeros([count, *value.values.shape[1:]], value.dtype)
-        return tf.IndexedSlices(values, -tf.ones([count], value.indices.dtype))
-    return None if value is None else tf.zeros(value.shape, value.dtype)
+    return gradients.map_by_kind(lambda kind, leaf: kind.zero_unless(shard.rows > 0, leaf), result)

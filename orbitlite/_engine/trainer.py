@@ -37,7 +37,7 @@ from orbitlite._input import preprocessing
 from orbitlite._input.feed import Data, Feed
 from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import placement_of
-from orbitlite._update import groups, sharing
+from orbitlite._update import groups
 from orbitlite._update.averages import Averages, substituted
 from orbitlite._variables.table import VariableTable
 from orbitlite.utils.common import create_global_step
@@ -91,14 +91,12 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         body = loss if isinstance(loss, StepBody) else None  # `fit` brings a body and a Feed.
         if optimizer is not None or not (body.is_custom if body else has_own_step):
             checks.check_optimizer(optimizer, model)
-        if optimizer is not None and options.shard_optimizer:
-            sharing.check(optimizer, placement)
         self.model = model
         self.optimizer = cast(Optimizer, optimizer)  # None only with a `step` of one's own.
         with placement.scope():
             grouped = groups.with_optimizers(groups_of(options), model)
         if optimizer is not None:
-            groups.check(optimizer, grouped)
+            checks.check_update(optimizer, options, grouped, placement)
         if own := [group.optimizer for group in grouped if group.optimizer is not None]:
             self.group_optimizers = own  # As an attribute, they are placed and saved.
         placement.adopt(parts_of(self))

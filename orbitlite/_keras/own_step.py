@@ -1,15 +1,13 @@
 """Runs a model's own `train_step` or `test_step` as a step of the engine."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
-from orbitlite._base.types import CompiledModel, Nest, Optimizer, Variable
+from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, models, optimizers
-from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.backward import summed
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
@@ -22,9 +20,8 @@ from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
-from orbitlite._update.gradients import Part
-
-_Taker = Callable[[Optimizer, compiled.Update], None]
+from orbitlite._update.gradients import GradientSums
+from orbitlite._update.intercept import ApplyCall, Interceptor
 
 
 def check_own_step(
@@ -94,53 +91,33 @@ class OwnStep:
         return scalars
 
 
-class Updates:
-    """Sends the updates that a `train_step` makes down the engine's gradient path.
+class TrainStepInterceptor(Interceptor):
+    """Sends the updates of a model's `train_step` through the engine's `Updater`.
 
     So they are combined, checked and clipped as any other, and can be compiled on each replica.
-
-    Attributes:
-        used: The optimizers that the step has called.
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, options: TrainerOptions) -> None:
-        self._optimizers = compiled.optimizers_of(model)
+        super().__init__(compiled.optimizers_of(model), on_nested=self._apply_directly)
         self._placement = placement
         self._needs_gradients = options.clip_norm is not None or options.accumulation_steps > 1
-        # The graph of the model's step, and what takes its updates.
-        self._inside: PerThread[tuple[tf.Graph, _Taker] | None] = PerThread(None)
-        self.used: dict[int, Optimizer] = {}
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """On the host: stands in for the update methods of each of the model's optimizers."""
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._optimizers:
-                names = compiled.update_methods(optimizer)
-                stand_ins = {name: self._stand_in(optimizer, name) for name in names}
-                stack.enter_context(patched(optimizer, **stand_ins))
-            yield
-
-    def handed_to(self, take: _Taker) -> contextlib.AbstractContextManager[None]:
-        """On a replica: the context of the model's step."""
-        return self._inside.set_to((tf.compat.v1.get_default_graph(), take))
 
     def accumulate(self, step: Step, own_step: OwnStep) -> None:
         """On a replica: runs the model's step on each batch, and then makes each update once."""
-        window, calls = step.window, list[tuple[Optimizer, list[Variable]]]()
+        window, calls = step.window, list[ApplyCall]()
 
-        def parts_of(shard: Shard, may_be_missing: bool) -> list[Part]:
-            def take(optimizer: Optimizer, update: compiled.Update) -> None:
-                calls.append((optimizer, update.variables))
-                parts.append(step.part_of(optimizer, update, shard.rows))
+        def parts_of(shard: Shard, may_be_missing: bool) -> list[GradientSums]:
+            def take(call: ApplyCall) -> None:
+                calls.append(call)
+                parts.append(step.sums_of(call, shard.rows))
 
-            parts: list[Part] = []
+            parts: list[GradientSums] = []
             calls.clear()
-            with self.handed_to(take), rewriting.scope():
+            with self.redirect_to(take), rewriting.scope():
                 own_step(shard, may_be_missing)
             return parts
 
-        def in_loop(index: int | tf.Tensor) -> list[Part]:
+        def in_loop(index: int | tf.Tensor) -> list[GradientSums]:
             shard = window.shard(index)
             return unless_empty(shard, lambda: traced(shard, False))
 
@@ -150,28 +127,11 @@ class Updates:
         else:  # Replicas may talk during the step, which they cannot in a loop.
             unrolled = window._replace(is_packed=False)
             sums = summed(lambda i: parts_of(window.shard(i), i > 0), None, unrolled)
-        for (optimizer, variables), part in zip(calls, sums, strict=True):
-            step.apply_part(optimizer, variables, part)
+        for call, total in zip(calls, sums, strict=True):
+            step.apply_sums(call.optimizer, call.variables, total)
 
-    def _stand_in(self, optimizer: Optimizer, name: str) -> Callable[..., None]:
-        own_method = getattr(optimizer, name)
-
-        @tf.autograph.experimental.do_not_convert
-        def apply(*args: Nest, **kwargs: Nest) -> None:
-            if self._inside.value is None:
-                return own_method(*args, **kwargs)  # The engine itself is calling.
-            self.used[id(optimizer)] = optimizer
-            update = compiled.update_of(optimizer, name, *args, **kwargs)
-            graph, take = self._inside.value
-            with self._inside.set_to(None):
-                if graph is tf.compat.v1.get_default_graph():
-                    return take(optimizer, update)
-                return self._apply_directly(optimizer, update)
-
-        return apply
-
-    def _apply_directly(self, optimizer: Optimizer, update: compiled.Update) -> None:
-        """A function of the user's keeps its trace, which must hold nothing of this one run."""
+    def _apply_directly(self, call: ApplyCall) -> None:
+        """Lets the optimizer itself run a call from a function, branch or loop of the user's."""
         if self._needs_gradients or self._placement.num_replicas > 1:
             raise ValueError(
                 "`train_step` calls an optimizer inside a `tf.function`, a branch or a graph loop, "
@@ -179,5 +139,5 @@ class Updates:
                 "Call it from `train_step` itself, or from a plain method."
             )
         with tf.init_scope(), self._placement.scope():
-            optimizers.build(optimizer, update.variables)
-        optimizer.apply_gradients(zip(update.gradients, update.variables, strict=True))
+            optimizers.build(call.optimizer, call.variables)
+        call.optimizer.apply_gradients(zip(call.gradients, call.variables, strict=True))

@@ -27,7 +27,7 @@ from orbitlite._keras import own_function
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.objective import CompiledObjective, ModelMetrics
 from orbitlite._keras.own_function import OwnFunction
-from orbitlite._keras.own_step import OwnStep, Updates, check_own_step
+from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._placement.placement import Placement
 from orbitlite._update.guard import NonFiniteError
@@ -177,16 +177,16 @@ class TrainStepBody(CompiledBody):
         self, model: CompiledModel, placement: Placement, options: TrainerOptions, hooks: FitHooks
     ) -> None:
         super().__init__(model, placement, options, hooks)
-        self._updates = Updates(model, placement, options)
+        self._interceptor = TrainStepInterceptor(model, placement, options)
         self._own_step = OwnStep(model, "train_step", placement)
 
     def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
         @tf.autograph.experimental.do_not_convert
         def train_step(batch: Nest) -> None:
             if step.window.size > 1 and not isinstance(step, BuildOnlyStep):
-                self._updates.accumulate(step, self._own_step)
+                self._interceptor.accumulate(step, self._own_step)
             else:
-                with self._updates.handed_to(step.apply):
+                with self._interceptor.redirect_to(step.apply):
                     self._own_step(Shard(batch, step.window.shard(0).rows))
 
         scalars = step.run_own(train_step)
@@ -199,7 +199,7 @@ class TrainStepBody(CompiledBody):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        with self._updates.listening(), super().scope():
+        with self._interceptor.installed(), super().scope():
             yield
 
     def after_build(self) -> None:
@@ -207,7 +207,7 @@ class TrainStepBody(CompiledBody):
         self._list_optimizers()  # An eager step may have failed to trace.
 
     def _list_optimizers(self) -> None:
-        self._optimizers = [*self._updates.used.values()] or compiled.optimizers_of(self.model)
+        self._optimizers = [*self._interceptor.used.values()] or compiled.optimizers_of(self.model)
 
 
 class TrainFunctionBody(CompiledBody):

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._compat import tf_private
 from orbitlite._compat.variables import posing_as
 
 T = TypeVar("T")
@@ -19,15 +18,9 @@ T = TypeVar("T")
 _PACK_BELOW = 1 << 17
 
 
-def all_sum(values: Nest, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Nest:
-    """Adds a structure over the replicas, in one all-reduce a type. Call it on each of them.
-
-    `IndexedSlices` stay sparse, through `all_gather`, and None stays None.
-    """
-    leaves = [
-        _all_slices(leaf, all_gather) if isinstance(leaf, tf.IndexedSlices) else leaf
-        for leaf in tf.nest.flatten(values)
-    ]
+def all_sum(values: Nest, _: object = None) -> Nest:
+    """Adds a structure of tensors over the replicas, in one all-reduce a dtype. None stays None."""
+    leaves = tf.nest.flatten(values)
     all_reduce = functools.partial(tf.distribute.get_replica_context().all_reduce, "SUM")
     for packs in _packs_by_type(leaves):  # Between workers, TensorFlow joins all that it is given.
         totals = all_reduce([_pack([leaves[i] for i in pack]) for pack in packs])
@@ -40,7 +33,7 @@ def all_sum(values: Nest, all_gather: Callable[[tf.Tensor], tf.Tensor]) -> Nest:
 def all_stack(
     tensors: Sequence[tf.Tensor], all_gather: Callable[[tf.Tensor], tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Stacks each tensor, whose shape is fixed, with its like on the other replicas."""
+    """Gathers tensors of static shape from all replicas, each along a new first axis."""
     count, results = tf.distribute.get_replica_context().num_replicas_in_sync, list(tensors)
     gathered: list[tf.Tensor] = []
     for pack in itertools.chain(*_packs_by_type(tensors)):
@@ -56,26 +49,13 @@ def all_stack(
 
 
 def _packs_by_type(leaves: Sequence[Nest]) -> list[list[list[int]]]:
-    """Returns the places of the tensors that travel together: all small ones, and each other."""
+    """Groups positions by dtype, then by buffer. Small tensors share one; large ones do not."""
     packs: dict[tf.DType, dict[int | None, list[int]]] = {}
     for i, leaf in enumerate(leaves):
-        if leaf is not None and not isinstance(leaf, tf.IndexedSlices):
+        if leaf is not None:
             is_small = leaf.shape.is_fully_defined() and leaf.shape.num_elements() < _PACK_BELOW
             packs.setdefault(leaf.dtype, {}).setdefault(None if is_small else i, []).append(i)
     return [list(of_one_type.values()) for of_one_type in packs.values()]
-
-
-def _all_slices(
-    slices: tf.IndexedSlices, all_gather: Callable[[tf.Tensor], tf.Tensor]
-) -> tf.IndexedSlices:
-    """Joins the slices of all replicas."""
-    if tf_private.is_in_xla():  # All have as many. Those of no example have a negative index.
-        return tf.IndexedSlices(all_gather(slices.values), all_gather(slices.indices))
-    # Each adds a row to be dropped again: a gather of no rows crashes the worker's process.
-    padding = [[0, 1]] + [[0, 0]] * (slices.values.shape.rank - 1)
-    values = all_gather(tf.pad(slices.values, padding))
-    indices = all_gather(tf.pad(slices.indices, [[0, 1]], constant_values=-1))
-    return tf.IndexedSlices(values[indices >= 0], indices[indices >= 0])
 
 
 def _pack(tensors: list[tf.Tensor]) -> tf.Tensor:
@@ -125,7 +105,7 @@ def call_on_copies(
         with posing_as(copies):
             return outside_strategy(lambda: _on_device(device, function, *args))
     compiled = graph_function(function, jit_compile=jit_compile)
-    specs = tf.nest.map_structure(_spec_of, args)
+    specs = tf.nest.map_structure(spec_of, args)
     with posing_as(copies):
         concrete = outside_strategy(lambda: compiled.get_concrete_function(*specs))
     return concrete(*args)
@@ -142,5 +122,6 @@ def _on_device(device: str, function: Callable[..., T], *args: Nest) -> T:
         return function(*args)
 
 
-def _spec_of(value: tf.Tensor | None) -> tf.TypeSpec | None:
+def spec_of(value: tf.Tensor | tf.Variable | None) -> tf.TypeSpec | None:
+    """Returns the spec with which to trace a function for `value`. None stays None."""
     return None if value is None else tf.type_spec_from_value(value)

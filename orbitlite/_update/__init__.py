@@ -1,1 +1,1 @@
-"""From losses to new weights."""
+"""Turns gradients into new weights, with no Trainer. Start at `updater.py`."""

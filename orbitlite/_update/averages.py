@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from orbitlite._base.types import Variable
 from orbitlite._compat.variables import backing_variable
-from orbitlite._placement.placement import Placement
-from orbitlite._placement.shares import share_of
+from orbitlite._update.exchange import Exchange
 from orbitlite._update.gradients import is_replaced
 
 
@@ -16,18 +15,14 @@ class Averages:
     """An exponential moving average of each variable. Iterating gives `(variable, average)`.
 
     Args:
-        variables: What to average.
-        decay: The share of an average that each step keeps.
-        placement: Where they live.
-        is_sharded: Whether each average is split among the replicas.
+        variables: The weights to average.
+        decay: The fraction of an average that each step keeps.
+        exchange: Lays the averages out on the replicas, as it does an optimizer's slots.
     """
 
-    def __init__(
-        self, variables: Sequence[Variable], decay: float, placement: Placement, is_sharded: bool
-    ) -> None:
+    def __init__(self, variables: Sequence[Variable], decay: float, exchange: Exchange) -> None:
         self._decay = decay
-        self._placement = placement
-        self._is_sharded = is_sharded
+        self._exchange = exchange
         self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
         self._replaced: set[int] = set()  # Such as float8's scales, whose latest value is right.
         self.extend(variables)
@@ -38,10 +33,9 @@ class Averages:
         self._replaced |= {id(backing_variable(v)) for v in variables if is_replaced(v)}
         for variable in map(backing_variable, variables):
             if id(variable) not in known:
-                with self._placement.colocate_with(variable):
+                with self._exchange.placement.colocate_with(variable):
                     self._pairs.append((variable, average := _copy_of(variable)))
-                if self._is_sharded:
-                    self._placement.shard_variable(average)
+                self._exchange.place_slot(average)
 
     def __iter__(self) -> Iterator[tuple[tf.Variable, tf.Variable]]:
         return iter(self._pairs)
@@ -50,7 +44,7 @@ class Averages:
         """Moves the averages towards the weights, if an update was `applied`. Traced."""
         rate = tf.where(applied, 1 - self._decay, 0.0)
         for variable, average in self._pairs:
-            target = share.cut(variable.read_value()) if (share := share_of(average)) else variable
+            target = self._exchange.extent_of([average]).cut(variable.read_value())
             if id(variable) in self._replaced:
                 average.assign(target)
             else:

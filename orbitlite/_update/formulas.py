@@ -1,40 +1,47 @@
 """The arithmetic of Keras's optimizers, for a whole weight or for some of its rows alike.
 
-A formula's fields are the optimizer's settings of those names. Each step returns what to subtract
-from the weight, and the new slots.
+A formula's fields are the optimizer's hyperparameters of the same names. The gradient's square is
+an argument of its own, since Keras 3 squares a sparse gradient slice by slice.
 """
 
 import abc
 import dataclasses
-from typing import TypeAlias
+import numbers
+from typing import Any, TypeAlias
 
 import tensorflow as tf
+
+from orbitlite._base.types import Optimizer
+from orbitlite._compat import optimizers
+from orbitlite._compat.detect import flavour_of
+
+_CHANGE_THE_UPDATE = ("gradient_accumulation_steps", "adaptive_epsilon")
 
 Slots: TypeAlias = dict[str, tf.Tensor]
 
 
 class Formula(abc.ABC):
-    """One optimizer, with its settings. Equal formulas share their compiled programs."""
+    """One optimizer's update equations. Equal formulas share their compiled programs."""
 
     @property
     @abc.abstractmethod
     def kinds(self) -> dict[str, object]:
-        """For each kind of slot, by Keras's name for it, whether these settings use it."""
+        """Maps Keras's name for each kind of slot to whether these hyperparameters use it."""
 
     @property
-    def rests(self) -> bool:
+    def is_noop_on_zero_gradient(self) -> bool:
         """Whether a gradient of zero leaves a weight and its slots as they are."""
         return False
 
     def step_size(self, rate: tf.Tensor, iterations: tf.Tensor) -> tf.Tensor:
-        """Returns the factor of the update that follows that many."""
+        """Returns the learning rate, with any bias correction after `iterations` updates."""
         return rate
 
     @abc.abstractmethod
     def step(
         self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
     ) -> tuple[tf.Tensor, Slots]:
-        """Takes the gradient, what counts as its square, the `step_size` and the slots in use."""
+        """Returns what to subtract from the weight, and the new slots. `size` is `step_size`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Sgd(Formula):
         return {"momentums": self.momentum}
 
     @property
-    def rests(self) -> bool:
+    def is_noop_on_zero_gradient(self) -> bool:
         return not self.momentum
 
     def step(
@@ -70,7 +77,7 @@ class Adagrad(Formula):
         return {"accumulators": True}
 
     @property
-    def rests(self) -> bool:
+    def is_noop_on_zero_gradient(self) -> bool:
         return True
 
     def step(
@@ -157,8 +164,8 @@ class Lion(Formula):
         return size * tf.sign(blend(self.beta_1)), {"momentums": blend(self.beta_2)}
 
 
-# By the name of the class in either Keras. Weight decay is apart from all of them.
-BY_NAME: dict[str, type[Sgd | Adagrad | Adam | RmsProp | Lion]] = {
+# By the name of the class in either Keras. The rule applies weight decay, not the formula.
+_BY_NAME: dict[str, Any] = {
     "SGD": Sgd,
     "Adagrad": Adagrad,
     "Adam": Adam,
@@ -166,3 +173,17 @@ BY_NAME: dict[str, type[Sgd | Adagrad | Adam | RmsProp | Lion]] = {
     "RMSprop": RmsProp,
     "Lion": Lion,
 }
+
+
+def of(optimizer: Optimizer) -> Formula | None:
+    """Returns the optimizer's formula, if it is a stock class with numbers as hyperparameters."""
+    inner = optimizers.unwrapped(optimizer)
+    flavour, name = flavour_of(inner), type(inner).__name__
+    if flavour is None or type(inner) is not getattr(flavour.module.optimizers, name, None):
+        return None
+    is_changed = any(getattr(inner, setting, None) for setting in _CHANGE_THE_UPDATE)
+    if is_changed or "update_step" in vars(inner) or name not in _BY_NAME:
+        return None
+    values = [getattr(inner, field.name) for field in dataclasses.fields(_BY_NAME[name])]
+    is_constant = all(isinstance(value, numbers.Real) for value in values)
+    return _BY_NAME[name](*map(float, values)) if is_constant else None

@@ -1,12 +1,17 @@
-"""Gradients as sums, which add up over batches and replicas to those of the whole batch."""
+"""The kinds of gradient (dense, sparse rows, float8 replacement), and arithmetic on lists of them.
 
+Gradients stay TensorFlow's own values, which pass through `tf.cond` and `tf.function`. `kind_of`
+returns the object that knows how to add, scale and zero one.
+"""
+
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from orbitlite._base.types import Variable
+from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
 from orbitlite._update.rows import Rows
 
@@ -14,122 +19,186 @@ _SMALL = 1 << 14  # Copying fewer elements costs about as much as starting a ker
 
 
 class Replacement(tf.experimental.ExtensionType):
-    """A variable's next value, which comes in the place of its gradient, as float8's scales do.
-
-    It is never scaled or clipped. Of those of several batches or replicas, the largest counts.
-    """
+    """A variable's next value, which a float8 layer returns in place of a scale's gradient."""
 
     value: tf.Tensor
-
-    @classmethod
-    def missing(cls, shape: tf.TensorShape, dtype: tf.DType) -> "Replacement":
-        """Returns that of a shard without examples."""
-        return cls(tf.fill(shape, tf.constant(dtype.min, dtype)))
-
-    def only_if(self, counts: tf.Tensor) -> "Replacement":
-        """Returns this one if it `counts`, else a missing one."""
-        return Replacement(tf.where(counts, self.value, self.value.dtype.min))
 
 
 # In a list, None stands for a variable that the loss does not use.
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | Replacement
+_Elementwise: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 
-class Part(NamedTuple):
-    """A loss and its gradients, both still to be divided by `divisor` unless that is None."""
+class GradientSums(NamedTuple):
+    """A loss and its gradients, summed over examples so that batches and replicas add up.
 
-    total: tf.Tensor
+    Both are still to be divided by `divisor`, unless that is None.
+    """
+
+    loss: tf.Tensor
     divisor: tf.Tensor | None
     gradients: list[Gradient]
 
-
-def given(
-    gradients: Sequence[Gradient],
-    variables: Sequence[Variable],
-    scale: tf.Tensor | None,
-    *,
-    rows: tf.Tensor | None,
-    share: float,
-) -> Part:
-    """Returns a part for gradients that were computed elsewhere, whose loss is not known.
-
-    Args:
-        gradients: Those of a mean over one shard, times `share` and `scale`.
-        variables: What they belong to.
-        scale: The loss scale, if any.
-        rows: The length of that shard, or None if it is the whole batch.
-        share: The weight that the caller gave the shard.
-    """
-    if all(gradient is None for gradient in gradients):
-        raise ValueError(
-            "An optimizer was given no gradient. Check that the model is not frozen, and that the "
-            "loss is computed from its output, inside the `tf.GradientTape`."
-        )
-    gradients = divided(portable(gradients, variables), scale)
-    if rows is None:
-        return Part(tf.constant(0.0), None, gradients)
-
-    def weighted(values: tf.Tensor) -> tf.Tensor:  # The gradient of an empty shard may be NaN.
-        return tf.math.multiply_no_nan(values, tf.cast(rows / share, values.dtype))
-
-    own = [g.only_if(rows > 0) if isinstance(g, Replacement) else g for g in gradients]
-    return Part(tf.constant(0.0), rows, [mapped(weighted, gradient) for gradient in own])
+    def mean(self, total: tf.Tensor) -> tf.Tensor:
+        """Divides a sum over the same examples by `divisor`. A divisor of 0 gives 0."""
+        if self.divisor is None:
+            return total
+        return tf.math.divide_no_nan(total, tf.cast(self.divisor, total.dtype))
 
 
-def added(first: Gradient, second: Gradient) -> Gradient:
-    """Adds what two batches gave. Sparse gradients stay sparse."""
-    if first is None or second is None:
-        return second if first is None else first
-    if isinstance(first, Replacement):
-        return Replacement(tf.maximum(first.value, values_of(second)))
-    if isinstance(first, tf.IndexedSlices) and isinstance(second, tf.IndexedSlices):
+class DenseKind:
+    """Arithmetic on a gradient that is a plain tensor. The other kinds override what differs."""
+
+    def values(self, gradient: Gradient) -> tf.Tensor:
+        """Returns the tensor that holds the gradient's numbers."""
+        return gradient
+
+    def norm_values(self, gradient: Gradient) -> tf.Tensor:
+        """Returns the tensor whose L2 norm is the gradient's."""
+        return gradient
+
+    def scale(self, gradient: Gradient, function: _Elementwise) -> Gradient:
+        """Scales or clips the gradient's numbers with `function`."""
+        return function(gradient)
+
+    def weighted(self, gradient: Gradient, weight: tf.Tensor) -> Gradient:
+        """Multiplies by a shard's weight. An empty shard's is 0, and its gradient may be NaN."""
+        return self.scale(gradient, lambda v: tf.math.multiply_no_nan(v, tf.cast(weight, v.dtype)))
+
+    def add(self, first: Gradient, second: Gradient) -> Gradient:
+        """Combines the gradients of two batches."""
+        return tf.convert_to_tensor(first) + tf.convert_to_tensor(second)
+
+    def zero(self, like: Gradient) -> Gradient:
+        """Returns the neutral element of `add`. It reads only the static shape of `like`."""
+        return tf.zeros(like.shape, like.dtype)
+
+    def zero_unless(self, condition: tf.Tensor, gradient: Gradient) -> Gradient:
+        """Returns the gradient if `condition` holds, and else the neutral element of `add`."""
+        return tf.where(condition, gradient, tf.zeros_like(gradient))
+
+    def start_sum(self, like: Gradient, count: int) -> Nest:
+        """Returns the initial state of a `tf.while_loop` that adds up `count` such gradients."""
+        return self.zero(like)
+
+    def add_to_sum(self, state: Nest, index: tf.Tensor, gradient: Gradient) -> Nest:
+        """Returns the loop's state after adding the gradient of iteration `index`."""
+        return self.add(state, gradient)
+
+    def finish_sum(self, state: Nest) -> Gradient:
+        """Returns the gradient that the loop's final state holds."""
+        return state
+
+    def pad_for_xla(self, gradient: Gradient) -> Gradient:
+        """Returns an equal gradient in one of few shapes, since XLA compiles again for each."""
+        return gradient
+
+    def for_optimizer(self, gradient: Gradient, variable: Variable) -> Gradient:
+        """Returns the gradient as a Keras optimizer takes it."""
+        return self.values(gradient)
+
+
+class SparseKind(DenseKind):
+    """Arithmetic on `tf.IndexedSlices`, which stay sparse. Slices of index -1 are padding."""
+
+    def values(self, gradient: Gradient) -> tf.Tensor:
+        return gradient.values
+
+    def norm_values(self, gradient: Gradient) -> tf.Tensor:
+        return Rows.of(gradient).sum(gradient.values)
+
+    def scale(self, gradient: Gradient, function: _Elementwise) -> Gradient:
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+
+    def add(self, first: Gradient, second: Gradient) -> Gradient:
+        if kind_of(second) is not self:
+            return super().add(first, second)
         values = tf.concat([first.values, second.values], axis=0)
         indices = tf.concat([first.indices, tf.cast(second.indices, first.indices.dtype)], axis=0)
         return tf.IndexedSlices(values, indices, first.dense_shape)
-    return tf.convert_to_tensor(first) + tf.convert_to_tensor(second)
+
+    def zero(self, like: Gradient) -> Gradient:
+        # XLA needs one shape from both branches of a `tf.cond`, and skips a negative index.
+        count = (like.values.shape[0] or 0) if tf_private.is_in_xla() else 0
+        values = tf.zeros([count, *like.values.shape[1:]], like.dtype)
+        return tf.IndexedSlices(values, -tf.ones([count], like.indices.dtype))
+
+    def zero_unless(self, condition: tf.Tensor, gradient: Gradient) -> Gradient:
+        values = super().zero_unless(condition, gradient.values)
+        return tf.IndexedSlices(values, tf.where(condition, gradient.indices, -1))
+
+    def start_sum(self, like: Gradient, count: int) -> Nest:
+        def array_of(part: tf.Tensor) -> tf.TensorArray:
+            # A batch that is missing has no slices, unless XLA needs them all alike.
+            shape = part.shape if tf_private.is_in_xla() else [None, *part.shape[1:]]
+            return tf.TensorArray(part.dtype, count, infer_shape=False, element_shape=shape)
+
+        return [array_of(like.values), array_of(like.indices)]
+
+    def add_to_sum(self, state: Nest, index: tf.Tensor, gradient: Gradient) -> Nest:
+        return [state[0].write(index, gradient.values), state[1].write(index, gradient.indices)]
+
+    def finish_sum(self, state: Nest) -> Gradient:
+        return tf.IndexedSlices(*(array.concat() for array in state))
+
+    def pad_for_xla(self, gradient: Gradient) -> Gradient:
+        values, indices = gradient.values, gradient.indices
+        if values.shape[0] is not None:
+            return gradient
+        count, powers = tf.size(indices), tf.constant([1 << bit for bit in range(31)])
+        extra = tf.reduce_min(powers[powers >= count]) - count
+        values = tf.pad(values, [[0, extra]] + [[0, 0]] * (values.shape.rank - 1))
+        in_use = tf.reduce_sum(indices[:1])  # No other row may count as touched.
+        return tf.IndexedSlices(values, tf.pad(indices, [[0, extra]], constant_values=in_use))
+
+    def for_optimizer(self, gradient: Gradient, variable: Variable) -> Gradient:
+        shape = tf.constant(variable.shape.as_list(), gradient.indices.dtype)
+        return tf.IndexedSlices(gradient.values, gradient.indices, shape)
 
 
-def norm(gradients: Sequence[Gradient]) -> tf.Tensor:
-    """Returns the global norm, which is finite only if they all are. It reads each once."""
-    values = [
-        Rows.of(g).sum(g.values) if isinstance(g, tf.IndexedSlices) else g
-        for g in gradients
-        if g is not None and not isinstance(g, Replacement)
-    ]
-    values += [0 * g.value for g in gradients if isinstance(g, Replacement)]  # NaN if not finite.
-    values = _fewer([tf.cast(value, tf.float32) for value in values])
-    return tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(value) for value in values]))
+class ReplacementKind(DenseKind):
+    """Arithmetic on a `Replacement`: it is never scaled, and of several the largest counts."""
 
-
-def clipped(gradients: Sequence[Gradient], norm: tf.Tensor, clip_norm: float) -> list[Gradient]:
-    """Scales gradients of that global `norm` down to one of at most `clip_norm`."""
-    return divided(gradients, tf.maximum(norm / clip_norm, 1.0))
-
-
-def divided(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gradient]:
-    """Divides each. A divisor of 0 gives zeros, and None changes nothing."""
-    if divisor is None:
-        return list(gradients)
-    factor = tf.math.reciprocal_no_nan(divisor)
-    return [mapped(lambda values: values * tf.cast(factor, values.dtype), g) for g in gradients]
-
-
-def mapped(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -> Gradient:
-    """Applies a function to the numbers of a gradient, unless it is a `Replacement`."""
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
-    return gradient if gradient is None or isinstance(gradient, Replacement) else function(gradient)
-
-
-def values_of(gradient: Gradient) -> tf.Tensor:
-    """Returns the numbers of a gradient."""
-    if isinstance(gradient, Replacement):
+    def values(self, gradient: Gradient) -> tf.Tensor:
         return gradient.value
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+    def norm_values(self, gradient: Gradient) -> tf.Tensor:
+        return 0 * gradient.value  # NaN if the value is not finite.
+
+    def scale(self, gradient: Gradient, function: _Elementwise) -> Gradient:
+        return gradient
+
+    def weighted(self, gradient: Gradient, weight: tf.Tensor) -> Gradient:
+        return self.zero_unless(weight > 0, gradient)
+
+    def add(self, first: Gradient, second: Gradient) -> Gradient:
+        return Replacement(tf.maximum(first.value, values_of(second)))
+
+    def zero(self, like: Gradient) -> Gradient:
+        dtype = like.value.dtype
+        return Replacement(tf.fill(like.value.shape, tf.constant(dtype.min, dtype)))
+
+    def zero_unless(self, condition: tf.Tensor, gradient: Gradient) -> Gradient:
+        return Replacement(tf.where(condition, gradient.value, gradient.value.dtype.min))
 
 
-def portable(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
-    """Marks replacements, and leaves only static shapes, from which an empty shard's are made."""
+DENSE, SPARSE, REPLACEMENT = DenseKind(), SparseKind(), ReplacementKind()
+
+
+def kind_of(gradient: Gradient) -> DenseKind:
+    """Returns the arithmetic for a gradient of this type."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return SPARSE
+    return REPLACEMENT if isinstance(gradient, Replacement) else DENSE
+
+
+def of_kind(kind: DenseKind, gradients: Sequence[Gradient]) -> dict[int, Gradient]:
+    """Returns the gradients of one kind, by their position in the list."""
+    return {i: g for i, g in enumerate(gradients) if g is not None and kind_of(g) is kind}
+
+
+def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
+    """Prepares a tape's gradients: marks replacements, and sets the static shapes `zero` needs."""
     results = []
     for gradient, variable in zip(gradients, variables, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
@@ -143,39 +212,53 @@ def portable(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> li
 
 
 def is_replaced(variable: Variable) -> bool:
-    """Whether Keras's optimizers overwrite it with what comes as its gradient."""
+    """Whether Keras's optimizers overwrite the variable with its gradient, as float8's scales."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
-def merged(gradient: Gradient) -> Gradient:
-    """Gives a sparse gradient one slice for each of its rows. Under XLA its shapes stay static."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    rows = Rows.of(gradient)
-    return tf.IndexedSlices(rows.sum(gradient.values), rows.indices, gradient.dense_shape)
+def values_of(gradient: Gradient) -> tf.Tensor:
+    """Returns the tensor that holds a gradient's numbers."""
+    return kind_of(gradient).values(gradient)
 
 
-def in_few_shapes(gradient: Gradient) -> Gradient:
-    """Fills slices up to a power of two with zeros, or XLA would compile for each count."""
-    if not isinstance(gradient, tf.IndexedSlices) or gradient.values.shape[0] is not None:
-        return gradient
-    count, powers = tf.size(gradient.indices), tf.constant([1 << bit for bit in range(31)])
-    extra = tf.reduce_min(powers[powers >= count]) - count
-    values = tf.pad(gradient.values, [[0, extra]] + [[0, 0]] * (gradient.values.shape.rank - 1))
-    in_use = tf.reduce_sum(gradient.indices[:1])  # No other row may count as touched.
-    return tf.IndexedSlices(values, tf.pad(gradient.indices, [[0, extra]], constant_values=in_use))
+def add(*structures: Nest) -> Nest:
+    """Adds equal structures of gradients and tensors, leaf by leaf. None counts as zero."""
+
+    def add_two(first: Gradient, second: Gradient) -> Gradient:
+        if first is None or second is None:
+            return second if first is None else first
+        return kind_of(first).add(first, second)
+
+    return tf.nest.map_structure(lambda *leaves: functools.reduce(add_two, leaves), *structures)
 
 
-def for_optimizer(gradient: Gradient, variable: Variable) -> Gradient:
-    """Gives a sparse gradient its dense shape again, and takes a replacement's mark away."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return values_of(gradient)
-    shape = tf.constant(variable.shape.as_list(), gradient.indices.dtype)
-    return tf.IndexedSlices(gradient.values, gradient.indices, shape)
+def map_by_kind(function: Callable[[DenseKind, Gradient], Nest], structure: Nest) -> Nest:
+    """Calls `function(kind, leaf)` on each gradient or tensor in a structure. None stays None."""
+    return tf.nest.map_structure(
+        lambda leaf: function(kind_of(leaf), leaf) if isinstance(leaf, Gradient) else leaf,
+        structure,
+    )
 
 
-def _fewer(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Returns the same numbers, with small tensors joined if XLA would compile a sum for each."""
+def divide(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gradient]:
+    """Divides each gradient. A divisor of 0 gives zeros, and None changes nothing."""
+    if divisor is None:
+        return list(gradients)
+    factor = tf.math.reciprocal_no_nan(divisor)
+    return map_by_kind(
+        lambda kind, g: kind.scale(g, lambda v: v * tf.cast(factor, v.dtype)), list(gradients)
+    )
+
+
+def global_norm(gradients: Sequence[Gradient]) -> tf.Tensor:
+    """Returns the L2 norm of all gradients, which is finite only if they are. Reads each once."""
+    used = sorted((g for g in gradients if g is not None), key=lambda g: kind_of(g) is REPLACEMENT)
+    values = _join_small([tf.cast(kind_of(g).norm_values(g), tf.float32) for g in used])
+    return tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(value) for value in values]))
+
+
+def _join_small(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Concatenates the small tensors under XLA, which would else compile a reduction for each."""
 
     def is_small(tensor: tf.Tensor) -> bool:
         return 0 < (tensor.shape.num_elements() or 0) < _SMALL

@@ -1,31 +1,54 @@
-"""Finds the variables of each `ParameterGroup`, and deals gradients out to their update rules."""
+"""Matches variables to each `ParameterGroup`, and to the update rule of its optimizer."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Optimizer, Variable
 from orbitlite._compat import optimizers
-from orbitlite._compat.detect import flavour_of
+from orbitlite._compat.detect import Flavour, flavour_of, is_keras
+from orbitlite._compat.models import outermost_layers
 from orbitlite._compat.variables import backing_variable
-from orbitlite._engine.objective.metrics import is_metric
-from orbitlite._engine.options import ParameterGroup, TrainerOptions
-from orbitlite._placement.placement import Placement
-from orbitlite._update import stock_optimizers
-from orbitlite._update.rules import UpdateRule, rule_for
+from orbitlite._update.exchange import Exchange
+from orbitlite._update.options import ParameterGroup, UpdateOptions
+from orbitlite._update.rules import rule_class_for
+from orbitlite._update.rules.base import UpdateRule
 from orbitlite._variables.paths import by_name, named_variables
 from orbitlite._variables.patterns import select_or_raise
 
+# An optimizer's settings that assume it trains all variables, and the option that replaces each.
+_GLOBAL_SETTINGS = {"use_ema": "ema_decay", "global_clipnorm": "clip_norm"}
+
 
 def with_optimizers(groups: Sequence[ParameterGroup], model: Model) -> list[ParameterGroup]:
-    """Makes the optimizers that a config has only described, in the model's Keras."""
+    """Creates, in the model's Keras, each group's optimizer that a config gave by name or dict."""
     return [
-        dataclasses.replace(group, optimizer=stock_optimizers.described(group.optimizer, model))
+        dataclasses.replace(group, optimizer=_optimizer_from_config(group.optimizer, model))
         if isinstance(group.optimizer, str | Mapping)
         else group
         for group in groups
     ]
+
+
+def _optimizer_from_config(description: Any, model: Model) -> Optimizer:
+    layers = outermost_layers(model)
+    keras = ((flavour_of(layers[0]) if layers else None) or Flavour.KERAS_3).module
+    spec: Any = {"class_name": description} if isinstance(description, str) else dict(description)
+    kind: Any = getattr(keras.optimizers, str(spec.get("class_name")), None)
+    try:
+        return kind.from_config(dict(spec.get("config") or {}))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"A group's `optimizer` is {description!r}{f': {error}' if kind else ''}. Use the name "
+            f"of a class in `{keras.__name__}.optimizers`, or its `class_name` and `config`."
+        ) from None
+
+
+def distinct_optimizers(main: Optimizer, groups: Sequence[ParameterGroup]) -> list[Optimizer]:
+    """Returns `main` and then the groups' own optimizers, each once."""
+    return [*{id(o): o for o in (main, *(g.optimizer for g in groups)) if o is not None}.values()]
 
 
 def members_of(
@@ -35,7 +58,7 @@ def members_of(
     models = [
         (name, part)
         for name, part in by_name(parts).items()
-        if not optimizers.is_optimizer(part) and not is_metric(part)
+        if not optimizers.is_optimizer(part) and not is_keras(part, "metrics.Metric")
     ]
     variables = named_variables(models) if groups else []
     found: dict[int, ParameterGroup] = {}
@@ -53,70 +76,70 @@ def members_of(
 
 
 def check(main: Optimizer, groups: Sequence[ParameterGroup]) -> None:
-    """Raises ValueError if an optimizer has a setting that the groups would bend."""
+    """Raises ValueError if an optimizer has a setting that cannot work with the groups."""
     for group in groups:
         own = main if group.optimizer is None else group.optimizer
         if not optimizers.is_optimizer(own) or flavour_of(own) is not flavour_of(main):
             fault = f"its `optimizer` is {own!r}. Use an optimizer of {flavour_of(main)}"
-        elif group.is_adjusted and not stock_optimizers.is_adjustable(own):
+        elif group.is_adjusted and not hasattr(optimizers.unwrapped(own), "update_step"):
             fault = "a legacy optimizer has one rate and no decay. Give the group an `optimizer`"
         elif own is main:
             continue
         elif optimizers.unwrapped(own) is not own:
             fault = "only the main optimizer can scale the loss. Give the group the inner one"
-        elif setting := next(
-            filter(None, map(stock_optimizers.setting_for_all, (main, own))), None
-        ):
-            option = {"use_ema": "ema_decay", "global_clipnorm": "clip_norm"}[setting]
+        elif setting := _global_setting(main) or _global_setting(own):
+            option = _GLOBAL_SETTINGS[setting]
             fault = f"`{setting}` would cover one optimizer's share. Use the option `{option}`"
         else:
             continue
         raise ValueError(f"The group {group.label!r} cannot be trained: {fault}.")
 
 
-class Rules:
-    """The rule of the main optimizer, and those of the groups that have their own."""
+def _global_setting(optimizer: Optimizer) -> str | None:
+    members = optimizers.members(optimizer)
+    return next((n for n in _GLOBAL_SETTINGS for one in members if getattr(one, n, None)), None)
+
+
+class RuleSet:
+    """The update rule of the main optimizer, and those of the groups that have their own."""
 
     def __init__(
         self,
         main: Optimizer,
-        groups: Sequence[ParameterGroup],
-        members: dict[int, ParameterGroup],
-        options: TrainerOptions,
-        placement: Placement,
+        group_of: Mapping[int, ParameterGroup],
+        options: UpdateOptions,
+        exchange: Exchange,
     ) -> None:
-        check(main, groups)
-        self._groups, self._members = groups, members
-        distinct = {id(o): o for o in (main, *(g.optimizer for g in groups)) if o is not None}
-        self._rules = {key: rule_for(one, options, placement) for key, one in distinct.items()}
+        check(main, options.groups)
+        self._groups, self._group_of = options.groups, group_of
+        settings = exchange.placement, group_of, options.lazy_rows, exchange.extent_of
+        self._rules = {
+            id(optimizer): rule_class_for(optimizer, exchange.placement)(optimizer, *settings)
+            for optimizer in distinct_optimizers(main, options.groups)
+        }
         self.main = self._rules[id(main)]
-        for rule in self:
-            rule.groups = {key: group for key, group in members.items() if group.is_adjusted}
 
     def __iter__(self) -> Iterator[UpdateRule]:
         return iter(self._rules.values())
 
-    def dealt(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
-        """Yields each rule with the places of its own among `variables`, which may be none."""
-        owners = [self._rule_of(self._members.get(id(backing_variable(v)))) for v in variables]
+    def partition(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
+        """Yields each rule with the positions of the `variables` that it updates, if any."""
+        owners = [self._rule_of(self._group_of.get(id(backing_variable(v)))) for v in variables]
         for rule in self:
-            yield rule, [place for place, owner in enumerate(owners) if owner is rule]
+            yield rule, [i for i, owner in enumerate(owners) if owner is rule]
 
     @property
     def rate_names(self) -> list[str]:
-        """The names of the `rates`."""
+        """The name in the logs of each of `rates`."""
         return ["learning_rate", *(f"learning_rate/{group.label}" for group in self._groups)]
 
     def rates(self) -> list[tf.Tensor]:
-        """Returns the main rate of the next update, and then that of each group. Traced."""
+        """Returns the next update's main learning rate, and then each group's. Traced."""
         return [optimizers.learning_rate(self.main.optimizer)] + [
             optimizers.learning_rate(self._rule_of(group).optimizer) * group.learning_rate_scale
             for group in self._groups
         ]
 
     def _rule_of(self, group: ParameterGroup | None) -> UpdateRule:
-        return (
-            self.main
-            if group is None or group.optimizer is None
-            else self._rules[id(group.optimizer)]
-        )
+        own = None if group is None else group.optimizer
+        return self.main if own is None else self._rules[id(own)]

@@ -1,15 +1,13 @@
-"""Counts the updates that were dropped for not being finite, and says when that is too many."""
+"""Counts the updates that were skipped for a NaN or an infinity, and raises after too many."""
 
 import tensorflow as tf
-
-from orbitlite._engine.options import TrainerOptions
 
 
 class NonFiniteError(FloatingPointError):
     """A loss or a gradient was NaN or infinite at `step`, which counts from 1.
 
     Attributes:
-        last_step: The last step of that loop at which one was.
+        last_step: The last step of the same inner loop that had a non-finite loss or gradient.
     """
 
     def __init__(self, step: int, message: str, last_step: int | None = None) -> None:
@@ -19,30 +17,30 @@ class NonFiniteError(FloatingPointError):
 
 
 class Guard:
-    """Watches one optimizer's updates on the device, and raises on the host after the loop.
+    """Counts one optimizer's skipped updates on the device, and raises on the host after a loop.
 
     Attributes:
-        counts: The updates dropped in all and in a row, the step at which that became too many
-            or 0, and the last step dropped. They share a variable, to be read in one go.
+        counts: Skipped updates in all, skipped updates in a row, the step at which the limit was
+            passed or 0, and the last step skipped. They share a variable, to be read in one go.
     """
 
-    def __init__(self, options: TrainerOptions) -> None:
-        self._limit = options.max_skips_in_a_row if options.non_finite == "skip" else 0
+    def __init__(self, max_skips_in_a_row: int) -> None:
+        self._limit = max_skips_in_a_row
         self.counts = tf.Variable([0, 0, 0, 0], dtype=tf.int64, trainable=False, name="guard")
 
-    def record(self, applied: tf.Tensor, dropped: tf.Tensor, step: tf.Tensor) -> None:
-        """Notes what became of the update of `step`, which counts from 1. Traced."""
+    def record(self, applied: tf.Tensor, skipped: tf.Tensor, step: tf.Tensor) -> None:
+        """Records whether the update of `step`, counted from 1, was applied or skipped. Traced."""
         before = self.counts.read_value()
         in_all, in_a_row, failed_at, last = tf.unstack(before)
-        last = tf.where(dropped, step, last)
-        dropped = tf.cast(dropped, tf.int64)
-        in_a_row = tf.where(applied, tf.zeros_like(in_a_row), in_a_row + dropped)
+        last = tf.where(skipped, step, last)
+        skipped = tf.cast(skipped, tf.int64)
+        in_a_row = tf.where(applied, tf.zeros_like(in_a_row), in_a_row + skipped)
         failed_at = tf.where((failed_at == 0) & (in_a_row > self._limit), step, failed_at)
-        # Added, not assigned, so that an asynchronous worker cannot undo what another noted.
-        self.counts.assign_add([in_all + dropped, in_a_row, failed_at, last] - before)
+        # Added, not assigned, so that an asynchronous worker cannot undo what another recorded.
+        self.counts.assign_add([in_all + skipped, in_a_row, failed_at, last] - before)
 
     def check(self) -> int:
-        """Returns the number of dropped updates, or raises NonFiniteError if too many were."""
+        """Returns the number of skipped updates, or raises NonFiniteError if too many were."""
         in_all, _, failed_at, last = self.counts.numpy()
         if not failed_at:
             return int(in_all)

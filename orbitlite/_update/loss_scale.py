@@ -17,7 +17,7 @@ class LossScale:
 
     @classmethod
     def of(cls, optimizer: Optimizer, computes_in_float16: bool) -> "LossScale | None":
-        """Returns the scale that a built optimizer asks for, else a new one if it is needed."""
+        """Returns a built optimizer's own loss scale, else a new one for float16, else None."""
         state = optimizers.scale_state(optimizer)
         if state is None and computes_in_float16:
             state = optimizers.ScaleState(
@@ -37,7 +37,7 @@ class LossScale:
         return tf.convert_to_tensor(self._scale)
 
     def adjust(self, applied: tf.Tensor, failed: tf.Tensor) -> tf.Tensor:
-        """Learns from one update, and returns whether a failure can be put down to the scale."""
+        """Adjusts the scale after an update. Returns whether the scale explains a failure."""
         if self._good_steps is None:
             return tf.constant(False)
         scale = self.value()

@@ -8,16 +8,16 @@ from orbitlite._compat import tf_private
 
 
 class Rows(NamedTuple):
-    """The distinct rows that some slices belong to.
+    """The distinct table rows that a sparse gradient touches.
 
     Attributes:
-        indices: Each of those once. XLA needs static shapes, so under it the list is filled up
+        indices: Each row's index, once. XLA needs static shapes, so under it the list is padded
             with negative indices, to which it writes nothing.
-        places: For each slice, the place of its row in that list.
+        segments: For each slice of the gradient, the position of its row in `indices`.
     """
 
     indices: tf.Tensor
-    places: tf.Tensor
+    segments: tf.Tensor
 
     @classmethod
     def of(cls, slices: tf.IndexedSlices) -> "Rows":
@@ -27,28 +27,20 @@ class Rows(NamedTuple):
         order = tf.argsort(slices.indices)
         rising = tf.gather(slices.indices, order)
         is_new = tf.cast(rising != tf.concat([rising[:1], rising[:-1]], axis=0), tf.int32)
-        places = tf.scatter_nd(order[:, None], tf.cumsum(is_new), tf.shape(order))
-        return cls(tf.math.unsorted_segment_max(slices.indices, places, tf.size(order)), places)
-
-    @staticmethod
-    def between(slices: tf.IndexedSlices, start: int, stop: int) -> tf.IndexedSlices:
-        """Drops the slices of all other rows. Under XLA they get a negative index instead."""
-        is_kept = (slices.indices >= start) & (slices.indices < stop)
-        if tf_private.is_in_xla():
-            return tf.IndexedSlices(slices.values, tf.where(is_kept, slices.indices, -1))
-        return tf.IndexedSlices(slices.values[is_kept], slices.indices[is_kept])
+        segments = tf.scatter_nd(order[:, None], tf.cumsum(is_new), tf.shape(order))
+        return cls(tf.math.unsorted_segment_max(slices.indices, segments, tf.size(order)), segments)
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
         """Adds up the slices of each row."""
-        return tf.math.unsorted_segment_sum(values, self.places, tf.size(self.indices))
+        return tf.math.unsorted_segment_sum(values, self.segments, tf.size(self.indices))
 
-    def read(self, table: tf.Variable) -> tf.Tensor:
-        """Returns these rows of a table."""
-        return tf.gather(table, self.indices)
 
-    def write(self, table: tf.Variable, values: tf.Tensor) -> None:
-        """Replaces these rows of a table, in place."""
-        write_rows(table, self.indices, values)
+def deduplicate(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | tf.IndexedSlices:
+    """Gives a sparse gradient one slice for each of its rows. Under XLA its shapes stay static."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows = Rows.of(gradient)
+    return tf.IndexedSlices(rows.sum(gradient.values), rows.indices, gradient.dense_shape)
 
 
 def write_rows(table: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:

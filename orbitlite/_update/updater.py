@@ -1,182 +1,193 @@
-"""The path of one optimizer's gradients: reducer > guard > clip > update rule."""
+"""Turns one optimizer's gradients into new weights: exchange > finite check > clip > rule."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._base.types import Variable
-from orbitlite._compat import optimizers, sparse_updates
+from orbitlite._base.types import Optimizer, Variable
+from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
-from orbitlite._engine.objective.losses import divided
-from orbitlite._engine.options import TrainerOptions
 from orbitlite._placement.placement import Placement
-from orbitlite._update import gradients, sharing
-from orbitlite._update.gauges import Gauges, Odometer
-from orbitlite._update.gradients import Part
-from orbitlite._update.groups import Rules
+from orbitlite._update import _private, gradients
+from orbitlite._update.exchange import exchange_for
+from orbitlite._update.gauges import Gauges
+from orbitlite._update.gradients import GradientSums
+from orbitlite._update.groups import RuleSet, distinct_optimizers
 from orbitlite._update.guard import Guard
 from orbitlite._update.loss_scale import LossScale
-from orbitlite._update.reducer import Reducer
-from orbitlite._update.rules import UpdateRule
+from orbitlite._update.options import ParameterGroup, UpdateOptions
 
 
-class Outcome(NamedTuple):
-    """What one update came to. It is the same on every replica."""
+class UpdateResult(NamedTuple):
+    """The global batch's mean loss and size, and whether its update was applied."""
 
     loss: tf.Tensor
-    rows: tf.Tensor
+    num_examples: tf.Tensor
     applied: tf.Tensor
 
 
 class Updater:
-    """Builds the rules for `variables`, and leads gradients to them.
+    """Applies gradients with one optimizer, alike on any placement. Create it on the host.
+
+    Args:
+        optimizer: A Keras optimizer. It is built for `variables`, unless it is built already.
+        variables: The variables that it trains.
+        placement: Where the updates run.
+        options: Clipping, groups and the other settings.
+        group_of: What `groups.members_of` returned for `options.groups`.
+        computes_in_float16: Whether to scale the loss even if the optimizer does not.
 
     Attributes:
-        rules: That of the optimizer, and those of any groups with their own.
-        guard: Counts the updates that were dropped.
-        gauges: What the logs say about an update.
+        rules: The optimizer's update rule, and those of groups that have their own optimizer.
+        guard: Counts the updates that were skipped for a NaN or an infinity.
+        gauges: The latest update's learning rates, gradient norm and loss scale.
     """
 
     def __init__(
         self,
-        rules: Rules,
-        reducer: Reducer,
+        optimizer: Optimizer,
         variables: Sequence[Variable],
-        *,
         placement: Placement,
-        options: TrainerOptions,
-        global_step: tf.Variable,
-        odometer: Odometer,
-        computes_in_float16: bool,
+        options: UpdateOptions,
+        *,
+        group_of: Mapping[int, ParameterGroup] | None = None,
+        computes_in_float16: bool = False,
     ) -> None:
-        self.optimizer = rules.main.optimizer
-        self.rules = rules
-        self._reducer = reducer
-        self._placement = placement
+        self.placement = placement
         self._clip_norm = options.clip_norm
-        self._global_step = global_step
-        self._odometer = odometer
-        self._is_sharded = options.shard_optimizer
+        used = distinct_optimizers(optimizer, options.groups)
+        self._exchange = exchange_for(placement, options, used)
+        self.rules = RuleSet(optimizer, group_of or {}, options, self._exchange)
         self._trained: set[int] = set()
-        self._check_sharding()
-        for rule, own in self._dealt(variables):
-            with self._making_slots(rule, own):
-                rule.build(own)
-                if rule is not rules.main:  # Another updater may have built it for its own share.
-                    rule.extend(own)
+        for rule in self.rules:
+            self._exchange.check(rule.optimizer)
+        for rule, own in self.rules.partition(variables):
+            with self._creating_slots(rule.optimizer, weights := [variables[i] for i in own]):
+                optimizers.build(rule.optimizer, weights)
+                if rule is not self.rules.main:  # Another Updater may have built it for others.
+                    _private.extend(rule.optimizer, weights)
         with placement.scope():
-            self._scale = LossScale.of(self.optimizer, computes_in_float16)
-            self.guard = Guard(options)
-            self.gauges = Gauges(rules, self._scale)
+            self._scale = LossScale.of(optimizer, computes_in_float16)
+            self.guard = Guard(options.max_skips_in_a_row)
+            self.gauges = Gauges(self.rules, self._scale)
+
+    # On the host.
 
     @property
     def variables(self) -> list[tf.Variable]:
-        """The state of the path, beyond the optimizer's own."""
+        """The Updater's state for a checkpoint, beyond the optimizer's own."""
         return [self.guard.counts, *(self._scale.variables if self._scale else ())]
 
     def extend(self, variables: Sequence[Variable]) -> None:
-        """Gives the optimizer slots for those of `variables` that have none."""
-        for rule, own in self._dealt(variables):
-            with self._making_slots(rule, own):
-                rule.extend(own)
+        """Creates slots for those of `variables` that have none, such as unfrozen ones."""
+        for rule, own in self.rules.partition(variables):
+            with self._creating_slots(rule.optimizer, weights := [variables[i] for i in own]):
+                _private.extend(rule.optimizer, weights)
 
     def trains(self, variable: tf.Variable) -> bool:
-        """Whether it was built or extended for that variable."""
+        """Whether the Updater was built or extended for `variable`."""
         return id(stored_variable(variable)) in self._trained
 
-    def _dealt(self, variables: Sequence[Variable]) -> list[tuple[UpdateRule, list[Variable]]]:
-        return [(rule, [variables[i] for i in own]) for rule, own in self.rules.dealt(variables)]
-
-    def _check_sharding(self) -> None:
-        for rule in self.rules if self._is_sharded else ():
-            sharing.check(rule.optimizer, self._placement)
-
     @contextlib.contextmanager
-    def _making_slots(self, rule: UpdateRule, variables: Sequence[Variable]) -> Iterator[None]:
-        """Slots are split one by one as they are made, since all of them may not fit whole."""
-        placement, weights = self._placement, [backing_variable(v) for v in variables]
+    def _creating_slots(
+        self, optimizer: Optimizer, variables: Sequence[Variable]
+    ) -> Iterator[None]:
+        """Places each slot as soon as it is created, since all of them may not fit whole."""
+        placement, weights = self.placement, [backing_variable(v) for v in variables]
         self._trained.update(id(stored_variable(weight)) for weight in weights)
         constrained = {id(backing_variable(v)) for v in variables if v.constraint is not None}
 
-        def shard_variable(weight: tf.Variable, slot: Variable) -> None:
-            if self._is_sharded and id(weight) not in constrained:  # That needs the whole weight.
-                placement.shard_variable(stored_variable(slot))
+        def place(weight: tf.Variable, slot: Variable) -> None:
+            if id(weight) not in constrained:  # A constraint needs the whole new weight.
+                self._exchange.place_slot(stored_variable(slot))
 
-        with (
-            placement.scope(),
-            optimizers.making_slots(rule.optimizer, placement.colocate_with, shard_variable),
-        ):
+        with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with, place):
             yield
-        for weight, _, slot in optimizers.slots_of(rule.optimizer, weights):
-            shard_variable(weight, slot)
+        for weight, _, slot in optimizers.slots_of(optimizer, weights):
+            place(weight, slot)
+
+    # Traced, on every replica.
 
     def loss_scale(self) -> tf.Tensor | None:
         """Returns what to multiply the loss by, if anything."""
         return self._scale.value() if self._scale else None
 
-    def __call__(
-        self, part: Part, rows: tf.Tensor, variables: Sequence[Variable], jit_compile: bool
-    ) -> Outcome:
-        """Updates `variables` from the part and the row count of every replica. Traced."""
-        self._check_sharding()  # A setting may have become a tensor since.
-        part, rows = self._reducer.reduce(part, rows)
-        if self._is_sharded:
-            part = part._replace(
-                gradients=sharing.laid_out(self._placement, part.gradients, variables)
-            )
+    def apply(
+        self,
+        sums: GradientSums,
+        variables: Sequence[Variable],
+        num_examples: tf.Tensor | int = 1,
+        *,
+        step: tf.Tensor | int = 1,
+        dry_run: tf.Tensor | bool = False,
+        jit_compile: bool = False,
+    ) -> UpdateResult:
+        """Updates `variables` from the sums of all replicas, unless those are not finite.
+
+        Args:
+            sums: This replica's loss and its unscaled gradients, one for each variable.
+            variables: The variables to update.
+            num_examples: This replica's examples. If no replica has any, nothing is updated.
+            step: The number, from 1, by which the guard's error names this update.
+            dry_run: Whether to run all but the update rule, as when a step is only timed.
+            jit_compile: Whether XLA compiles what lies between the exchanges.
+        """
+        for rule in self.rules:
+            self._exchange.check(rule.optimizer)  # A setting may have become a tensor since.
+        num_examples = tf.cast(num_examples, tf.float32)
+        sums, num_examples = self._exchange.reduce(sums, num_examples, variables)
         if jit_compile:
-            part = part._replace(gradients=[*map(gradients.in_few_shapes, part.gradients)])
+            sums = gradients.map_by_kind(lambda kind, leaf: kind.pad_for_xla(leaf), sums)
         state = [variable for rule in self.rules for variable in variables_of(rule.optimizer)]
-        state += [*variables, *self.variables, self._global_step]
-        state += [*self.gauges.variables, self._odometer.counts]
-        outcome = self._placement.update(
-            functools.partial(self._apply, variables),
-            part,
-            rows,
+        state += [*variables, *self.variables, *self.gauges.variables]
+        result = self.placement.update(
+            functools.partial(self._apply_if_finite, variables),
+            *(sums, num_examples, tf.cast(step, tf.int64), tf.convert_to_tensor(dry_run)),
             variables=[backing_variable(variable) for variable in state],
             jit=jit_compile,
         )
-        for rule, own in self.rules.dealt(variables):
-            sharing.exchange(
-                self._placement, rule, [(part.gradients[i], variables[i]) for i in own]
-            )
-        return outcome
+        for rule, own in self.rules.partition(variables):
+            reduced, weights = [sums.gradients[i] for i in own], [variables[i] for i in own]
+            self._exchange.sync_weights(rule, reduced, weights)
+        return result
 
-    def _keeping_shapes(self, rule: UpdateRule) -> contextlib.AbstractContextManager[None]:
-        if not self._placement.static_shapes:
-            return contextlib.nullcontext()
-        return sparse_updates.merging_with(rule.optimizer, gradients.merged)
-
-    def _apply(self, variables: Sequence[Variable], part: Part, rows: tf.Tensor) -> Outcome:
+    def _apply_if_finite(
+        self,
+        variables: Sequence[Variable],
+        sums: GradientSums,
+        num_examples: tf.Tensor,
+        step: tf.Tensor,
+        dry_run: tf.Tensor,
+    ) -> UpdateResult:
+        """The part of an update that each replica runs alone, on its copies of the variables."""
         # One read of the gradients serves the finite check, the clip and the logs.
-        loss, norm = divided(part.total, part.divisor), self._reducer.norm(part.gradients)
-        had_data, finite = rows > 0, tf.math.is_finite(loss + norm)
-        norm = tf.abs(divided(norm, part.divisor))
-        applied, failed = had_data & finite & ~self._odometer.is_trial(), had_data & ~finite
-
-        def apply() -> None:
-            # Divided in the branch, where XLA can fuse that with the update.
-            divisor = part.divisor
-            if self._clip_norm is not None:
-                excess = tf.maximum(norm / self._clip_norm, 1.0)
-                divisor = excess if divisor is None else tf.cast(excess, divisor.dtype) * divisor
-            pairs = zip(gradients.divided(part.gradients, divisor), variables, strict=True)
-            used = [(gradients.for_optimizer(g, v), v) for g, v in pairs if g is not None]
-            for rule, own in self.rules.dealt([variable for _, variable in used]):
-                if own:
-                    with self._keeping_shapes(rule):
-                        rule.apply(*zip(*(used[i] for i in own), strict=True))
-                elif rule is self.rules.main:  # Schedules and callbacks go by its count.
-                    optimizers.count_update(rule.optimizer)
-
-        self.gauges.take(norm, had_data)
-        tf.cond(applied, apply, lambda: None)
+        loss, norm = sums.mean(sums.loss), self._exchange.global_norm(sums.gradients)
+        had_data, finite = num_examples > 0, tf.math.is_finite(loss + norm)
+        norm = tf.abs(sums.mean(norm))
+        applied, failed = had_data & finite & ~dry_run, had_data & ~finite
+        self.gauges.record(norm, had_data)
+        tf.cond(applied, lambda: self._clip_and_apply(variables, sums, norm), lambda: None)
         if self._scale:
             overflowed = self._scale.adjust(applied, failed)
             self.gauges.count_overflow(overflowed)
             failed &= ~overflowed
-        self.guard.record(applied, failed, self._global_step + 1)
-        return Outcome(loss, rows, applied)
+        self.guard.record(applied, failed, step)
+        return UpdateResult(loss, num_examples, applied)
+
+    def _clip_and_apply(
+        self, variables: Sequence[Variable], sums: GradientSums, norm: tf.Tensor
+    ) -> None:
+        divisor = sums.divisor  # Divided only here, where XLA can fuse that with the update.
+        if self._clip_norm is not None:
+            excess = tf.maximum(norm / self._clip_norm, 1.0)
+            divisor = excess if divisor is None else tf.cast(excess, divisor.dtype) * divisor
+        pairs = zip(gradients.divide(sums.gradients, divisor), variables, strict=True)
+        used = [(gradients.kind_of(g).for_optimizer(g, v), v) for g, v in pairs if g is not None]
+        for rule, own in self.rules.partition([variable for _, variable in used]):
+            if own:
+                rule.apply(*zip(*(used[i] for i in own), strict=True))
+            elif rule is self.rules.main:  # Schedules and callbacks go by its count.
+                _private.count_update(rule.optimizer)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._compat import optimizers
+from orbitlite._update import _private
 from orbitlite.data import ArraySource
 from tests._keras import models
 
@@ -191,9 +192,9 @@ def test_an_optimizer_that_grew_updates_as_one_that_was_built_whole(keras, name)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
         optimizers.build(optimizer, old if grows else variables)
         for trained in (old, variables):
-            optimizers.extend(optimizer, trained)
+            _private.extend(optimizer, trained)
             gradients = [tf.constant(rng.normal(size=v.shape), "float32") for v in trained]
-            optimizers.apply(optimizer, gradients, trained)
+            _private.apply_gradients(optimizer, gradients, trained)
         return model
 
     models.assert_same_weights(run(grows=True), run(grows=False), 0)

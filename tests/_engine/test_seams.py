@@ -1,10 +1,4 @@
-"""What later features build on: update rules, objectives, pure seeds and the variable table."""
-
-import os
-import pathlib
-import shutil
-import subprocess
-import sys
+"""What later features build on: objectives, pure seeds and the variable table."""
 
 import numpy as np
 import pytest
@@ -21,53 +15,6 @@ from tests.conformance.expected import ROUNDING
 from tests.conformance.scenarios import FEATURES, TARGETS, mlp
 
 DATA = orbitlite.data.ArraySource((FEATURES, TARGETS), 8)
-
-SIGN_RULE = """
-import tensorflow as tf
-
-from orbitlite._update.rules import UpdateRule
-
-
-class Rule(UpdateRule):
-    @staticmethod
-    def serves(optimizer, placement):
-        return type(optimizer).__name__ == "SGD"
-
-    def apply(self, gradients, variables):
-        for gradient, variable in zip(gradients, variables):
-            variable.assign_sub(self.optimizer.learning_rate * tf.sign(gradient))
-"""
-
-TRAINS_WITH_BOTH_RULES = """
-import keras, numpy as np, orbitlite
-
-strategy = orbitlite.distribute.get_strategy("mirrored", num_cpus=2)
-data = orbitlite.data.ArraySource((np.ones((2, 1), "f"), np.full((2, 1), 3, "f")), 2)
-for kind in (keras.optimizers.SGD, type("Other", (keras.optimizers.SGD,), {})):
-    with strategy.scope():
-        model, optimizer = keras.layers.Dense(1, None, False, "zeros"), kind(0.25)
-    loss = keras.losses.MeanSquaredError()
-    orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy).train(1)
-    print(model.kernel.numpy().item())
-"""
-
-
-def test_an_update_rule_takes_one_new_file_and_one_line(tmp_path):
-    shutil.copytree(pathlib.Path(orbitlite.__file__).parent, tmp_path / "orbitlite")
-    rules = tmp_path / "orbitlite/_update/rules"
-    (rules / "sign.py").write_text(SIGN_RULE)
-    listing = rules / "__init__.py"
-    listing.write_text(listing.read_text().replace("_MODULES = [\n", '_MODULES = [\n    "sign",\n'))
-    done = subprocess.run(
-        [sys.executable, "-c", TRAINS_WITH_BOTH_RULES],
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    # The gradient is -6. The optimizer that the new rule does not serve still gets Keras's update.
-    assert done.stdout.split() == ["0.25", "1.5"], done.stderr[-4000:]
 
 
 def test_an_objective_takes_the_place_of_a_loss(keras, strategy_of):

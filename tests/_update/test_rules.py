@@ -12,7 +12,11 @@ from hypothesis import strategies as st
 import orbitlite
 from orbitlite._placement.placement import placement_of
 from orbitlite._update import rules
+from orbitlite._update.exchange import Exchange
+from orbitlite._update.groups import RuleSet
+from orbitlite._update.options import UpdateOptions
 from orbitlite._update.rules import fused
+from orbitlite._update.rules.base import UpdateRule
 from tests.conformance import scenarios
 
 ROWS = 7
@@ -26,6 +30,10 @@ OWN_SETTINGS = {
 }
 CLIPS = [{}, {"clipnorm": 0.7}, {"global_clipnorm": 0.9}, {"clipvalue": 0.4}]
 AVERAGING = [{}, {"use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 2}]
+
+
+def rule_for(optimizer, **options):
+    return RuleSet(optimizer, {}, UpdateOptions(**options), Exchange(placement_of(None))).main
 
 
 class Problem:
@@ -50,8 +58,7 @@ class Problem:
         self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))
 
     def by_rule(self, **options):
-        options = orbitlite.TrainerOptions(**options)
-        rule = rules.rule_for(self.optimizer, options, placement_of(None))
+        rule = rule_for(self.optimizer, **options)
         assert rule.is_fused
         return lambda gradients: rule.apply(gradients, self.variables)
 
@@ -137,10 +144,9 @@ def test_what_the_rule_does_not_cover_goes_through_keras(keras):
 
     changing = keras.optimizers.Adam(beta_1=tf.Variable(0.5))
     for optimizer in (Own(), keras.optimizers.Adamax(), changing):
-        rule = rules.rule_for(optimizer, orbitlite.TrainerOptions(), placement_of(None))
-        assert not rule.is_fused
+        assert not rule_for(optimizer).is_fused
         with pytest.raises(ValueError, match="`lazy_rows` is True.*runs Keras's own update"):
-            rules.rule_for(optimizer, orbitlite.TrainerOptions(lazy_rows=True), placement_of(None))
+            rule_for(optimizer, lazy_rows=True)
 
 
 @pytest.mark.parametrize(
@@ -171,3 +177,26 @@ def test_the_nadam_of_tf_keras_which_counts_in_python_keeps_replicas_equal(strat
         return scenarios.weights_of(strategy, model)
 
     np.testing.assert_allclose(weights(strategy_of(2)), weights(strategy_of(1)), atol=1e-6)
+
+
+def test_an_optimizer_gets_the_first_listed_rule_that_supports_it(strategy_of, monkeypatch):
+    class SignRule(UpdateRule):
+        @staticmethod
+        def supports(optimizer, placement):
+            return type(optimizer).__name__ == "SGD"
+
+        def apply(self, grads, variables):
+            for gradient, variable in zip(grads, variables, strict=True):
+                variable.assign_sub(self.optimizer.learning_rate * tf.sign(gradient))
+
+    def kernel_after_one_step(kind):
+        with strategy_of(2).scope():
+            model, optimizer = keras_3.layers.Dense(1, None, False, "zeros"), kind(0.25)
+        data = orbitlite.data.ArraySource((np.ones((2, 1), "f"), np.full((2, 1), 3, "f")), 2)
+        loss = keras_3.losses.MeanSquaredError()
+        orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy_of(2)).train(1)
+        return model.kernel.numpy().item()
+
+    monkeypatch.setattr(rules, "RULES", [SignRule, *rules.RULES])
+    assert kernel_after_one_step(keras_3.optimizers.SGD) == 0.25  # The gradient is -6.
+    assert kernel_after_one_step(type("Other", (keras_3.optimizers.SGD,), {})) == 1.5

@@ -172,3 +172,16 @@ def test_a_bad_gradient_on_one_replica_changes_no_share(keras, strategy_of):
 def test_an_optimizer_that_needs_whole_arrays_is_refused(keras, strategy_of, rule, message):
     with pytest.raises(ValueError, match=f"`shard_optimizer` is True, but .*{message}"):
         small.trainer_of(keras, strategy_of(2), rule=rule, shard_optimizer=True)
+
+
+def test_slots_that_an_earlier_trainer_split_still_train_without_the_option(strategy_of):
+    import keras
+
+    def trained(is_sharded):
+        first = small.trainer_of(keras, strategy_of(2), shard_optimizer=is_sharded, **FLAT)
+        first.train(1)
+        parts = first.model, first.optimizer, small.whole_loss(keras), small.data(11)
+        (second := orbitlite.Trainer(*parts, strategy=first.strategy)).train(2)
+        return small.scenarios.weights_of(second.strategy, second.model)
+
+    np.testing.assert_allclose(trained(True), trained(False), **ROUNDING)

@@ -37,7 +37,7 @@ def test_a_scenario_gives_the_reference_numbers(flavour, strategy_of, replicas, 
 def test_the_optimizers_own_update_gives_the_reference_numbers(
     keras, strategy_of, replicas, plan, scenario
 ):
-    with mock.patch.object(rules, "_MODULES", ["keras"]):
+    with mock.patch.object(rules, "RULES", [rules.UpdateRule]):
         results = scenario(keras, strategy_of(replicas), plan)
     expected.check(scenario, keras, results)
 

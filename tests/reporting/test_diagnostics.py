@@ -9,7 +9,6 @@ import tf_keras
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import orbitlite
-from orbitlite._update import gradients
 from orbitlite.reporting._log_lines import LogLines
 from orbitlite.reporting._metrics_file import MetricsFile
 from orbitlite.utils import SummaryManager
@@ -63,17 +62,6 @@ def test_the_norm_is_taken_before_clipping_over_the_whole_window():
     trainer.train(1)
     expected = {"examples_per_step": 16, **by_hand(1)[1]}
     assert trainer.diagnostics() == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("indices", [[3, 0, 3, 1, 3], []])
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_the_norm_of_slices_is_that_of_the_dense_gradient(indices, jit_compile):
-    values = np.arange(2 * len(indices), dtype=np.float32).reshape(-1, 2)
-    slices = tf.IndexedSlices(
-        tf.constant(values), tf.constant(indices, tf.int64), tf.constant([4, 2])
-    )
-    norm = tf.function(lambda g: gradients.norm([g, None]), jit_compile=jit_compile)(slices)
-    assert float(norm) == pytest.approx(np.linalg.norm(tf.convert_to_tensor(slices)))
 
 
 def test_diagnostics_report_the_loss_scale_overflows_and_skipped_updates(keras):

@@ -9,7 +9,6 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.sizes import in_units
 from orbitlite._base.types import Nest, Optimizer, Variable
-from orbitlite._compat.compiled import Update
 from orbitlite._compat.variables import backing_variable, bytes_of, stored_variable
 from orbitlite._engine.backward import Measure
 from orbitlite._engine.objective.losses import Term
@@ -21,6 +20,7 @@ from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
 from orbitlite._update.gradients import Gradient
+from orbitlite._update.intercept import ApplyCall
 from orbitlite._variables.table import Entry
 
 # What TensorFlow holds on the host for a traced step, fitted to the benchmark's models.
@@ -130,12 +130,12 @@ class _Probe(Step):
         backward = self._backward(noting, optimizer, variables)
         part = backward.alone(self.window.shard(0), self._table_of(0))
         self.gradients += part.gradients
-        return part.total
+        return part.loss
 
-    def apply(self, optimizer: Optimizer, update: Update) -> None:
+    def apply(self, call: ApplyCall) -> None:
         rewriting.after_backward()
-        weights = [backing_variable(variable) for variable in update.variables]
-        self.gradients += gradients.portable(update.gradients, weights)
+        weights = [backing_variable(variable) for variable in call.variables]
+        self.gradients += gradients.canonical(call.gradients, weights)
 
 
 def _sized(found: Sequence[Gradient], devices: int) -> Passes:

@@ -1,9 +1,8 @@
 """Keras's common optimizers, in one pass over each weight, or over the rows of a batch alone."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from absl import logging
@@ -11,137 +10,148 @@ from absl import logging
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers, tf_private
+from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.variables import backing_variable, stored_variable
-from orbitlite._engine.options import TrainerOptions
 from orbitlite._placement.placement import Placement
-from orbitlite._placement.replicas import outside_strategy
-from orbitlite._placement.shares import Share, share_of
-from orbitlite._update import formulas, gradients, stock_optimizers
+from orbitlite._placement.replicas import outside_strategy, spec_of
+from orbitlite._update import _private, formulas, gradients
 from orbitlite._update.formulas import Formula, Slots
 from orbitlite._update.gradients import Gradient
-from orbitlite._update.rows import Rows
-from orbitlite._update.rules import keras
+from orbitlite._update.rows import Rows, write_rows
+from orbitlite._update.rules.base import Extent, UpdateRule
 
 # With fewer elements a weight stays in the cache, and its few plain ops are not worth compiling.
 _COMPILED_FROM = 1 << 16
 _LARGE_TABLES = 1 << 22
 _WEIGHT = "weight"
 
-State = dict[str, tf.Variable]  # A weight and its slots, by kind.
+_State = dict[str, tf.Variable]  # A weight and its slots, by kind.
 
 
-class Rates(NamedTuple):
-    """The formula's step size, and the share of a weight that decays, if any does."""
+class _Rates(NamedTuple):
+    """The formula's step size, and the fraction of a weight that decays, or None."""
 
     size: tf.Tensor
     decay: tf.Tensor | None
 
 
-class Rule(keras.Rule):
-    """Runs a formula inside the optimizer's own update, which keeps its count and constraints."""
+class FusedRule(UpdateRule):
+    """Runs a `Formula` inside the optimizer's own update, which keeps its count and constraints."""
 
     is_fused = True
-    has_lazy_rows = True
-
-    def __init__(self, optimizer: Optimizer, options: TrainerOptions) -> None:
-        super().__init__(optimizer, options)
-        self._has_advised = False
+    supports_extents = True
+    _has_advised = False
 
     @staticmethod
-    def update_large(formula: Formula, gradient: tf.Tensor, rates: Rates, state: State) -> None:
-        """Updates a large weight and its slots, under XLA."""
-        specs = tf.nest.map_structure(_spec_of, (gradient, rates))
-        variables = tuple((kind, _spec_of(variable)) for kind, variable in state.items())
-        _program(formula, _share_in(state), *specs, variables)(gradient, rates, state)
-
-    @staticmethod
-    def serves(optimizer: Optimizer, placement: Placement) -> bool:
-        return placement.has_whole_variables and formula_of(optimizer) is not None
+    def supports(optimizer: Optimizer, placement: Placement) -> bool:
+        return placement.has_whole_variables and formulas.of(optimizer) is not None
 
     def apply(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> None:
         optimizer = self.optimizer
-        if (formula := formula_of(optimizer)) is None:  # A setting has become a tensor since.
+        if (formula := formulas.of(optimizer)) is None:  # A setting has become a tensor since.
             return super().apply(grads, variables)
         weights = [backing_variable(variable) for variable in variables]
-        states = self._states(weights)
+        slots = self.slots_of(weights)
         rate = optimizers.learning_rate(optimizer)
         iterations = tf.convert_to_tensor(optimizers.unwrapped(optimizer).iterations)
         size_in = functools.cache(lambda dtype: formula.step_size(tf.cast(rate, dtype), iterations))
-        tables = (w for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.IndexedSlices))
+        tables = (weights[i] for i in gradients.of_kind(gradients.SPARSE, grads))
         row_wise = {id(table) for table in tables if self.is_row_wise(table)}
         idle_elements = 0
 
         def update(gradient: Gradient, weight: tf.Variable) -> None:
             nonlocal idle_elements
-            state, (scale, instead) = states[id(weight)], self.adjustment(weight)
-            decay = stock_optimizers.decay_of(optimizer, weight, instead)
-            dtype = state[_WEIGHT].dtype
+            state = {_WEIGHT: stored_variable(weight), **slots[id(weight)]}
+            scale, group_decay = self._adjustment(weight)
+            decay, dtype = _private.decay_of(optimizer, weight, group_decay), state[_WEIGHT].dtype
             decay = None if decay is None else tf.cast(decay, dtype) * tf.cast(rate, dtype)
-            rates = Rates(size_in(dtype), decay)
+            rates = _Rates(size_in(dtype), decay)
             if scale != 1:
-                rates = Rates(*(None if one is None else one * scale for one in rates))
-            share = _share_in(state)
-            if not isinstance(gradient, tf.IndexedSlices) or (share and share.axis):
+                rates = _Rates(*(None if one is None else one * scale for one in rates))
+            extent = self._extent_of(slots[id(weight)].values())
+            if not isinstance(gradient, tf.IndexedSlices) or extent.first_row is None:
                 dense = tf.cast(tf.convert_to_tensor(gradient), dtype)
-                return self._update_whole(formula, dense, rates, state)
+                return self._update_dense(formula, extent, dense, rates, state)
             is_row_wise = id(weight) in row_wise
             idle_elements += 0 if is_row_wise else weight.shape.num_elements()
-            return self._update_rows(formula, gradient, rates, state, is_row_wise)
+            return self._update_rows(formula, extent, gradient, rates, state, is_row_wise)
 
-        clip = functools.partial(_clipped, stock_optimizers.clipping_of(optimizer))
-        with stock_optimizers.updating_with(optimizer, clip, update):
-            optimizers.apply(optimizer, grads, variables)
+        with _private.updating_with(optimizer, self._clip, update):
+            _private.apply_gradients(optimizer, grads, variables)
         return self._advise(idle_elements, sum(weight.shape.num_elements() for weight in weights))
 
     def is_row_wise(self, weight: tf.Variable) -> bool:
-        """Whether a sparse gradient changes only its own rows of this weight."""
-        formula = formula_of(self.optimizer)
-        decay = stock_optimizers.decay_of(self.optimizer, weight, self.adjustment(weight)[1])
-        return self.options.lazy_rows or (formula is not None and formula.rests and decay is None)
+        formula = formulas.of(self.optimizer)
+        decay = _private.decay_of(self.optimizer, weight, self._adjustment(weight)[1])
+        is_noop = formula is not None and formula.is_noop_on_zero_gradient and decay is None
+        return self._lazy_rows or is_noop
 
-    def shares(
-        self, weights: Sequence[tf.Variable], copy_of: Callable[[tf.Variable], tf.Variable]
-    ) -> list[Share | None]:
-        """Returns the share of each weight that the replica with those copies updates, or None."""
-        states = self._states(weights)
-        copies = ({kind: copy_of(v) for kind, v in states[id(w)].items()} for w in weights)
-        return [_share_in(state) for state in copies]
+    def _uses_slot(self, kind: str) -> bool:
+        return bool((formula := formulas.of(self.optimizer)) and formula.kinds.get(kind))
 
-    def _states(self, weights: Sequence[tf.Variable]) -> dict[int, State]:
-        states = {id(weight): {_WEIGHT: stored_variable(weight)} for weight in weights}
-        formula = formula_of(self.optimizer)
-        for weight, kind, slot in optimizers.slots_of(self.optimizer, weights):
-            if formula and formula.kinds.get(kind):
-                states[id(weight)][kind] = stored_variable(slot)
-        return states
+    def _check_lazy_rows(self) -> None:
+        pass
 
-    def _update_whole(
-        self, formula: Formula, gradient: tf.Tensor, rates: Rates, state: State
+    def _update_dense(
+        self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
     ) -> None:
         is_large = state[_WEIGHT].shape.num_elements() >= _COMPILED_FROM
-        if is_large and not tf.executing_eagerly() and not tf_private.is_in_xla():
-            self.update_large(formula, gradient, rates, state)
-        else:
-            write_step(formula, _share_in(state), gradient, rates, state)
+        compiles = is_large and not tf.executing_eagerly() and not tf_private.is_in_xla()
+        (self._write_compiled if compiles else write_step)(formula, extent, gradient, rates, state)
+
+    def _write_compiled(
+        self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
+    ) -> None:
+        specs = tf.nest.map_structure(spec_of, (gradient, rates))
+        variables = tuple((kind, spec_of(variable)) for kind, variable in state.items())
+        _program(formula, extent, *specs, variables)(gradient, rates, state)
 
     def _update_rows(
-        self, formula: Formula, slices: tf.IndexedSlices, rates: Rates, state: State, alone: bool
+        self,
+        formula: Formula,
+        extent: Extent,
+        slices: tf.IndexedSlices,
+        rates: _Rates,
+        state: _State,
+        is_row_wise: bool,
     ) -> None:
-        """Updates the rows that have a gradient, and unless they are `alone` the rest with zero."""
-        if share := _share_in(state):
-            slices = Rows.between(slices, share.start, share.start + share.size)
+        """Updates the rows that have a gradient, and unless `is_row_wise` the rest with zero."""
+        slices = extent.select(slices)
         rows, values = Rows.of(slices), tf.cast(slices.values, state[_WEIGHT].dtype)
-        in_slots = rows._replace(indices=rows.indices - share.start) if share else rows
-        rows_in = {kind: rows if kind == _WEIGHT else in_slots for kind in state}
+        in_slots = rows.indices - extent.first_row if extent.first_row else rows.indices
+        indices = dict.fromkeys(state, in_slots) | {_WEIGHT: rows.indices}
         gradient = rows.sum(values)
-        by_slice = stock_optimizers.squares_each_slice(self.optimizer)
+        # Keras 3 adds the squares of a row's slices, unless a global clip has made the gradient
+        # dense. tf_keras always squares their sum.
+        is_keras_3 = flavour_of(self.optimizer) is Flavour.KERAS_3
+        by_slice = is_keras_3 and not self._limit("global_clipnorm")
         square = rows.sum(tf.square(values)) if by_slice else tf.square(gradient)
-        old = {kind: rows_in[kind].read(variable) for kind, variable in state.items()}
-        new = _stepped(formula, gradient, square, rates, old)
-        if not alone:
-            self._update_whole(formula, tf.zeros([], values.dtype), rates, state)
+        old = {kind: tf.gather(variable, indices[kind]) for kind, variable in state.items()}
+        new = _new_values(formula, gradient, square, rates, old)
+        if not is_row_wise:
+            self._update_dense(formula, extent, tf.zeros([], values.dtype), rates, state)
         for kind, variable in state.items():
-            rows_in[kind].write(variable, new[kind])
+            write_rows(variable, indices[kind], new[kind])
+
+    def _limit(self, name: str) -> float:
+        """Returns one of the optimizer's three clipping settings, or 0 if it is not set."""
+        return max(getattr(optimizers.unwrapped(self.optimizer), name) or 0, 0)
+
+    def _clip(self, grads: Sequence[Gradient]) -> list[Gradient]:
+        """Clips as both Kerases do, which do not first add up the slices of a repeated row."""
+
+        def by_norm(some: Sequence[Gradient], limit: float) -> list[Gradient]:
+            norm = gradients.global_norm([*map(gradients.values_of, some)])
+            return gradients.divide(some, tf.maximum(norm / limit, 1.0))
+
+        if limit := self._limit("clipnorm"):
+            return [by_norm([gradient], limit)[0] for gradient in grads]
+        if limit := self._limit("global_clipnorm"):
+            return by_norm(grads, limit)
+        if limit := self._limit("clipvalue"):
+            clip = functools.partial(tf.clip_by_value, clip_value_min=-limit, clip_value_max=limit)
+            return [gradients.kind_of(gradient).scale(gradient, clip) for gradient in grads]
+        return list(grads)
 
     def _advise(self, idle_elements: int, all_elements: int) -> None:
         if idle_elements >= max(_LARGE_TABLES, 0.75 * all_elements) and not self._has_advised:
@@ -153,15 +163,41 @@ class Rule(keras.Rule):
             )
 
 
-def formula_of(optimizer: Optimizer) -> Formula | None:
-    if (kind := formulas.BY_NAME.get(stock_optimizers.name_of(optimizer) or "")) is None:
-        return None
-    settings = stock_optimizers.settings_of(optimizer, (f.name for f in dataclasses.fields(kind)))
-    return None if settings is None else kind(**settings)
+class FusedMeshRule(FusedRule):
+    """The fused update on a DTensor mesh, where each device runs it on its own part of a weight."""
+
+    @staticmethod
+    def supports(optimizer: Optimizer, placement: Placement) -> bool:
+        return placement.is_mesh and formulas.of(optimizer) is not None
+
+    def _write_compiled(self, *arguments: Any) -> None:
+        # DTensor would inline a function with `jit_compile`, and run it op by op. Ops that are
+        # marked like this are compiled once DTensor has split them.
+        with tf.xla.experimental.jit_scope():
+            write_step(*arguments)
+
+    def _check_lazy_rows(self) -> None:
+        raise ValueError(
+            "`lazy_rows` is True, but on a mesh an embedding's gradient is dense, and names no "
+            "rows. Use False, or a `tf.distribute` strategy."
+        )
 
 
-def _stepped(
-    formula: Formula, gradient: tf.Tensor, square: tf.Tensor, rates: Rates, old: Slots
+def write_step(
+    formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
+) -> None:
+    """Updates an extent of a weight, and the slots that cover it, from a dense gradient."""
+    old = {kind: variable.read_value() for kind, variable in state.items()}
+    old[_WEIGHT] = extent.cut(old[_WEIGHT])
+    gradient = extent.cut(gradient) if gradient.shape.rank else gradient
+    new = _new_values(formula, gradient, tf.square(gradient), rates, old)
+    extent.assign(state[_WEIGHT], new.pop(_WEIGHT))
+    for kind, value in new.items():
+        state[kind].assign(value, read_value=False)
+
+
+def _new_values(
+    formula: Formula, gradient: tf.Tensor, square: tf.Tensor, rates: _Rates, old: Slots
 ) -> Slots:
     """Returns the new values of a weight and its slots."""
     weight = old[_WEIGHT] if rates.decay is None else old[_WEIGHT] - old[_WEIGHT] * rates.decay
@@ -169,53 +205,17 @@ def _stepped(
     return {_WEIGHT: weight - change, **slots}
 
 
-def _share_in(state: State) -> Share | None:
-    return next(filter(None, map(share_of, state.values())), None)
-
-
 @functools.lru_cache(maxsize=256)
 def _program(
     formula: Formula,
-    share: Share | None,
+    extent: Extent,
     gradient: tf.TensorSpec,
-    rates: Rates,
+    rates: _Rates,
     state: tuple[tuple[str, tf.TypeSpec], ...],
 ) -> tf.types.experimental.ConcreteFunction:
-    """Returns the update of all such weights, in this run and in later ones: XLA frees no program.
+    """Returns the compiled `write_step` of these specs, shared by all runs: XLA frees no program.
 
-    A trace would keep alive the variables that it was given, and the strategy that was in scope.
+    It is traced on specs, since a trace keeps alive its variables and the strategy in scope.
     """
-    compiled = graph_function(functools.partial(write_step, formula, share), jit_compile=True)
+    compiled = graph_function(functools.partial(write_step, formula, extent), jit_compile=True)
     return outside_strategy(lambda: compiled.get_concrete_function(gradient, rates, dict(state)))
-
-
-def _spec_of(value: tf.Tensor | tf.Variable | None) -> tf.TypeSpec | None:
-    return None if value is None else tf.type_spec_from_value(value)
-
-
-def write_step(
-    formula: Formula, share: Share | None, gradient: tf.Tensor, rates: Rates, state: State
-) -> None:
-    """Updates a weight and its slots, or only that share of them."""
-    old = {kind: variable.read_value() for kind, variable in state.items()}
-    if share:
-        old[_WEIGHT] = share.cut(old[_WEIGHT])
-        gradient = share.cut(gradient) if gradient.shape.rank else gradient
-    for kind, value in _stepped(formula, gradient, tf.square(gradient), rates, old).items():
-        if share and kind == _WEIGHT:
-            state[kind][share.key].assign(value)
-        else:
-            state[kind].assign(value, read_value=False)
-
-
-def _clipped(limits: stock_optimizers.Clipping, grads: Sequence[Gradient]) -> list[Gradient]:
-    """Clips as both Kerases do, which take the slices of a sparse gradient as they come."""
-    values = [gradients.values_of(gradient) for gradient in grads]
-    if limits.clipnorm:
-        pairs = zip(grads, values, strict=True)
-        return [gradients.clipped([g], gradients.norm([v]), limits.clipnorm)[0] for g, v in pairs]
-    if limits.global_clipnorm:
-        return gradients.clipped(grads, gradients.norm(values), limits.global_clipnorm)
-    if limit := limits.clipvalue:
-        return [gradients.mapped(lambda v: tf.clip_by_value(v, -limit, limit), g) for g in grads]
-    return list(grads)

@@ -1,0 +1,178 @@
+"""Runs, extends and patches Keras's optimizers through their private names."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._compat.detect import Flavour, flavour_of
+from orbitlite._compat.optimizers import is_legacy, is_multi, learning_rate, members, unwrapped
+from orbitlite._compat.patches import patched
+from orbitlite._compat.variables import backing_variable
+
+_Adjustment = tuple[float, float | None]  # A learning-rate scale, and a group's weight decay.
+
+
+def apply_gradients(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    """Runs the optimizer's own update on gradients that are already combined and unscaled."""
+    inner = unwrapped(optimizer)
+    if is_multi(inner):  # Its own update refuses a variable without a gradient.
+        for member, own in _by_member(inner, variables):
+            apply_gradients(member, [gradients[i] for i in own], [variables[i] for i in own])
+        count_update(inner)
+        return
+    pairs = list(zip(gradients, variables, strict=True))
+    # An optimizer remembers the strategy that it was made in, but may now see one device alone.
+    strategy = tf.distribute.get_strategy()
+    if flavour_of(inner) is Flavour.KERAS_3:
+        # Keras 3 has no argument to skip its all-reduce. And it counts by reading and assigning,
+        # which loses the updates of asynchronous workers.
+        changes: dict[str, Any] = {"_all_reduce_sum_gradients": list, "loss_scale_factor": None}
+        count = patched(inner._iterations, assign_add=inner._iterations._value.assign_add)
+        with count, patched(inner, _distribution_strategy=strategy, **changes):
+            inner.apply_gradients(pairs)
+    elif is_legacy(inner):
+        with patched(inner, _distribution_strategy=None):
+            _apply_summed(inner, pairs, experimental_aggregate_gradients=False)
+    else:
+        # Its own compiled update is cached by variable, and would serve every device from one.
+        changes = {"_distribution_strategy": strategy, "jit_compile": False}
+        if hasattr(inner, "_u_product_counter"):
+            # Nadam counts in Python, so each replica would find it where the one before left it.
+            changes["_u_product_counter"] = (
+                int(inner.iterations) + 1 if tf.executing_eagerly() else 1
+            )
+        with patched(inner, **changes):
+            _apply_summed(inner, pairs, skip_gradients_aggregation=True)
+
+
+def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:
+    """Passes `no_sum` only under a strategy: an overridden `apply_gradients` may not take it."""
+    if tf.distribute.has_strategy():
+        inner.apply_gradients(pairs, **no_sum)
+        return
+    # A sum over one replica registers a gradient, with which TensorFlow 2.21 keeps the step's
+    # graph and its variables for good.
+    alone = tf.distribute.get_replica_context()
+    with patched(alone, all_reduce=lambda reduce_op, value, options=None: value):
+        inner.apply_gradients(pairs)
+
+
+def count_update(optimizer: Any) -> None:
+    """Advances the optimizer's `iterations` without an update."""
+    backing_variable(unwrapped(optimizer)._iterations).assign_add(1)
+
+
+def extend(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Creates slots for those of `variables` that have none, and leaves the other slots alone.
+
+    An optimizer keeps each kind of slot in a list or a dict. So this builds it again, for the new
+    variables alone, and puts what it had before in front.
+    """
+    inner = unwrapped(optimizer)
+    if is_legacy(inner):  # A legacy optimizer can grow by itself.
+        inner._create_all_weights(variables)
+        return
+    is_keras_3 = flavour_of(inner) is Flavour.KERAS_3
+    index = "_trainable_variables_indices" if is_keras_3 else "_index_dict"
+    known = list(getattr(inner, index))
+    if not (new := [v for v in variables if inner._var_key(v) not in known]):
+        return
+    before, attributes = dict(vars(inner)), vars(inner)
+    attributes["built" if is_keras_3 else "_built"] = False
+    inner.build(new)
+    for name, old in before.items():
+        if attributes[name] is old:
+            continue
+        if isinstance(old, list):
+            attributes[name] = [*old, *attributes[name]]
+        elif isinstance(old, dict):
+            attributes[name] = {**old, **attributes[name]}
+        else:  # Such as Nadam's running product, which all variables share.
+            attributes[name] = old
+    attributes[index] = {key: i for i, key in enumerate([*known, *map(inner._var_key, new)])}
+    for member, own in _by_member(inner, new) if is_multi(inner) else ():
+        extend(member, [new[i] for i in own])
+
+
+def _by_member(multi: Any, variables: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
+    """Yields each optimizer in a MultiOptimizer, with the positions of its own `variables`."""
+    owners = [multi._var_to_optimizer_idx[multi._var_key(variable)] for variable in variables]
+    for index, member in enumerate(multi.optimizers):
+        if own := [i for i, owner in enumerate(owners) if owner == index]:
+            yield member, own
+
+
+def variables_built_for(optimizer: Any) -> list[Any]:
+    """Returns the variables that Keras 3's `optimizer.apply(gradients)` updates by default."""
+    return optimizer._trainable_variables
+
+
+def decay_of(optimizer: Any, variable: Any, group_decay: float | None = None) -> Any:
+    """Returns a variable's weight decay, or None. `group_decay` replaces the optimizer's."""
+    inner = unwrapped(optimizer)
+    decay = inner.weight_decay if group_decay is None else group_decay or None
+    return decay if decay is not None and inner._use_weight_decay(variable) else None
+
+
+@contextlib.contextmanager
+def adjusting(optimizer: Any, settings: Iterable[tuple[Any, _Adjustment]]) -> Iterator[None]:
+    """Scales each variable's learning rate and replaces its weight decay, in Keras's update."""
+    by_key = {unwrapped(optimizer)._var_key(variable): pair for variable, pair in settings}
+    with contextlib.ExitStack() as stack:
+        for member in members(optimizer):
+            stack.enter_context(_adjusting(member, by_key))
+        yield
+
+
+def _adjusting(
+    inner: Any, by_key: dict[object, _Adjustment]
+) -> contextlib.AbstractContextManager[None]:
+    step, decay = inner.update_step, inner._apply_weight_decay
+
+    def adjusted(variable: Any) -> contextlib.AbstractContextManager[None]:
+        scale, group_decay = by_key[inner._var_key(variable)]
+        rate = {"_learning_rate": learning_rate(inner) * scale} if scale != 1 else {}
+        decayed = {} if group_decay is None else {"weight_decay": group_decay}
+        return patched(inner, **rate, **decayed)
+
+    def update_step(gradient: Any, variable: Any, *rate: Any) -> None:
+        with adjusted(variable):  # Only Keras 3 passes the rate.
+            step(gradient, variable, *(inner.learning_rate for _ in rate))
+
+    def apply_weight_decay(variables: Sequence[Any]) -> None:
+        for variable in variables:
+            with adjusted(variable):
+                decay([variable])
+
+    return patched(inner, update_step=update_step, _apply_weight_decay=apply_weight_decay)
+
+
+def updating_with(
+    optimizer: Any,
+    clip: Callable[[Sequence[Any]], Sequence[Any]],
+    update: Callable[[Any, tf.Variable], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces Keras's arithmetic by `clip(gradients)`, then `update(gradient, variable)`.
+
+    Weight decay is left to `update`. Counting, constraints and moving averages stay Keras's own.
+    """
+    inner = unwrapped(optimizer)
+    changes: dict[str, Any] = {
+        "_clip_gradients": clip,
+        "_apply_weight_decay": lambda _: None,
+        "update_step": lambda gradient, variable, *_: update(gradient, variable),
+    }
+    if flavour_of(inner) is Flavour.TF_KERAS:
+        changes["_deduplicate_sparse_grad"] = list
+    return patched(inner, **changes)
+
+
+def deduplicating_with(
+    optimizer: Any, deduplicate: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces the `tf.unique` with which tf_keras adds up the slices of a repeated row."""
+    if not hasattr(inner := unwrapped(optimizer), "_deduplicate_sparse_grad"):
+        return contextlib.nullcontext()
+    return patched(inner, _deduplicate_sparse_grad=lambda gradients: [*map(deduplicate, gradients)])
