@@ -29,18 +29,18 @@ def sgd(keras):
     return keras.optimizers.SGD(0.1, momentum=0.5, weight_decay=0.5)
 
 
-def train(keras, strategy, plan, options):
-    """Returns the loss and the weights after three updates, and the Trainer's memory table.
+def train(keras, strategy, plan, options, whole_batches=False):
+    """Returns the loss and the weights after one epoch, and the Trainer's memory table.
 
-    The last batch is short, and the padding gives each replica another count of tokens.
+    Each replica has another count of tokens. Without `whole_batches` the last batch is short.
     """
-    model = {"blocks": 1, "dropout": 0.0}
+    model, batches = {"blocks": 1, "dropout": 0.0}, small_models.data(drop_remainder=whole_batches)
     # A model of this size fits any real limit, so the budget is offered only micro-batches.
     with mock.patch.object(Budget, "_candidates", lambda *_: [Fit(2)]):
         trainer = small_models.trainer_of(
-            keras, strategy, model=model, rule=sgd, plan=plan, **options
+            keras, strategy, model=model, batches=batches, rule=sgd, plan=plan, **options
         )
-        loss = trainer.train(3)["loss"]
+        loss = trainer.train(-1)["loss"]
         memory = trainer.describe_memory() if "memory_limit" in options else ""
     return np.hstack([loss, *(np.ravel(w.numpy()) for w in trainer.model.weights)]), memory
 
@@ -51,11 +51,13 @@ def on_two_workers(send, cases):
 
 
 def on_a_mesh(send, cases):
+    """A mesh pads a short batch, and the mean in a block's `add_loss` would include the padding."""
     mesh = orbitlite.dtensor.create_mesh({"batch": 2, "model": 2}, device_type="CPU")
-    _send_results(send, orbitlite.dtensor.Sharding(mesh, {"up/kernel": (None, "model")}), cases)
+    sharding = orbitlite.dtensor.Sharding(mesh, {"up/kernel": (None, "model")})
+    _send_results(send, sharding, cases, whole_batches=True)
 
 
-def _send_results(send, strategy, cases):
+def _send_results(send, strategy, cases, **settings):
     for flavour, plan, option in cases:
-        send(train(importlib.import_module(flavour), strategy, plan, OPTIONS[option]))
+        send(train(importlib.import_module(flavour), strategy, plan, OPTIONS[option], **settings))
         gc.freeze()  # As in conftest.py.
