@@ -12,7 +12,6 @@ from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import joined, variable_nodes_of
 from orbitlite._variables.table import VariableInfo, VariableTable
-from orbitlite.checkpoint import _optimizer_settings
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_extras, keras_layout
 from orbitlite.dtensor._variables import gathered
@@ -31,6 +30,7 @@ class Catalogue:
         self._models = {n: p for n, p in table.parts.items() if not optimizers.is_optimizer(p)}
         entries = table.entries()
         self._paths = {id(stored_variable(entry.variable)): entry.path for entry in entries}
+        self._paths_by_key = {entry.key: entry.path for entry in entries}
         self._held: dict[str, Variable] = {}  # As its model holds it, in any wrapper.
         names = {}
         for name, model in self._models.items():
@@ -39,7 +39,7 @@ class Catalogue:
                     names[path], self._held[path] = joined(name, node.saved_name), node.value
         self.variables: dict[str, tf.Variable] = {entry.path: entry.variable for entry in entries}
         kinds = {
-            self.path_of(variable): _optimizer_settings.kind_of(member)
+            self.path_of(variable): _kind_of(member)
             for optimizer in filter(optimizers.is_optimizer, table.parts.values())
             for member in optimizers.members(optimizer)
             for variable in variables_of(member)
@@ -58,6 +58,10 @@ class Catalogue:
     def path_of(self, variable: Variable) -> str:
         """Returns the path of a variable in any wrapper, or "" for one from elsewhere."""
         return self._paths.get(id(stored_variable(variable)), "")
+
+    def find(self, path: str, saved: VariableRecord) -> str | None:
+        """Returns the path that a saved variable has here: the same, or that of its position."""
+        return path if path in self.described else self._paths_by_key.get(saved.key)
 
     def held(self, paths: Iterable[str]) -> list[Variable]:
         """Returns variables as an optimizer takes them."""
@@ -132,3 +136,10 @@ def _described(entry: VariableInfo, name: str | None, kind: str | None) -> Varia
         owner=entry.owner.path if entry.owner else None,
         made_by=kind if entry.role == "slot" else None,
     )
+
+
+def _kind_of(optimizer: object) -> str:
+    """Names the class that creates an optimizer's slots, and so defines their meaning."""
+    makers = (c for c in type(optimizer).__mro__ if vars(c).keys() & {"build", "_create_slots"})
+    name = next(makers).__name__
+    return "Adam" if name == "AdamW" else name

@@ -119,9 +119,8 @@ class Contents:
         """Returns the numbers that the program sets, and that live in variables."""
         found: dict[str, Setting] = {}
         for key, optimizer in self._optimizers().items():
-            found |= {
-                f"{key}/{name}": one for name, one in _optimizer_settings.in_variables(optimizer)
-            }
+            own = _optimizer_settings.in_variables(optimizer)
+            found |= {f"{key}/{name}": one for name, one in own}
         for key, entry in self._entries.items():
             if is_trainer(entry):
                 lone = entry.checkpointed_captures().settings
@@ -130,7 +129,9 @@ class Contents:
 
     def described_optimizers(self) -> dict[str, dict[str, Json]]:
         """Returns the class and the plain settings of each optimizer."""
-        return {key: _optimizer_settings.described(one) for key, one in self._optimizers().items()}
+        return {
+            key: _optimizer_settings.constants_of(one) for key, one in self._optimizers().items()
+        }
 
     def finish_restore(self) -> None:
         """Tells each Trainer that its variables have been loaded."""

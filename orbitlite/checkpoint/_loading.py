@@ -186,7 +186,7 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
         }
     with together(workers):
         if match.unsure:
-            raise _ambiguous(path, catalogue.described, match.unsure)
+            raise _matching.ambiguity_error(path, catalogue.described, match.unsure)
         if faults:
             raise Mismatch(
                 f"The checkpoint {path} does not fit: {listed(faults, '; ')}. Nothing was loaded. "
@@ -212,41 +212,13 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
     catalogue.refresh(match.pairs)
 
 
-def _ambiguous(
-    path: str, ours: Mapping[str, VariableRecord], unsure: Mapping[str, str]
-) -> Mismatch:
-    """Returns the error for variables that may have each other's places."""
-    if weights := [own for own in unsure if ours[own].role != "captured"]:
-        found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
-        remedy = "Give the layers the names that they had, and make unnamed ones in the same order"
-    else:
-        found = [
-            f"`{own}` may be the saved `{old}`" if own != old else f"`{own}` shares its name"
-            for own, old in unsure.items()
-        ]
-        remedy = (
-            "Give the variables that the step uses the names that they had, and any new one a "
-            "`name` of its own, or accept this with `TrainerOptions(exact_resume=False)`"
-        )
-    return Mismatch(
-        f"The checkpoint {path} fits in more than one way, as variables of the same shapes may "
-        f"have changed places: {listed(found, '; ')}. Nothing was loaded. {remedy}. Or start a new "
-        "folder from these weights, with `orbitlite.warm_start(model, path, rename={old: new})`."
-    )
-
-
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
     """Returns what each optimizer was built for, by the paths that those weights have here."""
     if not manifest.trained_by:
         return {}
-    ours = contents.catalogue().described
-    manifest = _migrate.upgrade_variables(manifest, ours)
-    by_key = {stored.key: path for path, stored in ours.items()}
-    found = {
-        path: path if path in ours else by_key.get(stored.key)
-        for path, stored in manifest.variables.items()
-    }
-    here = {path: own for path, own in found.items() if own is not None}
+    catalogue = contents.catalogue()
+    manifest = _migrate.upgrade_variables(manifest, catalogue.described)
+    here = {p: own for p, saved in manifest.variables.items() if (own := catalogue.find(p, saved))}
     return {
         name: [here[path] for path in paths]
         for name, paths in manifest.trained_by.items()

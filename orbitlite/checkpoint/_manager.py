@@ -20,12 +20,13 @@ from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
-from orbitlite.checkpoint import _changes, _loading, _settings
+from orbitlite.checkpoint import _changes, _loading, _migrate
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, taking_state, together
 from orbitlite.checkpoint._folder import Folder, Retention
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._mending import OwnWeights
+from orbitlite.checkpoint._optimizer_settings import HyperparameterReplay
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 
@@ -110,7 +111,9 @@ class CheckpointManager:
         if not read_only:
             self._saver = Saver(self._folder, self._retention, self._workers)
             contents.prepare_to_save()
-        self._settings = _settings.Settings(contents, os.path.normpath(self.directory))
+        self._replay = HyperparameterReplay(
+            contents.settings, contents.subject, os.path.normpath(self.directory)
+        )
         self._untrained_at: object = self._count()  # The count, until the next step or save.
         self._restored: object = None  # The step and the count of the latest restore.
 
@@ -200,7 +203,7 @@ class CheckpointManager:
         metrics = self._metrics[1] if self._metrics[0] == step else {}
         fields = {"counter": self._count(), "config": self._config, "metrics": metrics}
         self._contents.catalogue()  # It builds a Trainer, which may bring up further settings.
-        fields["settings"] = self._settings.record()
+        fields["settings"] = self._replay.to_json()
         saver.save(self._contents, step=step, final=final, **fields)
         self._untrained_at = math.nan
         self._saved_step, self.final = step, final
@@ -248,8 +251,8 @@ class CheckpointManager:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or not issubclass(kind, tf.errors.OpError):  # The devices still answer.
             if self._restored == (self._saved_step, self._count()):  # The run was further on.
-                self._settings.go_back()
-            self._settings.leave()
+                self._replay.rewind_hyperparameters()
+            self._replay.note_run_values()
         if kind is not None and self._saver is not None:  # The other workers may be gone.
             saver, self._saver = self._saver, None
             saver.close()
@@ -387,7 +390,7 @@ class CheckpointManager:
     def _prepare_to_restore(self) -> None:
         self.sync()
         if self._count() == self._untrained_at:  # So no callback can have changed a setting.
-            self._settings.note()
+            self._replay.note_program_values()
 
     def _load(self, path: str, manifest: Manifest) -> str:
         if self._config is not None and manifest.config is not None:
@@ -401,7 +404,10 @@ class CheckpointManager:
             raise Mismatch(f"{error}{differences}") from error.__cause__
         with taking_state(path, "The Trainer"):
             self._contents.finish_restore()
-        self._settings.restore(path, manifest, self._config)
+        values = self._replay.values()
+        self._replay.restore(
+            path, _migrate.hyperparameter_histories(path, manifest, self._config, values)
+        )
         if self._counter is not None and manifest.counter not in (None, self._count()):
             self._counter.assign(manifest.counter)  # It is not part of `state`.
         self._saved_step, self.final = manifest.step, manifest.final

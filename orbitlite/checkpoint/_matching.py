@@ -1,14 +1,12 @@
 """Decides which saved variable each variable of a run takes its value from."""
 
-import collections
 import dataclasses
-import re
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 
 from absl import logging
 
 from orbitlite.checkpoint import _ambiguity
-from orbitlite.checkpoint._errors import listed
+from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import Records, VariableRecord
 
 
@@ -57,9 +55,7 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
     """
     pairs = {path: path for path in ours if path in saved}
     unsure = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
-    for path in _ambiguity.among_captured(ours, saved):
-        like = (p for p, stored in saved.items() if stored.role == "captured" and p not in ours)
-        unsure[path] = path if path in saved else next(p for p in like if saved[p].fits(ours[path]))
+    unsure |= _ambiguity.among_captured(ours, saved)
     for path in [*pairs]:
         if ours[path].role == "captured" and not ours[path].fits(saved[path]):
             del pairs[path]
@@ -93,9 +89,28 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
     return Match(pairs, faults, guessed, unsure, afresh)
 
 
-def _needed(
-    variables: Mapping[str, VariableRecord], pairs: Container[str]
-) -> dict[str, VariableRecord]:
+def ambiguity_error(path: str, ours: Records, unsure: Mapping[str, str]) -> Mismatch:
+    """Returns the error for variables that may have each other's places."""
+    if weights := [own for own in unsure if ours[own].role != "captured"]:
+        found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
+        remedy = "Give the layers the names that they had, and make unnamed ones in the same order"
+    else:
+        found = [
+            f"`{own}` may be the saved `{old}`" if own != old else f"`{own}` shares its name"
+            for own, old in unsure.items()
+        ]
+        remedy = (
+            "Give the variables that the step uses the names that they had, and any new one a "
+            "`name` of its own, or accept this with `TrainerOptions(exact_resume=False)`"
+        )
+    return Mismatch(
+        f"The checkpoint {path} fits in more than one way, as variables of the same shapes may "
+        f"have changed places: {listed(found, '; ')}. Nothing was loaded. {remedy}. Or start a new "
+        "folder from these weights, with `orbitlite.warm_start(model, path, rename={old: new})`."
+    )
+
+
+def _needed(variables: Records, pairs: Container[str]) -> dict[str, VariableRecord]:
     """Drops what may do without a partner: a rate is a variable only if it is no schedule."""
 
     def is_optional(path: str, stored: VariableRecord) -> bool:
@@ -114,8 +129,8 @@ def _named(path: str, stored: VariableRecord) -> str:
 
 
 def _other_optimizers(
-    ours: Mapping[str, VariableRecord],
-    saved: Mapping[str, VariableRecord],
+    ours: Records,
+    saved: Records,
     pairs: Mapping[str, str],
 ) -> list[str]:
     """Finds slots that have the right shape but another meaning, as SGD's momentum has for Lion."""
@@ -124,8 +139,8 @@ def _other_optimizers(
 
 
 def _differ_in_names(
-    ours: Mapping[str, VariableRecord],
-    saved: Mapping[str, VariableRecord],
+    ours: Records,
+    saved: Records,
     by_place: Mapping[str, str],
 ) -> bool:
     """Whether each pair may be one variable under two names."""
@@ -140,22 +155,3 @@ def _differ_in_names(
         return own.fits(other) and is_of_its_weight and (own.role != "slot" or len(kinds) == 1)
 
     return all(theirs and is_alike(path, theirs) for path, theirs in by_place.items())
-
-
-def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:
-    """Finds one side within the other, as a backbone is within its classifier.
-
-    Returns:
-        What our names have in front of theirs, and theirs in front of ours. Both are empty, unless
-        one such start matches more names than any other, and over half of the inner side.
-    """
-    votes = collections.Counter({("", ""): sum(name in ours for name in theirs)})
-    votes.update(("", start) for name in theirs for start, rest in _cuts(name) if rest in ours)
-    votes.update((start, "") for name in ours for start, rest in _cuts(name) if rest in theirs)
-    (best, most), *second = votes.most_common(2)
-    is_clear = all(most > count for _, count in second)
-    return best if is_clear and 2 * most > (len(theirs) if best[0] else weights) else ("", "")
-
-
-def _cuts(name: str) -> Iterator[tuple[str, str]]:
-    return ((name[: slash.end()], name[slash.end() :]) for slash in re.finditer("/", name))

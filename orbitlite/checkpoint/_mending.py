@@ -52,11 +52,10 @@ class OwnWeights:
 
     def _supply(self, manifest: Manifest, lost: _Lost) -> _Lost:
         catalogue, left = self._contents.catalogue(), dict(lost)
-        by_key = {stored.key: path for path, stored in catalogue.described.items()}
         wanted = {path for paths in self._contents.workers.exchange([*lost]) for path in paths}
         for path in sorted(wanted):  # All workers take part in gathering each.
             stored = manifest.variables[path]
-            own = path if path in catalogue.described else by_key.get(stored.key)
+            own = catalogue.find(path, stored)
             if own is None or not catalogue.described[own].fits(stored):
                 continue
             whole = layout_of(catalogue.variables[own]).read_whole()

@@ -1,26 +1,34 @@
-"""Reads what a program has set in an optimizer, of which some is kept in variables."""
+"""Hyperparameters on resume: tells a value that the user changed from one that the run changed.
 
-# ruff: noqa: SLF001
+A learning rate is a variable, so a checkpoint has its value, which a callback may have lowered. The
+checkpoint therefore also records the value that the program gave. If the program gives the same
+value again, the run resumes with the checkpoint's. If it gives another, the new value wins.
+"""
 
+import collections
+import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
+from orbitlite._base.types import Json
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._variables import lazy
+from orbitlite.checkpoint import _private
 
 
 class Setting(NamedTuple):
-    """A number that a program sets, and that a callback may change on the way.
+    """A scalar, such as the learning rate, that a program sets and a callback may change.
 
     Attributes:
-        holder: The optimizer or the variable that has it.
-        first: Its value before the first step, if it has come to light only then.
+        holder: The optimizer or the variable that the scalar belongs to.
+        first: The value before the first step, for a scalar that only tracing the step revealed.
     """
 
     holder: object
@@ -29,37 +37,29 @@ class Setting(NamedTuple):
     first: float | None = None
 
     @classmethod
-    def in_variable(cls, variable: tf.Variable) -> "Setting":
-        """Returns the one that a scalar variable is."""
-        return cls(variable, functools.partial(_number, variable), variable.assign)
+    def in_variable(cls, variable: tf.Variable) -> Self:
+        """Wraps a scalar variable."""
+        return cls(variable, lambda: float(lazy.value_of(variable).numpy()), variable.assign)
 
 
 def in_variables(optimizer: Any) -> Iterator[tuple[str, Setting]]:
-    """Yields the learning rate, unless it is a schedule, and the other settings in variables."""
+    """Yields an optimizer's hyperparameters that live in variables, by name. Not a schedule."""
     for prefix, member in _named_members(optimizer):
-        if is_legacy := hasattr(member, "_hyper"):  # Its numbers become variables when it is built.
-            held = dict(member._hyper)
-        else:
-            names = inspect.signature(type(member).__init__).parameters
-            held = {name: vars(member).get(name) for name in names}
-            held["learning_rate"] = member._learning_rate
-        for name, value in held.items():
+        for name, value in _private.hyperparameters_of(member).items():
             if is_variable(value) and not len(value.shape):
-                yield (
-                    prefix + name,
-                    Setting.in_variable(backing_variable(value))._replace(holder=member),
-                )
-            elif is_legacy and isinstance(value, int | float):
-                read = functools.partial(float, np.float32(value))
-                yield (
-                    prefix + name,
-                    Setting(member, read, functools.partial(member._set_hyper, name)),
-                )
+                wrapped = Setting.in_variable(backing_variable(value))
+                yield prefix + name, wrapped._replace(holder=member)
+            # A legacy optimizer's numbers become variables when it is built.
+            elif isinstance(value, int | float) and (
+                setter := _private.legacy_setter(member, name)
+            ):
+                getter = functools.partial(float, np.float32(value))
+                yield prefix + name, Setting(member, getter, setter)
 
 
-def described(optimizer: Any) -> dict[str, bool | float | str | None]:
-    """Returns the optimizer's class, and the settings that are plain numbers."""
-    found: dict[str, bool | float | str | None] = {"class": type(optimizer).__name__}
+def constants_of(optimizer: Any) -> dict[str, Json]:
+    """Returns an optimizer's class, and its hyperparameters that are plain numbers."""
+    found: dict[str, Json] = {"class": type(optimizer).__name__}
     for prefix, member in _named_members(optimizer):
         if member is not optimizer:
             found[f"{prefix or 'inner/'}class"] = type(member).__name__
@@ -68,18 +68,11 @@ def described(optimizer: Any) -> dict[str, bool | float | str | None]:
             for name, value in vars(member).items()
             if isinstance(value, int | float | None) and name[0] != "_" and name != "built"
         }
-        if hasattr(member, "_initial_accumulator_value"):  # A legacy optimizer's.
-            found[f"{prefix}initial_accumulator_value"] = float(member._initial_accumulator_value)
+        if (initial := _private.legacy_initial_accumulator(member)) is not None:
+            found[f"{prefix}initial_accumulator_value"] = float(initial)
     if optimizers.unwrapped(optimizer) is not optimizer and getattr(optimizer, "dynamic", True):
         found["initial_scale"] = float(optimizer.initial_scale)
     return found
-
-
-def kind_of(member: Any) -> str:
-    """Names the class that makes an optimizer's slots, and so gives them their meaning."""
-    makers = (c for c in type(member).__mro__ if vars(c).keys() & {"build", "_create_slots"})
-    name = next(makers).__name__
-    return "Adam" if name == "AdamW" else name
 
 
 def _named_members(optimizer: Any) -> Iterator[tuple[str, Any]]:
@@ -87,5 +80,126 @@ def _named_members(optimizer: Any) -> Iterator[tuple[str, Any]]:
         yield ("" if member is optimizers.unwrapped(optimizer) else f"{index}/"), member
 
 
-def _number(variable: tf.Variable) -> float:
-    return float(lazy.value_of(variable).numpy())
+@dataclasses.dataclass
+class _History:
+    """The hyperparameters that this process has given to one model's run.
+
+    A script may call `fit`, set the rate, and call `fit` again. On restart it repeats all of those
+    calls, so each value is compared with the one that the script gave at the same turn.
+
+    Attributes:
+        turn: How many times the program's values have been read.
+        given: For each hyperparameter, its new value at each turn that found one.
+        found: For each hyperparameter, its value just before each of those turns but the first.
+        last: For each hyperparameter, its holder and the value that was last seen.
+    """
+
+    turn: int = 0
+    given: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    found: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    last: dict[str, tuple[weakref.ref[object], float]] = dataclasses.field(default_factory=dict)
+
+    def note_given(self, name: str, holder: object, value: float) -> None:
+        if name not in self.given:
+            self.given[name], self.found[name] = {"0": value}, {}
+        else:
+            last_holder, last = self.last[name]
+            if value != (last if last_holder() is holder else self.latest(name)):
+                self.given[name][str(self.turn)] = value
+                self.found[name][str(self.turn)] = last
+        self.last[name] = weakref.ref(holder), value
+
+    def latest(self, name: str) -> float:
+        return [*self.given[name].values()][-1]
+
+
+_histories: weakref.WeakKeyDictionary[object, dict[str, _History]] = weakref.WeakKeyDictionary()
+
+
+class HyperparameterReplay:
+    """Records the hyperparameters that a program gives, and decides their values on restore.
+
+    Args:
+        find: Returns the run's hyperparameters by name.
+        model: What is being trained. The managers of one model and folder share a history.
+        directory: The run's folder.
+    """
+
+    def __init__(
+        self, find: Callable[[], Mapping[str, Setting]], model: object, directory: str
+    ) -> None:
+        self._find = find
+        self._history = _histories.setdefault(model, collections.defaultdict(_History))[directory]
+        self._seen: set[str] = set()
+        self._saved_given: dict[str, dict[str, float]] = {}  # Some turns are yet to come.
+        self._saved_found: dict[str, dict[str, float]] = {}
+        self.note_program_values()
+
+    def note_program_values(self) -> None:
+        """Starts a new turn, and records the current values as given by the program."""
+        self._history.turn += 1
+        for name, setting in self._find().items():
+            self._history.note_given(name, setting.holder, setting.get())
+            self._seen.add(name)
+
+    def note_run_values(self) -> None:
+        """Records the current values as the result of training, not as the program's."""
+        for name, setting in self._all().items():
+            self._history.last[name] = weakref.ref(setting.holder), setting.get()
+
+    def rewind_hyperparameters(self) -> None:
+        """Resets the hyperparameters to the values that they had before the next `fit` call.
+
+        A restarted script has restored a later part of the run, and may derive its next rate from
+        the current one.
+        """
+        for name, setting in self._all().items():
+            found = self._saved_found.get(name, {})
+            if later := [turn for turn in found if int(turn) > self._history.turn]:
+                setting.set(found[min(later, key=int)])
+
+    def values(self) -> dict[str, tuple[float, float]]:
+        """Returns each hyperparameter's current value, and the last one that the program gave."""
+        return {name: (one.get(), self._history.latest(name)) for name, one in self._all().items()}
+
+    def to_json(self) -> dict[str, Json]:
+        """Returns the `settings` of a manifest."""
+        self.note_run_values()
+        return {
+            name: {
+                "value": self._history.last[name][1],
+                "given": self._saved_given.get(name, {}) | self._history.given[name],
+                "found": self._saved_found.get(name, {}) | self._history.found[name],
+            }
+            for name in self._all()
+        }
+
+    def restore(self, path: str, histories: Mapping[str, Json]) -> None:
+        """Sets each hyperparameter from its saved history, after the variables were loaded."""
+        settings = self._all()
+        for name, saved in histories.items():
+            given, wanted = self._history.given[name], self._history.latest(name)
+            before, found = (saved["given"], saved["found"]) if saved else ({}, {})
+            changed = [int(turn) for turn in given if before.get(turn) != given[turn]]
+            valid = [turn for turn in before if all(int(turn) < change for change in changed)]
+            self._saved_given[name] = {turn: before[turn] for turn in valid}
+            self._saved_found[name] = {turn: found[turn] for turn in valid if turn in found}
+            settings[name].set(wanted if changed else saved["value"])
+            if not saved or saved["value"] == wanted:
+                continue
+            if changed:
+                message = "`%s` was changed, and is %g from now on. %s has %g."
+                logging.warning(message, name, wanted, path, saved["value"])
+            else:
+                message = "`%s` goes on at %g, as the run had changed it. The program gives %g."
+                logging.info(message, name, saved["value"], wanted)
+        self.note_run_values()
+
+    def _all(self) -> Mapping[str, Setting]:
+        """Returns the hyperparameters, and records the first value of any that is new."""
+        for name, setting in (settings := self._find()).items():
+            if name not in self._seen:
+                self._seen.add(name)
+                first = setting.get() if setting.first is None else setting.first
+                self._history.note_given(name, setting.holder, first)
+        return settings

@@ -17,13 +17,19 @@ from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
-from orbitlite.checkpoint import _loading
+from orbitlite._variables.paths import joined
+from orbitlite.checkpoint import _loading, _private
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
-from orbitlite.checkpoint._manifest import VariableRecord
+from orbitlite.checkpoint._manifest import Records, VariableRecord
 from orbitlite.checkpoint._reading import Reading
-from orbitlite.checkpoint._weights import keras_extras, keras_layout, safetensors_files, weights_h5
+from orbitlite.checkpoint._weights import (
+    hdf5,
+    keras_extras,
+    keras_layout,
+    safetensors_files,
+)
 from orbitlite.checkpoint._weights.keras_extras import Extras
-from orbitlite.checkpoint._weights.stored import Live, joined, saved_model, within
+from orbitlite.checkpoint._weights.stored import Live, saved_model, within
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
 FILE_BYTES = 2 << 30  # Of each file of a set, which is in memory while it is written.
@@ -111,7 +117,7 @@ class _Origin(NamedTuple):
         extras: Returns what a Keras file holds beside variables, and the paths that this covers.
     """
 
-    variables: Mapping[str, VariableRecord]
+    variables: Records
     read: Callable[[str], tf.Tensor]
     workers: Workers
     layers: Mapping[str, Mapping[str, str]]
@@ -143,12 +149,12 @@ def _opened(source: object, name: str) -> _Origin:
 def _extras_of(live: Live) -> tuple[Extras, set[str]]:
     groups = dict(keras_layout.groups_of(live.model))
     extras = keras_extras.of_model(live.model, groups.items())
-    covered = (v for group in extras for v in keras_layout.own_variables_of(groups[group]))
+    covered = (v for group in extras for v in _private.own_variables_of(groups[group]))
     return extras, {*map(live.path_of, covered)}
 
 
 def _for_keras(
-    weights: Mapping[str, VariableRecord],
+    weights: Records,
     found: tuple[Extras, set[str]],
     name: str,
     is_averaged: bool,
@@ -178,9 +184,7 @@ def _for_keras(
     return {path: stored for path, stored in weights.items() if stored.keras}, others
 
 
-def _averaged(
-    variables: Mapping[str, VariableRecord], read: Callable[[str], tf.Tensor]
-) -> Callable[[str], tf.Tensor]:
+def _averaged(variables: Records, read: Callable[[str], tf.Tensor]) -> Callable[[str], tf.Tensor]:
     averages = {v.owner: path for path, v in variables.items() if v.role == "average"}
     if not averages:
         raise Mismatch(
@@ -190,9 +194,7 @@ def _averaged(
     return lambda path: read(averages.get(path, path))
 
 
-def _without_adapters(
-    weights: Mapping[str, VariableRecord], name: str, is_required: bool
-) -> dict[str, VariableRecord]:
+def _without_adapters(weights: Records, name: str, is_required: bool) -> dict[str, VariableRecord]:
     adapted = {path: stored.lora for path, stored in weights.items() if stored.lora}
     if is_required and not adapted:
         raise Mismatch("`merge_lora` is True, but no layer has an adapter. Leave it out.")
@@ -215,7 +217,7 @@ def _write(
         scratch = tempfile.mkdtemp(".partial", name, files.local_path(folder or "."))
         try:
             if name.endswith(_KERAS):
-                weights_h5.write(os.path.join(scratch, name), arrays, layers)
+                hdf5.write(os.path.join(scratch, name), arrays, layers)
             elif name.endswith(_SET):
                 _write_set(scratch, name, arrays, lora_scales)
             else:

@@ -1,6 +1,6 @@
 """HDF5 files, and the arrays in them as Keras writes those."""
 
-import functools
+from collections.abc import Iterable, Mapping
 
 import h5py
 import numpy as np
@@ -10,9 +10,11 @@ from orbitlite.checkpoint._errors import CheckpointError
 from orbitlite.checkpoint._weights.stored import Array
 
 _BFLOAT16 = tf.bfloat16.as_numpy_dtype
+# The groups and datasets of a file, by their addresses.
+Nodes = dict[str, h5py.Group | h5py.Dataset]
 
 
-def contents_of(file: h5py.File, path: str) -> dict[str, h5py.Group | h5py.Dataset]:
+def contents_of(file: h5py.File, path: str) -> Nodes:
     """Returns all groups and datasets by their addresses. Call it before any other look inside.
 
     Raises:
@@ -48,16 +50,20 @@ def array_of(dataset: h5py.Dataset) -> Array:
         dtype = tf.as_dtype(_BFLOAT16 if is_bfloat16 else dataset.dtype)
     except TypeError:
         return Array.of_unreadable(dataset.shape, str(dataset.dtype))
-    return Array.of_slices(dataset.shape, dtype, functools.partial(_read, dataset, is_bfloat16))
+
+    def read(where: tuple[slice, ...]) -> np.ndarray:
+        values = np.asarray(dataset[where])
+        return values.view(_BFLOAT16) if is_bfloat16 else values
+
+    return Array.of_slices(dataset.shape, dtype, read)
 
 
-def write_array(file: h5py.File, address: str, array: np.ndarray) -> None:
-    """Adds a dataset."""
-    dataset = file.create_dataset(address, data=array)
-    if array.dtype == _BFLOAT16:
-        dataset.attrs["dtype"] = "bfloat16"
-
-
-def _read(dataset: h5py.Dataset, is_bfloat16: bool, where: tuple[slice, ...]) -> np.ndarray:
-    values = np.asarray(dataset[where])
-    return values.view(_BFLOAT16) if is_bfloat16 else values
+def write(path: str, arrays: Iterable[tuple[str, np.ndarray]], layers: Mapping[str, str]) -> None:
+    """Writes a `.weights.h5` file: the name of the layer in each group, then each array in turn."""
+    with h5py.File(path, "w") as file:
+        for group, name in layers.items():
+            file.create_group(f"{group}/vars").attrs["name"] = name
+        for address, array in arrays:
+            dataset = file.create_dataset(address, data=array)
+            if array.dtype == _BFLOAT16:
+                dataset.attrs["dtype"] = "bfloat16"

@@ -1,18 +1,14 @@
 """Where Keras keeps each variable in its `.weights.h5` files, and what LoRA adds to a kernel."""
 
-# ruff: noqa: SLF001
-
-import importlib
-import sys
-import warnings
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from orbitlite._compat import models, optimizers
-from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.variables import is_variable, stored_variable, tracing_only
+from orbitlite._compat import models
+from orbitlite._compat.detect import flavour_of, is_keras
+from orbitlite._compat.variables import is_variable, stored_variable
+from orbitlite.checkpoint import _private
 
 _ADAPTED = ("kernel", "embeddings")
 _IDF = "idf_weights"
@@ -41,12 +37,8 @@ def groups_of(model: Any) -> list[tuple[str, Any]]:
         return []
     if is_metric(model):
         return []
-    saving = importlib.import_module(f"{flavour.value}.src.saving.saving_lib")
-    visited = _Visited()
-    # Given no stores, Keras's walk writes nothing. But it does call every property of every layer.
-    with tracing_only(), warnings.catch_warnings(action="ignore"):
-        saving._save_state(model, None, None, "", visited)
-    return [(group, found) for group, found in visited.groups if is_keras(found, "layers.Layer")]
+    visited = _private.saved_objects_of(model, flavour)
+    return [(group, found) for group, found in visited if is_keras(found, "layers.Layer")]
 
 
 def is_metric(layer: Any) -> bool:
@@ -79,15 +71,8 @@ def saved_variables_of(layer: Any) -> dict[str, Any] | None:
         found = [getattr(layer, f"_{n}" if n in _ADAPTED else n, None) for n in names]
     else:
         merged = [*map(id, (_adapter_of(layer) or ())[1:3])]
-        found = [variable for variable in own_variables_of(layer) if id(variable) not in merged]
+        found = [v for v in _private.own_variables_of(layer) if id(v) not in merged]
     return {str(index): variable for index, variable in enumerate(filter(is_variable, found))}
-
-
-def own_variables_of(layer: Any) -> list[Any]:
-    """Returns the variables of a layer that are not those of a layer within it."""
-    if flavour_of(layer) is Flavour.TF_KERAS:
-        return [*filter(is_variable, (*layer._trainable_weights, *layer._non_trainable_weights))]
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def loads_itself(layer: Any, listed: Container[int]) -> bool:
@@ -134,29 +119,10 @@ def _adapter_of(layer: Any) -> Adapter | None:
 def _lookup_in(layer: Any) -> Any:
     """Returns the lookup layer that this one is, or that a TextVectorization saves as its own."""
     if is_keras(layer, "layers.TextVectorization"):
-        return layer._lookup_layer
+        return _private.lookup_layer_of(layer)
     is_lookup = is_keras(layer, "layers.StringLookup") or is_keras(layer, "layers.IntegerLookup")
     return layer if is_lookup else None
 
 
 def _overrides(layer: Any, method: str) -> bool:
     return not getattr(type(layer), method).__module__.startswith(("keras.", "tf_keras."))
-
-
-class _Visited(set[int]):
-    """The set to which Keras's walk adds each object. It notes where the walk was at the time."""
-
-    def __init__(self) -> None:
-        self.groups: list[tuple[str, Any]] = []
-
-    def __contains__(self, identity: object) -> bool:
-        """Keeps the walk out of optimizers, for which Keras 3 would make one to compare with."""
-        near = sys._getframe(1).f_locals.values()
-        is_optimizer = any(id(each) == identity and optimizers.is_optimizer(each) for each in near)
-        return is_optimizer or super().__contains__(identity)
-
-    def add(self, identity: int) -> None:
-        super().add(identity)
-        near = sys._getframe(1).f_locals
-        found = next(each for each in near.values() if id(each) == identity)
-        self.groups.append((near["inner_path"], found))

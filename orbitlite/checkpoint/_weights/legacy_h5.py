@@ -12,8 +12,8 @@ import tensorflow as tf
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
 from orbitlite._variables.paths import is_unnamed, stem_of, variable_nodes_of
-from orbitlite.checkpoint import _places
-from orbitlite.checkpoint._weights import hdf5, keras_layout
+from orbitlite.checkpoint import _ambiguity, _private
+from orbitlite.checkpoint._weights import hdf5
 from orbitlite.checkpoint._weights.stored import Live, Source
 
 _T = TypeVar("_T")
@@ -42,7 +42,7 @@ def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
             offered.add_alias(own := live.path_of(variable), named(group, weight))
             if group != _OWN_WEIGHTS:
                 layer_names[own] = group, layer.name
-    offered.renamed = _places.renamed(layer_names, live.layer_classes())
+    offered.renamed = _ambiguity.renamed_layers(layer_names, live.layer_classes())
     scales = dict(_lora_scales(json.loads(file.attrs.get("model_config", "{}"))))
     for name in arrays:
         if (layer_name := name.split("/")[-2]) in scales:
@@ -84,7 +84,7 @@ def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
     """Their order depends on what was frozen, so names are safer, and as much of each as fits."""
     is_own = group == _OWN_WEIGHTS
-    own = keras_layout.own_variables_of(layer) if is_own else layer.weights
+    own = _private.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
     by_layers = as_saved if is_own else [(n.live_path, n.value) for n in variable_nodes_of(layer)]
     spellings = [(0, as_saved), (2, by_layers), (1, as_saved)]
@@ -97,7 +97,7 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
                     return [(name, b[end]) for end, name in a.items()]
     inner = models.all_layers(layer)
     if is_own or len(inner) == 1:
-        return zip(names, keras_layout.own_variables_of(layer), strict=False)
+        return zip(names, _private.own_variables_of(layer), strict=False)
     if all(each.trainable for each in inner):
         return zip(names, [*layer.trainable_weights, *layer.non_trainable_weights], strict=False)
     return []

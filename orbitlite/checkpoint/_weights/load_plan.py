@@ -7,11 +7,11 @@ from typing import Any, Self
 import tensorflow as tf
 
 from orbitlite._base.checks import unmatched
-from orbitlite.checkpoint import _matching, _places
+from orbitlite.checkpoint import _ambiguity, _private
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_layout, torch_layout
-from orbitlite.checkpoint._weights.stored import Array, Live, Source
+from orbitlite.checkpoint._weights.stored import Array, Live, Source, nesting
 
 
 class Report(str):
@@ -66,7 +66,7 @@ class LoadPlan:
         transpose: Mapping[str, bool],
         lora_alpha: float | None,
     ) -> None:
-        self._live, self._ours, self._source = live, live.variables(), source
+        self._live, self._ours, self._source = live, live.records(), source
         self._rename, self._skip, self._transpose = rename, skip, transpose
         self.adapters = [
             (live.path_of(base), live.path_of(a), live.path_of(b), scale)
@@ -119,9 +119,7 @@ class LoadPlan:
         weights = sum(stored.role == "weight" for stored in ours.values())
         theirs = {new for new, name in renamed.items() if name not in source.optional}
         # Neither side need have the adapters that the other has.
-        ours_within, theirs_within = _matching.nesting(
-            wanted, theirs, weights - 2 * len(self.adapters)
-        )
+        ours_within, theirs_within = nesting(wanted, theirs, weights - 2 * len(self.adapters))
         left = {new: name for new, name in renamed.items() if new.startswith(theirs_within)}
         self._outside = set(renamed.values()) - set(left.values())
 
@@ -170,7 +168,7 @@ class LoadPlan:
         """Returns, for the path of each variable of such a layer, whether the layer is loaded."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
-            paths = [*filter(None, map(self._live.path_of, keras_layout.own_variables_of(layer)))]
+            paths = [*filter(None, map(self._live.path_of, _private.own_variables_of(layer)))]
             is_skipped = any(self._matches(self._skip, None, name) for name in store.values())
             is_skipped |= bool(paths) and all(self._matches(self._skip, p, None) for p in paths)
             if not is_skipped:
@@ -187,10 +185,10 @@ class LoadPlan:
                 if (saved := self._source.lora_scales.get(self._pairs[b], given)) is None:
                     self._of_unknown_alpha.append(b)
                 elif scale and saved != scale and _fits(self.arrays[b], self._ours[b]):
-                    self.arrays[b] = _scaled(self.arrays[b], saved / scale)
+                    self.arrays[b] = _scaled(self.arrays[b].cast(tf.float64), saved / scale)
             elif base in self.arrays and a in report.missing and b in report.missing:
                 # Keras zeroes both factors, after which neither ever gets a gradient.
-                self.arrays[b] = _zeros(self._ours[b])
+                self.arrays[b] = Array.of_tensor(tf.zeros(self._ours[b].shape, self._ours[b].dtype))
                 report.missing = [path for path in report.missing if path not in (a, b)]
                 report.reset.append(b)
 
@@ -203,18 +201,13 @@ class LoadPlan:
             if path in self._pairs and not self._matches(self._rename, None, self._pairs[path])
         ]
         renamed = {path: source.renamed[path] for path in by_default if path in source.renamed}
-        if twins := _places.twins({path: ours[path].shape for path in renamed}):
+        if twins := _ambiguity.twin_layers({path: ours[path].shape for path in renamed}):
             were = [f"`{path}` has the place of `{renamed[path]}`" for path in twins]
             raise Mismatch(
                 f"{source.path} has other names for layers of the same shapes, so they may have "
                 f"changed places: {listed(were, '; ')}. Nothing was loaded. Say which is which "
                 f"with `rename`. Its names are {listed([self._pairs[path] for path in twins])}."
             )
-        places = _places.Places(
-            {name: ours[path].shape for path in by_default for name in (path, self._pairs[path])},
-            [*self._new_names.values(), *ours],
-            None if source.is_by_place else self._live.layer_classes(),
-        )
 
         def known_as(path: str) -> str | None:
             """None where a file that goes by places does not tell what it would call it."""
@@ -223,9 +216,15 @@ class LoadPlan:
             return None if source.is_by_place else path
 
         missing = [path for path in self.report.missing if path in self._sought]
-        spare = places.rivals({n: (self._new_names[n], source.arrays[n].shape) for n in unused})
-        spare += places.rivals({path: (known_as(path), ours[path].shape) for path in missing})
-        if spare:
+        if spare := _ambiguity.rival_layers(
+            {name: ours[path].shape for path in by_default for name in (path, self._pairs[path])},
+            [
+                {name: (self._new_names[name], source.arrays[name].shape) for name in unused},
+                {path: (known_as(path), ours[path].shape) for path in missing},
+            ],
+            [*self._new_names.values(), *ours],
+            None if source.is_by_place else self._live.layer_classes(),
+        ):
             raise Mismatch(
                 f"Layers go by their places in {source.path}, and {listed(spare)}, which found no "
                 "partner, would fit where others did. Nothing was loaded. If those are the ones "
@@ -283,16 +282,7 @@ def _fits(array: Array, stored: VariableRecord) -> bool:
 
 
 def _scaled(array: Array, factor: float) -> Array:
-    return Array(
-        array.shape,
-        tf.float64,
-        lambda wanted: [tf.cast(value, tf.float64) * factor for value in array.read(wanted)],
-    )
-
-
-def _zeros(stored: VariableRecord) -> Array:
-    dtype = tf.as_dtype(stored.dtype)
-    return Array.of_whole(stored.shape, dtype, lambda: tf.zeros(stored.shape, dtype))
+    return array._replace(read=lambda wanted: [value * factor for value in array.read(wanted)])
 
 
 def _check_found(setting: str, patterns: Sequence[str], names: Collection[str]) -> None:

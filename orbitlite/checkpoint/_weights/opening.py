@@ -1,7 +1,6 @@
 """Opens what `warm_start` is given: a checkpoint, safetensors, or a file of Keras or TensorFlow."""
 
 import contextlib
-import functools
 import json
 import os
 import tempfile
@@ -13,14 +12,18 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.types import Json
-from orbitlite._compat import tf_checkpoints
-from orbitlite._compat.variables import stored_variable
-from orbitlite.checkpoint import _bundles, _format, _loading, _matching, _migrate, _places
-from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, reading_from, together
+from orbitlite.checkpoint import _loading, _matching, _migrate
+from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, together
 from orbitlite.checkpoint._manifest import Manifest
 from orbitlite.checkpoint._reading import Reading
-from orbitlite.checkpoint._weights import hdf5, legacy_h5, safetensors_files, weights_h5
-from orbitlite.checkpoint._weights.stored import Array, Live, Source, saved_model, within
+from orbitlite.checkpoint._weights import (
+    hdf5,
+    legacy_h5,
+    safetensors_files,
+    tf_checkpoint,
+    weights_h5,
+)
+from orbitlite.checkpoint._weights.stored import Array, Live, Source, nesting, saved_model, within
 
 # The weights in the folder of a pretrained model or a SavedModel.
 _IN_A_FOLDER = (
@@ -38,10 +41,9 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
 
     With `may_guess`, layers that differ from the model's in names alone are matched by place.
     """
-    variables = within(live.catalogue.variables, live.name)
 
     def needs(manifest: Manifest) -> set[str]:
-        return _loading.bundles_for(within(manifest.variables, live.name), variables)
+        return _loading.bundles_for(within(manifest.variables, live.name), live.variables())
 
     if found := _loading.look_for(path, live.workers, needs):
         yield _of_checkpoint(*found, live, may_guess)
@@ -53,9 +55,8 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
 
 
 def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -> Source:
-    ours, saved = live.variables(), saved_model(manifest, live.name, path)
-    variables = within(live.catalogue.variables, live.name)
-    reading = Reading(path, manifest, _loading.pieces_for(saved, variables))
+    ours, saved = live.records(), saved_model(manifest, live.name, path)
+    reading = Reading(path, manifest, _loading.pieces_for(saved, live.variables()))
     arrays = {
         name: Array(stored.shape, tf.as_dtype(stored.dtype), reading.reader(stored))
         for name, stored in saved.items()
@@ -64,7 +65,7 @@ def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -
     optional = {name for name, stored in saved.items() if stored.role != "weight"}
     source = Source(path, arrays, optional=optional, lora_scales=within(scales, live.name))
     if _migrate.has_paths(manifest):
-        may_guess &= not any(_matching.nesting(ours, saved, len(ours)))
+        may_guess &= not any(nesting(ours, saved, len(ours)))
         match = _matching.match(ours, saved, may_guess=may_guess)
         match.warn(path)
         pairs, source.renamed = match.pairs, match.unsure
@@ -72,7 +73,7 @@ def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -
         names = {stored.key: name for name, stored in saved.items()}
         pairs = {own: names[stored.key] for own, stored in ours.items() if stored.key in names}
         source.is_by_place = True
-        source.renamed = _renamed(live, {own: saved[name].name for own, name in pairs.items()})
+        source.renamed = live.renamed_layers({own: saved[name].name for own, name in pairs.items()})
     source.aliases = {own: name for own, name in pairs.items() if own != name}
     return source
 
@@ -81,7 +82,7 @@ def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStac
     path = given
     try:
         if (path := _file_at(given)).endswith(".index"):
-            return _of_tensorflow(path.removesuffix(".index"), live)
+            return tf_checkpoint.source(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
             return safetensors_files.source(path, _local_set(path, stack), stack)
         if path.endswith(".keras"):
@@ -111,7 +112,7 @@ def _file_at(path: str) -> str:
     if not tf.io.gfile.isdir(path):
         found = [*filter(tf.io.gfile.exists, [path, f"{path}.index"])]
     else:
-        names = [*_pointed_at(path), *_IN_A_FOLDER]
+        names = [*tf_checkpoint.pointed_at(path), *_IN_A_FOLDER]
         there = [name for name in names if tf.io.gfile.exists(os.path.join(path, name))]
         found = [files.inside(path, name) for name in there[:1]]
     if not found:
@@ -120,28 +121,6 @@ def _file_at(path: str) -> str:
             "or a file of safetensors, Keras or TensorFlow."
         )
     return found[0]
-
-
-def _pointed_at(folder: str) -> list[str]:
-    """Returns the index that TensorFlow's `checkpoint` file names, if the folder has that file.
-
-    TensorFlow may write an absolute path there, which still leads to the original once the folder
-    has been copied. So whatever leads out stands for the folder's own file of the same name.
-    """
-    if _format.POINTER not in (present := files.names_in(folder)):
-        return []
-    files.inside(folder, _format.POINTER)
-    # Not `latest_checkpoint`, which takes the path for a pattern.
-    if not (state := tf.train.get_checkpoint_state(folder)):
-        return []
-    name = f"{state.model_checkpoint_path}.index".removeprefix(os.path.join(folder, ""))
-    try:
-        files.inside(folder, name)
-    except files.OutsideFolder:
-        if os.path.basename(name) not in present:
-            raise
-        name = os.path.basename(name)
-    return [name]
 
 
 def _local_set(path: str, stack: contextlib.ExitStack) -> list[str]:
@@ -173,43 +152,3 @@ def _of_h5(
     if legacy_h5.is_legacy(opened[0]):
         return legacy_h5.source(path, opened[0], live, may_guess)
     return weights_h5.source(path, shards, live, may_guess, config)
-
-
-def _of_tensorflow(prefix: str, live: Live) -> Source:
-    folder, stem = os.path.split(prefix)
-    for suffix in (suffixes := _bundles.suffixes_of(prefix)):
-        files.inside(folder, stem + suffix)
-    bundle = _bundles.Bundle(prefix, suffixes)
-    reader = tf.train.load_checkpoint(bundle.prefix)
-    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    keys, found = tf_checkpoints.keys_for(bundle.prefix, live.model, live.name, shapes)
-
-    def tensor(key: str) -> tf.Tensor:
-        with reading_from(prefix):
-            try:
-                return bundle.read([_bundles.Request(key, dtypes[key])])[0]
-            except tf.errors.DataLossError as error:
-                raise Damaged(f"{prefix} is damaged: `{key}` is not as it was written.") from error
-
-    source, were_called = Source(prefix, {}), {}
-    for name, key in keys.items():
-        load = functools.partial(tensor, key)
-        source.arrays[name] = Array.of_whole(shapes[key], dtypes[key], load)
-    for variable, name, called in found:
-        source.add_alias(path := live.path_of(variable), name)
-        if path and _places.is_counted(name):
-            were_called[path] = called
-    source.is_by_place = bool(were_called)
-    source.renamed = _renamed(live, were_called)
-    return source
-
-
-def _renamed(live: Live, were_called: dict[str, str]) -> dict[str, str]:
-    """Compares the names of `tf.Variable`s, which end in those of their layers and their own."""
-    variables = within(live.catalogue.variables, live.name)
-    names = {
-        path: (then.split("/")[-2], now.split("/")[-2])
-        for path, then in were_called.items()
-        if "/" in then and "/" in (now := stored_variable(variables[path]).name)
-    }
-    return _places.renamed(names, live.layer_classes())

@@ -1,7 +1,9 @@
 """The weights of one model, be they in a checkpoint, in another library's file, or alive."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,8 +14,10 @@ from orbitlite._base.checks import require
 from orbitlite._base.regions import Region, RegionReader
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
+from orbitlite._compat.variables import stored_variable
 from orbitlite._placement.workers import Workers, workers_of
 from orbitlite._variables.table import VariableTable
+from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._contents import strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed
@@ -51,6 +55,11 @@ class Array(NamedTuple):
         return cls(shape, dtype, lambda wanted: regions.assembled(wanted, pieces, shape))
 
     @classmethod
+    def of_tensor(cls, value: tf.Tensor) -> "Array":
+        """Wraps a value that is already in memory."""
+        return cls.of_whole(value.shape.as_list(), value.dtype, lambda: value)
+
+    @classmethod
     def of_slices(
         cls, shape: Sequence[int], dtype: object, read: Callable[[tuple[slice, ...]], np.ndarray]
     ) -> "Array":
@@ -62,6 +71,10 @@ class Array(NamedTuple):
             return [found[region] for region in wanted]
 
         return cls([*shape], tf.as_dtype(dtype), read_regions)
+
+    def cast(self, dtype: tf.DType) -> "Array":
+        """Returns the array with another dtype. Each region is cast as it is read."""
+        return Array(self.shape, dtype, lambda at: [tf.cast(v, dtype) for v in self.read(at)])
 
 
 @dataclasses.dataclass
@@ -126,28 +139,37 @@ class Live:
         self.catalogue = Catalogue(table)
         self.workers: Workers = workers_of(strategy_of(table.values()))
 
-    def variables(self) -> dict[str, VariableRecord]:
-        """Returns the model's own variables, by their paths within it."""
+    def records(self) -> dict[str, VariableRecord]:
+        """Describes the model's own variables, by their paths within the model."""
         return within(self.catalogue.described, self.name)
 
     def path_of(self, variable: Variable) -> str:
         """Returns a variable's path within the model."""
         return self.catalogue.path_of(variable)[len(self.name) + 1 :]
 
+    def variables(self) -> dict[str, tf.Variable]:
+        """Returns the model's own variables, by their paths within the model."""
+        return within(self.catalogue.variables, self.name)
+
     def layer_classes(self) -> set[str]:
         """Returns the names of the classes from which Keras may have made up names of layers."""
         return {type(layer).__name__ for layer in models.all_layers(self.model)}
+
+    def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
+        """Finds the renamed layers, given the name of the `tf.Variable` saved for each path."""
+        variables = self.variables()
+        names = {
+            path: (then.split("/")[-2], now.split("/")[-2])
+            for path, then in were_called.items()
+            if "/" in then and "/" in (now := stored_variable(variables[path]).name)
+        }
+        return _ambiguity.renamed_layers(names, self.layer_classes())
 
 
 def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
     """Returns the variables of the part of that name, by their paths within it."""
     inside = (path for path in variables if path == name or path.startswith(f"{name}/"))
     return {path[len(name) + 1 :]: variables[path] for path in inside}
-
-
-def joined(name: str, path: str) -> str:
-    """Undoes `within`. A lone variable has no path within itself."""
-    return f"{name}/{path}".rstrip("/")
 
 
 def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableRecord]:
@@ -157,3 +179,22 @@ def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableR
     weights = (v.key for v in manifest.variables.values() if v.role == "weight")
     names = [*dict.fromkeys(key.rpartition("/")[0] for key in weights)]
     raise Mismatch(f"`name` is {name!r}, which {path} does not hold. Use one of {listed(names)}.")
+
+
+def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:
+    """Finds one side within the other, as a backbone is within its classifier.
+
+    Returns:
+        What our names have in front of theirs, and theirs in front of ours. Both are empty, unless
+        one such start matches more names than any other, and over half of the inner side.
+    """
+    votes = collections.Counter({("", ""): sum(name in ours for name in theirs)})
+    votes.update(("", start) for name in theirs for start, rest in _cuts(name) if rest in ours)
+    votes.update((start, "") for name in ours for start, rest in _cuts(name) if rest in theirs)
+    (best, most), *second = votes.most_common(2)
+    is_clear = all(most > count for _, count in second)
+    return best if is_clear and 2 * most > (len(theirs) if best[0] else weights) else ("", "")
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    return ((name[: slash.end()], name[slash.end() :]) for slash in re.finditer("/", name))

@@ -13,10 +13,11 @@ from orbitlite._base.checks import check_choice, check_positive, require
 from orbitlite._base.types import Model
 from orbitlite._compat.variables import variables_of
 from orbitlite._variables.layouts import layout_of
+from orbitlite._variables.paths import joined
 from orbitlite.checkpoint._errors import Mismatch, together
 from orbitlite.checkpoint._weights import opening
 from orbitlite.checkpoint._weights.load_plan import LoadPlan, Report
-from orbitlite.checkpoint._weights.stored import Array, Live, joined
+from orbitlite.checkpoint._weights.stored import Array, Live
 
 Path = str | os.PathLike[str]
 
@@ -109,10 +110,10 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
                 del values[a]
                 plan.report.loaded = [path for path in plan.report.loaded if path not in (a, b)]
                 plan.report.reset.append(b)
-        return {path: _of_value(value) for path, value in values.items()}
+        return {path: Array.of_tensor(value) for path, value in values.items()}
     finally:
         for path, variable in held.items():
-            layout_of(variable).fill(_of_value(before[path]).read)
+            layout_of(variable).fill(Array.of_tensor(before[path]).read)
 
 
 def _load(live: Live, arrays: Mapping[str, Array]) -> None:
@@ -122,22 +123,12 @@ def _load(live: Live, arrays: Mapping[str, Array]) -> None:
     for own, array in arrays.items():
         path = joined(live.name, own)
         for variable in (catalogue.variables[p] for p in (path, averages.get(path)) if p):
-            layout_of(variable).fill(
-                _cast(array, tf.as_dtype(catalogue.described[path].dtype)).read
-            )
+            layout_of(variable).fill(array.cast(tf.as_dtype(catalogue.described[path].dtype)).read)
     catalogue.refresh({joined(live.name, own) for own in arrays})
-
-
-def _of_value(value: tf.Tensor) -> Array:
-    return Array.of_whole(value.shape.as_list(), value.dtype, lambda: value)
 
 
 def _to_numpy(array: Array) -> np.ndarray:
     return np.asarray(array.read([regions.WHOLE])[0].numpy(), array.dtype.as_numpy_dtype)
-
-
-def _cast(array: Array, dtype: tf.DType) -> Array:
-    return Array(array.shape, dtype, lambda wanted: [tf.cast(v, dtype) for v in array.read(wanted)])
 
 
 def _transposes(transpose: Sequence[str] | Mapping[str, bool]) -> dict[str, bool]:

@@ -2,34 +2,22 @@
 
 import collections
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import h5py
-import numpy as np
 
 from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
-from orbitlite.checkpoint import _places
+from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._weights import hdf5, keras_extras, keras_layout
 from orbitlite.checkpoint._weights.stored import Live, Source
-
-Contents = Mapping[str, h5py.Group | h5py.Dataset]
 
 # In the group of a metric or an optimizer of tf_keras that the model to load does not have.
 _OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
 
 
-def write(path: str, arrays: Iterable[tuple[str, np.ndarray]], layers: Mapping[str, str]) -> None:
-    """Writes a file: the name of the layer in each group, and each array in turn."""
-    with h5py.File(path, "w") as file:
-        for group, name in layers.items():
-            file.create_group(f"{group}/vars").attrs["name"] = name
-        for address, array in arrays:
-            hdf5.write_array(file, address, array)
-
-
 def source(
-    path: str, shards: Sequence[Contents], live: Live, may_guess: bool, config: Json = None
+    path: str, shards: Sequence[hdf5.Nodes], live: Live, may_guess: bool, config: Json = None
 ) -> Source:
     """Returns what a file offers, or a set of them.
 
@@ -73,7 +61,7 @@ def source(
             offered.add_alias(own := live.path_of(variable), labels[group] + key)
             if id(layer) in spellings:
                 layer_names[own] = spellings[id(layer)]
-    offered.renamed = _places.renamed(layer_names, classes)
+    offered.renamed = _ambiguity.renamed_layers(layer_names, classes)
     return offered
 
 
@@ -125,7 +113,7 @@ class _Labels:
 
 
 def _index_of(
-    shards: Sequence[Contents],
+    shards: Sequence[hdf5.Nodes],
 ) -> tuple[dict[str, str], dict[str, dict[str, h5py.Dataset]]]:
     """Returns the name of the layer in each group, and the datasets of each group by their keys."""
     names, saved = {}, collections.defaultdict[str, dict[str, h5py.Dataset]](dict)
