@@ -1,38 +1,48 @@
-"""Lets `tf.train.Checkpoint` see inside a container."""
+"""Decides what a `tf.train.Checkpoint` finds in a Trainer."""
 
-from collections.abc import Iterable
+import abc
 from typing import Any
 
 import tensorflow as tf
 
-Trackable: Any = tf.__internal__.tracking.Trackable
+from orbitlite._compat.variables import parts_of
+
+_OPTIONAL_STATE = "host-state"  # No attribute has such a name.
 
 
-class TrackableContainer(Trackable):
-    """Saves and restores its items. Being a `Trackable` also stops a `tf.Module` wrapping it."""
+class OptionalState(tf.train.experimental.PythonState):
+    """State on the host that a `tf.train.Checkpoint` holds only if it differs from its default.
 
-    def _named_items(self) -> Iterable[tuple[str, object]]:
-        """Returns the items, each with its name in a checkpoint."""
-        raise NotImplementedError
+    So a checkpoint from before there was such state still passes `assert_consumed`.
+    """
 
-    def _restore_late_items(self) -> None:
-        """Gives new items their values from a checkpoint that was restored before they came."""
-        if vars(self).get("_self_unconditional_deferred_dependencies"):  # A restore sets it.
-            for name, child in self._trackable_children().items():
-                self._handle_deferred_dependencies(name, child)
+    @abc.abstractmethod
+    def is_default(self) -> bool:
+        """Whether the state has its default value, so that a checkpoint can leave it out."""
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        # TensorFlow asks several times in one save, and expects the same proxy for a tuple.
-        known, self._proxies = vars(self).get("_proxies", {}), {}
-        children = {}
-        for name, item in self._named_items():
-            if isinstance(item, tuple):
-                entry = known.get(id(item)) or (item, tf.__internal__.tracking.wrap(item))
-                known[id(item)] = self._proxies[id(item)] = entry
-                item = entry[1]
-            if isinstance(item, Trackable):
-                children[name] = item
-        return children
+    @abc.abstractmethod
+    def reset(self) -> None:
+        """Resets the state as a restore begins. `deserialize` follows if there is a value."""
 
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        return (cached_dependencies or self._trackable_children()).get(name)
+
+class CheckpointedByName:
+    """A base of a `tf.Module`, whose `checkpointed_variables` then are in a `tf.train.Checkpoint`.
+
+    By itself, a checkpoint misses some of the variables of Keras 3. The module also needs a
+    `global_step`, and a method `_optional_state` that returns an `OptionalState`.
+    """
+
+    def _lookup_dependency(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == _OPTIONAL_STATE:
+            return self._optional_state()
+        if name == "global_step-0":  # Only a restore asks for it, before it loads any state.
+            self._optional_state().reset()
+        return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
+
+    def _trackable_children(self: Any, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        variables = {name.replace("/", "-"): v for name, v in self.checkpointed_variables().items()}
+        covered = {path.partition("/")[0] for path in parts_of(self)}
+        children = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
+        if save_type == "checkpoint" and not self._optional_state().is_default():
+            children[_OPTIONAL_STATE] = self._optional_state()
+        return {name: child for name, child in children.items() if name not in covered} | variables

@@ -1,6 +1,5 @@
 """Finds the `tf.Variable`s behind models, optimizers and metrics."""
 
-import abc
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,11 +9,10 @@ import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
 
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.patches import PerThread, swap_class
+from orbitlite._compat.patches import PerThread
 
 _MAX_SEED_SIZE = 3
-_OPTIONAL_STATE = "host-state"  # No attribute has such a name.
-# Whether the graph in the making will not run, or only once its variables have been seen to.
+# Whether the graph being traced will never run, or only after its variables have got values.
 needs_no_values = PerThread(False)
 
 
@@ -40,7 +38,7 @@ def stored_variable(variable: Any) -> tf.Variable:
 
 
 def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
-    """Makes a plain variable use another resource. That may have another `shape`."""
+    """Makes a plain variable use another resource. That resource may have another `shape`."""
     handle._name, handle._unique_id = variable.name, variable._unique_id
     handle._parent_trackable = weakref.ref(variable)
     variable._handle, variable._shape = handle, variable.shape if shape is None else shape
@@ -52,12 +50,12 @@ def bytes_of(array: Any) -> int:
 
 
 def is_seed(variable: tf.Variable) -> bool:
-    """Whether it is a count or a random generator's state, and no quantised kernel."""
+    """Whether a variable is a counter or a random generator's state, not a quantised kernel."""
     return variable.dtype.is_integer and (variable.shape.num_elements() or 0) <= _MAX_SEED_SIZE
 
 
 def is_sum(variable: tf.Variable) -> bool:
-    """Whether it is one of the sums that a metric keeps."""
+    """Whether a variable is one of the sums that a metric keeps."""
     return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
 
 
@@ -148,58 +146,6 @@ def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:
 def tracing_only() -> Iterator[None]:
     """Inside, ops compute nothing, and variables are made as usual."""
     with tf.__internal__.FuncGraph("discarded").as_default(), needs_no_values.set_to(True):
-        yield
-
-
-class OptionalState(tf.train.experimental.PythonState):
-    """State on the host that a `tf.train.Checkpoint` holds only if it differs from its default.
-
-    So a checkpoint from before there was such state still passes `assert_consumed`.
-    """
-
-    @abc.abstractmethod
-    def is_default(self) -> bool:
-        """Whether a checkpoint can do without it."""
-
-    @abc.abstractmethod
-    def reset(self) -> None:
-        """Takes the default, as a restore begins. `deserialize` follows if there is a value."""
-
-
-class CheckpointedByName:
-    """A base of a `tf.Module`, whose `checkpointed_variables` then are in a `tf.train.Checkpoint`.
-
-    Left to itself, that misses some of the variables of Keras 3. The module also needs a
-    `global_step`, and a method `_optional_state` that returns an `OptionalState`.
-    """
-
-    def _lookup_dependency(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == _OPTIONAL_STATE:
-            return self._optional_state()
-        if name == "global_step-0":  # Only a restore asks for it, before it loads any state.
-            self._optional_state().reset()
-        return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
-
-    def _trackable_children(self: Any, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
-        variables = {name.replace("/", "-"): v for name, v in self.checkpointed_variables().items()}
-        covered = {path.partition("/")[0] for path in parts_of(self)}
-        children = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
-        if save_type == "checkpoint" and not self._optional_state().is_default():
-            children[_OPTIONAL_STATE] = self._optional_state()
-        return {name: child for name, child in children.items() if name not in covered} | variables
-
-
-@contextlib.contextmanager
-def posing_as(copies: Sequence[tuple[tf.Variable, tf.Variable]]) -> Iterator[None]:
-    """Makes each distributed variable be its copy, for all who hold a reference to it."""
-    with contextlib.ExitStack() as stack:
-        for variable, copy in {id(pair[0]): pair for pair in copies}.values():
-            if copy is variable:
-                continue
-            # Optimizers find a variable's slots by this id.
-            attributes = {**vars(copy), "_unique_id": variable._unique_id}
-            attributes.pop("_distributed_container", None)
-            stack.callback(swap_class(variable, type(copy), attributes))
         yield
 
 

@@ -28,7 +28,6 @@ from orbitlite._update.groups import members_of
 from orbitlite._update.intercept import ApplyCall
 from orbitlite._update.options import ParameterGroup
 from orbitlite._update.updater import Updater, UpdateResult
-from orbitlite._variables.paths import by_name
 
 # What a step does. It returns scalars, to be averaged.
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
@@ -106,9 +105,9 @@ class Learner:
 
     # On the host.
 
-    def prepare(self, model: Model, parts: Mapping[str, object] | Sequence[object]) -> None:
+    def prepare(self, model: Model, parts: Mapping[str, object]) -> None:
         """Creates the state that belongs to models, which must have their variables by now."""
-        self._named_models = {"model": model, **by_name(parts)}
+        self._named_models = {"model": model, **parts}
         self._models = list(self._named_models.values())
         self.own_metrics: dict[str, Metric] = {p.name: p for p in self._models if is_metric(p)}
         self.statistics = models.running_statistics(*self._models)

@@ -11,7 +11,8 @@ import tensorflow as tf
 from orbitlite import runner
 from orbitlite._base import timing
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
-from orbitlite._compat.variables import CheckpointedByName, OptionalState, parts_of
+from orbitlite._compat.tracking import CheckpointedByName, OptionalState
+from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks
 from orbitlite._engine.bodies import CustomStepBody, StepBody
 from orbitlite._engine.building import Builder

@@ -11,7 +11,7 @@ from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat.layer_calls import Call
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import GradientArrival, LayerSpan
-from orbitlite._variables.paths import by_name, named_layers
+from orbitlite._variables.paths import named_layers
 from orbitlite._variables.patterns import select_or_raise
 
 # A transformer's block has about 15 layers. What has more than this is a stack of blocks.
@@ -25,10 +25,8 @@ class Recomputation:
     is the traced graph that is changed afterwards, by the `Recompute` pass.
     """
 
-    def __init__(
-        self, parts: Mapping[str, object] | Sequence[object], setting: str | Sequence[str] | None
-    ) -> None:
-        self.layers = _chosen(by_name(parts), setting)
+    def __init__(self, parts: Mapping[str, object], setting: str | Sequence[str] | None) -> None:
+        self.layers = _chosen(parts, setting)
         self._has_warned = False
 
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ import contextlib
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._compat import clusters
+from orbitlite._placement import _private
 from orbitlite._placement.cluster import Cluster
 from orbitlite._placement.options import StrategyOptions
 
@@ -30,7 +30,7 @@ def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
         )
     own = [cards[workers.index(cluster.address) % len(cards)]] if cards else []
     tf.config.set_visible_devices(own, "GPU")
-    return clusters.device_config()
+    return _private.device_config()
 
 
 def suit_nccl(cluster: Cluster | None) -> bool:
@@ -42,15 +42,15 @@ def suit_nccl(cluster: Cluster | None) -> bool:
 
 def check_alike(cluster: Cluster, own: list[str], timeout: float) -> None:
     """Raises ValueError on all workers unless they have as many GPUs. TensorFlow assumes that."""
-    clusters.publish(f"orbitlite/gpus/{cluster.address}", str(sum("GPU" in name for name in own)))
-    counts = {a: clusters.published(f"orbitlite/gpus/{a}", timeout) for a in cluster.addresses}
+    _private.publish(f"orbitlite/gpus/{cluster.address}", str(sum("GPU" in name for name in own)))
+    counts = {a: _private.published(f"orbitlite/gpus/{a}", timeout) for a in cluster.addresses}
     if len(set(counts.values())) == 1:
         return
     # The first worker holds the values, so it may leave only once all have read them.
-    clusters.publish(f"orbitlite/has_read/{cluster.address}", "yes")
+    _private.publish(f"orbitlite/has_read/{cluster.address}", "yes")
     with contextlib.suppress(tf.errors.OpError):
         for address in cluster.addresses:
-            clusters.published(f"orbitlite/has_read/{address}", timeout)
+            _private.published(f"orbitlite/has_read/{address}", timeout)
     found = ", ".join(f"{count} at {address}" for address, count in counts.items())
     raise ValueError(
         f"The workers have unequal numbers of GPUs: {found}. Give all of them "
@@ -61,7 +61,7 @@ def check_alike(cluster: Cluster, own: list[str], timeout: float) -> None:
 def check_all_reduce(strategy: tf.distribute.Strategy) -> None:
     """Raises ValueError if the strategy's sums would leave a replica out."""
     count = strategy.num_replicas_in_sync
-    if count % 2 and count > 1 and clusters.all_reduce_algorithm(strategy) == "hierarchical_copy":
+    if count % 2 and count > 1 and _private.all_reduce_algorithm(strategy) == "hierarchical_copy":
         raise ValueError(
             f"`all_reduce_alg` is 'hierarchical_copy', which adds two equal groups, and so would "
             f"drop the gradients of one of these {count} replicas. Use an even number of them, or "

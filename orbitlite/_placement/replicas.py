@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._compat.variables import posing_as
+from orbitlite._placement._private import posing_as
 
 T = TypeVar("T")
 

@@ -13,13 +13,13 @@ from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers, tf_private
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._placement.placement import Placement
-from orbitlite._placement.shares import Share, share_of
 from orbitlite._update import gradients
 from orbitlite._update.gradients import DENSE, REPLACEMENT, SPARSE, Gradient, GradientSums, of_kind
 from orbitlite._update.options import UpdateOptions
 from orbitlite._update.rows import write_rows
 from orbitlite._update.rules import rule_class_for
 from orbitlite._update.rules.base import Extent, UpdateRule
+from orbitlite._variables.split import Share, share_of
 
 
 class Exchange:

@@ -15,7 +15,7 @@ from orbitlite._update.exchange import Exchange
 from orbitlite._update.options import ParameterGroup, UpdateOptions
 from orbitlite._update.rules import rule_class_for
 from orbitlite._update.rules.base import UpdateRule
-from orbitlite._variables.paths import by_name, named_variables
+from orbitlite._variables.paths import named_variables
 from orbitlite._variables.patterns import select_or_raise
 
 # An optimizer's settings that assume it trains all variables, and the option that replaces each.
@@ -52,12 +52,12 @@ def distinct_optimizers(main: Optimizer, groups: Sequence[ParameterGroup]) -> li
 
 
 def members_of(
-    groups: Sequence[ParameterGroup], parts: Mapping[str, object] | Sequence[object]
+    groups: Sequence[ParameterGroup], parts: Mapping[str, object]
 ) -> dict[int, ParameterGroup]:
     """Returns the group of each variable that has one, frozen or not, by the variable's id."""
     models = [
         (name, part)
-        for name, part in by_name(parts).items()
+        for name, part in parts.items()
         if not optimizers.is_optimizer(part) and not is_keras(part, "metrics.Metric")
     ]
     variables = named_variables(models) if groups else []

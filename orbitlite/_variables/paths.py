@@ -91,23 +91,6 @@ def named_layers(owners: Iterable[tuple[str, Any]]) -> list[Named]:
     return list(found.values())
 
 
-def by_name(parts: Any) -> Mapping[str, Any]:
-    """Names a list of models by position. A dict has its names already."""
-    if isinstance(parts, Mapping):
-        return parts
-    return {"model" if len(parts) == 1 else f"part_{n}": part for n, part in enumerate(parts)}
-
-
-def lasting_paths_of(model: Any) -> list[tuple[str, Any]]:
-    """Returns each variable after its path."""
-    return [(node.path, node.value) for node in variable_nodes_of(model)]
-
-
-def lasting_layer_paths_of(model: Any) -> list[tuple[str, Any]]:
-    """Returns each layer after its path."""
-    return [(node.path, node.value) for node in nodes_of(model) if not is_variable(node.value)]
-
-
 def joined(head: str, tail: str) -> str:
     """Joins two pieces of a path, either of which may be empty."""
     return f"{head}/{tail}" if head and tail else head or tail

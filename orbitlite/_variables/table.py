@@ -144,6 +144,3 @@ class VariableTable(dict[str, tf.Variable]):
             variable, path = stored_variable(named.value), named.paths[0]
             is_counter = is_seed(variable) or is_sum(variable) or path.startswith(metrics)
             yield named.value, path, "counter" if is_counter else "weight"
-
-
-Entry = VariableInfo

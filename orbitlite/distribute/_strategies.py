@@ -10,8 +10,8 @@ from typing import NoReturn
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._compat import clusters
 from orbitlite._placement import devices, peers, ports
+from orbitlite._placement._private import client_port
 from orbitlite._placement.cluster import Cluster, from_tf_config, split_address
 from orbitlite._placement.options import StrategyOptions
 from orbitlite.distribute import _slurm
@@ -229,7 +229,7 @@ def _guarded_client_port(options: StrategyOptions, workers: list[str]) -> Iterat
     """Guards the server that TensorFlow starts in this process when it connects to remote hosts."""
     hosts = [split_address(worker)[0] for worker in workers]
     port = ports.hold(0, [*hosts, *(options.allow_hosts or ())])
-    with port.starting_server(), clusters.client_port(port.number):
+    with port.starting_server(), client_port(port.number):
         yield
         tf.config.list_logical_devices()  # Starts the runtime, and with it the server.
 

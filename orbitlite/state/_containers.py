@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import tensorflow as tf
 
-from orbitlite._compat.tracking import Trackable, TrackableContainer
+from orbitlite.state._private import Trackable, TrackableContainer
 
 if TYPE_CHECKING:
     from orbitlite.state._tracker import Ledger, Tracker

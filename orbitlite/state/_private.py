@@ -1,26 +1,78 @@
-"""What a stateless scope must know of strategies, and of where each Keras puts its losses."""
+"""The private names of TensorFlow and Keras that stateless scopes and tracked containers need."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.models import all_layers
+from orbitlite._compat.patches import patched
+from orbitlite._compat.variables import components_of
+
+Trackable: Any = tf.__internal__.tracking.Trackable
+
+
+class TrackableContainer(Trackable):
+    """A container whose items a `tf.train.Checkpoint` saves, and that no `tf.Module` wraps."""
+
+    def _named_items(self) -> Iterable[tuple[str, object]]:
+        """Returns the items, each with its name in a checkpoint."""
+        raise NotImplementedError
+
+    def _restore_late_items(self) -> None:
+        """Gives new items their values from a checkpoint that was restored before they came."""
+        if vars(self).get("_self_unconditional_deferred_dependencies"):  # A restore sets it.
+            for name, child in self._trackable_children().items():
+                self._handle_deferred_dependencies(name, child)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # TensorFlow asks several times in one save, and expects the same proxy for a tuple.
+        known, self._proxies = vars(self).get("_proxies", {}), {}
+        children = {}
+        for name, item in self._named_items():
+            if isinstance(item, tuple):
+                entry = known.get(id(item)) or (item, tf.__internal__.tracking.wrap(item))
+                known[id(item)] = self._proxies[id(item)] = entry
+                item = entry[1]
+            if isinstance(item, Trackable):
+                children[name] = item
+        return children
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return (cached_dependencies or self._trackable_children()).get(name)
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
     """Returns the plain variables behind one of any strategy: one for each local replica."""
     while "_v" in vars(variable):  # The wrappers of central storage and parameter servers.
         variable = variable._v
-    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
+    return components_of(variable)
 
 
 def copy_of_this_replica(variable: tf.distribute.DistributedValues) -> tf.Variable:
-    """Returns the one of those that a read here would use."""
+    """Returns the copy of a distributed variable that a read on this replica would use."""
     return variable._get()
+
+
+def container_of(variable: tf.Variable) -> Any:
+    """Returns the distributed variable that a plain one is a copy of, or raises AttributeError."""
+    return variable.handle._distributed_container
+
+
+def tape_identity(value: tf.Tensor) -> dict[str, Any]:
+    """Returns the attributes by which a gradient tape recognizes a tensor."""
+    return {"_id": value._id, "_shape_tuple": value._shape_tuple}
+
+
+def wrapping_merge_calls(
+    replica: tf.distribute.ReplicaContext, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Sends a replica's merge calls to `wrapper(merge_call, fn, args, kwargs)`."""
+    return patched(replica, _merge_call=functools.partial(wrapper, replica._merge_call))
 
 
 def keras_3_reporting_to(scope: Any) -> contextlib.AbstractContextManager[None]:

@@ -7,8 +7,6 @@ A scope has `record(variable, value)` and `owner_of(variable)`. That gives None,
 variable in its `values`, by `id`, along with their `graph`.
 """
 
-# ruff: noqa: SLF001
-
 import collections
 import contextlib
 import threading
@@ -20,7 +18,8 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
-from orbitlite._compat.patches import PerThread, patched, swap_class
+from orbitlite._compat.patches import PerThread, swap_class
+from orbitlite.state import _private
 
 _unconverted = tf.autograph.experimental.do_not_convert
 _scope: PerThread[Any] = PerThread(None)
@@ -46,20 +45,19 @@ def in_force(scope: Any, merged: Callable[[Any], Any]) -> Iterator[None]:
     A mirrored strategy runs each replica in a thread of its own, and runs a `merge_call`, such as
     an optimizer's update, back in the thread that called `run`. A scope has to follow both ways.
     """
+
+    def merge_call(original: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def merge(strategy: Any, scopes: Any, *args: Any, **kwargs: Any) -> Any:
+            with _scope.set_to(merged(strategy.experimental_local_results(scopes))):
+                return fn(strategy, *args, **kwargs)
+
+        return original(merge, (scope, *args), kwargs)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(_scope.set_to(scope))
         stack.enter_context(tf.variable_creator_scope(_Carrier(scope)))
         if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
-            own_merge_call = replica._merge_call
-
-            def merge_call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-                def merge(strategy: Any, scopes: Any, *args: Any, **kwargs: Any) -> Any:
-                    with _scope.set_to(merged(strategy.experimental_local_results(scopes))):
-                        return fn(strategy, *args, **kwargs)
-
-                return own_merge_call(merge, (scope, *args), kwargs)
-
-            stack.enter_context(patched(replica, _merge_call=merge_call))
+            stack.enter_context(_private.wrapping_merge_calls(replica, merge_call))
         yield
 
 
@@ -244,7 +242,7 @@ class _Handle:
 
     def __init__(self, name: str, value: tf.Tensor):
         self._name = name
-        self._id, self._shape_tuple = value._id, value._shape_tuple
+        vars(self).update(_private.tape_identity(value))
         self.dtype, self.shape, self.device = value.dtype, value.shape, value.device
 
     def is_tensor_like(self) -> bool:
@@ -285,7 +283,7 @@ class Swapped(tf.Variable, tf.__internal__.types.Tensor):
                     raise _traced_function_error(self)
         if name == "_distributed_container":
             # TensorFlow looks for this on the handle only if the class is ResourceVariable.
-            return twin.handle._distributed_container
+            return _private.container_of(twin)
         return getattr(twin, name)
 
     def _should_act_as_resource_variable(self) -> None:
@@ -320,7 +318,7 @@ class _ThisVariable(tf.types.experimental.TraceType):
     """Hands a variable argument to a `tf.function` as it is, as if the function closed over it."""
 
     def __init__(self, variable: tf.Variable):
-        self._variable = weakref.ref(variable)
+        self.variable = weakref.ref(variable)
         self._id = id(variable)
 
     def is_subtype_of(self, other: Any) -> bool:
@@ -330,10 +328,10 @@ class _ThisVariable(tf.types.experimental.TraceType):
         return self if all(self == other for other in others) else None
 
     def placeholder_value(self, context: Any) -> Any:
-        return self._variable()
+        return self.variable()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ThisVariable) and other._variable() is self._variable()
+        return isinstance(other, _ThisVariable) and other.variable() is self.variable()
 
     def __hash__(self) -> int:
         return self._id

@@ -5,9 +5,10 @@ import tensorflow as tf
 from tensorflow.dtensor.python import api as dtensor_api
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
-from orbitlite._compat import tf_private, tracking
-from orbitlite._variables import lazy, sharded
-from orbitlite.state import _stand_in
+from orbitlite._compat import tf_private
+from orbitlite._variables import lazy
+from orbitlite.dtensor._variables import ShardedVariable
+from orbitlite.state import _private, _stand_in
 
 
 def test_every_name_has_a_test():
@@ -104,10 +105,14 @@ def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
 @pytest.mark.parametrize(
     ("ours", "theirs", "own_names"),
     [
-        (lazy.LazyInitVariable, tf_private.ResourceVariable, {"_checked", "_computed", "_handle"}),
-        (sharded.MeshVariable, tf.experimental.dtensor.DVariable, {"_as_read"}),
+        (lazy.LazyInitVariable, tf_private.ResourceVariable, {"_checked", "_handle"}),
+        (
+            ShardedVariable,
+            tf.experimental.dtensor.DVariable,
+            {"_ensure_initialized", "_save_as_bf16"},
+        ),
         (_stand_in.StandIn, tf_private.ResourceVariable, {"_converted", "_refuse", "_write"}),
-        (tracking.TrackableContainer, tracking.Trackable, {"_named_items", "_restore_late_items"}),
+        (_private.TrackableContainer, _private.Trackable, {"_named_items", "_restore_late_items"}),
     ],
 )
 def test_every_private_override_still_overrides_something(ours, theirs, own_names):

@@ -7,8 +7,8 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import orbitlite
-from orbitlite._placement.shares import Share
 from orbitlite._update.rules import fused
+from orbitlite._variables.split import Share
 from tests._engine import small_models as small
 from tests._engine.small_models import LABELS, ROUNDING, TOKENS
 

@@ -161,7 +161,7 @@ class TestFakeGpus:
         fake.config.threading.get_inter_op_parallelism_threads.return_value = 0
         monkeypatch.setattr(_strategies, "tf", fake)
         monkeypatch.setattr(_strategies, "peers", fake.peers)
-        monkeypatch.setattr(devices, "clusters", fake.clusters)
+        monkeypatch.setattr(devices, "_private", fake.clusters)
         return fake
 
     def test_the_chosen_gpus_grow_and_reduce_with_nccl(self, fake):

@@ -21,7 +21,7 @@ from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
 from orbitlite._update.gradients import Gradient
 from orbitlite._update.intercept import ApplyCall
-from orbitlite._variables.table import Entry
+from orbitlite._variables.table import VariableInfo
 
 # What TensorFlow holds on the host for a traced step, fitted to the benchmark's models.
 _RUNTIME_BYTES = 180 << 20
@@ -63,7 +63,7 @@ class Passes:
         }
 
 
-def stored_parts(entries: Iterable[Entry], placement: Placement) -> dict[str, int]:
+def stored_parts(entries: Iterable[VariableInfo], placement: Placement) -> dict[str, int]:
     """Returns the bytes of the variables on one device, by the name of their role."""
     sizes: collections.Counter[str] = collections.Counter()
     for entry in entries:

@@ -12,7 +12,7 @@ from orbitlite._base.seeds import UNRECORDED, Seed
 from orbitlite._base.types import Nest
 from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import seed_sources
-from orbitlite._compat.variables import OptionalState
+from orbitlite._compat.tracking import OptionalState
 from orbitlite._engine.objective.op_seeds import SEED_RANGE, OpSeeds
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import Microbatch

@@ -1,12 +1,13 @@
-"""What TensorFlow knows of a process's devices and of its peers, and has no public name for."""
+"""The private names of TensorFlow that devices, clusters and replicas need."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
-from orbitlite._compat.patches import patched
+from orbitlite._compat.patches import patched, swap_class
 
 
 def device_config() -> tf.compat.v1.ConfigProto:
@@ -32,3 +33,17 @@ def published(key: str, timeout_secs: float) -> str:
 def all_reduce_algorithm(strategy: tf.distribute.Strategy) -> str | None:
     """Returns `nccl` or `hierarchical_copy`, if the strategy was given one of them."""
     return getattr(getattr(strategy.extended, "_cross_device_ops", None), "_all_reduce_alg", None)
+
+
+@contextlib.contextmanager
+def posing_as(copies: Sequence[tuple[tf.Variable, tf.Variable]]) -> Iterator[None]:
+    """Turns the distributed variable of each `(variable, copy)` into its copy, for a while."""
+    with contextlib.ExitStack() as stack:
+        for variable, copy in {id(pair[0]): pair for pair in copies}.values():
+            if copy is variable:
+                continue
+            # Optimizers find a variable's slots by this id.
+            attributes = {**vars(copy), "_unique_id": variable._unique_id}
+            attributes.pop("_distributed_container", None)
+            stack.callback(swap_class(variable, type(copy), attributes))
+        yield
