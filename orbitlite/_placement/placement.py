@@ -13,6 +13,7 @@ from orbitlite._base.runtime import graph_function, resident_bytes
 from orbitlite._base.types import Nest, Strategy
 from orbitlite._compat import tf_private
 from orbitlite._placement import devices, replicas
+from orbitlite._placement.chunk_loop import ChunkLoop
 from orbitlite._placement.workers import OwnPlacement, Workers, workers_of
 from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.split import Share, split
@@ -66,7 +67,7 @@ class Placement(abc.ABC):
         is_on_cpu: Whether all replicas are CPUs.
         host_devices: How many devices draw on the memory of this process: its CPUs, or none.
         scheduler: What training steps go through, if they do not run in this process.
-        sweep: The loop of a chunked loss, where one replica spans devices and needs its own.
+        chunk_loop: Runs a chunked loss's loop over tokens.
     """
 
     num_replicas = 1
@@ -83,7 +84,7 @@ class Placement(abc.ABC):
     is_on_cpu = False
     host_devices = 0
     scheduler: Scheduler | None = None
-    sweep: Callable[..., tuple[list[tf.Tensor], list[tf.Tensor]]] | None = None
+    chunk_loop = ChunkLoop()
 
     def __init__(self, strategy: Strategy, workers: Workers) -> None:
         self.strategy = strategy

@@ -29,7 +29,8 @@ from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement, Workers
 from orbitlite._variables import lazy
 from orbitlite._variables.paths import named_variables
-from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _sweep, _variables
+from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _variables
+from orbitlite.dtensor._chunk_loop import MeshChunkLoop
 from orbitlite.dtensor._first_values import FirstValues, Waiting
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._mesh import keep_all_reduces_apart
@@ -149,7 +150,7 @@ class Sharded(Placement):
         self.first_values = FirstValues(workers)
         self._batch_axis = sharding.batch_axis
         self._layouts = Layouts(mesh, self._batch_axis)
-        self.sweep = functools.partial(_sweep.sweep, self._layouts)
+        self.chunk_loop = MeshChunkLoop(self._layouts)
         self._beside: tf.Variable | None = None
         self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()
         # Each model, by a name that starts its paths in a checkpoint, and its id.

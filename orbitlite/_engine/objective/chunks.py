@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat import losses as keras_losses
@@ -21,11 +20,9 @@ from orbitlite._engine.objective.heads import Head
 from orbitlite._engine.objective.losses import Term, term_of
 from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._graph import graphs
+from orbitlite._placement.chunk_loop import Tensors
 from orbitlite._placement.placement import Placement
 
-Tensors: TypeAlias = list[tf.Tensor]
-# Takes a chunk of each array. Returns arrays to be joined, and arrays to be added up.
-OnChunk: TypeAlias = Callable[..., tuple[Tensors, Tensors]]
 Update: TypeAlias = Callable[[Nest, Nest], None]  # Takes a metric and the predictions.
 # Takes a loss, labels and an output. Returns unreduced losses, or a `ChunkedOutput` for them.
 LossesOf: TypeAlias = Callable[[object, Nest, Nest], Nest]
@@ -115,8 +112,9 @@ class ChunkedOutput:
         self._head = head
         self._placement = placement
         labels, self._mask = labels_of(loss, y_true, output.shape)
-        self._shape, self._static_shape = tf.shape(labels), labels.shape
-        self._labels = self._by_position(y_true)
+        sizes = enumerate(labels.shape)
+        self._shape = [tf.shape(labels)[axis] if size is None else size for axis, size in sizes]
+        self._labels = tf.reshape(y_true, self._shape)
         self._dtype = tf.float64 if output.dtype == tf.float64 else tf.float32
         self._readers: list[_Reader] = []
 
@@ -138,10 +136,12 @@ class ChunkedOutput:
         head, variables = self._head, map(backing_variable, self._head.variables)
         trained = [v for v in variables if tf_private.is_watched(v.handle)]
         inputs = [head.hidden] if tf_private.is_watched(head.hidden) else []
-        joined, sums = self._sweep(
+        joined, sums = self._placement.chunk_loop.run(
             functools.partial(self._on_chunk, bool(inputs), trained),
             [head.hidden, self._labels, tf.math.divide_no_nan(weights, unit)],
             [tf.zeros([], self._dtype), *(tf.zeros(v.shape, v.dtype) for v in trained)],
+            self._shape,
+            self._loss.chunk_size or max(_LEAST_TOKENS, _LEAST_LOGITS // self.output.shape[-1]),
         )
 
         def gradients(upstream: tf.Tensor) -> Tensors:
@@ -180,51 +180,6 @@ class ChunkedOutput:
                 raise _needs_whole_logits(reader.name)
             joined.append(values)
         return joined, [total, *map(tf.convert_to_tensor, found[len(inputs) :])]
-
-    def _sweep(self, on_chunk: OnChunk, arrays: Tensors, zeros: Tensors) -> tuple[Tensors, Tensors]:
-        """Calls `on_chunk` for each chunk of the arrays, which keeps their ranks."""
-        axes = self._static_shape.rank
-        most = self._loss.chunk_size or max(_LEAST_TOKENS, _LEAST_LOGITS // self.output.shape[-1])
-        tokens = self._static_shape.num_elements()
-        if tokens is not None and self._placement.sweep:
-            return self._placement.sweep(on_chunk, arrays, self._static_shape.as_list(), most)
-        if tokens is not None and tokens <= most:
-            return on_chunk(*arrays)
-        tokens = tokens or tf.reduce_prod(self._shape)
-        larger = max if isinstance(tokens, int) else tf.maximum
-        count = larger(-(-tokens // most), 1)
-        size = -(-tokens // count)
-
-        def stacked(array: tf.Tensor) -> tf.Tensor:
-            rest = array.shape[axes:].as_list()
-            rows = tf.reshape(array, [tokens, *rest])
-            rows = tf.pad(rows, [[0, count * size - tokens]] + [[0, 0]] * len(rest))
-            return tf.reshape(rows, [count, *[1] * (axes - 1), size, *rest])
-
-        stacks = [*map(stacked, arrays)]
-        one = graph_function(on_chunk).get_concrete_function(
-            *(tf.TensorSpec(stack.shape[1:], stack.dtype) for stack in stacks)
-        )
-
-        def add(index: tf.Tensor, joined: list[tf.TensorArray], sums: Tensors) -> Nest:
-            pieces, terms = one(*(tf.gather(stack, index) for stack in stacks))
-            joined = [array.write(index, p) for array, p in zip(joined, pieces, strict=True)]
-            return index + 1, joined, [a + b for a, b in zip(sums, terms, strict=True)]
-
-        like = one.structured_outputs[0]
-        empty = [tf.TensorArray(piece.dtype, count, element_shape=piece.shape) for piece in like]
-        start = (tf.constant(0), empty, zeros)
-        _, joined, sums = tf.while_loop(lambda i, *_: i < count, add, start, parallel_iterations=1)
-        rests = [piece.shape[axes:].as_list() for piece in like]
-        rows = [
-            tf.reshape(a.stack(), [-1, *r])[:tokens] for a, r in zip(joined, rests, strict=True)
-        ]
-        return [self._by_position(each, rest) for each, rest in zip(rows, rests, strict=True)], sums
-
-    def _by_position(self, values: tf.Tensor, rest: Sequence[int] = ()) -> tf.Tensor:
-        values = tf.reshape(values, [*tf.unstack(self._shape), *rest])
-        values.set_shape([*self._static_shape, *rest])
-        return values
 
 
 def _needs_whole_logits(name: str) -> ValueError:
