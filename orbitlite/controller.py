@@ -19,22 +19,21 @@ from orbitlite._base.checks import (
     require,
 )
 from orbitlite._base.types import Strategy
-from orbitlite._compat.end_of_data import END_OF_DATA
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._loop import recording
-from orbitlite._loop.acting import Acting
-from orbitlite._loop.checkpointing import Checkpointing, Manager, Occasion
+from orbitlite._loop.checkpointing import Checkpointing, Manager, SaveReason
 from orbitlite._loop.monitor import Monitor, has_diagnostics
 from orbitlite._loop.progress import Progress, Schedule
+from orbitlite._loop.step_timer import StepTimer
 from orbitlite._loop.tracking import Tracking
+from orbitlite._loop.user_calls import UserCalls
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
-from orbitlite.actions._calling import Action, FramesLoops, StopTraining, show_metrics
-from orbitlite.actions.conditional_action import parts_of
+from orbitlite.actions._calling import Action, LoopAware, StopTraining, bind_metrics
+from orbitlite.actions.conditional_action import unwrap_actions
 from orbitlite.checkpoint import CheckpointManager
 from orbitlite.reporting import Reporter, Totals
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, ExpectsSteps, Output
-from orbitlite.standard_runner import StandardTrainer
 from orbitlite.utils import SummaryManagerInterface
 
 __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
@@ -106,8 +105,8 @@ class Controller:
         self.strategy = strategy or tf.distribute.get_strategy()
         self.train_actions = tuple(train_actions or ())
         self.eval_actions = tuple(eval_actions or ())
-        show_metrics(parts_of(self.train_actions), trainer)
-        show_metrics(parts_of(self.eval_actions), evaluator)
+        bind_metrics(unwrap_actions(self.train_actions), trainer)
+        bind_metrics(unwrap_actions(self.eval_actions), evaluator)
         self.summary_interval = summary_interval
         self.step_timer: StepTimer | None = None
         self._steps_per_loop = cast(int | Callable[[int], int], steps_per_loop)
@@ -115,15 +114,18 @@ class Controller:
         self._checkpoint_options = tf.train.CheckpointOptions(enable_async=in_background)
         self._workers = workers = workers_of(self.strategy)
         self._monitor = Monitor(watchdog_secs)
-        self._framing = [a for a in parts_of(self.train_actions) if isinstance(a, FramesLoops)]
-        self._progress = Progress(next((a for a in self._framing if isinstance(a, Schedule)), None))
+        self._loop_aware = [
+            a for a in unwrap_actions(self.train_actions) if isinstance(a, LoopAware)
+        ]
+        schedules = (action for action in self._loop_aware if isinstance(action, Schedule))
+        self._progress = Progress(next(schedules, None))
         self._records = records = recording.Records(
             self.global_step, reporters, summary_dir, eval_summary_dir, summary_interval
         )
         self._tracking = Tracking(records.reporters, trainer, workers)
-        actions = list(parts_of(self.train_actions + self.eval_actions))
+        actions = list(unwrap_actions(self.train_actions + self.eval_actions))
         self._checkpointing = Checkpointing(trainer, actions, self._progress, records, workers)
-        self._acting = Acting(self._progress, records.step, workers, self._checkpointing)
+        self._calls = UserCalls(self._progress, records.step, workers, self._checkpointing)
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *records.writers, *actions])
 
@@ -219,17 +221,19 @@ class Controller:
 
         def alternate() -> None:
             nonlocal output
-            while progress.goes_on(self._step(), until) or progress.owes_evaluation(self._step()):
+            while progress.should_train(self._step(), until) or progress.is_evaluation_due(
+                self._step()
+            ):
                 pause = progress.plan_evaluation(self._step(), eval_interval)
                 self.train(steps=pause, checkpoint_at_completion=False)
-                if progress.owes_evaluation(self._step()):
+                if progress.is_evaluation_due(self._step()):
                     with progress.evaluating(self._step()):
                         output = self.evaluate(steps=eval_steps)
-                    if progress.schedule and progress.goes_on(self._step(), until):
+                    if progress.schedule and progress.should_train(self._step(), until):
                         self._maybe_save_checkpoint()  # It was put off until the epoch had ended.
-                    self._checkpointing.answer_signal(self._save_and_wait)
+                    self._checkpointing.save_if_preempted(self._save_and_wait)
             progress.next_evaluation = None
-            self._save_the_end()
+            self._save_final()
 
         self._run_with_rollbacks(until, alternate)
         return output
@@ -284,22 +288,25 @@ class Controller:
         """Runs one inner loop, then its actions, summaries and reports."""
         self.step_timer = timer = self.step_timer or StepTimer(self.global_step)
         first_step = self._step()
-        self._checkpointing.trained()
-        output, data_ended = self._call_trainer(first_step, num_steps)
-        self._monitor.progressed()
+        self._checkpointing.mark_unsaved()
+        summaries = recording.every(self.summary_interval, self.summary_manager, self.global_step)
+        trainer = cast(AbstractTrainer, self.trainer)
+        output, data_ended = self._calls.train(trainer, first_step, num_steps, summaries)
+        self._monitor.record_progress()
 
         # Judged before the actions run, since one that recovers from a bad loss rewinds the step.
         taken = self._step() - first_step
-        self._progress.note_loop(taken, num_steps, data_ended)
+        self._progress.record_loop(taken, num_steps, data_ended)
         if output is None:
             return
         if data_ended and not taken:  # Nothing to report, but for a schedule it may end an epoch.
             if schedule := self._progress.schedule:
-                with self._acting.run("train", [schedule], output) as (_, stop_reason):
+                with self._calls.acting("train", [schedule], output) as (_, stop_reason):
                     self._stop(stop_reason)
             return
 
-        with self._acting.run("train", self.train_actions, output) as (output, stop_reason):
+        rate = timer.steps_per_second(restart=False)  # A resumed run reports it if an action fails.
+        with self._calls.acting("train", self.train_actions, output, rate) as (output, stop_reason):
             rate = timer.steps_per_second()
             diagnostics = self._monitor.measure(self.trainer, taken, rate)
             numbers = {**diagnostics, "steps_per_second": rate}
@@ -310,7 +317,9 @@ class Controller:
         self._stop(stop_reason)
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
-        """Saves if that is due, or without `check_interval` if it is news. Returns if it did."""
+        """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
+        if self._progress.schedule and self._progress.schedule.forbids_saves:
+            return False
         return self._checkpointing.save(check_interval)
 
     def _sync_on_async_checkpointing(self) -> None:
@@ -338,54 +347,55 @@ class Controller:
         steps_before, checkpointing = self.totals.steps, self._checkpointing
         with self._calling(), self._progress.running(last_step), checkpointing.running():
             try:
-                self._finish_owed_actions()
+                self._finish_pending_actions()
                 while True:
                     try:
                         work()
                         break
-                    except checkpointing.errors_to_undo() as error:
+                    except checkpointing.rollback_errors() as error:
                         checkpointing.roll_back(error)
             except Exception as error:
-                checkpointing.save_after(error, self._save_and_wait)
+                checkpointing.save_after_error(error, self._save_and_wait)
                 raise
             finally:
-                for action in self._framing:
+                for action in self._loop_aware:
                     action.after_run()
             self._sync_on_async_checkpointing()
-            checkpointing.answer_signal(self._save_and_wait)
+            checkpointing.save_if_preempted(self._save_and_wait)
         if self.totals.steps > steps_before and has_diagnostics(self.trainer):
             self._records.report("finished", self.totals)
 
-    def _finish_owed_actions(self) -> None:
-        """Ends the loop in whose actions an error stopped the run that was restored."""
-        if not self._acting.owed("train"):
+    def _finish_pending_actions(self) -> None:
+        """After a restart, runs the training actions that an error had prevented."""
+        if not (pending := self._progress.pending_actions("train", self._step())):
             return
-        self._checkpointing.trained()
-        with self._acting.run("train", self.train_actions, {}) as (output, stop_reason):
-            recording.write(self.summary_manager, output)
-        self._records.report("trained", output, 0.0)
+        self._checkpointing.mark_unsaved()
+        rate = pending.get("steps_per_second", 0.0)
+        with self._calls.acting("train", self.train_actions, {}, rate) as (output, stop_reason):
+            recording.write(self.summary_manager, output, steps_per_second=rate)
+        self._records.report("trained", output, rate)
         self._stop(stop_reason)
 
-    def _train_until(self, until: int | None, saves_the_end: bool) -> None:
+    def _train_until(self, until: int | None, saves_final: bool) -> None:
         progress = self._progress
-        if progress.goes_on(self._step(), until):
-            self._announce()
-        while progress.goes_on(self._step(), until):
+        if progress.should_train(self._step(), until):
+            self._report_start()
+        while progress.should_train(self._step(), until):
             self._train_n_steps(self._plan_loop(until))
-            may_save = progress.schedule is None or progress.schedule.may_save
-            if may_save and (progress.goes_on(self._step(), until) or not saves_the_end):
+            can_save = progress.schedule is None or progress.schedule.can_save
+            if can_save and (progress.should_train(self._step(), until) or not saves_final):
                 self._maybe_save_checkpoint()
-                self._checkpointing.answer_signal(self._save_and_wait)
+                self._checkpointing.save_if_preempted(self._save_and_wait)
 
-        shortfall = progress.shortfall(self._step())
-        if saves_the_end or shortfall or self.stop_reason is not None:
-            self._save_the_end()
+        early_end = progress.early_end_error(self._step())
+        if saves_final or early_end or self.stop_reason is not None:
+            self._save_final()
         elif not self._checkpointing.resumes_exactly:  # An evaluation's actions may read its files.
             self._sync_on_async_checkpointing()
-        if shortfall:
-            raise shortfall
+        if early_end:
+            raise early_end
 
-    def _announce(self) -> None:
+    def _report_start(self) -> None:
         """Tells all concerned that training starts, and restarts the clock."""
         last_step = self._progress.last_step
         if isinstance(self.trainer, ExpectsSteps):
@@ -400,54 +410,28 @@ class Controller:
             raise ValueError(f"`steps_per_loop` at step {step} is {steps}. Return 1 or more.")
         ends = (end - step for end in (until, self._progress.loop_end) if end and end > step)
         steps = min(steps, MAX_COUNT, *ends)
-        for action in self._framing:
+        for action in self._loop_aware:
             with timing.phase("actions"):
                 steps = action.before_loop(step, steps)
         return steps
-
-    def _call_trainer(self, step: int, num_steps: int) -> tuple[Output | None, bool]:
-        """Returns its output, unless an error took that along, and whether the data has ended."""
-        trainer = cast(AbstractTrainer, self.trainer)
-        summaries = recording.every(self.summary_interval, self.summary_manager, self.global_step)
-        with summaries, timing.phase("step"):
-            try:
-                output = trainer.train(tf.convert_to_tensor(num_steps, tf.int32))
-                return output or {}, getattr(trainer, "data_exhausted", False)
-            except END_OF_DATA:
-                has_output = isinstance(trainer, StandardTrainer)
-                return (trainer.train_loop_end() or {}) if has_output else None, True
-            except Exception as error:
-                # After NaN the steps are whole, but a resumed run would pass over the bad batch.
-                is_whole = getattr(trainer, "is_between_steps", False)
-                is_whole &= not isinstance(error, FloatingPointError)
-                if is_whole and self._step() < (loop_end := step + int(num_steps)):
-                    self._progress.break_off(error, loop_end)
-                raise
 
     def _evaluate(self, steps: int) -> Output | None:
         """Runs one evaluation, then its actions, reports and summaries."""
         evaluator, start = cast(AbstractEvaluator, self.evaluator), time.perf_counter()
         summaries = recording.into(self.eval_summary_manager, self.global_step)
-        before = self._checkpointing.read_canary()
-        with summaries, timing.phase("evaluation", whole=True):
-            try:
-                output = evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32))
-            except Exception as error:
-                if self._checkpointing.read_canary() == before:
-                    self._progress.break_off(error)
-                raise
+        output = self._calls.evaluate(evaluator, steps, summaries)
         seconds = time.perf_counter() - start
-        self._monitor.progressed()
+        self._monitor.record_progress()
 
-        with self._acting.run("eval", self.eval_actions, output or {}) as (output, stop_reason):
+        with self._calls.acting("eval", self.eval_actions, output) as (output, stop_reason):
             rate = {} if steps == -1 else {"steps_per_second": steps / seconds}
             recording.write(self.eval_summary_manager, {**output, **rate})
         self._records.report("evaluated", output, seconds)
         output = {**output, **rate}
-        is_among_best = self._checkpointing.evaluated(output)
+        is_among_best = self._checkpointing.record_evaluation(output)
         # A job that only evaluates must not write into the folder of the one that trains.
         if self._stop(stop_reason) and (self.step_timer is not None or self._progress.is_running):
-            self._save_the_end()
+            self._save_final()
         elif is_among_best and self._progress.is_running:
             self._maybe_save_checkpoint(check_interval=False)
         return output
@@ -460,47 +444,20 @@ class Controller:
         self._records.report("stopped", reason)
         return True
 
-    def _save_the_end(self) -> None:
+    def _save_final(self) -> None:
         self._save_and_wait("finished" if self.stop_reason is None else "stopped")
 
-    def _save_and_wait(self, occasion: Occasion | None = None) -> None:
+    def _save_and_wait(self, save_reason: SaveReason | None = None) -> None:
         """Saves whatever the interval, and waits until that is done."""
-        self._checkpointing.occasion = occasion  # Orbit's signature has no room for it.
+        self._checkpointing.save_reason = save_reason  # Orbit's signature has no room for it.
         try:
             self._maybe_save_checkpoint(check_interval=False)
         finally:
-            self._checkpointing.occasion = None
+            self._checkpointing.save_reason = None
         self._sync_on_async_checkpointing()
 
     def _step(self) -> int:
         return int(self.global_step.numpy())
-
-
-class StepTimer:
-    """Measures how fast a step variable advances.
-
-    Attributes:
-        step: The variable.
-        last_iteration: Its value when the measurement started.
-        last_time: The `time.time()` of that moment.
-    """
-
-    def __init__(self, step: tf.Variable) -> None:
-        self.step = step
-        self.start()
-
-    def start(self) -> None:
-        """Starts a new measurement."""
-        self.last_iteration = self.step.numpy()
-        self.last_time, self._started = time.time(), time.perf_counter()
-
-    def steps_per_second(self, restart: bool = True) -> float:
-        """Returns the rate since the start, and by default starts again."""
-        steps = self.step.numpy() - self.last_iteration
-        seconds = time.perf_counter() - self._started  # The wall clock may be set meanwhile.
-        if restart:
-            self.start()
-        return float(steps / seconds) if seconds > 0 else 0.0
 
 
 def _last_step(name: str, steps: int) -> int | None:

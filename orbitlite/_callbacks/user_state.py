@@ -24,13 +24,13 @@ from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 RunParts = Callable[[], Iterable[object]]
 
 
-def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "OwnedState"]:
+def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "UserState"]:
     """Records the state of those actions that have no `get_state`, and names each record."""
     named = by_class(filter(has_own_attributes, actions))
-    return {f"attributes/{key}": OwnedState(action, run_parts) for key, action in named.items()}
+    return {f"attributes/{key}": UserState(action, run_parts) for key, action in named.items()}
 
 
-class OwnedState:
+class UserState:
     """The `get_state` and `set_state` of an object that has none. Make it when training starts.
 
     Args:

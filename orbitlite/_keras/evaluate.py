@@ -10,6 +10,7 @@ from absl import logging
 from orbitlite._base import streams
 from orbitlite._base.checks import check_count
 from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
+from orbitlite._callbacks.logs import as_logs
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._compat import metrics as keras_metrics
@@ -17,7 +18,6 @@ from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
-from orbitlite._hooks.values import as_logs
 from orbitlite._input import sources
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_function
@@ -140,14 +140,14 @@ class CompiledEvaluator(Evaluator):
 
     def _run(self, steps: int) -> int:
         workers, limit = self._placement.workers, self.length(steps) or math.inf
-        done, most, whole = 0, self._hooks.steps_between("test"), self._input.count_batches()
+        done, most, whole = 0, self._hooks.max_steps_per_loop("test"), self._input.count_batches()
         while done < limit and not any(workers.exchange(bool(self.model.stop_evaluating))):
             self._hooks.call("on_test_batch_begin", done)
             wanted = int(min(most, limit - done))
             # One step more shows that the data has ended, which completes its cache.
             own = self._take(wanted + (done + wanted == whole and steps != whole))
             if taken := max(workers.exchange(own)):
-                keras_callbacks.note_steps(self.model, "test", done := done + taken)
+                keras_callbacks.set_step_count(self.model, "test", done := done + taken)
                 self._hooks.call("on_test_batch_end", done - 1, self._loop_result())
             if taken < wanted:
                 break
@@ -213,8 +213,8 @@ class Validation(AbstractEvaluator):
             _use_cached_eval_dataset=True,
         )
 
-    def follow(self, trainer: Trainer, body: CompiledBody) -> None:
-        """Hears who trains the model from now on."""
+    def use_trainer(self, trainer: Trainer, body: CompiledBody) -> None:
+        """Makes the evaluator that suits the Trainer which trains the model from now on."""
         model, placement = body.model, placement_of(trainer.strategy)
         plan = trainer.options.plan
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):

@@ -112,7 +112,7 @@ def fit(
     placement = placement_of(strategy or model.distribute_strategy)
     if reporters is None:
         reporters = [ClosingLine()] if level and placement.workers.is_chief else []
-    keeping = OutputOptions(
+    outputs = OutputOptions(
         model_dir=None if model_dir is None else files.checked("model_dir", model_dir),
         checkpoint_every_steps=checkpoint_every_steps,
         keep_best=keep_best,
@@ -124,10 +124,10 @@ def fit(
         watchdog_secs=watchdog_secs,
     )
     data, held_out = _divided(model, (x, y, sample_weight), validation_data, validation_split)
-    keeping.check(options, is_validated=held_out is not None)
+    outputs.check(options, is_validated=held_out is not None)
 
     arguments.read_trainable(model)
-    stage = None if keeping.model_dir is None else stages.begin(model, keeping.model_dir)
+    stage = None if outputs.model_dir is None else stages.begin(model, outputs.model_dir)
     hooks = FitHooks(model, callbacks, placement, stage.folder if stage else None)
     if (seed := options.seed) is None:
         seed = placement.workers.exchange(stages.default_seed(stage))[0]
@@ -181,7 +181,7 @@ def fit(
         ),
         validation=validation,
         validation_steps=validation_steps,
-        keeping=keeping,
+        outputs=outputs,
         stage=stage,
         verbose=level,
     ).from_step(first_step)

@@ -1,4 +1,4 @@
-"""The callbacks of `fit` and `evaluate`: what they need of the run, and what they do to it."""
+"""Runs the callbacks of `fit` and `evaluate`, which may evaluate or recompile the model."""
 
 import contextlib
 import functools
@@ -10,33 +10,36 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import CompiledModel
-from orbitlite._callbacks.runner import Hooks, listed, steers_fit
+from orbitlite._callbacks.base import StepCallback
+from orbitlite._callbacks.runner import CallbackRunner, as_list, steers_fit
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled, trainable
-from orbitlite._compat.detect import flavour_of, is_keras
-from orbitlite._compat.patches import override_attributes
+from orbitlite._compat.detect import Flavour, flavour_of, is_keras
+from orbitlite._compat.patches import override_attributes, patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._keras.refusals import Refusal
+from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.placement import Placement
 
 _LONGEST_LOOP = 100
 
-# The hooks that are being called, by the id of their model.
+# The callbacks that are being called, by the id of their model.
 _calling: weakref.WeakValueDictionary[int, "FitHooks"] = weakref.WeakValueDictionary()
 
 
 def before_evaluating(model: CompiledModel) -> None:
-    """Hears that the model's metrics are about to be reset. If a callback does so, it is undone."""
+    """Saves the model's metrics until the end of the hook, if a callback is evaluating it."""
     if hooks := _calling.get(id(model)):
         hooks.keep_metrics()
 
 
-class FitHooks(Hooks):
-    """Also watches the model, which callbacks may evaluate or compile.
+class FitHooks(CallbackRunner):
+    """The callbacks of one call of `fit` or `evaluate`.
 
     Attributes:
         has_backup: Whether a BackupAndRestore is among the callbacks.
-        stops_on_nan: Whether one of them ends the run at a loss that is not finite.
+        stops_on_nan: Whether a TerminateOnNaN is among the callbacks of any worker.
+        save_on_error: Judges an error in `on_epoch_end`.
     """
 
     def __init__(
@@ -46,12 +49,16 @@ class FitHooks(Hooks):
         placement: Placement,
         directory: str | None = None,
     ) -> None:
-        given = listed(callbacks)
+        given = as_list(callbacks)
         if directory is not None and any(map(_is_backup, given)):
             logging.warning("`BackupAndRestore` is left out, since `model_dir` resumes the run.")
             given = [callback for callback in given if not _is_backup(callback)]
         super().__init__(model, given, placement.workers, directory)
+        self.is_saved = directory is not None
+        self.save_on_error = SaveOnError(None)
         self._as_given = callbacks
+        self._before_epoch_end: dict[str, Any] | None = None  # The state after the last batch.
+        self._before_error: dict[str, Any] = {}  # Saved in place of a failed callback's state.
         self._placement = placement
         self._kept: list[tuple[tf.Variable, tf.Tensor]] | None = None
         self.has_backup = any(map(_is_backup, given))
@@ -60,35 +67,25 @@ class FitHooks(Hooks):
         self.accept_model()
 
     @property
-    def is_saved(self) -> bool:
-        """Whether the run has a folder."""
-        return self._directory is not None
-
-    @property
-    def callback_list(self) -> Any:
-        """Keras's `CallbackList` of them."""
-        return self._list
-
-    @property
     def is_recompiled(self) -> bool:
         """Whether a callback has done what makes Keras trace its step again."""
         stamp, optimizer = self._accepted
         return compiled.stamp(self._model) is not stamp or self._model.optimizer is not optimizer
 
     def accept_model(self) -> None:
-        """Hears that the step is being made from the model as it is now."""
+        """Resets `is_recompiled`, as a new step is being built from the model."""
         self._accepted = compiled.stamp(self._model), self._model.optimizer
 
-    def steps_between(self, kind: str) -> int:
-        """Returns the most steps that may lie between two calls of the batch hooks of that kind."""
+    def max_steps_per_loop(self, kind: str) -> int:
+        """Returns the most steps between two calls of the `"train"` or `"test"` batch hooks."""
         fused = compiled.steps_per_execution(self._model)
-        is_heard = any(keras_callbacks.hears_batches(one, kind) for one in self._given)
-        is_heard = any(self._workers.exchange(is_heard))  # The chief may have callbacks of its own.
-        if is_heard and fused == 1 and kind == "train" and self._placement.scheduler:
+        is_needed = any(needs_each_batch(one, kind) for one in self._given)
+        is_needed = any(self._workers.exchange(is_needed))  # The chief may have more callbacks.
+        if is_needed and fused == 1 and kind == "train" and self._placement.scheduler:
             raise Refusal.BATCH_HOOKS.error(
                 "`callbacks` has batch hooks, and `steps_per_loop` is None"
             )
-        return fused if fused > 1 or is_heard else _LONGEST_LOOP
+        return fused if fused > 1 or is_needed else _LONGEST_LOOP
 
     @contextlib.contextmanager
     def running(self, **params: Any) -> Iterator[None]:
@@ -98,19 +95,20 @@ class FitHooks(Hooks):
                     if not callback.save_freq:
                         raise Refusal.ONLY_ON_PREEMPTION.error("`save_freq` is False")
                     logging.warning("`save_before_preemption` is not used. Pass a `model_dir`.")
-                    stack.enter_context(keras_callbacks.without_cloud(callback))
-            with self._watching():
+                    # It would ask a metadata server.
+                    stack.enter_context(patched(callback, save_before_preemption=False))
+            with self._hook_scope():
                 stack.enter_context(super().running(**params))
-            stack.enter_context(self.redirect_non_chief_files(keras_callbacks.backing_up_into))
+            stack.enter_context(self._redirect_non_chief_files(keras_callbacks.redirect_backup))
             yield
 
     def evaluating(
         self, verbose: int, steps: int | None
     ) -> contextlib.AbstractContextManager[None]:
-        """Returns the context of an evaluation alone. A `CallbackList` may be that of a `fit`."""
+        """Returns the context of `evaluate`. A given `CallbackList` may belong to a `fit`."""
         if not is_keras(self._as_given, "callbacks.CallbackList"):
-            return self.listening(history=False, verbose=verbose, epochs=1, steps=steps)
-        self._list = self._as_given
+            return self.opened(history=False, verbose=verbose, epochs=1, steps=steps)
+        self.callback_list = self._as_given
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -124,35 +122,70 @@ class FitHooks(Hooks):
             yield
 
     def call(self, hook: str, *args: object) -> None:
-        with self._watching():
+        with self._hook_scope():
             super().call(hook, *args)
 
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """After an error inside, checkpoints hold the callbacks' state from before validation."""
+        before = self._before_epoch_end = self._saved_state()
+        try:
+            yield
+        except Exception:  # But whether the averages are swapped in has to stay true.
+            swapped = keras_callbacks.EMA_SWAPPED
+            self._before_error = {key: own for key, own in before.items() if swapped not in own}
+            raise
+
     def end_epoch(self, epoch: int, logs: dict[str, Any], done: list[str]) -> None:
-        with self._watching():
-            super().end_epoch(epoch, logs, done)
+        if self._before_epoch_end is None:  # No validation has taken it.
+            self._before_epoch_end = self._saved_state()
+        try:
+            with self._hook_scope():
+                super().end_epoch(epoch, logs, done)
+        finally:
+            self._before_epoch_end = None
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | self._before_error
+
+    def can_resume(self) -> bool:
+        """Whether a checkpoint saved now would do. In mid-epoch, none holds `stop_training`."""
+        return not self._model.stop_training
 
     def keep_metrics(self) -> None:
-        """Has the model's metrics get their present values back when the hook under way ends."""
+        """Restores the current values of the model's metrics when the running hook ends."""
         if self._kept is None:
             held = (v for metric in self._model.metrics for v in variables_of(metric))
             copies = (c for v in held for c in self._placement.copies(backing_variable(v)))
             self._kept = [(copy, copy.read_value()) for copy in copies]
 
+    def _saved_state(self) -> dict[str, Any]:
+        return self._states.get_state() if self._states and self.is_saved else {}
+
+    def _ending_epoch(self, key: str) -> contextlib.AbstractContextManager[None]:
+        def prepare_retry(_: Exception) -> bool:  # A resumed run repeats the validation too.
+            self._before_error = {key: (self._before_epoch_end or {}).get(key, {})}
+            return self.can_resume()
+
+        return self.save_on_error.guard(prepare_retry)
+
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        """The context of a hook. A plain `reset_metrics` is meant to last, and so is let be."""
+    def _hook_scope(self) -> Iterator[None]:
+        """The context of a hook. Evaluating leaves the metrics alone, but `reset_metrics` lasts."""
         model: Any = self._model
         make = model.make_train_function
         stand_ins = {
-            "evaluate": _after(self.keep_metrics, model.evaluate),
-            "test_on_batch": _after(self.keep_metrics, model.test_on_batch),
-            "train_on_batch": _after(make, _after(self.keep_metrics, model.train_on_batch)),
+            "evaluate": _preceded_by(self.keep_metrics, model.evaluate),
+            "test_on_batch": _preceded_by(self.keep_metrics, model.test_on_batch),
+            "train_on_batch": _preceded_by(
+                make, _preceded_by(self.keep_metrics, model.train_on_batch)
+            ),
             "make_train_function": functools.partial(self._remake, make),
             **trainable.keeping_compiled_state(),
         }
         outer, _calling[id(model)] = _calling.get(id(model)), self
         try:
-            with override_attributes(model, **stand_ins), keras_callbacks.scope_of_hooks(model):
+            with override_attributes(model, **stand_ins), _strategy_scope(model):
                 yield
         finally:
             del _calling[id(model)]
@@ -172,14 +205,42 @@ class FitHooks(Hooks):
         if (other := flavour_of(callback)) not in (None, own := flavour_of(model)):
             case = f"`callbacks` holds {callback!r}, from {other}, but the model is from {own}"
             raise Refusal.OTHER_KERAS.error(case)
-        return keras_callbacks.refusal(callback, model)
+        return None if _is_backup(callback) else super()._refusal(callback, model)
+
+
+def needs_each_batch(callback: Any, kind: str) -> bool:
+    """Whether `callback` uses its hooks for each single `"train"` or `"test"` batch."""
+    if isinstance(callback, StepCallback):
+        return callback.needs_each_batch and kind == "train"
+    names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
+    names += ["on_batch_begin", "on_batch_end"] if kind == "train" else []
+    methods = (getattr(callback, name, keras_callbacks.ignore) for name in names)
+    hooks = [hook for hook in methods if not keras_callbacks.is_empty_hook(hook)]
+    if not all(map(compiled.is_stock, hooks)):
+        return True
+    # Whether a stock callback uses its hooks depends on its settings.
+    if not hooks or is_keras(callback, "callbacks.ProgbarLogger"):
+        return False
+    if is_keras(callback, "callbacks.TensorBoard"):
+        is_timing = keras_callbacks.is_profiling(callback) or callback.write_steps_per_second
+        return bool(keras_callbacks.summary_period(callback) or (is_timing and kind == "train"))
+    return getattr(callback, "save_freq", None) != "epoch"
+
+
+def _strategy_scope(model: Any) -> contextlib.AbstractContextManager[object]:
+    """Returns the scope in which `model.fit` calls hooks: in tf_keras, the model's strategy."""
+    strategy = model.distribute_strategy
+    is_entered = flavour_of(model) is Flavour.KERAS_3 or strategy is tf.distribute.get_strategy()
+    return contextlib.nullcontext() if is_entered else strategy.scope()
 
 
 def _is_backup(callback: object) -> bool:
     return is_keras(callback, "callbacks.BackupAndRestore")
 
 
-def _after(first: Callable[[], object], method: Callable[..., object]) -> Callable[..., object]:
+def _preceded_by(
+    first: Callable[[], object], method: Callable[..., object]
+) -> Callable[..., object]:
     @functools.wraps(method)
     def call(*args: object, **kwargs: object) -> object:
         first()

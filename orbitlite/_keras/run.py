@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from orbitlite._base import direction
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import trainable
@@ -80,7 +79,7 @@ class Run:
     epochs: Epochs
     validation: Validation | None
     validation_steps: int | None
-    keeping: OutputOptions
+    outputs: OutputOptions
     stage: Stage | None
     verbose: int
 
@@ -103,9 +102,9 @@ class Run:
         self.hooks.accept_model()
         options = arguments.options_for(self.model, self.options, self.placement)
         trainer, body = trainer_of(self.model, self.feed, self.placement, options, self.hooks)
-        self.epochs.follow(trainer, body)
+        self.epochs.use_trainer(trainer, body)
         if self.validation:
-            self.validation.follow(trainer, body)
+            self.validation.use_trainer(trainer, body)
         return trainer, body
 
     def _train(self, trainer: Trainer, body: CompiledBody, whole: contextlib.ExitStack) -> bool:
@@ -113,17 +112,17 @@ class Run:
         hooks, epochs = self.hooks, self.epochs
         with self._manager(trainer) as manager:
             if manager and not hooks.is_running:
-                hooks.note_rates(body.optimizers())
+                hooks.record_rates(body.optimizers())
             controller = self._controller(trainer, manager)
             if epochs.at.batch or epochs.at.last_length:  # A restored run has had its first step.
                 trainable.settle(self.model)
             if not hooks.is_running:
-                if self.keeping.summary_dir:  # For the callbacks' own calls of `tf.summary`.
+                if self.outputs.summary_dir:  # For the callbacks' own calls of `tf.summary`.
                     summaries = recording.into(controller.summary_manager, trainer.global_step)
                     whole.enter_context(summaries)
                 params = {"verbose": self.verbose, "epochs": epochs.count, "steps": epochs.length}
                 whole.enter_context(hooks.running(**params))
-                epochs.heed_backup()
+                epochs.resume_from_backup()
                 epochs.resume_end_of_epoch()
             try:
                 if self.validation:
@@ -141,18 +140,14 @@ class Run:
         if self.stage is None:
             yield None
             return
-        keeping = self.keeping
-        best_metric = keeping.best_metric and str(keeping.best_metric).removeprefix("val_")
-        higher_is_better = keeping.higher_is_better
-        if best_metric and higher_is_better is None:
-            higher_is_better = direction.higher_is_better(best_metric, self.validation)
+        outputs = self.outputs
         with CheckpointManager(
             self.stage.folder,
             trainer,
-            every_steps=keeping.checkpoint_every_steps,
-            keep_best=keeping.keep_best,
-            best_metric=best_metric,
-            higher_is_better=higher_is_better,
+            every_steps=outputs.checkpoint_every_steps,
+            keep_best=outputs.keep_best,
+            best_metric=outputs.best_metric and str(outputs.best_metric).removeprefix("val_"),
+            higher_is_better=outputs.higher_is_better,
             config={"seed": self.options.seed},
         ) as manager:
             manager.track("epochs", self.epochs.at)
@@ -162,16 +157,9 @@ class Run:
             yield manager
 
     def _controller(self, trainer: Trainer, manager: CheckpointManager | None) -> Controller:
-        hooks, keeping, summaries = self.hooks, self.keeping, self.keeping.summary_dir
-
-        class UntilRecompiled(Controller):
-            """A restart has to go through the callback that compiled, so no save may follow it."""
-
-            def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
-                return not hooks.is_recompiled and super()._maybe_save_checkpoint(check_interval)
-
-        steps = keeping.profile_steps
-        return UntilRecompiled(
+        outputs = self.outputs
+        summaries, steps = outputs.summary_dir, outputs.profile_steps
+        return Controller(
             global_step=trainer.global_step,
             trainer=trainer,
             evaluator=self.validation,
@@ -185,6 +173,6 @@ class Run:
             checkpoint_manager=manager,
             summary_dir=summaries,
             eval_summary_dir=summaries and os.path.join(summaries, "validation"),
-            reporters=keeping.reporters,
-            watchdog_secs=keeping.watchdog_secs,
+            reporters=outputs.reporters,
+            watchdog_secs=outputs.watchdog_secs,
         )

@@ -10,12 +10,12 @@ from absl import logging
 from orbitlite._base import timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
-from orbitlite._callbacks.canary import Canary
-from orbitlite._callbacks.user_state import OwnedState, states_of_actions
+from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input.feed import Feed
 from orbitlite._loop.progress import Progress
 from orbitlite._loop.recording import Records
+from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._loop.tf_manager import TfManager
 from orbitlite._placement.destinations import Destination
 from orbitlite._placement.workers import Workers
@@ -29,7 +29,7 @@ from orbitlite.standard_runner import StandardTrainer
 
 Manager: TypeAlias = CheckpointManager | tf.train.CheckpointManager
 # Why a save cannot wait: the user asked for it, or it is the run's last.
-Occasion: TypeAlias = Literal["asked", "finished", "stopped"]
+SaveReason: TypeAlias = Literal["asked", "finished", "stopped"]
 
 
 class _RollsBack(Protocol):
@@ -41,12 +41,13 @@ class _RollsBack(Protocol):
 
 
 class Checkpointing:
-    """Drives a manager, and reports what it did. Every worker calls the same methods in turn.
+    """Drives a checkpoint manager, and reports its saves. All workers make the same calls.
 
     Attributes:
         manager: The user's manager, of either kind, or None.
         destination: The files of TensorFlow's manager, for `assign_writers`.
-        occasion: That of the save under way, if it has one.
+        save_reason: Why the save in progress ignores the interval, if it does.
+        save_on_error: Decides whether `save_after_error` saves.
     """
 
     def __init__(
@@ -63,21 +64,20 @@ class Checkpointing:
         self._records = records
         self._workers = workers
         self._records_are_ahead = False
-        self.occasion: Occasion | None = None
+        self.save_reason: SaveReason | None = None
 
     def use(
         self, manager: Manager | None, strategy: Strategy, options: tf.train.CheckpointOptions
     ) -> None:
-        """Takes a manager. `strategy` and `options` are for TensorFlow's."""
+        """Switches to `manager`. `strategy` and `options` are for a manager of TensorFlow."""
         self.manager = manager
         self.destination: Destination | None = None
         self._store: CheckpointManager | TfManager | None = manager
-        self._exact: CheckpointManager | None = None  # If it saves the loop's own state too.
-        self._saved_step: int | None = None  # While the newest checkpoint has it all.
-        self._is_foreign = False  # Whether the weights are those of another folder's checkpoint.
-        self._owned: dict[str, OwnedState] = {}  # The state of actions without `get_state`.
+        self._exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
+        self._saved_step: int | None = None  # Set while the newest checkpoint is up to date.
+        self._is_foreign = False  # Whether the weights came from another folder's checkpoint.
+        self._action_states: dict[str, UserState] = {}  # Of actions without `get_state`.
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
-        self._canary: Canary | None = None
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -87,8 +87,8 @@ class Checkpointing:
                 manager.track("controller", self._progress)
                 for key, action in by_class(filter(is_stateful, self._actions)).items():
                     manager.track(f"actions/{key}", action)
-                self._owned = states_of_actions(self._actions, manager.saved_variables)
-                for key, state in self._owned.items():
+                self._action_states = states_of_actions(self._actions, manager.saved_variables)
+                for key, state in self._action_states.items():
                     manager.track(key, state)
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
@@ -100,8 +100,13 @@ class Checkpointing:
                     "has no interval. Give it `checkpoint_interval` and `step_counter`, or call "
                     "`save_checkpoint()`."
                 )
+        # One of several workers never saves after an error: the others may wait for it in a step.
+        alone = self._exact if self._workers.count == 1 else None
+        self.save_on_error = SaveOnError(alone.saved_variables if alone else None)
+        if self._progress.schedule:
+            self._progress.schedule.use_guard(self.save_on_error)
         savers = [a for a in self._actions if isinstance(a, SaveCheckpointIfPreempted)]
-        self._outlives_signals = _take_over(savers, manager)
+        self._survives_signals = _take_over_preemption(savers, manager)
 
     @property
     def resumes_exactly(self) -> bool:
@@ -109,25 +114,19 @@ class Checkpointing:
         return self._exact is not None
 
     def holds_state_of(self, action: object) -> bool:
-        """Whether a checkpoint would hold anything of that action."""
-        own = (state for state in self._owned.values() if state.owner is action)
+        """Whether a checkpoint would hold any state of `action`."""
+        own = (state for state in self._action_states.values() if state.owner is action)
         return is_stateful(action) or any(state.get_state() for state in own)
-
-    def read_canary(self) -> object:
-        """Returns a sample of the weights and rates, or None if `save_after` would not save."""
-        if self._exact is None or self._workers.count > 1 or not self._progress.is_running:
-            return None
-        self._canary = self._canary or Canary(self._exact.saved_variables())
-        return self._canary.read()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The context of a run, in which signals wait for `answer_signal`."""
+        """The context of a run, in which signals wait for `save_if_preempted`."""
         if self._warning:
             logging.warning("Training will save nothing: `checkpoint_manager` %s", self._warning)
             self._warning = None
-        with self._exact.handling_signals() if self._exact else contextlib.nullcontext():
-            may_roll_back = self.errors_to_undo()
+        signals = self._exact.handling_signals() if self._exact else contextlib.nullcontext()
+        with signals, self.save_on_error.running():
+            may_roll_back = self.rollback_errors()
             self._first_step = self._records.step()
             if self._records_are_ahead:
                 self._rewind_records()
@@ -141,7 +140,7 @@ class Checkpointing:
             return None
         path = self._store.restore_or_initialize() if path is None else self._store.restore(path)
         self._records_are_ahead = self.resumes_exactly
-        self.trained()
+        self.mark_unsaved()
         if path is None:
             return None
         self._records.report("restored", path)
@@ -161,28 +160,28 @@ class Checkpointing:
             self._records.report("restored", path)
             yield path
 
-    def trained(self) -> None:
-        """Hears that the state is no longer that of any checkpoint."""
+    def mark_unsaved(self) -> None:
+        """Records that training has changed the state since the last save or restore."""
         self._saved_step, self._is_foreign = None, False
 
-    def evaluated(self, output: Output) -> bool:
-        """Hears of an evaluation, and returns whether that makes the step worth a save."""
+    def record_evaluation(self, output: Output) -> bool:
+        """Records an evaluation. Returns whether `keep_best` now needs this step saved."""
         self._saved_step = None
         if self._exact is None or self._is_foreign:
             return False
         return self._exact.record_metrics(self._records.step(), flatten(output))
 
     def save(self, check_interval: bool) -> bool:
-        """Saves if that is due, or without `check_interval` if it is news. Returns if it did."""
-        store, step, is_asked = self._store, self._records.step(), self.occasion == "asked"
-        final, path = None if is_asked else self.occasion, None
+        """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
+        store, step, is_asked = self._store, self._records.step(), self.save_reason == "asked"
+        final, path = None if is_asked else self.save_reason, None
         with timing.phase("saving"):
             self._sync_if_written()
             if isinstance(store, TfManager):
                 path = store.save(step, check_interval, again=is_asked)
             elif store is not None and (is_asked or self._exact):
-                is_news = is_asked or step != self._saved_step or final not in (None, store.final)
-                if store.is_due() if check_interval else is_news:
+                is_unsaved = step != self._saved_step or final not in (None, store.final)
+                if store.is_due() if check_interval else is_asked or is_unsaved:
                     path = store.save(step, check_interval=False, final=final)
                     self._saved_step = step
         if path:
@@ -201,16 +200,14 @@ class Checkpointing:
         self._unreported = unreported
         self._report_saved()
 
-    def save_after(self, error: Exception, save: Callable[[], None]) -> None:
+    def save_after_error(self, error: Exception, save: Callable[[], None]) -> None:
         """Calls `save` if the run can resume exactly from where `error` has stopped it.
-
-        One of several workers never saves, since the others may be waiting for it in a step.
 
         Raises:
             Preempted: If a signal has come too, which may well be the cause of the error.
         """
         exact = self._exact
-        if exact is None or self._workers.count > 1 or not self._progress.may_save_after(error):
+        if exact is None or not self.save_on_error.allows_save(error):
             return
         try:
             if self._records.step() != self._first_step:
@@ -218,21 +215,21 @@ class Checkpointing:
         except Exception as failure:
             error.add_note(f"The run could not be saved after this error: {failure}")
             return
-        if exact.is_preempted() and not self._outlives_signals:
+        if exact.is_preempted() and not self._survives_signals:
             logging.error("After a signal, %s: %s", type(error).__name__, error)
             self._records.report("preempted")
             raise Preempted(exact.latest_checkpoint) from error
 
-    def answer_signal(self, save: Callable[[], None]) -> None:
+    def save_if_preempted(self, save: Callable[[], None]) -> None:
         """If any worker has had a signal, calls `save` and raises `Preempted`."""
         if self._exact and self._exact.is_preempted():
             save()
-            if not self._outlives_signals:
+            if not self._survives_signals:
                 self._records.report("preempted")
                 raise Preempted(self._exact.latest_checkpoint)
 
-    def errors_to_undo(self) -> tuple[type[FloatingPointError], ...]:
-        """Returns the errors that `roll_back` is for: none, unless the trainer asks for that."""
+    def rollback_errors(self) -> tuple[type[FloatingPointError], ...]:
+        """Returns the errors to catch for `roll_back`: none, unless the trainer wants rollbacks."""
         options = getattr(self._trainer, "options", None)  # A wrapper may forward it.
         if not isinstance(options, TrainerOptions) or options.non_finite != "rollback":
             return ()
@@ -244,9 +241,9 @@ class Checkpointing:
         return NonFiniteError, NonFiniteWeights
 
     def roll_back(self, error: FloatingPointError) -> None:
-        """Restores the newest checkpoint, and passes over the batches up to the last bad one.
+        """Restores the newest checkpoint, and skips the batches up to the last bad one.
 
-        The good ones between go too: from the same weights they would lead to the same trouble.
+        It skips the good batches between too: from the same weights they would diverge again.
         """
         trainer = cast(_RollsBack, self._trainer)
         bad_step = error.last_step if isinstance(error, NonFiniteError) else None
@@ -271,7 +268,7 @@ class Checkpointing:
             *(bad_step, count, limit, step, bad_step - step),
         )
         self._rewind_records()
-        self.trained()
+        self.mark_unsaved()
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
 
     def _sync_if_written(self) -> None:
@@ -290,8 +287,12 @@ class Checkpointing:
         self._records.rewind(self._progress)
 
 
-def _take_over(savers: list[SaveCheckpointIfPreempted], manager: Manager | None) -> bool:
-    """Relieves those with orbitlite's manager. Returns whether one trains on after a signal."""
+def _take_over_preemption(savers: list[SaveCheckpointIfPreempted], manager: Manager | None) -> bool:
+    """Makes the Controller answer signals for the actions that have orbitlite's manager.
+
+    Returns:
+        Whether any of the actions has `keep_running_after_save`.
+    """
     savers = [s for s in savers if isinstance(s.checkpoint_manager, CheckpointManager)]
     for saver in savers:
         if saver.checkpoint_manager is not manager:

@@ -34,7 +34,7 @@ class Monitor:
     """Times the calls of a Controller, and with `watchdog_secs` says where one is stuck.
 
     Attributes:
-        totals: What it has counted.
+        totals: The steps, examples and seconds so far.
     """
 
     def __init__(self, watchdog_secs: float | None) -> None:
@@ -43,20 +43,22 @@ class Monitor:
         self._watchdog_secs = watchdog_secs
         self._is_running = False
         self._reported = dict(self._watch.seconds)
-        self._window: tuple[float, float] | None = (0.0, 0.0)  # None once the advice was given.
+        self._window: tuple[float, float] | None = (0.0, 0.0)  # None after the warning.
         self.totals = Totals(self._watch.seconds)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Times and watches a call, unless it is part of another."""
+        """Times a call of the Controller and runs its watchdog. Nested calls share both."""
         if self._is_running:
             yield
             return
         self._is_running, is_over, watchdog = True, threading.Event(), None
-        self.progressed()
+        self.record_progress()
         if self._watchdog_secs:
             args = (self._watchdog_secs, is_over, threading.get_ident())
-            watchdog = threading.Thread(target=self._guard, args=args, name="watchdog", daemon=True)
+            watchdog = threading.Thread(
+                target=self._run_watchdog, args=args, name="watchdog", daemon=True
+            )
             watchdog.start()
         try:
             with self._watch.running():
@@ -67,19 +69,19 @@ class Monitor:
             if watchdog:
                 watchdog.join(timeout=1)
 
-    def progressed(self) -> None:
-        """Hears that a training loop or an evaluation has ended."""
+    def record_progress(self) -> None:
+        """Resets the watchdog, because a training loop or an evaluation has ended."""
         self._progressed_at = time.monotonic()
 
     def measure(self, trainer: object, steps: int, steps_per_second: float) -> dict[str, float]:
-        """Counts a loop, and returns its diagnostics if the trainer is one that has any."""
+        """Counts a loop, and returns its rates and times if the trainer has `diagnostics`."""
         before, self._reported = self._reported, dict(self._watch.seconds)
         seconds = {name: max(total - before[name], 0.0) for name, total in self._reported.items()}
         self.totals.steps += max(steps, 0)
         if not has_diagnostics(trainer):
             return {}
         if not seconds["compiling"]:  # The first batches also wait for buffers to fill.
-            self._advise(seconds["input"], seconds["step"])
+            self._warn_if_starved(seconds["input"], seconds["step"])
 
         values = dict(trainer.diagnostics())
         self.totals.examples += values.get("examples_per_step", 0) * steps
@@ -88,7 +90,7 @@ class Monitor:
                 values[f"{unit}_per_second"] = count * steps_per_second
         return values | {f"seconds/{name}": value for name, value in seconds.items()}
 
-    def _advise(self, waiting: float, stepping: float) -> None:
+    def _warn_if_starved(self, waiting: float, stepping: float) -> None:
         if self._window is None:
             return
         self._window = waiting, stepping = self._window[0] + waiting, self._window[1] + stepping
@@ -106,7 +108,7 @@ class Monitor:
                 100 * share,
             )
 
-    def _guard(self, seconds: float, is_over: threading.Event, watched: int) -> None:
+    def _run_watchdog(self, seconds: float, is_over: threading.Event, watched: int) -> None:
         """On the watchdog's thread, logs the phase and every stack, once for each stall."""
         reported, wait = None, seconds
         while not is_over.wait(min(wait, threading.TIMEOUT_MAX)):
@@ -125,12 +127,12 @@ class Monitor:
 
 
 def has_diagnostics(trainer: object) -> TypeGuard[HasDiagnostics]:
-    """Whether the run reports more than Orbit does. `isinstance` would take 20 times as long."""
+    """Whether the trainer has `diagnostics`. `isinstance` would take 20 times as long."""
     return callable(getattr(trainer, "diagnostics", None))
 
 
 def _stacks(watched: int) -> str:
-    """Returns the stack of each other thread, with that of `watched` first."""
+    """Returns the stack of each other thread, with the thread `watched` first."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]

@@ -1,16 +1,17 @@
-"""Where the outer loop stands. A checkpoint holds this too, so a resumed run goes on in step."""
+"""The state of the outer loop. Checkpoints hold it, so a resumed run keeps its schedule."""
 
 import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping
-from typing import Literal, Protocol, TypedDict, runtime_checkable
+from typing import Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json
-from orbitlite.actions._calling import FramesLoops
+from orbitlite._loop.save_on_error import SaveOnError
+from orbitlite.actions._calling import LoopAware
 from orbitlite.runner import Output
 
 _MAX_IDLE_LOOPS = 100
@@ -19,11 +20,14 @@ _SAVED_AFTER_ERRORS = ("loop_end", "owed_actions")
 
 
 @runtime_checkable
-class Schedule(FramesLoops, Protocol):
-    """A training action that says when to evaluate and when to end, as the epochs of `fit` do.
+class Schedule(LoopAware, Protocol):
+    """A training action that decides when to evaluate and when to end, as `fit`'s epochs do.
 
-    The end of the data is its business, so it also hears of a loop that found no batch left.
+    A schedule handles the end of the data, so it is also called after a loop that found no batch.
     """
+
+    def use_guard(self, save_on_error: SaveOnError) -> None:
+        """Receives the guard for the schedule's own calls of user code."""
 
     def __call__(self, output: Output, /) -> None: ...
 
@@ -32,49 +36,49 @@ class Schedule(FramesLoops, Protocol):
         """Whether training has ended."""
 
     @property
-    def owes_evaluation(self) -> bool:
-        """Whether an evaluation comes next. Nothing is trained before it."""
+    def is_evaluation_due(self) -> bool:
+        """Whether an evaluation must come before any more training."""
 
     @property
-    def may_save(self) -> bool:
-        """Whether a run could resume from here."""
+    def can_save(self) -> bool:
+        """Whether this is a good point for a periodic checkpoint."""
 
     @property
-    def is_broken_off(self) -> bool:
-        """Whether an error has stopped it at a point from which a run can resume."""
+    def forbids_saves(self) -> bool:
+        """Whether a resumed run could not use any checkpoint from now on, even a final one."""
 
-    def break_off(self) -> None:
-        """Hears that an error has ended a loop between two steps, or an evaluation."""
+    def interrupt(self) -> bool:
+        """Records an error between steps or in an evaluation. Returns whether it can be retried."""
 
 
-class OwedActions(TypedDict):
-    """The actions that an error has kept from running. A resumed run begins with them."""
+class PendingActions(TypedDict):
+    """The actions that an error kept from running. A resumed run calls them first."""
 
     after: Literal["train", "eval"]
     step: int
-    done: int  # How many have run.
-    output: Output  # As those left it.
-    stop_reason: str | None  # If one of those asked to stop.
+    done: int  # How many actions have run.
+    output: Output  # As the finished actions left it.
+    stop_reason: str | None  # If a finished action asked to stop.
+    steps_per_second: NotRequired[float]
 
 
 @dataclasses.dataclass
 class Progress:
-    """The Controller's state. A run is a call of `train`, or one of `train_and_evaluate`.
+    """The Controller's state. A run is one call of `train` or of `train_and_evaluate`.
 
     Attributes:
-        schedule: If there is one, it takes the place of intervals and of the end of the data.
+        schedule: If set, it replaces `eval_interval` and handles the end of the data.
         stop_reason: Why an action stopped training.
-        next_evaluation: The step at which `train_and_evaluate` is to pause, or -1 for the end of
-            the data; None once it has.
-        evaluated_step: The step at which it last did.
-        rollbacks: How many there have been.
-        loop_end: The step at which a loop that an error broke off was to end.
-        owed_actions: What is left to do, if an action has raised.
-        harmless_error: The latest error, if the run can be saved and resumed exactly after it.
-        is_running: Whether a run is under way.
-        last_step: Where that run ends; None for the end of the data.
-        data_ended: Whether the data has ended in that run.
-        saved_at: The `time.time()` of the checkpoint that was last restored.
+        next_evaluation: The step at which `train_and_evaluate` evaluates next, or -1 for the end
+            of the data. None if no evaluation is planned.
+        evaluated_step: The step of the latest planned evaluation.
+        rollbacks: The number of rollbacks so far.
+        loop_end: The planned last step of a loop that an error interrupted.
+        owed_actions: The actions still to run, if an action has raised.
+        is_running: Whether a run is in progress.
+        last_step: The step at which the run ends; None for the end of the data.
+        data_ended: Whether the data has ended in the run.
+        saved_at: The `time.time()` at which the restored checkpoint was saved.
     """
 
     schedule: Schedule | None = None
@@ -83,8 +87,7 @@ class Progress:
     evaluated_step: int | None = None
     rollbacks: int = 0
     loop_end: int | None = None
-    owed_actions: OwedActions | None = None
-    harmless_error: Exception | None = None
+    owed_actions: PendingActions | None = None
     is_running: bool = False
     last_step: int | None = None
     data_ended: bool = False
@@ -100,7 +103,7 @@ class Progress:
         return {**saved, "data_ended": is_done, "saved_at": time.time()}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Goes on from what `get_state` returned."""
+        """Restores what `get_state` returned."""
         for name in (*_SAVED, "data_ended", "saved_at"):
             setattr(self, name, state[name])
         for name in _SAVED_AFTER_ERRORS:
@@ -108,21 +111,21 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self, last_step: int | None) -> Iterator[None]:
-        """The context of a run. The next one takes a new pass over the data."""
+        """The context of a run. The next run takes a new pass over the data."""
         self.is_running, self.last_step, self._idle_loops = True, last_step, 0
         self.data_ended &= last_step is None
         try:
             yield
         except BaseException:
-            # A program that catches the error and trains again has chosen to pass over the rest.
+            # A program that catches the error and trains again has chosen to skip the rest.
             self.loop_end = self.owed_actions = None
             raise
         finally:
-            self.is_running, self.data_ended, self.harmless_error = False, False, None
+            self.is_running = self.data_ended = False
 
     @contextlib.contextmanager
     def evaluating(self, step: int) -> Iterator[None]:
-        """The context of the evaluation that was owed. If that raises, it is owed still."""
+        """The context of the planned evaluation, which stays due if it raises."""
         before = self.next_evaluation, self.evaluated_step
         self.next_evaluation, self.evaluated_step = None, step
         try:
@@ -131,42 +134,44 @@ class Progress:
             self.next_evaluation, self.evaluated_step = before
             raise
 
-    def goes_on(self, step: int, until: int | None) -> bool:
-        """Whether there is more to train before that step."""
+    def should_train(self, step: int, until: int | None) -> bool:
+        """Whether to run another loop at `step`, on the way to the step `until`."""
         schedule = self.schedule
-        halts = schedule.is_over or schedule.owes_evaluation if schedule else self.data_ended
+        halts = schedule.is_over or schedule.is_evaluation_due if schedule else self.data_ended
         return not halts and self.stop_reason is None and (until is None or step < until)
 
     def plan_evaluation(self, step: int, interval: int | None) -> int:
-        """Returns where to pause next: as was planned before a restart, if that is no later."""
+        """Returns the step of the next evaluation. An earlier one from before a restart stays."""
         limits = [self.last_step, self.next_evaluation, step + interval if interval else None]
         self.next_evaluation = min((n for n in limits if n is not None and n != -1), default=-1)
         return self.next_evaluation
 
-    def owes_evaluation(self, step: int) -> bool:
-        """Whether training has reached the planned pause, and the evaluation is yet to come."""
+    def is_evaluation_due(self, step: int) -> bool:
+        """Whether training has reached the planned evaluation, which has not run yet."""
         if self.next_evaluation is None or self.stop_reason is not None:
             return False
         if self.schedule:
-            return self.schedule.owes_evaluation
+            return self.schedule.is_evaluation_due
         if self.data_ended:  # It may turn out to have ended exactly at the previous evaluation.
             return step != self.evaluated_step
         return 0 <= self.next_evaluation <= step
 
-    def break_off(self, error: Exception, loop_end: int | None = None) -> None:
-        """Hears that an error has ended an evaluation, or a loop short of `loop_end`."""
-        self.harmless_error, self.loop_end = error, loop_end
-        if self.schedule:
-            self.schedule.break_off()
+    def interrupt(self, loop_end: int | None = None) -> bool:
+        """Records an error in an evaluation, or in a loop that was to end at `loop_end`.
 
-    def may_save_after(self, error: Exception) -> bool:
-        """Whether a run that is saved now would resume exactly from where that error stopped it."""
-        if self.schedule and self.schedule.is_broken_off:
-            return True
-        return error is self.harmless_error and (not self.schedule or self.schedule.may_save)
+        Returns:
+            Whether a resumed run can retry the evaluation, or finish the loop.
+        """
+        self.loop_end = loop_end
+        return self.schedule is None or self.schedule.interrupt()
 
-    def note_loop(self, taken: int, asked: int, data_ended: bool) -> None:
-        """Hears of a loop, and raises if the trainer has long failed to advance the step."""
+    def pending_actions(self, after: Literal["train", "eval"], step: int) -> PendingActions | None:
+        """Returns the actions that an error left to run after the loop or evaluation at `step`."""
+        pending = self.owed_actions
+        return pending if pending and (pending["after"], pending["step"]) == (after, step) else None
+
+    def record_loop(self, taken: int, asked: int, data_ended: bool) -> None:
+        """Records a finished loop. Raises RuntimeError if the step has long not advanced."""
         self.data_ended = data_ended and not self.schedule
         self.loop_end = self.owed_actions = None
         self._idle_loops = 0 if taken > 0 else self._idle_loops + 1
@@ -180,7 +185,7 @@ class Progress:
             message = "A training loop of %d steps moved `global_step` by %d."
             logging.log_every_n_seconds(logging.WARNING, message, 60, asked, taken)
 
-    def shortfall(self, step: int) -> tf.errors.OutOfRangeError | None:
+    def early_end_error(self, step: int) -> tf.errors.OutOfRangeError | None:
         """Returns the error to raise if the data ended before the run's last step."""
         if not self.data_ended or self.stop_reason is not None or step >= (self.last_step or 0):
             return None

@@ -1,4 +1,4 @@
-"""What the Controller tells of a run: its reporters, and its folders of summaries."""
+"""The Controller's output: events for reporters, and summaries for TensorBoard."""
 
 import contextlib
 import os
@@ -29,11 +29,11 @@ _SCALAR = tf.compat.v1.Summary.Value(
 
 
 class Records:
-    """Passes events on, each with the step at which it happened.
+    """Sends events to the reporters, each with its step, and holds the summary folders.
 
     Attributes:
-        reporters: Those that hear the events.
-        writers: All that may write files, for `assign_writers`.
+        reporters: The reporters that get the events.
+        writers: The folders and reporters that may write files, for `assign_writers`.
     """
 
     def __init__(
@@ -59,9 +59,9 @@ class Records:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The context of a call, which may be part of another.
+        """The context of a call of the Controller. It may be nested.
 
-        Inside it reporters may fall behind, and stdout and stderr cannot fail.
+        Inside, reporters may fall behind, and stdout and stderr cannot fail.
         """
         if self._is_running:
             yield
@@ -79,16 +79,16 @@ class Records:
                     relay.finish(deadline)
 
     def report(self, event: str, *details: object, step: int | None = None) -> None:
-        """Has the method of that name called on each reporter, by default with the global step."""
+        """Calls the method `event` of each reporter, by default with the global step."""
         step = self.step() if step is None else step
         with self.running():
             for relay in self._relays:
                 relay.send(event, step, *details)
 
     def rewind(self, progress: Progress) -> None:
-        """Takes back what was recorded of the steps that a restored run is about to repeat."""
+        """Retracts the records of the steps that a restored run is about to repeat."""
         step = self.step()
-        evaluated = not progress.owes_evaluation(step)
+        evaluated = not progress.is_evaluation_due(step)
         self.report("rewound", evaluated)
         # A summary inside a step bears the number from before that step.
         self.train_folder.rewind(
@@ -99,7 +99,7 @@ class Records:
 
 class _ScalarManager(SummaryManager):
     def write_numbers(self, numbers: Mapping[str, float]) -> None:
-        """Writes all with one op, which costs less than one call of `tf.summary.scalar`."""
+        """Writes all scalars with one op, which costs less than one call of `tf.summary.scalar`."""
         if not self._enabled:
             return
         summary = tf.compat.v1.Summary()
@@ -112,7 +112,7 @@ class _ScalarManager(SummaryManager):
 
 
 class SummaryFolder:
-    """A folder of events that the Controller was given, or None for no summaries."""
+    """A folder of TensorBoard event files. With a path of None, nothing is written."""
 
     def __init__(self, path: str | None) -> None:
         self._path = path
@@ -121,14 +121,14 @@ class SummaryFolder:
         self._earlier_files = [file for file in found if os.path.basename(file).startswith(_PREFIX)]
 
     def open(self, step: tf.Variable) -> SummaryManager:
-        """Returns its manager, which writes nothing if another worker writes this folder."""
+        """Returns a summary manager, which writes nothing if another worker writes the folder."""
         writes = self.destination is not None and self.destination.is_mine
         return _ScalarManager(self._path if writes else None, tf.summary.scalar, step)
 
     def rewind(self, first_step: int, since: float | None) -> None:
-        """Supersedes what earlier jobs wrote from that step on, after the checkpoint was saved.
+        """Hides the summaries that earlier jobs wrote from `first_step` on, after time `since`.
 
-        Without a checkpoint, subfolders are left alone: they may be those of other runs.
+        Without a checkpoint, subfolders are left alone: they may belong to other runs.
         """
         earlier, self._earlier_files = self._earlier_files, []
         if self.destination is None or not self.destination.is_mine:
@@ -161,7 +161,7 @@ def into(manager: SummaryManagerInterface, step: tf.Variable) -> Iterator[None]:
 
 
 def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float) -> None:
-    """Writes an output, and numbers of other names, where TensorBoard sees them at once."""
+    """Writes and flushes `output`, and each of `numbers` whose name is not in `output`."""
     numbers = {name: number for name, number in numbers.items() if name not in output}
     if numbers and isinstance(manager, _ScalarManager):
         manager.write_numbers(numbers)
@@ -171,13 +171,13 @@ def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float)
 
 
 def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> None:
-    """Moves some summaries of a file that is no longer written to one that TensorBoard ignores."""
+    """Moves the repeated summaries of a closed event file to a file that TensorBoard ignores."""
 
-    def goes(record: bytes) -> bool:
+    def is_moved(record: bytes) -> bool:
         event = tf.compat.v1.Event.FromString(record)
         return event.HasField("summary") and is_repeated(event)
 
-    if not any(map(goes, _records(path))):
+    if not any(map(is_moved, _records(path))):
         return
     folder, name = os.path.split(path)
     aside = os.path.join(folder, f"superseded.{name.removeprefix(_PREFIX)}")
@@ -187,7 +187,7 @@ def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> 
         for record in earlier:
             gone.write(record)
         for record in _records(path):
-            (gone if goes(record) else kept).write(record)
+            (gone if is_moved(record) else kept).write(record)
     tf.io.gfile.rename(f"{aside}.partial", path, overwrite=True)
 
 

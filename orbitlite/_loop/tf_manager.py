@@ -12,11 +12,11 @@ from orbitlite._placement.destinations import Destination
 
 
 class TfManager:
-    """Has the methods of orbitlite's manager, and is safe where workers share a folder.
+    """Gives TensorFlow's manager the methods of orbitlite's. Workers may share its folder.
 
     Attributes:
         destination: The manager's files, for `assign_writers`.
-        is_saving: Whether a save may be under way. Only `sync` can tell that one has ended.
+        is_saving: Whether a save may be in progress. Only `sync` can tell that a save has ended.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Opens the trackers' runs for each call of a Controller, and remembers which runs those are."""
+"""Opens the runs of experiment trackers, such as MLflow, around each call of a Controller."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from orbitlite.reporting._tracker import Tracker
 
 
 class Tracking:
-    """Has the trackers among the reporters, on the chief. On other workers they stay closed."""
+    """Opens the trackers among a Controller's reporters, on the chief only."""
 
     def __init__(self, reporters: Iterable[Reporter], trainer: object, workers: Workers) -> None:
         trackers = [reporter for reporter in reporters if isinstance(reporter, Tracker)]
@@ -27,7 +27,7 @@ class Tracking:
 
     @contextlib.contextmanager
     def running(self, manager: Manager | None) -> Iterator[None]:
-        """The context of a call, which may be part of another."""
+        """The context of a call of the Controller. It may be nested."""
         if self._is_running or not self._trackers:
             yield
             return
@@ -47,7 +47,7 @@ class Tracking:
 
 
 def _options_of(trainer: object) -> dict[str, object]:
-    """Leaves out what a subclass of the options adds: the binary's holds secrets, resolved."""
+    """Returns the trainer's options, without a subclass's fields: the binary's hold secrets."""
     options = getattr(trainer, "options", None)
     if not isinstance(options, TrainerOptions):
         return {}

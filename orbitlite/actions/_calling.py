@@ -1,4 +1,4 @@
-"""Calls actions, and hears their requests to stop."""
+"""What an action is, and how a list of actions is called."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol, runtime_checkable
@@ -14,8 +14,10 @@ Action = Callable[[Output], object]
 class StopTraining(Exception):
     """Raise this in an action to end training. The other actions still run, and the run is saved.
 
-    Attributes:
-        reason: Why, for people to read.
+    The stop reaches all workers, and no further evaluation follows.
+
+    Args:
+        reason: Why, for people to read. It becomes the Controller's `stop_reason`.
     """
 
     def __init__(self, reason: str = "an action asked to stop") -> None:
@@ -24,28 +26,28 @@ class StopTraining(Exception):
 
 
 @runtime_checkable
-class FramesLoops(Protocol):
+class LoopAware(Protocol):
     """A training action that also acts before each loop. Both methods run on the host."""
 
     def before_loop(self, step: int, num_steps: int) -> int:
         """Returns how many of the planned steps the loop that starts at `step` may take."""
 
     def after_run(self) -> None:
-        """Hears that training has ended, in whatever way."""
+        """Called when training ends, also after an error."""
 
 
 @runtime_checkable
-class ReadsMetrics(Protocol):
+class MetricAware(Protocol):
     """An action that needs to know what kind of metric is behind a result."""
 
     def use_metrics_of(self, runner: object) -> None:
-        """Hears whose outputs it will get. It raises ValueError if it cannot judge them."""
+        """Reads the metrics of the trainer or evaluator whose outputs the action will get."""
 
 
-def show_metrics(actions: Iterable[object], runner: object) -> None:
-    """Tells those actions that ask which trainer or evaluator makes their outputs."""
+def bind_metrics(actions: Iterable[object], runner: object) -> None:
+    """Tells each `MetricAware` action which trainer or evaluator makes its outputs."""
     for action in actions:
-        if isinstance(action, ReadsMetrics):
+        if isinstance(action, MetricAware):
             action.use_metrics_of(runner)
 
 
@@ -61,7 +63,7 @@ def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | Non
     return first
 
 
-def reason_to_stop(stop: StopTraining | None, workers: Workers) -> str | None:
+def first_stop_reason(own_reason: str | None, workers: Workers) -> str | None:
     """Returns the reason of the first worker that was asked to stop. This is a collective."""
-    reasons = workers.exchange(stop and stop.reason)
+    reasons = workers.exchange(own_reason)
     return next((reason for reason in reasons if reason is not None), None)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from orbitlite._base.types import CompiledModel, Optimizer, Strategy
+from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import Hooks
-from orbitlite._compat import callbacks as keras_callbacks
+from orbitlite._callbacks.runner import CallbackRunner
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
+from orbitlite._compat.patches import override_attributes, patched
 from orbitlite._placement.workers import workers_of
 from orbitlite.actions._calling import StopTraining
 from orbitlite.runner import Output
@@ -28,9 +29,6 @@ class KerasCallbacks:
         model: Their `model`. It need not be compiled.
         optimizer: Their `model.optimizer`; by default, the one that it was compiled with.
         strategy: By default, the one that the model was made in.
-
-    Attributes:
-        epoch: The epoch under way, from 0.
     """
 
     def __init__(
@@ -48,24 +46,32 @@ class KerasCallbacks:
             raise ValueError(f"`optimizer` is {optimizer!r}. Pass the one that trains the model.")
         self._model = model
         self._optimizer = optimizer
-        self._hooks = Hooks(model, callbacks, workers_of(strategy or model.distribute_strategy))
-        self._hooks.note_rates([optimizer])
+        workers = workers_of(strategy or model.distribute_strategy)
+        self._hooks = CallbackRunner(model, callbacks, workers)
+        self._hooks.record_rates([optimizer])
         self._stack = contextlib.ExitStack()
-        self.epoch = 0
-        self._first_update: int | None = None  # Of this epoch, once it has begun.
-        self._batch = 0
-        self._train_logs: Output = {}
+        self._at = EpochState()
+        self._first_update: int | None = None  # Of the current epoch, once one has begun.
         self._epoch_logs: Output = {}
-        self._has_stopped = False
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, from 0."""
+        return self._at.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._at.epoch = epoch
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(keras_callbacks.showing(self._model, self._optimizer))
+            patch = patched if hasattr(self._model, "optimizer") else override_attributes
+            stack.enter_context(patch(self._model, optimizer=self._optimizer))
             stack.enter_context(self._hooks.running(verbose=0, epochs=None, steps=None))
             if self._first_update is None:
                 self._begin_epoch()
-            elif not self._has_stopped:
-                self._hooks.begin_again(self.epoch, [self._optimizer])
+            elif not self._at.has_stopped:
+                self._at.resume_epoch(self._hooks, [self._optimizer])
             self._stack = stack.pop_all()
         return self
 
@@ -78,7 +84,7 @@ class KerasCallbacks:
     def __call__(self, output: Output) -> None:
         """A train action: the loop was an epoch."""
         self._end_batch(output)
-        self._end_epoch(self._train_logs)
+        self._end_epoch(self._at.logs)
 
     def after_loop(self, output: Output) -> None:
         """A train action: the loop was a batch, as under `steps_per_execution`."""
@@ -90,43 +96,45 @@ class KerasCallbacks:
         logs = self._logs_of(output)
         self._hooks.call("on_test_begin")
         self._hooks.call("on_test_end", logs)
-        self._end_epoch(self._train_logs | {f"val_{name}": value for name, value in logs.items()})
+        self._end_epoch(self._at.logs | {f"val_{name}": value for name, value in logs.items()})
 
     def get_state(self) -> dict[str, Any]:
         """Returns the epoch and the callbacks' state."""
+        at = self._at
         return {
-            "position": [self.epoch, self._first_update, self._batch, self._has_stopped],
-            "logs": [self._train_logs, self._epoch_logs],
+            "position": [at.epoch, self._first_update, at.batch, at.has_stopped],
+            "logs": [at.logs, self._epoch_logs],
             "callbacks": self._hooks.get_state(),
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from what `get_state` returned."""
-        self.epoch, self._first_update, self._batch, self._has_stopped = state["position"]
-        self._train_logs, self._epoch_logs = state["logs"]
+        """Restores what `get_state` returned."""
+        epoch, self._first_update, batch, has_stopped = state["position"]
+        logs, self._epoch_logs = state["logs"]
+        self._at = EpochState(epoch, batch, has_stopped, logs)
         self._hooks.set_state(state["callbacks"])
 
     def _begin_epoch(self) -> None:
-        self._first_update, self._batch = self._updates(), 0
-        self._hooks.call("on_epoch_begin", self.epoch)
+        self._first_update = self._updates()
+        self._at.begin_epoch(self._hooks)
 
     def _end_batch(self, output: Output) -> None:
-        self._train_logs = self._logs_of(output)
-        self._hooks.call("on_train_batch_begin", self._batch)
-        self._batch = self._updates() - (self._first_update or 0)
-        self._hooks.call("on_train_batch_end", self._batch - 1, dict(self._train_logs))
+        at = self._at
+        at.logs = self._logs_of(output)
+        at.begin_batches(self._hooks, steps=0)  # The loop has run already.
+        at.batch = self._updates() - (self._first_update or 0)
+        at.end_batches(self._hooks)
 
     def _end_epoch(self, logs: Output) -> None:
         self._epoch_logs = dict(logs)
-        self._hooks.call("on_epoch_end", self.epoch, dict(logs))
+        self._at.end_epoch(self._hooks, logs)
         self._stop_if_asked()
-        self.epoch += 1
+        self._at.next_epoch()
         self._begin_epoch()
 
     def _stop_if_asked(self) -> None:
-        self._has_stopped = self._hooks.wants_to_stop()
-        if self._has_stopped:
-            raise StopTraining(f"a Keras callback set `stop_training` in epoch {self.epoch + 1}")
+        if reason := self._at.check_stop(self._hooks):
+            raise StopTraining(reason)
 
     def _logs_of(self, output: Output) -> Output:
         if not self._hooks.is_running:

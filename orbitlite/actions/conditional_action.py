@@ -24,10 +24,10 @@ class ConditionalAction:
             raise stop
 
 
-def parts_of(actions: Iterable[object]) -> Iterator[object]:
+def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
     """Yields the objects behind actions, through ConditionalActions and bound methods."""
     for action in actions:
         owner = getattr(action, "__self__", action)
         yield owner
         if isinstance(owner, ConditionalAction):
-            yield from parts_of([owner.condition, *tf.nest.flatten(owner.action)])
+            yield from unwrap_actions([owner.condition, *tf.nest.flatten(owner.action)])

@@ -1,12 +1,10 @@
-"""Lets `model.fit` go on from where it was interrupted."""
+"""Resumes an interrupted `model.fit`."""
 
 import contextlib
-import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -15,42 +13,24 @@ from absl import logging
 from orbitlite._base import files
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
+from orbitlite._callbacks.base import StepCallback
+from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import CallbackStates
-from orbitlite._compat import callbacks as keras_callbacks
+from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat import compiled
+from orbitlite._compat.callbacks import calling_list, ignore, starting_at
+from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._input.iterators import discard
 from orbitlite._placement.workers import workers_of
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.runner import Output
 
-# What ends the latest run in each folder. Keras tells no callback when `fit` raises.
-_ENDINGS: dict[str, Callable[[], object]] = {}
+# For each folder, the cleanup of its latest run. Keras tells no callback when `fit` raises.
+_CLEANUPS: dict[str, Callable[[], object]] = {}
 
 
-@dataclasses.dataclass
-class _Position:
-    """Where `fit` stands: in `epoch`, after `batch` of its batches and `step` steps in all."""
-
-    epoch: int = 0
-    batch: int = 0
-    step: int = 0
-    has_stopped: bool = False
-    logs: Output | None = None
-    metrics: list[np.ndarray] | None = None
-
-    def note_metrics(self, model: CompiledModel) -> None:
-        self.metrics = [np.asarray(variable.numpy()) for variable in _metric_variables(model)]
-
-    def get_state(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
-
-
-class Resume(keras_callbacks.Callback):
+class Resume(StepCallback):
     """Saves the run after each epoch and on SIGTERM, and resumes it when `fit` is called again.
 
     A checkpoint holds the model, its optimizers, the epoch and the other callbacks' state. It
@@ -81,24 +61,24 @@ class Resume(keras_callbacks.Callback):
         self.move(to_end=True)  # To restore after the others have reset, and save after they act.
 
     def on_train_begin(self, logs: Output | None = None) -> None:
-        model, calling = self.model, keras_callbacks.calling_list(self)
+        model, calling = self.model, calling_list(self)
         if not model.built:
             raise ValueError(
                 f"The model {model.name!r} is not built, so Resume has nothing to restore into. "
                 "Give it an `Input`, or call it on one batch before `fit`."
             )
-        _ENDINGS.pop(self.directory, lambda: None)()
+        _CLEANUPS.pop(self.directory, lambda: None)()
         self._stack = contextlib.ExitStack()
         # If `fit` raises, this frees the folder and the signals when its callbacks are dropped.
-        self._end = _ENDINGS[self.directory] = weakref.finalize(calling, self._stack.close)
+        self._end = _CLEANUPS[self.directory] = weakref.finalize(calling, self._stack.close)
         try:
             self._start(calling.callbacks)
         except BaseException:
             self._end()
             raise
 
-    def _start(self, fellows: Iterable[object]) -> None:
-        model, stack, position = self.model, self._stack, _Position()
+    def _start(self, callbacks: Iterable[object]) -> None:
+        model, stack, position = self.model, self._stack, EpochState()
         strategy, optimizers = model.distribute_strategy, compiled.optimizers_of(model)
         self._manager = manager = CheckpointManager(
             self.directory,
@@ -108,46 +88,51 @@ class Resume(keras_callbacks.Callback):
         )
         stack.callback(manager.close)
         self._position = position
-        self._owed_metrics: list[np.ndarray] | None = None
+        self._saved_metrics: list[np.ndarray] | None = None
         self._catching_up = stack.enter_context(contextlib.ExitStack())
-        self._states = CallbackStates(fellows, workers_of(strategy), self.directory)
+        self._states = CallbackStates(callbacks, workers_of(strategy), self.directory)
         self._states.record_attributes(self.model)
         manager.track("fit", position)
         manager.track("callbacks", self._states)
         if path := manager.restore_or_initialize():
             logging.info("Resuming from %s, in epoch %d.", path, position.epoch + 1)
             epoch = self.params["epochs"] if position.has_stopped else position.epoch
-            stack.enter_context(keras_callbacks.starting_at(model, epoch))
-        self._put_back = self._states.snapshot(model, optimizers) if position.batch else None
+            stack.enter_context(starting_at(model, epoch))
+        self._undo_epoch_begin = (
+            self._states.snapshot(model, optimizers) if position.batch else None
+        )
         self._trigger.restart(position.step)
         stack.enter_context(manager.handling_signals())
 
     def on_epoch_begin(self, epoch: int, logs: Output | None = None) -> None:
         position, self._in_epoch = self._position, True
         position.epoch = epoch
-        if self._put_back is not None:
-            self._put_back()
-            self._catching_up.callback(self._put_back)  # Building the metrics runs the model.
-            self._put_back = None
-            calling = keras_callbacks.calling_list(self)
+        if self._undo_epoch_begin is not None:
+            self._undo_epoch_begin()
+            self._catching_up.callback(
+                self._undo_epoch_begin
+            )  # Building the metrics runs the model.
+            self._undo_epoch_begin = None
+            calling = calling_list(self)
+            self._catching_up.enter_context(patched(self.model, train_function=self._skip_step))
             self._catching_up.enter_context(
-                keras_callbacks.replacing_steps(self.model, calling, self._pass_over, self._passed)
+                patched(calling, on_train_batch_begin=ignore, on_train_batch_end=self._after_skip)
             )
 
     def after_steps(self, steps: int, batch: int, logs: Output) -> None:
         position = self._position
         position.step, position.batch, position.logs = position.step + steps, batch + 1, logs
-        if self._owed_metrics is not None:
-            self._add_owed_metrics(has_stepped=True)
-        self._states.note_scores()
+        if self._saved_metrics is not None:
+            self._add_saved_metrics(has_stepped=True)
+        self._states.record_scores()
         is_preempted = self._manager.is_preempted()
         if is_preempted or self._trigger.has_passed(position.step):
-            position.note_metrics(self.model)
+            self._record_metrics()
             self._save(and_exit=is_preempted)
 
     def on_test_begin(self, logs: Output | None = None) -> None:
-        if self._in_epoch and self._owed_metrics is None:
-            self._position.note_metrics(self.model)  # Validation resets them.
+        if self._in_epoch and self._saved_metrics is None:
+            self._record_metrics()  # Validation resets them.
 
     def on_test_batch_end(self, batch: int, logs: Output | None = None) -> None:
         if self._in_epoch and self._manager.is_preempted():
@@ -155,19 +140,20 @@ class Resume(keras_callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Output | None = None) -> None:
         self._catching_up.close()  # The epoch may be shorter than it was.
-        self._owed_metrics = None
-        self._states.note_scores()
+        self._saved_metrics = None
+        self._states.record_scores()
         position, self._in_epoch = self._position, False
-        position.epoch, position.batch, position.logs, position.metrics = epoch + 1, 0, None, None
+        position.next_epoch()
+        position.logs, position.metrics = {}, None
         self._save(and_exit=self._manager.is_preempted())
 
     def on_train_end(self, logs: Output | None = None) -> None:
         self._end()
 
-    # In the part of an epoch that was trained before a restart, `fit` calls these two instead of
-    # training and of telling the callbacks.
+    # In the part of an epoch that was trained before a restart, `fit` calls the next two instead of
+    # training and of calling the batch hooks.
 
-    def _pass_over(self, iterator: tf.data.Iterator) -> Output:
+    def _skip_step(self, iterator: tf.data.Iterator) -> Output:
         model, position = self.model, self._position
         is_stock = compiled.reason_for_own_step(model, "train_step") is None
         if is_stock and len(_metric_variables(model)) < len(position.metrics or ()):
@@ -176,30 +162,33 @@ class Resume(keras_callbacks.Callback):
             model.test_function(iterator)
         elif isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
             discard(iterator, compiled.steps_per_execution(model))
-        return dict(position.logs or {})
+        return dict(position.logs)
 
-    def _passed(self, batch: int, logs: Output | None = None) -> None:
+    def _after_skip(self, batch: int, logs: Output | None = None) -> None:
         if batch + 1 < self._position.batch:
             return
         self._catching_up.close()
         self.model.reset_metrics()
-        self._owed_metrics = self._position.metrics or []
-        if len(_metric_variables(self.model)) >= len(self._owed_metrics):
-            self._add_owed_metrics(has_stepped=False)
+        self._saved_metrics = self._position.metrics or []
+        if len(_metric_variables(self.model)) >= len(self._saved_metrics):
+            self._add_saved_metrics(has_stepped=False)
 
-    def _add_owed_metrics(self, *, has_stepped: bool) -> None:
+    def _add_saved_metrics(self, *, has_stepped: bool) -> None:
         """Adds the saved sums. A model's own step makes its compiled metrics when it first runs."""
-        variables, values = _metric_variables(self.model), self._owed_metrics or []
-        self._owed_metrics = None
+        variables, values = _metric_variables(self.model), self._saved_metrics or []
+        self._saved_metrics = None
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
             logging.warning("The metrics are not those saved, so this epoch's logs cover its rest.")
             return
         for variable, value in zip(variables, values, strict=True):
             variable.assign(variable.numpy() + value if has_stepped else value)
 
+    def _record_metrics(self) -> None:
+        self._position.metrics = [np.asarray(v.numpy()) for v in _metric_variables(self.model)]
+
     def _save(self, *, and_exit: bool) -> None:
         position = self._position
-        position.logs = position.logs and as_logs(position.logs)
+        position.logs = as_logs(position.logs)
         position.has_stopped = bool(self.model.stop_training)
         path = self._manager.save(position.step)
         self._trigger.restart(position.step)

@@ -8,19 +8,19 @@ from absl import logging
 
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._base.trigger import Trigger
+from orbitlite._callbacks.base import StepCallback
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import parts_of_run
+from orbitlite._callbacks.states import parts_of_run
 from orbitlite._callbacks.user_state import states_of_actions
-from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import metrics as keras_metrics
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
-from orbitlite.actions._calling import Action, reason_to_stop, run_actions, show_metrics
-from orbitlite.actions.conditional_action import parts_of
+from orbitlite.actions._calling import Action, bind_metrics, first_stop_reason, run_actions
+from orbitlite.actions.conditional_action import unwrap_actions
 from orbitlite.runner import Output
 
 
-class RunActions(keras_callbacks.Callback):
+class RunActions(StepCallback):
     """Calls actions after each validation, or at intervals of steps. `StopTraining` ends `fit`.
 
     Args:
@@ -37,16 +37,18 @@ class RunActions(keras_callbacks.Callback):
         if not self._actions or not all(map(callable, self._actions)):
             raise ValueError(f"`actions` is {actions!r}. Pass functions of one argument, the logs.")
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
-        self._stateful: dict[str, Stateful] = by_class(filter(is_stateful, parts_of(self._actions)))
+        self._stateful: dict[str, Stateful] = by_class(
+            filter(is_stateful, unwrap_actions(self._actions))
+        )
         self._has_run = False
         self.needs_each_batch = self._has_interval = every_steps is not None
         self.step = 0
 
     def on_train_begin(self, logs: Output | None = None) -> None:
-        assign_writers(workers_of(self.model.distribute_strategy), parts_of(self._actions))
-        show_metrics(parts_of(self._actions), self)
+        assign_writers(workers_of(self.model.distribute_strategy), unwrap_actions(self._actions))
+        bind_metrics(unwrap_actions(self._actions), self)
         self._stateful |= states_of_actions(
-            parts_of(self._actions), lambda: parts_of_run(self.model)
+            unwrap_actions(self._actions), lambda: parts_of_run(self.model)
         )
 
     def metric_objects(self) -> dict[str, object]:
@@ -75,7 +77,7 @@ class RunActions(keras_callbacks.Callback):
         return {"step": self.step, "actions": actions}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from what `get_state` returned."""
+        """Restores what `get_state` returned."""
         self.step = state["step"]
         self._trigger.restart(self.step)
         for key in self._stateful.keys() & state["actions"].keys():
@@ -84,6 +86,7 @@ class RunActions(keras_callbacks.Callback):
     def _run(self, logs: Output) -> None:
         self._has_run = True
         stop = run_actions(self._actions, as_logs(logs))
-        if reason := reason_to_stop(stop, workers_of(self.model.distribute_strategy)):
+        workers = workers_of(self.model.distribute_strategy)
+        if reason := first_stop_reason(stop.reason if stop else None, workers):
             logging.info("Training stops at step %d: %s.", self.step, reason)
             self.model.stop_training = True

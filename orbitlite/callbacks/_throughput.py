@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from orbitlite._base.checks import check_count
 from orbitlite._base.types import CompiledModel
-from orbitlite._compat import callbacks as keras_callbacks
+from orbitlite._callbacks.base import StepCallback
 from orbitlite._compat import compiled
 from orbitlite.runner import Output
 
 
-class Throughput(keras_callbacks.Callback):
+class Throughput(StepCallback):
     """Logs `steps_per_second` and `examples_per_second`, without validation and the first trace.
 
     The clock starts when the first execution ends, so an epoch that has no other logs NaN.

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._compat.callbacks import hears_batches
+from orbitlite._keras.hooks import needs_each_batch
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests._keras.test_like_keras import both
@@ -37,7 +37,7 @@ def test_only_a_callback_that_uses_its_batch_hooks_shortens_the_loops(keras):
         stock.LambdaCallback(on_train_batch_end=lambda *_: None),
         orbitlite.callbacks.RunActions(print, every_steps=3),
     ]
-    assert [one for one in deaf + hearing if hears_batches(one, "train")] == hearing
+    assert [one for one in deaf + hearing if needs_each_batch(one, "train")] == hearing
 
 
 @pytest.mark.costly

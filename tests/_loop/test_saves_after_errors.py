@@ -10,7 +10,7 @@ import orbitlite
 from orbitlite._base import signal_count
 from orbitlite._input.reader import Reader
 from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
-from tests.checkpoint.test_lost_work import Rows, steps_in
+from tests.checkpoint.test_lost_work import Rows, steps_in, summer_job
 
 SPEC = tf.TensorSpec([4, 3]), tf.TensorSpec([4, 1])
 
@@ -86,6 +86,24 @@ def test_a_call_that_changed_the_run_before_it_raised_is_not_saved(tmp_path, fau
     assert steps_in(tmp_path) == []
 
 
+def test_a_loop_whose_action_raised_is_reported_with_its_rate_after_the_restart(tmp_path):
+    rates = []
+
+    class Rates(orbitlite.reporting.Reporter):
+        def trained(self, step, output, steps_per_second):
+            rates.append((step, steps_per_second > 0))
+
+    def run(action):
+        manager, controller = summer_job(tmp_path, train_actions=[action], reporters=[Rates()])
+        with manager:
+            controller.train(4)
+
+    with pytest.raises(OSError, match="broken"):
+        run(fail)
+    run(len)
+    assert rates == [(2, True), (4, True)]
+
+
 def fit(folder, callback, **settings):
     keras.utils.set_random_seed(1)
     model = trainer_of(keras, source()).model
@@ -122,6 +140,20 @@ def test_a_validation_that_broke_off_is_repeated_from_its_start(tmp_path):
         run("broken", bad=5)
     assert steps_in(tmp_path / "broken") == [8]
     assert run("broken") == run("unbroken")
+
+
+def test_fit_reads_the_callbacks_state_once_an_epoch(tmp_path):
+    class Counting(keras.callbacks.Callback):
+        reads = 0
+
+        def get_state(self):
+            self.reads += 1
+
+        def set_state(self, state):
+            pass
+
+    fit(tmp_path, counting := Counting(), validation_data=(X, Y), checkpoint_every_steps=1000)
+    assert counting.reads == 3 + 1  # The last is for the final checkpoint.
 
 
 def test_a_source_that_cannot_be_opened_again_keeps_its_bookmark():

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._compat.callbacks import attributes_of
+from orbitlite._compat.callbacks import private_state
 from orbitlite.callbacks import RunActions, Throughput
 from tests._keras import models
 from tests._keras.models import CLASSES, X
@@ -78,7 +78,7 @@ def test_bad_settings():
 )
 def test_a_private_counter_that_keras_renamed_is_not_left_out_in_silence(keras, kind, counter):
     callback = getattr(keras.callbacks, kind)("unused.keras")
-    assert counter in attributes_of(callback)
+    assert counter in private_state(callback)
     delattr(callback, counter)
     with pytest.raises(AttributeError, match=counter):
-        attributes_of(callback)
+        private_state(callback)

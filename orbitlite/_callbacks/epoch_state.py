@@ -1,0 +1,109 @@
+"""The position of a run in Keras's epochs, and the hooks that mark each change of it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from orbitlite._base.types import Optimizer, Variable
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import CallbackRunner
+from orbitlite.runner import Output
+
+_ALWAYS_SAVED = ("epoch", "batch", "has_stopped", "logs")
+
+
+@dataclasses.dataclass
+class EpochState:
+    """Where training stands, for `orbitlite.fit`, `actions.KerasCallbacks` and `callbacks.Resume`.
+
+    The first two call the callbacks through its methods. Under `Resume`, `model.fit` calls them.
+
+    Attributes:
+        epoch: The current epoch, from 0.
+        batch: The number of steps taken in the epoch.
+        has_stopped: Whether a callback has set `stop_training`.
+        logs: The latest training logs.
+        has_begun: Whether `on_epoch_begin` has run. It is not saved: a resumed run calls it again.
+        open_batches: The batches between `on_train_batch_begin` and `on_train_batch_end`.
+        owes_validation: Whether the epoch's batches are done, but not its validation.
+        ending: During `on_epoch_end`, its `logs`, and the keys of the callbacks that are `done`.
+        passes: In `fit`, how often the training data has ended.
+        last_length: In `fit`, the number of steps in the previous epoch.
+        step: Under `Resume`, the number of steps in all epochs.
+        metrics: Under `Resume`, the values of the metrics' variables.
+    """
+
+    epoch: int = 0
+    batch: int = 0
+    has_stopped: bool = False
+    logs: Output = dataclasses.field(default_factory=dict)
+    has_begun: bool = False
+    open_batches: range = range(0)
+    owes_validation: bool = False
+    ending: dict[str, Any] | None = None
+    passes: int = 0
+    last_length: int | None = None
+    step: int = 0
+    metrics: list[np.ndarray] | None = None
+
+    def begin_epoch(self, callbacks: CallbackRunner) -> None:
+        """Calls `on_epoch_begin`."""
+        self.has_begun = True
+        callbacks.call("on_epoch_begin", self.epoch)
+
+    def resume_epoch(
+        self,
+        callbacks: CallbackRunner,
+        optimizers: Iterable[Optimizer],
+        variables: Iterable[Variable] = (),
+    ) -> None:
+        """Repeats the begin hooks that ran before a restart, then undoes what they changed."""
+        undo = callbacks.snapshot(optimizers, variables)
+        self.begin_epoch(callbacks)
+        if self.open_batches:
+            callbacks.call("on_train_batch_begin", self.open_batches.start)
+        undo()
+
+    def begin_batches(self, callbacks: CallbackRunner, steps: int) -> None:
+        """Calls `on_train_batch_begin`, for a loop of `steps` steps."""
+        self.open_batches, self.ending = range(self.batch, self.batch + steps), None
+        callbacks.call("on_train_batch_begin", self.batch)
+
+    def end_batches(self, callbacks: CallbackRunner) -> None:
+        """Calls `on_train_batch_end`, once `batch` and `logs` are up to date."""
+        callbacks.call("on_train_batch_end", self.batch - 1, dict(self.logs))
+        self.open_batches = range(0)
+
+    def end_epoch(self, callbacks: CallbackRunner, logs: Output) -> None:
+        """Calls `on_epoch_end`. After an error, it continues with the callback that raised."""
+        self.ending = self.ending or {"logs": callbacks.epoch_end_logs(logs), "done": []}
+        callbacks.end_epoch(self.epoch, **self.ending)
+        self.ending = None
+
+    def check_stop(self, callbacks: CallbackRunner) -> str | None:
+        """Returns the reason to stop, if a callback on any worker has set `stop_training`."""
+        self.has_stopped = callbacks.wants_to_stop()
+        reason = f"a Keras callback set `stop_training` in epoch {self.epoch + 1}"
+        return reason if self.has_stopped else None
+
+    def next_epoch(self) -> None:
+        """Moves to the start of the next epoch."""
+        self.epoch, self.batch = self.epoch + 1, 0
+        self.has_begun = self.owes_validation = False
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position, without the optional fields that are unset."""
+        batches, ending = self.open_batches, self.ending
+        state = vars(self) | {
+            "has_begun": False,
+            "open_batches": batches and [batches.start, batches.stop],
+            "ending": ending and {**ending, "logs": as_logs(ending["logs"])},
+        }
+        return {name: value for name, value in state.items() if value or name in _ALWAYS_SAVED}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned. A missing field gets its default."""
+        vars(self).update(vars(EpochState(**{name: v for name, v in state.items() if v})))
+        self.open_batches = range(*state.get("open_batches", [0]))

@@ -1,0 +1,183 @@
+"""Saves and restores the state of Keras callbacks, which Keras itself does not."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base import files
+from orbitlite._base.host_state import by_class, is_stateful
+from orbitlite._base.types import CompiledModel, Optimizer, Variable
+from orbitlite._callbacks.attributes import has_own_attributes
+from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.user_state import UserState
+from orbitlite._compat import compiled, models
+from orbitlite._compat.callbacks import EMA_SWAPPED, private_state
+from orbitlite._compat.detect import is_keras
+from orbitlite._compat.patches import patched
+from orbitlite._compat.variables import (
+    backing_variable,
+    components_of,
+    is_sum,
+    recurrent_states,
+    variables_of,
+)
+from orbitlite._placement.workers import Workers
+
+# A callback may lack any of these, if its Keras does or if it has overridden the hook that sets it.
+_PUBLIC_STATE = {
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "History": ("epoch", "history"),
+    "ModelCheckpoint": ("best", "epochs_since_last_save"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+}
+
+
+class CallbackStates:
+    """The state of a list of callbacks, from `on_train_begin` on.
+
+    For a stock callback, that is a known list of attributes. A user's callback has `get_state` and
+    `set_state`, or else the attributes that training changes are saved.
+
+    A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
+    Each new best score goes to `best_scores.json`, which outranks the checkpoint.
+
+    Args:
+        callbacks: The run's callbacks. Their order counts only among callbacks of one class.
+        workers: The run's workers. The chief writes the best scores.
+        directory: The folder of `best_scores.json`, or None for no file.
+    """
+
+    def __init__(self, callbacks: Iterable[Any], workers: Workers, directory: str | None) -> None:
+        self.callbacks = by_class(callbacks)
+        self._attributes: dict[str, UserState] = {}
+        self._savers = {
+            f"{key}/{callback.monitor}": callback
+            for key, callback in self.callbacks.items()
+            if is_keras(callback, "callbacks.ModelCheckpoint") and callback.save_best_only
+        }
+        path = directory and os.path.join(directory, "best_scores.json")
+        self._path = path = path if workers.is_chief else None
+        scores = json.loads(files.read(path)) if path and tf.io.gfile.exists(path) else {}
+        self._scores: dict[str, float] = workers.exchange(scores)[0]
+        self._apply_scores()
+
+    def record_attributes(self, model: CompiledModel) -> None:
+        """Records the attributes after `on_train_begin`. Only later changes to them are saved."""
+        run_parts = functools.partial(parts_of_run, model)
+        self._attributes = {
+            key: UserState(callback, run_parts, functools.partial(_is_copy_of_weights, callback))
+            for key, callback in self.callbacks.items()
+            if has_own_attributes(callback)
+        }
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the state of each callback that has any."""
+        states = {key: _state_of(callback) for key, callback in self.callbacks.items()}
+        for key, attributes in self._attributes.items():
+            states[key]["attributes"] = attributes.get_state()
+        return {key: state for key, state in states.items() if state}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned. A callback that is new starts afresh."""
+        for key, callback in self.callbacks.items():
+            if key in state and _monitors_the_same(callback, state[key]):
+                _set_state_of(callback, state[key])
+                if key in self._attributes:
+                    self._attributes[key].set_state(state[key].get("attributes", {}))
+        self._apply_scores()
+
+    def record_scores(self) -> None:
+        """Records the best scores. Call it as soon as a ModelCheckpoint may have saved."""
+        scores = {k: float(c.best) for k, c in self._savers.items() if c.best is not None}
+        if scores and json.dumps(scores) != json.dumps(self._scores):  # As text, NaN equals NaN.
+            self._scores = scores
+            if self._path is not None:
+                files.replace(self._path, json.dumps(scores))
+
+    def snapshot(
+        self, model: CompiledModel, optimizers: Iterable[Optimizer], others: Iterable[Variable] = ()
+    ) -> Callable[[], None]:
+        """Returns a function that restores the callbacks, learning rates, RNN states and `others`.
+
+        A resumed epoch gets `on_epoch_begin` a second time, which must neither apply a schedule
+        twice nor reset a state.
+        """
+        state = self.get_state()
+        for own in state.values():  # The weights stay as `on_epoch_begin` leaves them.
+            own.pop(EMA_SWAPPED, None)
+        owned = (v for owner in (model, *optimizers) for v in variables_of(owner))
+        scalars = [v for v in map(backing_variable, owned) if v.shape.rank == 0 and not is_sum(v)]
+        kept = [*scalars, *recurrent_states(models.all_layers(model)), *others]
+        values = [(copy, copy.read_value()) for v in kept for copy in components_of(v)]
+
+        def undo() -> None:
+            self.set_state(state)
+            for variable, value in values:
+                variable.assign(value)
+
+        return undo
+
+    def _apply_scores(self) -> None:
+        for key, saver in self._savers.items():
+            saver.best = self._scores.get(key, saver.best)
+
+
+def parts_of_run(model: CompiledModel) -> list[object]:
+    """Returns the model, its optimizers and its metrics: all that a checkpoint holds."""
+    return [model, *compiled.optimizers_of(model), *getattr(model, "metrics", ())]
+
+
+def _state_of(callback: Any) -> dict[str, Any]:
+    kinds = [kind for kind in _PUBLIC_STATE if is_keras(callback, f"callbacks.{kind}")]
+    names = [name for kind in kinds for name in _PUBLIC_STATE[kind] if hasattr(callback, name)]
+    state = as_logs({name: getattr(callback, name) for name in names} | private_state(callback))
+    if isinstance(monitor := getattr(callback, "monitor", None), str):
+        state["monitor"] = monitor
+    if is_stateful(callback):
+        state = {"own": callback.get_state(), **state}
+    if is_keras(callback, "callbacks.CSVLogger"):
+        with contextlib.suppress(tf.errors.NotFoundError):  # It may appear with its first row.
+            state["rows"] = files.read(callback.filename).decode()
+    return state
+
+
+def _monitors_the_same(callback: Any, state: Mapping[str, Any]) -> bool:
+    """Whether the saved best score is of the metric that the callback monitors. Warns if not."""
+    monitor = getattr(callback, "monitor", None)
+    if "monitor" not in state or state["monitor"] == monitor:
+        return True
+    message = "%s watched %r and now watches %r, so it starts afresh."
+    logging.warning(message, type(callback).__name__, state["monitor"], monitor)
+    return False
+
+
+def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        if name == "own":
+            callback.set_state(value)
+        elif name == "rows":
+            callback.on_train_end()  # By itself, a CSVLogger would erase rows or repeat them.
+            files.write(callback.filename, value)
+            with patched(callback, append=True):
+                callback.on_train_begin()
+        elif name not in ("attributes", "monitor"):
+            setattr(callback, name, value)
+
+
+def _is_copy_of_weights(callback: Any, value: object) -> bool:
+    """Whether `value` copies the model's weights. After a restart, the copy would be another."""
+    if not isinstance(value, list) or not all(isinstance(v, np.ndarray | tf.Tensor) for v in value):
+        return False
+    model = getattr(callback, "model", None)
+    return any(
+        [tuple(v.shape) for v in value] == [tuple(w.shape) for w in weights]
+        and all(np.array_equal(v, w.numpy()) for v, w in zip(value, weights, strict=True))
+        for weights in ((model.weights, model.trainable_weights) if value and model else ())
+    )

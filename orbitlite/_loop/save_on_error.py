@@ -1,0 +1,92 @@
+"""Decides whether a run may be saved after an error.
+
+Each call of user code runs inside `SaveOnError.guard`. If the call raises, the run is saved only if
+the call left the weights and learning rates alone, and the caller has recorded how to retry it. An
+evaluator that had swapped averaged weights in, or a callback that had halved the learning rate,
+cannot be called again after a restart.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import tensorflow as tf
+
+from orbitlite._base.types import Variable
+from orbitlite._compat.variables import bytes_of, components_of, stored_variable
+from orbitlite._variables import lazy
+
+# The sample is read before each call of user code, so reading all weights would cost too much.
+_SAMPLED_WEIGHTS = 8
+_MAX_WEIGHT_BYTES = 256 << 10
+
+
+class SaveOnError:
+    """Remembers whether a checkpoint saved after the latest error would resume exactly.
+
+    Args:
+        variables: Returns the run's variables. None if the run is never saved after an error.
+    """
+
+    def __init__(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
+        self._variables = variables
+        self._sampled: list[tf.Variable] | None = None
+        self._is_active = False
+        self._resumable_error: Exception | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of a training run. Outside it, no variable is read and no save is allowed."""
+        self._is_active = self._variables is not None
+        try:
+            yield
+        finally:
+            self._is_active, self._resumable_error = False, None
+
+    @contextlib.contextmanager
+    def guard(
+        self, prepare_retry: Callable[[Exception], bool], *, checks_weights: bool = True
+    ) -> Iterator[None]:
+        """Judges an error that leaves the block. Of nested guards, the outermost decides.
+
+        Args:
+            prepare_retry: Records what a resumed run needs to retry the block, and returns whether
+                a retry is possible.
+            checks_weights: Whether a change of the weights or learning rates rules out a retry.
+        """
+        before = self._read_sample() if checks_weights else None
+        try:
+            yield
+        except Exception as error:
+            is_intact = not checks_weights or self._read_sample() == before
+            self._resumable_error = error if is_intact and prepare_retry(error) else None
+            raise
+
+    def allows_save(self, error: Exception) -> bool:
+        """Whether a checkpoint saved now would resume exactly where `error` stopped the run."""
+        return self._is_active and error is self._resumable_error
+
+    def _read_sample(self) -> object:
+        """Returns a value that stays equal as long as the sampled variables do."""
+        if not (self._is_active and self._variables):
+            return None
+        if self._sampled is None:
+            self._sampled = _sample(self._variables())
+        try:
+            return [_local_value(variable).numpy().tobytes() for variable in self._sampled]
+        except tf.errors.OpError:  # A device or a parameter server has failed.
+            return object()
+
+
+def _sample(variables: Iterable[Variable]) -> list[tf.Variable]:
+    """Returns the learning rates among `variables`, and a few of the small weights."""
+    held = [v for v in map(stored_variable, variables) if not lazy.is_empty(v)]
+    rates = [v for v in held if "learning_rate" in v.name and v.shape.rank == 0]
+    weights = [v for v in held if v.trainable and bytes_of(v) <= _MAX_WEIGHT_BYTES]
+    stride = len(weights) // _SAMPLED_WEIGHTS + 1
+    return [*rates, *weights[::-stride]]  # The last layer is the likeliest to train.
+
+
+def _local_value(variable: tf.Variable) -> tf.Variable | tf.Tensor:
+    if isinstance(variable, tf.experimental.dtensor.DVariable):
+        return tf.experimental.dtensor.unpack(variable.read_value())[0]
+    return components_of(variable)[0]

@@ -1,0 +1,124 @@
+"""Calls the trainer, the evaluator and the actions, and records how to retry a failed call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import tensorflow as tf
+
+from orbitlite._base import timing
+from orbitlite._compat.end_of_data import END_OF_DATA
+from orbitlite._loop.checkpointing import Checkpointing
+from orbitlite._loop.progress import PendingActions, Progress
+from orbitlite._placement.workers import Workers
+from orbitlite.actions._calling import Action, LoopAware, first_stop_reason, run_actions
+from orbitlite.actions.conditional_action import unwrap_actions
+from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
+from orbitlite.standard_runner import StandardTrainer
+from orbitlite.utils import get_value
+
+_Context = contextlib.AbstractContextManager[None]
+
+
+class UserCalls:
+    """The Controller's calls of user code, each inside a guard of `SaveOnError`.
+
+    Args:
+        progress: Records the unfinished work, for the checkpoint that is saved after an error.
+        step: Returns the global step.
+        workers: The workers that agree on a stop.
+        checkpointing: Has the guard, and knows which actions have saved state.
+    """
+
+    def __init__(
+        self,
+        progress: Progress,
+        step: Callable[[], int],
+        workers: Workers,
+        checkpointing: Checkpointing,
+    ) -> None:
+        self._progress = progress
+        self._step = step
+        self._workers = workers
+        self._checkpointing = checkpointing
+
+    def train(
+        self, trainer: AbstractTrainer, step: int, num_steps: int, summaries: _Context
+    ) -> tuple[Output | None, bool]:
+        """Runs one loop from `step`. Returns its output, if any, and whether the data has ended."""
+
+        def prepare_retry(error: Exception) -> bool:
+            # After NaN the steps are whole, but a resumed run would skip the bad batch.
+            is_whole = getattr(trainer, "is_between_steps", False)
+            is_whole &= not isinstance(error, FloatingPointError)
+            loop_end = step + int(num_steps)
+            return is_whole and self._step() < loop_end and self._progress.interrupt(loop_end)
+
+        guard = self._checkpointing.save_on_error.guard(prepare_retry, checks_weights=False)
+        with guard, summaries, timing.phase("step"):
+            try:
+                output = trainer.train(tf.convert_to_tensor(num_steps, tf.int32))
+                return output or {}, getattr(trainer, "data_exhausted", False)
+            except END_OF_DATA:
+                has_output = isinstance(trainer, StandardTrainer)
+                return (trainer.train_loop_end() or {}) if has_output else None, True
+
+    def evaluate(self, evaluator: AbstractEvaluator, steps: int, summaries: _Context) -> Output:
+        """Runs one evaluation, and returns its output."""
+        guard = self._checkpointing.save_on_error.guard(lambda _: self._progress.interrupt())
+        with guard, summaries, timing.phase("evaluation", whole=True):
+            return evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32)) or {}
+
+    @contextlib.contextmanager
+    def acting(
+        self,
+        after: Literal["train", "eval"],
+        actions: Sequence[Action],
+        output: Output,
+        steps_per_second: float = 0.0,
+    ) -> Iterator[tuple[Output, str | None]]:
+        """Calls each action once for an output, even if an error and a restart come between two.
+
+        Write the summaries inside the block, so that an error there repeats no action either.
+
+        Yields:
+            The output as the actions left it, in NumPy, and any worker's reason to stop.
+        """
+        progress, guard = self._progress, self._checkpointing.save_on_error.guard
+        done, stop_reason = 0, None
+        if progress.owed_actions and (pending := progress.pending_actions(after, self._step())):
+            done, output, stop_reason = pending["done"], pending["output"], pending["stop_reason"]
+            progress.owed_actions = None
+
+        def prepare_retry(action: Action | None, _: Exception) -> bool:
+            if action is not None and not self._is_repeatable(action):
+                return False
+            progress.owed_actions = PendingActions(
+                after=after,
+                step=self._step(),
+                done=done,
+                output=tf.nest.map_structure(get_value, output),
+                stop_reason=stop_reason,
+                steps_per_second=steps_per_second,
+            )
+            return progress.schedule is None or progress.schedule.can_save
+
+        for action in actions[done:]:
+            is_schedule = getattr(action, "__self__", action) is progress.schedule
+            retry = functools.partial(prepare_retry, action)
+            with contextlib.nullcontext() if is_schedule else guard(retry):  # It has its own.
+                stop = run_actions([action], output)
+            done += 1
+            if stop and stop_reason is None:
+                stop_reason = stop.reason
+        with guard(functools.partial(prepare_retry, None), checks_weights=False):
+            values = tf.nest.map_structure(get_value, output)
+            yield values, first_stop_reason(stop_reason, self._workers)
+
+    def _is_repeatable(self, action: Action) -> bool:
+        """Whether an action has no state that a failed call may have left half changed."""
+        return not any(
+            isinstance(part, LoopAware) or self._checkpointing.holds_state_of(part)
+            for part in unwrap_actions([action])
+        )
