@@ -42,7 +42,46 @@ __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
 class Controller:
     """Runs a trainer's and an evaluator's inner loops, and all that happens between them.
 
-    With several workers, each must make the Controller and call the same methods in turn.
+    The constructor restores the newest checkpoint, or else runs the manager's `init_fn`. After each
+    loop come the actions, the summaries, the reporters, and a save if one is due. With several
+    workers, each must make the Controller and call the same methods in the same order.
+
+    As in Orbit, `train_and_evaluate` calls `train` and `evaluate`. A subclass may also call or
+    override `_train_n_steps`, `_maybe_save_checkpoint`, `_sync_on_async_checkpointing` and
+    `_require`, and read `_steps_per_loop`, `_enable_async_checkpoint_saving` and
+    `_checkpoint_options`.
+
+    Args:
+        global_step: The integer variable that the trainer advances.
+        trainer: The inner training loop. It may define `expect_steps(steps)`, called before
+            training with the steps left or None, and `data_exhausted`, True after a `train` call
+            that ended with the data.
+        evaluator: The inner evaluation loop.
+        strategy: By default, the one in scope.
+        train_actions: Called in order with the output of each training loop. What they add to the
+            output is written and reported too.
+        eval_actions: Called in order with the output of each evaluation.
+        steps_per_loop: The length of a training loop, or a function of the step that gives it.
+        checkpoint_manager: orbitlite's or TensorFlow's. Checkpoints are numbered by step.
+        enable_async_checkpointing: Whether TensorFlow's manager saves in the background.
+        summary_interval: Records `tf.summary` calls inside the trainer at multiples of this step;
+            by default, never. A loop's output and the evaluator's calls are always recorded.
+        summary_dir: The folder for training summaries. A nested dict goes to a subfolder.
+        eval_summary_dir: The folder for evaluation summaries; by default, `summary_dir`.
+        summary_manager: Takes the place of `summary_dir`.
+        eval_summary_manager: Takes the place of `eval_summary_dir`.
+        reporters: Receive the run's events. By default `LogLines` prints them; `[]` is silent.
+        watchdog_secs: If no loop or evaluation ends for this long, logs the run's phase and all
+            stacks, once for each stall. Training continues. Allow for the first compilation.
+
+    Example:
+        >>> step = orbitlite.utils.create_global_step()
+        >>> class Counter(orbitlite.AbstractTrainer):
+        ...     def train(self, num_steps):
+        ...         step.assign_add(tf.cast(num_steps, tf.int64))
+        >>> orbitlite.Controller(global_step=step, trainer=Counter(), steps_per_loop=5).train(5)
+        train | step 0 | training to step 5
+        train | step 5 | ... steps/s
     """
 
     def __init__(
@@ -65,28 +104,6 @@ class Controller:
         reporters: Iterable[Reporter] | None = None,
         watchdog_secs: float | None = None,
     ) -> None:
-        """Checks the settings, then restores the newest checkpoint if there is one.
-
-        Args:
-            global_step: The integer variable that the trainer advances.
-            trainer: The inner training loop.
-            evaluator: The inner evaluation loop.
-            strategy: By default, the one in scope.
-            train_actions: Called in order with the output of each training loop.
-            eval_actions: Called in order with the output of each evaluation.
-            steps_per_loop: The length of a training loop, or a function of the step that gives it.
-            checkpoint_manager: orbitlite's or TensorFlow's. It restores now, and saves when due.
-            enable_async_checkpointing: Whether TensorFlow's manager saves in the background.
-            summary_interval: Records `tf.summary` calls inside the trainer at multiples of this
-                step; by default, never. A loop's output is always recorded.
-            summary_dir: The folder for training summaries.
-            eval_summary_dir: The folder for evaluation summaries; by default, that for training.
-            summary_manager: Takes the place of `summary_dir`.
-            eval_summary_manager: Takes the place of `eval_summary_dir`.
-            reporters: Hear what the run does. By default, `LogLines` prints it.
-            watchdog_secs: If no loop or evaluation ends for this long, logs the phase that the run
-                is in and the stacks of all threads. The run goes on.
-        """
         if trainer is None and evaluator is None:
             raise ValueError("`trainer` and `evaluator` are both None. Pass at least one.")
         remedy = "Pass a variable, such as `optimizer.iterations` or `utils.create_global_step()`"
@@ -141,7 +158,7 @@ class Controller:
 
     @property
     def checkpoint_manager(self) -> Manager | None:
-        """What saves and restores the run."""
+        """The manager that saves and restores the run."""
         return self._checkpointing.manager
 
     @checkpoint_manager.setter
@@ -230,7 +247,7 @@ class Controller:
                     with progress.evaluating(self._step()):
                         output = self.evaluate(steps=eval_steps)
                     if progress.schedule and progress.should_train(self._step(), until):
-                        self._maybe_save_checkpoint()  # It was put off until the epoch had ended.
+                        self._maybe_save_checkpoint()  # It had to wait for the end of the epoch.
                     self._checkpointing.save_if_preempted(self._save_and_wait)
             progress.next_evaluation = None
             self._save_final()
@@ -331,8 +348,6 @@ class Controller:
         if getattr(self, attribute, None) is None:
             raise ValueError(f"`{for_method}` needs `{attribute}`. Pass one to the Controller.")
 
-    # The rest is the Controller's own.
-
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
         """The context of a call that trains or evaluates."""
@@ -341,7 +356,7 @@ class Controller:
             yield
 
     def _run_with_rollbacks(self, last_step: int | None, work: Callable[[], None]) -> None:
-        """Does the work of a run, which goes on from the restored step after each rollback."""
+        """Calls `work`, and again after each rollback. Saves after a resumable error."""
         if self._progress.is_running:  # This is a `train` inside `train_and_evaluate`.
             return work()
         steps_before, checkpointing = self.totals.steps, self._checkpointing
@@ -396,7 +411,7 @@ class Controller:
             raise early_end
 
     def _report_start(self) -> None:
-        """Tells all concerned that training starts, and restarts the clock."""
+        """Tells the trainer and the reporters that training starts, and restarts the timer."""
         last_step = self._progress.last_step
         if isinstance(self.trainer, ExpectsSteps):
             self.trainer.expect_steps(None if last_step is None else last_step - self._step())
@@ -437,7 +452,7 @@ class Controller:
         return output
 
     def _stop(self, reason: str | None) -> bool:
-        """Records a reason to stop, and returns whether it is what stops the run."""
+        """Records a reason to stop, and returns whether it is the first."""
         if reason is None or self.stop_reason is not None:
             return False
         self.stop_reason = reason
@@ -448,7 +463,7 @@ class Controller:
         self._save_and_wait("finished" if self.stop_reason is None else "stopped")
 
     def _save_and_wait(self, save_reason: SaveReason | None = None) -> None:
-        """Saves whatever the interval, and waits until that is done."""
+        """Saves whatever the interval, and waits until the checkpoint is written."""
         self._checkpointing.save_reason = save_reason  # Orbit's signature has no room for it.
         try:
             self._maybe_save_checkpoint(check_interval=False)

@@ -38,7 +38,7 @@ _Change = dict[str, Any]
 
 
 def has_own_attributes(owner: object) -> bool:
-    """Whether it is of a user's class, which does not choose its own state with `get_state`."""
+    """Whether `owner` is of a user's class that does not define `get_state` itself."""
     if _is_from_library(type(owner)):
         return False
     get_state = getattr(type(owner), "get_state", None)
@@ -46,16 +46,16 @@ def has_own_attributes(owner: object) -> bool:
 
 
 class PlainAttributes:
-    """The changes to an object's plain attributes since this was made.
+    """Saves and restores the changes to an object's plain attributes since construction.
 
     Args:
-        owner: The callback or action. What its base classes from a library set is left to them.
-        is_state: Tells of a value that it is to be saved even if training never changes it.
+        owner: The callback or action. Attributes that a library's base class sets are ignored.
+        is_state: Returns True for a value that is to be saved even if training never changes it.
     """
 
     def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
         self._owner = owner
-        self._record = _Record(attributes := self.attributes())
+        self._record = _Baseline(attributes := self.attributes())
         # A URL that the program gives may itself be the key, as a webhook's is.
         given = _strings_in(attributes)
         self._secrets = {text for name, text in given if _is_secret(name, text) or _URL.match(text)}
@@ -67,12 +67,12 @@ class PlainAttributes:
         self._has_warned = False
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the changes, and the names of those that cannot be saved. It may be empty."""
+        """Returns the changes, and the names of the unsavable attributes. Both may be missing."""
         changes, unsaved = self._changes(self.attributes())
         return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Makes the attributes differ from the record by just those changes."""
+        """Makes the attributes differ from the record by exactly the changes in `state`."""
         attributes, wanted = self.attributes(), state.get("changes", [])
         before, (present, unsaved) = dict(attributes), self._changes(attributes)
         self._record.apply(attributes, wanted, present)
@@ -92,7 +92,7 @@ class PlainAttributes:
             )
 
     def attributes(self) -> dict[str, Any]:
-        """Returns the owner's attributes, less those that its base classes from a library set."""
+        """Returns the owner's attributes, except the ones that a library's base classes set."""
         owner, found = self._owner, dict(getattr(self._owner, "__dict__", {}))
         for cls in type(owner).__mro__:
             slots = [name for name, v in vars(cls).items() if inspect.ismemberdescriptor(v)]
@@ -102,16 +102,15 @@ class PlainAttributes:
         return found
 
     def _changes(self, attributes: dict[str, Any]) -> tuple[list[_Change], list[str]]:
-        """Returns the changes that can be saved, and the names of the attributes with others."""
+        """Returns the savable changes, and the names of the attributes with unsavable changes."""
         changes, unsaved = [], []
         found = (*_strings_in(attributes), *os.environ.items())
         self._secrets |= {text for name, text in found if _is_secret(name, text)}
         for change in self._record.changes(attributes, self._kept):
-            if _is_part_of_the_run(attributes.get(change["key"])):
-                continue
-            savable = self._savable([change])
-            changes += savable
-            unsaved += [change["key"]] * (_count(savable) < _count([change]))
+            if not _is_from_orbitlite(attributes.get(change["key"])):
+                changes += (savable := self._savable([change]))
+                if _outline(savable) != _outline([change]):
+                    unsaved.append(change["key"])
         if unsaved:  # A flag may say that such an object has been made, as `is_open` does.
             flags = [change for change in changes if isinstance(change.get("value"), bool)]
             changes = [change for change in changes if not isinstance(change.get("value"), bool)]
@@ -139,7 +138,7 @@ class PlainAttributes:
         ]
 
 
-class _Record:
+class _Baseline:
     """A value as it was when training started.
 
     A dict is recorded entry by entry, so that a counter in it takes no setting into a checkpoint.
@@ -147,15 +146,15 @@ class _Record:
 
     def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
         self.value = value
-        self.entries: dict[Any, _Record] | None = None
+        self.entries: dict[Any, _Baseline] | None = None
         if isinstance(value, dict) and _is_standard(type(value)) and id(value) not in parents:
-            self.entries = {key: _Record(v, (*parents, id(value))) for key, v in value.items()}
+            self.entries = {key: _Baseline(v, (*parents, id(value))) for key, v in value.items()}
         else:
             self.packed = pack(value, copy_large=False)
             self.fingerprint = fingerprint(self.packed)
 
     def changes(self, now: Mapping[Any, Any], kept: Collection[_Change]) -> list[_Change]:
-        """Returns how the entries `now` differ from those recorded. Any in `kept` counts too."""
+        """Returns how the entries `now` differ from the record. Keys in `kept` always count."""
         records, always = self.entries or {}, _by_key(kept)
         gone = [key for key in {**records, **always} if key not in now]
         found: list[_Change] = [{"key": pack(key), "deleted": True} for key in gone]
@@ -167,7 +166,7 @@ class _Record:
         return found
 
     def apply(self, now: Any, wanted: list[_Change], present: list[_Change]) -> None:
-        """Takes the entries `now` from the `present` changes to the `wanted` ones."""
+        """Undoes the `present` changes in the dict `now`, and makes the `wanted` changes."""
         records, targets, undone = self.entries or {}, _by_key(wanted), _by_key(present)
         for key in undone.keys() - targets.keys():
             if key in records:
@@ -175,27 +174,27 @@ class _Record:
             else:
                 now.pop(key, None)
         for key, change in targets.items():
-            record = records.get(key) or _Record(None)
+            record = records.get(key) or _Baseline(None)
             if "deleted" in change:
                 now.pop(key, None)
             elif "entries" in change:
                 now[key] = record.with_entries(now.get(key), change)
-            elif key not in now or not _holds(now[key], fingerprint(change["value"])):
+            elif key not in now or not _has_fingerprint(now[key], fingerprint(change["value"])):
                 value = unpack(change["value"])
                 now[key] = _refilled(record.value, value) if change["in_place"] else value
 
     def change(self, value: Any, kept: _Change | None) -> _Change | None:
-        """Returns how `value` differs from this one, or None if it need not be saved."""
+        """Returns how `value` differs from the record, or None if it need not be saved."""
         is_whole = kept is not None and "entries" not in kept
         if self.entries is None:
-            return _whole(value) if kept or not _holds(value, self.fingerprint) else None
+            return _whole(value) if kept or not _has_fingerprint(value, self.fingerprint) else None
         if is_whole or type(value) is not type(self.value):
             return _whole(value)
         entries = self.changes(value, kept["entries"] if kept else ())
         return {"entries": entries} if entries else None
 
     def with_entries(self, now: Any, change: _Change) -> Any:
-        """Returns a dict that differs from this one by the entries of that change."""
+        """Returns a dict that differs from the recorded dict by the entries of `change`."""
         if self.entries is None:  # The program has made something else of it since.
             now = {}
         elif change["in_place"]:
@@ -210,7 +209,7 @@ class _Record:
         """Returns the recorded object, with the contents that it had."""
         if self.entries is not None:
             return self.with_entries(None, {"entries": [], "in_place": True})
-        is_intact = _holds(self.value, self.fingerprint)
+        is_intact = _has_fingerprint(self.value, self.fingerprint)
         return self.value if is_intact else _refilled(self.value, unpack(self.packed))
 
 
@@ -218,16 +217,12 @@ def _whole(value: Any) -> _Change:
     return {"value": pack(value)}
 
 
-def _holds(value: Any, expected: object) -> bool:
+def _has_fingerprint(value: Any, expected: object) -> bool:
     return fingerprint(pack(value, copy_large=False)) == expected
 
 
 def _by_key(changes: Iterable[_Change]) -> dict[Any, _Change]:
     return {unpack(change["key"]): change for change in changes}
-
-
-def _count(changes: list[_Change]) -> int:
-    return sum(_count(change["entries"]) if "entries" in change else 1 for change in changes)
 
 
 def _has_unsavable(change: _Change) -> bool:
@@ -244,10 +239,7 @@ def _outline(changes: list[_Change]) -> list[_Change]:
 
 
 def _refilled(container: Any, value: Any) -> Any:
-    """Returns `container` with the contents of `value`, since the program may hold it too.
-
-    If it cannot take them, it returns `value`.
-    """
+    """Copies `value` into `container`, which the program may hold too, or else returns `value`."""
     if type(container) is not type(value):
         return value
     if isinstance(value, np.ndarray):
@@ -280,8 +272,8 @@ def _is_secret(name: object, value: str) -> bool:
     return bool(is_named and _SECRET_VALUE.match(value))
 
 
-def _is_part_of_the_run(value: object) -> bool:
-    """Whether it is a Controller, say, which a program can hand to an action only afterwards."""
+def _is_from_orbitlite(value: object) -> bool:
+    """Whether `value` is an object of orbitlite, such as a Controller given to its action."""
     return any(cls.__module__.partition(".")[0] == "orbitlite" for cls in type(value).__mro__)
 
 

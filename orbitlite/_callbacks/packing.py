@@ -1,7 +1,7 @@
 """Turns plain Python values into state that a checkpoint can hold, and back, with their types.
 
 Plain are None, numbers, strings, bytes, paths, arrays and tensors, and the standard containers of
-those. A packed value is one of JSON's scalars, an array, a tensor, or a list whose first item says
+these. A packed value is one of JSON's scalars, an array, a tensor, or a list whose first item says
 what the rest are, such as `["tuple", 1, 2.5]`. Nothing is pickled.
 """
 
@@ -81,7 +81,7 @@ def unpack(packed: Any) -> Any:
 
 
 def leaves(packed: Any) -> Iterator[Any]:
-    """Yields all that a packed value holds, at any depth."""
+    """Yields the scalars, arrays and `Unsavable`s in a packed value, at any depth."""
     if isinstance(packed, list):
         for item in packed[1:]:
             yield from leaves(item)
@@ -106,7 +106,7 @@ def fingerprint(packed: Any) -> object:
 
 
 def _head_of(value: Any) -> list[Any] | None:
-    """Returns the name of a standard container's type, and what else it takes to make one."""
+    """Returns the name of a standard container's type, and its constructor's other arguments."""
     kind = type(value)
     if kind in _COLLECTIONS.values() or kind in _MAPPINGS.values():
         return [kind.__name__]

@@ -1,11 +1,11 @@
 """Saves the state of a user's callback or action that has no `get_state`.
 
-Beside its plain attributes, that is what training changes inside the objects that it holds: the
+The state is its plain attributes, and what training changes inside the objects that it holds: the
 weights of a copy of the model, a random generator, or the attributes of a helper class.
 """
 
+import functools
 import random
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,9 +14,15 @@ import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._callbacks.attributes import PlainAttributes, has_own_attributes
-from orbitlite._callbacks.packing import pack, unpack
+from orbitlite._callbacks.packing import fingerprint, pack, unpack
 from orbitlite._compat.detect import flavour_of
-from orbitlite._compat.variables import backing_variable, is_sum, is_variable, variables_of
+from orbitlite._compat.variables import (
+    backing_variable,
+    components_of,
+    is_sum,
+    is_variable,
+    variables_of,
+)
 from orbitlite._variables import lazy
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 
@@ -25,7 +31,7 @@ RunParts = Callable[[], Iterable[object]]
 
 
 def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "UserState"]:
-    """Records the state of those actions that have no `get_state`, and names each record."""
+    """Returns a `UserState` for each action without `get_state`, by its checkpoint key."""
     named = by_class(filter(has_own_attributes, actions))
     return {f"attributes/{key}": UserState(action, run_parts) for key, action in named.items()}
 
@@ -35,8 +41,8 @@ class UserState:
 
     Args:
         owner: The callback or action.
-        run_parts: Tells which variables belong to the run, and not to the owner.
-        is_state: Tells of a plain value that it is to be saved even if training never changes it.
+        run_parts: Returns the variables that belong to the run, and not to the owner.
+        is_state: Returns True for a value that is to be saved even if training never changes it.
     """
 
     def __init__(
@@ -46,6 +52,8 @@ class UserState:
         self._plain = PlainAttributes(owner, is_state)
         self._held: dict[str, Stateful] = {}
         for path, value in _objects_in(self._plain.attributes(), owner, {id(owner)}):
+            if isinstance(value, random.SystemRandom):  # It has no state.
+                continue
             if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
                 self._held[path] = _RandomState(value)
             elif _has_variables(value):
@@ -59,7 +67,7 @@ class UserState:
         return self._plain.get_state() | ({"held": held} if held else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from what `get_state` returned."""
+        """Restores what `get_state` returned."""
         self._plain.set_state(state)
         for path, each in self._held.items():
             each.set_state(state.get("held", {}).get(path, {}))
@@ -69,43 +77,35 @@ class _RandomState:
     """A generator of Python's or NumPy's. It is always saved, since it may have no seed."""
 
     def __init__(self, generator: Any) -> None:
-        self._generator = generator
+        self._key = type(generator).__name__
+        self._get: Callable[[], object]
+        self._set: Callable[[Any], object]
+        if isinstance(generator, random.Random):
+            self._get, self._set = generator.getstate, generator.setstate
+        elif isinstance(generator, np.random.RandomState):
+            self._get, self._set = lambda: generator.get_state(legacy=False), generator.set_state
+        else:
+            self._get = lambda: generator.bit_generator.state
+            self._set = functools.partial(setattr, generator.bit_generator, "state")
 
     def get_state(self) -> dict[str, Any]:
-        match generator := self._generator:
-            case random.SystemRandom():
-                return {}
-            case random.Random():
-                state: object = generator.getstate()
-            case np.random.RandomState():
-                state = generator.get_state(legacy=False)
-            case _:
-                state = generator.bit_generator.state
-        return {type(generator).__name__: pack(state)}
+        return {self._key: pack(self._get())}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        if (packed := state.get(type(self._generator).__name__)) is None:
-            return
-        match generator := self._generator:
-            case random.Random():
-                generator.setstate(unpack(packed))
-            case np.random.RandomState():
-                generator.set_state(unpack(packed))
-            case _:
-                generator.bit_generator.state = unpack(packed)
+        if self._key in state:
+            self._set(unpack(state[self._key]))
 
 
 class _Variables:
-    """Those variables of a layer, say, that training has changed, by their place in it."""
+    """The variables of a layer or module that training has changed, by their index in it."""
 
     def __init__(self, holder: object, run_parts: RunParts) -> None:
         self._holder = holder.state if isinstance(holder, tf.random.Generator) else holder
         self._run_parts = run_parts
-        self._first = {key: _checksum(copies[0].numpy()) for key, copies in self._own().items()}
+        self._first = {key: fingerprint(value) for key, value in self._values()}
 
     def get_state(self) -> dict[str, np.ndarray]:
-        values = ((key, np.asarray(copies[0].numpy())) for key, copies in self._own().items())
-        return {key: value for key, value in values if _checksum(value) != self._first.get(key)}
+        return {key: v for key, v in self._values() if fingerprint(v) != self._first.get(key)}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         for key, copies in self._own().items() if state else ():
@@ -113,12 +113,15 @@ class _Variables:
                 for copy in copies:
                     copy.assign(state[key])
 
+    def _values(self) -> Iterator[tuple[str, np.ndarray]]:
+        return ((key, np.asarray(copies[0].numpy())) for key, copies in self._own().items())
+
     def _own(self) -> dict[str, list[tf.Variable]]:
-        """Returns the local copies of each, but for what this process cannot read alone."""
+        """Returns the replicas' copies of each variable that this process can read alone."""
         parts = (part for part in self._run_parts() if part is not None)
         theirs = {id(backing_variable(v)) for part in parts for v in variables_of(part)}
         return {
-            str(place): list(getattr(variable, "values", [variable]))
+            str(place): list(components_of(variable))
             for place, variable in enumerate(map(backing_variable, variables_of(self._holder)))
             if id(variable) not in theirs and _is_local(variable)
         }
@@ -145,7 +148,7 @@ def _has_variables(value: object) -> bool:
 
 
 def _is_helper(value: object, owner: object) -> bool:
-    """Whether the owner's own package defines it whole. A source of data has its own position."""
+    """Whether `value` is a plain object from the owner's package, and no source of data."""
     packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
     is_source = isinstance(value, Iterable) or hasattr(value, "__getitem__") or is_stateful(value)
     is_own = packages == {type(owner).__module__.partition(".")[0]}
@@ -158,7 +161,3 @@ def _is_local(variable: tf.Variable) -> bool:
     return (
         not (is_summed or is_on_a_mesh or lazy.is_empty(variable)) and variable.dtype != tf.string
     )
-
-
-def _checksum(value: np.ndarray) -> int:
-    return zlib.crc32(np.asarray(value).tobytes())

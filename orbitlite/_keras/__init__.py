@@ -1,1 +1,1 @@
-"""All that knows the epochs and callbacks of Keras: `orbitlite.fit` and its parts."""
+"""`orbitlite.fit` and `orbitlite.evaluate`: Keras's arguments and epochs, on the Controller."""

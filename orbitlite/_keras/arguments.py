@@ -26,7 +26,7 @@ def check_model_and_data(model: object, x: object) -> None:
 
 
 def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> int | None:
-    """Returns a whole number. tf_keras also takes `len(x) / batch_size`, and -1 for no limit."""
+    """Rounds `steps` up. tf_keras also takes `len(x) / batch_size`, and -1 for no limit."""
     if steps is None or (steps == 0 and flavour_of(model) is Flavour.KERAS_3):  # As it reads 0.
         return None
     if steps == -1:
@@ -43,7 +43,7 @@ def level_of(verbose: int | str) -> int:
 
 
 def loading_of(workers: int, use_multiprocessing: bool, max_queue_size: int) -> Loading | None:
-    """Returns tf_keras's three arguments, or None if they leave the choice to the data."""
+    """Returns tf_keras's three arguments for loading, or None if all have their defaults."""
     check_count("workers", workers, 0)
     check_count("max_queue_size", max_queue_size)
     loading = Loading(workers, bool(use_multiprocessing), max_queue_size)
@@ -51,7 +51,7 @@ def loading_of(workers: int, use_multiprocessing: bool, max_queue_size: int) -> 
 
 
 def validated_epochs(frequency: object, epochs: range) -> Collection[int]:
-    """Returns those of the epochs that end with a validation, counted from 1."""
+    """Returns the epochs that end with a validation, counted from 1."""
     if is_count(frequency, 1):
         return range((epochs.start // frequency + 1) * frequency, epochs.stop + 1, frequency)
     if not isinstance(frequency, Collection) or not all(is_count(n, 0) for n in frequency):
@@ -84,7 +84,7 @@ def compiled_plan(model: CompiledModel, placement: Placement) -> str:
 
 
 def read_trainable(model: CompiledModel) -> None:
-    """Has a change of `trainable` since `compile` count wherever it would in `model.fit`."""
+    """Applies changes of `trainable` since `compile` where `model.fit` would, or else warns."""
     if not (late := trainable.late_changes(model)):
         return
     if model.run_eagerly or not trainable.is_settled(model):
@@ -98,13 +98,13 @@ def read_trainable(model: CompiledModel) -> None:
 
 
 def warn_of_unused(why: str, **arguments: object) -> None:
-    """Names those that are given. Keras accepts them, and does nothing with them."""
+    """Warns of each argument that is not None. Keras accepts these too, and ignores them."""
     if names := [f"`{name}`" for name, value in arguments.items() if value is not None]:
         logging.warning("Not used, since %s: %s.", why, ", ".join(names))
 
 
 def check_absent(why: str, **arguments: object) -> None:
-    """Raises ValueError if any of them is given."""
+    """Raises ValueError if any of the arguments is not None."""
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"`{name}` is given, but {why}. Leave it out.")

@@ -20,7 +20,7 @@ from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.inputs import Batching
-from orbitlite._keras.run import OutputOptions, Run
+from orbitlite._keras.run import FitRun, OutputOptions
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import Batches
 from orbitlite.reporting._log_lines import ClosingLine
@@ -165,7 +165,7 @@ def fit(
         }
         arguments.warn_of_unused("the data makes its own batches", **sizes)
 
-    Run(
+    FitRun(
         model=model,
         feed=Feed(train_input.data, placement, window=options.accumulation_steps),
         placement=placement,
@@ -184,7 +184,7 @@ def fit(
         outputs=outputs,
         stage=stage,
         verbose=level,
-    ).from_step(first_step)
+    ).train_from(first_step)
     return model.history
 
 

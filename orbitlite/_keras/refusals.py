@@ -1,10 +1,10 @@
-"""All that `model.fit` accepts and `orbitlite.fit` does not. `docs/keras.md` has the same table."""
+"""Everything that `model.fit` accepts and `orbitlite.fit` refuses, each with its remedy."""
 
 import enum
 
 
 class Refused(ValueError):
-    """No other way of running the model would help, so none is tried."""
+    """An error after which `fit` does not fall back to the model's own train function."""
 
 
 class Refusal(enum.Enum):
@@ -51,6 +51,6 @@ class Refusal(enum.Enum):
     )
 
     def error(self, case: str) -> Refused:
-        """Returns the error for one case of it."""
+        """Returns the error. `case` says what in the user's call is refused."""
         what, instead = self.value
         return Refused(f"{case}. Refused: {what}. {instead}.")

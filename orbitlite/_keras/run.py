@@ -1,4 +1,4 @@
-"""Has a Controller run the epochs. If a callback compiles the model again, another one goes on."""
+"""Runs `fit` on a Controller, and on a new Controller after a callback recompiles the model."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ from orbitlite.reporting._reporter import Reporter
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """The arguments of `fit` that say what is saved and reported. It checks them."""
+    """The arguments of `fit` that say what is saved and reported."""
 
     model_dir: str | None
     checkpoint_every_steps: int | None
@@ -42,7 +42,7 @@ class OutputOptions:
     watchdog_secs: float | None
 
     def check(self, options: TrainerOptions, is_validated: bool) -> None:
-        """Raises ValueError for one that would have no effect."""
+        """Raises ValueError for an argument that is invalid or would have no effect."""
         every_steps = self.checkpoint_every_steps
         check_count("checkpoint_every_steps", every_steps, most=MAX_INT64, or_none="the default")
         check_choice("higher_is_better", self.higher_is_better, (None, True, False))
@@ -63,12 +63,12 @@ class OutputOptions:
 
 
 @dataclasses.dataclass(kw_only=True)
-class Run:
+class FitRun:
     """One call of `fit`, after its arguments are read.
 
     Attributes:
-        stage: Where its checkpoints go, if anywhere.
-        verbose: Keras's level.
+        stage: Where the checkpoints go; None without a `model_dir`.
+        verbose: Keras's `verbose`, as a number.
     """
 
     model: CompiledModel
@@ -83,14 +83,14 @@ class Run:
     stage: Stage | None
     verbose: int
 
-    def from_step(self, first_step: int) -> None:
+    def train_from(self, first_step: int) -> None:
         """Trains until the epochs are over."""
         trainer, body = self._new_trainer()
         trainer.global_step.assign(first_step)
-        with contextlib.ExitStack() as whole:
+        with contextlib.ExitStack() as stack:
             # A Controller makes its step the default of all summaries, which is not ours to change.
-            whole.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
-            while not self._train(trainer, body, whole):
+            stack.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
+            while not self._train(trainer, body, stack):
                 earlier, (trainer, body) = trainer, self._new_trainer()
                 continue_from(trainer, earlier)
                 if self.stage:
@@ -107,8 +107,8 @@ class Run:
             self.validation.use_trainer(trainer, body)
         return trainer, body
 
-    def _train(self, trainer: Trainer, body: CompiledBody, whole: contextlib.ExitStack) -> bool:
-        """Returns whether the run has ended, and not only the Trainer's part of it."""
+    def _train(self, trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
+        """Trains with one Trainer. Returns False if a callback has recompiled the model."""
         hooks, epochs = self.hooks, self.epochs
         with self._manager(trainer) as manager:
             if manager and not hooks.is_running:
@@ -119,9 +119,9 @@ class Run:
             if not hooks.is_running:
                 if self.outputs.summary_dir:  # For the callbacks' own calls of `tf.summary`.
                     summaries = recording.into(controller.summary_manager, trainer.global_step)
-                    whole.enter_context(summaries)
+                    stack.enter_context(summaries)
                 params = {"verbose": self.verbose, "epochs": epochs.count, "steps": epochs.length}
-                whole.enter_context(hooks.running(**params))
+                stack.enter_context(hooks.running(**params))
                 epochs.resume_from_backup()
                 epochs.resume_end_of_epoch()
             try:

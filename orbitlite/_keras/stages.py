@@ -1,7 +1,7 @@
 """Gives each stage of a script its own folder: one `fit` with a frozen backbone, say, then another.
 
-A script that is run again makes the same calls in the same order. So each finds its own
-checkpoints, and one that had finished only restores its last.
+A restarted script makes the same calls in the same order. So each call finds its own checkpoints,
+and a call that had finished only restores its last checkpoint.
 """
 
 import dataclasses
@@ -18,15 +18,15 @@ from orbitlite.keras_utils import RespectCompiledTrainableState
 
 @dataclasses.dataclass
 class Stage:
-    """What some calls of `fit` in a row have in common.
+    """Consecutive calls of `fit` that train the same variables with the same kind of optimizer.
 
     Attributes:
         model_dir: The folder that `fit` was given.
         number: Counts from 1.
-        first_step: Where the stage before ended.
-        trained: The ids of the variables that it trains.
+        first_step: The step at which the previous stage ended.
+        trained: The ids of the trained variables.
         kinds: The class of each optimizer.
-        last_step: Where it ended, once it has.
+        last_step: The step at which the stage ended, once it has.
     """
 
     model_dir: str
@@ -38,7 +38,7 @@ class Stage:
 
     @property
     def folder(self) -> str:
-        """Where its checkpoints are."""
+        """The folder of the stage's checkpoints."""
         return Folder(self.model_dir).stage(self.number).directory
 
 
@@ -47,7 +47,7 @@ _finished: weakref.WeakKeyDictionary[object, dict[str, Stage]] = weakref.WeakKey
 
 
 def begin(model: CompiledModel, model_dir: str) -> Stage:
-    """Returns the stage of this call: the last one, if its checkpoints still fit."""
+    """Returns the stage for a call of `fit`: the previous one if its checkpoints fit the model."""
     trained, kinds = _trained(model), _kinds(model)
     if (last := _finished.get(model, {}).get(os.path.normpath(model_dir))) is None:
         return Stage(model_dir, 1, 0, trained, kinds)
@@ -71,7 +71,7 @@ def default_seed(stage: Stage | None) -> int:
 
 
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:
-    """Notes that a call has run to its end, by when the model is built."""
+    """Records that a call of `fit` has finished. By then, the model is built."""
     ended = dataclasses.replace(stage, trained=_trained(model), last_step=step)
     _finished.setdefault(model, {})[os.path.normpath(stage.model_dir)] = ended
 

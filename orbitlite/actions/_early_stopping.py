@@ -7,12 +7,21 @@ from orbitlite._base import direction
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import Json
 from orbitlite.actions._calling import StopTraining
-from orbitlite.actions.new_best_metric import MetricFn, goal_of, is_about, read_metric
+from orbitlite.actions.new_best_metric import MetricFn, goal_of, has_goal, read_metric
 from orbitlite.runner import Output
 
 
 class EarlyStopping:
     """An action that stops training when a metric has not improved for a while.
+
+    Args:
+        metric: A key of the output, or a function of the output.
+        higher_is_better: By default it follows from the kind of metric or from its name, and is a
+            `ValueError` before any training if neither tells.
+        patience: Training stops at this many outputs in a row without improvement. Both 0 and 1
+            stop at the first.
+        min_delta: An improvement beats the best value by more than this. NaN and infinities never
+            improve.
 
     Attributes:
         best_value: The value of the latest improvement; None before the first.
@@ -25,17 +34,6 @@ class EarlyStopping:
         patience: int = 3,
         min_delta: float = 0.0,
     ) -> None:
-        """Starts with no best value.
-
-        Args:
-            metric: A key of the output, or a function of the output.
-            higher_is_better: By default it follows from the kind of metric or from its name, and
-                is an error if neither tells.
-            patience: Training stops at this many outputs in a row without improvement. Both 0
-                and 1 stop at the first.
-            min_delta: An improvement beats the best value by more than this. NaN and infinities
-                never improve.
-        """
         check_choice("higher_is_better", higher_is_better, (None, True, False))
         check_count("patience", patience, 0, most=MAX_INT64)
         if not isinstance(min_delta, float | numbers.Real) or not 0 <= float(min_delta) < math.inf:
@@ -50,7 +48,7 @@ class EarlyStopping:
             self.higher_is_better = direction.higher_is_better(getattr(metric, "__name__", ""))
 
     def use_metrics_of(self, runner: object) -> None:
-        """Settles `higher_is_better` by the metrics of that trainer or evaluator."""
+        """Settles `higher_is_better` by the metrics of a trainer or an evaluator."""
         if runner is not None:
             self._is_higher_better(runner)
 
@@ -71,8 +69,8 @@ class EarlyStopping:
         return {"best_value": self.best_value, "misses": self._misses, "goal": goal}
 
     def set_state(self, state: dict[str, Json]) -> None:
-        """Goes on from what `get_state` returned."""
-        if is_about(state, goal_of(self.metric, self._is_higher_better())):
+        """Restores what `get_state` returned."""
+        if has_goal(state, goal_of(self.metric, self._is_higher_better())):
             self.best_value, self._misses = state["best_value"], state["misses"]
 
     def _is_higher_better(self, runner: object = None) -> bool:

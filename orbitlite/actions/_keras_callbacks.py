@@ -24,10 +24,14 @@ class KerasCallbacks:
     each loop is then a batch, and each evaluation ends an epoch. Without one, put the object itself
     in `train_actions`, and each loop is an epoch.
 
+    Make the Controller before the `with`, since it restores the callbacks' state. `stop_training`
+    stops the Controller, a new learning rate applies from the next loop, and `on_train_batch_begin`
+    runs after its loop.
+
     Args:
         callbacks: Stock callbacks, or your own.
-        model: Their `model`. It need not be compiled.
-        optimizer: Their `model.optimizer`; by default, the one that it was compiled with.
+        model: The callbacks' `model`. It need not be compiled.
+        optimizer: The callbacks' `model.optimizer`; by default, the compiled one.
         strategy: By default, the one that the model was made in.
     """
 

@@ -14,7 +14,9 @@ from orbitlite.runner import Output
 class Profile:
     """A training action that traces the steps from the global step `start` until it is `stop`.
 
-    The Controller cuts its loops at both, so the range is exact. Each worker traces itself.
+    The Controller cuts its loops at both, so the range is exact; later loops end where they would
+    have. A run that ends inside the range writes what it has. Each worker traces itself. In
+    `model.fit`, use TensorBoard's `profile_batch` instead.
 
     Args:
         logdir: Where the trace goes, in `plugins/profile`. Use a folder that TensorBoard reads.

@@ -13,7 +13,18 @@ Condition = Callable[[Output], bool | tf.Tensor]
 
 
 class ConditionalAction:
-    """Runs one action, or several in order, on each output for which a condition holds."""
+    """Runs one action, or several in order, on each output for which a condition holds.
+
+    Args:
+        condition: A function of the output, such as a `NewBestMetric`.
+        action: An action, or a list of actions.
+
+    Example:
+        >>> report = orbitlite.actions.ConditionalAction(lambda output: output["loss"] < 1, print)
+        >>> report({"loss": 2.0})
+        >>> report({"loss": 0.5})
+        {'loss': 0.5}
+    """
 
     def __init__(self, condition: Condition, action: Action | Sequence[Action]) -> None:
         self.condition = condition

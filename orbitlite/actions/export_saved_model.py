@@ -23,7 +23,18 @@ def safe_normpath(path: str) -> str:
 
 
 class ExportFileManager:
-    """Names exports `{base_name}-{id}`, and removes old ones. Subclass it for other schemes."""
+    """Names exports `{base_name}-{id}`, and removes old ones. Subclass it for other schemes.
+
+    Any existing `{base_name}-N` counts as an export, and is removed with all its contents. A link
+    is neither counted nor removed, and an export into a `subdirectory` of a link is refused.
+
+    Args:
+        base_name: The start of each path.
+        max_to_keep: How many exports `clean_up` leaves, by highest id. 0 or less leaves all.
+        next_id_fn: Returns the next id, as `global_step.numpy` would. By default, ids count up from
+            the existing exports.
+        subdirectory: Makes the paths `{base_name}-{id}/{subdirectory}`.
+    """
 
     def __init__(
         self,
@@ -32,14 +43,6 @@ class ExportFileManager:
         next_id_fn: Callable[[], int] | None = None,
         subdirectory: str | None = None,
     ) -> None:
-        """Looks for earlier exports, so as to number on from them.
-
-        Args:
-            base_name: The start of each path.
-            max_to_keep: How many exports `clean_up` leaves, by highest id. 0 or less leaves all.
-            next_id_fn: Returns the next id, as `global_step.numpy` would. By default ids count up.
-            subdirectory: Makes the paths `{base_name}-{id}/{subdirectory}`.
-        """
         self._base_name = safe_normpath(files.checked("base_name", base_name))
         self._max_to_keep = max_to_keep
         self._subdirectory = subdirectory or ""
@@ -70,7 +73,7 @@ class ExportFileManager:
         return path
 
     def _is_linked(self, path: str) -> bool:
-        """Whether the way there, from the folder of all exports, has a link."""
+        """Whether `path`, or one of its parents below the folder of all exports, is a link."""
         is_inside = path.startswith(f"{self._base_name}-")
         return is_inside and (files.is_link(path) or self._is_linked(os.path.dirname(path)))
 
@@ -89,7 +92,14 @@ class ExportFileManager:
 class ExportSavedModel:
     """An action that exports a model. Each export appears whole or not at all.
 
+    It exports under a hidden name, then renames; on an object store, `saved_model.pb` appears last.
     Of workers that export to the same place, all trace and read the model but the first writes.
+
+    Args:
+        model: What to export. A sharded model is gathered first.
+        file_manager: Names the exports, and removes old ones.
+        signatures: As for `tf.saved_model.save`.
+        options: As for `tf.saved_model.save`.
     """
 
     def __init__(
@@ -99,7 +109,6 @@ class ExportSavedModel:
         signatures: object,
         options: tf.saved_model.SaveOptions | None = None,
     ) -> None:
-        """Takes what names the exports, and the arguments of `tf.saved_model.save`."""
         self.model = model
         self.file_manager = file_manager
         self.signatures = signatures
@@ -151,6 +160,6 @@ def _publish_file_by_file(staged: str, path: str) -> None:
 
 
 def _beside(path: str, purpose: str) -> str:
-    """Returns a hidden name on the same file system, which no one takes for an export."""
+    """Returns a hidden name on the same file system, which is not mistaken for an export."""
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.{purpose}")

@@ -25,6 +25,17 @@ class NewBestMetric:
 
     Calling it tests and records at once. To record a value only after its export succeeded, use
     `ConditionalAction(best.test, [export, best.commit])`.
+
+    Args:
+        metric: A key of the output, or a function of the output.
+        higher_is_better: False for a loss. As in Orbit, it is not inferred from the metric.
+        filename: A file that keeps the best value across restarts. It is read now, if it exists.
+        write_metric: False to read the file but never write it.
+
+    Example:
+        >>> best = orbitlite.actions.NewBestMetric("loss", higher_is_better=False)
+        >>> [best({"loss": loss}) for loss in (0.5, 0.7, 0.25)], best.best_value
+        ([True, False, True], 0.25)
     """
 
     def __init__(
@@ -34,14 +45,6 @@ class NewBestMetric:
         filename: str | None = None,
         write_metric: bool = True,
     ) -> None:
-        """Starts from the value in `filename`, if that exists.
-
-        Args:
-            metric: A key of the output, or a function of the output.
-            higher_is_better: False for a loss.
-            filename: A file that keeps the best value.
-            write_metric: False to read that file but never write it.
-        """
         self.metric = metric
         self.higher_is_better = higher_is_better
         self._worst = -sys.float_info.max if higher_is_better else sys.float_info.max
@@ -78,8 +81,8 @@ class NewBestMetric:
         return {"best_value": self.best_value, "goal": goal, "file": self._file}
 
     def set_state(self, state: dict[str, Json]) -> None:
-        """Goes on from what `get_state` returned, unless the file holds a better value."""
-        if is_about(state, goal_of(self.metric, self.higher_is_better)):
+        """Restores what `get_state` returned, unless the file holds a better value."""
+        if has_goal(state, goal_of(self.metric, self.higher_is_better)):
             # A better one came after the checkpoint, and a worse model must not replace its export.
             if self._beats_best(state["best_value"]):
                 self._best_value.write(state["best_value"])
@@ -91,33 +94,32 @@ class NewBestMetric:
 
 
 def goal_of(metric: str | MetricFn, higher_is_better: bool) -> str:
-    """Says what a best value is the best at."""
+    """Describes a metric and its direction, such as "the lowest loss"."""
     name = metric if isinstance(metric, str) else "result of a function"
     return f"the {'highest' if higher_is_better else 'lowest'} {name}"
 
 
-def is_about(state: dict[str, Json], goal: str) -> bool:
-    """Whether a saved best value has that goal. Warns if not."""
+def has_goal(state: dict[str, Json], goal: str) -> bool:
+    """Whether a saved best value was saved for `goal`. Warns if not."""
     if (saved := state.get("goal", goal)) != goal:
         logging.warning("An action wanted %s and now wants %s, so it starts afresh.", saved, goal)
     return saved == goal
 
 
 class JSONPersistedValue:
-    """A JSON value with a file behind it, read once and replaced whole on each write."""
+    """A JSON value that a file keeps. The file is read once, and replaced whole on each write.
+
+    Args:
+        initial_value: The value if there is no file yet, or only an empty one.
+        filename: The file; None to keep the value in memory alone. Of workers that name the same
+            file, only the first writes.
+        write_value: False to read the file but never write it.
+
+    Raises:
+        ValueError: If the file holds something other than JSON.
+    """
 
     def __init__(self, initial_value: Json, filename: str | None, write_value: bool = True) -> None:
-        """Reads the file, or creates it.
-
-        Args:
-            initial_value: The value if there is no file yet, or only an empty one.
-            filename: The file; None to keep the value in memory alone. Of workers that name the
-                same file, only the first writes.
-            write_value: False to read the file but never write it.
-
-        Raises:
-            ValueError: If the file holds something other than JSON.
-        """
         filename = filename and files.checked("filename", filename)
         self.destination = Destination(filename) if filename and write_value else None
         text = files.read(filename) if filename and tf.io.gfile.exists(filename) else b""

@@ -8,7 +8,7 @@ __all__ = ["SaveCheckpointIfPreempted"]
 
 
 class SaveCheckpointIfPreempted:
-    """An action that, after a notice of preemption, has all workers save the same step and exit.
+    """An action that makes all workers save the same step and exit, after a preemption notice.
 
     With `orbitlite.CheckpointManager` the notice is SIGTERM or Ctrl-C, which the Controller answers
     even without this action. With `tf.train.CheckpointManager` it comes from TensorFlow's
@@ -16,13 +16,12 @@ class SaveCheckpointIfPreempted:
 
     Args:
         cluster_resolver: The cluster, for TensorFlow's handler.
-        checkpoint_manager: What saves.
+        checkpoint_manager: The manager that saves. One of orbitlite's must be the Controller's.
         checkpoint_number: A variable that numbers the checkpoint. A Controller uses its step.
         keep_running_after_save: Whether to train on until the job is killed.
 
     Attributes:
-        is_left_to_controller: Whether a Controller does the work, which it can do once the other
-            actions have run too.
+        is_left_to_controller: Whether a Controller saves in its place, after all other actions.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Callbacks for your own `model.fit`, of tf_keras or of Keras 3."""
+"""Callbacks for your own `model.fit`, of tf_keras or of Keras 3.
+
+They count real steps, whatever `steps_per_execution` is, and may stand anywhere in the list.
+"""
 
 from orbitlite.callbacks._resume import Resume
 from orbitlite.callbacks._run_actions import RunActions

@@ -33,13 +33,23 @@ _CLEANUPS: dict[str, Callable[[], object]] = {}
 class Resume(StepCallback):
     """Saves the run after each epoch and on SIGTERM, and resumes it when `fit` is called again.
 
-    A checkpoint holds the model, its optimizers, the epoch and the other callbacks' state. It
-    cannot hold the order of the data, which `model.fit` keeps to itself: `orbitlite.fit` does.
+    The model must be built. A checkpoint holds the model, its optimizers, the epoch and the step in
+    it, the running metrics and the other callbacks' state. Unlike `orbitlite.fit`, it cannot hold
+    the order of the data. SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
 
     Args:
         directory: The run's folder.
         every_steps: Also saves when the count of steps reaches or passes a multiple of this.
         max_to_keep: How many checkpoints to keep; None keeps all.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x, resume = np.ones((4, 1)), orbitlite.callbacks.Resume("run")
+        >>> for epochs in (1, 2):
+        ...     _ = model.fit(x, x, epochs=epochs, callbacks=[resume], verbose=0)
+        >>> int(model.optimizer.iterations)  # The second call trained only the second epoch.
+        2
     """
 
     steers_fit = True

@@ -25,8 +25,8 @@ class RunActions(StepCallback):
 
     Args:
         actions: One action, or several to be called in order.
-        every_steps: With this, they get the training logs whenever the count of steps reaches or
-            passes a multiple of it. Without, each validation's results, which have no `val_`.
+        every_steps: The actions get the training logs when the step count reaches or passes a
+            multiple of this. By default they get each validation's results, without `val_`.
 
     Attributes:
         step: The number of training steps that this callback has seen.
@@ -72,7 +72,7 @@ class RunActions(StepCallback):
             )
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the step, and the state of the actions that have any."""
+        """Returns the step, and the state of each action that has any."""
         actions = {key: action.get_state() for key, action in self._stateful.items()}
         return {"step": self.step, "actions": actions}
 

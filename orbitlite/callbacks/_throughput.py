@@ -14,11 +14,11 @@ from orbitlite.runner import Output
 class Throughput(StepCallback):
     """Logs `steps_per_second` and `examples_per_second`, without validation and the first trace.
 
-    The clock starts when the first execution ends, so an epoch that has no other logs NaN.
+    The clock starts when the first execution ends, so an epoch of one execution may log NaN.
 
     Args:
         batch_size: Only for a `train_step` that does not update the compiled loss's tracker, which
-            otherwise tells the number of examples. Without either, their rate is NaN.
+            otherwise tells the number of examples. Without either, that rate is NaN.
         clock: Returns the time in seconds.
     """
 
