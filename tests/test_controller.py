@@ -23,7 +23,7 @@ def test_loops_evaluations_and_checkpoints_interleave(tmp_path, in_background):
     assert controller.train_and_evaluate(9) is None
 
 
-def test_a_new_controller_restores_and_says_so(tmp_path, capsys):
+def test_a_new_controller_restores_and_reports_the_checkpoint(tmp_path, capsys):
     first, second = Summer(), Summer()
     first.controller(checkpoint_manager=first.manager(tmp_path)).train(3)
     controller = second.controller(checkpoint_manager=second.manager(tmp_path))
@@ -137,7 +137,7 @@ class Hooked(orbitlite.AbstractTrainer):
         return {"loss": 1.0} if taken else {}
 
 
-def test_the_trainer_hears_how_long_the_whole_run_is():
+def test_expect_steps_gets_the_length_of_the_whole_run():
     summer = Summer()
     trainer = Hooked(summer.step)
     summer.controller(trainer=trainer).train_and_evaluate(5, eval_interval=2)
@@ -232,7 +232,7 @@ def test_counts_may_come_from_numpy_and_steps_from_tensors_and_floats():
     assert summer.loops == [2, 1, 2, 1, 3]
 
 
-def test_patience_is_a_count():
+def test_early_stopping_refuses_a_patience_that_is_no_count():
     assert orbitlite.actions.EarlyStopping("loss", patience=np.int64(0)).patience == 0
     with pytest.raises(ValueError, match="`patience` is True"):
         orbitlite.actions.EarlyStopping("loss", patience=True)

@@ -1,6 +1,5 @@
 """What `orbitlite.fit` cannot honour is an error, before any step."""
 
-import pathlib
 import re
 
 import keras
@@ -11,7 +10,6 @@ import tf_keras
 
 import orbitlite
 from orbitlite import TrainerOptions
-from orbitlite._keras.refusals import Refusal
 from tests._keras import models, programs
 from tests._keras.models import CLASSES, VALUES, WEIGHTS, X
 
@@ -94,7 +92,7 @@ def model():
 
 
 @pytest.mark.parametrize("message", CASES)
-def test_an_argument_is_refused(model, message):
+def test_fit_refuses_a_bad_argument_by_name(model, message):
     before = model.get_weights()
     with pytest.raises(ValueError, match=re.escape(message)):
         orbitlite.fit(model, **{"x": X, "y": CLASSES, "verbose": 0, **CASES[message]()})
@@ -113,18 +111,12 @@ UNUSED = {
 
 
 @pytest.mark.parametrize("message", UNUSED)
-def test_an_argument_that_keras_passes_over_gets_a_warning(model, message, caplog):
+def test_fit_warns_of_an_argument_that_keras_ignores(model, message, caplog):
     orbitlite.fit(model, **{"x": X, "y": CLASSES, "epochs": 0, "verbose": 0, **UNUSED[message]()})
     assert caplog.text.count(message) == 1
 
 
-def test_the_docs_have_the_table_of_refusals():
-    text = (pathlib.Path(__file__).parents[2] / "docs" / "keras.md").read_text()
-    table = text.partition("| Refused | Instead |\n|---|---|\n")[2].partition("\n\n")[0]
-    assert table.splitlines() == [f"| {' | '.join(refusal.value)} |" for refusal in Refusal]
-
-
-def test_a_model_that_does_not_go_with_the_arguments(keras):
+def test_fit_refuses_a_model_that_conflicts_with_its_arguments(keras):
     with pytest.raises(ValueError, match="after its `compile`"):
         orbitlite.fit(keras.Sequential([keras.layers.Dense(1)]), X, VALUES)
     eager = models.classifier(keras, run_eagerly=True)

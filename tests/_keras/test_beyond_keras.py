@@ -159,7 +159,7 @@ def test_each_epoch_and_each_fit_has_its_own_order_of_all_examples():
     assert all(sorted(order) == orders[-1] for order in orders)
 
 
-def test_callbacks_hear_of_each_loop_and_can_stop_in_mid_epoch(keras, capsys):
+def test_callbacks_run_after_each_loop_and_can_stop_in_mid_epoch(keras, capsys):
     def hear(batch):
         batches.append(batch)
         model.stop_training = len(batches) == 4
@@ -190,7 +190,7 @@ def test_accumulated_batches_train_as_one_and_leave_their_average():
 
 
 @pytest.mark.parametrize("non_finite", ["skip", "rollback"])
-def test_a_bad_batch_is_left_out(non_finite, tmp_path):
+def test_fit_skips_a_batch_that_is_not_finite(non_finite, tmp_path):
     expected, model = models.classifier(tf_keras), models.classifier(tf_keras)
     good, x = np.r_[:16, 24:37], X.copy()
     x[20] = np.nan
@@ -203,7 +203,7 @@ def test_a_bad_batch_is_left_out(non_finite, tmp_path):
 
 
 @pytest.mark.parametrize(("steps_per_epoch", "steps"), [(None, 4990), (100, 99_800)])
-def test_the_tuner_hears_how_long_the_run_is(monkeypatch, steps_per_epoch, steps):
+def test_fit_tells_the_tuner_the_length_of_the_run(monkeypatch, steps_per_epoch, steps):
     class Heard(Exception):
         pass
 
@@ -276,7 +276,7 @@ def test_a_signal_waits_for_the_validation_and_a_callbacks_stop_is_the_controlle
         assert recorder.stops == [(10, "a Keras callback set `stop_training` in epoch 2")]
 
 
-def test_callbacks_hear_nothing_of_the_passes_that_an_epoch_spans():
+def test_an_epoch_across_passes_of_the_data_calls_no_extra_hooks():
     model, batches = models.classifier(keras_3, run_eagerly=True), []
     data = sequence_in_epochs_that_span_passes(keras_3) | {"epochs": 2, "steps_per_loop": 2}
     orbitlite.fit(model, **data, verbose=0, callbacks=[each_batch(keras_3, batches.append)])
@@ -284,7 +284,7 @@ def test_callbacks_hear_nothing_of_the_passes_that_an_epoch_spans():
     assert int(model.optimizer.iterations.numpy()) == 10
 
 
-def test_a_fit_with_a_progress_bar_goes_on_when_nobody_reads_it(keras, monkeypatch):
+def test_fit_continues_when_nobody_reads_its_progress_bar(keras, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
     model = models.classifier(keras, run_eagerly=True)

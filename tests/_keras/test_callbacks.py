@@ -138,7 +138,7 @@ def test_a_run_whose_callback_compiles_again_resumes_to_the_same_bits(keras, hoo
 
 
 @pytest.mark.costly
-def test_backup_and_restore_goes_on_from_a_backup_of_keras(keras, tmp_path):
+def test_backup_and_restore_resumes_from_a_backup_of_keras(keras, tmp_path):
     def fail(_, epoch, logs=None):
         if epoch == 2:
             raise InterruptedError

@@ -10,11 +10,11 @@ SEEDS = range(30 if os.environ.get("ORBITLITE_TEST_ALL") else 5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_program_runs_as_in_keras(seed):
+def test_fit_matches_model_fit_on_a_drawn_program(seed):
     differential.compare(programs.draw(seed))
 
 
-def test_a_difference_is_seen(monkeypatch):
+def test_the_comparison_with_model_fit_detects_a_difference(monkeypatch):
     plainest = {subject: names.split()[0] for subject, names in programs.CHOICES.items()}
     monkeypatch.setattr(
         "orbitlite.fit", lambda model, **given: model.fit(**given | {"batch_size": 9})

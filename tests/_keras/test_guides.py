@@ -251,7 +251,7 @@ PATTERNS = [
 @pytest.mark.costly
 @pytest.mark.sampled
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_a_pattern_trains_as_in_keras_and_on_the_engine(keras, pattern, caplog):
+def test_a_pattern_of_the_keras_guides_trains_on_the_engine_as_in_keras(keras, pattern, caplog):
     def trained_by(method):
         def fit(model, *args, parts=None, **settings):
             parts = [model] if parts is None else parts

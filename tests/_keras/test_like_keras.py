@@ -27,7 +27,7 @@ def mirrored():
 
 
 @pytest.mark.costly
-def test_one_output_with_class_weights_a_split_and_a_short_last_batch(keras):
+def test_fit_matches_keras_with_class_weights_a_split_and_a_short_last_batch(keras):
     def build():
         optimizer = keras.optimizers.Adam(0.02, use_ema=True, ema_momentum=0.5)
         norm = keras.layers.BatchNormalization()
@@ -51,7 +51,7 @@ def test_one_output_with_class_weights_a_split_and_a_short_last_batch(keras):
 
 
 @pytest.mark.sampled
-def test_several_outputs_with_partial_weights(keras, mirrored):
+def test_fit_matches_keras_with_weights_for_some_outputs(keras, mirrored):
     replicas = 2 if keras.__name__ == "keras" else 1  # tf_keras is slow to trace these metrics.
     strategy = mirrored if replicas == 2 else tf.distribute.get_strategy()
 
@@ -79,7 +79,7 @@ def test_several_outputs_with_partial_weights(keras, mirrored):
 
 
 @pytest.mark.sampled
-def test_class_weights_for_several_outputs_of_a_dataset(keras):
+def test_fit_applies_class_weights_to_several_outputs_of_a_dataset(keras):
     theirs, model = models.two_headed(keras), models.two_headed(keras)
     x, labels = X[:32].astype("float32"), {"kind": CLASSES[:32], "size": VALUES[:32]}
     weights = [np.array([3.0, 1.0, 0.5])[CLASSES[:32]], np.ones(32)]
@@ -91,7 +91,7 @@ def test_class_weights_for_several_outputs_of_a_dataset(keras):
 
 
 @pytest.mark.costly
-def test_masks_on_an_endless_dataset_with_a_model_that_is_not_built(keras):
+def test_fit_matches_keras_with_masks_an_endless_dataset_and_an_unbuilt_model(keras):
     tokens = np.random.default_rng(0).integers(0, 4, size=(20, 5))
 
     def build():
@@ -106,7 +106,7 @@ def test_masks_on_an_endless_dataset_with_a_model_that_is_not_built(keras):
 
 
 @pytest.mark.costly
-def test_a_sequence_hears_of_each_epoch(keras):
+def test_fit_calls_the_epoch_hooks_of_a_sequence(keras):
     class Batches(keras.utils.Sequence):
         def __init__(self):
             super().__init__()
@@ -135,7 +135,7 @@ def test_a_sequence_hears_of_each_epoch(keras):
 
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.sampled
-def test_an_overridden_train_step(keras, mirrored, replicas):
+def test_fit_matches_keras_with_an_overridden_train_step(keras, mirrored, replicas):
     def build():
         with (mirrored if replicas == 2 else tf.distribute.get_strategy()).scope():
             return models.with_own_step(keras, tf.function)
@@ -154,7 +154,7 @@ def test_an_overridden_train_step(keras, mirrored, replicas):
 
 
 @pytest.mark.costly
-def test_an_overridden_compute_loss_with_a_loss_scale(keras):
+def test_fit_matches_keras_with_an_overridden_compute_loss_and_a_loss_scale(keras):
     class Doubled(keras.Sequential):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
             return 2 * super().compute_loss(x, y, y_pred, sample_weight)

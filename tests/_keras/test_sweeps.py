@@ -38,7 +38,7 @@ def spied_on(function, note):
 
 @pytest.mark.costly
 @pytest.mark.parametrize("first_is_pruned", [False, True])
-def test_a_trial_leaves_nothing_behind(keras, first_is_pruned, tmp_path, monkeypatch):
+def test_a_fit_in_a_sweep_leaks_no_objects(keras, first_is_pruned, tmp_path, monkeypatch):
     watched, traces, found = {}, [], []
 
     def watch(**objects):

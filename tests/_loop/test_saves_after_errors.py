@@ -39,7 +39,7 @@ def controller_of(trainer, manager, **settings):
     )
 
 
-def test_calls_that_are_past_already_leave_a_broken_loop_its_end(tmp_path):
+def test_an_interrupted_loop_keeps_its_end_through_train_calls_for_past_steps(tmp_path):
     def run(folder, bad=-1):
         keras.utils.set_random_seed(1)
         trainer = trainer_of(keras, orbitlite.data.Batches(Rows(bad), element_spec=SPEC))
@@ -122,7 +122,7 @@ def test_a_callback_that_lowered_the_rate_before_it_raised_is_not_saved(tmp_path
     assert steps_in(tmp_path) == []
 
 
-def test_a_validation_that_broke_off_is_repeated_from_its_start(tmp_path):
+def test_an_interrupted_validation_is_repeated_from_its_start(tmp_path):
     class Collect(keras.callbacks.Callback):
         def __init__(self):
             super().__init__()

@@ -10,7 +10,7 @@ from orbitlite.actions.export_saved_model import safe_normpath
 @pytest.mark.parametrize(
     "path, normal", [("a//b/../c/", "a/c"), ("gs://a//b/", "gs://a/b"), ("s3://a/./b", "s3://a/b")]
 )
-def test_normalising_keeps_the_scheme(path, normal):
+def test_safe_normpath_keeps_the_scheme(path, normal):
     assert safe_normpath(path) == normal
 
 

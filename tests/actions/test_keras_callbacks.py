@@ -110,7 +110,7 @@ def test_a_new_learning_rate_takes_effect_under_every_plan(keras, plan):
     assert batches == [1, 1, 1]
 
 
-def test_bad_use(keras):
+def test_keras_callbacks_refuse_a_bad_model_no_optimizer_and_calls_outside_with(keras):
     model, optimizer, _, _ = parts(keras)
     with pytest.raises(ValueError, match="`optimizer` is None"):
         KerasCallbacks([], model)

@@ -117,7 +117,7 @@ def test_a_worse_model_never_replaces_the_best(keras, tmp_path):
     assert [*json.loads((tmp_path / "run" / "best_scores.json").read_text()).values()] == [1.0]
 
 
-def test_an_error_in_fit_gives_the_signals_back(keras, tmp_path):
+def test_an_error_in_fit_restores_the_signal_handlers(keras, tmp_path):
     handler, model = signal.getsignal(signal.SIGTERM), models.classifier(keras)
     callbacks = [Resume(tmp_path), at(keras, "on_train_batch_begin", 0, 0, crash)]
     try:
@@ -128,7 +128,7 @@ def test_an_error_in_fit_gives_the_signals_back(keras, tmp_path):
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
-def test_bad_settings(tmp_path):
+def test_resume_refuses_bad_settings(tmp_path):
     import tf_keras
 
     with pytest.raises(ValueError, match="`every_steps` is 0"):

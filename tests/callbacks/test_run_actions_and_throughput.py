@@ -46,7 +46,7 @@ def test_real_steps_count_under_steps_per_execution(keras, tmp_path):
         assert [row["steps_per_second"] for row in csv.DictReader(file)] == ["2.0", "2.5", "2.5"]
 
 
-def test_steps_of_data_that_does_not_tell_its_length():
+def test_run_actions_counts_real_steps_on_data_of_unknown_length():
     import keras
 
     model, counter = models.classifier(keras, steps_per_execution=3), RunActions(len, every_steps=1)
@@ -55,7 +55,7 @@ def test_steps_of_data_that_does_not_tell_its_length():
     assert counter.step == 5
 
 
-def test_throughput_in_orbitlite_fit_with_a_given_batch_size(keras):
+def test_throughput_uses_a_given_batch_size_in_orbitlite_fit(keras):
     meter = Throughput(batch_size=8, clock=itertools.count().__next__)
     model, data = models.with_own_step(keras), (X, models.VALUES)
     history = orbitlite.fit(model, *data, 8, 2, 0, [meter]).history
@@ -63,7 +63,7 @@ def test_throughput_in_orbitlite_fit_with_a_given_batch_size(keras):
     assert (history["steps_per_second"][1], history["examples_per_second"][1]) == (5, 40)
 
 
-def test_bad_settings():
+def test_run_actions_and_throughput_refuse_bad_settings():
     with pytest.raises(ValueError, match="`actions` is 3"):
         RunActions(3)
     with pytest.raises(ValueError, match="`every_steps` is -1"):
@@ -76,7 +76,7 @@ def test_bad_settings():
     "kind, counter",
     [("TensorBoard", "_global_train_batch"), ("ModelCheckpoint", "_last_batch_seen")],
 )
-def test_a_private_counter_that_keras_renamed_is_not_left_out_in_silence(keras, kind, counter):
+def test_a_private_counter_that_keras_renamed_raises(keras, kind, counter):
     callback = getattr(keras.callbacks, kind)("unused.keras")
     assert counter in private_state(callback)
     delattr(callback, counter)

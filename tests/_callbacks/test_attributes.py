@@ -342,7 +342,7 @@ def test_an_object_that_is_made_on_first_use_is_made_again(caplog):
     assert "Holder, so they start afresh: writer, loop, is_open." in caplog.text
 
 
-def test_a_controller_that_an_action_is_given_later_costs_it_no_flag():
+def test_an_action_that_is_given_its_controller_later_keeps_its_flags():
     def change(holder):
         holder.controller, holder.has_fired = Summer().controller(), True
 
