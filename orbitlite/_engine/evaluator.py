@@ -18,12 +18,13 @@ from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
 from orbitlite._graph import rewriting
 from orbitlite._input import preprocessing
-from orbitlite._input.feed import Data, Feed
+from orbitlite._input.feed import Feed
+from orbitlite._input.kinds import Data, source_of
 from orbitlite._input.shards import Shard
+from orbitlite._input.source import ReadOptions
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import placement_of
 from orbitlite._update.averages import Averages, substituted
-from orbitlite.data._array_source import ArraySource, in_a_repeatable_order
 
 
 class NothingToEvaluate(ValueError):
@@ -74,11 +75,9 @@ class Evaluator(runner.AbstractEvaluator):
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
         self._with_weights = functools.partial(substituted, pairs)
         self.steps_taken = 0
-        if isinstance(eval_data, ArraySource):
-            eval_data = in_a_repeatable_order(eval_data)
-        if not is_given:  # Who brings an objective brings its data ready too.
-            eval_data = preprocessing.preprocessed_data(model, eval_data)
-        self._feed = Feed(eval_data, placement)
+        raw_for = None if is_given else model  # Who brings an objective brings its data ready too.
+        source = source_of(eval_data, placement, raw_for, ReadOptions(is_repeatable=True))
+        self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
         self._traced_model: TrainableFlags | None = None
         # Workers evaluate different numbers of batches, so they could not tune in step.

@@ -1,6 +1,7 @@
 """Runs a model over inputs on any strategy, and returns its outputs in their order."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +14,16 @@ from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.types import Model, Nest, Strategy
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import is_keras
-from orbitlite._engine import checks
-from orbitlite._engine.objective.outputs import unpacked, widened
+from orbitlite._engine import checks, overrides
+from orbitlite._engine.objective.outputs import widened
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.calls import TunedCall
 from orbitlite._engine.plans.inner_loop import check_plan
 from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._graph import rewriting
-from orbitlite._input import conversion, preprocessing, shards, sources
-from orbitlite._input.feed import same_on_all_workers
-from orbitlite._input.python_input import PythonInput
-from orbitlite._keras import overrides
+from orbitlite._input import conversion, kinds, shards
+from orbitlite._input.conversion import unpacked
+from orbitlite._input.source import Source
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite.data._array_source import ArraySource
 
@@ -74,33 +74,30 @@ def _predict(
     """Takes the arguments of Keras's `predict`, as an override passes them on."""
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
-    python = None
-    if isinstance(x, ArraySource):
-        x.shuffle_seed.agree(placement.workers.exchange)
-    if sources.gives_batches(x):
-        python = PythonInput(preprocessing.preprocessed_source(model, x))
+    source = _source_of(model, x, batch_size or default_size, placement)
+    if not steps and source.length == math.inf:
+        raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
     outputs: list[Nest] = []
-    while True:
-        dataset = _batches_of(model, python or x, batch_size or default_size, steps)
-        dataset = dataset.take(steps - len(outputs)) if steps else dataset
-        dataset = same_on_all_workers(dataset, placement)
-        run, held = _compiled(model, dataset, placement, plan), [iter(dataset)]
-        outputs += [tf.nest.map_structure(_on_host, run(batch)) for batch in held[0]]
-        free_ended(held)
-        if python is None or not python.loosen():
+    while not steps or len(outputs) < steps:
+        run = _compiled(model, source.spec, _count_batches(source, steps), placement, plan)
+        held = [source.open(None, placement.input_context)]
+        left = steps - len(outputs) if steps else None
+        outputs += [tf.nest.map_structure(_on_host, run(b)) for b in itertools.islice(held[0], left)]
+        if len(outputs) != steps:
+            free_ended(held)
+        if not source.relax_spec():
             break
-    if python is not None:
-        python.raise_error()
+    source.raise_deferred()
     if not outputs:
         raise ValueError("`inputs` has no batch. Give at least one example.")
     return tf.nest.map_structure(_joined, *outputs)
 
 
 def _compiled(
-    model: Any, dataset: tf.data.Dataset, placement: Placement, plan: str
+    model: Any, spec: Nest, batches: int, placement: Placement, plan: str
 ) -> Callable[[Nest], Nest]:
-    """Returns the function of one of those batches."""
-    parts, spec = placement.num_replicas, dataset.element_spec
+    """Returns the function that predicts one batch of `spec`. `batches` is -1 if it is unknown."""
+    parts = placement.num_replicas
     check_plan(plan, placement, spec)
     has_own_step = is_keras(model, "models.Model") and not compiled.is_stock(model.predict_step)
 
@@ -133,7 +130,7 @@ def _compiled(
 
     is_tuned = plan == "auto" and placement.tunable and placement.workers.count == 1
     is_tuned = is_tuned and not obstacles.in_input(spec)
-    return TunedCall(trace, int(dataset.cardinality())) if is_tuned else trace(plan == "xla_step")
+    return TunedCall(trace, batches) if is_tuned else trace(plan == "xla_step")
 
 
 def _on_host(output: tf.Tensor | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
@@ -159,23 +156,23 @@ def _padding(forward: Callable[[Nest], Nest], multiple: int, batch: Nest) -> Nes
     return tf.nest.map_structure(lambda output: output[:rows], forward((full.batch,)))
 
 
-def _batches_of(model: Model, inputs: Nest, batch_size: int, steps: int | None) -> tf.data.Dataset:
-    if callable(inputs):
-        raise ValueError(
-            "`inputs` is a function, whose batches have no order across replicas. Pass arrays or "
-            "a dataset of global batches."
-        )
-    if not isinstance(inputs, ArraySource | tf.data.Dataset | PythonInput):
-        is_raw = compiled.preprocessing_of(model) is not None
-        inputs = conversion.sparse_tensor(inputs) if conversion.is_scipy_sparse(inputs) else inputs
-        inputs = conversion.of_pandas(inputs, "float32") if hasattr(inputs, "columns") else inputs
-        inputs = ArraySource((preprocessing.raw_arrays(inputs) if is_raw else inputs,), batch_size)
-    is_endless = getattr(inputs, "repeat", None) is True
-    if isinstance(inputs, PythonInput):
-        inputs, is_endless = inputs.dataset, inputs.count() == math.inf
-    else:
-        inputs = preprocessing.preprocessed(model, inputs)
-    dataset = inputs.dataset() if isinstance(inputs, ArraySource) else inputs
-    if not steps and (is_endless or dataset.cardinality() == tf.data.INFINITE_CARDINALITY):
-        raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
-    return dataset
+def _source_of(model: Model, inputs: Nest, batch_size: int, placement: Placement) -> Source:
+    if not kinds.kind_of(inputs):
+        if callable(inputs):
+            raise ValueError(
+                "`inputs` is a function, whose batches have no order across replicas. Pass arrays "
+                "or a dataset of global batches."
+            )
+        inputs = ArraySource((_as_arrays(model, inputs),), batch_size)
+    return kinds.source_of(inputs, placement, model)
+
+
+def _as_arrays(model: Model, inputs: Nest) -> Nest:
+    if hasattr(inputs, "tocoo") or hasattr(inputs, "columns"):  # Of SciPy or pandas.
+        inputs = conversion.to_array(inputs)
+    return conversion.like_keras_hub(inputs) if compiled.preprocessing_of(model) else inputs
+
+
+def _count_batches(source: Source, steps: int | None) -> int:
+    """Returns how many batches will be predicted, or -1 if that is unknown."""
+    return -1 if source.length is None else int(min(source.length, steps or math.inf))

@@ -34,8 +34,8 @@ from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._engine.tracing import call_user_code, overrides
 from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._graph.recomputation import Recomputation
-from orbitlite._input import preprocessing
-from orbitlite._input.feed import Data, Feed
+from orbitlite._input.feed import Feed
+from orbitlite._input.kinds import Data, source_of
 from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import placement_of
 from orbitlite._update import groups
@@ -109,7 +109,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             metrics = Metrics(metrics, placement, may_copy=not has_own_step)
             common = model, self.optimizer, ModelObjective(model, loss, metrics, placement)
             body = CustomStepBody(*common, self.step) if has_own_step else StepBody(*common)
-            train_data = preprocessing.preprocessed_data(model, train_data)
+            train_data = source_of(train_data, placement, model)
         self._step_body = cast(StepBody, body)
         window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
         self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)

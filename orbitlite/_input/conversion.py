@@ -1,4 +1,4 @@
-"""Turns a batch from Python into arrays, and holds it to an element spec."""
+"""Converts the user's values to arrays, and fits batches to an element spec."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,65 +8,98 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest
 
-Cast = Callable[[Any], Any]
-
 _COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
+_ROOT = "batch"
 
 
-def as_arrays(batch: Any, cast: Cast | None, *, has_columns: bool, name: str = "batch") -> Nest:
-    """Returns the batch in dicts and tuples of arrays, which share no memory with the source.
+def unpacked(batch: Nest) -> tuple[Nest, Nest, Nest]:
+    """Returns a batch as `(x, y, sample_weight)`. Anything but a tuple of up to three is `x`."""
+    if isinstance(batch, tuple) and 1 <= len(batch) <= 3:
+        x, y, weights = (*batch, None, None)[:3]
+        return x, y, weights
+    return batch, None, None
+
+
+def map_arrays(
+    convert: Callable[[Any, str], Any],
+    value: Any,
+    is_array: Callable[[Any, str], bool] = lambda items, path: False,
+    path: str = _ROOT,
+) -> Nest:
+    """Converts each array in nested data, and returns them in the dicts and tuples of `tf.data`.
 
     Args:
-        batch: A list in it is an array if it holds only Python's values, and else like a tuple.
-        cast: Changes each array. Without it, Python's floats become float32 and the rest stay.
-        has_columns: Whether a list of arrays, too, holds the rows of one array.
-        name: What errors call the batch.
+        convert: Takes an array in any form, and its path for error messages.
+        value: The data. A None in it stays None.
+        is_array: Takes a list or a tuple and its path. Returns whether it is one array, rather
+            than several. Keras, keras-hub and Hugging Face each have their own rule.
+        path: That of `value`.
     """
 
-    def part(key: object, item: object) -> Nest:
-        return as_arrays(item, cast, has_columns=has_columns, name=f"{name}[{key!r}]")
+    def child(key: object, item: object) -> Nest:
+        return map_arrays(convert, item, is_array, f"{path}[{key!r}]")
 
-    if isinstance(batch, Mapping):
-        return {key: part(key, item) for key, item in batch.items()}
-    if isinstance(batch, list | tuple) and not _is_array(batch, has_columns and name != "batch"):
-        items = [part(index, item) for index, item in enumerate(batch)]
-        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
-    if batch is None:
-        return None
-    if is_scipy_sparse(batch):
-        batch = sparse_tensor(batch)
-    if isinstance(batch, _COMPOSITES):
-        return cast(batch) if cast else batch
-    if cast and hasattr(batch, "iloc"):  # It treats a pandas object in its own way.
-        return _dense(cast(batch), name)
-    array = _dense(batch, name)
-    if cast:
-        return cast(array)
-    is_python = array.dtype == np.float64 and not hasattr(batch, "dtype")
-    return array.astype(np.float32) if is_python else array
+    if isinstance(value, Mapping):
+        return {key: child(key, item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not is_array(value, path):
+        items = [child(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return None if value is None else convert(value, path)
 
 
-def is_scipy_sparse(value: object) -> bool:
-    """Whether it is a sparse matrix or array of SciPy."""
-    return hasattr(value, "tocoo")
+def to_array(value: Any, floatx: str | None = None) -> Any:
+    """Returns an array of any library in NumPy or as a tensor, with its floats in `floatx`."""
+    if hasattr(value, "tocoo"):
+        value = _from_scipy(value)
+    if tf.is_tensor(value):
+        return tf.cast(value, floatx) if floatx and value.dtype == tf.float64 else value
+    array = _from_pandas(value, floatx) if hasattr(value, "iloc") else np.asarray(value)
+    return array.astype(floatx, copy=False) if floatx and array.dtype.kind == "f" else array
 
 
-def sparse_tensor(matrix: Any) -> tf.SparseTensor:
-    """Converts one of those."""
-    entries = matrix.tocoo(copy=True)
-    entries.sum_duplicates()
-    with tf.device("CPU:0"):
-        indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
-        return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
+def from_batch(batch: Any, floatx: str | None, has_columns: bool) -> Nest:
+    """Converts a batch that Python made. The result shares no memory with it.
+
+    Args:
+        batch: A list in it is one array if it holds only Python's values.
+        floatx: The dtype for all floats. With None, only Python's floats change, to float32.
+        has_columns: Whether a list of arrays, too, holds the rows of one array.
+    """
+
+    def is_array(items: Any, path: str) -> bool:
+        if isinstance(items, tuple) or not items:
+            return all(map(np.isscalar, items))
+        if np.isscalar(first := items[0]) or (has_columns and path != _ROOT):
+            return True
+        return isinstance(first, list) and is_array(first, _ROOT)
+
+    def convert(value: Any, path: str) -> Any:
+        if isinstance(value, _COMPOSITES) or hasattr(value, "tocoo"):
+            return to_array(value, floatx)
+        is_keras_table = floatx and hasattr(value, "iloc")
+        array = _dense_copy(to_array(value, floatx) if is_keras_table else value, path)
+        is_python = array.dtype == np.float64 and not hasattr(value, "dtype")
+        return to_array(array, floatx or ("float32" if is_python else None))
+
+    return map_arrays(convert, batch, is_array)
 
 
-def of_pandas(table: Any, floatx: str) -> np.ndarray:
-    """Converts a DataFrame, or a Series to a column. Numbers beside booleans become floats."""
-    array = table.to_numpy()
-    kinds = {dtype.kind for dtype in (table.dtypes if table.ndim > 1 else [table.dtype])}
-    if array.dtype == object and kinds <= set("biuf"):
-        array = table.to_numpy(floatx, na_value=np.nan)
-    return array[:, None] if array.ndim == 1 else array
+def like_keras_hub(value: Nest) -> Nest:
+    """Converts as keras-hub does: tuples and dicts hold several arrays, but a list is one."""
+
+    def convert(value: Any, path: str) -> Any:
+        if tf.is_tensor(value):
+            return value
+        # NumPy's own strings would each take the room of the longest.
+        is_text = isinstance(value, list) and all(isinstance(item, str | bytes) for item in value)
+        try:
+            array = np.asarray(value, object if is_text else None)
+        except ValueError:  # Its rows differ in length.
+            return tf.ragged.constant(value)
+        narrower = {"float64": "float32", "int64": "int32" if isinstance(value, list) else "int64"}
+        return array.astype(narrower.get(array.dtype.name, array.dtype), copy=False)
+
+    return map_arrays(convert, value, lambda items, path: isinstance(items, list))
 
 
 def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
@@ -81,16 +114,16 @@ def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
     ]
 
 
-def loosened(spec: Nest, axes: Sequence[Sequence[int]]) -> Nest:
+def relaxed(spec: Nest, axes: Sequence[Sequence[int]]) -> Nest:
     """Returns the spec with any size allowed at those axes."""
 
-    def loosen(index: int, leaf: Any) -> Any:
+    def relax(index: int, leaf: Any) -> Any:
         if leaf is None:
             return None
         shape = [None if [index, axis] in axes else size for axis, size in enumerate(leaf.shape)]
         return _spec_like(leaf, shape, leaf.dtype)
 
-    return tf.nest.pack_sequence_as(spec, [loosen(*x) for x in enumerate(tf.nest.flatten(spec))])
+    return tf.nest.pack_sequence_as(spec, [relax(*x) for x in enumerate(tf.nest.flatten(spec))])
 
 
 def spec_of(batches: Sequence[Nest]) -> Nest:
@@ -122,14 +155,24 @@ def components(batch: Nest, spec: Nest) -> list[np.ndarray]:
     return [np.asarray(leaf) for leaf in leaves if leaf is not None]
 
 
-def _is_array(items: list[Any] | tuple[Any, ...], is_column: bool) -> bool:
-    if isinstance(items, tuple) or not items:
-        return all(map(np.isscalar, items))
-    first = items[0]
-    return is_column or np.isscalar(first) or (isinstance(first, list) and _is_array(first, False))
+def _from_scipy(matrix: Any) -> tf.SparseTensor:
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
+    with tf.device("CPU:0"):
+        indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
+        return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
 
 
-def _dense(value: object, name: str) -> np.ndarray:
+def _from_pandas(table: Any, floatx: str | None) -> np.ndarray:
+    """Converts a DataFrame, or a Series to a column. Numbers beside booleans become floats."""
+    array = table.to_numpy()
+    kinds = {dtype.kind for dtype in (table.dtypes if table.ndim > 1 else [table.dtype])}
+    if array.dtype == object and kinds <= set("biuf"):
+        array = table.to_numpy(floatx or "float32", na_value=np.nan)
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _dense_copy(value: object, name: str) -> np.ndarray:
     remedy = "Pad or drop it, in the source or with `orbitlite.data.Batches(source, transform)`."
     try:
         array = np.asarray(value).copy()

@@ -12,17 +12,20 @@ import tensorflow as tf
 from tensorflow.python.distribute import input_lib
 
 
-def local_dataset(distributed: Any) -> tf.data.Dataset | None:
-    """Returns this worker's batches, one for each replica in turn, if this process makes them."""
-    if isinstance(distributed, input_lib.DistributedDataset) and distributed._built:
+def has_local_dataset(data: Any) -> bool:
+    """Whether `data` is a distributed dataset whose batches this process makes, on no TPU."""
+    kinds = input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction
+    if not (isinstance(data, kinds) and data._built):
+        return False
+    return "TPU" not in type(data._strategy).__name__ and data._input_workers.num_workers == 1
+
+
+def local_dataset(distributed: Any) -> tf.data.Dataset:
+    """Returns this worker's dataset, which has one batch for each local replica in turn."""
+    if isinstance(distributed, input_lib.DistributedDataset):
         datasets, original = distributed._cloned_datasets, [distributed._original_dataset]
-    elif isinstance(distributed, input_lib.DistributedDatasetsFromFunction) and distributed._built:
-        datasets, original = distributed._datasets, []
     else:
-        return None
-    is_tpu = "TPU" in type(distributed._strategy).__name__
-    if is_tpu or len(datasets) > 1:
-        return None
+        datasets, original = distributed._datasets, []
     with tf.device(distributed._input_workers.worker_devices[0]):
         local = datasets[0].with_options(tf.data.Options())
     local._made_from = original  # Sharding rebuilds it from its graph, which hides its shuffles.
@@ -42,7 +45,7 @@ def replica_counts(distributed: Any) -> tuple[int, int]:
     return distributed._strategy.num_replicas_in_sync, len(_devices(distributed._input_workers))
 
 
-def dealt(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:
+def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:
     """Returns what `iter(distributed)` does, but on an iterator of its `local_dataset`."""
     spec = _Spec(
         distributed._input_workers,

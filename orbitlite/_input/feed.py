@@ -1,84 +1,67 @@
-"""Turns the user's data into the shards of each step, and knows how much of it was used."""
+"""Cuts a source's batches into the shards of each step, and counts the batches that steps use."""
 
 import functools
 import itertools
 import math
-import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
-from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
-from orbitlite._input import pipelines, shards, sources
-from orbitlite._input.iterators import Bookmarks, discard
-from orbitlite._input.python_input import PythonInput
+from orbitlite._input import kinds, pipelines, shards
+from orbitlite._input.iterators import discard
 from orbitlite._input.shards import Shard
+from orbitlite._input.source import InputPosition, PassProgress
 from orbitlite._input.windows import Packing, Window
 from orbitlite._placement.placement import Placement
-from orbitlite.data._array_source import ArraySource
-from orbitlite.data._batches import Batches
-from orbitlite.utils import common
 
 # The batches that a step reads, of which the last ones are empty at the end of the data. Or an
 # optional that tells whether there is any, and then each local replica's packed window.
 Pulled = list[tf.experimental.Optional]
 
-# What a Trainer or an Evaluator takes as its input.
-Source: TypeAlias = tf.data.Dataset | Batches | Iterable[Nest]
-Data: TypeAlias = Source | ArraySource | PythonInput | Callable[..., Source]
-
 _MAX_BYTES_AHEAD = 32 << 20
 _STEPS_SAMPLED = 16
-_GLOBAL_DATASET = "a dataset of global batches"
 
 
 class Feed:
-    """This worker's input.
+    """Feeds this worker's replicas from a `Source`, and knows how much of it steps have used.
 
-    A dataset, an `ArraySource` or a Python source has global batches, of which each replica takes
-    its rows. A dataset function gives batches for one replica, as it does in `tf.distribute`.
+    Each replica takes its rows of a global batch. If the source's batches are not global, the
+    local replicas take one each in turn, as they do in `tf.distribute`.
 
     Args:
-        data: One of those four.
+        data: A source, or any data that `kinds.source_of` takes.
         placement: Where the steps run.
         window: The number of batches that each replica takes in one step.
 
     Attributes:
         window_size: That number.
-        is_global: Whether the batches are.
-        element_spec: Theirs. That of a Python source is replaced if an axis turns out to vary.
+        is_global: Whether the batches are global.
+        element_spec: The spec of a batch. It is replaced if an axis turns out to vary.
         is_exhausted: Whether the data ended during the latest `run`. The next starts a new pass.
         steps_run: The steps of all calls of `run` so far.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
+        self._source = source = kinds.source_of(data, placement)
         self._placement = placement
         self.window_size = window
-        self._source = data if isinstance(data, ArraySource) else None
-        self.is_global = not callable(data) or sources.gives_batches(data)
+        self.is_global = source.is_global
+        self.element_spec = source.spec
         self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
-        found = _input_of(data, placement) if self.is_global else _called(data, placement)
-        self._python = found if isinstance(found, PythonInput) else None
-        self._dataset = found.dataset if isinstance(found, PythonInput) else found
-        self.element_spec = self._dataset.element_spec
-        if self._python is not None:
-            self._python.batches_per_step = self._batches_per_step
-            if placement.input_context.num_input_pipelines > 1 and not self.is_global:
-                self._python.may_loosen = False  # The workers' own sources would not do it in step.
-        self._cursor = 0  # Where in an ArraySource this pass began.
+        source.batches_per_step = self._batches_per_step
+        self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
         self._taken = 0  # The batches of this pass that steps have used.
         self._lost: int | None = None  # After an error, the least that the iterator is beyond them.
         self._waits_for_steps = False
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Nest] = []
-        self._bookmarks = Bookmarks(self._dataset)
-        self._resume_at: Mapping[str, Any] | None = None  # Opened late: an evaluation job never is.
+        self._resume_at: InputPosition | None = None  # Opened late: an evaluation job never is.
         self.is_exhausted = False
         self.steps_run = 0
 
@@ -87,18 +70,9 @@ class Feed:
     @property
     def iterator(self) -> tf.data.Iterator:
         """The iterator of the current pass."""
-        if self._iterator is not None:
-            return self._iterator
-        if self._source is not None:
-            self._iterator = iter(self._dataset)
-            discard(self._iterator, self._taken)
-        elif self._python is not None:
-            self._iterator = self._python.open(self._resume_at, self._taken)
-        elif self._resume_at is not None:
-            self._iterator = self._bookmarks.reopen(self._resume_at, self._taken)
-        else:
-            self._iterator = self._bookmarks.open()
-        self._resume_at = None
+        if self._iterator is None:
+            self._iterator = self._source.open(self._resume_at, self._placement.input_context)
+            self._resume_at = None
         return self._iterator
 
     def run(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
@@ -110,10 +84,9 @@ class Feed:
             self._next_pass()
         if self._placement.static_shapes:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
-        if self._python is not None and steps:
-            _ = self.iterator  # A resumed reader has to get to its place first.
-            used = self._python.reader.count - len(self._ahead)
-            self._python.reader.keep_from(used + steps * self._batches_per_step - 1)
+        if steps:
+            _ = self.iterator  # A resumed source has to get to its position first.
+            self._source.expect_position_after(steps * self._batches_per_step - len(self._ahead))
         done = 0
         if self._ahead:
             ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
@@ -121,25 +94,25 @@ class Feed:
         if done < steps:
             self._taken, self._lost = self._taken + (self._lost or 0), None
             done += self._count(loop(self.iterator, steps - done))
-        self._raise_error()
-        self.is_exhausted = done < steps and not self._loosen()
+        self._source.raise_deferred()
+        self.is_exhausted = done < steps and not self._relax_spec()
         return done
 
     def broke_off(self, error: BaseException, steps: int) -> bool:
-        """Hears of an error, and of the steps that the loop inside `run` had completed before it.
+        """Updates the position after `error` ended a `run` that had completed `steps` steps.
 
-        A run that is saved now goes on with the next step's batches. One that trains on here
-        goes on after all that was read, and so passes over a bad batch.
+        A run that is saved now resumes with the next step's batches. A run that continues in this
+        process starts after all that was read, and so skips a bad batch.
 
         Returns:
-            Whether the error is the input's own, which leaves no step half done.
+            Whether the input raised the error, in which case no step is half done.
         """
         self._count(steps)
-        is_read = isinstance(error, Exception) and self._python is None and not self._ahead
+        is_read = isinstance(error, Exception) and not (self._source.defers_errors or self._ahead)
         if self._iterator is not None:
             self._lost = self._batches_per_step if is_read else 0
         try:
-            self._raise_error()
+            self._source.raise_deferred()
         except Exception as own:
             return own is error
         return isinstance(error, tf.errors.OpError) and "IteratorGetNext" in error.message
@@ -160,7 +133,7 @@ class Feed:
             self._ahead += batches
             if not batches or shards.count_bytes(self._ahead) > _MAX_BYTES_AHEAD:
                 break
-        self._raise_error()
+        self._source.raise_deferred()
         return tuple(self._ahead)
 
     def largest_shard(self) -> Shard:
@@ -172,15 +145,11 @@ class Feed:
             varies = not all(shape[1:].is_fully_defined() for shape in shapes)
             batches = self.look_ahead(_STEPS_SAMPLED if varies else 1)
         batch = max(batches, key=shards.count_bytes, default=blank)
-        parts = self._placement.num_replicas if self.is_global else 1
-        return self._shard(batch, tf.constant(bool(batches)), 0, parts)
+        return self._shard(batch, tf.constant(bool(batches)), 0)
 
     def known_rows(self) -> int:
         """Returns the length of a replica's whole batch if the source tells it, or else 0."""
-        if (source := self._source) is None:
-            return 0
-        rows = source.batch_size if source.repeat else min(source.batch_size, source.num_examples)
-        return -(-rows // self._placement.num_replicas)
+        return -(-(self._source.max_rows or 0) // self._parts)
 
     def replay(self) -> tf.data.Dataset:
         """Returns the batches that `look_ahead` kept, as a dataset of the same element spec."""
@@ -188,11 +157,10 @@ class Feed:
 
     def steps_left(self) -> int | None:
         """Returns how many steps this pass has left, if it ends and says when."""
-        batches = int(self._dataset.cardinality())
-        if self._python is not None and (count := self._python.count()) and math.isfinite(count):
-            batches = int(count)
+        if (batches := self._source.length) is None or math.isinf(batches):
+            return None
         taken = 0 if self.is_exhausted else self._taken
-        return None if batches < 0 else -(-(batches - taken) // self._batches_per_step)
+        return -(-(int(batches) - taken) // self._batches_per_step)
 
     @property
     def fits_one_program(self) -> bool:
@@ -201,43 +169,32 @@ class Feed:
 
     def fixed_rows(self) -> int | None:
         """Returns the length of a batch, if all are known to have the same."""
-        if (source := self._source) is None or source.repeat:
-            return shards.static_rows(self.element_spec)
-        size = min(source.batch_size, source.num_examples)
-        return None if source.num_examples % size else size
+        source = self._source
+        return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
-    def _loosen(self) -> bool:
-        if self._python is None or not self._python.loosen():
+    def _relax_spec(self) -> bool:
+        if not self._source.relax_spec():
             return False
-        self._dataset, self._iterator = self._python.dataset, None
-        self.element_spec = self._dataset.element_spec
+        self.element_spec, self._iterator = self._source.spec, None
         vars(self).pop("_packing", None)
         return True
 
-    def _raise_error(self) -> None:
-        if self._python is not None:
-            self._python.raise_error()
+    def _progress(self) -> PassProgress:
+        unused = len(self._ahead) if self._lost is None else None
+        return PassProgress(self._iterator, self._taken, unused, self.is_exhausted)
 
     def _next_pass(self) -> None:
         """Starts on the data again. A shuffled source takes its next order."""
-        if self._source is not None:
-            self._seek(self._source.advanced(self._cursor, self._taken))
-        # A pass that had ended when it was saved left the bookmark of the next.
-        resume_at = self._resume_at
-        if self._python is not None and resume_at is None:
-            self._python.reader.next_pass()
+        # A pass that had ended when it was saved left the position of the next.
+        if (resume_at := self._resume_at) is None:
+            self._source.next_pass(self._progress())
         self._close()
-        self._resume_at = resume_at
-
-    def _seek(self, cursor: int) -> None:
-        if self._source is not None:
-            self._cursor, self._dataset = cursor, self._source.dataset(cursor)
+        self._resume_at = resume_at and {**resume_at, "batches": 0}
 
     def rewind(self) -> None:
         """Goes back to the start of this pass."""
         self._close()
-        if self._python is not None:
-            self._python.reader.rewind()
+        self._source.rewind()
 
     def _close(self) -> None:
         held, self._iterator = [self._iterator], None
@@ -264,66 +221,26 @@ class Feed:
 
     def prepare_to_save(self) -> None:
         """Warns of what a resumed run will not repeat exactly."""
-        if self._python is not None:
-            self._python.reader.prepare()
-        elif self._source is None:
-            self._bookmarks.prepare()
-            self._waits_for_steps = True
+        self._source.prepare_to_save()
+        self._waits_for_steps = self._source.may_fail_in_graph
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position of the batches that steps have used, whatever was read ahead."""
-        state = {"kind": self._kind(), "batches": self._taken, "is_exhausted": self.is_exhausted}
-        if self._source is not None:
-            cursor = self._source.advanced(self._cursor, self._taken)
-            return {**state, "cursor": cursor, "seed": self._source.seed}
-        if self._resume_at is not None:
-            return {**state, "bookmark": self._resume_at}
-        if self._python is not None:
-            reader = self._python.reader
-            unused = len(self._ahead) if self._lost is None else max(reader.count - self._taken, 0)
-            mark = reader.mark_next_pass() if self.is_exhausted else reader.mark(unused)
-            return {**state, "bookmark": mark}
-        if self.is_exhausted or self._iterator is None:
-            return {**state, "bookmark": self._bookmarks.mark_next_pass()}
-        is_beyond = bool(self._ahead) or self._lost is not None
-        return {**state, "bookmark": self._bookmarks.mark(None if is_beyond else self._iterator)}
+        """Returns the position after the batches that steps have used, whatever was read ahead."""
+        position = self._resume_at or self._source.position(self._progress())
+        counts = {"batches": self._taken, "is_exhausted": self.is_exhausted}
+        return {**position, "kind": self._source.identity, **counts}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from what `get_state` returned."""
+        """Resumes from what `get_state` returned. Other data than was saved starts anew."""
         self._close()
-        if self._source is not None and "cursor" in state:
-            self._source.shuffle_seed.restore(state.get("seed", UNRECORDED))
-        # `fit` used to save a Python source as the dataset that it made of it.
-        is_older = self._python is not None and self.is_global and state["kind"] == _GLOBAL_DATASET
-        if state["kind"] != self._kind() and not is_older:
-            message = "The input was %s and is now %s, so it starts from its beginning."
-            logging.warning(message, state["kind"], self._kind())
-            self.rewind()
-            self._seek(0)
-            return
-        self.is_exhausted = state["is_exhausted"]
-        if self._source is None:
-            self._taken = state["batches"]
-            self._resume_at = state["bookmark"]
-        elif state["batches"] and not (
-            self._source.repeat or state["cursor"] % self._source.num_examples
-        ):
-            # The cursor alone would begin the next pass, where this one has yet to report its end.
-            self._seek(state["cursor"] - 1)
-            self._taken = 1
+        self._source.prepare_to_restore(state)
+        if self._source.can_resume(state["kind"]):
+            self._resume_at = state
+            self._taken, self.is_exhausted = state["batches"], state["is_exhausted"]
         else:
-            self._seek(state["cursor"])
-
-    def _kind(self) -> str:
-        """Describes the input by all that a position in it depends on."""
-        if self._source is not None:
-            return f"an ArraySource of {self._source.num_examples} examples"
-        if self.is_global:
-            return "a Python source of global batches" if self._python else _GLOBAL_DATASET
-        context = self._placement.input_context
-        workers, replicas = context.num_input_pipelines, context.num_replicas_in_sync
-        made = "Python source" if self._python else "dataset"
-        return f"a {made} function for {replicas} replicas on {workers} workers"
+            message = "The input was %s and is now %s, so it starts from its beginning."
+            logging.warning(message, state["kind"], self._source.identity)
+            self.rewind()
 
     # Traced.
 
@@ -391,10 +308,9 @@ class Feed:
         batches = [self._opened(batch, has_data and i == 0) for i, batch in enumerate(pulled)]
         replicas = self._placement.local_replicas
         if self.is_global:
-            parts = self._placement.num_replicas
-            return [[self._shard(*batch, r, parts) for batch in batches] for r in replicas]
+            return [[self._shard(*batch, r) for batch in batches] for r in replicas]
         return [
-            [self._shard(*batch, 0, 1) for batch in batches[i :: len(replicas)]]
+            [self._shard(*batch, 0) for batch in batches[i :: len(replicas)]]
             for i in range(len(replicas))
         ]
 
@@ -405,84 +321,20 @@ class Feed:
         blank = functools.partial(shards.blank, self.element_spec)
         return tf.cond(present, box.get_value, blank), present
 
-    def _shard(self, batch: Nest, present: tf.Tensor | None, index: int, parts: int) -> Shard:
-        shard = shards.split(batch, index, parts)
+    def _shard(self, batch: Nest, present: tf.Tensor | None, index: int) -> Shard:
+        shard = shards.split(batch, index, self._parts)
         if self._placement.static_shapes:
-            size, multiple = -(-self._batch_size // parts), self._placement.rows_multiple
+            size, multiple = -(-self._batch_size // self._parts), self._placement.rows_multiple
             shard = shards.padded(shard, size + -size % multiple, filler=batch)
         return shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
 
     @functools.cached_property
     def _batch_size(self) -> int:
-        static = shards.static_rows(self.element_spec)
-        if static is not None:
-            return static
-        if self._source is not None:
-            return min(self._source.batch_size, self._source.num_examples)
+        if rows := shards.static_rows(self.element_spec) or self._source.max_rows:
+            return rows
         with tf.init_scope():
             return max((int(shards.count_rows(batch)) for batch in self.look_ahead(1)), default=1)
 
 
 def _read(iterator: tf.data.Iterator, count: int) -> Pulled:
     return [iterator.get_next_as_optional() for _ in range(count)]
-
-
-def _input_of(data: object, placement: Placement) -> tf.data.Dataset | PythonInput:
-    """Returns the input for global batches."""
-    if isinstance(data, ArraySource):
-        data.shuffle_seed.agree(placement.workers.exchange)
-        return data.dataset()
-    if isinstance(data, tf.data.Dataset):
-        return same_on_all_workers(data, placement)
-    if not (isinstance(data, PythonInput) or _is_python(data)):
-        raise ValueError(
-            f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "
-            "distributed), an iterable of batches, a function that returns either, or "
-            "`orbitlite.data.ArraySource(arrays, batch_size)`. A list of bare arrays goes in "
-            "`orbitlite.data.Batches`."
-        )
-    python = data if isinstance(data, PythonInput) else PythonInput(data)
-    python.check_same_on(placement.workers)
-    return python
-
-
-def _called(function: Any, placement: Placement) -> tf.data.Dataset | PythonInput:
-    """Returns the input that a dataset function makes for this worker."""
-    context = placement.input_context
-    if common.takes_input_context(function):
-        function = functools.partial(function, input_context=context)
-    data = function()
-    if not (isinstance(data, tf.data.Dataset) or _is_python(data)):
-        raise ValueError(
-            f"The function given as `data` returned a {type(data).__name__}. Return a "
-            "`tf.data.Dataset`, or an iterable of batches."
-        )
-    if sources.is_iterator(data):  # It has one pass, so each later one calls the function again.
-        unread = [data]
-        data = Batches(lambda: unread.pop() if unread else function())
-    if context.num_input_pipelines == 1:  # The processes of a mesh each run a copy of one.
-        return _input_of(data, placement)
-    return data if isinstance(data, tf.data.Dataset) else PythonInput(data)
-
-
-def _is_python(data: object) -> bool:
-    return sources.gives_batches(data) or sources.is_list_of_batches(data)
-
-
-def same_on_all_workers(dataset: tf.data.Dataset, placement: Placement) -> tf.data.Dataset:
-    """Returns the dataset with one seed for all workers in each shuffle that had none.
-
-    Each worker takes its own rows of every global batch. Were their orders to differ, some
-    examples would be seen twice and others never. All workers must call this.
-    """
-    if placement.workers.count == 1:
-        return dataset
-    remedy = "so the workers would see some examples twice and others never. Give it a `seed`."
-    if pipelines.has_unseeded_function(dataset):
-        raise ValueError(f"The dataset shuffles without a seed inside a function, {remedy}")
-    if not pipelines.has_unseeded_stage(dataset):
-        return dataset
-    try:
-        return pipelines.seeded(dataset, placement.workers.exchange(secrets.randbelow(2**30))[0])
-    except tf.errors.OpError as error:
-        raise ValueError(f"The dataset has a shuffle without a seed, {remedy}") from error

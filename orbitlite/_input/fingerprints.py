@@ -7,14 +7,16 @@ most, and changes with the contents of variables.
 
 import contextlib
 import hashlib
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 
+from orbitlite._base import files
 from orbitlite._graph import graphs
 from orbitlite._variables import lazy
 
@@ -25,6 +27,7 @@ _IDLE = re.compile(
 _IDLE_IN_OPS = re.compile(r"_\w+|token|seed2?|shared_name|metadata|config_proto")
 _READS_FILES = re.compile(r"TFRecord|TextLine|FixedLength|Csv|CSV|ReadFile")
 _FILES_SAMPLED = 16
+_BYTES_SAMPLED = 64 << 10
 _ROWS_AT_ONCE = 1024
 
 
@@ -36,7 +39,7 @@ def of_variable(variable: tf.Variable) -> str | None:
         return _of_tensor(variable.read_value())
 
 
-def of_pipeline(dataset: tf.data.Dataset, of_file: Callable[[bytes], bytes]) -> str:
+def of_pipeline(dataset: tf.data.Dataset) -> str:
     """Returns a hash of a pipeline's arrays, arguments and functions, and of some of its files."""
     digest, texts, reads_files = hashlib.sha256(), [], False
     with tf.device("CPU:0"):
@@ -48,12 +51,23 @@ def of_pipeline(dataset: tf.data.Dataset, of_file: Callable[[bytes], bytes]) -> 
                 digest.update(repr(part).encode())
                 reads_files |= isinstance(part, str) and bool(_READS_FILES.search(part))
     for text in texts if reads_files else ():
-        digest.update(of_file(text))
+        digest.update(_sample_of_file(text))
     return digest.hexdigest()[:16]
 
 
 def _of_tensor(tensor: tf.Tensor) -> str:
     return f"{tensor.shape}{tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes().hex()}"
+
+
+def _sample_of_file(name: bytes) -> bytes:
+    """Returns a file's size and, from a local disk, its start. For other text, nothing."""
+    with contextlib.suppress(OSError, ValueError, tf.errors.OpError):
+        if (local := files.local_path(name.decode())) is None:
+            return b"%d" % tf.io.gfile.stat(name).length
+        if os.path.isfile(local):
+            with open(local, "rb") as file:
+                return b"%d %b" % (os.path.getsize(local), file.read(_BYTES_SAMPLED))
+    return b""
 
 
 def _parts(dataset: tf.data.Dataset) -> Iterator[object]:

@@ -2,7 +2,6 @@
 
 # ruff: noqa: SLF001
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tensorflow.python.data.experimental.ops import global_shuffle_op, shuffle_o
 from tensorflow.python.data.ops import directed_interleave_op, random_op, repeat_op, shuffle_op
 
 from orbitlite._graph import graphs
+from orbitlite._input import iterators
 
 _SHUFFLES = (shuffle_op._ShuffleDataset, global_shuffle_op._GlobalShuffleDataset)
 _RANDOM = (random_op._RandomDataset, shuffle_ops._ShuffleAndRepeatDataset)
@@ -26,26 +26,6 @@ _SEED_INPUT = {
 }
 _COUNT_KEY = b"::Shuffle@@epoch_num_random_samples@@"
 _DRAWS_PER_EPOCH = 2
-_ERROR_KEY = re.compile(rb"@@[\w.:|\[\]]*(error_message|status_msg)")
-_ENTRIES_AT_ONCE = 128
-
-
-def handle_of(iterator: tf.data.Iterator) -> tf.Tensor:
-    """Returns the resource behind an iterator."""
-    return tf.nest.flatten(iterator, expand_composites=True)[0]
-
-
-def restore(iterator: tf.data.Iterator, state: tf.Tensor) -> None:
-    """Moves the iterator to a serialized state."""
-    with tf.device("CPU:0"):
-        tf.raw_ops.DeserializeIterator(resource_handle=handle_of(iterator), serialized=state)
-
-
-def holds_error(state: tf.Tensor) -> bool:
-    """Returns whether a stage had failed while fetching ahead, so that the state would raise."""
-    with tf.device("CPU:0"):
-        parts = (state[i : i + _ENTRIES_AT_ONCE] for i in range(0, len(state), _ENTRIES_AT_ONCE))
-        return any(_ERROR_KEY.search(tf.io.serialize_tensor(part).numpy()) for part in parts)
 
 
 def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
@@ -219,7 +199,7 @@ class EpochCounts:
 
 def _count(spare: tf.data.Iterator) -> int:
     with tf.device("CPU:0"):
-        state = tf.raw_ops.SerializeIterator(resource_handle=handle_of(spare))
+        state = tf.raw_ops.SerializeIterator(resource_handle=iterators.handle_of(spare))
         for entry in state:  # There is one for each place in the buffer too.
             content = TensorProto.FromString(tf.io.serialize_tensor(entry).numpy()).tensor_content
             if _COUNT_KEY in content:
@@ -251,4 +231,4 @@ def _set_count(spare: tf.data.Iterator, count: int) -> None:
             tensors=[tf.make_tensor_proto(value, tf.int64) for value in values.values()],
         )
     with tf.device("CPU:0"):
-        restore(spare, tf.io.parse_tensor(state.SerializeToString(), tf.variant))
+        iterators.restore(spare, tf.io.parse_tensor(state.SerializeToString(), tf.variant))

@@ -1,11 +1,11 @@
-"""What a model's own `fit` does to raw batches before it calls the model, as keras-hub's do."""
+"""Applies a model's own preprocessor to raw batches, as the `fit` of a keras-hub task does."""
 
 import contextlib
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,67 +13,49 @@ from absl import logging
 
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled, models
-from orbitlite._engine.objective.outputs import unpacked
 from orbitlite._graph import graphs
-from orbitlite._input import conversion, pipelines, sources
-from orbitlite.data import ArraySource, Batches
-from orbitlite.utils import common
-
-Batched: TypeAlias = ArraySource | tf.data.Dataset
-Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
+from orbitlite._input import conversion, pipelines
+from orbitlite._input.conversion import unpacked
+from orbitlite._input.source import Stage
 
 _BATCHES_AHEAD = 2
 _ROWS_SAMPLED = 8
 
 
-def raw_arrays(value: Nest) -> Nest:
-    """Converts as keras-hub does: tuples and dicts hold several arrays, but a list is one."""
-    if isinstance(value, Mapping):
-        return {name: raw_arrays(item) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(raw_arrays, value))
-    if value is None or tf.is_tensor(value):
-        return value
-    try:
-        array = np.asarray(value, object if _is_text(value) else None)
-    except ValueError:  # Its rows differ in length.
-        return tf.ragged.constant(value)
-    narrower = {"float64": "float32", "int64": "int32" if isinstance(value, list) else "int64"}
-    return array.astype(narrower.get(array.dtype.name, array.dtype), copy=False)
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    """A model's `preprocess_samples`, as a `BatchTransform` for any source.
 
+    Data that has been preprocessed already is left as it is.
+    """
 
-def preprocessed(model: Model, data: Batched) -> Batched:
-    """Returns batches as the model takes them. Arrays keep their order and their cursor."""
-    if (preprocess := compiled.preprocessing_of(model)) is None:
-        return data
-    dataset = data.dataset() if isinstance(data, ArraySource) else data
-    if _has_been_through(model, dataset):
-        return data
-    with _unless_ready(model, dataset.element_spec):
-        return staged(data, _stage_of(preprocess, dataset, isinstance(data, ArraySource)))
-    return data
+    model: Model
+    function: Callable[..., Nest]
 
+    @classmethod
+    def of(cls, model: Model | None) -> "Preprocessor | None":
+        """Returns the model's preprocessor, or None if the model takes batches as they are."""
+        function = compiled.preprocessing_of(model)
+        return None if model is None or function is None else cls(model, function)
 
-def preprocessed_data(model: Model, data: Any) -> Any:
-    """Does what `preprocessed` does for any kind of a Trainer's or an Evaluator's data."""
-    if compiled.preprocessing_of(model) is None:
-        return data
-    if isinstance(data, ArraySource | tf.data.Dataset):
-        return preprocessed(model, data)
-    if sources.gives_batches(data) or sources.is_list_of_batches(data):
-        return preprocessed_source(model, data)
-    return functools.partial(_from_function, model, data) if callable(data) else data
+    def in_python(self, batch: Nest) -> Nest:
+        """Preprocesses one batch of NumPy arrays."""
+        with _unless_preprocessed(self.model, batch):
+            return _call_in_python(self.function, batch)
+        return batch
 
-
-def _from_function(
-    model: Model, function: Callable[..., Any], input_context: tf.distribute.InputContext
-) -> Any:
-    if common.takes_input_context(function):
-        function = functools.partial(function, input_context=input_context)
-    if sources.is_iterator(data := function()):  # Each later pass calls the function again.
-        unread = [data]
-        data = Batches(lambda: unread.pop() if unread else function())
-    return preprocessed_data(model, data)
+    def stage_for(self, dataset: tf.data.Dataset, *, may_sample: bool) -> Stage:
+        """Returns a traced stage. Failing that, and if `may_sample`, one that runs in Python."""
+        if not _maps_preprocessor(self.model, dataset):
+            with _unless_preprocessed(self.model, dataset.element_spec):
+                try:
+                    return _graph_stage(self.function, dataset)
+                except Exception:
+                    if not may_sample:  # Only a sample tells what Python code returns.
+                        raise
+                logging.info("The model's preprocessor cannot be traced, so it runs in Python.")
+                return _python_stage(self.function, dataset)
+        return lambda dataset: dataset
 
 
 def check_unused_in(step: tf.Graph, model: Model) -> None:
@@ -85,7 +67,7 @@ def check_unused_in(step: tf.Graph, model: Model) -> None:
         )
 
 
-def _has_been_through(model: Any, dataset: tf.data.Dataset) -> bool:
+def _maps_preprocessor(model: Any, dataset: tf.data.Dataset) -> bool:
     """Whether the program has itself mapped the preprocessor over the dataset."""
     own = model.preprocess_samples, getattr(model, "preprocessor", None)
     functions = pipelines.functions_in(dataset)
@@ -93,57 +75,14 @@ def _has_been_through(model: Any, dataset: tf.data.Dataset) -> bool:
 
 
 def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
-    """Keras names each op after the layers that make it."""
+    """Whether a layer of the preprocessor made ops in `graph`. Keras names ops after layers."""
     layers = models.outermost_layers(getattr(model, "preprocessor", None))
     scopes = [re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/") for layer in layers]
     return any(scope.search(op.name) for scope in scopes for op in graphs.ops_in(graph))
 
 
-def preprocessed_source(model: Model, source: Any) -> Any:
-    """Does what `preprocessed` does for a Python source, which keeps its position."""
-    if (preprocess := compiled.preprocessing_of(model)) is None:
-        return source
-    given = source if isinstance(source, Batches) else Batches(source)
-    has_columns = sources.is_from(given.source, "datasets")
-
-    def transform(batch: Any) -> Nest:
-        batch = given.transform(batch) if given.transform else batch
-        batch = conversion.as_arrays(batch, None, has_columns=has_columns)
-        with _unless_ready(model, batch):
-            return _call_in_python(preprocess, batch)
-        return batch
-
-    return dataclasses.replace(given, transform=transform)
-
-
-def staged(data: Batched, stage: Stage) -> Batched:
-    """Returns the data with a further stage, which gives one batch for each that it takes."""
-    return _StagedSource(data, stage) if isinstance(data, ArraySource) else stage(data)
-
-
-class _StagedSource(ArraySource):
-    def __init__(self, source: ArraySource, stage: Stage) -> None:
-        vars(self).update(vars(source))
-        self._raw, self._stage = source, stage
-
-    def dataset(self, cursor: int = 0) -> tf.data.Dataset:
-        with tf.device("CPU:0"):
-            return self._stage(self._raw.dataset(cursor))
-
-
-def _stage_of(preprocess: Callable[..., Nest], dataset: tf.data.Dataset, may_sample: bool) -> Stage:
-    """Only a sample tells what Python code returns, and taking one would disturb most datasets."""
-    try:
-        return _in_graph(preprocess, dataset)
-    except Exception:
-        if not may_sample:
-            raise
-    logging.info("The model's preprocessor cannot be traced, so it runs in Python.")
-    return _in_python(preprocess, dataset)
-
-
-def _in_graph(preprocess: Callable[..., Nest], dataset: tf.data.Dataset) -> Stage:
-    """Traces once, for the datasets of all epochs."""
+def _graph_stage(preprocess: Callable[..., Nest], dataset: tf.data.Dataset) -> Stage:
+    """Returns a stage with the preprocessor traced once, for the datasets of all epochs."""
 
     @tf.function(input_signature=[dataset.element_spec])
     def traced(batch: Nest) -> Nest:
@@ -154,8 +93,8 @@ def _in_graph(preprocess: Callable[..., Nest], dataset: tf.data.Dataset) -> Stag
     return functools.partial(_mapped, traced)
 
 
-def _in_python(preprocess: Callable[..., Nest], raw: tf.data.Dataset) -> Stage:
-    """An axis of the results has a fixed size if it has one for a sample of the examples."""
+def _python_stage(preprocess: Callable[..., Nest], raw: tf.data.Dataset) -> Stage:
+    """Returns a `py_function` stage. An axis is fixed if it has one size in a sample of `raw`."""
     rows = raw.unbatch().take(_ROWS_SAMPLED).batch(1)
     spec = conversion.spec_of([_call_in_python(preprocess, b) for b in (*raw.take(1), *rows)])
     specs = tf.nest.flatten(spec)
@@ -190,8 +129,8 @@ def _mapped(function: Callable[[Nest], Nest], dataset: tf.data.Dataset) -> tf.da
 
 
 @contextlib.contextmanager
-def _unless_ready(model: Model, batch: Nest) -> Iterator[None]:
-    """Explains a failure, or lets it pass if the batch has what the preprocessor was to make."""
+def _unless_preprocessed(model: Model, batch: Nest) -> Iterator[None]:
+    """Explains an error of the preprocessor, or suppresses it if `batch` has the model's inputs."""
     try:
         yield
     except Exception as error:  # The preprocessor is the user's code, and may raise anything.
@@ -208,12 +147,7 @@ def _unless_ready(model: Model, batch: Nest) -> Iterator[None]:
 
 def _call_in_python(preprocess: Callable[..., Nest], batch: Nest) -> Nest:
     results = preprocess(*unpacked(tf.nest.map_structure(_as_python, batch)))
-    return tf.nest.map_structure(tf.convert_to_tensor, raw_arrays(results))
-
-
-def _is_text(value: Nest) -> bool:
-    """NumPy's own strings would each take the room of the longest."""
-    return isinstance(value, list) and all(isinstance(item, str | bytes) for item in value)
+    return tf.nest.map_structure(tf.convert_to_tensor, conversion.like_keras_hub(results))
 
 
 def _as_python(array: Nest) -> Nest:

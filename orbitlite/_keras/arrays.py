@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -11,32 +10,29 @@ import tensorflow as tf
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._input import conversion, preprocessing
+from orbitlite._input import conversion
 from orbitlite.keras_utils import slice_arrays
 
 
 def converted(value: Nest, model: Model) -> Nest:
     """Returns NumPy arrays and tensors, with floats in Keras's `floatx`."""
-    if isinstance(value, Mapping):
-        return {name: converted(item, model) for name, item in value.items()}
-    if isinstance(value, list | tuple) and not _is_one_array(value, model):
-        items = [converted(item, model) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if value is None:
-        return None
-    floatx = cast(Flavour, flavour_of(model)).module.backend.floatx()
-    if conversion.is_scipy_sparse(value):
-        value = conversion.sparse_tensor(value)
-    if tf.is_tensor(value):
-        return tf.cast(value, floatx) if value.dtype == tf.float64 else value
-    array = conversion.of_pandas(value, floatx) if hasattr(value, "iloc") else np.asarray(value)
-    return array.astype(floatx, copy=False) if array.dtype.kind == "f" else array
+    floatx = floatx_of(model)
+    return conversion.map_arrays(
+        lambda array, _: conversion.to_array(array, floatx),
+        value,
+        lambda items, _: _is_one_array(items, model),
+    )
+
+
+def floatx_of(model: Model) -> str:
+    """Returns the default float dtype of the model's Keras."""
+    return cast(Flavour, flavour_of(model)).module.backend.floatx()
 
 
 def of_data(value: Nest, model: Model) -> Nest:
     """Converts `(x, y, sample_weight)`, which a keras-hub task does in its own way at first."""
     is_raw = compiled.preprocessing_of(model) is not None
-    return converted(preprocessing.raw_arrays(value) if is_raw else value, model)
+    return converted(conversion.like_keras_hub(value) if is_raw else value, model)
 
 
 def count_rows(arrays: Nest) -> int:

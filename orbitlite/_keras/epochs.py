@@ -143,8 +143,6 @@ class Epochs:
         if self._hooks.is_recompiled:
             raise Recompiled
         trainable.settle(model)
-        if self._input.python:
-            self._input.python.assumed_pass = at.passes
         is_first_pass = not (at.passes or at.batch or at.last_length)
         self._first_step, self._is_new_pass = step, is_first_pass or self._trainer.data_exhausted
         # Asking for one step more than is left shows that the data has ended.
@@ -181,13 +179,12 @@ class Epochs:
     def _begin_epoch(self) -> None:
         at = self.at
         at.has_begun = True
-        if self._input.python:
-            # After a restart, its hooks for the earlier epochs bring the source to where it was.
-            for _ in range(self._python_epoch, at.epoch):
-                self._input.notify("on_epoch_begin")
-                self._input.notify("on_epoch_end")
+        # After a restart, its hooks for the earlier epochs bring the source to where it was.
+        for _ in range(self._python_epoch, at.epoch):
             self._input.notify("on_epoch_begin")
-            self._python_epoch, self._pass_length = at.epoch + 1, self._count_steps()
+            self._input.notify("on_epoch_end")
+        self._input.notify("on_epoch_begin")
+        self._python_epoch, self._pass_length = at.epoch + 1, self._count_steps()
         self._expect_steps()
         if not (at.batch or at.open_batches):
             self._body.metrics.reset()

@@ -18,7 +18,6 @@ from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
-from orbitlite._input import sources
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_function
 from orbitlite._keras.hooks import FitHooks, before_evaluating
@@ -71,7 +70,7 @@ def evaluate(
 
     x = Batches(x) if inputs.is_listed(model, x, y) else x
     how = Batching(batch_size=batch_size, steps=steps, loading=loading)
-    found = inputs.input_of(model, (x, y, sample_weight), how)
+    found = inputs.input_of(model, (x, y, sample_weight), how, placement)
     found.check_ends("steps", steps)
     before_evaluating(model)
     evaluator = CompiledEvaluator(model, found, placement, hooks, plan)
@@ -103,7 +102,7 @@ class CompiledEvaluator(Evaluator):
         metrics = ModelMetrics(model, placement, plan)
         objective = CompiledObjective(model, metrics, placement)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
-        super().__init__(model, objective, eval_input.data, **settings)  # type: ignore[arg-type]
+        super().__init__(model, objective, eval_input.source, **settings)  # type: ignore[arg-type]
         self._input, self._hooks, self._model_metrics = eval_input, hooks, metrics
         options = TrainerOptions(plan=arguments.compiled_plan(model, placement))
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
@@ -188,16 +187,24 @@ class Validation(AbstractEvaluator):
         model: What is trained.
         data: An `(x, y, sample_weight)`.
         how: How that is read.
+        placement: Where the steps run.
         hooks: The callbacks of the `fit`.
         repeats: Whether there will be several validations.
     """
 
     def __init__(
-        self, model: CompiledModel, data: Nest, how: Batching, hooks: FitHooks, *, repeats: bool
+        self,
+        model: CompiledModel,
+        data: Nest,
+        how: Batching,
+        placement: Placement,
+        hooks: FitHooks,
+        *,
+        repeats: bool,
     ) -> None:
         super().__init__(name="validation")
         x, y, weights = data
-        self._input = inputs.input_of(model, data, how)
+        self._input = inputs.input_of(model, data, how, placement)
         self._input.check_ends("validation_steps", how.steps)
         self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._hooks = hooks
@@ -241,15 +248,11 @@ class Validation(AbstractEvaluator):
 
     def get_state(self) -> Json:
         """Returns the place of a generator, with which each validation goes on."""
-        python = self._input.python
-        if python is None or not sources.is_iterator(python.source):
-            return None
-        return self._start or python.reader.mark()
+        return self._start or self._input.get_state()
 
     def set_state(self, state: Json) -> None:
         """Goes on from there."""
-        if state and self._input.python and sources.is_iterator(self._input.python.source):
-            self._input.python.reader.seek(state)
+        self._input.set_state(state)
 
     def _stand_in(
         self, num_steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any

@@ -143,14 +143,14 @@ def fit(
         seed=seed + first_step,
         loading=loading,
     )
-    train_input = inputs.input_of(model, data, how)
+    train_input = inputs.input_of(model, data, how, placement)
     train_input.check_ends("steps_per_epoch", steps_per_epoch)
     train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=epochs > initial_epoch + 1)
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
         how = Batching(batch_size=size, steps=validation_steps, loading=loading)
-        validation = Validation(model, held_out, how, hooks, repeats=len(validated) > 1)
+        validation = Validation(model, held_out, how, placement, hooks, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(
             "there is no `validation_data` or `validation_split`",
@@ -167,7 +167,7 @@ def fit(
 
     FitRun(
         model=model,
-        feed=Feed(train_input.data, placement, window=options.accumulation_steps),
+        feed=Feed(train_input.source, placement, window=options.accumulation_steps),
         placement=placement,
         options=dataclasses.replace(options, seed=seed),
         hooks=hooks,

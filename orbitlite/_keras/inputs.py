@@ -4,22 +4,22 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.types import Model, Nest
+from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._engine.objective.outputs import unpacked
-from orbitlite._input import distributed_input, preprocessing, sources
-from orbitlite._input.python_input import PythonInput
+from orbitlite._input import distributed_input, kinds, sources
+from orbitlite._input.conversion import unpacked
+from orbitlite._input.source import PassProgress, ReadOptions, Source
 from orbitlite._input.sources import Loading
 from orbitlite._keras import arrays
 from orbitlite._keras.refusals import Refusal
 from orbitlite._keras.weights import with_weights
+from orbitlite._placement.placement import Placement
 from orbitlite.data import ArraySource, Batches
 
 _DEFAULT_BATCH_SIZE = 32
@@ -27,38 +27,33 @@ _DEFAULT_BATCH_SIZE = 32
 
 @dataclasses.dataclass
 class Input:
-    """Data for a Trainer or an Evaluator."""
+    """A source, with the rules that Keras's epochs have for the user's data."""
 
-    data: ArraySource | tf.data.Dataset | PythonInput | Callable[..., tf.data.Dataset]
-
-    @property
-    def python(self) -> PythonInput | None:
-        """The data, if Python makes its batches."""
-        return self.data if isinstance(self.data, PythonInput) else None
+    source: Source
 
     @property
     def restarts(self) -> bool:
         """Whether each epoch begins a pass, however far the last one got, as with tf_keras."""
-        source = self.python and self.python.source
-        return flavour_of(source) is Flavour.TF_KERAS and is_keras(source, "utils.Sequence")
+        data = self.source.data
+        return flavour_of(data) is Flavour.TF_KERAS and is_keras(data, "utils.Sequence")
 
     def notify(self, hook: str) -> None:
-        """Tells the Python object, if there is one, of an epoch's beginning or end."""
-        if self.python is not None:
-            getattr(self.python.source, hook, lambda: None)()
+        """Calls the data's `on_epoch_begin` or `on_epoch_end`, if it has that method."""
+        getattr(self.source.data, hook, lambda: None)()
 
     def count_batches(self) -> int | float | None:
-        """Returns the length of one pass: infinite if it has no end, and None if it cannot tell."""
-        if isinstance(self.data, ArraySource):
-            return math.ceil(self.data.num_examples / self.data.batch_size)
-        if isinstance(self.data, PythonInput):
-            return self.data.count()
-        if not isinstance(self.data, tf.data.Dataset):
-            return None
-        count = int(self.data.cardinality())
-        return {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}.get(
-            count, count
-        )
+        """Returns the global batches in a pass: infinite if it has no end, and None if unknown."""
+        return self.source.length if self.source.is_global else None
+
+    def get_state(self) -> Json:
+        """Returns the position of an iterator, which each validation continues, or else None."""
+        is_iterator = sources.is_iterator(self.source.data)
+        return self.source.position(PassProgress())["bookmark"] if is_iterator else None
+
+    def set_state(self, state: Json) -> None:
+        """Moves an iterator to the position that `get_state` returned."""
+        if state and sources.is_iterator(self.source.data):
+            self.source.open({"bookmark": state}, tf.distribute.InputContext())
 
     def check_ends(self, setting: str, steps: int | None) -> None:
         """Raises ValueError if neither the data nor that count of steps has an end."""
@@ -67,8 +62,7 @@ class Input:
 
     def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
         """Raises ValueError if the first of several passes would use the data up."""
-        is_generator = self.python is not None and inspect.isgenerator(self.python.source)
-        if is_generator and repeats and steps in (None, -1):
+        if inspect.isgenerator(self.source.data) and repeats and steps in (None, -1):
             case = f"The data is a generator, and `{setting}` is {steps}"
             raise Refusal.ONE_PASS.error(case)
 
@@ -87,9 +81,7 @@ class Batching:
 
 def is_batched(x: object) -> bool:
     """Whether `x` gives batches, as opposed to being arrays."""
-    if isinstance(x, tf.data.Dataset | tf.distribute.DistributedDataset):
-        return True
-    if sources.gives_batches(x) or _is_creator(x):
+    if kinds.kind_of(x) or isinstance(x, tf.distribute.DistributedDataset) or _is_creator(x):
         return True
     if callable(x):
         raise ValueError(
@@ -106,36 +98,32 @@ def is_listed(model: Model, x: Any, y: Nest) -> bool:
     return lacks_labels and sources.is_list_of_batches(x)
 
 
-def input_of(model: Model, data: Nest, how: Batching) -> Input:
+def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> Input:
     """Returns the input for `(x, y, sample_weight)`, behind a keras-hub task's preprocessor."""
     x, y, sample_weight = data
     if not is_batched(x):
-        return _from_arrays(model, arrays.of_data(data, model), how)
+        return _from_arrays(model, arrays.of_data(data, model), how, placement)
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise ValueError(
                 f"`{name}` is given, but the data is a {type(x).__name__}, which makes its own "
                 "batches. Put it into those."
             )
-    source = x.source if isinstance(x, Batches) else x
-    if how.shuffle and not sources.is_indexed(source):
-        logging.warning("`shuffle` is not used: a %s has its own order.", type(source).__name__)
+    given = x.source if isinstance(x, Batches) else x
+    if how.shuffle and not sources.is_indexed(given):
+        logging.warning("`shuffle` is not used: a %s has its own order.", type(given).__name__)
     if isinstance(x, tf.distribute.DistributedDataset):
         x = distributed_input.undistributed(x)
-    weighted = functools.partial(_weighted, model, how.class_weight)
-    if isinstance(x, tf.data.Dataset):
-        return Input(weighted(preprocessing.preprocessed(model, x)))
-    if not sources.gives_batches(x):
-        return Input(
-            lambda input_context: weighted(preprocessing.preprocessed(model, x(input_context)))
-        )
-    shuffles = is_keras(source, "utils.Sequence") if how.shuffle is None else how.shuffle
-    cast = functools.partial(arrays.converted, model=model)
-    x = preprocessing.preprocessed_source(model, x)
-    return Input(PythonInput(x, cast, how.seed if shuffles else None, how.loading, weighted))
+    shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
+    seed = how.seed if shuffles else None
+    options = ReadOptions(floatx=arrays.floatx_of(model), shuffle_seed=seed, loading=how.loading)
+    data = (lambda input_context: x(input_context)) if _is_creator(x) else x
+    source = kinds.source_of(data, placement, model, options)
+    source.add_stage(functools.partial(_weighted, model, how.class_weight))
+    return Input(source)
 
 
-def _from_arrays(model: Model, parts: Nest, how: Batching) -> Input:
+def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement) -> Input:
     x, y, weights = parts
     is_raw = compiled.preprocessing_of(model) is not None
     # A task's classes are weighted last, since it may be the preprocessor that makes the labels.
@@ -151,11 +139,11 @@ def _from_arrays(model: Model, parts: Nest, how: Batching) -> Input:
     size = how.batch_size or _DEFAULT_BATCH_SIZE
     if not how.batch_size and how.steps not in (None, -1):  # Then that many steps make one pass.
         size = max(math.ceil(arrays.count_rows(x) / (how.steps or 1)), 1)
-    source = ArraySource(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
-    if not is_raw:
-        return Input(source)
-    weighted = functools.partial(_weighted, model, how.class_weight)
-    return Input(preprocessing.staged(preprocessing.preprocessed(model, source), weighted))
+    data = ArraySource(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
+    source = kinds.source_of(data, placement, model)
+    if is_raw:
+        source.add_stage(functools.partial(_weighted, model, how.class_weight))
+    return Input(source)
 
 
 def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,7 @@ from orbitlite._base.checks import check_count, require
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.seeds import repeatable_seed
 from orbitlite._base.types import Nest
-from orbitlite._input import pipelines
+from orbitlite._input import conversion, pipelines
 from orbitlite.data._shuffle_seed import ShuffleSeed
 from orbitlite.keras_utils import slice_arrays
 
@@ -54,7 +54,7 @@ class ArraySource:
         require("seed", seed, is_seed, "Use a whole number that fits int64, or None")
         slice_arrays(arrays, [])  # Raises if they are not equally long arrays.
         with tf.device("CPU:0"):
-            self._tensors = _as_tensors(arrays)
+            self._tensors = conversion.map_arrays(_as_tensor, arrays)
         leaves = [leaf for leaf in tf.nest.flatten(self._tensors) if leaf is not None]
         self.num_examples: int = leaves[0].shape[0] if leaves else 0
         if not self.num_examples:
@@ -150,13 +150,7 @@ def _taken(tensors: Nest, rows: tf.Tensor) -> Nest:
     return tf.nest.map_structure(take, tensors)
 
 
-def _as_tensors(arrays: Nest) -> Nest:
-    """Converts the leaves, and turns lists into tuples, which `tf.data` would stack."""
-    if isinstance(arrays, Mapping):
-        return {name: _as_tensors(value) for name, value in arrays.items()}
-    if isinstance(arrays, list | tuple):
-        items = [_as_tensors(item) for item in arrays]
-        return type(arrays)(*items) if hasattr(arrays, "_fields") else tuple(items)
-    if arrays is None or isinstance(arrays, tf.RaggedTensor | tf.SparseTensor):
-        return arrays
-    return tf.convert_to_tensor(arrays if tf.is_tensor(arrays) else np.asarray(arrays))
+def _as_tensor(array: object, path: str) -> Nest:
+    if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
+        return array
+    return tf.convert_to_tensor(array if tf.is_tensor(array) else np.asarray(array))

@@ -1,0 +1,203 @@
+"""The source for a `tf.data.Dataset`, whose position is the serialized state of its iterator."""
+
+import functools
+import itertools
+import math
+import secrets
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.seeds import UNRECORDED
+from orbitlite._base.types import Json, Nest
+from orbitlite._input import distributed_input, fingerprints, iterators, pipelines
+from orbitlite._input.pipelines import EpochCounts
+from orbitlite._input.source import (
+    BatchTransform,
+    InputPosition,
+    PassProgress,
+    ReadOptions,
+    Source,
+    Stage,
+)
+from orbitlite._placement.workers import Workers
+from orbitlite.data._shuffle_seed import seeds_in
+
+_REREADS = (
+    "On resume it is read again from its start, up to where it was. That takes time, and is exact "
+    "only if it gives the same batches each time."
+)
+_CURE = "use `tf.data`'s own sources with stateless random ops, or `orbitlite.data.ArraySource`"
+
+
+class DatasetSource(Source):
+    """Reads a dataset. For the user's own step, that may be a distributed dataset too.
+
+    The position is a bookmark, with the iterator's state, the epoch of each shuffle and a
+    fingerprint of the pipeline. Where the state cannot be saved or restored, the pass is read
+    again up to the number of batches used.
+    """
+
+    needs_count = False  # Until the iterator's state turns out not to be savable.
+
+    def __init__(self, data: Any, options: ReadOptions) -> None:
+        super().__init__(data, options)
+        self._is_distributed = not isinstance(data, tf.data.Dataset)
+        self._dataset = distributed_input.local_dataset(data) if self._is_distributed else data
+        self._counts: EpochCounts | None = None  # Only runs that are saved pay for them.
+        self._counts_at_start: list[int] = []
+
+    @classmethod
+    def accepts(cls, data: object, options: ReadOptions) -> bool:
+        is_distributed = options.for_own_step and distributed_input.has_local_dataset(data)
+        return is_distributed or isinstance(data, tf.data.Dataset)
+
+    @property
+    def spec(self) -> Nest:
+        return self._dataset.element_spec
+
+    @property
+    def length(self) -> int | float | None:
+        count = int(self._dataset.cardinality())
+        special = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
+        return special.get(count, count)
+
+    @property
+    def identity(self) -> str:
+        if not self._is_distributed:
+            return self._identity_of("a dataset")
+        replicas, local = distributed_input.replica_counts(self.data)
+        return f"a dataset for {local} of {replicas} replicas"
+
+    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
+        iterator = self._start_pass() if position is None else self._resume(position)
+        return distributed_input.distribute(self.data, iterator) if self._is_distributed else iterator
+
+    def position(self, progress: PassProgress) -> InputPosition:
+        is_open = progress.iterator is not None and not progress.has_ended
+        bookmark: dict[str, Json] = {
+            "counts_at_start": self._counts_at_start if is_open else self._epoch_counts().get(),
+            "counts": [],
+            "iterator": None,
+            "pipeline": self._fingerprint,
+            "seeds": [seed.value for seed in seeds_in(self._dataset)],
+        }
+        if is_open and progress.unused == 0:
+            bookmark |= self._iterator_state(progress.iterator)
+        if self.options.for_own_step:
+            bookmark["taken"] = progress.batches if is_open else 0
+        return {"bookmark": bookmark}
+
+    def add_stage(self, stage: Stage) -> None:
+        self._dataset = stage(self._dataset)
+
+    def add_transform(self, transform: BatchTransform) -> None:
+        """Reading a sample would disturb most datasets, by using up the order of an epoch."""
+        self.add_stage(transform.stage_for(self._dataset, may_sample=False))
+
+    def synchronize(self, workers: Workers) -> None:
+        """Gives each shuffle that has no seed the same seed on all workers."""
+        if workers.count == 1:
+            return
+        remedy = "so the workers would see some examples twice and others never. Give it a `seed`."
+        if pipelines.has_unseeded_function(self._dataset):
+            raise ValueError(f"The dataset shuffles without a seed inside a function, {remedy}")
+        if not pipelines.has_unseeded_stage(self._dataset):
+            return
+        try:
+            seed = workers.exchange(secrets.randbelow(2**30))[0]
+            self._dataset = pipelines.seeded(self._dataset, seed)
+        except tf.errors.OpError as error:
+            raise ValueError(f"The dataset has a shuffle without a seed, {remedy}") from error
+
+    def prepare_to_save(self) -> None:
+        dataset, _ = self._dataset, self._fingerprint  # Of its files as they are now.
+        may_run_dry = self._epoch_counts().get(beside_iterator=True)
+        if may_run_dry and dataset.options().experimental_symbolic_checkpoint:
+            logging.warning(
+                "The training data is shuffled and has `experimental_symbolic_checkpoint`, so a "
+                "resumed run may take later epochs in another order. To cure this, turn it off."
+            )
+        if pipelines.has_unseeded_stage(dataset) or pipelines.has_unseeded_function(dataset):
+            logging.warning(
+                "The training data is shuffled without a seed, so a resumed run keeps its place "
+                "but then takes another order than an unbroken one. To cure this, give each "
+                "`shuffle` and `list_files` a `seed`."
+            )
+        if reason := pipelines.outside_state(dataset):
+            self._fall_back_to_count(f"it uses {reason}")
+        if pipelines.has_mixture_that_runs_dry(dataset):
+            self._fall_back_to_count(
+                "it mixes datasets that may all end, which TensorFlow restores wrongly",
+                cure="repeat them, or pass `stop_on_empty_dataset=True`",
+            )
+
+    def _start_pass(self) -> tf.data.Iterator:
+        if self._counts is not None:
+            self._counts_at_start = self._counts.get()
+        return iter(self._dataset)
+
+    def _iterator_state(self, iterator: Any) -> dict[str, Json]:
+        """Returns the entries of a bookmark that restore `iterator`, or none if it has no state."""
+        counts = self._epoch_counts()
+        while not self.needs_count:
+            try:
+                before = counts.get(beside_iterator=True)
+                state = iterators.serialize(iterator)
+            except tf.errors.OpError as error:
+                self._fall_back_to_count(iterators.gist(error))
+                break
+            # A thread that prefetches may just have begun an epoch.
+            if counts.get(beside_iterator=True) == before:
+                return {"counts": before, "iterator": state}
+        return {}
+
+    def _resume(self, position: InputPosition) -> tf.data.Iterator:
+        bookmark, counts = position["bookmark"], self._epoch_counts()
+        batches = bookmark["taken"] if self.options.for_own_step else position["batches"]
+        if batches is None and bookmark["iterator"] is None:
+            logging.warning("The checkpoint has no position in `train_dataset`, so it starts anew.")
+        saved_seeds = bookmark.get("seeds") or itertools.repeat(UNRECORDED)
+        for seed, value in zip(seeds_in(self._dataset), saved_seeds, strict=False):
+            seed.restore(value)
+        if bookmark.get("pipeline") not in (None, self._fingerprint):
+            _warn_of_change("its data, its batch size or another of its stages differs", batches)
+        elif bookmark["iterator"] is not None and not iterators.holds_error(bookmark["iterator"]):
+            options = tf.data.Options()
+            options.experimental_warm_start = False  # Nothing may run before the counts are set.
+            iterator = iter(self._dataset.with_options(options))
+            try:
+                iterators.restore(iterator, bookmark["iterator"])
+            except tf.errors.OpError as error:
+                _warn_of_change(iterators.gist(error), batches)
+            else:
+                counts.set(bookmark["counts"])
+                self._counts_at_start = bookmark["counts_at_start"]
+                return iterator
+        counts.set(bookmark["counts_at_start"])
+        iterator = self._start_pass()
+        if batches:
+            logging.info("Reading %d batches, to get to where the input was.", batches)
+            iterators.discard(iterator, batches)
+        return iterator
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return fingerprints.of_pipeline(self._dataset)
+
+    def _epoch_counts(self) -> EpochCounts:
+        if self._counts is None:
+            self._counts = EpochCounts(self._dataset)
+        return self._counts
+
+    def _fall_back_to_count(self, reason: str, cure: str = _CURE) -> None:
+        if not self.needs_count:
+            self.needs_count = True
+            message = "The training data's position cannot be saved: %s. %s To cure this, %s."
+            logging.warning(message, reason, _REREADS, cure)
+
+
+def _warn_of_change(reason: str, batches: int | None) -> None:
+    place = f"after its first {batches} batches" if batches else "from its start"
+    logging.warning("The input pipeline is not the one saved (%s). It goes on %s.", reason, place)

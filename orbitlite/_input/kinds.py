@@ -1,0 +1,95 @@
+"""The one place that tells kinds of input apart, and makes the `Source` for the user's data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from orbitlite._base.types import Model, Nest
+from orbitlite._input import sources
+from orbitlite._input.array_source import InMemorySource
+from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.iterator_source import IteratorSource
+from orbitlite._input.preprocessing import Preprocessor
+from orbitlite._input.python_source import PythonSource
+from orbitlite._input.source import ReadOptions, Source
+from orbitlite._placement.placement import Placement
+from orbitlite.data import ArraySource, Batches
+from orbitlite.utils import common
+
+# The first class that accepts the data reads it.
+KINDS: list[type[Source]] = [
+    InMemorySource,
+    DatasetSource,
+    IteratorSource,
+    PythonSource,  # Last, since it takes almost any iterable.
+]
+
+_Batched: TypeAlias = tf.data.Dataset | Batches | Iterable[Nest]
+# What a Trainer or an Evaluator takes as its input.
+Data: TypeAlias = _Batched | ArraySource | Source | Callable[..., _Batched]
+
+_DEFAULT_OPTIONS = ReadOptions()
+
+
+def kind_of(data: object, options: ReadOptions = _DEFAULT_OPTIONS) -> type[Source] | None:
+    """Returns the class that reads `data`. Bare arrays, lists and functions have none."""
+    return next((kind for kind in KINDS if kind.accepts(data, options)), None)
+
+
+def source_of(
+    data: Any,
+    placement: Placement,
+    model: Model | None = None,
+    options: ReadOptions = _DEFAULT_OPTIONS,
+) -> Source:
+    """Returns the source that this worker reads. All workers must call this.
+
+    Args:
+        data: Batches of any kind, a list of batches, or a dataset function, which is called here.
+            A `Source` is returned as it is.
+        placement: Where the steps run.
+        model: The model whose preprocessor, if it has one, the batches are to go through.
+        options: How to read the data.
+    """
+    if isinstance(data, Source):
+        return data
+    if callable(data) and not kind_of(data, options):
+        options = dataclasses.replace(options, context=placement.input_context)
+        data = _call_dataset_function(data, placement.input_context)
+    if sources.is_list_of_batches(data):
+        data = Batches(data)
+    if (kind := kind_of(data, options)) is None:
+        raise _unreadable(data, is_from_function=options.context is not None)
+    source = kind(data, options)
+    if preprocessor := Preprocessor.of(model):
+        source.add_transform(preprocessor)
+    # The processes of a mesh each run a copy of one pipeline, even of a dataset function's.
+    if options.context is None or options.context.num_input_pipelines == 1:
+        source.synchronize(placement.workers)
+    return source
+
+
+def _call_dataset_function(function: Any, context: tf.distribute.InputContext) -> object:
+    if common.takes_input_context(function):
+        function = functools.partial(function, input_context=context)
+    if not sources.is_iterator(data := function()):
+        return data
+    unread = [data]  # An iterator has one pass, so each later pass calls the function again.
+    return Batches(lambda: unread.pop() if unread else function())
+
+
+def _unreadable(data: object, is_from_function: bool) -> ValueError:
+    if is_from_function:
+        return ValueError(
+            f"The function given as `data` returned a {type(data).__name__}. Return a "
+            "`tf.data.Dataset`, or an iterable of batches."
+        )
+    return ValueError(
+        f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "
+        "distributed), an iterable of batches, a function that returns either, or "
+        "`orbitlite.data.ArraySource(arrays, batch_size)`. A list of bare arrays goes in "
+        "`orbitlite.data.Batches`."
+    )

@@ -1,0 +1,254 @@
+"""The source for batches that Python makes: any iterable, or an object that has indices."""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base.types import Nest
+from orbitlite._input import conversion, sources
+from orbitlite._input.reader import Reader, digest_of
+from orbitlite._input.source import (
+    BatchTransform,
+    InputPosition,
+    PassProgress,
+    ReadOptions,
+    Source,
+)
+from orbitlite._placement.workers import Workers
+from orbitlite.data._batches import Batches
+
+_SAMPLED = 16
+_MAX_BYTES_SAMPLED = 32 << 20
+
+
+class PythonSource(Source):
+    """Reads an iterable, a Keras `Sequence` or `orbitlite.data.Batches`, through a `Reader`.
+
+    A graph gets the batches from a dataset that never prefetches, so that the reader's count is
+    that of the steps. A graph loop reads the next step's input during a step anyway. The user's
+    own step gets the batches unconverted, from a Python iterator.
+    """
+
+    needs_count = may_fail_in_graph = False
+    defers_errors = True
+
+    def __init__(self, data: Any, options: ReadOptions) -> None:
+        given = data if isinstance(data, Batches) and not options.for_own_step else None
+        super().__init__(given.source if given else data, options)
+        has_columns = sources.is_from(self.data, "datasets")
+        self._converter = _Converter(given.transform if given else None, has_columns, options.floatx)
+        convert = (lambda batch: batch) if options.for_own_step else self._converter
+        self._reader = Reader(self.data, convert, options.shuffle_seed, options.loading)
+        self._raw_spec = given.element_spec if given else None  # Before any stage.
+        # Workers that have a source each would not change their specs at the same step.
+        is_shared = options.context is None or options.context.num_input_pipelines == 1
+        self._may_relax = self._raw_spec is None and is_shared
+        self._varying: list[list[int]] = []  # Those of the reader's axes that the spec has heeded.
+        self._first_digest: str | None = None
+        self._error: Exception | None = None
+        self._ready: list[list[np.ndarray]] = []  # The batches that the step has yet to take.
+
+    @classmethod
+    def accepts(cls, data: object, options: ReadOptions) -> bool:
+        if options.for_own_step:
+            return options.is_eager and not sources.is_from(data, "tensorflow")
+        return sources.gives_batches(data)
+
+    @property
+    def spec(self) -> Nest:
+        return self._dataset.element_spec
+
+    @property
+    def length(self) -> int | float | None:
+        return sources.length_of(self.data)
+
+    @property
+    def identity(self) -> str:
+        return self._identity_of("a Python source")
+
+    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
+        if position is not None:
+            bookmark = position["bookmark"]
+            if "count" not in bookmark:  # It is a dataset's; see `can_resume`.
+                bookmark = {"pass": bookmark.get("pass", 0), "count": position["batches"]}
+            self._reader.seek(bookmark)
+        self._error, self._ready = None, []
+        return self._own_batches() if self.options.for_own_step else iter(self._dataset)
+
+    def position(self, progress: PassProgress) -> InputPosition:
+        reader, unused = self._reader, progress.unused
+        if unused is None:
+            unused = max(reader.count - progress.batches, 0)
+        return {"bookmark": reader.mark_next_pass() if progress.has_ended else reader.mark(unused)}
+
+    def add_transform(self, transform: BatchTransform) -> None:
+        self._converter.transforms.append(transform)
+
+    def synchronize(self, workers: Workers) -> None:
+        """Warns unless all workers have the same first batch."""
+        self._infer_spec()
+        if len(set(workers.exchange(self._first_digest))) > 1:
+            logging.warning(
+                "The data's first batch differs among the workers, which each take their own rows "
+                "of it. If that is from a shuffle, some examples will be seen twice and others "
+                "never: give it a seed. To shard the data yourself, pass a function that makes it."
+            )
+
+    def next_pass(self, progress: PassProgress) -> None:
+        self._reader.next_pass()
+
+    def rewind(self) -> None:
+        self._reader.rewind()
+
+    def relax_spec(self) -> bool:
+        if self._varying == self._reader.varying:
+            return False
+        self._varying = self._reader.varying
+        self._raw_spec = conversion.relaxed(self._raw_spec, self._varying)
+        del self._dataset
+        return True
+
+    def raise_deferred(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def prepare_to_save(self) -> None:
+        self._reader.prepare()
+
+    def expect_position_after(self, batches: int) -> None:
+        self._reader.keep_from(self._reader.count + batches - 1)
+
+    def can_resume(self, identity: str) -> bool:
+        """Also accepts a dataset's position, since `fit` once saved Python data as a dataset."""
+        is_of_dataset = self.is_global and identity == self._identity_of("a dataset")
+        return is_of_dataset or super().can_resume(identity)
+
+    def _own_batches(self) -> Iterator[Nest]:
+        for batch in self._reader:
+            self.expect_position_after(0)
+            yield batch
+
+    def _infer_spec(self) -> None:
+        """Takes the element spec from a sample of the batches, unless it is known."""
+        if self._raw_spec is not None:
+            return
+        batches: Iterable[Nest] = self._reader.peek()
+        if sources.is_indexed(self.data):
+            batches = (self._converter(self.data[index]) for index in _spread(self.length or 0))
+        sample, size = [], 0
+        for batch in batches:
+            sample.append(batch)
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in tf.nest.flatten(batch))
+            if len(sample) == _SAMPLED or (size > _MAX_BYTES_SAMPLED and len(sample) >= 3):
+                break
+        if not sample:
+            raise ValueError("The data has no batch. Check its length, and its batch size.")
+        self._raw_spec, self._first_digest = conversion.spec_of(sample), digest_of(sample[0])
+        _check_batched(self.data, self._raw_spec)
+
+    @functools.cached_property
+    def _dataset(self) -> tf.data.Dataset:
+        """The rest of the reader's pass. Only one of its iterators may be in use at a time.
+
+        It avoids `Dataset.from_generator`, which slows every later step; see `pipelines.holding`.
+        """
+        self._infer_spec()
+        spec, fetch = self._raw_spec, weakref.WeakMethod(self._fetch)
+        parts = _component_specs(spec)
+
+        def next_arrays() -> list[np.ndarray]:  # TensorFlow keeps this function for good.
+            method = fetch()
+            arrays = method() if method else None
+            blanks = (np.zeros(0, part.dtype.as_numpy_dtype) for part in parts)
+            return [np.array(arrays is not None), *(blanks if arrays is None else arrays)]
+
+        def read(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            return tuple(tf.numpy_function(next_arrays, [], [tf.bool, *(p.dtype for p in parts)]))
+
+        def has_batch(flag: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(flag, [])
+
+        def assemble(_: tf.Tensor, *tensors: tf.Tensor) -> Nest:
+            shaped = map(tf.ensure_shape, tensors, (part.shape for part in parts))
+            return tf.nest.map_structure(
+                lambda part: None if part is None else next(shaped), spec, expand_composites=True
+            )
+
+        options = tf.data.Options()
+        options.autotune.enabled = options.experimental_warm_start = False
+        options.experimental_optimization.apply_default_optimizations = False
+        options.experimental_optimization.inject_prefetch = False
+        plain = tf.autograph.experimental.do_not_convert
+        with tf.device("CPU:0"):
+            reads = tf.data.Dataset.from_tensors(0).repeat().map(plain(read))
+            batches = reads.take_while(plain(has_batch)).map(plain(assemble))
+            return self._staged(batches).with_options(options)
+
+    def _fetch(self) -> list[np.ndarray] | None:
+        """Defers an error and ends the data, so that steps stay whole and the error keeps its type."""
+        try:
+            self._ready = self._ready or self._next_step()
+            if self._varying != self._reader.varying:
+                return None
+            next(self._reader)
+            return self._ready.pop(0)
+        except StopIteration:
+            return None
+        except Exception as error:
+            self._error = error
+            return None
+
+    def _next_step(self) -> list[list[np.ndarray]]:
+        """Returns the arrays of each batch of the next step, or nothing if it has another spec."""
+        reader = self._reader
+        batches = reader.upcoming(self.batches_per_step)
+        if self._may_relax and self._varying == reader.varying:
+            for batch in batches:
+                reader.varying = reader.varying + conversion.varying_axes(batch, self._raw_spec)
+        if self._varying != reader.varying:
+            return []
+        return [conversion.components(batch, self._raw_spec) for batch in batches]
+
+
+@dataclasses.dataclass
+class _Converter:
+    """Turns what the user's data yields into a batch of arrays."""
+
+    user_transform: Callable[[Any], Nest] | None
+    has_columns: bool
+    floatx: str | None
+    transforms: list[BatchTransform] = dataclasses.field(default_factory=list)
+
+    def __call__(self, batch: Any) -> Nest:
+        batch = self.user_transform(batch) if self.user_transform else batch
+        for transform in self.transforms:
+            batch = transform.in_python(conversion.from_batch(batch, None, self.has_columns))
+        return conversion.from_batch(batch, self.floatx, self.has_columns)
+
+
+def _component_specs(spec: Nest) -> list[tf.TensorSpec]:
+    return [part for part in tf.nest.flatten(spec, expand_composites=True) if part is not None]
+
+
+def _spread(count: int | float) -> Iterator[int]:
+    """Yields indices from all over a source, its ends first, which are the likeliest to differ."""
+    last = _SAMPLED - 1 if math.isinf(count) else int(count) - 1
+    others = np.linspace(0, last, _SAMPLED, dtype=int).tolist()
+    yield from dict.fromkeys([0, last, last // 2, *others] if count else [])
+
+
+def _check_batched(source: object, spec: Nest) -> None:
+    """Raises if there is no array, or if a library's dataset has a column of single values."""
+    are_single = [leaf.shape.rank == 0 for leaf in tf.nest.flatten(spec) if leaf is not None]
+    if all(are_single) or (any(are_single) and sources.is_from(source, "datasets", "grain")):
+        raise ValueError(
+            f"The data, a {type(source).__name__}, gives single examples: {spec}. Batch it first, "
+            "with `.batch(32)` say."
+        )

@@ -1,5 +1,0 @@
-"""Moved to `_engine/overrides.py`."""
-
-from orbitlite._engine.overrides import call_around
-
-__all__ = ["call_around"]
