@@ -82,7 +82,9 @@ def _predict(
         run = _compiled(model, source.spec, _count_batches(source, steps), placement, plan)
         held = [source.open(None, placement.input_context)]
         left = steps - len(outputs) if steps else None
-        outputs += [tf.nest.map_structure(_on_host, run(b)) for b in itertools.islice(held[0], left)]
+        outputs += [
+            tf.nest.map_structure(_on_host, run(b)) for b in itertools.islice(held[0], left)
+        ]
         if len(outputs) != steps:
             free_ended(held)
         if not source.relax_spec():

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import tensorflow as tf
 
-from orbitlite._base.seeds import UNRECORDED
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, SeekableSource
 from orbitlite._placement.workers import Workers
 from orbitlite.data._array_source import ArraySource, in_a_repeatable_order
@@ -53,7 +52,7 @@ class InMemorySource(SeekableSource):
     def prepare_to_restore(self, position: InputPosition) -> None:
         super().prepare_to_restore(position)
         if "cursor" in position:
-            self.data.shuffle_seed.restore(position.get("seed", UNRECORDED))
+            self.data.shuffle_seed.restore(position["seed"])
 
     def _is_end_of_pass(self, position: InputPosition) -> bool:
         """Whether the cursor is at the next epoch, while this pass has yet to report its end."""

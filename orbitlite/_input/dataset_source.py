@@ -72,7 +72,9 @@ class DatasetSource(Source):
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
         iterator = self._start_pass() if position is None else self._resume(position)
-        return distributed_input.distribute(self.data, iterator) if self._is_distributed else iterator
+        return (
+            distributed_input.distribute(self.data, iterator) if self._is_distributed else iterator
+        )
 
     def position(self, progress: PassProgress) -> InputPosition:
         is_open = progress.iterator is not None and not progress.has_ended
@@ -158,10 +160,10 @@ class DatasetSource(Source):
         batches = bookmark["taken"] if self.options.for_own_step else position["batches"]
         if batches is None and bookmark["iterator"] is None:
             logging.warning("The checkpoint has no position in `train_dataset`, so it starts anew.")
-        saved_seeds = bookmark.get("seeds") or itertools.repeat(UNRECORDED)
-        for seed, value in zip(seeds_in(self._dataset), saved_seeds, strict=False):
+        seeds = itertools.repeat(UNRECORDED) if bookmark["seeds"] is None else bookmark["seeds"]
+        for seed, value in zip(seeds_in(self._dataset), seeds, strict=False):
             seed.restore(value)
-        if bookmark.get("pipeline") not in (None, self._fingerprint):
+        if bookmark["pipeline"] not in (None, self._fingerprint):
             _warn_of_change("its data, its batch size or another of its stages differs", batches)
         elif bookmark["iterator"] is not None and not iterators.holds_error(bookmark["iterator"]):
             options = tf.data.Options()

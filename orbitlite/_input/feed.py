@@ -40,7 +40,8 @@ class Feed:
         window: The number of batches that each replica takes in one step.
 
     Attributes:
-        window_size: That number.
+        source: What is read.
+        window_size: The value of `window`.
         is_global: Whether the batches are global.
         element_spec: The spec of a batch. It is replaced if an axis turns out to vary.
         is_exhausted: Whether the data ended during the latest `run`. The next starts a new pass.
@@ -48,7 +49,7 @@ class Feed:
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
-        self._source = source = kinds.source_of(data, placement)
+        self.source = source = kinds.source_of(data, placement)
         self._placement = placement
         self.window_size = window
         self.is_global = source.is_global
@@ -71,7 +72,7 @@ class Feed:
     def iterator(self) -> tf.data.Iterator:
         """The iterator of the current pass."""
         if self._iterator is None:
-            self._iterator = self._source.open(self._resume_at, self._placement.input_context)
+            self._iterator = self.source.open(self._resume_at, self._placement.input_context)
             self._resume_at = None
         return self._iterator
 
@@ -86,7 +87,7 @@ class Feed:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
         if steps:
             _ = self.iterator  # A resumed source has to get to its position first.
-            self._source.expect_position_after(steps * self._batches_per_step - len(self._ahead))
+            self.source.expect_position_after(steps * self._batches_per_step - len(self._ahead))
         done = 0
         if self._ahead:
             ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
@@ -94,7 +95,7 @@ class Feed:
         if done < steps:
             self._taken, self._lost = self._taken + (self._lost or 0), None
             done += self._count(loop(self.iterator, steps - done))
-        self._source.raise_deferred()
+        self.source.raise_deferred()
         self.is_exhausted = done < steps and not self._relax_spec()
         return done
 
@@ -108,11 +109,11 @@ class Feed:
             Whether the input raised the error, in which case no step is half done.
         """
         self._count(steps)
-        is_read = isinstance(error, Exception) and not (self._source.defers_errors or self._ahead)
+        is_read = isinstance(error, Exception) and not (self.source.defers_errors or self._ahead)
         if self._iterator is not None:
             self._lost = self._batches_per_step if is_read else 0
         try:
-            self._source.raise_deferred()
+            self.source.raise_deferred()
         except Exception as own:
             return own is error
         return isinstance(error, tf.errors.OpError) and "IteratorGetNext" in error.message
@@ -133,7 +134,7 @@ class Feed:
             self._ahead += batches
             if not batches or shards.count_bytes(self._ahead) > _MAX_BYTES_AHEAD:
                 break
-        self._source.raise_deferred()
+        self.source.raise_deferred()
         return tuple(self._ahead)
 
     def largest_shard(self) -> Shard:
@@ -149,7 +150,7 @@ class Feed:
 
     def known_rows(self) -> int:
         """Returns the length of a replica's whole batch if the source tells it, or else 0."""
-        return -(-(self._source.max_rows or 0) // self._parts)
+        return -(-(self.source.max_rows or 0) // self._parts)
 
     def replay(self) -> tf.data.Dataset:
         """Returns the batches that `look_ahead` kept, as a dataset of the same element spec."""
@@ -157,7 +158,7 @@ class Feed:
 
     def steps_left(self) -> int | None:
         """Returns how many steps this pass has left, if it ends and says when."""
-        if (batches := self._source.length) is None or math.isinf(batches):
+        if (batches := self.source.length) is None or math.isinf(batches):
             return None
         taken = 0 if self.is_exhausted else self._taken
         return -(-(int(batches) - taken) // self._batches_per_step)
@@ -169,13 +170,13 @@ class Feed:
 
     def fixed_rows(self) -> int | None:
         """Returns the length of a batch, if all are known to have the same."""
-        source = self._source
+        source = self.source
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
     def _relax_spec(self) -> bool:
-        if not self._source.relax_spec():
+        if not self.source.relax_spec():
             return False
-        self.element_spec, self._iterator = self._source.spec, None
+        self.element_spec, self._iterator = self.source.spec, None
         vars(self).pop("_packing", None)
         return True
 
@@ -187,14 +188,14 @@ class Feed:
         """Starts on the data again. A shuffled source takes its next order."""
         # A pass that had ended when it was saved left the position of the next.
         if (resume_at := self._resume_at) is None:
-            self._source.next_pass(self._progress())
+            self.source.next_pass(self._progress())
         self._close()
         self._resume_at = resume_at and {**resume_at, "batches": 0}
 
     def rewind(self) -> None:
         """Goes back to the start of this pass."""
         self._close()
-        self._source.rewind()
+        self.source.rewind()
 
     def _close(self) -> None:
         held, self._iterator = [self._iterator], None
@@ -221,25 +222,25 @@ class Feed:
 
     def prepare_to_save(self) -> None:
         """Warns of what a resumed run will not repeat exactly."""
-        self._source.prepare_to_save()
-        self._waits_for_steps = self._source.may_fail_in_graph
+        self.source.prepare_to_save()
+        self._waits_for_steps = self.source.may_fail_in_graph
 
     def get_state(self) -> dict[str, Any]:
         """Returns the position after the batches that steps have used, whatever was read ahead."""
-        position = self._resume_at or self._source.position(self._progress())
+        position = self._resume_at or self.source.position(self._progress())
         counts = {"batches": self._taken, "is_exhausted": self.is_exhausted}
-        return {**position, "kind": self._source.identity, **counts}
+        return {**position, "kind": self.source.identity, **counts}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Resumes from what `get_state` returned. Other data than was saved starts anew."""
         self._close()
-        self._source.prepare_to_restore(state)
-        if self._source.can_resume(state["kind"]):
+        self.source.prepare_to_restore(state)
+        if state["kind"] == self.source.identity:
             self._resume_at = state
             self._taken, self.is_exhausted = state["batches"], state["is_exhausted"]
         else:
             message = "The input was %s and is now %s, so it starts from its beginning."
-            logging.warning(message, state["kind"], self._source.identity)
+            logging.warning(message, state["kind"], self.source.identity)
             self.rewind()
 
     # Traced.
@@ -330,7 +331,7 @@ class Feed:
 
     @functools.cached_property
     def _batch_size(self) -> int:
-        if rows := shards.static_rows(self.element_spec) or self._source.max_rows:
+        if rows := shards.static_rows(self.element_spec) or self.source.max_rows:
             return rows
         with tf.init_scope():
             return max((int(shards.count_rows(batch)) for batch in self.look_ahead(1)), default=1)

@@ -123,7 +123,9 @@ class _OwnInput:
 
     def position(self, is_open: bool) -> InputPosition:
         """Returns the position of the latest iterator if it `is_open`, else of the next pass."""
-        return self._source.position(self._progress(is_open)) if self._source else {"bookmark": None}
+        return (
+            self._source.position(self._progress(is_open)) if self._source else {"bookmark": None}
+        )
 
     def _progress(self, is_open: bool) -> PassProgress:
         batches = None if self._count is None else int(self._count.numpy())

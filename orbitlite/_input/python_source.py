@@ -43,7 +43,9 @@ class PythonSource(Source):
         given = data if isinstance(data, Batches) and not options.for_own_step else None
         super().__init__(given.source if given else data, options)
         has_columns = sources.is_from(self.data, "datasets")
-        self._converter = _Converter(given.transform if given else None, has_columns, options.floatx)
+        self._converter = _Converter(
+            given.transform if given else None, has_columns, options.floatx
+        )
         convert = (lambda batch: batch) if options.for_own_step else self._converter
         self._reader = Reader(self.data, convert, options.shuffle_seed, options.loading)
         self._raw_spec = given.element_spec if given else None  # Before any stage.
@@ -75,10 +77,7 @@ class PythonSource(Source):
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
         if position is not None:
-            bookmark = position["bookmark"]
-            if "count" not in bookmark:  # It is a dataset's; see `can_resume`.
-                bookmark = {"pass": bookmark.get("pass", 0), "count": position["batches"]}
-            self._reader.seek(bookmark)
+            self._reader.seek(position["bookmark"])
         self._error, self._ready = None, []
         return self._own_batches() if self.options.for_own_step else iter(self._dataset)
 
@@ -124,11 +123,6 @@ class PythonSource(Source):
 
     def expect_position_after(self, batches: int) -> None:
         self._reader.keep_from(self._reader.count + batches - 1)
-
-    def can_resume(self, identity: str) -> bool:
-        """Also accepts a dataset's position, since `fit` once saved Python data as a dataset."""
-        is_of_dataset = self.is_global and identity == self._identity_of("a dataset")
-        return is_of_dataset or super().can_resume(identity)
 
     def _own_batches(self) -> Iterator[Nest]:
         for batch in self._reader:
@@ -192,7 +186,7 @@ class PythonSource(Source):
             return self._staged(batches).with_options(options)
 
     def _fetch(self) -> list[np.ndarray] | None:
-        """Defers an error and ends the data, so that steps stay whole and the error keeps its type."""
+        """Defers an error and ends the data, so steps stay whole and the error keeps its type."""
         try:
             self._ready = self._ready or self._next_step()
             if self._varying != self._reader.varying:

@@ -177,10 +177,6 @@ class Source(abc.ABC):
     def prepare_to_restore(self, position: InputPosition) -> None:
         """Takes what is needed at once, such as a seed, from a position of any identity."""
 
-    def can_resume(self, identity: str) -> bool:
-        """Whether `open` accepts a position that was saved with `identity`."""
-        return identity == self.identity
-
     def _staged(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         with tf.device("CPU:0"):
             return functools.reduce(lambda staged, stage: stage(staged), self._stages, dataset)

@@ -241,10 +241,11 @@ def _read_states(
 
 def _set_states(path: str, states: list[tuple[str, Stateful, object]]) -> None:
     """Sets all, or if one refuses its state, none."""
+    by_key = {key: state for key, _, state in states}
     with contextlib.ExitStack() as undo:
         for key, value, state in states:
             before = value.get_state()
             with taking_state(path, f"`{key}`"):
-                value.set_state(_migrate.upgrade_state(value, state))
+                value.set_state(_migrate.upgrade_state(value, state, by_key))
             undo.callback(value.set_state, before)
         undo.pop_all()

@@ -5,7 +5,7 @@
 | 0.1.0 | Pieces: format 1 has each variable whole, in one bundle | `upgrade_json` |
 | 0.1.0 | Paths, and the kind of optimizer that made each slot | `upgrade_variables` |
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
-| 0.2.0 and earlier | Seeds | `upgrade_state` |
+| 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state` |
 
 Upgrades happen in memory. The stored files stay readable by the release that wrote them.
 """
@@ -19,6 +19,8 @@ from absl import logging
 
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json
+from orbitlite._input.feed import Feed
+from orbitlite._input.own_iterators import OwnIterators
 from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint._ambiguity import grouped, without_numbers
 from orbitlite.checkpoint._changes import changed_values
@@ -27,6 +29,7 @@ from orbitlite.checkpoint._saveable import is_trainer
 
 _FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
 _KEYS_NEW_IN_FORMAT_2 = ("keras_layers", "optimizers", "settings")
+_DATASET, _PYTHON = "a dataset of global batches", "a Python source of global batches"
 
 
 def upgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
@@ -148,14 +151,34 @@ def hyperparameter_histories(
     return histories
 
 
-def upgrade_state(owner: object, state: Json) -> Json:
+def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Json:
     """Adds the keys that a saved state lacks, before `owner.set_state` gets it.
 
     This goes by missing keys and not by the format, which stayed 2 while these states grew.
+    `states` has all saved states of the checkpoint, by key.
     """
     if is_trainer(owner):
         return {"seed": UNRECORDED, **state}
-    return state
+    if isinstance(owner, OwnIterators):
+        return state and [*map(_upgrade_position, state)]
+    if not isinstance(owner, Feed):
+        return state
+    is_of_dataset = "counts_at_start" in state.get("bookmark", ())
+    if is_of_dataset and owner.source.identity == _PYTHON and state["kind"] in (_DATASET, _PYTHON):
+        # `fit` saved a Python source as the dataset that it made of it, and counted passes itself.
+        count = 0 if state["is_exhausted"] else state["batches"]
+        bookmark = {"pass": states.get("epochs", {}).get("passes", 0), "count": count}
+        return {**state, "kind": _PYTHON, "bookmark": bookmark}
+    return _upgrade_position(state)
+
+
+def _upgrade_position(position: dict[str, Json]) -> dict[str, Json]:
+    """Adds what the position of an `ArraySource` or a dataset lacks. None means not recorded."""
+    if "cursor" in position:
+        return {"seed": UNRECORDED, **position}
+    if "counts_at_start" in (bookmark := position.get("bookmark") or {}):
+        return {**position, "bookmark": {"pipeline": None, "seeds": None, **bookmark}}
+    return position
 
 
 def _as_in_format_1(fields: Mapping[str, Json]) -> dict[str, Json]:

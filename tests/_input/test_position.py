@@ -7,6 +7,7 @@ import tensorflow as tf
 from orbitlite._input import pipelines
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
+from orbitlite.checkpoint import _migrate
 from orbitlite.data import ArraySource
 
 ROWS = np.arange(10)
@@ -221,7 +222,7 @@ def test_more_threads_are_no_change_and_an_older_bookmark_is_trusted(caplog):
     caplog.set_level("INFO")
     for saved in (state, older):
         resumed = feed_of(pipeline(calls=3, ahead=5))
-        resumed.set_state(saved)
+        resumed.set_state(_migrate.upgrade_state(resumed, saved, {}))
         assert take(resumed) == expected
     assert not caplog.text
 

@@ -22,6 +22,7 @@ import orbitlite
 from orbitlite._base import host_state
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
+from orbitlite.checkpoint import _migrate
 from orbitlite.data import ArraySource, Batches
 from tests._keras import models
 from tests._keras.models import CLASSES, X
@@ -213,8 +214,9 @@ def test_a_position_from_when_fit_made_a_dataset_of_the_source_is_counted_up_to(
     feed = feed_of(Again())
     bookmark = {"counts_at_start": [], "counts": [], "iterator": None}
     kind = "a dataset of global batches"
-    feed.set_state({"kind": kind, "batches": 3, "is_exhausted": False, "bookmark": bookmark})
-    assert take(feed, 1) == [[6, 7]]
+    state = {"kind": kind, "batches": 3, "is_exhausted": False, "bookmark": bookmark}
+    feed.set_state(_migrate.upgrade_state(feed, state, {"epochs": {"passes": 2}}))
+    assert take(feed, 1) == [[6, 7]] and feed.get_state()["bookmark"]["pass"] == 2
 
 
 def test_batches_keep_their_structure_and_do_not_share_a_buffer():

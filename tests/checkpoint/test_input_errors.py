@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite import CheckpointManager
-from orbitlite._input import pipelines
-from orbitlite._input.iterators import Bookmarks
+from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.iterators import holds_error
+from orbitlite._input.source import PassProgress, ReadOptions
 from tests.checkpoint.small_runs import X, Y, bits
 from tests.checkpoint.test_resume import mirrored
 
@@ -128,15 +129,19 @@ def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, caplog, a
     for index in (0, 1, 3, 4, 5):
         (tmp_path / f"part{index}").write_text(str(index))
     data = ahead(tf.data.Dataset.range(6), read)
-    bookmarks = Bookmarks(data)
-    bookmarks.prepare()
-    next(iterator := bookmarks.open())
+    source, shard = DatasetSource(data, ReadOptions()), tf.distribute.InputContext()
+    source.prepare_to_save()
+
+    def position(iterator):
+        return {"batches": 1, **source.position(PassProgress(iterator))}
+
+    next(iterator := source.open(None, shard))
     deadline = time.monotonic() + 20
-    while not pipelines.holds_error((bookmark := bookmarks.mark(iterator))["iterator"]):
+    while not holds_error((saved := position(iterator))["bookmark"]["iterator"]):
         assert time.monotonic() < deadline
     (tmp_path / "part2").write_text("2")
-    np.testing.assert_array_equal([*bookmarks.reopen(bookmark, 1)], [*data][1:])
-    assert not pipelines.holds_error(bookmarks.mark(bookmarks.open())["iterator"])
+    np.testing.assert_array_equal([*source.open(saved, shard)], [*data][1:])
+    assert not holds_error(position(source.open(None, shard))["bookmark"]["iterator"])
     assert "not the one saved" not in caplog.text
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._input import pipelines
+from orbitlite._input import iterators
 from tests.reporting import runs
 
 
@@ -23,7 +23,7 @@ class Watched:
         def watch(dataset):
             iterator = open_pass(dataset)
             if dataset is self.data:
-                weakref.finalize(pipelines.handle_of(iterator), self._note)
+                weakref.finalize(iterators.handle_of(iterator), self._note)
             return iterator
 
         monkeypatch.setattr(tf.data.Dataset, "__iter__", watch)
