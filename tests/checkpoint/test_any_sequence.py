@@ -256,7 +256,7 @@ class Run(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(300 + 3 * SEQUENCES)
-def test_any_sequence():
+def test_any_sequence_of_faults_ends_as_an_unbroken_run_or_with_a_named_error():
     settings = hypothesis.settings(max_examples=SEQUENCES or 4, stateful_step_count=10)
     stateful.run_state_machine_as_test(Run, settings=settings)
     print(STARTS)

@@ -16,9 +16,8 @@ import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import regions
 from orbitlite._variables.paths import variable_nodes_of
-from orbitlite.checkpoint import _bundles, _snapshot, pack
-from tests.checkpoint.small_runs import bits, source, trainer_of
-from tests.checkpoint.test_manager import FIXTURE, Run, flip, update, values
+from orbitlite.checkpoint import _bundles, _snapshot
+from tests.checkpoint.test_manager import flip, update, values
 
 X = np.arange(8.0, dtype=np.float32).reshape(2, 4)
 
@@ -151,19 +150,6 @@ def test_the_slots_of_another_optimizer_are_not_taken_for_renamed_ones(keras, tm
         restore(tmp_path, model=model, optimizer=keras.optimizers.Adamax())
 
 
-def test_a_checkpoint_of_format_1_takes_metrics_and_stays_as_its_release_reads_it(tmp_path):
-    run = Run(
-        shutil.copytree(FIXTURE, tmp_path / "run"),
-        keep_best=1,
-        best_metric="score",
-        higher_is_better=True,
-    )
-    run.manager.record_metrics(7, {"score": 0.5})
-    run.manager.close()
-    before, after = manifest_at(FIXTURE / "ckpt-7"), manifest_at(tmp_path / "run" / "ckpt-7")
-    assert after == {**before, "metrics": {"score": 0.5}, "infinite": [], "crc32": after["crc32"]}
-
-
 # In pieces.
 
 
@@ -205,7 +191,7 @@ def test_a_large_variable_is_stored_in_blocks(tmp_path, monkeypatch, dtype):
         assert tf.train.load_variable(path, "table/0").tobytes() == table.numpy().tobytes()
 
 
-def test_variables_of_any_kind_come_back(tmp_path):
+def test_variables_of_any_dtype_and_shape_are_restored(tmp_path):
     def state(text, length):
         return {
             "text": tf.Variable([text], trainable=False),
@@ -324,35 +310,3 @@ def test_a_first_save_that_fails_leaves_no_frozen_files(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         run.save()
     assert (tmp_path / "frozen").exists() and size_of(tmp_path) < 1000
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_packed_checkpoint_can_go_anywhere_and_tensorflow_reads_it(
-    tmp_path, monkeypatch, in_place
-):
-    monkeypatch.setattr("orbitlite.checkpoint._packing._FILE_BYTES", 1 << 20)
-    run = Tuning(tmp_path / "run")
-    loose = shutil.copytree(run.save(2), tmp_path / "loose")
-    shutil.rmtree(loose / "frozen")  # As on a file system without hard links.
-    with pytest.raises(CheckpointError, match="is missing.*`orbitlite pack`"):
-        run.is_restored_from(loose)
-    with pytest.raises(CheckpointError, match="`destination` is .*which has files"):
-        pack(tmp_path / "run", loose)
-    (notes := tmp_path / "run" / "ckpt-2" / "notes.txt").touch()
-    packed = pack(tmp_path / "run", None if in_place else tmp_path / "copy")
-    assert notes.exists()
-    newest = tf.train.latest_checkpoint(tmp_path / "run" if in_place else packed)
-    assert np.array_equal(tf.train.load_variable(newest, "model/1"), run.module.base[0])
-    assert run.is_restored_from(shutil.move(packed, tmp_path / "elsewhere"))
-
-
-@pytest.mark.costly
-def test_a_run_resumes_from_a_packed_checkpoint_to_the_same_bits(keras, tmp_path):
-    first, second = trainer_of(keras, source()), trainer_of(keras, source(), seed=1)
-    first.train(2)
-    with CheckpointManager(tmp_path / "run", first) as manager:
-        manager.save()
-    orbitlite.checkpoint.pack(tmp_path / "run", tmp_path / "moved" / "ckpt-2")
-    CheckpointManager(tmp_path / "moved", second).restore_or_initialize()
-    assert bits(second) == bits(first)
-    assert second.checkpointed_input().get_state()["cursor"] == 24

@@ -67,7 +67,7 @@ def test_a_copy_of_one_checkpoint_is_whole_when_its_run_is_deleted(tmp_path, sav
     assert not copy.exists()
 
 
-def test_such_a_copy_is_whole_on_an_object_store_too(tmp_path):
+def test_a_copy_of_one_checkpoint_is_whole_on_an_object_store(tmp_path):
     run = Tuning(tmp_path)
     path, copy = str(run.save(2)), f"ram://{tmp_path.name}/best"
     for file in files.below(path):
@@ -83,14 +83,14 @@ def test_a_run_in_the_copys_own_folder_does_not_prune_its_frozen_weights(tmp_pat
     assert frozen_files(tmp_path / "run") < frozen_files(copy)
 
 
-def test_without_hard_links_the_weights_are_still_written_once(tmp_path, no_hard_links):
+def test_frozen_weights_are_written_once_without_hard_links(tmp_path, no_hard_links):
     run = Tuning(tmp_path)
     assert run.is_restored_from(path := run.save(3))
     assert size_of(tmp_path) < 1.2 * BASE.nbytes
     assert not (path / "frozen").exists()
 
 
-def test_a_run_from_before_the_links_goes_on_with_the_same_files(tmp_path):
+def test_a_run_without_hard_links_resumes_with_the_same_frozen_files(tmp_path):
     first = Tuning(tmp_path / "run")
     first.save(2)
     first.manager.close()
@@ -104,7 +104,7 @@ def test_a_run_from_before_the_links_goes_on_with_the_same_files(tmp_path):
     assert second.is_restored_from(copy)
 
 
-def test_where_a_checkpoint_and_the_store_have_a_copy_each_either_serves(tmp_path):
+def test_either_copy_of_a_frozen_file_restores_when_the_other_is_damaged(tmp_path):
     run = Tuning(tmp_path / "run")
     run.save()
     for index, damaged in enumerate(["frozen", "ckpt-1/frozen"]):

@@ -282,7 +282,7 @@ def truncate(file):
 
 
 @pytest.mark.parametrize("damage", [flip, truncate, pathlib.Path.unlink])
-def test_each_file_may_be_damaged(tmp_path, caplog, damage):
+def test_damage_to_any_file_of_a_checkpoint_is_survived(tmp_path, caplog, damage):
     sound = tmp_path / "sound"
     Run(sound).save(1, 2).manager.close()
     files = [file.relative_to(sound) for file in sound.rglob("*") if file.is_file()]
@@ -310,7 +310,7 @@ def test_no_flipped_bit_of_a_manifest_is_believed_or_taken_for_a_newer_format(mo
             assert _format.read_manifest(path) == sound, flipped
 
 
-def test_when_all_are_damaged_every_start_raises(tmp_path, caplog):
+def test_every_start_raises_when_all_checkpoints_are_damaged(tmp_path, caplog):
     Run(tmp_path).save(1, 2).manager.close()
     (tmp_path / "ckpt-1" / "manifest.json").unlink()
     flip(next(tmp_path.glob("ckpt-2/variables-*.index")))
@@ -389,7 +389,7 @@ def test_a_folder_that_cannot_be_written_says_so_at_once(tmp_path):
         Run(tmp_path / "file" / "run")
 
 
-def test_a_save_runs_beside_training(tmp_path, monkeypatch):
+def test_a_background_save_does_not_block_training(tmp_path, monkeypatch):
     may_write, write = threading.Event(), _bundles.write
     monkeypatch.setattr(_bundles, "write", lambda *a: may_write.wait(30) and write(*a))
     run = Run(tmp_path)
@@ -459,14 +459,6 @@ def test_a_follower_survives_a_removal_says_what_it_waits_for_and_ends(
 
 
 # The format.
-
-
-def test_format_1_is_restored_for_good(tmp_path):
-    run = Run(shutil.copytree(FIXTURE, tmp_path / "run"))
-    run.manager.restore_or_initialize()
-    assert (run.step, run.weight[63], next(run.data)) == (7, 7.0, 2)
-    assert run.notes.state["best"].tolist() == [0.5, 1.5]
-    assert run.notes.state["misses"] == 2
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

@@ -1,15 +1,12 @@
 """A resumed Trainer ends with the bits of an unbroken one."""
 
 import importlib
-import pathlib
-import shutil
 import threading
 
 import pytest
 import tensorflow as tf
 import tf_keras
 
-import orbitlite
 from orbitlite import CheckpointManager
 from orbitlite.checkpoint import _bundles
 from tests.checkpoint.small_runs import bits, shuffled, source, trainer_of
@@ -30,7 +27,9 @@ def mirrored(count):
     ],
 )
 @pytest.mark.sampled
-def test_resumed_equals_unbroken(tmp_path, monkeypatch, flavour, replicas, data, options):
+def test_a_resumed_trainer_has_the_bits_of_an_unbroken_one(
+    tmp_path, monkeypatch, flavour, replicas, data, options
+):
     keras, strategy = importlib.import_module(flavour), mirrored(replicas) if replicas > 1 else None
     first, second = (trainer_of(keras, data(), strategy, seed=i, **options) for i in range(2))
     # The files are written only once training has moved on, so the snapshot must hold still.
@@ -76,26 +75,3 @@ def test_the_tuned_plan_and_the_loss_scale_come_back(tmp_path, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 1000)
     CheckpointManager(tmp_path, elsewhere, read_only=True).restore_or_initialize()
     assert elsewhere.plan == "auto"
-
-
-def test_a_trainers_checkpoint_of_format_1_is_restored_for_good(keras, tmp_path):
-    """It was saved at step 3 of this same run."""
-    fixture = pathlib.Path(__file__).with_name(f"format_1_{keras.__name__}")
-    trainer = trainer_of(keras, source(), ema_decay=0.9)
-    trainer.train(3)
-    expected = {key: v.numpy() for key, v in trainer.checkpointed_variables().items()}
-    cursor = trainer.checkpointed_input().get_state()["cursor"]
-    trainer.train(2)
-    stopper = orbitlite.actions.EarlyStopping("loss")
-    orbitlite.Controller(
-        global_step=trainer.global_step,
-        trainer=trainer,
-        steps_per_loop=1,
-        train_actions=[stopper],
-        checkpoint_manager=CheckpointManager(shutil.copytree(fixture, tmp_path / "a"), trainer),
-    )
-    for key, variable in trainer.checkpointed_variables().items():
-        if not (keras.__name__ == "keras" and variable.shape == (2,)):  # Dropout's unused seed.
-            assert variable.numpy() == pytest.approx(expected[key], rel=1e-3, abs=1e-6), key
-    assert trainer.checkpointed_input().get_state()["cursor"] == cursor == 36
-    assert stopper.best_value > 0

@@ -256,7 +256,7 @@ def test_a_run_resumes_in_a_folder_of_any_name(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", NAMES[:2])
-def test_tensorflows_checkpoints_and_exports_take_those_names_too(tmp_path, name):
+def test_tensorflow_checkpoints_and_exports_take_paths_with_pattern_characters(tmp_path, name):
     model, other = Scaler(), Scaler()
     model.scale.assign(3.0)
     tf.train.Checkpoint(model=model).save(tmp_path / name / "ckpt")
@@ -269,7 +269,7 @@ def test_tensorflows_checkpoints_and_exports_take_those_names_too(tmp_path, name
 
 
 @pytest.mark.thorough
-def test_the_binary_resumes_and_is_forked_under_such_names(tmp_path):
+def test_the_binary_resumes_and_forks_in_a_folder_with_pattern_characters(tmp_path):
     def train(folder, steps):
         settings = f"trainer.train_steps={steps},trainer.steps_per_loop=2,trainer.max_to_keep=1,"
         settings += "trainer.plan=graph,runtime.distribution_strategy=off"
@@ -322,7 +322,7 @@ def test_records_that_cannot_be_written_name_their_file_and_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("outputs", [1, 30])  # So many make the writer flush by itself.
-def test_so_do_summaries_once_the_disk_has_filled(tmp_path, outputs):
+def test_summaries_on_a_full_disk_name_their_folder_and_the_cause(tmp_path, outputs):
     class Idle(orbitlite.AbstractTrainer):
         def train(self, num_steps):
             step.assign_add(tf.cast(num_steps, step.dtype))
@@ -343,7 +343,7 @@ def test_so_do_summaries_once_the_disk_has_filled(tmp_path, outputs):
     assert not tf.summary.should_record_summaries()
 
 
-def test_so_do_those_that_a_callback_writes_as_a_fit_ends(tmp_path):
+def test_a_callbacks_last_summaries_on_a_full_disk_name_the_cause(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill(*_):

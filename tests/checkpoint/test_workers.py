@@ -4,7 +4,6 @@ import pathlib
 import subprocess
 import sys
 
-import pytest
 import tf_keras
 
 import orbitlite
@@ -42,7 +41,6 @@ def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path, 
     assert "on 2 workers and is now a dataset function for 1 replicas" in caplog.text
 
 
-@pytest.mark.thorough
 def test_the_launcher_restarts_a_job_that_lost_a_worker_and_it_resumes(tmp_path):
     launcher = [sys.executable, "-m", "orbitlite.launch", "--max_restarts=1", "--grace_period=1"]
     result = subprocess.run(

@@ -175,7 +175,7 @@ def test_a_spare_layer_that_would_fit_in_anothers_place_must_be_named(keras, tmp
 
 
 @pytest.mark.parametrize("kind", ["weights.h5", "tensorflow"])
-def test_a_spare_layer_of_other_shapes_leaves_no_doubt(tmp_path, kind):
+def test_a_spare_layer_of_other_shapes_is_not_ambiguous(tmp_path, kind):
     whole, part = stack(tf_keras, None, None), stack(tf_keras, None, None)
     whole.add(tf_keras.layers.Dense(3))
     assert len(warm_start(part, WRITERS[kind](whole, tmp_path), strict=False).unused) == 2
@@ -302,7 +302,7 @@ def test_types_that_no_weight_takes_can_be_skipped_and_8_bit_floats_are_cast(tmp
         warm_start(model, path, strict=False)
 
 
-def test_a_complex_weight_goes_out_and_comes_in(tmp_path):
+def test_a_complex_weight_survives_export_and_warm_start(tmp_path):
     first, second = tf.Module(), tf.Module()
     first.w, second.w = (tf.Variable([z], dtype=tf.complex64) for z in (1 + 2j, 0j))
     warm_start(second, WRITERS["safetensors"](first, tmp_path))
@@ -335,7 +335,7 @@ def test_pytorchs_depthwise_kernels_give_pytorchs_outputs(tmp_path, multiplier):
 
 
 @pytest.mark.parametrize("metadata", [{"format": "pt"}, None])
-def test_a_square_kernel_from_pytorch_needs_a_word_on_its_axes(tmp_path, metadata):
+def test_a_square_kernel_from_pytorch_must_be_named_in_transpose(tmp_path, metadata):
     model, rename = stack(keras_3, "a", "b"), {r"\.weight$": "/kernel"}
     kernel = np.arange(16, dtype="float32").reshape(4, 4)
     arrays = {"a.weight": kernel, "b.weight": kernel}

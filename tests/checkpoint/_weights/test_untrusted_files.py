@@ -111,7 +111,7 @@ def test_the_links_in_hugging_faces_cache_load(tmp_path, kind):
         assert same(first, second)
 
 
-def test_an_archive_writes_none_of_its_other_members(tmp_path, monkeypatch):
+def test_only_the_weights_of_a_keras_archive_are_extracted(tmp_path, monkeypatch):
     (scratch := tmp_path / "deep" / "scratch").mkdir(parents=True)
     (first := stack(keras_3, "a")).save(path := tmp_path / "a.keras")
     with zipfile.ZipFile(path, "a") as archive:

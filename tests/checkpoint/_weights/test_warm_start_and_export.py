@@ -166,7 +166,7 @@ def test_a_checkpoint_that_differs_in_names_alone_still_loads_by_place(keras, tm
 
 
 @pytest.mark.parametrize("kind", ["trainer", "own_checkpoint"])
-def test_what_the_first_release_saved_loads(keras, kind):
+def test_warm_start_loads_a_checkpoint_of_the_first_release(keras, kind):
     folder, model = RELEASED / f"{kind}-{keras.__name__}", programs._mlp(keras, 5)
     report = warm_start(model, folder)
     key = "model/0" if kind == "trainer" else "trainer/model-0/.ATTRIBUTES/VARIABLE_VALUE"
@@ -198,7 +198,7 @@ def test_lazy_variables_take_their_values_without_an_initializer(keras, tmp_path
     assert is_empty == [False, False, True, True] and same(first.layers[0], second.layers[0])
 
 
-def test_a_file_on_another_file_system_goes_out_and_comes_in(tmp_path):
+def test_export_and_warm_start_work_on_a_remote_file_system(tmp_path):
     first, second = classifier(keras_3), classifier(keras_3)
     export_weights(first, path := f"ram://{tmp_path.name}/model.safetensors")
     warm_start(second, path)
@@ -297,7 +297,7 @@ def test_a_quantised_model_goes_both_ways_through_keras(tmp_path):
 
 
 @pytest.mark.costly
-def test_averages_go_out_and_a_trainers_start_from_what_comes_in(keras, tmp_path):
+def test_averages_are_exported_and_start_from_warm_started_weights(keras, tmp_path):
     first, second = (trainer_of(keras, source(), ema_decay=0.5, seed=seed) for seed in (0, 1))
     first.train(2)
     with orbitlite.CheckpointManager(tmp_path, first) as manager:
@@ -311,7 +311,7 @@ def test_averages_go_out_and_a_trainers_start_from_what_comes_in(keras, tmp_path
         assert all(np.array_equal(*pair) for pair in second.averages)
 
 
-def test_a_set_has_an_index_as_its_readers_expect(tmp_path, monkeypatch):
+def test_sharded_safetensors_have_the_index_that_their_readers_expect(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES", 80)
     export_weights(stack(keras_3, "a", "b"), tmp_path / "m.safetensors.index.json")
     index = json.loads((tmp_path / "m.safetensors.index.json").read_text())
@@ -342,7 +342,7 @@ def test_a_bad_export_is_named_and_writes_nothing(tmp_path, name, options, messa
     assert sorted(file.name for file in tmp_path.iterdir()) == ["file", "run"]
 
 
-def test_without_the_extra_the_error_says_how_to_get_it(tmp_path, monkeypatch):
+def test_a_missing_safetensors_extra_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
     with pytest.raises(ImportError, match=r"pip install 'orbitlite\[safetensors\]'"):
         export_weights(stack(keras_3, "a"), tmp_path / "a.safetensors")

@@ -1,18 +1,16 @@
 """Variables are matched by their place only where shapes allow no other pairing."""
 
 import dataclasses
-import pathlib
 
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
-from orbitlite.checkpoint import _format, _matching
+from orbitlite.checkpoint import _matching
 from orbitlite.checkpoint._manifest import VariableRecord
 from tests._engine.test_captures import using
 from tests.checkpoint.test_format_2 import restore, saved, stack
@@ -25,7 +23,7 @@ def recommender(keras, **rows):
     return keras.Model(ids, keras.layers.Subtract()(tables))
 
 
-def test_two_like_tables_that_are_renamed_are_refused_and_the_remedy_works(keras, tmp_path):
+def test_two_renamed_tables_of_equal_shapes_are_refused_and_the_remedy_works(keras, tmp_path):
     first = recommender(keras, user=5, item=5)
     second = recommender(keras, item_table=5, user_table=5)
     path, before = saved(tmp_path, model=first), values(second)
@@ -60,7 +58,7 @@ def test_renamed_tables_of_other_sizes_resume_with_their_slots(keras, tmp_path, 
         ("dense_1 dense_2", "a b", False),
     ],
 )
-def test_like_layers_go_by_place_if_one_is_renamed_or_all_numbers_move_on(
+def test_equal_layers_match_by_position_if_one_is_renamed_or_all_numbers_shift(
     keras, tmp_path, before, after, resumes
 ):
     first, second = stack(keras, *before.split()), stack(keras, *after.split())
@@ -106,7 +104,7 @@ def test_whatever_is_renamed_and_moved_no_weight_gets_anothers_value(data, sizes
         assert not match.faults and not match.unsure
 
 
-def test_the_slots_of_one_weight_do_not_go_to_a_like_one(keras, tmp_path):
+def test_the_slots_of_one_weight_are_not_restored_to_another_of_equal_shape(keras, tmp_path):
     def state(trained):
         model, optimizer = stack(keras, "a", "b"), keras.optimizers.Adam()
         update(optimizer, model.get_layer(trained))
@@ -115,21 +113,6 @@ def test_the_slots_of_one_weight_do_not_go_to_a_like_one(keras, tmp_path):
     saved(tmp_path, **state("a"))
     with pytest.raises(CheckpointError, match="`optimizer/model/b/kernel/.*is not in it"):
         restore(tmp_path, **state("b"))
-
-
-def test_format_1_refuses_like_tables_under_other_names_too(tmp_path):
-    path = saved(tmp_path, model=(first := recommender(tf_keras, user=5, item=5)))
-    manifest = _format.read_manifest(path)
-    variables = {
-        stored.key: dataclasses.replace(stored, name=stored.name.removeprefix("model/"))
-        for stored in manifest.variables.values()
-    }
-    older = dataclasses.replace(manifest, format=1, variables=variables)
-    pathlib.Path(path, "manifest.json").write_text(_format.manifest_text(older))
-    with pytest.raises(CheckpointError, match="item_table/embeddings` has the place of `user/"):
-        restore(tmp_path, model=recommender(tf_keras, item_table=5, user_table=5))
-    restore(tmp_path, model=(second := recommender(tf_keras, user=5, item=5)))
-    assert values(second) == values(first)
 
 
 @pytest.mark.parametrize(

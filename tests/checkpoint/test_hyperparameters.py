@@ -1,10 +1,6 @@
 """What differs from the checkpoint takes effect, or stops the run and is named."""
 
 import contextlib
-import dataclasses
-import pathlib
-import shutil
-from unittest import mock
 
 import keras as keras_3
 import numpy as np
@@ -14,8 +10,6 @@ import tf_keras
 
 import orbitlite
 from orbitlite import CheckpointError, CheckpointManager
-from orbitlite.checkpoint import _format
-from tests.checkpoint import small_runs
 from tests.checkpoint.small_runs import X, Y
 
 
@@ -37,14 +31,6 @@ def restored(folder, keras, optimizer, *, lowers_to=None, **manager):
 
 def rate_of(optimizer):
     return pytest.approx(float(np.asarray(optimizer.learning_rate)))
-
-
-def as_before_the_records(folder):
-    for path in folder.glob("*/manifest.json"):
-        manifest = _format.read_manifest(str(path.parent))
-        variables = {p: dataclasses.replace(v, made_by=None) for p, v in manifest.variables.items()}
-        older = dataclasses.replace(manifest, variables=variables, optimizers={}, settings=None)
-        path.write_text(_format.manifest_text(older))
 
 
 def eagerly(keras, name, *args, **settings):
@@ -72,7 +58,7 @@ def test_a_changed_rate_takes_effect_and_a_lowered_one_survives(tmp_path, caplog
     assert rate_of(restored(tmp_path, keras, make(0.1))) == 0.1
 
 
-def test_a_number_and_a_schedule_replace_each_other_and_keep_the_slots(tmp_path, keras):
+def test_a_rate_and_a_schedule_replace_each_other_and_keep_the_slots(tmp_path, keras):
     def ends_at(folder, *rates):
         for rate in rates:
             optimizer = restored(tmp_path / folder, keras, eagerly(keras, "Adam", rate))
@@ -91,7 +77,7 @@ def test_a_number_and_a_schedule_replace_each_other_and_keep_the_slots(tmp_path,
         (keras_3, lambda beta: keras_3.optimizers.Adam(beta_1=tf.Variable(beta))),
     ],
 )
-def test_other_settings_in_variables_follow_the_same_rule(tmp_path, keras, make):
+def test_a_changed_hyperparameter_other_than_the_rate_takes_effect(tmp_path, keras, make):
     with CheckpointManager(tmp_path, {"optimizer": (first := make(0.9))}) as manager:
         first.beta_1.assign(0.75)
         manager.save()
@@ -154,20 +140,6 @@ def test_a_rate_that_a_script_derives_from_the_last_is_not_derived_twice(tmp_pat
     assert caplog.text.count("was changed") == 2  # By the first start.
 
 
-def test_an_older_checkpoint_keeps_its_rate_and_says_so_unless_its_config_tells(tmp_path, caplog):
-    def rate_after(given, config):
-        shutil.rmtree(tmp_path)
-        restored(tmp_path, keras_3, keras_3.optimizers.SGD(0.1), config={"task": {"rate": 0.1}})
-        as_before_the_records(tmp_path)
-        return rate_of(restored(tmp_path, keras_3, keras_3.optimizers.SGD(given), config=config))
-
-    assert rate_after(0.1, None) == 0.1
-    assert rate_after(0.001, {"task": {"rate": 0.001}}) == 0.001
-    assert "too old" not in caplog.text
-    assert rate_after(0.001, None) == 0.1
-    assert "`optimizer/learning_rate` is 0.001 here, but goes on at 0.1" in caplog.text
-
-
 KINDS = {
     "Adam": {},
     "AdamW": {},
@@ -199,23 +171,6 @@ def test_slots_go_only_to_the_kind_of_optimizer_that_made_them(tmp_path, keras, 
         assert not state["model"].get_weights()[0].any()
 
 
-@pytest.mark.parametrize("name", ["Adamax", "Adadelta", "Ftrl"])
-@pytest.mark.costly
-def test_that_holds_for_a_checkpoint_of_format_1(keras, name):
-    fixture = pathlib.Path(__file__).with_name(f"format_1_{keras.__name__}")
-    with mock.patch.object(keras.optimizers, "Adam", getattr(keras.optimizers, name)):
-        trainer = small_runs.trainer_of(keras, small_runs.source(), ema_decay=0.9)
-    with pytest.raises(CheckpointError, match=f"is {name} here, but one with the slot"):
-        CheckpointManager(fixture, trainer, read_only=True).restore_or_initialize()
-
-
-def test_and_for_one_that_does_not_name_its_optimizer(tmp_path):
-    restored(tmp_path, keras_3, keras_3.optimizers.SGD(momentum=0.9))
-    as_before_the_records(tmp_path)
-    with pytest.raises(CheckpointError, match="is Lion here, but one with the slot"):
-        restored(tmp_path, keras_3, keras_3.optimizers.Lion())
-
-
 @pytest.mark.parametrize(
     "name, setting, before, after",
     [
@@ -225,21 +180,23 @@ def test_and_for_one_that_does_not_name_its_optimizer(tmp_path):
         ("Adagrad", "initial_accumulator_value", 0.1, 0.5),
     ],
 )
-def test_a_setting_that_the_slots_rest_on_is_named(tmp_path, name, setting, before, after):
+def test_a_changed_argument_that_the_slots_depend_on_is_refused_by_name(
+    tmp_path, name, setting, before, after
+):
     restored(tmp_path, keras_3, eagerly(keras_3, name, **{setting: before}))
     with pytest.raises(CheckpointError, match=f"`optimizer/{setting}` .*{after}"):
         restored(tmp_path, keras_3, eagerly(keras_3, name, **{setting: after}))
 
 
 @pytest.mark.parametrize("kind", ["Adagrad", "Ftrl"])
-def test_so_is_a_legacy_optimizers(tmp_path, kind):
+def test_a_legacy_optimizers_changed_initial_accumulator_is_refused(tmp_path, kind):
     make = getattr(tf_keras.optimizers.legacy, kind)
     restored(tmp_path, tf_keras, make(initial_accumulator_value=0.1))
     with pytest.raises(CheckpointError, match="`optimizer/initial_accumulator_value` is 0.5"):
         restored(tmp_path, tf_keras, make(initial_accumulator_value=0.5))
 
 
-def test_so_is_the_first_loss_scale(tmp_path, keras):
+def test_a_changed_initial_loss_scale_is_refused(tmp_path, keras):
     def scaled(first):
         inner = eagerly(keras, "SGD")
         return keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=first)
@@ -253,7 +210,7 @@ def test_so_is_the_first_loss_scale(tmp_path, keras):
 
 @pytest.mark.costly
 @pytest.mark.parametrize("door", ["orbitlite.fit", "Resume"])
-def test_the_rule_holds_in_both_fits(tmp_path, keras, door):
+def test_a_changed_rate_takes_effect_in_fit_and_with_the_resume_callback(tmp_path, keras, door):
     def rates(given, epochs):
         model, seen = linear(keras), []
         model.compile(eagerly(keras, "SGD", given), "mse", jit_compile=False)

@@ -113,7 +113,7 @@ def test_a_link_out_of_a_checkpoint_is_not_read(received, tmp_path, pattern):
             READERS[name](received)
 
 
-def test_nor_is_one_that_only_tensorflows_index_names(received, tmp_path):
+def test_a_linked_data_file_that_only_tensorflows_index_names_is_not_read(received, tmp_path):
     record, file = manifest_at(received), next(received.glob("variables-*.data-*"))
     del record["parts"][0]["files"][file.name]
     rewrite(received, record)
@@ -207,7 +207,7 @@ def altered(draw, record):
 
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(st.data())
-def test_whatever_a_manifest_holds_each_reader_succeeds_or_raises_our_error(original, data):
+def test_a_malformed_manifest_is_read_or_raises_checkpoint_error_in_every_reader(original, data):
     record = data.draw(altered(manifest_at(original / "ckpt-1")))
     with tempfile.TemporaryDirectory() as top:
         rewrite(path := shutil.copytree(original, pathlib.Path(top, "run")) / "ckpt-1", record)
@@ -218,7 +218,7 @@ def test_whatever_a_manifest_holds_each_reader_succeeds_or_raises_our_error(orig
 
 
 @hypothesis.given(altered(manifest_at(FIXTURE / "ckpt-7")))
-def test_so_too_in_format_1(record):
+def test_a_malformed_format_1_manifest_restores_or_raises_checkpoint_error(record):
     with tempfile.TemporaryDirectory() as top:
         rewrite(shutil.copytree(FIXTURE, pathlib.Path(top, "run")) / "ckpt-7", record)
         with contextlib.suppress(CheckpointError), Run(f"{top}/run").manager as manager:
@@ -282,7 +282,7 @@ def test_the_credentials_in_an_earlier_releases_config_are_not_shown_or_copied(t
     assert "host/a" in copy and "hunter1" not in copy and "hunter3" not in copy
 
 
-def test_a_scheme_without_a_file_system_is_named_at_each_door(received):
+def test_an_unknown_url_scheme_is_named_by_every_entry_point(received):
     remote, reader = "s3://bucket/run", Tuning(received.parent, read_only=True)
     doors = [
         Run,

@@ -19,7 +19,7 @@ from orbitlite.cli import _console, _registry
 from orbitlite.reporting._metrics_file import MetricsFile
 from tests.checkpoint.small_runs import X, Y, bits
 
-FORMAT_1 = pathlib.Path(__file__).with_name("format_1_keras")
+FORMAT_1 = pathlib.Path(__file__).parents[1] / "checkpoint" / "format_1_keras"
 SCHEDULE = {"plan": "eager", "train_steps": 6, "steps_per_loop": 1, "checkpoint_interval": 4}
 
 
@@ -88,7 +88,7 @@ def test_a_run_that_met_a_nan_can_be_resumed_with_rollback(tmp_path, trainers):
     assert trainers[-1].checkpointed_input().get_state()["batches"] == 8
 
 
-def test_a_changed_rate_takes_effect(tmp_path, trainers):
+def test_a_changed_rate_takes_effect_when_the_binary_resumes(tmp_path, trainers):
     train(tmp_path, "trainer.train_steps=2")
     train(tmp_path, "trainer.train_steps=3,task.rate=0.0001")
     assert trainers[-1].diagnostics()["learning_rate"] == pytest.approx(0.0001)

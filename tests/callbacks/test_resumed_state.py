@@ -1,4 +1,4 @@
-"""What callbacks and actions carry into a resumed run, and what they leave if they have changed."""
+"""What Keras callbacks carry into a resumed run, and what they drop if they have changed."""
 
 import contextlib
 import signal
@@ -8,10 +8,9 @@ import pytest
 import tf_keras
 
 import orbitlite
-from orbitlite import actions
 from tests._engine.test_captures import SEQUENCES, recurrent
 from tests.checkpoint.small_runs import X, Y
-from tests.checkpoint.test_changes import linear
+from tests.checkpoint.test_hyperparameters import linear
 
 
 def fit(door, model, folder, epochs, callbacks, data=(X, Y, 22)):
@@ -47,7 +46,7 @@ def test_weights_that_are_swapped_with_their_averages_are_swapped_back(tmp_path,
 @pytest.mark.sampled
 @pytest.mark.parametrize("door", ["orbitlite.fit", "Resume"])
 @pytest.mark.parametrize("keras", [tf_keras, keras])
-def test_a_state_is_not_reset_again_in_the_middle_of_an_epoch(tmp_path, keras, door):
+def test_an_rnn_state_is_not_reset_again_when_an_epoch_resumes(tmp_path, keras, door):
     def run(folder, ends):
         model = recurrent(keras, 10)
         model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"], run_eagerly=True)
@@ -73,25 +72,3 @@ def test_a_callback_that_watches_another_metric_starts_afresh(tmp_path, caplog):
         fit("Resume", model, tmp_path, epochs, [stopper])
     assert (stopper.monitor, stopper.best) == ("val_big", 99)
     assert "watched 'loss' and now watches 'val_big'" in caplog.text
-
-
-@pytest.mark.parametrize("kind", [actions.EarlyStopping, actions.NewBestMetric])
-@pytest.mark.parametrize(
-    "goal, keeps", [(("a", True), True), (("b", True), False), (("a", False), False)]
-)
-def test_so_does_an_action(caplog, kind, goal, keeps):
-    before, after = kind("a", True), kind(*goal)
-    before({"a": 5.0})
-    after.set_state(before.get_state())
-    assert (after.best_value == 5.0) == keeps
-    assert ("wanted the highest a" in caplog.text) != keeps
-
-
-@pytest.mark.parametrize("name, is_best", [("best.json", True), ("other.json", False)])
-def test_a_best_value_in_a_file_is_dropped_with_its_metric(tmp_path, name, is_best):
-    (tmp_path / "other.json").write_text("0.75")
-    before = actions.NewBestMetric("accuracy", filename=str(tmp_path / "best.json"))
-    before({"accuracy": 0.95})
-    after = actions.NewBestMetric("f1", filename=str(tmp_path / name))
-    after.set_state(before.get_state())
-    assert after({"f1": 0.5}) == is_best

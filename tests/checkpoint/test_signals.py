@@ -1,0 +1,131 @@
+"""A signal makes a run save and exit with status 75, and a second Ctrl-C stops it at once."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import tensorflow as tf
+
+import orbitlite
+from orbitlite import actions
+from orbitlite.checkpoint import _signals
+from tests._loop.test_resume import Job
+from tests.toy_runners import Summer
+
+
+def signalling(number, *steps):
+    def make(job):
+        return [lambda _: job.summer.step in steps and os.kill(os.getpid(), number)]
+
+    return make
+
+
+@pytest.fixture
+def earlier_handler():
+    handler = mock.Mock()
+    before = signal.signal(signal.SIGTERM, handler)
+    yield handler
+    assert signal.signal(signal.SIGTERM, before) is handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "when, step", [("train_actions", 2), ("eval_actions", 6), ("eval_actions", 9)]
+)
+def test_a_signal_saves_and_exits_with_75(tmp_path, earlier_handler, number, when, step):
+    with Job(tmp_path, **{when: signalling(number, step)}) as job:
+        with pytest.raises(orbitlite.Preempted) as raised:
+            job.controller.train_and_evaluate(9, eval_interval=6)
+        assert (raised.value.code, raised.value.path) == (75, f"{tmp_path}/ckpt-{step}")
+        assert earlier_handler.call_count == (number == signal.SIGTERM)
+    with Job(tmp_path) as resumed:
+        resumed.controller.train_and_evaluate(9, eval_interval=6)
+    assert (resumed.summer.total, resumed.manager.final) == (45, "finished")
+    assert job.recorder.evaluations + resumed.recorder.evaluations == [6, 9]
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path, earlier_handler):
+    with Job(tmp_path, train_actions=lambda job: 2 * signalling(signal.SIGINT, 2)(job)) as job:
+        with pytest.raises(KeyboardInterrupt):
+            job.controller.train(9)
+        assert job.manager.checkpoints == []
+
+
+def test_a_second_ctrl_c_stops_even_a_loop_that_never_returns_to_python():
+    script = f"""
+import hashlib, runpy
+with runpy.run_path({_signals.__file__!r})["Signals"]().handling():
+    print(flush=True)
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert b"Ctrl-C again" in process.stdout.readline() + process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+
+
+def test_signals_are_left_alone_on_other_threads_and_with_tensorflows_manager(tmp_path):
+    seen = []
+    note = [lambda _: seen.append(signal.getsignal(signal.SIGINT))]
+    thread = threading.Thread(target=Job(tmp_path, train_actions=note).controller.train, args=[2])
+    thread.start()
+    thread.join()
+    summer = Summer()
+    summer.controller(checkpoint_manager=summer.manager(tmp_path / "a"), train_actions=note).train(
+        2
+    )
+    assert seen == [signal.default_int_handler] * 2
+
+
+def test_the_preemption_action_may_keep_the_run_going_after_the_save(tmp_path, earlier_handler):
+    def train_actions(job):
+        saver = actions.SaveCheckpointIfPreempted(None, job.manager, keep_running_after_save=True)
+        return [*signalling(signal.SIGTERM, 2)(job), saver]
+
+    with Job(tmp_path, train_actions=train_actions) as job:
+        job.controller.train(3)
+        assert job.manager.checkpoints == [f"{tmp_path}/ckpt-2", f"{tmp_path}/ckpt-3"]
+        with pytest.raises(ValueError, match="not the Controller's"):
+            Summer().controller(train_actions=train_actions(job))
+
+
+def test_a_loop_of_ones_own_saves_on_a_signal(tmp_path, earlier_handler):
+    step = tf.Variable(0)
+    manager = orbitlite.CheckpointManager(tmp_path, {"step": step}, step_counter=step)
+    action = actions.SaveCheckpointIfPreempted(None, manager)
+    with pytest.raises(orbitlite.Preempted), manager.handling_signals():
+        for _ in range(9):
+            if step.assign_add(1) == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
+            action({})
+    assert manager.checkpoints == [f"{tmp_path}/ckpt-3"]
+
+
+@pytest.mark.parametrize("keeps_running", [False, True])
+def test_the_preemption_action_asks_the_watcher_of_tensorflows_manager(
+    tmp_path, monkeypatch, keeps_running
+):
+    # The real one would call the cloud's metadata address.
+    fake = mock.create_autospec(tf.distribute.experimental.PreemptionCheckpointHandler)
+    monkeypatch.setattr(tf.distribute.experimental, "PreemptionCheckpointHandler", fake)
+    summer = Summer()
+    manager = summer.manager(tmp_path)
+    action = actions.SaveCheckpointIfPreempted("cluster", manager, summer.step, keeps_running)
+    summer.controller(checkpoint_manager=manager, train_actions=[action]).train(4)
+
+    assert fake.call_args.args == ("cluster", manager)
+    config = fake.call_args.kwargs["termination_config"]
+    assert config.exit_fn() is None if keeps_running else config is None
+    asked = mock.call(checkpoint_number=summer.step, check_interval=False)
+    assert fake.return_value.save_checkpoint_if_preempted.call_args_list == [asked] * 2
