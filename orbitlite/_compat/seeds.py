@@ -1,4 +1,4 @@
-"""Gives the engine control of the random layers of either Keras."""
+"""Finds the seed generators of either Keras's random layers, and patches what they return."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class SeedSource(NamedTuple):
     Attributes:
         layer_seed: The `seed` that the layer was given, or None.
         drawing_from: Takes a function that returns seeds of shape `(2,)`, and gives a context in
-            which the layer draws from that. Outside of it the layer is as it was.
+            which the layer calls that function for each seed.
     """
 
     layer_seed: int | None
@@ -44,7 +44,7 @@ def seed_sources(*models: Any) -> list[SeedSource]:
 
 
 def may_draw(model: Any) -> bool:
-    """Whether a layer has a generator, and no rates of 0 that keep it from drawing."""
+    """Whether any layer of `model` has a seed generator, and not only dropout rates of 0."""
 
     def is_idle(layer: Any) -> bool:
         names = ("rate", "dropout", "recurrent_dropout")

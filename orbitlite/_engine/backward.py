@@ -2,11 +2,12 @@
 
 A term is a sum, to be divided by a count over all batches and replicas. Terms that share their
 count are added, and divided at the very end. Otherwise the counts are needed before the backward
-pass, so they are computed first, by those ops of the forward pass that they depend on.
+pass, so they are computed first, by only the forward ops that they depend on.
 float8 layers need them first too, since they round and record the gradient that reaches them.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -26,126 +27,121 @@ from orbitlite._update import gradients
 from orbitlite._update.gradients import Gradient, GradientSums
 
 Measure: TypeAlias = Callable[[Shard], Sequence[Term]]
-Table: TypeAlias = tf.Tensor | None  # The seeds of one batch.
+SeedTable: TypeAlias = tf.Tensor | None  # The random layers' seeds for one batch.
 
 _COUNTS = tf.TensorSpec([None], tf.float32)
 
 
+@dataclasses.dataclass
 class Backward:
-    """Differentiates a loss on one replica. Traced.
+    """Computes one replica's loss and gradients over the batches of a step. Traced.
 
-    Args:
-        measure: The forward pass.
-        variables: What to differentiate by.
-        scale: Returns the loss scale, if any. The gradients come back unscaled.
-        seeds: Those of the random layers.
+    Attributes:
+        measure: The forward pass. Takes a shard, and returns loss terms.
+        variables: The variables to differentiate by.
+        loss_scale: Returns the loss scale, if any. The gradients come back unscaled.
+        seeds: The seeds of the random layers.
         statistics: The BatchNorm variables that the forward pass may write.
-        placement: Where it runs.
-        jit_compile: Whether XLA compiles the passes over a batch.
+        placement: Where the step runs.
+        jit_compile: Whether XLA compiles the forward and backward pass of a batch.
     """
 
-    def __init__(
-        self,
-        measure: Measure,
-        variables: Sequence[Variable],
-        scale: Callable[[], tf.Tensor | None],
-        *,
-        seeds: LayerSeeds,
-        statistics: Sequence[tf.Variable],
-        placement: Placement,
-        jit_compile: bool,
-    ) -> None:
-        self._measure = seeds.repeatable(measure)
-        self._variables = list(variables)
-        self._weights = [backing_variable(variable) for variable in variables]
-        self._scale = scale
-        self._statistics = statistics
-        self._placement = placement
-        self._jit_compile = jit_compile
-        self._function = graph_function(self._on_shard, jit_compile=jit_compile)
+    measure: Measure
+    variables: Sequence[Variable]
+    loss_scale: Callable[[], tf.Tensor | None]
+    seeds: LayerSeeds
+    statistics: Sequence[tf.Variable]
+    placement: Placement
+    jit_compile: bool
 
-    def over(self, window: Window, table_of: Callable[[int | tf.Tensor], Table]) -> GradientSums:
-        """Returns this replica's part of a step's loss and gradients."""
+    def __post_init__(self) -> None:
+        self._seeded_measure = self.seeds.repeatable(self.measure)
+        self._weights = [backing_variable(variable) for variable in self.variables]
+        self._function = graph_function(self._on_shard, jit_compile=self.jit_compile)
+
+    def over(
+        self, window: Window, table_of: Callable[[int | tf.Tensor], SeedTable]
+    ) -> GradientSums:
+        """Returns the loss and gradients summed over this replica's shards in `window`."""
         first = window.shard(0), table_of(0)
-        if window.size == self._placement.num_replicas == 1:
-            alone = graph_function(self.alone, jit_compile=True) if self._jit_compile else None
+        if window.size == self.placement.num_replicas == 1:
+            alone = graph_function(self.alone, jit_compile=True) if self.jit_compile else None
             return (alone or self.alone)(*first)
-        traced = tracing.unless_collective(lambda: self._traced(*first), self._jit_compile)
-        talks = traced is not None and graphs.has_collective(traced.graph)
-        is_padded = self._placement.static_shapes
-        if traced is None or not _can_count_first(traced) or (talks and not is_padded):
-            return self._inline([(window.shard(i), table_of(i)) for i in range(window.size)])
+        traced = tracing.unless_collective(lambda: self._traced(*first), self.jit_compile)
+        has_collective = traced is not None and graphs.has_collective(traced.graph)
+        is_padded = self.placement.static_shapes
+        if traced is None or not _can_count_first(traced) or (has_collective and not is_padded):
+            return self._unrolled([(window.shard(i), table_of(i)) for i in range(window.size)])
 
-        def added_up(function: Callable[..., Nest], like: Nest, *args: tf.Tensor) -> Nest:
+        def over_shards(function: Callable[..., Nest], like: Nest, *args: tf.Tensor) -> Nest:
             def at(index: int | tf.Tensor) -> Nest:
                 shard, table = window.shard(index), table_of(index)
-                if talks:
+                if has_collective:
                     return tracing.on_empty_batch_too(
-                        lambda shard: function(shard, table, *args), shard, self._statistics
+                        lambda shard: function(shard, table, *args), shard, self.statistics
                     )
                 return tracing.unless_empty(shard, lambda: function(shard, table, *args))
 
-            return summed(at, like, window)
+            return sum_over_window(at, like, window)
 
-        def part_of(shard: Shard, table: Table, counts: tf.Tensor) -> GradientSums:
+        def sums_of(shard: Shard, table: SeedTable, counts: tf.Tensor) -> GradientSums:
             return self._traced(shard, table)(shard, table, counts)[0]
 
-        (part, own_counts), counts = traced.structured_outputs, tf.ones([1])
+        (like, own_counts), counts = traced.structured_outputs, tf.ones([1])
         if own_counts is not None:
-            count = graph_function(self._count, jit_compile=self._jit_compile)
-            counts = self._placement.all_sum(added_up(count, own_counts))
-        return added_up(part_of, part, counts)
+            count = graph_function(self._count, jit_compile=self.jit_compile)
+            counts = self.placement.all_sum(over_shards(count, own_counts))
+        return over_shards(sums_of, like, counts)
 
-    def alone(self, shard: Shard, table: Table) -> GradientSums:
-        """Returns the part of a shard that is all of the step's data: its counts are final."""
+    def alone(self, shard: Shard, table: SeedTable) -> GradientSums:
+        """Returns the sums of a shard that is all of the step's data, so its counts are final."""
         tape, terms = self._forward(shard, table)
         return self._backward(tape, terms, [term.divisor for term in terms])
 
     def _on_shard(
-        self, shard: Shard, table: Table, counts: tf.Tensor
+        self, shard: Shard, table: SeedTable, counts: tf.Tensor
     ) -> tuple[GradientSums, tf.Tensor | None]:
-        """Also returns what the shard adds to `counts`, if they are needed."""
+        """Returns the shard's sums, and its own counts if the global `counts` are needed first."""
         tape, terms = self._forward(shard, table)
         if self._divides_last(terms):
             return self._backward(tape, terms, None), None
         return self._backward(tape, terms, _divisors(terms, counts)), _counts_of(terms)
 
     def _divides_last(self, terms: Sequence[Term]) -> bool:
-        return _share_a_count(terms) and not any(map(gradients.is_replaced, self._variables))
+        return _share_a_count(terms) and not any(map(gradients.is_replaced, self.variables))
 
-    def _traced(self, shard: Shard, table: Table) -> tf.types.experimental.ConcreteFunction:
+    def _traced(self, shard: Shard, table: SeedTable) -> tf.types.experimental.ConcreteFunction:
         return self._function.get_concrete_function(shard, table, _COUNTS)
 
-    def _count(self, shard: Shard, table: Table) -> tf.Tensor:
+    def _count(self, shard: Shard, table: SeedTable) -> tf.Tensor:
         traced = self._traced(shard, table)
         return graphs.only(traced.structured_outputs[1], traced, (shard, table, tf.ones([1])))
 
-    def _inline(self, batches: Sequence[tuple[Shard, Table]]) -> GradientSums:
-        """For passes that cannot be a function, or cannot count first: they wait for the counts."""
-        parts: list[GradientSums] = []
+    def _unrolled(self, batches: Sequence[tuple[Shard, SeedTable]]) -> GradientSums:
+        """Unrolls the batches, keeping each tape until the global counts are known if need be."""
+        totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
-            with _after(parts), tracing.undone_unless(shard.rows > 0, self._statistics):
-                given = shard if self._placement.static_shapes else trimmed(shard)
+            with _after(totals), tracing.undone_unless(shard.rows > 0, self.statistics):
+                given = shard if self.placement.static_shapes else trimmed(shard)
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
-                parts = [
-                    gradients.add(*parts, tracing.cleared(shard, self._backward(tape, terms, None)))
-                ]
+                sums = self._backward(tape, terms, None)
+                totals = [gradients.add(*totals, tracing.cleared(shard, sums))]
             else:
                 waiting.append((shard, tape, terms))
         if waiting:
             own = [tracing.cleared(shard, _counts_of(terms)) for shard, _, terms in waiting]
-            counts = self._placement.all_sum(tf.add_n(own))
+            counts = self.placement.all_sum(tf.add_n(own))
         for shard, tape, terms in waiting:
-            part = self._backward(tape, terms, _divisors(terms, counts))
-            parts = [gradients.add(*parts, tracing.cleared(shard, part))]
-        return parts[0]
+            sums = self._backward(tape, terms, _divisors(terms, counts))
+            totals = [gradients.add(*totals, tracing.cleared(shard, sums))]
+        return totals[0]
 
-    def _forward(self, shard: Shard, table: Table) -> tuple[tf.GradientTape, Sequence[Term]]:
+    def _forward(self, shard: Shard, table: SeedTable) -> tuple[tf.GradientTape, Sequence[Term]]:
         with rewriting.scope(), tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self._weights)
-            return tape, self._measure(shard, table)
+            return tape, self._seeded_measure(shard, table)
 
     def _backward(
         self,
@@ -153,11 +149,11 @@ class Backward:
         terms: Sequence[Term],
         divisors: Sequence[tf.Tensor | None] | None,
     ) -> GradientSums:
-        """Divides each term by its divisor. Without any, the shared one is left for later."""
+        """Differentiates the terms, each over its divisor. With None, the Updater divides."""
         later = terms[0].divisor if divisors is None else None
         pairs = list(zip(terms, divisors or [None] * len(terms), strict=True))
         # The scale applies to the mean, so that what overflows does not depend on the batch size.
-        scale = None if (value := self._scale()) is None else divided(value, later)
+        scale = None if (value := self.loss_scale()) is None else divided(value, later)
         top = tf.constant(1.0) if scale is None else scale
         factors = [divided(tf.cast(top, term.total.dtype), divisor) for term, divisor in pairs]
         with rewriting.scope():
@@ -169,12 +165,12 @@ class Backward:
                 "model is not frozen, and that TensorFlow ops compute the loss from its output."
             )
         totals = [tf.cast(divided(term.total, divisor), tf.float32) for term, divisor in pairs]
-        found = gradients.divide(gradients.canonical(found, self._variables), scale)
+        found = gradients.divide(gradients.canonical(found, self.variables), scale)
         return GradientSums(tf.add_n(totals), later, found)
 
 
 def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
-    """Whether the counts come out alike twice. Those of a mask from a stateful op do not."""
+    """Whether the counts can be computed twice. A mask from a stateful op would differ."""
     counts = traced.structured_outputs[1]
     return counts is None or graphs.is_repeatable(counts)
 
@@ -193,13 +189,13 @@ def _divisors(terms: Sequence[Term], counts: tf.Tensor) -> list[tf.Tensor | None
 
 
 def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
-    """One batch comes after another, or all their activations would be held at once."""
+    """Orders new ops after `results`, or all batches' activations would be held at once."""
     tensors = tf.nest.flatten(results, expand_composites=True)
     return tf.control_dependencies([tensor for tensor in tensors if tensor is not None])
 
 
-def summed(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) -> Nest:
-    """Adds up what `at` gives for each batch of the window. That is shaped `like` this."""
+def sum_over_window(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) -> Nest:
+    """Adds up `at(index)` over the window's batches. A graph loop needs a result `like` it."""
     if not window.is_packed:
         total = at(0)
         for index in range(1, window.size):

@@ -9,7 +9,7 @@ from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, models, optimizers
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._engine.backward import summed
+from orbitlite._engine.backward import sum_over_window
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
@@ -27,7 +27,7 @@ from orbitlite._update.intercept import ApplyCall, Interceptor
 def check_own_step(
     reason: str | None, model: CompiledModel, feed: Feed, placement: Placement
 ) -> None:
-    """Raises ValueError if the model's own step has to run for that reason, but cannot here."""
+    """Raises ValueError if the model's own step must run, because of `reason`, but cannot here."""
     if reason is None:
         return
     if any(isinstance(loss, ChunkedCrossentropy) for loss in compiled.losses_of(model)):
@@ -38,12 +38,12 @@ def check_own_step(
 
 
 class OwnStep:
-    """One of the two methods, and the logs that it last returned."""
+    """Runs a model's overridden `train_step` or `test_step`, and keeps its latest logs."""
 
     def __init__(self, model: CompiledModel, name: str, placement: Placement) -> None:
         self._model = model
         self._placement = placement
-        # A `tf.function` around the step would keep replicas from talking to each other.
+        # A `tf.function` around the step would prevent collectives between the replicas.
         inside = getattr(getattr(type(model), name), "python_function", None)
         self._method = getattr(model, name) if inside is None else inside.__get__(model)
         self._names: set[str] = set()
@@ -52,13 +52,13 @@ class OwnStep:
     def __call__(self, shard: Shard, may_be_missing: bool = False) -> None:
         """Runs the step on a replica. An empty shard leaves no trace in metrics or statistics."""
         placement, model = self._placement, self._model
-        is_cut = placement.num_replicas > 1 and not placement.static_shapes
-        if not (is_cut or may_be_missing):
+        is_trimmed = placement.num_replicas > 1 and not placement.static_shapes
+        if not (is_trimmed or may_be_missing):
             logs, had_data = self._logs_of(shard), tf.constant(True)
         else:
             kept = [backing_variable(v) for metric in model.metrics for v in variables_of(metric)]
             with undone_unless(shard.rows > 0, kept + models.running_statistics(model)):
-                logs = cleared(shard, self._logs_of(trimmed(shard) if is_cut else shard))
+                logs = cleared(shard, self._logs_of(trimmed(shard) if is_trimmed else shard))
             had_data = placement.all_sum(tf.cast(shard.rows, tf.float32)) > 0
         rows = tf.cast(shard.rows, tf.float32)
         for name, value in logs.items():
@@ -66,7 +66,7 @@ class OwnStep:
             sums.assign(tf.where(had_data, tf.stack([value * rows, rows]), sums.read_value()))
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
-        """Returns the metrics' `results` if the step returns just those, else its latest values."""
+        """Returns the metrics' `results` if the step logs just them, else its latest logs."""
         if self._names == results.keys():
             return results
         latest = self._latest.results()
@@ -106,32 +106,32 @@ class TrainStepInterceptor(Interceptor):
         """On a replica: runs the model's step on each batch, and then makes each update once."""
         window, calls = step.window, list[ApplyCall]()
 
-        def parts_of(shard: Shard, may_be_missing: bool) -> list[GradientSums]:
-            def take(call: ApplyCall) -> None:
+        def sums_of(shard: Shard, may_be_missing: bool) -> list[GradientSums]:
+            def collect(call: ApplyCall) -> None:
                 calls.append(call)
-                parts.append(step.sums_of(call, shard.rows))
+                per_call.append(step.sums_of(call, shard.rows))
 
-            parts: list[GradientSums] = []
+            per_call: list[GradientSums] = []
             calls.clear()
-            with self.redirect_to(take), rewriting.scope():
+            with self.redirect_to(collect), rewriting.scope():
                 own_step(shard, may_be_missing)
-            return parts
+            return per_call
 
         def in_loop(index: int | tf.Tensor) -> list[GradientSums]:
             shard = window.shard(index)
             return unless_empty(shard, lambda: traced(shard, False))
 
         if window.is_packed and self._placement.num_replicas == 1 and not tf.executing_eagerly():
-            traced = graph_function(parts_of).get_concrete_function(window.shard(0), False)
-            sums = summed(in_loop, traced.structured_outputs, window)
-        else:  # Replicas may talk during the step, which they cannot in a loop.
+            traced = graph_function(sums_of).get_concrete_function(window.shard(0), False)
+            sums = sum_over_window(in_loop, traced.structured_outputs, window)
+        else:  # The step may run collectives, which a graph loop cannot hold.
             unrolled = window._replace(is_packed=False)
-            sums = summed(lambda i: parts_of(window.shard(i), i > 0), None, unrolled)
+            sums = sum_over_window(lambda i: sums_of(window.shard(i), i > 0), None, unrolled)
         for call, total in zip(calls, sums, strict=True):
             step.apply_sums(call.optimizer, call.variables, total)
 
     def _apply_directly(self, call: ApplyCall) -> None:
-        """Lets the optimizer itself run a call from a function, branch or loop of the user's."""
+        """Runs the optimizer's own update for a call in the user's function, branch or loop."""
         if self._needs_gradients or self._placement.num_replicas > 1:
             raise ValueError(
                 "`train_step` calls an optimizer inside a `tf.function`, a branch or a graph loop, "

@@ -59,7 +59,7 @@ def _copy_of(variable: tf.Variable) -> tf.Variable:
 
 @contextlib.contextmanager
 def substituted(weights: Iterable[tuple[Variable, tf.Tensor]]) -> Iterator[None]:
-    """Assigns each value to its variable for a while, so that exports and old graphs see it too."""
+    """Temporarily assigns each value to its variable, so exports and traced graphs see it."""
     with contextlib.ExitStack() as stack:
         for held, value in weights:
             variable = backing_variable(held)

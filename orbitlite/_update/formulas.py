@@ -18,6 +18,7 @@ from orbitlite._compat.detect import flavour_of
 _CHANGE_THE_UPDATE = ("gradient_accumulation_steps", "adaptive_epsilon")
 
 Slots: TypeAlias = dict[str, tf.Tensor]
+_New: TypeAlias = tuple[tf.Tensor, Slots]  # What to subtract from the weight, and the new slots.
 
 
 class Formula(abc.ABC):
@@ -38,10 +39,8 @@ class Formula(abc.ABC):
         return rate
 
     @abc.abstractmethod
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
-        """Returns what to subtract from the weight, and the new slots. `size` is `step_size`."""
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
+        """Computes one update. `size` is the `step_size`, and `slots` has the `kinds` in use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +56,7 @@ class Sgd(Formula):
     def is_noop_on_zero_gradient(self) -> bool:
         return not self.momentum
 
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         push = gradient * size
         if not self.momentum:
             return push, {}
@@ -80,9 +77,7 @@ class Adagrad(Formula):
     def is_noop_on_zero_gradient(self) -> bool:
         return True
 
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         total = slots["accumulators"] + square
         return size * gradient / tf.sqrt(total + self.epsilon), {"accumulators": total}
 
@@ -103,9 +98,7 @@ class Adam(Formula):
         first, second = (tf.cast(beta, rate.dtype) ** count for beta in (self.beta_1, self.beta_2))
         return rate * tf.sqrt(1 - second) / (1 - first)
 
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         mean = slots["momentums"] + (gradient - slots["momentums"]) * (1 - self.beta_1)
         spread = slots["velocities"] + (square - slots["velocities"]) * (1 - self.beta_2)
         new = {"momentums": mean, "velocities": spread}
@@ -129,9 +122,7 @@ class RmsProp(Formula):
             "average_gradients": self.centered,
         }
 
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         def averaged(kind: str, value: tf.Tensor) -> tf.Tensor:
             new[kind] = self.rho * slots[kind] + (1 - self.rho) * value
             return new[kind]
@@ -155,9 +146,7 @@ class Lion(Formula):
     def kinds(self) -> dict[str, object]:
         return {"momentums": True}
 
-    def step(
-        self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots
-    ) -> tuple[tf.Tensor, Slots]:
+    def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         def blend(beta: float) -> tf.Tensor:
             return slots["momentums"] * beta + gradient * (1 - beta)
 

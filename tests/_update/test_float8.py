@@ -64,7 +64,9 @@ def thorough(*case):
         thorough(4, 1, None, {"recompute": "auto", "memory_limit": "64GiB"}),
     ],
 )
-def test_equals_keras_on_one_device(strategy_of, replicas, window, loss_scale, options):
+def test_float8_training_equals_keras_on_one_device(
+    strategy_of, replicas, window, loss_scale, options
+):
     theirs = compiled(loss_scale=loss_scale, global_clipnorm=options.get("clip_norm"))
     theirs.fit(DATA.batch(12), verbose=0, shuffle=False)
     strategy = strategy_of(replicas)
@@ -83,7 +85,7 @@ def test_equals_keras_on_one_device(strategy_of, replicas, window, loss_scale, o
 
 
 @pytest.mark.thorough
-def test_so_does_a_models_own_step_on_equal_shards(strategy_of):
+def test_float8_in_a_models_own_train_step_equals_keras_on_equal_shards(strategy_of):
     theirs, data = compiled(global_clipnorm=0.2), DATA.batch(8, drop_remainder=True)
     theirs.fit(data, verbose=0, shuffle=False)
     with strategy_of(2).scope():
@@ -93,7 +95,7 @@ def test_so_does_a_models_own_step_on_equal_shards(strategy_of):
 
 
 @pytest.mark.thorough
-def test_an_infinite_input_reaches_no_history():
+def test_an_infinite_input_leaves_the_float8_amax_history_finite():
     model = compiled()
     data = tf.data.Dataset.from_tensors((np.float32([[-np.inf, 0, 0]]), TARGETS[:1]))
     trainer = orbitlite.Trainer(model, model.optimizer, keras.losses.Huber(), data)

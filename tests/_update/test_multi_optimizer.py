@@ -59,7 +59,9 @@ def assert_as_keras(trainer, make, steps):
         pytest.param(scaled, 1, "xla_loop", marks=pytest.mark.thorough),
     ],
 )
-def test_it_trains_as_in_keras_and_resumes(tmp_path, strategy_of, make, replicas, plan):
+def test_a_multi_optimizer_trains_as_in_keras_and_resumes(
+    tmp_path, strategy_of, make, replicas, plan
+):
     first, second = (trainer_of(make, strategy_of(replicas), plan=plan) for _ in range(2))
     with orbitlite.CheckpointManager(tmp_path, first) as manager:
         first.train(2)
@@ -77,7 +79,7 @@ def test_it_trains_as_in_keras_and_resumes(tmp_path, strategy_of, make, replicas
 
 
 @pytest.mark.thorough
-def test_a_group_scales_the_rate_of_whichever_optimizer_has_it():
+def test_a_group_scales_the_rate_inside_a_multi_optimizer():
     trainer = trainer_of(by_map, groups=[orbitlite.ParameterGroup("dense", learning_rate_scale=3)])
     trainer.train(3)
     assert_as_keras(trainer, lambda: by_map(0.3), 3)
@@ -85,7 +87,7 @@ def test_a_group_scales_the_rate_of_whichever_optimizer_has_it():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("make", [by_map, by_function])
-def test_a_layer_that_is_unfrozen_joins_its_optimizer(make):
+def test_an_unfrozen_layer_joins_its_member_of_a_multi_optimizer(make):
     trainer = trainer_of(make, frozen=True)
     trainer.set_trainable(trainer.model.layers[0], True)
     trainer.train(3)

@@ -88,7 +88,7 @@ def assert_same(ours, theirs):
 @settings(max_examples=20)
 @given(data=st.data())
 @pytest.mark.sampled
-def test_gives_the_numbers_of_keras(keras, name, data):
+def test_the_fused_rule_gives_the_numbers_of_keras(keras, name, data):
     def draw(values):
         return data.draw(st.sampled_from(values))
 
@@ -110,7 +110,9 @@ def test_gives_the_numbers_of_keras(keras, name, data):
 @pytest.mark.parametrize("name", OWN_SETTINGS)
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.sampled
-def test_compiled_alone_or_within_a_step(keras, name, jit_compile, monkeypatch):
+def test_the_fused_rule_equals_keras_when_compiled_alone_or_within_a_step(
+    keras, name, jit_compile, monkeypatch
+):
     monkeypatch.setattr(fused, "_COMPILED_FROM", 2 * ROWS)
     options = {setting: values[-1] for setting, values in OWN_SETTINGS[name].items()}
     ours, theirs = (Problem(keras, name, options) for _ in range(2))
@@ -122,7 +124,7 @@ def test_compiled_alone_or_within_a_step(keras, name, jit_compile, monkeypatch):
 
 
 @pytest.mark.parametrize("name", OWN_SETTINGS)
-def test_lazy_rows_move_as_in_keras_and_the_others_rest(keras, name):
+def test_lazy_rows_move_as_in_keras_and_other_rows_stay_unchanged(keras, name):
     options = {setting: values[-1] for setting, values in OWN_SETTINGS[name].items()}
     ours, theirs = (Problem(keras, name, {**options, "weight_decay": 0.3}) for _ in range(2))
     apply, used, idle = ours.by_rule(lazy_rows=True), [1, 4], [0, 2, 3, 5, 6]
@@ -138,7 +140,7 @@ def test_lazy_rows_move_as_in_keras_and_the_others_rest(keras, name):
             np.testing.assert_array_equal(actual[idle], old[idle])
 
 
-def test_what_the_rule_does_not_cover_goes_through_keras(keras):
+def test_an_optimizer_without_a_formula_runs_the_keras_update_and_refuses_lazy_rows(keras):
     class Own(keras.optimizers.Adam):
         pass
 
@@ -152,7 +154,9 @@ def test_what_the_rule_does_not_cover_goes_through_keras(keras):
 @pytest.mark.parametrize(
     ("name", "lazy_rows", "lines"), [("Adam", False, 1), ("Adam", True, 0), ("Adagrad", False, 0)]
 )
-def test_says_once_when_lazy_rows_would_help(monkeypatch, caplog, name, lazy_rows, lines):
+def test_the_fused_rule_logs_once_when_lazy_rows_would_help(
+    monkeypatch, caplog, name, lazy_rows, lines
+):
     monkeypatch.setattr(fused, "_LARGE_TABLES", 2 * ROWS)
     caplog.set_level(logging.INFO, "absl")
     problem = Problem(keras_3, name, {})

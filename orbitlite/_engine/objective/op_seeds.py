@@ -1,4 +1,4 @@
-"""Makes `tf.random.normal` and its like follow from the run's seed, for a resume to repeat."""
+"""Derives the seeds of stateful ops such as `tf.random.normal` from the run's seed and step."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,14 +17,14 @@ _STRIDE = 1_327_217_884
 
 
 class OpSeeds:
-    """Gives each stateful random op of a step a seed, from the step's and a count of the draws.
+    """Gives each stateful random op of a step a seed, from the step's seed and a draw counter.
 
     Args:
         step_seed: Returns the seed of this step on this replica, whose second half is the step.
         placement: Where the steps run.
 
     Attributes:
-        counter: The step of the latest draw, and how many draws it has made.
+        counter: The step of the latest draw, and the number of draws in that step.
     """
 
     def __init__(self, step_seed: Callable[[], tf.Tensor], placement: Placement) -> None:
@@ -34,11 +34,11 @@ class OpSeeds:
             self.counter = tf.Variable([0, 0], False, dtype=tf.int64, name="draws")
 
     def reset(self) -> None:
-        """Forgets the draws, as the step that made them may be taken again."""
+        """Resets the counter after a restore, since the latest step may run again."""
         self.counter.assign(tf.zeros([2], tf.int64))
 
     def in_use(self, graph: tf.Graph | None) -> contextlib.AbstractContextManager[None]:
-        """Returns the context of a pass over one batch, traced into `graph` or else eager."""
+        """Returns a context that seeds the random ops traced into `graph`, or eager ones."""
         given: dict[tuple[tf.Graph, int], tf.Tensor] = {}
 
         def draw(op_seed: int | None) -> tf.Tensor | None:

@@ -1,6 +1,6 @@
-"""Has `tf.random.normal` and its like run their stateless twins, on seeds that the engine gives.
+"""Replaces stateful random ops such as `tf.random.normal` by stateless ones, on given seeds.
 
-Their own state is in their kernels, where no checkpoint can reach it.
+A stateful op keeps its state in its kernel, where no checkpoint can reach it.
 """
 
 import contextlib
@@ -21,12 +21,12 @@ _op_seed: PerThread[int | None] = PerThread(None)
 _get_seed = random_seed.get_seed
 
 
-def _for_each(shape: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+def _sample_shape(shape: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
     return tf.concat([shape, tf.shape(parameters, shape.dtype)], axis=0)
 
 
 # By the name of TensorFlow's function. Each takes a seed, and then that function's arguments.
-_TWINS: dict[str, Callable[..., tf.Tensor]] = {
+_STATELESS: dict[str, Callable[..., tf.Tensor]] = {
     "random_standard_normal": lambda seed, shape, dtype: tf.random.stateless_normal(
         shape, seed, dtype=dtype
     ),
@@ -44,42 +44,42 @@ _TWINS: dict[str, Callable[..., tf.Tensor]] = {
         logits, num_samples, seed, output_dtype
     ),
     "random_gamma": lambda seed, shape, alpha: tf.random.stateless_gamma(
-        _for_each(shape, alpha), seed, alpha, dtype=alpha.dtype
+        _sample_shape(shape, alpha), seed, alpha, dtype=alpha.dtype
     ),
     "random_poisson_v2": lambda seed, shape, rate, dtype: tf.random.stateless_poisson(
-        _for_each(shape, rate), seed, rate, dtype
+        _sample_shape(shape, rate), seed, rate, dtype
     ),
 }
 
 
-def _replaced(name: str) -> Callable[..., tf.Tensor]:
-    stateful, twin = getattr(gen_random_ops, name), _TWINS[name]
+def _replacement_for(name: str) -> Callable[..., tf.Tensor]:
+    stateful, stateless = getattr(gen_random_ops, name), _STATELESS[name]
 
     def call(*args: Any, **kwargs: Any) -> tf.Tensor:
         if (draw := _draw.value) is None or (seed := draw(_op_seed.value)) is None:
             return stateful(*args, **kwargs)
         rest = {key: value for key, value in kwargs.items() if key not in ("seed", "seed2", "name")}
-        return twin(seed, *args, **rest)
+        return stateless(seed, *args, **rest)
 
     return call
 
 
-def _noting_seed(op_seed: int | None) -> tuple[int | None, int | None]:
-    """Each of those ops calls this first. Its result does not tell whether a seed was given."""
+def _record_seed(op_seed: int | None) -> tuple[int | None, int | None]:
+    """Wraps `get_seed`, which each random op calls first, to see the `seed` that it was given."""
     _op_seed.value = op_seed
     return _get_seed(op_seed)
 
 
-_REPLACEMENTS = {name: _replaced(name) for name in _TWINS}
+_REPLACEMENTS = {name: _replacement_for(name) for name in _STATELESS}
 
 
 @contextlib.contextmanager
 def drawing_from(draw: Draw) -> Iterator[None]:
-    """Has this thread's stateful random ops take their seeds from `draw`."""
+    """Returns a context in which this thread's stateful random ops get seeds from `draw`."""
     with (
         _draw.set_to(draw),
         patched(gen_random_ops, **_REPLACEMENTS),
-        patched(random_seed, get_seed=_noting_seed),
+        patched(random_seed, get_seed=_record_seed),
     ):
         yield
 

@@ -26,7 +26,7 @@ _STREAMS_PER_SEED = 1_000_003
 class RunSeed(OptionalState):
     """A Trainer's seed. It is in a variable, since a restore may come after the step was traced.
 
-    All workers must make it together.
+    All workers must create it together, to agree on a drawn seed.
 
     Args:
         given: The option `seed`.
@@ -46,7 +46,7 @@ class RunSeed(OptionalState):
         return int(self._seed.value)
 
     def restore(self, saved: int) -> None:
-        """Takes a checkpoint's seed, unless the program has given one."""
+        """Restores a checkpoint's seed, unless the program has given one."""
         self._seed.restore(saved)
         self.variable.assign(self.value)
         for watcher in self._watchers:
@@ -77,13 +77,13 @@ class RunSeed(OptionalState):
 
 
 @dataclasses.dataclass
-class _Pass:
-    """The draws on one batch, as far as they are traced.
+class _Draws:
+    """The seeds that the random layers have drawn so far in one batch's forward pass.
 
     Attributes:
         table: A row of two numbers for each layer. A `Microbatch`, if any, is one more row.
         calls: How often each layer has drawn, or None once its counter has taken over.
-        graph: Where the pass is traced, or None if it runs eagerly.
+        graph: Where the forward pass is traced, or None if it runs eagerly.
     """
 
     table: tf.Tensor
@@ -94,7 +94,7 @@ class _Pass:
 class LayerSeeds:
     """The seeds of dropout and the other random layers, while a Trainer runs them.
 
-    Left alone, Keras 3 draws the same masks on all replicas, and tf_keras cannot repeat them. Here
+    By default Keras 3 draws the same masks on all replicas, and tf_keras cannot repeat them. Here
     a seed is the layer's row of the batch's table, plus the number of the call. That number is
     fixed while tracing, so a seed reads and writes no state.
 
@@ -106,8 +106,8 @@ class LayerSeeds:
         self._op_seeds = op_seeds
         self._sources = seed_sources(*models)
         self._counters = [tf.Variable([0, 0], False, dtype=tf.int64) for _ in self._sources]
-        self._counting: set[int] = set()  # For good: a `tf.function` keeps its trace.
-        self._current: PerThread[_Pass | None] = PerThread(None)  # A replica has a thread.
+        self._counting: set[int] = set()  # Never shrinks: a `tf.function` keeps its trace.
+        self._current: PerThread[_Draws | None] = PerThread(None)  # A replica has a thread.
         # Layers that were given equal seeds draw equal numbers, as paired augmentations need.
         first: dict[int, int] = {}
         self._rows = [
@@ -117,42 +117,43 @@ class LayerSeeds:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Makes the layers draw from these seeds, whenever they run or are traced inside."""
+        """Returns a context in which the random layers take their seeds from this object."""
         with contextlib.ExitStack() as stack:
             for layer, source in enumerate(self._sources):
                 stack.enter_context(source.drawing_from(functools.partial(self._draw, layer)))
             yield
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the context for a trace that never runs, and must not affect later ones."""
+        """Returns a context for a trace that only inspects, and must not affect later traces."""
         return patched(self, _counting=set(self._counting))
 
     # Traced, on a replica.
 
-    def table(self, seed: tf.Tensor, place: Microbatch | None = None) -> tf.Tensor | None:
+    def table(self, seed: tf.Tensor, microbatch: Microbatch | None = None) -> tf.Tensor | None:
         """Derives each layer's row from the seed of a batch. None if no layer is random."""
         if not self._sources:
             return None
         shape = [len(self._sources), 2]
         table = tf.random.stateless_uniform(shape, seed, 0, SEED_RANGE // 2, tf.int32)
-        return table if place is None else tf.concat([table, tf.stack(place)[None]], axis=0)
+        return table if microbatch is None else tf.concat([table, tf.stack(microbatch)[None]], 0)
 
     def repeatable(self, function: Callable[..., T]) -> Callable[..., T]:
-        """Returns `function` with a table as one more, last argument.
+        """Wraps `function` to take a seed `table` as an extra, last argument.
 
-        However often that is called or traced, it gets the seeds that follow those drawn so far.
+        Every call or trace of the wrapper draws the same seeds: the ones that follow the draws
+        made before `repeatable` was called.
         """
         outer = self._current.value
         before: Mapping[int, int | None] = dict(outer.calls) if outer else {}
 
         def call(*args: Nest) -> T:
-            inner = _Pass(args[-1], dict(before), _graph())
+            inner = _Draws(args[-1], dict(before), _graph())
             for layer in sorted(self._counting):
                 self._start_counter(inner, layer)
             with (
                 self._current.set_to(inner),
                 self._op_seeds.in_use(inner.graph),
-                rewriting.scope(microbatch=self._place_in(inner.table)),
+                rewriting.scope(microbatch=self._microbatch_in(inner.table)),
             ):
                 result = function(*args[:-1])
             if outer:
@@ -176,15 +177,15 @@ class LayerSeeds:
         self._counters[layer].assign(seed)
         return tf.cast(seed, tf.int32)
 
-    def _place_in(self, table: tf.Tensor | None) -> Microbatch | None:
+    def _microbatch_in(self, table: tf.Tensor | None) -> Microbatch | None:
         is_whole = table is None or table.shape[0] == len(self._sources)
         return None if is_whole else Microbatch(*tf.unstack(table[-1]))  # type: ignore[index]
 
-    def _start_counter(self, current: _Pass, layer: int) -> None:
+    def _start_counter(self, current: _Draws, layer: int) -> None:
         if (calls := current.calls.get(layer, 0)) is not None:
-            # Draws inside the model's own loops cannot be moved, so each piece gets other seeds.
-            place = self._place_in(current.table)
-            latest = current.table[self._rows[layer]] + [place.start if place else 0, calls]
+            # Draws in the model's own loops cannot be offset, so each micro-batch gets new seeds.
+            start = microbatch.start if (microbatch := self._microbatch_in(current.table)) else 0
+            latest = current.table[self._rows[layer]] + [start, calls]
             self._counters[layer].assign(tf.cast(latest, tf.int64))
             current.calls[layer] = None
 

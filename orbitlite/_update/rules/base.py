@@ -14,6 +14,8 @@ from orbitlite._update import _private, rows
 from orbitlite._update.gradients import Gradient
 from orbitlite._update.options import ParameterGroup
 
+_UNADJUSTED = (1.0, None)
+
 
 @dataclasses.dataclass(frozen=True)
 class Extent:
@@ -37,40 +39,31 @@ class Extent:
         weight.assign(value, read_value=False)
 
 
+@dataclasses.dataclass(eq=False)
 class UpdateRule:
     """Applies gradients with the optimizer's own update, which every subclass must equal.
 
     Every rule writes the optimizer's own slots, as saved Keras models need.
 
-    Args:
-        optimizer: The Keras optimizer.
-        placement: Where the update runs.
+    Attributes:
         group_of: The `ParameterGroup` of each variable that has one, by the variable's id.
         lazy_rows: Whether a sparse gradient must change only its own rows.
         extent_of: Given this replica's copies of a weight's slots, returns the part they cover.
-
-    Attributes:
         is_fused: Whether the rule makes one pass over a weight.
         supports_extents: Whether the rule can update a part of a weight.
     """
 
+    optimizer: Optimizer
+    placement: Placement
+    group_of: Mapping[int, ParameterGroup]
+    lazy_rows: bool
+    extent_of: Callable[[Iterable[tf.Variable]], Extent]
+
     is_fused = False
     supports_extents = False
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        placement: Placement,
-        group_of: Mapping[int, ParameterGroup],
-        lazy_rows: bool,
-        extent_of: Callable[[Iterable[tf.Variable]], Extent],
-    ) -> None:
-        self.optimizer = optimizer
-        self._placement = placement
-        self._adjusted = {key: group for key, group in group_of.items() if group.is_adjusted}
-        self._lazy_rows = lazy_rows
-        self._extent_of = extent_of
-        if lazy_rows:
+    def __post_init__(self) -> None:
+        if self.lazy_rows:
             self._check_lazy_rows()
 
     @staticmethod
@@ -86,10 +79,10 @@ class UpdateRule:
         """
         weights = [backing_variable(variable) for variable in variables]
         with contextlib.ExitStack() as stack:
-            if self._placement.static_shapes:
+            if self.placement.static_shapes:
                 stack.enter_context(_private.deduplicating_with(self.optimizer, rows.deduplicate))
-            if any(id(weight) in self._adjusted for weight in weights):
-                settings = zip(weights, map(self._adjustment, weights), strict=True)
+            settings = [(weight, self._adjustment(weight)) for weight in weights]
+            if any(adjustment != _UNADJUSTED for _, adjustment in settings):
                 stack.enter_context(_private.adjusting(self.optimizer, settings))
             _private.apply_gradients(self.optimizer, grads, variables)
 
@@ -110,12 +103,12 @@ class UpdateRule:
 
     def _adjustment(self, weight: tf.Variable) -> tuple[float, float | None]:
         """Returns the weight's learning-rate scale, and its group's weight decay or None."""
-        group = self._adjusted.get(id(weight))
-        return (group.learning_rate_scale, group.weight_decay) if group else (1.0, None)
+        group = self.group_of.get(id(weight))
+        return (group.learning_rate_scale, group.weight_decay) if group else _UNADJUSTED
 
     def _check_lazy_rows(self) -> None:
         raise ValueError(
-            f"`lazy_rows` is True, but on {type(self._placement.strategy).__name__} this "
+            f"`lazy_rows` is True, but on {type(self.placement.strategy).__name__} this "
             f"{type(optimizers.unwrapped(self.optimizer)).__name__} runs Keras's own update. Use "
             "False, or Keras's SGD, Adagrad, Adam, AdamW, RMSprop or Lion itself, with numbers as "
             "its settings, and neither a mesh nor parameter servers."

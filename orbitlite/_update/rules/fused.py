@@ -68,7 +68,7 @@ class FusedRule(UpdateRule):
             rates = _Rates(size_in(dtype), decay)
             if scale != 1:
                 rates = _Rates(*(None if one is None else one * scale for one in rates))
-            extent = self._extent_of(slots[id(weight)].values())
+            extent = self.extent_of(slots[id(weight)].values())
             if not isinstance(gradient, tf.IndexedSlices) or extent.first_row is None:
                 dense = tf.cast(tf.convert_to_tensor(gradient), dtype)
                 return self._update_dense(formula, extent, dense, rates, state)
@@ -84,13 +84,13 @@ class FusedRule(UpdateRule):
         formula = formulas.of(self.optimizer)
         decay = _private.decay_of(self.optimizer, weight, self._adjustment(weight)[1])
         is_noop = formula is not None and formula.is_noop_on_zero_gradient and decay is None
-        return self._lazy_rows or is_noop
+        return self.lazy_rows or is_noop
 
     def _uses_slot(self, kind: str) -> bool:
         return bool((formula := formulas.of(self.optimizer)) and formula.kinds.get(kind))
 
     def _check_lazy_rows(self) -> None:
-        pass
+        """Every formula can update rows alone."""
 
     def _update_dense(
         self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State

@@ -121,7 +121,7 @@ def test_recomputation_repeats_the_numbers_that_were_drawn():
     np.testing.assert_allclose(weights("block"), weights(None), atol=1e-6)
 
 
-def test_replicas_draw_other_numbers(strategy_of):
+def test_replicas_draw_different_random_numbers(strategy_of):
     def step():
         mine = tf.random.uniform([1])
         both = tf.distribute.get_replica_context().all_gather(mine, axis=0)
@@ -175,7 +175,7 @@ def test_state_that_a_resume_would_lose_stops_a_saved_run(state, plan, cause, st
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_an_untraceable_step_without_hidden_state_trains_on(
+def test_an_untraceable_step_without_hidden_state_still_trains(
     replicas, strategy_of, tmp_path, caplog
 ):
     only_read = tf.Variable(1.0, False)

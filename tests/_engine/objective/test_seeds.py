@@ -50,7 +50,7 @@ def test_two_runs_without_a_seed_differ_in_masks_and_in_order():
 
 
 @pytest.mark.parametrize("setter", ["keras", "tf_keras", "tensorflow"])
-def test_the_global_seed_stands_for_a_seed_that_is_not_given(setter):
+def test_the_global_seed_is_used_when_no_seed_is_given(setter):
     expected, early = Recorder(source(seed=7), seed=7).draws(), source()
     library = __import__(setter)
     (tf.random.set_seed if library is tf else library.utils.set_random_seed)(7)
@@ -159,7 +159,7 @@ def test_a_tensorflow_checkpoint_keeps_a_drawn_seed(is_async, tmp_path):
     assert resumed.draws()["seed"] == first.draws()["seed"]
 
 
-def test_a_tensorflow_checkpoint_without_a_seed_goes_on_with_zero(tmp_path):
+def test_a_tensorflow_checkpoint_without_a_seed_resumes_with_seed_zero(tmp_path):
     old, resumed = Recorder(seed=0), Recorder()
     path = tf.train.Checkpoint(trainer=old).save(tmp_path / "ckpt")
     assert not [name for name, _ in tf.train.list_variables(path) if "host-state" in name]
@@ -168,7 +168,7 @@ def test_a_tensorflow_checkpoint_without_a_seed_goes_on_with_zero(tmp_path):
 
 
 @pytest.mark.parametrize("release", ["154cc1d", "ad62173"])
-def test_a_released_run_goes_on_with_the_default_seed_of_its_time(release, tmp_path):
+def test_a_released_run_resumes_with_the_default_seed_of_its_time(release, tmp_path):
     shutil.copytree(record.HERE / release / "dropout-keras", tmp_path / "run")
     expected = json.loads((record.HERE / release / "results.json").read_text())["dropout-keras"]
     weights = programs.dropout(__import__("keras"), tmp_path / "run", "whole", 1)["weights"]
