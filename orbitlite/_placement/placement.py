@@ -162,7 +162,7 @@ class Placement(abc.ABC):
         return tf.constant(0)
 
     def all_sum(self, values: T) -> T:
-        """Adds a structure of tensors and `IndexedSlices` over all replicas."""
+        """Adds a structure of tensors over all replicas."""
         return values
 
     def all_gather(self, value: tf.Tensor) -> tf.Tensor:
@@ -241,7 +241,7 @@ class OnStrategy(Placement):
         return tf.distribute.get_replica_context().replica_id_in_sync_group
 
     def all_sum(self, values: T) -> T:
-        return values if self.num_replicas == 1 else replicas.all_sum(values, self.all_gather)
+        return values if self.num_replicas == 1 else replicas.all_sum(values)
 
     def own_copy(self, variable: tf.Variable) -> tf.Variable:
         index = int(tf.get_static_value(self.replica_id())) - self.local_replicas[0]

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _PACK_BELOW = 1 << 17
 
 
-def all_sum(values: Nest, _: object = None) -> Nest:
+def all_sum(values: Nest) -> Nest:
     """Adds a structure of tensors over the replicas, in one all-reduce a dtype. None stays None."""
     leaves = tf.nest.flatten(values)
     all_reduce = functools.partial(tf.distribute.get_replica_context().all_reduce, "SUM")

@@ -45,7 +45,7 @@ class MeshRules:
                 f"`batch_axis` is {batch_axis!r}. Use an axis of the mesh ({', '.join(sizes)}) or, "
                 "without `fsdp`, None to give every device the whole batch."
             )
-        self._batch_axis, self._fsdp = batch_axis, fsdp
+        self.batch_axis, self._fsdp = batch_axis, fsdp
         if not isinstance(rules, Mapping | None):
             raise ValueError(f"`rules` is {rules!r}. Use a dict: {{'kernel': (None, 'model')}}.")
         self._rules = {pattern: _checked(pattern, axes) for pattern, axes in (rules or {}).items()}
@@ -76,12 +76,12 @@ class MeshRules:
 
     def with_batch_axis(self, shape: Sequence[int], axes: Axes) -> Axes:
         """Adds the batch axis to a layout that lacks it, on a free dimension that divides by it."""
-        if self._batch_axis is None or self._batch_axis in axes:
+        if self.batch_axis is None or self.batch_axis in axes:
             return axes
-        size = self._sizes[self._batch_axis]
+        size = self._sizes[self.batch_axis]
         fitting = [i for i, length in enumerate(shape) if not (axes[i] or length % size)]
         # The last: with a kernel split by its outputs, DTensor never holds all of it.
-        return tuple(self._batch_axis if [i] == fitting[-1:] else a for i, a in enumerate(axes))
+        return tuple(self.batch_axis if [i] == fitting[-1:] else a for i, a in enumerate(axes))
 
     def num_shards(self, axes: Axes) -> int:
         """Returns into how many parts a layout splits a variable."""

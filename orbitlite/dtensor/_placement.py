@@ -1,0 +1,263 @@
+"""Puts variables and batches on a mesh, and runs steps there."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import Model, Nest, Strategy
+from orbitlite._compat import models, optimizers
+from orbitlite._compat.detect import is_keras
+from orbitlite._compat.patches import override_attributes
+from orbitlite._compat.variables import (
+    bytes_of,
+    is_seed,
+    needs_no_values,
+    stored_variable,
+    variables_of,
+)
+from orbitlite._graph import rewriting
+from orbitlite._placement.placement import Placement
+from orbitlite._placement.workers import Workers
+from orbitlite._variables import lazy
+from orbitlite._variables.paths import named_variables
+from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _variables
+from orbitlite.dtensor._chunk_loop import MeshChunkLoop
+from orbitlite.dtensor._first_values import FirstValues, Waiting
+from orbitlite.dtensor._layouts import Layouts
+from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
+from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
+
+T = TypeVar("T")
+_PATHS_SHOWN = 6
+# What a count travels as. DTensor compiles an int32 in as a constant, and anew when that changes.
+_COUNT = tf.uint32
+
+
+class MeshPlacement(Placement):
+    """The placement of a `Sharding`. Every process reads each global batch, and keeps its rows."""
+
+    static_shapes = True
+    is_fed_by_host = True
+    is_mesh = True
+
+    def __init__(
+        self, sharding: Strategy, mesh: dtensor.Mesh, rules: MeshRules, strict: bool
+    ) -> None:
+        self._rules, self._strict = rules, strict
+        self._mesh = mesh
+        local, exchange = mesh.num_local_devices(), functools.partial(_variables.exchange, mesh)
+        workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
+        super().__init__(sharding, workers)
+        self.first_values = FirstValues(workers)
+        self._batch_axis = rules.batch_axis
+        self._layouts = Layouts(mesh, self._batch_axis)
+        self.chunk_loop = MeshChunkLoop(self._layouts)
+        self._beside: tf.Variable | None = None
+        self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()
+        # Each model, by a name that starts its paths in a checkpoint, and its id.
+        self._names = weakref.WeakValueDictionary[tuple[str, int], object]()
+        self.rows_multiple = mesh.dim_size(self._batch_axis) if self._batch_axis else 1
+        self.host_devices = local if mesh.device_type() == "CPU" else 0
+
+    # On the host.
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        return tf.variable_creator_scope(self._create)
+
+    def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
+        return override_attributes(self, _beside=stored_variable(variable))
+
+    def _create(self, _: object, **arguments: Any) -> tf.Variable:
+        variable = lazy.LazyInitVariable(**arguments)
+        with tf.init_scope():
+            like = None
+            if self._beside is not None and self._beside.shape == variable.shape:
+                like = self._beside.layout
+            if like is not None and self.first_values.waiting:
+                self._move(variable, like)
+                return variable
+            value = lazy.value_of(variable)
+            layout = dtensor.Layout.replicated(self._mesh, variable.shape.rank)
+            if dtensor.is_dtensor(value):
+                layout = dtensor.fetch_layout(value)
+            elif like is not None:
+                layout = like
+            shard(variable, value, layout, self)
+        return variable
+
+    def shard_variable(self, variable: tf.Variable) -> None:
+        """DTensor then updates each share where it is, and gathers the new weight."""
+        if (layout := self._shared_layout(variable)) != variable.layout:
+            self._move(variable, layout)
+
+    def _shared_layout(self, variable: tf.Variable) -> dtensor.Layout:
+        given = [None if a == dtensor.UNSHARDED else a for a in variable.layout.sharding_specs]
+        return self._layout_of(self._rules.with_batch_axis(variable.shape.as_list(), tuple(given)))
+
+    def _layout_of(self, axes: Axes) -> dtensor.Layout:
+        return dtensor.Layout([axis or dtensor.UNSHARDED for axis in axes], self._mesh)
+
+    def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
+        if isinstance(parts, Mapping):
+            self._names |= {(name, id(p)): p for name, p in parts.items() if _is_model(p)}
+            parts = parts.values()
+        parts = list(parts)
+        self.place(*filter(_is_model, parts))
+        self._layers.update({id(layer): layer for layer in models.all_layers(*parts)})
+        for part in itertools.filterfalse(_is_model, parts):
+            variables = map(stored_variable, variables_of(part))
+            for variable in itertools.filterfalse(self.holds, variables):
+                if optimizers.is_optimizer(part) and variable.shape.rank:
+                    raise ValueError(
+                        f"The optimizer {type(part).__name__} already has slots, such as "
+                        f"{variable.name!r}, that are not on this mesh. Pass one that is not "
+                        "built, and carry its state over in a checkpoint."
+                    )
+                layout = dtensor.Layout.replicated(self._mesh, variable.shape.rank)
+                shard(variable, lazy.value_of(variable), layout, self)
+
+    def assignments(self, *owners: object) -> list[Assignment]:
+        """Returns how the rules lay out each variable of some models.
+
+        A model that no Trainer or checkpoint has named yet is called `model`, if it comes alone.
+        """
+        default = ["model" if len(owners) == 1 else "unnamed"]
+        variables = named_variables(
+            (name, owner)
+            for owner in owners
+            for name in [n for (n, _), o in self._names.items() if o is owner] or default
+        )
+        for named in variables:
+            if isinstance(stored_variable(named.value), tf.distribute.DistributedValues):
+                raise ValueError(
+                    f"The variable {named.live_paths[0]!r} belongs to a strategy, so it cannot go "
+                    "on a mesh. Build the model outside any `tf.distribute` scope."
+                )
+        return self._rules.assign(variables)
+
+    def place(self, *owners: object, is_whole: bool = True) -> None:
+        """Moves the variables of these models to where the rules want them, one at a time.
+
+        Without `is_whole`, some rules may be meant for other models.
+        """
+        assignments, moves = self.assignments(*owners), []
+        for assignment in assignments:
+            variable = stored_variable(assignment.variable)
+            layout = self._layout_of(assignment.axes)
+            if not isinstance(variable, ShardedVariable) or variable.layout != layout:
+                moves.append((assignment.path, variable, layout))
+        if not moves:
+            return
+        if is_whole and (unused := self._rules.unused(assignments)):
+            largest = sorted(assignments, key=bytes_a_device, reverse=True)[:_PATHS_SHOWN]
+            message = (
+                f"No variable is decided by the rules {', '.join(map(repr, unused))}: they match "
+                "nothing, or an earlier rule wins. The largest variables have the paths "
+                f"{', '.join(assignment.path for assignment in largest)}."
+            )
+            if self._strict:
+                raise RuleError(message)
+            warnings.warn(message, stacklevel=3)
+        models.unfuse_normalization(*owners)  # DTensor lacks the fused op.
+        for path, variable, layout in sorted(moves, key=lambda move: lazy.creation_order(move[1])):
+            self._move(variable, layout, path)
+        self.first_values.check({path for path, _, _ in moves})
+
+    def _move(self, variable: tf.Variable, layout: dtensor.Layout, path: str = "") -> None:
+        """Lays a variable out. If it has no value yet, it waits for one, as a restore may come."""
+        waiting = self.first_values.waiting.get(id(variable))
+        if not is_seed(variable) and (initializer := lazy.initializer_of(variable)):
+            waiting = Waiting(lazy.creation_order(variable), path, variable, initializer)
+        if waiting:
+            shard(variable, _variables.zeros_like(variable, layout), layout, self)
+            self.first_values.waiting[id(variable)] = waiting
+        else:
+            self.first_values.note(path, value := lazy.value_of(variable))
+            shard(variable, value, layout, self)
+
+    def settle(self) -> None:
+        """Gives each variable that still waits its first value. All processes must call this."""
+        self.first_values.compute()
+        self.first_values.check()
+
+    def holds(self, variable: tf.Variable) -> bool:
+        variable = stored_variable(variable)
+        return isinstance(variable, ShardedVariable) and variable.layout.mesh == self._mesh
+
+    def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
+        def on_mesh(*args: Nest) -> Nest:
+            return function(*tf.nest.map_structure(_as_it_was, args))
+
+        traced, persistent = graph_function(on_mesh), functools.cache(_refusals.Persistent)
+
+        def sent(leaf: tf.Tensor | None) -> tf.Tensor | None:
+            if leaf is None:
+                return None
+            if leaf.shape.rank == 0 and leaf.dtype == tf.int32:
+                leaf = tf.cast(leaf, _COUNT)
+            axes = [dtensor.UNSHARDED] * leaf.shape.rank
+            if self._batch_axis and leaf.shape.rank > row_axis:
+                axes[row_axis] = self._batch_axis
+            return _variables.scatter(leaf, dtensor.Layout(axes, self._mesh))
+
+        def received(leaf: tf.Tensor | None) -> tf.Tensor | None:
+            return None if leaf is None else tf.constant(_variables.gather(leaf))
+
+        def launch(*args: Nest) -> Nest:
+            args = tf.nest.map_structure(sent, args)
+            with self.scope():
+                concrete = traced.get_concrete_function(*args)
+            self.settle()
+            with _function_names.renaming_new_loops():
+                results = persistent(concrete)(args, list(self._layers.values()))
+                return tf.nest.map_structure(received, results)
+
+        return launch
+
+    # Traced.
+
+    def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
+        layouts, layers = self._layouts, list(self._layers.values())
+        # A rehearsal builds a model lazily, to be adopted. Under `launcher`, `scope` comes first.
+        with (
+            lazy.lazy_init_scope(),
+            needs_no_values.set_to(True),
+            rewriting.scope(layouts=layouts),
+            _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
+            sparing_kernels(layers, self._batch_axis),
+        ):
+            return function(inputs[0])
+
+    def for_shares(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
+        """Else DTensor would take the slots' layout for that of the backward pass, and fail."""
+        own = dtensor.relayout(tf.identity(gradient), weight.layout)
+        return dtensor.relayout(tf.identity(own), self._shared_layout(weight))
+
+    def update(self, function: Callable[..., T], *args: Nest, **_: object) -> T:
+        with reads_as_stored.set_to(True):
+            return function(*args)
+
+
+def _as_it_was(leaf: tf.Tensor | None) -> tf.Tensor | None:
+    is_count = leaf is not None and leaf.shape.rank == 0 and leaf.dtype == _COUNT
+    return tf.cast(leaf, tf.int32) if is_count else leaf
+
+
+def _is_model(part: object) -> bool:
+    """Whether the rules apply to its variables. A tf_keras metric is a layer too."""
+    if optimizers.is_optimizer(part) or is_keras(part, "metrics.Metric"):
+        return False
+    return isinstance(part, tf.Module) or is_keras(part, "layers.Layer")
+
+
+def bytes_a_device(assignment: Assignment) -> int:
+    """Returns how much of a variable one device holds under an assignment."""
+    return bytes_of(stored_variable(assignment.variable)) // assignment.num_shards
