@@ -33,7 +33,7 @@ class OutsideFolder(ValueError):
 
 
 def checked(setting: str, path: str | os.PathLike[str]) -> str:
-    """Returns a path that the user gave as a string, or raises UnknownScheme. It does no I/O."""
+    """Returns a user's path as a string, or raises UnknownScheme. Does no I/O."""
     _check_scheme(f"`{setting}`", path := os.fspath(path))
     return path
 
@@ -109,7 +109,7 @@ def is_link(path: str) -> bool:
 
 
 def has_link(folder: str, name: str) -> bool:
-    """Whether a folder has a symbolic link of that name. It looks up no name that is missing."""
+    """Whether a folder has a symbolic link `name`. It lists first, since NFS caches a miss."""
     is_there = local_path(folder) is not None and name in names_in(folder)
     return is_there and is_link(os.path.join(folder, name))
 
@@ -130,7 +130,7 @@ def fingerprint(path: str) -> dict[str, int]:
 
 
 def make_folder(path: str) -> None:
-    """Makes a folder, and those above it, unless it is there."""
+    """Creates a folder and its parents, unless it exists."""
     if (local := local_path(path)) is None:
         tf.io.gfile.makedirs(path)
     else:
@@ -145,7 +145,7 @@ def write(path: str, text: str) -> None:
 
 
 def create(path: str, text: str) -> None:
-    """Like `write`, for a name of our own choice. A link of that name is replaced, not followed."""
+    """Writes a small file whose name orbitlite chose. A link there is replaced, not followed."""
     local = local_path(path)
     if local is not None and (os.path.islink(local) or not os.path.isfile(local)):
         remove(path)
@@ -169,7 +169,7 @@ def replace(path: str, text: str, staged: str | None = None) -> None:
 
 
 def unshare(path: str) -> None:
-    """Puts a copy in the place of a file that another folder has too, as after `cp -l` or `cp -s`.
+    """Replaces a file by a copy if another folder shares it, as after `cp -l` or `cp -s`.
 
     A symbolic link to a file of another name is no such copy: it says where to write.
     """
@@ -184,7 +184,7 @@ def unshare(path: str) -> None:
 
 
 def hard_link(source: str, target: str) -> bool:
-    """Gives a local file a second name, in place of any file of that name, if links work there."""
+    """Hard-links `target` to `source`, replacing any file. Returns False if links are refused."""
     source, target = (
         os.path.realpath(source.removeprefix("file://")),
         target.removeprefix("file://"),
@@ -219,7 +219,7 @@ def remove(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    """Removes whatever is there, with all that is in it. Of a link, that is the link alone."""
+    """Removes a file, or a folder with its contents. A link is removed, not followed."""
     local = local_path(path)
     if local is None and tf.io.gfile.isdir(path):
         tf.io.gfile.rmtree(path)
@@ -239,7 +239,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def sync(path: str) -> None:
-    """Returns when a file, or a folder's list of names, is on disk. Object stores always are."""
+    """Flushes a file, or a folder's list of names, to disk. Object stores need no flush."""
     if (local := local_path(path)) is None:
         return
     descriptor = os.open(local, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""Saving a run whole, resuming it to the same bits, and moving weights in and out."""
+"""Checkpoints that resume a run exactly, and the import and export of a model's weights."""
 
 from orbitlite.checkpoint._errors import CheckpointError
 from orbitlite.checkpoint._manager import CheckpointManager

@@ -1,4 +1,4 @@
-"""Writes and reads TensorFlow's own checkpoint files: an index and its data make a bundle.
+"""Writes and reads tensor bundles, TensorFlow's checkpoint files: an index and its data files.
 
 TensorFlow only ever gets local paths. Its reader opens the bundle anew for each call, and takes
 the path for a pattern. So an object store's files are copied, each once, and awkward names linked.
@@ -26,7 +26,7 @@ _AWKWARD = re.compile(r"[][*?\\\udc80-\udcff]")
 
 
 class Slice(NamedTuple):
-    """A region of the tensor of that key and shape."""
+    """A tensor to write: `value` is the `region` of the array that has this `key` and `shape`."""
 
     key: str
     value: tf.Tensor
@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A tensor to read, or one of the regions that it was written in."""
+    """A tensor to read: a whole array, or one of the regions that the array was written in."""
 
     key: str
     dtype: tf.DType
@@ -56,7 +56,7 @@ def write(path: str, bundle: str, slices: Sequence[Slice]) -> Fingerprints:
 
 
 def write_in_batches(path: str, bundle: str, batches: Iterator[list[Slice]]) -> Fingerprints:
-    """Like `write`, for more than fits in memory. Each batch is emptied once it is written."""
+    """Writes a bundle that may not fit in memory. Each batch is emptied once it is written."""
     marks, staged = Fingerprints(), list[bytes]()
     with _writing(os.path.join(path, bundle), bundle, marks) as local, _on_this_host():
         for slices in batches:
@@ -90,7 +90,7 @@ def _save(prefix: str, slices: Sequence[Slice]) -> None:
 
 @contextlib.contextmanager
 def _writing(prefix: str, bundle: str, marks: Fingerprints) -> Iterator[str]:
-    """Gives a local prefix to write to. Then makes the files last, and notes them in `marks`."""
+    """Yields a local prefix to write to, then syncs or uploads the files and fills `marks`."""
     with contextlib.ExitStack() as stack:
         place = files.local_path(prefix)
         local = place or os.path.join(
@@ -107,14 +107,14 @@ def _writing(prefix: str, bundle: str, marks: Fingerprints) -> Iterator[str]:
 
 
 def suffixes_of(prefix: str) -> list[str]:
-    """Returns how the names of a bundle's files end."""
+    """Returns the suffixes, such as `.index`, of the files of the bundle at `prefix`."""
     folder, name = os.path.split(prefix)
     pattern = re.compile(rf"{re.escape(name)}(\.index|\.data-\d+-of-\d+)")
     return [match[1] for match in map(pattern.fullmatch, files.names_in(folder)) if match]
 
 
 class Bundle:
-    """A bundle that is open for reading. Its copies or links last as long as it does."""
+    """A tensor bundle that is open for reading. It owns any local copies or links of its files."""
 
     def __init__(self, prefix: str, suffixes: Sequence[str]) -> None:
         self._source, self._suffixes = prefix, suffixes
@@ -127,12 +127,12 @@ class Bundle:
 
     @functools.cached_property
     def prefix(self) -> str:
-        """Where TensorFlow can open it."""
+        """The local prefix under which TensorFlow can open the bundle."""
         *_, index = map(self.file, [*self._suffixes, ".index"])
         return index.removesuffix(".index")
 
     def file(self, suffix: str) -> str:
-        """Returns the local path of one of its files."""
+        """Returns the local path of the bundle's file with that suffix, fetching it if needed."""
         source = self._source + suffix
         if self._scratch is None:
             return source

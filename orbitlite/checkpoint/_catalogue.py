@@ -1,4 +1,4 @@
-"""Describes the variables of a run as a manifest does."""
+"""Indexes a run's live variables by path, and describes them for a manifest."""
 
 import dataclasses
 import functools
@@ -18,11 +18,11 @@ from orbitlite.dtensor._variables import gathered
 
 
 class Catalogue:
-    """The variables of a table, by their paths.
+    """The live variables of a run, by path.
 
     Attributes:
-        variables: Each itself.
-        described: What a restore compares with a manifest.
+        variables: The variable at each path.
+        described: The record of each variable, which a restore compares with the manifest's.
     """
 
     def __init__(self, table: VariableTable) -> None:
@@ -50,13 +50,13 @@ class Catalogue:
         }
 
     def is_of(self, table: VariableTable) -> bool:
-        """Whether a table has the very same variables."""
+        """Whether this index was built from the same variables as a table has."""
         return table.keys() == self._table.keys() and all(
             variable is self._table[key] for key, variable in table.items()
         )
 
     def path_of(self, variable: Variable) -> str:
-        """Returns the path of a variable in any wrapper, or "" for one from elsewhere."""
+        """Returns the path of a variable, wrapped or not, or "" if it is not in the index."""
         return self._paths.get(id(stored_variable(variable)), "")
 
     def find(self, path: str, saved: VariableRecord) -> str | None:
@@ -64,11 +64,11 @@ class Catalogue:
         return path if path in self.described else self._paths_by_key.get(saved.key)
 
     def held(self, paths: Iterable[str]) -> list[Variable]:
-        """Returns variables as an optimizer takes them."""
+        """Returns the variables at some paths as their models hold them, for an optimizer."""
         return [self._held.get(path, self.variables[path]) for path in paths]
 
     def refresh(self, paths: Container[str]) -> None:
-        """Lets layers that keep a copy of their weights see the new values at those paths."""
+        """Updates the layers that cache their weights, after the variables at `paths` changed."""
         for layer in models.normalizations(*self._models.values()):
             if all(self.path_of(variable) in paths for variable in variables_of(layer)):
                 with gathered(layer):
@@ -90,7 +90,7 @@ class Catalogue:
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, VariableRecord]:
-        """Like `described`, with what is frozen now, and all that an export needs to know."""
+        """Returns the records to save: they add what is frozen now, and what an export needs."""
         owners = self._models.values()
         trained = {self.path_of(v) for m in owners for v in variables_of(m, trainable_only=True)}
         return {

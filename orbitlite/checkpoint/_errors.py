@@ -1,4 +1,4 @@
-"""What can go wrong with checkpoints, and how one worker's trouble reaches the others."""
+"""The errors of checkpoints, and how one worker's error reaches the other workers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,23 +17,27 @@ _OF_BAD_VALUES = (
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written or restored. The message says why, and what to do."""
+    """A checkpoint or a weights file cannot be written or loaded. The message gives the remedy.
+
+    The error is also an `OSError` if the file system refused, a `FloatingPointError` if a variable
+    held NaN or a new infinity at a save, and a `ValueError` if intact files do not fit the program.
+    """
 
 
 class Damaged(CheckpointError):
-    """A file is missing, or is not as it was written."""
+    """A checkpoint's file is missing, or is not as it was written."""
 
 
 class Gone(CheckpointError):
-    """The job that owns the folder removed or replaced a checkpoint while it was being read."""
+    """A checkpoint is not there: the job that owns it may have removed it during the read."""
 
 
 class Mismatch(CheckpointError, ValueError):
-    """All files are sound, but something does not fit: the model, say, or the format."""
+    """The files are intact but do not fit the program: its model, say, or its release."""
 
 
 class CannotRead(CheckpointError, OSError):
-    """The file system refuses a read, which says nothing against the checkpoint."""
+    """The file system refuses a read. The checkpoint itself may be intact."""
 
 
 class CannotWrite(CheckpointError, OSError):
@@ -45,14 +49,14 @@ class NonFiniteWeights(CheckpointError, FloatingPointError):
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:
-    """Joins the first few, and counts the rest."""
+    """Joins the first few items for a message, and gives the count of the rest."""
     more = [f"and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
     return separator.join([*items[:_MAX_LISTED], *more])
 
 
 @contextlib.contextmanager
 def together(workers: Workers) -> Iterator[None]:
-    """Raises on every worker the CheckpointError that any of them meets inside. A collective."""
+    """Raises on all workers a CheckpointError that any worker raises in the block. A collective."""
     own = None
     try:
         yield
@@ -69,7 +73,7 @@ def together(workers: Workers) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing_to(path: str) -> Iterator[None]:
-    """Explains what the file system refuses inside."""
+    """Turns the file system's errors in the block into CannotWrite, with a remedy."""
     try:
         yield
     except CheckpointError:
@@ -84,7 +88,7 @@ def writing_to(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_from(path: str) -> Iterator[None]:
-    """Likewise, for reads."""
+    """Turns the file system's errors in the block into CannotRead, with a remedy."""
     try:
         yield
     except CheckpointError:
@@ -98,7 +102,7 @@ def reading_from(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def taking_state(path: str, owner: str) -> Iterator[None]:
-    """Explains what an object raises over its saved state, which may be any JSON."""
+    """Turns the errors that `owner` raises over its saved state in the block into Mismatch."""
     try:
         yield
     except CheckpointError:

@@ -1,4 +1,4 @@
-"""The checkpoints of one run: which there are, and which to keep."""
+"""A run's folder: listing its checkpoints, and pruning them."""
 
 import contextlib
 import dataclasses
@@ -27,8 +27,8 @@ class Retention:
     """Keeps the last `max_to_keep` checkpoints, and the `keep_best` best by `best_metric`.
 
     Attributes:
-        higher_is_better: None while that is not known. Until it is assigned, no checkpoint counts
-            as the best, and all that have a score are kept.
+        higher_is_better: None while the direction is unknown. Until then no checkpoint is the
+            best, and all that have a score are kept.
     """
 
     max_to_keep: int | None
@@ -65,11 +65,11 @@ class Retention:
 
 
 class _Summary(NamedTuple):
-    """What pruning needs to know of one `ckpt-N`.
+    """What pruning needs to know of one `ckpt-N` folder.
 
     Attributes:
         kind: `unfinished` is what a killed job has left, and `other` holds only the user's files.
-        shared: The names of the frozen files that it uses.
+        shared: The names of the frozen files that the checkpoint uses.
     """
 
     kind: Literal["own", "link", "unreadable", "unfinished", "other"]
@@ -79,12 +79,12 @@ class _Summary(NamedTuple):
 
 
 class Folder:
-    """A run's folder. What it holds is always read from the names in it: there is no index.
+    """A run's folder. Its checkpoints are listed from the names in it: there is no index.
 
-    A checkpoint that is a link belongs to another run. It is restored, and never changed.
+    A checkpoint that is a link belongs to another run. It can be restored, and is never changed.
 
-    The job that trains is the only one to change the checkpoints. So it remembers what it has read
-    of each, and a save costs the same however many there are.
+    Only the job that trains changes the checkpoints. So that job caches what it has read of each,
+    and a save costs the same however many are kept.
     """
 
     def __init__(self, directory: str) -> None:
@@ -92,11 +92,11 @@ class Folder:
         self._remembered: dict[int, _Summary] | None = None
 
     def path(self, step: int) -> str:
-        """Returns where that step's checkpoint is, or would be."""
+        """Returns the path of a step's checkpoint, whether or not it exists."""
         return os.path.join(self.directory, f"ckpt-{step}")
 
     def stage(self, number: int) -> "Folder":
-        """Returns the folder of a stage of `fit`, counted from 1. The first has this one."""
+        """Returns the folder of a stage of `fit`, counted from 1. Stage 1 is the run's folder."""
         return Folder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
     def last_stage(self) -> "Folder":
@@ -116,20 +116,20 @@ class Folder:
         return self.survey()[0]
 
     def newest(self, up_to: float = math.inf) -> int | None:
-        """Returns the last of those steps, and looks at no older one."""
+        """Returns the newest checkpoint's step that is at most `up_to`, without a full scan."""
         named = (step for step in reversed(self._named()) if step <= up_to)
         return next((step for step in named if _format.exists(self.path(step))), None)
 
     def manifest(self, step: int) -> Manifest | None:
-        """Returns that step's manifest, or None if it has none that can be read."""
+        """Returns a step's manifest, or None if there is none that can be read."""
         return _readable(self.path(step))
 
     def own_manifest(self, step: int) -> Manifest | None:
-        """Likewise, but None for a link."""
+        """Returns a step's manifest, or None if it is unreadable or the checkpoint is a link."""
         return None if files.is_link(self.path(step)) else self.manifest(step)
 
     def newest_save(self) -> str | None:
-        """Returns a name that changes with each save, even of the same step."""
+        """Returns an id of the newest save, which changes even if a step is saved again."""
         if (step := self.newest()) is None:
             return None
         manifest = self.manifest(step)
@@ -140,11 +140,11 @@ class Folder:
         return _metrics_of(self._summaries())
 
     def was_used(self) -> bool:
-        """Whether a save has ever been completed here."""
+        """Whether a save has ever been completed in this folder."""
         return _format.POINTER in files.names_in(self.directory)
 
     def has_plain_checkpoints(self) -> bool:
-        """Whether `tf.train.Checkpoint` has saved here, as it does for an Orbit program."""
+        """Whether the folder has files of `tf.train.Checkpoint`, as an Orbit program writes."""
         return any(name.endswith(".index") for name in files.names_in(self.directory))
 
     def _named(self) -> list[int]:
@@ -153,7 +153,7 @@ class Folder:
         return sorted(step for step in found if step is not None)
 
     def _summaries(self) -> dict[int, _Summary]:
-        """Lists the folder, and reads the manifests that are not remembered."""
+        """Lists the folder, and reads the manifests that are not cached."""
         # What was unfinished may be a save that has been committed since.
         known = {s: of for s, of in (self._remembered or {}).items() if of.kind != "unfinished"}
         found = {step: known.get(step) or self._summary(step) for step in self._named()}
@@ -172,21 +172,21 @@ class Folder:
     # For the job that trains.
 
     def take_over(self) -> None:
-        """Finishes what a killed job has left half done, and reads each manifest for good."""
+        """Finishes a killed job's pending rename, and starts to cache the manifests."""
         self.settle()
         self._remembered = {}
         self._summaries()
 
     @contextlib.contextmanager
     def changing(self, step: int) -> Iterator[None]:
-        """Has that step's checkpoint read again after what is done to it inside."""
+        """Drops a step's checkpoint from the cache after the block, which changes it."""
         try:
             yield
         finally:
             (self._remembered or {}).pop(step, None)
 
     def sharing(self, bundles: Set[str]) -> list[int]:
-        """Returns the steps of the run's own checkpoints that use any of those frozen bundles."""
+        """Returns the steps of the run's own checkpoints that use any of the frozen `bundles`."""
         summaries = self._summaries().items() if bundles else ()
         return [step for step, of in summaries if not bundles.isdisjoint(map(bundle_of, of.shared))]
 
@@ -202,12 +202,12 @@ class Folder:
             )
 
     def workplace(self, step: int) -> str:
-        """Returns where to save that step. `settle` then gives it its name."""
+        """Returns where to save a step: a temporary name, if a link has the step's own name."""
         is_taken = files.has_link(self.directory, f"ckpt-{step}")
         return self.path(step) + _BESIDE_A_LINK * is_taken
 
     def settle(self) -> None:
-        """Puts a checkpoint that was saved beside a link in its place, also after a kill."""
+        """Renames each checkpoint that was saved beside a link, so that it replaces the link."""
         for name in files.names_in(self.directory):
             step = _format.step_of(name.removesuffix(_BESIDE_A_LINK))
             if step is None or not name.endswith(_BESIDE_A_LINK):
@@ -224,7 +224,7 @@ class Folder:
             files.sync(self.directory)
 
     def tidy(self, newest: int, retention: Retention) -> None:
-        """Clears away what the checkpoint of step `newest`, which is safe on disk, supersedes."""
+        """Prunes the checkpoints and leftovers, once the checkpoint of step `newest` is on disk."""
         summaries = self._summaries()
         for step, summary in [*summaries.items()]:
             if summary.kind == "unfinished":
@@ -244,7 +244,7 @@ class Folder:
         self._tidy_frozen([*summaries.values()])
 
     def _tidy_frozen(self, checkpoints: list[_Summary]) -> None:
-        """Removes the frozen weights that no checkpoint here needs, even a renamed one."""
+        """Removes the frozen weights that no checkpoint in the folder needs, even a renamed one."""
         store = os.path.join(self.directory, FROZEN)
         # There is no telling what an unreadable one will need, once it is repaired.
         if files.is_link(store) or any(summary.kind == "unreadable" for summary in checkpoints):

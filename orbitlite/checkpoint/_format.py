@@ -1,4 +1,4 @@
-"""One checkpoint on disk. docs/checkpoint-format.md describes the layout.
+"""One checkpoint on disk, and its commit protocol. See docs/checkpoint-format.md.
 
 A checkpoint is a folder, and it exists from the moment that its manifest does. While it is being
 written or removed it has a marker instead, which tells a killed job's leftovers from damage. Only
@@ -24,17 +24,17 @@ from orbitlite.checkpoint._schema import Malformed
 
 MANIFEST = "manifest.json"
 MARKER = "unfinished"
-POINTER = "checkpoint"  # For TensorFlow's tools. Nothing here reads it.
+POINTER = "checkpoint"  # For TensorFlow's tools. A restore never reads it.
 # Beside a run's checkpoints: the files that several of them share, and those that are out of use.
 FROZEN = "frozen"
 ASIDE = "set-aside"
-# A bundle's files and a worker's receipt, also on their way there.
+# A bundle's files and a worker's receipt, also under their temporary names.
 _OF_A_SAVE = re.compile(rf"{BUNDLE}(-\d+)?({SUFFIX}|\.json)(\.tempstate\d+|\.partial)?")
 _MAX_MANIFEST_BYTES = 1 << 30
 
 
 def is_shared(name: str) -> bool:
-    """Whether a file or a bundle that a manifest names belongs to the run's frozen weights."""
+    """Whether a file or a bundle in a manifest is among the run's shared frozen weights."""
     return name.startswith(f"{FROZEN}/")
 
 
@@ -53,8 +53,7 @@ def located(path: str, name: str) -> str:
 def folders_with(path: str, name: str) -> list[str]:
     """Returns the folders in which to look for a file or a bundle of the checkpoint at `path`.
 
-    A checkpoint has its own links to shared files, unless it is older than those or its file
-    system has none.
+    A checkpoint need not have its own hard links to shared files: some file systems have none.
     """
     return [path, run_of(path)] if is_shared(name) else [path]
 
@@ -90,12 +89,12 @@ def step_of(name: str) -> int | None:
 
 
 def of_saves(names: Iterable[str]) -> list[str]:
-    """Returns those of the names that saves give to their bundles and receipts."""
+    """Filters file names for those that a save gives to its bundles and receipts."""
     return list(filter(_OF_A_SAVE.fullmatch, names))
 
 
 def exists(path: str) -> bool:
-    """Whether a checkpoint is there, sound or damaged, and is not being written or removed."""
+    """Whether `path` has a checkpoint, intact or damaged, that is not being written or removed."""
     with reading_from(path):
         names = files.names_in(path)
     if MANIFEST in names or (MARKER not in names and of_saves(names)):
@@ -105,7 +104,7 @@ def exists(path: str) -> bool:
 
 
 def read_manifest(path: str) -> Manifest:
-    """Returns the manifest, or raises Damaged, Gone or, for a newer format, Mismatch."""
+    """Reads a checkpoint's manifest, or raises Damaged, Gone or, for a newer format, Mismatch."""
     for _ in range(2):  # On NFS, a file that is replaced seems missing to whoever is reading it.
         with reading_from(path), contextlib.suppress(tf.errors.NotFoundError):
             if fault := fault_of_file(path, MANIFEST):
@@ -167,7 +166,7 @@ def begin(path: str) -> None:
 
 
 def commit(path: str, manifest: Manifest) -> None:
-    """Makes the files that the manifest names be the checkpoint, in one step."""
+    """Commits a checkpoint by one atomic rename of its manifest, and removes unlisted files."""
     text = manifest_text(manifest)
     files.sync(path)
     files.replace(os.path.join(path, MANIFEST), text, staged=os.path.join(path, MARKER))
@@ -180,7 +179,7 @@ def commit(path: str, manifest: Manifest) -> None:
 
 
 def point(folder: str, prefix: str) -> None:
-    """Lets `tf.train.latest_checkpoint` and `tf.train.load_checkpoint` take the folder."""
+    """Writes the `checkpoint` file that `tf.train.latest_checkpoint` reads."""
     files.replace(os.path.join(folder, POINTER), f'model_checkpoint_path: "{prefix}"\n')
 
 
@@ -201,7 +200,7 @@ def remove(path: str) -> None:
 
 
 def abandon(path: str, token: str) -> None:
-    """Frees the space that a failed save took."""
+    """Removes the files of a failed save, whose names have `token` in them."""
     for folder in (located(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
         _remove_files(folder, [name for name in of_saves(files.names_in(folder)) if token in name])
     if not exists(path):

@@ -19,12 +19,12 @@ _damaged: set[str] = set()
 
 
 def digest(value: tf.Tensor) -> str:
-    """Returns a name for the bytes of a tensor. They decide, since frozen weights can be set."""
+    """Returns the hash of a tensor's bytes, which shows whether a frozen weight has changed."""
     return hashlib.sha256(np.asarray(value).reshape(-1).view(np.uint8).data).hexdigest()[:32]
 
 
 def sound_files(path: str, known: Fingerprints, bundle: str) -> Fingerprints:
-    """Returns a bundle's files, if the store has them for the checkpoint at `path` to share."""
+    """Returns a frozen bundle's fingerprints if a new save can reuse it, and else nothing."""
     if not _format.is_shared(bundle) or _format.located(path, bundle) in _damaged:
         return {}
     marks = {name: mark for name, mark in known.items() if bundle_of(name) == bundle}
@@ -32,20 +32,20 @@ def sound_files(path: str, known: Fingerprints, bundle: str) -> Fingerprints:
 
 
 def are_sound(folder: str, marks: Fingerprints) -> bool:
-    """Whether a folder has those files. It reads one again only once that has been written to."""
+    """Whether a folder's files match their fingerprints. Unchanged files are read only once."""
     return all(_is_sound(folder, name, mark) for name, mark in marks.items())
 
 
 def note_damage(path: str, bundle: str) -> None:
-    """Keeps later saves from sharing a bundle of the checkpoint at `path`."""
+    """Marks a frozen bundle of the checkpoint at `path` as damaged, so no save reuses it."""
     _damaged.add(_format.located(path, bundle))
     _fingerprints.clear()
 
 
 def link_into(path: str, names: Iterable[str]) -> None:
-    """Gives the checkpoint at `path` hard links to those of its files that are in the store.
+    """Gives the checkpoint at `path` hard links to its files in the run's `frozen` folder.
 
-    A copy of its folder is then complete. Without hard links, the store alone has the files.
+    A copy of the checkpoint is then complete. Without hard links, only the run's folder has them.
     """
     shared = [name for name in names if _format.is_shared(name)]
     if not shared or files.local_path(path) is None:

@@ -1,4 +1,4 @@
-"""Finds a checkpoint that is sound on every worker, checks that it fits, and only then loads it."""
+"""Finds a checkpoint that is intact on every worker, checks that it fits, and then loads it."""
 
 import contextlib
 import functools
@@ -40,12 +40,12 @@ _OF_NAN = {
 
 
 def everything(manifest: Manifest) -> set[str]:
-    """The needs of one who reads all of a checkpoint."""
+    """Returns all bundles of a checkpoint."""
     return set(map(bundle_of, manifest.files))
 
 
 def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
-    """The needs of a restore, which leave out the shards that only other workers hold."""
+    """Returns the bundles that this worker reads in a restore: not the shards of other workers."""
     variables = contents.catalogue().variables if contents.workers.count > 1 else {}
     own = manifest.part_of(contents.workers.index)
     return {own.bundle, *bundles_for(manifest.variables, variables)}
@@ -54,14 +54,14 @@ def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
 def bundles_for(
     saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
 ) -> set[str]:
-    """Returns where the regions are that this process holds, or may come to hold."""
+    """Returns the bundles that hold the pieces of `pieces_for`."""
     return {piece.bundle for _, piece in pieces_for(saved, variables)}
 
 
 def pieces_for(
     saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
 ) -> Iterator[tuple[VariableRecord, Piece]]:
-    """Yields the pieces that have those regions."""
+    """Yields the saved pieces that this process needs: all, for a variable not in `variables`."""
     for path, stored in saved.items():
         variable = variables.get(path)
         is_known = variable is not None and variable.shape == stored.shape
@@ -72,14 +72,14 @@ def pieces_for(
 
 
 def find(path: str, workers: Workers, needs: Needs = everything) -> tuple[str, Manifest]:
-    """Returns the checkpoint at `path`, or the newest sound one of the run whose folder that is."""
+    """Returns the checkpoint at `path`, or the newest intact one if `path` is a run's folder."""
     if (found := look_for(path, workers, needs)) is None:
         raise Gone(f"There is no checkpoint at {path}. Name one, or the folder of a run.")
     return found
 
 
 def look_for(path: str, workers: Workers, needs: Needs) -> tuple[str, Manifest] | None:
-    """Like `find`, but returns None if there is nothing of orbitlite's."""
+    """Returns the checkpoint at `path` or a run's newest, or None if `path` is neither."""
     path = path.rstrip("/") or path
     if found := newest_sound(Folder(path).last_stage(), workers, needs, sets_aside=False):
         return found
@@ -88,7 +88,7 @@ def look_for(path: str, workers: Workers, needs: Needs) -> tuple[str, Manifest] 
 
 
 def verified(path: str, workers: Workers, needs: Needs, own: OwnWeights | None = None) -> Manifest:
-    """Returns the manifest, once all that each worker needs can be read, or taken from `own`."""
+    """Returns a checkpoint's manifest, after checking the files that each worker needs."""
     with together(workers):
         if not _format.exists(path):
             remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
@@ -150,7 +150,7 @@ def newest_sound(
 
 
 def outpaced(folder: Folder) -> Gone:
-    """Returns the error for when all `ATTEMPTS` are used up."""
+    """Returns the error for a reader whose checkpoint was removed `ATTEMPTS` times in a row."""
     return Gone(
         f"{ATTEMPTS} times in a row, a checkpoint in {folder.directory} was removed while it was "
         "being read. Have the job that trains there keep more, or save less often."
@@ -213,7 +213,7 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
 
 
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
-    """Returns what each optimizer was built for, by the paths that those weights have here."""
+    """Returns the weights that each saved optimizer was built for, by their current paths."""
     if not manifest.trained_by:
         return {}
     catalogue = contents.catalogue()
@@ -240,7 +240,7 @@ def _read_states(
 
 
 def _set_states(path: str, states: list[tuple[str, Stateful, object]]) -> None:
-    """Sets all, or if one refuses its state, none."""
+    """Calls `set_state` on each object. If one raises, the others get their old state back."""
     by_key = {key: state for key, _, state in states}
     with contextlib.ExitStack() as undo:
         for key, value, state in states:

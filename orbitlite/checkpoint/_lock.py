@@ -1,4 +1,4 @@
-"""Keeps a second job out of a local folder."""
+"""The lock that keeps a second training job out of a local run folder."""
 
 import contextlib
 import errno
@@ -17,12 +17,12 @@ _held: "weakref.WeakValueDictionary[tuple[int, int], Lock]" = weakref.WeakValueD
 
 
 class Lock:
-    """A lock that ends with its process, however that ends, and that forked children do not hold.
+    """A lock on a folder that ends with its process, and that forked children do not inherit.
 
-    Object stores have no such thing, so there it does nothing.
+    Object stores have no locks, so there it does nothing.
 
     Attributes:
-        folder: Tells the folder from its copies, on any host. The lock's file ends with it.
+        folder: Identifies the folder among its copies, on any host. It ends the lock file's text.
     """
 
     def __init__(self, directory: str) -> None:
@@ -65,7 +65,7 @@ class Lock:
         _held[self._file] = self
 
     def release(self) -> None:
-        """Lets the next job in."""
+        """Releases the lock, so that another job can train in the folder."""
         if self._file is not None:
             del _held[self._file]
             self._file = None
@@ -73,7 +73,7 @@ class Lock:
 
 
 def _is_another_folders(path: str, folder: str) -> bool:
-    """Whether the file came here as a link, as it does with `cp -al`."""
+    """Whether the lock file is a link to another folder's, as after `cp -al`."""
     if os.path.islink(path):
         return True
     with contextlib.suppress(FileNotFoundError):

@@ -37,32 +37,50 @@ _DEFAULT_SECS = 60.0
 class CheckpointManager:
     """Saves a run so that, killed at any moment, it resumes to the same bits.
 
-    With several workers, each makes the manager and calls the same methods in turn.
+    With several workers, each creates the manager and makes the same calls in the same order.
 
     Args:
         directory: The run's folder, on any file system that `tf.io.gfile` knows.
-        state: A Trainer. Or a dict of models, optimizers, metrics, variables, `tf.data` iterators
-            and objects with `get_state` and `set_state`.
+        state: A Trainer. Or a dict of models, optimizers, metrics, variables, random generators,
+            `tf.data` iterators, and objects with `get_state` and `set_state`. `get_state` returns
+            numbers, strings, None, arrays, and lists and dicts of them; tuples come back as lists.
+            An iterator has TensorFlow's limits: it cannot be distributed, changed data goes
+            unnoticed, a shuffle needs a seed (nothing warns) and `repeat()` directly after it, and
+            a mixture needs an endless input or `stop_on_empty_dataset=True`.
         step_counter: The variable that numbers the checkpoints; by default a Trainer's step.
             Without one, they count up from 1.
         every_steps: A save is due when the step reaches or passes a multiple of this.
-        every_secs: A save is due this long after the last. With neither interval, a minute.
+        every_secs: A save is due this long after the last, by the chief's clock. With neither
+            interval, a minute.
         max_to_keep: How many of the newest checkpoints to keep; None keeps all.
-        keep_best: How many to keep besides, the best by `best_metric`.
+        keep_best: How many more to keep, the best by `best_metric`. Scores are stored in the
+            checkpoints, so the ranking survives restarts. NaN and infinities are never best, and
+            only the evaluations of the job that trains count.
         best_metric: A key of the values that `record_metrics` gets.
-        higher_is_better: By default it follows from the kind of metric, or else from its name.
+        higher_is_better: By default inferred from the kind of metric, or else from its name. It is
+            an error if neither tells.
         read_only: For a job that evaluates. It takes no lock, writes nothing, and ignores saved
             entries that are not in `state`.
-        background: Whether `save` returns as soon as it has a snapshot.
-        config: Settings in JSON values. A restore lists those that differ from the checkpoint's.
-            The credentials in a URL are left out.
-        init_fn: What `restore_or_initialize` calls if there is no checkpoint. A restore calls it
-            too if saved frozen weights are damaged, since it may load the same ones.
+        background: Whether `save` returns as soon as it has a snapshot, which is one more copy in
+            host memory of what this worker writes. The next save waits for it. A failure is raised
+            on every worker at the next `is_due`, `save` or `sync`.
+        config: Settings as JSON values. A restore lists those that differ from the checkpoint's.
+            Credentials in URLs and trackers' arguments are never stored or shown.
+        init_fn: What `restore_or_initialize` calls if there is no checkpoint. A restore also calls
+            it if saved frozen weights are damaged, since it may load the same ones.
         strategy: By default the Trainer's, or that of the variables.
         clock: Returns the time in seconds, for `every_secs`.
 
     Attributes:
-        final: What the checkpoint that was last saved or restored is marked as; see `save`.
+        final: The `final` mark of the checkpoint that was last saved or restored; see `save`.
+
+    Example:
+        >>> step = tf.Variable(7)
+        >>> with orbitlite.CheckpointManager("run", {"step": step}, step_counter=step) as manager:
+        ...     path = manager.save()
+        ...     _ = step.assign(0)
+        ...     manager.restore_or_initialize(), int(step)
+        ('run/ckpt-7', 7)
     """
 
     def __init__(
@@ -117,7 +135,7 @@ class CheckpointManager:
         self._untrained_at: object = self._count()  # The count, until the next step or save.
         self._restored: object = None  # The step and the count of the latest restore.
 
-    # What there is.
+    # Inspecting.
 
     @property
     def checkpoints(self) -> list[str]:
@@ -147,14 +165,17 @@ class CheckpointManager:
         return self._contents.variables()
 
     def track(self, name: str, value: Stateful) -> None:
-        """Saves and restores one more object. Unlike with `state`, either side may lack it."""
+        """Also saves `value`, an object with `get_state` and `set_state`, under `name`.
+
+        Unlike with an entry of `state`, the checkpoint or the restoring program may lack it.
+        """
         self._contents.tracked[name] = value
 
     def settle_direction(self, evaluator: object = None) -> None:
-        """Finds out `higher_is_better`, if it is not set. A Controller passes its evaluator.
+        """Infers `higher_is_better` if it is None, from the metrics of the `evaluator`.
 
         Raises:
-            ValueError: If neither that evaluator's metric nor the name `best_metric` tells.
+            ValueError: If neither the evaluator's metric nor the name `best_metric` tells.
         """
         retention = self._retention
         if retention.best_metric is not None and retention.higher_is_better is None:
@@ -165,7 +186,7 @@ class CheckpointManager:
     # Saving.
 
     def is_due(self) -> bool:
-        """Whether `every_steps` or `every_secs` has passed. It raises a failed save's error."""
+        """Whether `every_steps` or `every_secs` has passed. Raises a failed save's error."""
         saver = self._require_saver()
         if not self._has_interval and saver.is_busy:  # A slow disk must not hold up training.
             self._trigger.restart(self._count() or 0)
@@ -182,7 +203,7 @@ class CheckpointManager:
         *,
         final: str | None = None,
     ) -> str | None:
-        """Saves, and returns the path. A step that was saved before is replaced, safely.
+        """Saves a checkpoint and returns its path. Saving a step again replaces it atomically.
 
         Args:
             checkpoint_number: By default, the step.
@@ -213,7 +234,7 @@ class CheckpointManager:
         return self._folder.path(step)
 
     def record_metrics(self, step: int, values: Mapping[str, Nest]) -> bool:
-        """Notes a step's evaluation, before or after its save, for `keep_best`.
+        """Records the `values` of an evaluation for `keep_best`, before or after `step` is saved.
 
         Returns:
             Whether the step is among the best but has no checkpoint, and so is worth a `save`.
@@ -234,7 +255,7 @@ class CheckpointManager:
         return is_wanted
 
     def sync(self) -> None:
-        """Returns when all that was saved is on disk, or raises why it is not."""
+        """Waits until all saves are on disk, and raises the error of one that failed."""
         if self._saver is not None:
             self._saver.sync()
 
@@ -262,7 +283,7 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """Inside, SIGTERM and Ctrl-C do not end the process: `save_if_preempted` answers them."""
+        """A context in which SIGTERM, SIGHUP and Ctrl-C wait for `save_if_preempted`."""
         with self._signals.handling() as is_outermost:
             yield
         if is_outermost and self._signals.received:  # It came too late to be answered.
@@ -279,7 +300,7 @@ class CheckpointManager:
     def save_if_preempted(
         self, checkpoint_number: int | tf.Variable | None = None, *, exits: bool = True
     ) -> None:
-        """If any worker has had a signal, all save and raise `Preempted`. Call it between steps."""
+        """After a signal to any worker, all save and, with `exits`, raise `Preempted`."""
         if self.is_preempted():
             path = self.save(checkpoint_number, check_interval=False)
             self.sync()
@@ -289,11 +310,11 @@ class CheckpointManager:
     # Restoring.
 
     def restore_or_initialize(self) -> str | None:
-        """Loads the newest sound checkpoint and returns its path. With none, calls `init_fn`.
+        """Loads the newest intact checkpoint and returns its path. With none, calls `init_fn`.
 
         Raises:
-            CheckpointError: If there are checkpoints but all are damaged, or the newest sound one
-                does not fit `state`. Nothing is loaded then.
+            CheckpointError: If all checkpoints are damaged, if the newest intact one does not fit
+                `state`, or if another job prunes the newest ten times in a row as it is read.
         """
         self._prepare_to_restore()
         for _ in range(_loading.ATTEMPTS):
@@ -319,7 +340,7 @@ class CheckpointManager:
         return None
 
     def restore(self, path: str | os.PathLike[str]) -> str:
-        """Loads that checkpoint, of this folder or another. It never falls back to an older one."""
+        """Loads the checkpoint at `path`, in any folder. If it is missing or damaged, raises."""
         self._prepare_to_restore()
         path = files.checked("path", path).rstrip("/")
         manifest = _loading.verified(path, self._workers, self._needs, self._own_weights)
@@ -332,6 +353,8 @@ class CheckpointManager:
         last_step: int | None = None,
     ) -> Iterator[str]:
         """Loads each newest checkpoint that another job writes, and yields its path.
+
+        If a checkpoint is damaged, or removed as it is read, this warns and waits for the next.
 
         Args:
             timeout: The longest wait for a new one, in seconds; None for no limit.
@@ -362,7 +385,7 @@ class CheckpointManager:
     def _next_save(
         self, seen: str | None, timeout: float | None, timeout_fn: Callable[[], bool] | None
     ) -> str | None:
-        """Waits for a save other than the one `seen`. The chief looks, and its clock decides."""
+        """Waits for a save other than `seen`. The chief polls, and its clock decides."""
         start, has_said = time.monotonic(), False
         while True:
             left = math.inf if timeout is None else start + timeout - time.monotonic()

@@ -1,4 +1,4 @@
-"""Decides which saved variable each variable of a run takes its value from."""
+"""Decides which saved variable each live variable is restored from."""
 
 import dataclasses
 from collections.abc import Container, Mapping
@@ -12,15 +12,15 @@ from orbitlite.checkpoint._manifest import Records, VariableRecord
 
 @dataclasses.dataclass
 class Match:
-    """How a run's variables and a checkpoint's pair up.
+    """How the live variables pair up with a checkpoint's.
 
     Attributes:
-        pairs: For each of the run's paths, the checkpoint's.
-        faults: What has no partner, or one of another type or shape.
-        guessed: The renamed weights that were paired by their place, the only one that fits.
-        unsure: The variables whose place may mislead, each with the name that was saved there.
-            Shapes allow another pairing, so whoever loads them must not do so by place.
-        afresh: The captured variables that have no partner, and keep the values that they have.
+        pairs: For each live path, the saved path.
+        faults: A message for each variable without a partner, or with another dtype or shape.
+        guessed: The renamed weights that were paired by position, since no other pairing fits.
+        unsure: The variables whose shapes allow another pairing, each with the name saved in its
+            position. They must not be loaded by position.
+        afresh: The captured variables that have no partner, and keep their current values.
     """
 
     pairs: dict[str, str]
@@ -30,7 +30,7 @@ class Match:
     afresh: list[str]
 
     def warn(self, checkpoint: str) -> None:
-        """Says what has been renamed, and what is new."""
+        """Logs the weights that were renamed, and the captured variables that are new."""
         if self.afresh:
             logging.warning(
                 "The step uses variables that %s lacks, or has in another shape, and that start "
@@ -90,7 +90,7 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
 
 
 def ambiguity_error(path: str, ours: Records, unsure: Mapping[str, str]) -> Mismatch:
-    """Returns the error for variables that may have each other's places."""
+    """Returns the error for variables of equal shapes that may have swapped positions."""
     if weights := [own for own in unsure if ours[own].role != "captured"]:
         found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
         remedy = "Give the layers the names that they had, and make unnamed ones in the same order"
@@ -111,7 +111,7 @@ def ambiguity_error(path: str, ours: Records, unsure: Mapping[str, str]) -> Mism
 
 
 def _needed(variables: Records, pairs: Container[str]) -> dict[str, VariableRecord]:
-    """Drops what may do without a partner: a rate is a variable only if it is no schedule."""
+    """Drops the unpaired variables that may be missing: a rate, if a schedule, or a capture."""
 
     def is_optional(path: str, stored: VariableRecord) -> bool:
         is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
@@ -123,7 +123,7 @@ def _needed(variables: Records, pairs: Container[str]) -> dict[str, VariableReco
 
 
 def _named(path: str, stored: VariableRecord) -> str:
-    """A counter's path may be its position alone, as is that of the loss scale."""
+    """Describes a variable for an error, with its name if its path is only a position."""
     is_nameless = stored.role == "counter" and path == stored.key
     return f"`{path}` ({stored.name}, {stored})" if is_nameless else f"`{path}` ({stored})"
 
@@ -133,7 +133,7 @@ def _other_optimizers(
     saved: Records,
     pairs: Mapping[str, str],
 ) -> list[str]:
-    """Finds slots that have the right shape but another meaning, as SGD's momentum has for Lion."""
+    """Finds slots of the right shape but of another optimizer, as SGD's momentum is for Lion."""
     kinds = dict.fromkeys((ours[own].made_by, saved[old].made_by) for own, old in pairs.items())
     return [f"the optimizer is {a} here, but {b} in it" for a, b in kinds if a and b and a != b]
 
@@ -143,7 +143,7 @@ def _differ_in_names(
     saved: Records,
     by_place: Mapping[str, str],
 ) -> bool:
-    """Whether each pair may be one variable under two names."""
+    """Whether each pair by position can be one variable under two names."""
 
     def is_alike(path: str, theirs: str) -> bool:
         own, other = ours[path], saved[theirs]

@@ -1,4 +1,4 @@
-"""Gets past damage to frozen weights, which would otherwise cost every checkpoint of a run.
+"""Recovers from damaged frozen weights, which every checkpoint of a run shares.
 
 A manifest has the hash of each frozen piece, so a value with that hash is right wherever it comes
 from. A restore takes it from the intact part of the file, or else from the program, which usually
@@ -27,19 +27,19 @@ _Lost = dict[str, list[Piece]]
 
 
 class OwnWeights:
-    """The weights that the program itself has.
+    """The program's live weights, as a source for frozen pieces whose files are damaged.
 
     Args:
-        contents: What is being restored.
-        init_fn: The manager's. It may be what loads the frozen weights, so it is called, once, if
-            they do not have the saved values without it.
+        contents: The variables that are being restored.
+        init_fn: The manager's `init_fn`, which may load the frozen weights. It is called once, if
+            the live weights do not have the saved values.
     """
 
     def __init__(self, contents: Contents, init_fn: Callable[[], object] | None) -> None:
         self._contents, self._init_fn = contents, init_fn
 
     def supply(self, manifest: Manifest, lost: _Lost) -> _Lost:
-        """Stands in for the lost pieces that it has, and returns the others. A collective."""
+        """Substitutes the lost pieces whose hash matches, and returns the rest. A collective."""
         lost = self._supply(manifest, lost)
         if self._init_fn is not None and any(self._contents.workers.exchange(bool(lost))):
             init_fn, self._init_fn = self._init_fn, None
@@ -71,7 +71,7 @@ class OwnWeights:
 def verify_frozen(
     path: str, manifest: Manifest, bundles: Iterable[str], workers: Workers, own: OwnWeights | None
 ) -> None:
-    """Raises Damaged unless each piece in those shared bundles can be had. A collective."""
+    """Raises Damaged unless each piece of the `bundles` is readable or supplied. A collective."""
     faults: dict[str, str] = {}
     with together(workers):
         for bundle in sorted(bundles):
@@ -96,7 +96,7 @@ def verify_frozen(
 
 
 def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
-    """Has earlier checkpoints use the frozen pieces that the newest save had to write again."""
+    """Points earlier checkpoints to the frozen pieces that the newest save had to write again."""
     sound = {
         (stored.dtype, piece.region, piece.sha256, path): piece
         for path, stored in newest.variables.items()
@@ -126,7 +126,7 @@ def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
 
 
 def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Manifest) -> Manifest:
-    """Returns the manifest with pieces of `source`, and with the shared files that it then uses."""
+    """Returns a manifest with some pieces replaced by those of `source`, and their files."""
     manifest = manifest.with_pieces(lambda _, stored: (changes.get(p, p) for p in stored.pieces))
     used = {piece.bundle for stored in manifest.variables.values() for piece in stored.pieces}
     parts = [
@@ -154,6 +154,6 @@ def _lost_in(path: str, manifest: Manifest, bundles: Mapping[str, str]) -> _Lost
 
 
 def _part_of(whole: tf.Tensor, region: regions.Region) -> tf.Tensor:
-    """A slice would keep all of a gathered variable alive."""
+    """Copies a region of a value. A slice would keep all of a gathered variable alive."""
     with tf.device("CPU:0"):
         return tf.raw_ops.DeepCopy(x=regions.cut(whole, region)) if region else tf.identity(whole)

@@ -1,4 +1,4 @@
-"""Makes a checkpoint need nothing outside its own folder."""
+"""Copies a checkpoint and its frozen weights into one self-contained folder."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,8 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
 
     Args:
         source: A checkpoint, or a run's folder for its newest.
-        destination: A new folder for the copy. Without it, the checkpoint is changed in place.
+        destination: A new folder for the copy. Without it the checkpoint is packed in place, which
+            is for a run that is not training, and refuses a `ckpt-N` that is a link.
 
     Returns:
         The folder, which can be moved anywhere, and resumed from as before.
@@ -60,7 +61,7 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
 
 
 def _repoint_run(path: str, old_bundle: str, bundle: str) -> None:
-    """Mends the run's pointer file, if it names the bundle that is gone."""
+    """Updates the run's `checkpoint` file, if it names the bundle that packing replaced."""
     run, name = os.path.split(path)
     if _format.fault_of_file(run, _format.POINTER):
         return

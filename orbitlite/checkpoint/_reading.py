@@ -1,4 +1,4 @@
-"""Checks and reads the tensors of one checkpoint, with few visits to its files."""
+"""Verifies and reads the tensors of one checkpoint, and opens its files as seldom as possible."""
 
 import collections
 import dataclasses
@@ -21,14 +21,14 @@ from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, bund
 AHEAD_BYTES = 32 << 20
 _MISSING = "is missing."
 
-# By their places, whose names no other save has. Each stays open while a manifest that names it
+# By their prefixes, which no other save has. Each stays open while a manifest that names it
 # is in use, so that what `verify` has fetched from an object store is not fetched again.
 _open: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
 class _Sources:
-    """Where the tensors of one manifest are read from.
+    """The open bundles and the substituted values of one manifest.
 
     Attributes:
         bundles: By their names in the manifest.
@@ -43,9 +43,9 @@ _sources: dict[int, _Sources] = {}  # By the id of a manifest, for as long as th
 
 
 def verify(path: str, manifest: Manifest, bundles: set[str]) -> None:
-    """Reads bundles through, and raises Damaged or Gone unless all are as they were written.
+    """Checks the bundles' files against their checksums, and raises Damaged or Gone.
 
-    A bundle whose data is damaged stays open, if its index is sound, for the tensors that are too.
+    A damaged bundle with an intact index stays open, so that its intact tensors can be read.
     """
     for bundle in sorted(bundles.intersection(map(bundle_of, manifest.files))):
         faults = []
@@ -67,21 +67,21 @@ def verify(path: str, manifest: Manifest, bundles: set[str]) -> None:
 
 
 def is_open(manifest: Manifest, bundle: str) -> bool:
-    """Whether `verify` has found all of a bundle's files, and its index sound."""
+    """Whether `verify` has found all of a bundle's files, and its index intact."""
     return bundle in _sources_of(manifest).bundles
 
 
 def substitute(manifest: Manifest, piece: Piece, value: tf.Tensor) -> None:
-    """Has each `Reading` of that manifest return `value` for the piece, and not read it."""
+    """Makes every reader of a manifest return `value` for a piece, in place of reading it."""
     _sources_of(manifest).substitutes[piece] = value
 
 
 class Reading:
-    """Reads from the checkpoint at `path`.
+    """Reads a checkpoint's tensors, and prefetches small ones in batches.
 
     Args:
         path: The checkpoint.
-        manifest: Its manifest.
+        manifest: The checkpoint's manifest.
         expected: The pieces that will be asked for, in about that order.
     """
 
@@ -97,12 +97,12 @@ class Reading:
         self._ahead: dict[str, dict[Piece, tf.Tensor]] = collections.defaultdict(dict)
 
     def reader(self, stored: VariableRecord) -> RegionReader:
-        """Returns what reads any regions of a variable."""
+        """Returns a function that reads any regions of a saved variable."""
         pieces = [(p.region, functools.partial(self.piece, stored, p)) for p in stored.pieces]
         return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
 
     def tensor(self, bundle: str, key: str, dtype: tf.DType) -> tf.Tensor:
-        """Reads a tensor that is no variable's."""
+        """Reads a tensor of an object's host state."""
         return self._read(bundle, [Request(key, dtype)])[0]
 
     def piece(self, stored: VariableRecord, piece: Piece) -> tf.Tensor:
@@ -122,7 +122,7 @@ class Reading:
         return first
 
     def _batch(self, stored: VariableRecord, piece: Piece) -> list[tuple[Piece, VariableRecord]]:
-        """Returns the piece and some of the next. None is read ahead twice."""
+        """Returns a piece, and the next expected ones to prefetch. None is prefetched twice."""
         unread = self._unread[piece.bundle]
         batch, size = [(piece, stored)], _bytes_of(stored, piece)
         if unread.pop(piece, None) is None:

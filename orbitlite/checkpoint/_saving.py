@@ -1,4 +1,4 @@
-"""Has a snapshot taken on the training thread and written on another, and commits it."""
+"""Takes a snapshot on the training thread, then writes and commits it in the background."""
 
 import concurrent.futures
 import contextlib
@@ -33,8 +33,8 @@ class Saver:
     """Writes checkpoints, one at a time. Every worker must call the same methods in turn.
 
     Each worker writes its own part: its share of the variables, the position of its input, and its
-    other state on the host. Of those that share a folder, the first is the writer, which waits for
-    the others' parts and commits. The background thread never joins a collective.
+    other state on the host. The first of the workers that share a folder waits for the others'
+    parts, and commits. The background thread never joins a collective.
     """
 
     def __init__(self, folder: Folder, retention: Retention, workers: Workers) -> None:
@@ -57,7 +57,7 @@ class Saver:
         self._untidy_step: int | None = None
 
     def save(self, contents: Contents, **fields: Json) -> None:
-        """Starts a save, and returns once training may go on. `fields` are the manifest's."""
+        """Starts a save, and returns once the snapshot is taken. `fields` go to the manifest."""
         self.sync()
         token = self._workers.exchange(uuid.uuid4().hex[:8])[0]
         snapshot = Snapshot(contents, self.destination.workers, token, **fields)
@@ -73,7 +73,7 @@ class Saver:
             self._untidy_step = step
 
     def set_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """Adds metrics to the checkpoint of that step, if there is one or one is on its way."""
+        """Adds metrics to a step's checkpoint, if it exists or is being written."""
 
         def amend() -> None:
             if manifest := self._folder.own_manifest(step):
@@ -88,7 +88,7 @@ class Saver:
 
     @property
     def has_failed(self) -> bool:
-        """Whether `sync` has an error to raise from this worker. It does not wait."""
+        """Whether a background save has failed on this worker. Does not wait."""
         return any(job.done() and job.exception() for job in self._jobs)
 
     @property
@@ -97,11 +97,11 @@ class Saver:
         return not all(job.done() for job in self._jobs)
 
     def wait(self) -> None:
-        """Waits for what this worker is writing, and raises nothing. This is no collective."""
+        """Waits for this worker's background saves, and raises nothing. Not a collective."""
         concurrent.futures.wait(self._jobs)
 
     def sync(self) -> None:
-        """Returns when all that was saved is on disk, or raises what went wrong on any worker."""
+        """Waits until all saves are on disk, and raises any worker's error. A collective."""
         try:
             # The writers go last, or they would wait for the part of a worker that has failed.
             for writers in (False, True):
@@ -123,7 +123,7 @@ class Saver:
                     self._folder.tidy(step, self._retention)
 
     def close(self) -> None:
-        """Waits for the background thread and gives up the folder. This is no collective."""
+        """Waits for the background thread, and releases the folder's lock. Not a collective."""
         self._is_closed = True
         self._thread.shutdown()
         if self._lock is not None:
@@ -151,7 +151,7 @@ class Saver:
         return None if earlier is None else self._folder.manifest(earlier)
 
     def _hand_in(self, path: str, snapshot: Snapshot) -> None:
-        """Writes a part, and then a receipt from which the writer takes it into the manifest."""
+        """Writes this worker's files, then a receipt that the committing worker waits for."""
         text = snapshot.write(path, self._previous(snapshot)).to_text()
         receipt = os.path.join(path, _receipt_of(self._workers.index, snapshot.token))
         files.create(f"{receipt}.partial", text)
@@ -181,7 +181,7 @@ class Saver:
             self._folder.tidy(step, self._retention)
 
     def _collect(self, path: str, token: str) -> list[Receipt]:
-        """Waits for the parts of the other workers that share the folder."""
+        """Waits for the receipts of the other workers that share the folder."""
         names = {_receipt_of(worker, token): worker for worker in self.destination.workers[1:]}
         start = time.monotonic()
         while names and (missing := names.keys() - files.names_in(path)):

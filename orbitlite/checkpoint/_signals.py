@@ -16,7 +16,9 @@ _SECONDS_FOR_PYTHON = 0.5
 
 
 class Preempted(SystemExit):
-    """The run was asked to end, and is saved. Uncaught, it exits with status 75.
+    """Raised on every worker after a signal asked the run to end, once the run is saved.
+
+    It is a `SystemExit` with status 75, on which a scheduler can restart the job.
 
     Attributes:
         path: The checkpoint that the run resumes from.
@@ -28,10 +30,10 @@ class Preempted(SystemExit):
 
 
 class Signals:
-    """Notes the first signal. A second Ctrl-C stops at once.
+    """Records a signal for the training loop to act on. A second Ctrl-C stops at once.
 
     Attributes:
-        received: Whether a signal has come, and has not been answered yet.
+        received: Whether a signal has come, and has not been handled yet.
     """
 
     def __init__(self) -> None:
@@ -41,12 +43,12 @@ class Signals:
         self._answered = threading.Event()
 
     def clear(self) -> None:
-        """Notes that the signal was answered."""
+        """Marks the signal as handled."""
         self.received = False
 
     @contextlib.contextmanager
     def handling(self) -> Iterator[bool]:
-        """Takes the signals for a while, and yields whether it did: only the main thread can."""
+        """Installs the handlers, and yields whether it did: not if nested, or on another thread."""
         if self._earlier or threading.current_thread() is not threading.main_thread():
             yield False
             return
@@ -65,7 +67,7 @@ class Signals:
             self.release()
 
     def release(self) -> None:
-        """Gives the signals back to their earlier handlers."""
+        """Restores the earlier signal handlers."""
         if self._is_watching:
             signal.set_wakeup_fd(-1)
         for earlier, handler in self._earlier.items():
@@ -107,7 +109,7 @@ class Signals:
                 watcher.join(_SECONDS_FOR_PYTHON)  # It may be stuck on a full stderr.
 
     def _watch(self, reader: socket.socket) -> None:
-        """Hears each signal as it comes, whatever the main thread is doing."""
+        """Reads each signal from the wakeup socket, even while the main thread is in TensorFlow."""
         interrupts = 0
         while reader.fileno() != -1 and (number := reader.recv(1)):
             if number[0] in self._earlier:
@@ -126,7 +128,7 @@ _handling: list[Signals] = []
 
 
 def _release_in_child() -> None:
-    """A forked data loader would else ignore `terminate`, and its Ctrl-C count as our second."""
+    """Resets the handlers after a fork, or a data loader would ignore `terminate`."""
     while _handling:
         _handling[-1].release()
 

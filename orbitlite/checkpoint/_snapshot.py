@@ -1,4 +1,4 @@
-"""One worker's share of a checkpoint: taken at a moment, and written while training goes on."""
+"""One worker's share of a checkpoint: captured between steps, and written in the background."""
 
 import collections
 import dataclasses
@@ -24,12 +24,12 @@ from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, Work
 
 # The most that a restore has to read at once to get at any element.
 BLOCK_BYTES = 128 << 20
-# Less than this is not worth being dealt out to another worker, or kept among the frozen weights.
+# Less than this is not worth being assigned to another worker, or kept among the frozen weights.
 SMALL_BYTES = 1 << 20
 
 
 class _Block(NamedTuple):
-    """A region of the variable at `path`. It `is_shard` if some workers do not hold it."""
+    """A region of the variable at `path`. `is_shard` means that not all workers hold it."""
 
     path: str
     region: Region
@@ -39,27 +39,27 @@ class _Block(NamedTuple):
 
 @dataclasses.dataclass
 class Receipt:
-    """What one worker has written: its part, the pieces of each variable, and the infinite ones."""
+    """What one worker wrote: its files, each variable's pieces, and the non-finite variables."""
 
     part: WorkerRecord
     pieces: dict[str, list[Piece]]
     infinite: list[str]
 
     def to_text(self) -> str:
-        """Returns what `from_text` takes."""
+        """Serializes the receipt, for the worker that commits the checkpoint."""
         pieces = {path: [p.to_json() for p in found] for path, found in self.pieces.items()}
         return json.dumps([vars(self.part), pieces, self.infinite])
 
     @classmethod
     def from_text(cls, text: bytes) -> "Receipt":
-        """Undoes `to_text`."""
+        """Parses what `to_text` returned."""
         part, records, infinite = json.loads(text)
         pieces = _schema.parser(dict[str, list[Piece]])(records)
         return cls(WorkerRecord(**part), pieces, infinite)
 
 
 def completed(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
-    """Returns the manifest with what all workers have written."""
+    """Returns the manifest with the files and pieces from all workers' receipts."""
     manifest = manifest.with_pieces(
         lambda path, _: (piece for receipt in receipts for piece in receipt.pieces.get(path, ()))
     )
@@ -69,14 +69,14 @@ def completed(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
 
 
 class Snapshot:
-    """What this worker is to write. To take one is a collective.
+    """The values and host state that this worker will write. Creating one is a collective.
 
     Args:
         contents: What to save.
-        sharers: The workers that write to this same folder. Unless that is all of them, the first
+        sharers: The workers that write to this same folder. If some write elsewhere, the first
             gathers each variable, so that every folder is complete.
-        token: Tells the files of this save from those of any other.
-        fields: The manifest's.
+        token: The random id in the names of this save's files.
+        fields: Further fields of the manifest.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Snapshot:
         self._part = WorkerRecord(index, f"worker-{index}-{token}", {}, objects, tracked)
 
     def _dealt(self) -> Iterator[_Block]:
-        """Gives each shard to that one of its holders who has least so far, as all workers do."""
+        """Assigns each region to the least loaded worker that holds it, and yields this one's."""
         loads = [0] * self._workers.count
         for path, variable in self._variables.items():
             layout = layout_of(variable)
@@ -124,13 +124,13 @@ class Snapshot:
                 yield _Block(path, WHOLE, value, is_shard=False)
 
     def _safe(self, block: _Block) -> _Block:
-        """Takes a value off its device, where the next update would copy it. A frozen one stays."""
+        """Moves a trained value to the host, since on its device the next update would copy it."""
         return block if self.manifest.variables[block.path].frozen else _on_host(block)
 
     # In the background.
 
     def write(self, path: str, previous: Manifest | None) -> Receipt:
-        """Writes this worker's files, and lets go of its values."""
+        """Writes this worker's files, and frees the snapshot's tensors."""
         try:
             if previous is not None:
                 previous = _migrate.upgrade_variables(previous, self.manifest.variables)
@@ -154,12 +154,12 @@ class Snapshot:
         return receipt
 
     def _checked(self, receipt: Receipt, previous: Manifest | None) -> Iterator[_Block]:
-        """Yields the values on the host, in blocks, unless one is not fit to be saved."""
+        """Yields the values on the host in blocks, or raises NonFiniteWeights."""
         for held in map(_on_host, self._blocks):
             stored = self.manifest.variables[held.path]
             variable = stored_variable(self._variables[held.path])
             if not _is_finite(held.value, variable):
-                if stored.role != "captured":  # No skipped update undoes such a one; see `load`.
+                if stored.role != "captured":  # A skipped update leaves NaN in captures.
                     self._check_infinity(held, variable, previous)
                 receipt.infinite.append(held.path)
             if not _is_plain(stored):
@@ -186,7 +186,7 @@ class Snapshot:
     def _placed(
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
-        """Finds each block a bundle: an earlier save's, one for later saves to share, or ours."""
+        """Assigns each block a bundle: an earlier save's, a new frozen one, or this save's own."""
         known = previous.files if previous else {}
         sound_files = functools.cache(functools.partial(_frozen.sound_files, path, known))
         settled = []
@@ -215,7 +215,7 @@ def _on_host(block: _Block) -> _Block:
 
 
 def _is_plain(stored: VariableRecord) -> bool:
-    """Whether it is an array of numbers with a fixed shape."""
+    """Whether a variable is numeric and has a fixed shape."""
     has_shape = stored.shape is not None and None not in stored.shape
     return has_shape and tf.as_dtype(stored.dtype).is_numeric
 

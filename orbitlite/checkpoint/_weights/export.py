@@ -49,18 +49,27 @@ def export_weights(
     """Writes a model's weights as safetensors or for Keras's `load_weights`.
 
     Args:
-        source: A checkpoint, or a run's folder for its newest; that needs none of the model's code.
-            Or a model or a Trainer, for which every worker must call this, and the chief writes.
-        path: Ends in `.safetensors`; in `.safetensors.index.json`, for a set of files of 2 GiB; or
-            in `.weights.h5`.
+        source: A checkpoint, or a run's folder for its newest, which needs no model code. Or a
+            model or a Trainer, for which every worker must call this, and the chief writes. A
+            checkpoint of format 1 has no paths, and none has the output of a layer's own
+            `save_own_variables`: for those, `warm_start` the model and export the model.
+        path: Ends in `.safetensors`, for each weight under its path and each adapter's scale, all
+            in memory at once; in `.safetensors.index.json`, for files of 2 GiB, one in memory at a
+            time; or in `.weights.h5`, for the Keras that trained the model.
         name: The model's key in the `state` that was saved. A Trainer's is `"model"`.
         averages: Whether each weight that has an average (`ema_decay`) is replaced by it.
         trainable_only: Whether to leave out what is frozen. With LoRA that leaves the adapters.
-        merge_lora: Whether to add each adapter to its kernel. Keras's files always have that.
+        merge_lora: Whether to add each adapter to its kernel, which must not be quantised. A
+            `.weights.h5` file is always merged.
 
     Raises:
         CheckpointError: If the checkpoint cannot be read or lacks what is asked for, or if the
-            file cannot be written. A file that was there is unchanged then.
+            file cannot be written. An existing file is then unchanged.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> orbitlite.checkpoint.export_weights(model, "model.weights.h5")
+        >>> keras.models.clone_model(model).load_weights("model.weights.h5")
     """
     path = files.checked("path", path)
     remedy = f"End it in {_ONE_FILE}, {_SET} or {_KERAS}"
@@ -107,14 +116,14 @@ def export_weights(
 
 
 class _Origin(NamedTuple):
-    """What is exported.
+    """The weights to export, from a checkpoint or from a live model.
 
     Attributes:
-        variables: By their paths.
+        variables: The record of each variable, by path.
         read: Returns the value at a path.
-        workers: Those that read together.
+        workers: The workers that must all call `read`.
         layers: For each model, the name of the layer in each group of a Keras file.
-        extras: Returns what a Keras file holds beside variables, and the paths that this covers.
+        extras: Returns what a Keras file holds beside variables, and the paths that it covers.
     """
 
     variables: Records
@@ -159,7 +168,7 @@ def _for_keras(
     name: str,
     is_averaged: bool,
 ) -> tuple[dict[str, VariableRecord], dict[str, np.ndarray]]:
-    """Returns the weights that have places in a Keras file, and its other arrays by address."""
+    """Returns the weights that have an address in a Keras file, and the file's other arrays."""
     extras, covered = found
     lost = [
         path
@@ -210,7 +219,7 @@ def _without_adapters(weights: Records, name: str, is_required: bool) -> dict[st
 def _write(
     path: str, arrays: Arrays, layers: Mapping[str, str], lora_scales: Mapping[str, float]
 ) -> None:
-    """Writes aside, and moves each file into place once all are whole, an index last."""
+    """Writes into a scratch folder, then moves the complete files into place, an index last."""
     folder, name = os.path.split(path)
     with writing_to(path):
         files.make_folder(folder)

@@ -1,4 +1,4 @@
-"""HDF5 files, and the arrays in them as Keras writes those."""
+"""Opens HDF5 files safely, and reads and writes arrays in them as Keras does."""
 
 from collections.abc import Iterable, Mapping
 
@@ -15,7 +15,7 @@ Nodes = dict[str, h5py.Group | h5py.Dataset]
 
 
 def contents_of(file: h5py.File, path: str) -> Nodes:
-    """Returns all groups and datasets by their addresses. Call it before any other look inside.
+    """Returns a file's groups and datasets by address. Call it before any other read of the file.
 
     Raises:
         CheckpointError: If any of them is, or takes its values from, another file. `path` names
@@ -43,7 +43,7 @@ def contents_of(file: h5py.File, path: str) -> Nodes:
 
 
 def array_of(dataset: h5py.Dataset) -> Array:
-    """Returns a dataset as an array, without reading it."""
+    """Wraps an HDF5 dataset as a lazy array."""
     # HDF5 has no bfloat16, so it is stored as opaque pairs of bytes.
     is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16" or dataset.dtype == np.dtype("V2")
     try:

@@ -1,7 +1,7 @@
 """What a Keras weights file holds beside a model's variables, and `load_weights` insists on.
 
-Those are the state of tf_keras's metrics, the weights of a `tf_idf` lookup, and whatever a layer's
-own `save_own_variables` writes.
+These extras are the state of tf_keras's metrics, the weights of a `tf_idf` lookup, and whatever a
+layer's own `save_own_variables` writes.
 """
 
 import base64
@@ -26,7 +26,7 @@ def listed_ids(model: Any) -> set[int]:
 
 
 def of_model(model: Any, groups: keras_layout.Groups) -> Extras:
-    """Returns the extras of a live model, asking its layers where needed. A collective."""
+    """Returns the extras of a live model, calling `save_own_variables` if needed. A collective."""
     return {
         group: _saved_by(layer) if (known := _constants_of(layer)) is None else known
         for group, layer in _with_extras(model, groups)
@@ -43,7 +43,7 @@ def to_json(model: Any, groups: keras_layout.Groups) -> dict[str, Json]:
 
 
 def from_json(record: Mapping[str, Json], checkpoint: str) -> Extras:
-    """Undoes `to_json`, or raises Damaged."""
+    """Parses what `to_json` stored in a manifest, or raises Damaged."""
     try:
         return {
             group: arrays and {key: _decoded(**fields) for key, fields in arrays.items()}
@@ -59,7 +59,7 @@ def _with_extras(model: Any, groups: keras_layout.Groups) -> keras_layout.Groups
 
 
 def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """A metric is as good as new: zeros, and none at all along an axis that may grow."""
+    """Returns a layer's fixed extras. A metric's are zeros, with no rows on an axis that grows."""
     if not keras_layout.is_metric(layer):
         return keras_layout.constants_of(layer)
     return {

@@ -42,17 +42,17 @@ def groups_of(model: Any) -> list[tuple[str, Any]]:
 
 
 def is_metric(layer: Any) -> bool:
-    """Whether it is a metric, which in tf_keras is a layer too."""
+    """Whether an object is a Keras metric. In tf_keras a metric is also a layer."""
     return is_keras(layer, "metrics.Metric")
 
 
 def address_of(group: str, key: str) -> str:
-    """Returns where a file has the value that the layer in `group` saved under `key`."""
+    """Returns the HDF5 address of the value that the layer in `group` saves under `key`."""
     return f"{group}/vars/{key}".lstrip("/")
 
 
 def addresses_in(groups: Groups) -> list[tuple[str, Any]]:
-    """Returns each place, such as `"layers/dense/vars/0"`, with its variable. One may have two."""
+    """Returns each address, such as `layers/dense/vars/0`, with its variable. One may have two."""
     return [
         (address_of(group, key), variable)
         for group, layer in groups
@@ -76,10 +76,10 @@ def saved_variables_of(layer: Any) -> dict[str, Any] | None:
 
 
 def loads_itself(layer: Any, listed: Container[int]) -> bool:
-    """Whether only the layer's `load_own_variables` can put its values where they belong.
+    """Whether a layer can only be loaded by calling its `load_own_variables`.
 
     Args:
-        layer: One that `groups_of` returned.
+        layer: A layer that `groups_of` returned.
         listed: The id of each stored variable of the model.
     """
     lookup = _lookup_in(layer)
@@ -89,20 +89,20 @@ def loads_itself(layer: Any, listed: Container[int]) -> bool:
 
 
 def saves_itself(layer: Any, listed: Container[int]) -> bool:
-    """Whether the layer saves anything but variables that the model lists, as they are."""
+    """Whether a layer saves anything other than the unchanged variables that the model lists."""
     saved = saved_variables_of(layer)
     return saved is None or any(id(stored_variable(v)) not in listed for v in saved.values())
 
 
 def constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """Returns what a layer saves, if training does not change that."""
+    """Returns the arrays that a layer saves, if training cannot change them. Else None."""
     if (lookup := _lookup_in(layer)) is not None and not _overrides(layer, "save_own_variables"):
         return {_IDF: lookup.idf_weights_const.numpy()}
     return None
 
 
 def refresh_lookups(model: Any) -> None:
-    """Has each `tf_idf` lookup compute with its variable's value. It keeps a copy of that."""
+    """Updates the copy that each `tf_idf` lookup layer keeps of its weights."""
     for layer in models.all_layers(model):
         if _lookup_in(layer) is layer and hasattr(layer, _IDF):
             layer.idf_weights_const = layer.idf_weights.value()
@@ -117,7 +117,7 @@ def _adapter_of(layer: Any) -> Adapter | None:
 
 
 def _lookup_in(layer: Any) -> Any:
-    """Returns the lookup layer that this one is, or that a TextVectorization saves as its own."""
+    """Returns the layer itself if it is a lookup, the lookup in a TextVectorization, or None."""
     if is_keras(layer, "layers.TextVectorization"):
         return _private.lookup_layer_of(layer)
     is_lookup = is_keras(layer, "layers.StringLookup") or is_keras(layer, "layers.IntegerLookup")

@@ -22,12 +22,12 @@ _NUMBER = re.compile(r"_(\d+)")  # As in `dense_3`, and in `block_3_query` that 
 
 
 def is_legacy(file: h5py.File) -> bool:
-    """Whether the file has the older layout."""
+    """Whether an HDF5 file has Keras's legacy layout."""
     return bool({"layer_names", "layer_names0"} & {*_root_of(file).attrs})
 
 
 def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
-    """Returns what the file offers. With `may_guess`, renamed layers go by their places."""
+    """Indexes a legacy file's weights. With `may_guess`, renamed layers are paired by position."""
     root = _root_of(file)
     groups = [*_listed(root, "layer_names"), *[_OWN_WEIGHTS] * (_OWN_WEIGHTS in root)]
     weights = {group: found for group in groups if (found := _listed(root[group], "weight_names"))}
@@ -65,7 +65,7 @@ def _lora_scales(config: Json) -> Iterator[tuple[str, float]]:
 
 
 def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict[str, Model]:
-    """Layers go by their names, and those without one in order among their kind."""
+    """Pairs the file's groups with layers: by name, and unnamed ones in order within a class."""
     layers = [layer for layer in getattr(model, "layers", ()) if layer.weights]
     given = {x.name: x for x in layers if not is_unnamed(x, {layer.name for layer in layers})}
     pairs = {group: given[group] for group in groups if group in given}
@@ -82,7 +82,7 @@ def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict
 
 
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
-    """Their order depends on what was frozen, so names are safer, and as much of each as fits."""
+    """Pairs a group's weights with a layer's, by name if possible: order depends on freezing."""
     is_own = group == _OWN_WEIGHTS
     own = _private.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
@@ -109,7 +109,7 @@ def _end(name: str, depth: int) -> str:
 
 
 def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
-    """Counts the layers of each kind anew, in the order in which they were made."""
+    """Renumbers the layers of each class from 1, in the order in which they were created."""
 
     def numbers(name: str) -> list[list[int]]:
         return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]

@@ -1,4 +1,4 @@
-"""Decides what `warm_start` puts into each weight, and finds each misfit before any is changed."""
+"""Decides what `warm_start` loads into each weight, and finds all mismatches before it loads."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -45,15 +45,15 @@ class Report(str):
 
 
 class LoadPlan:
-    """Which array each of the model's variables is going to get.
+    """The stored array that each of a model's variables will get from `warm_start`.
 
     A *path* is that of a variable of the model, and a *name* is that of an array of the source.
 
     Attributes:
         adapters: The paths of each adapted kernel and of its two factors, and their scale.
-        arrays: By the variable's path.
+        arrays: The array for each variable's path.
         loaders: Each layer that loads itself, with the arrays to give it.
-        left_to_loaders: The paths of the variables that get their values from those.
+        left_to_loaders: The paths of the variables that the `loaders` set.
         report: What the outcome will be.
     """
 
@@ -87,7 +87,7 @@ class LoadPlan:
         self._fit_adapters(lora_alpha)
 
     def check(self, is_strict: bool) -> None:
-        """Raises Mismatch unless all fits, and could not also fit in another way."""
+        """Raises Mismatch unless all weights fit, and fit in only one way."""
         faults = [
             f"`{path}` is {self._ours[path]} here, but `{self._pairs[path]}` is {array} in it"
             for path, array in self.arrays.items()
@@ -113,7 +113,7 @@ class LoadPlan:
             )
 
     def _pair(self, renamed: Mapping[str, str]) -> None:
-        """Finds the name for each path that has one, and the arrays of layers that load them."""
+        """Pairs paths with stored names, and collects the arrays of layers that load themselves."""
         ours, source = self._ours, self._source
         wanted = {path: path for path in ours} | {n: path for path, n in source.aliases.items()}
         weights = sum(stored.role == "weight" for stored in ours.values())
@@ -165,7 +165,7 @@ class LoadPlan:
             (report.skipped if is_skipped else report.unused).append(name)
 
     def _choose_loaders(self) -> dict[str, bool]:
-        """Returns, for the path of each variable of such a layer, whether the layer is loaded."""
+        """Returns, for each variable of a layer that loads itself, whether the layer is loaded."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
             paths = [*filter(None, map(self._live.path_of, _private.own_variables_of(layer)))]
@@ -177,7 +177,7 @@ class LoadPlan:
         return found
 
     def _fit_adapters(self, lora_alpha: float | None) -> None:
-        """Makes each adapted layer compute what the source's did, whatever its own `lora_alpha`."""
+        """Rescales or resets LoRA factors, so that each layer computes what the saved one did."""
         report = self.report
         for base, a, b, scale in self.adapters:
             if b in self.arrays:
@@ -193,7 +193,7 @@ class LoadPlan:
                 report.reset.append(b)
 
     def _check_places(self, unused: Sequence[str]) -> None:
-        """Raises if layers go by their places, and their shapes would allow another pairing."""
+        """Raises if layers are paired by position, and their shapes allow another pairing."""
         source, ours = self._source, self._ours
         by_default = [
             path
@@ -210,7 +210,7 @@ class LoadPlan:
             )
 
         def known_as(path: str) -> str | None:
-            """None where a file that goes by places does not tell what it would call it."""
+            """Returns a path's name in the file, or None if a file by position cannot tell."""
             if path in source.aliases:
                 return self._sought[path]
             return None if source.is_by_place else path
@@ -232,7 +232,7 @@ class LoadPlan:
             )
 
     def _check_squares(self) -> None:
-        """Raises if PyTorch's order of axes is left open. Any other kernel fails by its shape."""
+        """Raises for a square PyTorch kernel that `transpose` does not cover: it fits both ways."""
         if square := [
             path
             for path, name in self._pairs.items()
@@ -256,7 +256,7 @@ class LoadPlan:
 
 
 def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str]:
-    """Returns the names by their new ones. What one pattern has put in, no other replaces."""
+    """Maps each new name to its old one. All patterns apply in one pass."""
     _check_found("rename", [*rename], names)
     patterns = {re.compile(pattern): new for pattern, new in rename.items()}
     renamed: dict[str, str] = {}

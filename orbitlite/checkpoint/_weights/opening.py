@@ -37,7 +37,7 @@ _IN_A_FOLDER = (
 
 @contextlib.contextmanager
 def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
-    """Gives what is at `path`, of which nothing large has been read yet. A collective.
+    """Opens a checkpoint or a weights file, and reads none of its arrays yet. A collective.
 
     With `may_guess`, layers that differ from the model's in names alone are matched by place.
     """
@@ -124,7 +124,7 @@ def _file_at(path: str) -> str:
 
 
 def _local_set(path: str, stack: contextlib.ExitStack) -> list[str]:
-    """Returns the file itself, or those that it is an index of."""
+    """Returns local paths for a weights file, or for the shards that a JSON index lists."""
     if not path.endswith(".json"):
         return [_local(path, stack)]
     names = tf.nest.flatten(json.loads(files.read(path))["weight_map"])

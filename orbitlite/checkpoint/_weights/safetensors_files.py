@@ -27,7 +27,7 @@ _FLOAT8_TYPES = {"F8_E4M3": tf.experimental.float8_e4m3fn, "F8_E5M2": tf.experim
 
 
 def write(path: str, arrays: dict[str, np.ndarray], lora_scales: Mapping[str, float]) -> None:
-    """Writes one file. It records the scale of each of the adapters that it holds."""
+    """Writes one safetensors file, with the scale of each LoRA adapter in its metadata."""
     scales = {name: scale for name, scale in lora_scales.items() if name in arrays}
     files.write(path, "")
     usual = os.stat(path).st_mode
@@ -37,7 +37,7 @@ def write(path: str, arrays: dict[str, np.ndarray], lora_scales: Mapping[str, fl
 
 
 def source(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -> Source:
-    """Opens the local files that `path` stands for."""
+    """Indexes the weights in the local safetensors files `parts`. `path` is for messages."""
     library, offered = import_extra("safetensors"), Source(path, {})
     opened = {p: stack.enter_context(library.safe_open(p, framework="numpy")) for p in parts}
     scaled = _with_scales([name for file in opened.values() for name in file.offset_keys()])
@@ -81,7 +81,7 @@ def _slice_of(
 
 
 def _slice_of_float8(path: str, name: str, dtype: tf.DType, where: tuple[slice, ...]) -> np.ndarray:
-    """The library has checked the header, but gives NumPy no 8-bit floats."""
+    """Reads 8-bit floats directly: safetensors checks the header, but cannot give them to NumPy."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         entry = json.loads(file.read(length))[name]

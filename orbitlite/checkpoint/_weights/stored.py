@@ -1,4 +1,4 @@
-"""The weights of one model, be they in a checkpoint, in another library's file, or alive."""
+"""The two sides of a warm start or an export: stored weights, and a live model."""
 
 import collections
 import dataclasses
@@ -29,10 +29,10 @@ _T = TypeVar("_T")
 
 
 class Array(NamedTuple):
-    """A stored array that has not been read yet.
+    """A stored array whose regions are read on demand.
 
     Attributes:
-        unreadable: If no variable can take it, what it holds, in words.
+        unreadable: For an array of an unsupported type, a description of that type.
     """
 
     shape: Json
@@ -45,12 +45,12 @@ class Array(NamedTuple):
 
     @classmethod
     def of_unreadable(cls, shape: Sequence[int], holds: str) -> "Array":
-        """Returns one that fits no variable. A file that has it is still good for the others."""
+        """Returns a placeholder that fits no variable, so that a file's other arrays still load."""
         return cls([*shape], tf.variant, lambda wanted: [], holds)
 
     @classmethod
     def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "Array":
-        """Returns one that can only be read all at once."""
+        """Returns an array that can only be read all at once, by `load`."""
         pieces = [(regions.WHOLE, load)]
         return cls(shape, dtype, lambda wanted: regions.assembled(wanted, pieces, shape))
 
@@ -63,7 +63,7 @@ class Array(NamedTuple):
     def of_slices(
         cls, shape: Sequence[int], dtype: object, read: Callable[[tuple[slice, ...]], np.ndarray]
     ) -> "Array":
-        """Returns one of a file that can read any slice."""
+        """Returns an array of which `read` can read any slice."""
 
         def read_regions(wanted: Sequence[Region]) -> list[tf.Tensor]:
             with tf.device("CPU:0"):
@@ -79,19 +79,18 @@ class Array(NamedTuple):
 
 @dataclasses.dataclass
 class Source:
-    """What a file offers to a model.
+    """The arrays in a checkpoint or a weights file, and how to pair them with a model's.
 
     Attributes:
-        path: Where it is.
-        arrays: By their names there.
+        path: The checkpoint or the file.
+        arrays: By their names in the file.
         aliases: For paths of the model, the names that such a file gives those variables.
         optional: The names of what no model has to take, such as seeds, metrics and optimizers.
-        is_by_place: Whether its names count the layers, whatever those were called.
-        renamed: For weights that go by their places, the name that the layer in that place was
-            saved under, where that is not the name that it has now.
-        from_torch: The names of what PyTorch wrote.
+        is_by_place: Whether the names number the layers, whatever the layers were called.
+        renamed: For a weight that is paired by position, its layer's saved name if that differs.
+        from_torch: The names of the arrays that PyTorch wrote.
         lora_scales: For the name of an adapter's second factor, its `lora_alpha / lora_rank`.
-        loaders: The layers that have to load themselves, by what their arrays' names start with.
+        loaders: The layers that have to load themselves, by the prefix of their arrays' names.
     """
 
     path: str
@@ -105,18 +104,18 @@ class Source:
     loaders: dict[str, Model] = dataclasses.field(default_factory=dict)
 
     def add_alias(self, path: str, name: str) -> None:
-        """Notes a variable's name. A file may have it once for each layer that holds it."""
+        """Records a variable's name in the file. A shared variable's further names are optional."""
         if not path or self.aliases.setdefault(path, name) != name:
             self.optional.add(name)
 
 
 class Live:
-    """A model in this process, or a Trainer's, under the name that it has in checkpoints.
+    """A model in this process, or a Trainer's model, with the name that it has in checkpoints.
 
     Attributes:
         model: The model itself.
-        catalogue: Its variables, with a Trainer's averages.
-        workers: Those that hold it.
+        catalogue: The model's variables, with a Trainer's averages.
+        workers: The workers that hold the model.
     """
 
     def __init__(self, owner: object, name: str, setting: str) -> None:
@@ -152,7 +151,7 @@ class Live:
         return within(self.catalogue.variables, self.name)
 
     def layer_classes(self) -> set[str]:
-        """Returns the names of the classes from which Keras may have made up names of layers."""
+        """Returns the class names of the model's layers, from which Keras generates names."""
         return {type(layer).__name__ for layer in models.all_layers(self.model)}
 
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
@@ -167,13 +166,13 @@ class Live:
 
 
 def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
-    """Returns the variables of the part of that name, by their paths within it."""
+    """Returns the variables under `name`, such as `"model"`, by their paths relative to it."""
     inside = (path for path in variables if path == name or path.startswith(f"{name}/"))
     return {path[len(name) + 1 :]: variables[path] for path in inside}
 
 
 def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableRecord]:
-    """Like `within`, for a checkpoint, but raises Mismatch if it has no such part."""
+    """Returns a checkpoint's variables under `name` by relative path, or raises Mismatch."""
     if found := within(manifest.variables, name):
         return found
     weights = (v.key for v in manifest.variables.values() if v.role == "weight")
@@ -182,11 +181,11 @@ def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableR
 
 
 def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:
-    """Finds one side within the other, as a backbone is within its classifier.
+    """Finds one model nested in the other, as a backbone is in its classifier.
 
     Returns:
-        What our names have in front of theirs, and theirs in front of ours. Both are empty, unless
-        one such start matches more names than any other, and over half of the inner side.
+        The prefix that our names have before theirs, and theirs before ours. Both are empty, unless
+        one prefix matches more names than any other, and over half of the inner side.
     """
     votes = collections.Counter({("", ""): sum(name in ours for name in theirs)})
     votes.update(("", start) for name in theirs for start, rest in _cuts(name) if rest in ours)

@@ -128,7 +128,7 @@ def _keys_for(
 
 
 def _may_hold_weights(edge: str, own: Any) -> bool:
-    """Goes by what the model has in that attribute, and only without that by the name."""
+    """Whether to follow an edge: by the model's attribute if it has one, else by the name."""
     if own is None:
         return not _NO_WEIGHTS.fullmatch(edge)
     if is_optimizer(own) or is_keras(own, "metrics.Metric"):

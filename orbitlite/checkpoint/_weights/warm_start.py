@@ -1,4 +1,4 @@
-"""Loads some or all of a model's weights from elsewhere, and accounts for each."""
+"""`warm_start`: loads some or all of a model's weights from a file, and reports on each."""
 
 import os
 import re
@@ -38,11 +38,16 @@ def warm_start(
 
     Weights are matched by their paths, such as `backbone/block/kernel`. Each goes straight into
     its shards, and a lazy one runs no initializer. With several workers, each must call this.
+    Floats are cast. Scaled 8-bit floats, and types that TensorFlow lacks, can only be skipped.
 
     Args:
         model: A model that is built. Or a Trainer, whose averages then start from the new weights.
-        path: A checkpoint, or a run's folder for its newest; a `.keras` or `.h5` file; a checkpoint
-            of TensorFlow; or a safetensors file, its index or its folder.
+        path: A checkpoint or a run's folder, matched by path (by position in format 1). A
+            safetensors file, index or folder, by name; this needs the `safetensors` extra. A
+            `.keras`, `.weights.h5` or `.weights.json` file, by layer name (by position if tf_keras
+            wrote it); a layer's own `load_own_variables` gets its part. A legacy `.h5` file, by the
+            names of the outermost layers. Or a TensorFlow checkpoint or SavedModel, by its object
+            graph (by order if from Keras 3's `export`).
         source: Another name for `path`.
         name: The model's key in the `state` that was saved. A Trainer's is `"model"`.
         rename: What to put in place of each pattern in the source's names, all in one pass.
@@ -50,15 +55,25 @@ def warm_start(
         transpose: Patterns of the kernels that the source has in PyTorch's order of axes. Or a dict
             that says True or False for each pattern, of which the first to match decides. A square
             kernel from PyTorch fits either way, so it must match one.
-        lora_alpha: What the source's adapters were trained with, if it does not record that.
+        lora_alpha: The `lora_alpha` of the stored adapters. Only checkpoints and exported
+            safetensors record their own.
         strict: Whether a weight that is missing or unused is an error. By default it is, but a
-            layer that was only renamed is matched by place, if no other has its shapes.
+            layer that was only renamed is matched by position, if no other has its shapes. True
+            refuses that too. A shape that differs is always an error.
 
     Returns:
         The path, with the lists `loaded`, `skipped`, `missing`, `unused` and `reset` as attributes.
 
     Raises:
         CheckpointError: If the source cannot be read, or does not fit. Nothing has changed then.
+
+    Example:
+        >>> def classifier(classes):
+        ...     head = keras.layers.Dense(classes, name="head")
+        ...     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), head])
+        >>> classifier(10).save_weights("pretrained.weights.h5")
+        >>> orbitlite.warm_start(classifier(2), "pretrained.weights.h5", skip=["^head/"]).loaded
+        ['dense/kernel', 'dense/bias']
     """
     given = source if path is None else path
     is_one = isinstance(given, str | os.PathLike) and (path is None or source is None)
@@ -87,9 +102,9 @@ def warm_start(
 
 
 def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
-    """Calls `load_own_variables` where only that will do, and returns the values that it set.
+    """Calls `load_own_variables` on the layers that need it, and returns the values that it set.
 
-    It is the one step that can still fail, so it goes first, and is undone if it does.
+    Only this step of a warm start can still fail, so it runs first, and is undone if it raises.
     """
     held = {live.path_of(v): v for layer, _ in plan.loaders for v in variables_of(layer)}
     held.pop("", None)  # The model does not list those, so nothing else will load them.
@@ -132,7 +147,7 @@ def _to_numpy(array: Array) -> np.ndarray:
 
 
 def _transposes(transpose: Sequence[str] | Mapping[str, bool]) -> dict[str, bool]:
-    """Returns the setting as a dict, once it is known to be sound."""
+    """Validates the `transpose` argument, and returns it as a dict."""
     if not isinstance(transpose, Mapping):
         _check_patterns("transpose", transpose, None)
         return dict.fromkeys(transpose, True)

@@ -1,4 +1,4 @@
-"""Reads and writes Keras's `.weights.h5` files, which have a group for each layer."""
+"""Reads Keras's `.weights.h5` files, which have an HDF5 group for each layer."""
 
 import collections
 import re
@@ -19,14 +19,14 @@ _OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
 def source(
     path: str, shards: Sequence[hdf5.Nodes], live: Live, may_guess: bool, config: Json = None
 ) -> Source:
-    """Returns what a file offers, or a set of them.
+    """Indexes the weights of a `.weights.h5` file, or of the shards of one.
 
     Args:
-        path: Where it is.
-        shards: What is in each file. A layer may span two, and only the first has its name.
+        path: The file's path, for messages.
+        shards: The nodes of each file. A layer may span two, and only the first has its name.
         live: The model to load.
-        may_guess: Whether layers that were only renamed go by their places.
-        config: The model's, if it was saved beside the weights.
+        may_guess: Whether layers that were only renamed are paired by position.
+        config: The model's config, if it was saved beside the weights.
     """
     names, saved = _index_of(shards)
     groups = dict(keras_layout.groups_of(live.model))
@@ -66,11 +66,11 @@ def source(
 
 
 class _Labels:
-    """Puts the names of layers in place of their groups, which count the layers of each class.
+    """Maps HDF5 groups, which number the layers of each class, to paths of layer names.
 
     Args:
-        names: Of the layer in each group. Only Keras 3 writes them.
-        classes: Those that made-up names may come from.
+        names: The name of the layer in each group. Only Keras 3 writes them.
+        classes: The class names from which Keras generates layer names.
     """
 
     def __init__(self, names: Mapping[str, str], classes: Collection[str]) -> None:
@@ -89,7 +89,7 @@ class _Labels:
         return f"{self.of(self._parent(group))}{self._steps[group]}/"
 
     def _steps_from(self, parent: str, groups: Sequence[str]) -> dict[str, str]:
-        """Returns each child's name, or its place if the name is made up or tells it from none."""
+        """Returns each child's name, or its position if the name is generated or not unique."""
         places = {group: group.removeprefix(parent).lstrip("/") for group in groups}
         siblings = collections.Counter(self._names[group] for group in groups)
         above = self._names.get(parent, "")
@@ -127,7 +127,7 @@ def _index_of(
 
 
 def _has_step(datasets: Mapping[str, h5py.Dataset]) -> bool:
-    """Whether they start with a lone integer, as an optimizer's do."""
+    """Whether a group's first dataset is a scalar integer, as an optimizer's step count is."""
     first = datasets.get("0")
     return first is not None and first.shape == () and first.dtype.kind == "i"
 
@@ -135,7 +135,7 @@ def _has_step(datasets: Mapping[str, h5py.Dataset]) -> bool:
 def _renamed_only(
     labels: Mapping[str, str], theirs: _Labels, weights: set[str], layers: Mapping[str, Model]
 ) -> list[str]:
-    """Returns the groups with another label in the file, if its `weights` are in the same ones."""
+    """Returns the groups whose layers were renamed, if the file and the model differ no further."""
     needed = {group for group, layer in layers.items() if keras_layout.saved_variables_of(layer)}
     if not needed <= weights <= layers.keys():
         return []
@@ -145,7 +145,7 @@ def _renamed_only(
 
 
 def _names_in(config: Json, model: Model) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Yields each layer's id, with the name that a model's config has in its place and its own."""
+    """Yields each layer's id, with the name that a saved config has in its position and its own."""
     entries = config.get("config", {}).get("layers") if isinstance(config, dict) else None
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
         return
