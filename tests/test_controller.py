@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -303,3 +305,16 @@ def test_a_subclass_builds_its_own_loop_from_orbits_parts(tmp_path, kind):
     assert (summer.total, manager.latest_checkpoint) == (6, f"{tmp_path}/ckpt-3")
     with pytest.raises(ValueError, match="`warm_up` needs `trainer`"):
         OwnLoop(evaluator=summer, **settings).warm_up()
+
+
+@pytest.mark.parametrize("steps", [1e30, float("inf"), float("nan"), -2, 2**63])
+def test_a_last_step_past_the_limit_is_refused_by_name(steps):
+    with pytest.raises(ValueError, match="`steps` is .* at most 9,223,372,036,854,775,807"):
+        Summer().controller().train(steps)
+
+
+def test_steps_per_second_do_not_follow_the_wall_clock(monkeypatch):
+    timer = StepTimer(step := tf.Variable(0))
+    step.assign(10)
+    monkeypatch.setattr(time, "time", lambda: 0.0)
+    assert timer.steps_per_second() > 0

@@ -13,6 +13,7 @@ from orbitlite._base.types import CompiledModel
 from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.variables import variables_of
 from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._migrate import seed_of_fit
 from orbitlite.keras_utils import RespectCompiledTrainableState
 
 
@@ -67,7 +68,7 @@ def default_seed(stage: Stage | None) -> int:
     manifests = (folder.manifest(step) for folder in folders for step in reversed(folder.steps()))
     if (newest := next(filter(None, manifests), None)) is None:
         return seeds.default_seed()
-    return (newest.config or {}).get("seed", seeds.UNRECORDED)
+    return seed_of_fit(newest)
 
 
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:

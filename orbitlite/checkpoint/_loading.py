@@ -11,7 +11,8 @@ from orbitlite._base import host_state, regions
 from orbitlite._base.host_state import Stateful
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _format, _matching, _migrate, _reading, _shards
+from orbitlite._variables.layouts import layout_of
+from orbitlite.checkpoint import _format, _matching, _migrate, _reading
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import (
     Damaged,
@@ -65,7 +66,7 @@ def pieces_for(
     for path, stored in saved.items():
         variable = variables.get(path)
         is_known = variable is not None and variable.shape == stored.shape
-        held = _shards.held_here(variable) if is_known else [regions.WHOLE]
+        held = layout_of(variable).regions() if is_known else [regions.WHOLE]
         for piece in stored.pieces:
             if any(regions.overlap(piece.region, region) is not None for region in held):
                 yield stored, piece
@@ -204,11 +205,11 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.
             variable, read = catalogue.variables[ours], reading.reader(saved[theirs])
             may_be_nan = saved[theirs].role == "captured" and theirs in manifest.infinite
-            if may_be_nan and any(map(has_nan, read(_shards.held_here(variable)))):
+            if may_be_nan and any(map(has_nan, read(layout_of(variable).regions()))):
                 logging.warning("`%s` holds NaN in %s. %s", ours, path, _OF_NAN[contents.is_exact])
                 if not contents.is_exact:
                     continue
-            _shards.fill(variable, read)
+            layout_of(variable).fill(read)
     catalogue.refresh(match.pairs)
 
 

@@ -5,7 +5,7 @@
 | 0.1.0 | Pieces: format 1 has each variable whole, in one bundle | `upgrade_json` |
 | 0.1.0 | Paths, and the kind of optimizer that made each slot | `upgrade_variables` |
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
-| 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state` |
+| 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
 Upgrades happen in memory. The stored files stay readable by the release that wrote them.
 """
@@ -149,6 +149,11 @@ def hyperparameter_histories(
                 *(name, given, restored, path),
             )
     return histories
+
+
+def seed_of_fit(manifest: Manifest) -> int:
+    """Returns the seed of a run of `fit`, which the first release did not put in the config."""
+    return (manifest.config or {}).get("seed", UNRECORDED)
 
 
 def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Json:

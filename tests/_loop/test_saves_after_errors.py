@@ -9,8 +9,8 @@ import tensorflow as tf
 import orbitlite
 from orbitlite._base import signal_count
 from orbitlite._input.reader import Reader
+from tests._loop.test_default_saves import Rows, steps_in, summer_job
 from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
-from tests.checkpoint.test_lost_work import Rows, steps_in, summer_job
 
 SPEC = tf.TensorSpec([4, 3]), tf.TensorSpec([4, 1])
 

@@ -468,3 +468,11 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(ValueError, match="has format 5.*Upgrade orbitlite"):
         restored(tmp_path)
     assert manifest.exists()
+
+
+def test_a_managers_config_is_stored_without_credentials(tmp_path):
+    config = {"uri": "postgresql://ada:hunter2@db/runs"}
+    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}, config=config) as manager:
+        manager.save()
+    manifest = (tmp_path / "ckpt-1/manifest.json").read_text()
+    assert "db/runs" in manifest and "hunter2" not in manifest

@@ -1,5 +1,6 @@
 """What earlier releases stored is upgraded on load, and stays as those releases read it."""
 
+import copy
 import dataclasses
 import pathlib
 import shutil
@@ -17,7 +18,7 @@ from orbitlite import CheckpointError, CheckpointManager
 from orbitlite.checkpoint import _format, _migrate
 from orbitlite.checkpoint._manifest import Manifest
 from tests.checkpoint import small_runs
-from tests.checkpoint.small_runs import source, trainer_of
+from tests.checkpoint.small_runs import shuffled, source, trainer_of
 from tests.checkpoint.test_format_2 import manifest_at, restore, saved
 from tests.checkpoint.test_hyperparameters import rate_of, restored
 from tests.checkpoint.test_manager import FIXTURE, Run, values
@@ -159,6 +160,20 @@ def test_a_mask_that_was_infinite_in_format_1_may_be_saved_again(tmp_path):
 
 def test_only_a_trainers_state_gets_the_seed_that_early_releases_used(keras):
     trainer = trainer_of(keras, source())
-    assert _migrate.upgrade_state(trainer, {}) == {"seed": 0}
-    assert _migrate.upgrade_state(trainer, {"seed": 5}) == {"seed": 5}
-    assert _migrate.upgrade_state(object(), {}) == {}
+    assert _migrate.upgrade_state(trainer, {}, {}) == {"seed": 0}
+    assert _migrate.upgrade_state(trainer, {"seed": 5}, {}) == {"seed": 5}
+    assert _migrate.upgrade_state(object(), {}, {}) == {}
+
+
+@pytest.mark.parametrize("data", [source, shuffled])
+def test_an_input_position_is_upgraded_only_where_it_lacks_keys(data):
+    feed = trainer_of(keras_3, data()).checkpointed_input()
+    feed.prepare_to_save()
+    current = feed.get_state()
+    assert _migrate.upgrade_state(feed, current, {}) == current
+    old = copy.deepcopy(current)
+    for key in ("seed", "seeds", "pipeline"):
+        old.get("bookmark", old).pop(key, None)
+    upgraded = _migrate.upgrade_state(feed, old, {})
+    assert old != current
+    assert upgraded.get("bookmark", upgraded).keys() == current.get("bookmark", current).keys()

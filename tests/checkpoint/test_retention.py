@@ -4,10 +4,15 @@ import collections
 import os
 import shutil
 
+import keras
 import pytest
+import tensorflow as tf
 
+import orbitlite
+from orbitlite import CheckpointManager
 from orbitlite._base import files
 from orbitlite.checkpoint._folder import Folder, Retention
+from tests.checkpoint.small_runs import X, Y, source, trainer_of
 from tests.checkpoint.test_format_2 import Tuning
 from tests.checkpoint.test_manager import Run, flip
 
@@ -74,3 +79,27 @@ def test_until_the_direction_is_known_no_scored_checkpoint_is_pruned(tmp_path):
     retention.higher_is_better = False
     folder.tidy(4, retention)
     assert folder.steps() == [1, 4]
+
+
+def test_the_direction_of_the_best_checkpoint_follows_from_the_metric(tmp_path):
+    def controller_of(metric):
+        trainer, loss = trainer_of(keras, source()), keras.losses.MeanSquaredError()
+        data = orbitlite.data.ArraySource((X, Y), 44)
+        return orbitlite.Controller(
+            global_step=trainer.global_step,
+            trainer=trainer,
+            evaluator=orbitlite.Evaluator(trainer.model, loss, data, metrics=[metric]),
+            steps_per_loop=2,
+            checkpoint_manager=CheckpointManager(tmp_path, trainer, keep_best=1, best_metric="m"),
+        )
+
+    with controller_of(keras.metrics.MeanAbsoluteError(name="m")).checkpoint_manager as manager:
+        for step, error in enumerate([0.5, 0.1, 0.9]):
+            manager.record_metrics(step, {"m": error})
+            manager.save(step)
+        assert manager.best_checkpoint == f"{tmp_path}/ckpt-1"
+    best = {"keep_best": 1, "best_metric": "val_m", "higher_is_better": False}  # As `fit` takes it.
+    reader = CheckpointManager(tmp_path, {"a": tf.Variable(1)}, read_only=True, **best)
+    assert reader.best_checkpoint == f"{tmp_path}/ckpt-1"
+    with pytest.raises(ValueError, match="`higher_is_better` is not set.*'m'"):
+        controller_of(keras.metrics.Mean(name="m"))

@@ -1,19 +1,27 @@
 """A signal makes a run save and exit with status 75, and a second Ctrl-C stops it at once."""
 
+import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite import actions
+from orbitlite import CheckpointManager, actions
+from orbitlite._base import signal_count
+from orbitlite._input.reader import Reader
 from orbitlite.checkpoint import _signals
+from tests._loop.test_default_saves import Rows, run, steps_in
 from tests._loop.test_resume import Job
+from tests.checkpoint import grain_job
 from tests.toy_runners import Summer
 
 
@@ -129,3 +137,65 @@ def test_the_preemption_action_asks_the_watcher_of_tensorflows_manager(
     assert config.exit_fn() is None if keeps_running else config is None
     asked = mock.call(checkpoint_number=summer.step, check_interval=False)
     assert fake.return_value.save_checkpoint_if_preempted.call_args_list == [asked] * 2
+
+
+def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_path):
+    def batches():
+        yield from itertools.islice(Rows(), 23)
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise OSError("The loader's processes are gone.")
+
+    with pytest.raises(orbitlite.Preempted) as preempted:
+        run(tmp_path, data=orbitlite.data.Batches(batches))
+    assert (preempted.value.code, steps_in(tmp_path)) == (75, [23])
+
+
+@pytest.mark.parametrize("peeks", [0, 3])
+@pytest.mark.parametrize("bad", [0, 1, 4, 7])
+def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, peeks):
+    reader = Reader(Rows(bad, signal_count.increment))
+    got = []
+    for index in range(12):
+        if index % 5 == 0:
+            reader.keep_from(index + 4)
+        reader.upcoming(peeks)
+        got.append(next(reader))
+    np.testing.assert_equal(got, [*itertools.islice(Rows(), 12)])
+
+
+def test_a_source_is_opened_again_only_once_for_a_signal():
+    reader = Reader(Rows(bad=2))
+    next(reader)
+    signal_count.increment()
+    with pytest.raises(OSError, match="broken"):
+        [*itertools.islice(reader, 5)]
+
+
+@pytest.mark.parametrize(
+    ("door", "number"),
+    [
+        ("fit", signal.SIGINT),
+        pytest.param("trainer", signal.SIGTERM, marks=pytest.mark.thorough),
+        pytest.param("trainer", signal.SIGHUP, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_signal_to_grains_processes_too_saves_and_exits_with_75(tmp_path, door, number):
+    folder = str(tmp_path / "signalled")
+    command = [sys.executable, grain_job.__file__, folder, door, str(int(number))]
+    job = subprocess.run(command, capture_output=True, timeout=240, start_new_session=True)
+    assert job.returncode == 75 and b"Starting them again" in job.stderr, job.stderr
+    assert steps_in(tmp_path / "signalled") == [40]
+    assert grain_job.main(folder, door) == grain_job.main(str(tmp_path / "whole"), door)
+
+
+def test_a_forked_process_keeps_none_of_the_runs_signal_handling(tmp_path):
+    context = multiprocessing.get_context("fork")
+    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}) as manager, manager.handling_signals():
+        is_up, count = context.Event(), signal_count.current()
+        child = context.Process(target=lambda: (is_up.set(), time.sleep(20)))
+        child.start()
+        assert is_up.wait(20)
+        child.terminate()
+        child.join(20)
+        assert child.exitcode == -signal.SIGTERM
+        assert not signal_count.rises_above(count) and not manager.is_preempted()

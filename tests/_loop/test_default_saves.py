@@ -1,13 +1,7 @@
-"""With nothing set, a run that ends badly keeps its work, and resumes to the same bits."""
+"""With default settings, a run that an error ends is saved, and resumes to the same bits."""
 
-import itertools
-import multiprocessing
 import os
-import signal
-import subprocess
-import sys
 import threading
-import time
 
 import keras
 import numpy as np
@@ -16,11 +10,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite import CheckpointManager, actions
-from orbitlite._base import signal_count
-from orbitlite._input.reader import Reader
 from orbitlite.checkpoint import _format
-from orbitlite.controller import StepTimer
-from tests.checkpoint import grain_job
 from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
 from tests.toy_runners import Recorder, Summer
 
@@ -240,68 +230,6 @@ def test_fit_is_saved_after_an_error_at_the_end_of_an_epoch(tmp_path, validation
     assert fit("broken") == fit("unbroken")
 
 
-def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_path):
-    def batches():
-        yield from itertools.islice(Rows(), 23)
-        os.kill(os.getpid(), signal.SIGTERM)
-        raise OSError("The loader's processes are gone.")
-
-    with pytest.raises(orbitlite.Preempted) as preempted:
-        run(tmp_path, data=orbitlite.data.Batches(batches))
-    assert (preempted.value.code, steps_in(tmp_path)) == (75, [23])
-
-
-@pytest.mark.parametrize("peeks", [0, 3])
-@pytest.mark.parametrize("bad", [0, 1, 4, 7])
-def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, peeks):
-    reader = Reader(Rows(bad, signal_count.increment))
-    got = []
-    for index in range(12):
-        if index % 5 == 0:
-            reader.keep_from(index + 4)
-        reader.upcoming(peeks)
-        got.append(next(reader))
-    np.testing.assert_equal(got, [*itertools.islice(Rows(), 12)])
-
-
-def test_a_source_is_opened_again_only_once_for_a_signal():
-    reader = Reader(Rows(bad=2))
-    next(reader)
-    signal_count.increment()
-    with pytest.raises(OSError, match="broken"):
-        [*itertools.islice(reader, 5)]
-
-
-@pytest.mark.parametrize(
-    ("door", "number"),
-    [
-        ("fit", signal.SIGINT),
-        pytest.param("trainer", signal.SIGTERM, marks=pytest.mark.thorough),
-        pytest.param("trainer", signal.SIGHUP, marks=pytest.mark.thorough),
-    ],
-)
-def test_a_signal_to_grains_processes_too_saves_and_exits_with_75(tmp_path, door, number):
-    folder = str(tmp_path / "signalled")
-    command = [sys.executable, grain_job.__file__, folder, door, str(int(number))]
-    job = subprocess.run(command, capture_output=True, timeout=240, start_new_session=True)
-    assert job.returncode == 75 and b"Starting them again" in job.stderr, job.stderr
-    assert steps_in(tmp_path / "signalled") == [40]
-    assert grain_job.main(folder, door) == grain_job.main(str(tmp_path / "whole"), door)
-
-
-def test_a_forked_process_keeps_none_of_the_runs_signal_handling(tmp_path):
-    context = multiprocessing.get_context("fork")
-    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}) as manager, manager.handling_signals():
-        is_up, count = context.Event(), signal_count.current()
-        child = context.Process(target=lambda: (is_up.set(), time.sleep(20)))
-        child.start()
-        assert is_up.wait(20)
-        child.terminate()
-        child.join(20)
-        assert child.exitcode == -signal.SIGTERM
-        assert not signal_count.rises_above(count) and not manager.is_preempted()
-
-
 def test_what_may_be_half_done_is_not_saved_after_an_error(tmp_path):
     def failing_export(_):
         raise OSError("broken")
@@ -356,48 +284,3 @@ def test_a_save_is_reported_only_once_it_is_on_disk(tmp_path, monkeypatch, fails
         else:
             controller.train(5)
     assert saved == ([] if fails else [(2, True), (4, True), (5, True)])
-
-
-def test_the_direction_of_the_best_checkpoint_follows_from_the_metric(tmp_path):
-    def controller_of(metric):
-        trainer, loss = trainer_of(keras, source()), keras.losses.MeanSquaredError()
-        data = orbitlite.data.ArraySource((X, Y), 44)
-        return orbitlite.Controller(
-            global_step=trainer.global_step,
-            trainer=trainer,
-            evaluator=orbitlite.Evaluator(trainer.model, loss, data, metrics=[metric]),
-            steps_per_loop=2,
-            checkpoint_manager=CheckpointManager(tmp_path, trainer, keep_best=1, best_metric="m"),
-        )
-
-    with controller_of(keras.metrics.MeanAbsoluteError(name="m")).checkpoint_manager as manager:
-        for step, error in enumerate([0.5, 0.1, 0.9]):
-            manager.record_metrics(step, {"m": error})
-            manager.save(step)
-        assert manager.best_checkpoint == f"{tmp_path}/ckpt-1"
-    best = {"keep_best": 1, "best_metric": "val_m", "higher_is_better": False}  # As `fit` takes it.
-    reader = CheckpointManager(tmp_path, {"a": tf.Variable(1)}, read_only=True, **best)
-    assert reader.best_checkpoint == f"{tmp_path}/ckpt-1"
-    with pytest.raises(ValueError, match="`higher_is_better` is not set.*'m'"):
-        controller_of(keras.metrics.Mean(name="m"))
-
-
-def test_a_managers_config_is_stored_without_credentials(tmp_path):
-    config = {"uri": "postgresql://ada:hunter2@db/runs"}
-    with CheckpointManager(tmp_path, {"a": tf.Variable(1)}, config=config) as manager:
-        manager.save()
-    manifest = (tmp_path / "ckpt-1/manifest.json").read_text()
-    assert "db/runs" in manifest and "hunter2" not in manifest
-
-
-@pytest.mark.parametrize("steps", [1e30, float("inf"), float("nan"), -2, 2**63])
-def test_a_last_step_past_the_limit_is_refused_by_name(steps):
-    with pytest.raises(ValueError, match="`steps` is .* at most 9,223,372,036,854,775,807"):
-        Summer().controller().train(steps)
-
-
-def test_a_rate_does_not_follow_the_wall_clock(monkeypatch):
-    timer = StepTimer(step := tf.Variable(0))
-    step.assign(10)
-    monkeypatch.setattr(time, "time", lambda: 0.0)
-    assert timer.steps_per_second() > 0
