@@ -1,4 +1,4 @@
-"""Parts of an array, and how to get some parts from others."""
+"""Rectangular regions of an array, and how to assemble some regions from others."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from orbitlite._compat import tf_private
 # A range of indices for each axis. The empty tuple is all of an array, whatever its shape.
 Region = tuple[range, ...]
 WHOLE: Region = ()
-# Returns those regions of one array, on the host.
+# Reads the given regions of one array into host memory.
 RegionReader = Callable[[Sequence[Region]], list[tf.Tensor]]
 Shape = Sequence[int]
 
@@ -23,7 +23,7 @@ def region_of(ranges: Iterable[range], shape: Shape) -> Region:
 
 
 def slices(region: Region, within: Region = WHOLE) -> tuple[slice, ...]:
-    """Returns what selects `region` from the whole, or from a region that contains it."""
+    """Returns the index that selects `region` from the whole, or from a region that contains it."""
     pairs = itertools.zip_longest(region, within[: len(region)], fillvalue=range(0))
     return tuple(slice(r.start - outer.start, r.stop - outer.start) for r, outer in pairs)
 

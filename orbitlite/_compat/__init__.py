@@ -1,5 +1,7 @@
-"""The only place for the private names of TensorFlow and Keras, and for patches of either.
+"""Accessors and patches for the private names of TensorFlow and Keras.
 
-It also knows how tf_keras and Keras 3 differ. The flavour is read from the objects that a function
-is given, never from the environment, and neither Keras is imported unless they come from it.
+A package that alone needs some private names keeps them in its own `_private.py`.
+
+This package also knows how tf_keras and Keras 3 differ. The flavour is read from the objects that a
+function is given, never from the environment, and neither Keras is imported before it is needed.
 """

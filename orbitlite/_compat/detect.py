@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class Flavour(enum.Enum):
-    """A Keras, by the name of its package."""
+    """Keras 3 or tf_keras, by the name of its package."""
 
     TF_KERAS = "tf_keras"
     KERAS_3 = "keras"
@@ -17,7 +17,7 @@ class Flavour(enum.Enum):
 
     @property
     def module(self) -> ModuleType:
-        """The package itself."""
+        """The imported package."""
         return importlib.import_module(self.value)
 
 

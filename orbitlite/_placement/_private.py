@@ -21,7 +21,7 @@ def client_port(port: int) -> contextlib.AbstractContextManager[object]:
 
 
 def publish(key: str, value: str) -> None:
-    """Leaves a value with the coordination service, for the other workers. It is no collective."""
+    """Stores a value in the coordination service for other workers. It is not a collective."""
     context.context().set_config_key_value(key, value)
 
 

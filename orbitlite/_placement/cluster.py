@@ -1,4 +1,4 @@
-"""A cluster and this process's place in it, as `TF_CONFIG` tells them."""
+"""Parses and checks `TF_CONFIG`: a cluster, and this process's task in it."""
 
 import dataclasses
 import json
@@ -40,7 +40,7 @@ class Cluster:
         return len(set(map(_host_of, self.addresses))) < len(self.addresses)
 
     def neighbours(self) -> list[str]:
-        """Returns the addresses of this process's job that name its host, its own among them."""
+        """Returns the addresses of all tasks of this job on this host, this task's included."""
         return [a for a in self.jobs[self.task_type] if _host_of(a) == _host_of(self.address)]
 
     def to_tf_config(self) -> str:

@@ -1,4 +1,4 @@
-"""Gives each place on disk one writer, whether or not the workers share a file system."""
+"""Picks one writer for each output path, whether or not the workers share a file system."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from orbitlite._placement.workers import Workers, is_chief
 
 
 class Destination:
-    """A file, or the common start of the names of several, that other workers may name too.
+    """An output file or path prefix, which several workers may have been given.
 
     Attributes:
-        workers: Those that name this same place, in order, once `assign_writers` has run.
-        is_assigned_here: Likewise, whether this worker is the first of them.
+        workers: After `assign_writers`, the ranks of the workers for which this is the same file.
+        is_assigned_here: After `assign_writers`, whether this worker is the first of those.
     """
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
@@ -30,10 +30,10 @@ class Destination:
 
 
 def assign_writers(workers: Workers, owners: Iterable[object]) -> None:
-    """Gives the `destination` of each owner that has one to the first worker that names it.
+    """Makes the first worker that shares each owner's `destination` its only writer.
 
     Paths cannot tell: one path may be a different disk on each host, and two may be one folder.
-    So each worker leaves a mark, and looks for those of the workers before it.
+    So each worker creates a marker file, and looks for the other workers' markers.
 
     This is a collective. Every worker must call it, though each may bring other destinations.
     """

@@ -19,7 +19,7 @@ def prepare_devices(options: StrategyOptions) -> list[str]:
 
 
 def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
-    """Returns the devices of a task that serves a chief. The workers of a host take a GPU each."""
+    """Returns the config of a parameter-server cluster's task. Each worker takes one GPU."""
     cards = tf.config.get_visible_devices("GPU") if cluster.task_type == "worker" else []
     workers = cluster.neighbours()
     if len(cards) > len(workers):
@@ -33,15 +33,15 @@ def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
     return _private.device_config()
 
 
-def suit_nccl(cluster: Cluster | None) -> bool:
+def can_use_nccl(cluster: Cluster | None) -> bool:
     """Whether NCCL is sure to work. It refuses two ranks on one card, and in a host needs P2P."""
     cards = tf.config.get_visible_devices("GPU")
     is_split = any(map(tf.config.get_logical_device_configuration, cards))
     return bool(cards) and not is_split and not (cluster and cluster.shares_hosts)
 
 
-def check_alike(cluster: Cluster, own: list[str], timeout: float) -> None:
-    """Raises ValueError on all workers unless they have as many GPUs. TensorFlow assumes that."""
+def check_equal_gpu_counts(cluster: Cluster, own: list[str], timeout: float) -> None:
+    """Raises ValueError on all workers if their GPU counts differ, which TensorFlow misses."""
     _private.publish(f"orbitlite/gpus/{cluster.address}", str(sum("GPU" in name for name in own)))
     counts = {a: _private.published(f"orbitlite/gpus/{a}", timeout) for a in cluster.addresses}
     if len(set(counts.values())) == 1:

@@ -19,7 +19,7 @@ _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII
 
 
 def check_allow_hosts(allow_hosts: object) -> None:
-    """Raises ValueError unless it is None, or a list of addresses, networks, names or `*`."""
+    """Raises ValueError unless `allow_hosts` is None or lists addresses, networks, names or `*`."""
     if allow_hosts is None or not isinstance(allow_hosts, list | tuple):
         remedy = "Use a list, such as ['10.0.0.0/16', 'node7'], or ['*'] for everyone"
         require("allow_hosts", allow_hosts, allow_hosts is None, remedy)
@@ -56,7 +56,7 @@ def parse_address(text: str) -> Address:
 
 
 class AllowedHosts:
-    """Loopback, and some addresses, networks and host names.
+    """The hosts that may connect: loopback, and the given addresses, networks and names.
 
     Attributes:
         networks: All that is allowed, merged into as few networks as possible. A name counts with

@@ -1,4 +1,4 @@
-"""What a strategy is made from. This module does not import TensorFlow."""
+"""Checks the settings of a strategy or a mesh. This module does not import TensorFlow."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _ALL_REDUCE_ALGS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StrategyOptions:
-    """The arguments of `get_strategy`, which describes them, under their names in a config."""
+    """The arguments of `get_strategy`, under the names that they have in a config."""
 
     distribution_strategy: str = "auto"
     num_gpus: int | None = None
@@ -67,7 +67,7 @@ class StrategyOptions:
 
 
 def check_mesh(axes: object, device_type: object, *, names: tuple[str, str]) -> None:
-    """Raises ValueError unless a mesh can have those axes and devices, by these settings' names."""
+    """Raises ValueError for a mesh's bad axes or device type, which it calls by `names`."""
     are_sizes = isinstance(axes, Mapping) and all(
         isinstance(axis, str) and axis.isidentifier() and is_count(size)
         for axis, size in axes.items()

@@ -14,7 +14,7 @@ from absl import logging
 
 from orbitlite._placement import ports
 from orbitlite._placement.cluster import Cluster, split_address
-from orbitlite._placement.ports import Answer
+from orbitlite._placement.ports import PortState
 
 _SECONDS_BETWEEN_TRIES = 0.1
 _SECONDS_PER_TRY = 2.0
@@ -39,18 +39,18 @@ def joining(cluster: Cluster, allow_hosts: Sequence[str] | None, timeout: float)
 def wait_for(
     addresses: Sequence[str],
     timeout: float,
-    wanted: Collection[Answer] = (Answer.SILENT, Answer.READY),
+    wanted: Collection[PortState] = (PortState.SILENT, PortState.READY),
 ) -> None:
-    """Returns when each address has given one of the wanted answers, or raises a TimeoutError."""
+    """Returns when the port at each address is in a `wanted` state, or raises a TimeoutError."""
     start = time.monotonic()
-    pending = dict.fromkeys(addresses, Answer.ABSENT)
+    pending = dict.fromkeys(addresses, PortState.ABSENT)
     noticed = False
     with concurrent.futures.ThreadPoolExecutor(max_workers=32) as pool:
         while True:
-            answers = zip(pending, pool.map(_knock, pending), strict=True)
+            answers = zip(pending, pool.map(_probe, pending), strict=True)
             pending = {
                 # A peer that gave up first is still described by what it answered before.
-                address: pending[address] if answer is Answer.ABSENT else answer
+                address: pending[address] if answer is PortState.ABSENT else answer
                 for address, answer in answers
                 if answer not in wanted
             }
@@ -81,26 +81,26 @@ def _wait_for_turn(cluster: Cluster, port: ports.Port, timeout: float) -> None:
     leader = (cluster.jobs.get("chief") or cluster.jobs["worker"])[0]
     others = [address for address in cluster.addresses if address != cluster.address]
     if cluster.address == leader:
-        wait_for(others, timeout, [Answer.READY])
+        wait_for(others, timeout, [PortState.READY])
     elif "ps" in cluster.jobs:
         # A server needs no peer to be there. But after a restart with a new address, those that
         # are must admit it before it serves: the chief takes a refused request for a lost task.
-        wait_for(others, timeout, set(Answer) - {Answer.REFUSED})
+        wait_for(others, timeout, set(PortState) - {PortState.REFUSED})
     else:
-        wait_for(others, timeout, [Answer.STARTING, Answer.READY])
+        wait_for(others, timeout, [PortState.STARTING, PortState.READY])
         port.is_ready = True
-        wait_for([leader], timeout, [Answer.READY])
+        wait_for([leader], timeout, [PortState.READY])
 
 
-def _knock(address: str) -> Answer:
-    return ports.knock(split_address(address), _SECONDS_PER_TRY)
+def _probe(address: str) -> PortState:
+    return ports.probe(split_address(address), _SECONDS_PER_TRY)
 
 
-def _causes(answers: dict[str, Answer]) -> str:
-    """Returns a sentence on the peers that refuse this host, and one on those that wait too."""
+def _causes(answers: dict[str, PortState]) -> str:
+    """Explains, for an error message, which peers refuse this host and which are waiting."""
     refusing, starting = (
         ", ".join(address for address, answer in answers.items() if answer is kind)
-        for kind in (Answer.REFUSED, Answer.STARTING)
+        for kind in (PortState.REFUSED, PortState.STARTING)
     )
     text = ""
     if refusing:

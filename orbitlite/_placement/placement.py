@@ -22,13 +22,13 @@ T = TypeVar("T")
 
 
 class Scheduler:
-    """Hands steps to the workers of a parameter-server cluster, each at its own pace."""
+    """Schedules steps on the workers of a parameter-server cluster, each at its own pace."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
 
     def schedule(self, function: Callable[..., object], *args: Nest) -> None:
-        """Has some worker call a `tf.function`, some time before `join` returns."""
+        """Queues a call of a `tf.function`, which some worker runs before `join` returns."""
         self._coordinator.schedule(function, args=args)
 
     def is_idle(self) -> bool:
@@ -36,7 +36,7 @@ class Scheduler:
         return self._coordinator.done()
 
     def join(self, timeout_secs: float = 1800) -> None:
-        """Waits for all that was scheduled, and raises the first error that a worker met."""
+        """Waits for all scheduled calls, and raises the first error of any worker."""
         deadline = time.monotonic() + timeout_secs
         while not self.is_idle():  # Its own `join` would wait for ever for lost workers.
             if time.monotonic() > deadline:
@@ -51,10 +51,10 @@ class Placement(abc.ABC):
     """Where variables and batches live. The defaults are those of a single replica.
 
     Attributes:
-        strategy: What the user passed.
+        strategy: The strategy or `Sharding` that the user passed.
         workers: The processes that take part.
         num_replicas: The number of replicas that share each global batch, on all workers.
-        local_replicas: The ids of those in this process.
+        local_replicas: The ids of the replicas in this process.
         plans: The plans that can run here, the usual one first.
         tunable: Whether `plan="auto"` may time those plans, or has to take the first.
         one_program: Whether XLA can compile a whole step, or only the parts between all-reduces.
@@ -66,7 +66,7 @@ class Placement(abc.ABC):
         can_share: Whether the optimizer can be sharded here; see `shard_variable`.
         is_on_cpu: Whether all replicas are CPUs.
         host_devices: How many devices draw on the memory of this process: its CPUs, or none.
-        scheduler: What training steps go through, if they do not run in this process.
+        scheduler: Sends training steps to remote workers, under parameter servers alone.
         chunk_loop: Runs a chunked loss's loop over tokens.
     """
 
@@ -94,7 +94,7 @@ class Placement(abc.ABC):
 
     @property
     def input_context(self) -> tf.distribute.InputContext:
-        """Each worker has a pipeline for its own replicas. Those of a mesh share one."""
+        """A worker's input pipeline feeds its own replicas. All processes of a mesh share one."""
         local = len(self.local_replicas)
         return tf.distribute.InputContext(
             self.num_replicas // local, self.local_replicas[0] // local, self.num_replicas
@@ -109,10 +109,10 @@ class Placement(abc.ABC):
         return contextlib.nullcontext()
 
     def shard_variable(self, variable: tf.Variable) -> None:  # noqa: B027
-        """Leaves each replica only its share of a slot or an average. The host sees it whole."""
+        """Splits a slot or an average among the replicas. The host still reads it whole."""
 
     def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:  # noqa: B027
-        """Moves the variables of models, optimizers and metrics here, where that can be done.
+        """Moves the variables of models, optimizers and metrics onto a mesh. Others do nothing.
 
         Args:
             parts: Those objects, or a dict of them by the names that a checkpoint gives them.
@@ -131,7 +131,7 @@ class Placement(abc.ABC):
         return layout_of(variable).bytes_per_device()
 
     def bytes_in_use(self, stored: int) -> int:
-        """Returns what a memory limit has to cover between steps, given a device's variables."""
+        """Returns the memory in use between steps, given the bytes of a device's variables."""
         return max(resident_bytes(), self.host_devices * stored) if self.host_devices else stored
 
     def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:  # noqa: B027
@@ -148,11 +148,11 @@ class Placement(abc.ABC):
         """Calls `function` on each local replica with its input, and returns their results."""
 
     def first(self, results: Nest) -> Nest:
-        """Returns what `run` gave on the first local replica."""
+        """Returns the first local replica's part of the results of `run`."""
         return results
 
     def gather(self, results: Nest) -> Nest:
-        """Joins what `run` gave on all replicas along the first axis."""
+        """Concatenates the results of `run` from all replicas along the first axis."""
         return results
 
     # Traced, on one replica.
@@ -170,7 +170,7 @@ class Placement(abc.ABC):
         return value
 
     def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Stacks each tensor with its like on the other replicas."""
+        """Returns, for each tensor, the values of all replicas along a new first axis."""
         return [tensor[None] for tensor in tensors]
 
     def for_shares(self, gradient: T, weight: tf.Variable) -> T:
@@ -261,7 +261,7 @@ class OnStrategy(Placement):
 
 
 class Mirrored(OnStrategy):
-    """Several replicas in step, each with its own copy of the variables."""
+    """Several synchronous replicas, each with its own copy of the variables."""
 
     plans = ("graph", "xla_step", "eager")
     one_program = False
@@ -325,7 +325,7 @@ class ParameterServers(OnStrategy):
 
 
 def placement_of(strategy: Strategy | None) -> Placement:
-    """Adapts a strategy. None means the one in scope."""
+    """Returns the placement for a strategy or a `Sharding`. None means the strategy in scope."""
     if isinstance(strategy, OwnPlacement):
         return strategy.placement
     if strategy is None:

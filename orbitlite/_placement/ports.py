@@ -26,7 +26,7 @@ _MIN_PAUSE_SECS, _MAX_PAUSE_SECS = 0.25, 8.0  # Between look-ups.
 _MAX_LOGGED_ADDRESSES = 20
 
 
-class Answer(enum.Enum):
+class PortState(enum.Enum):
     """What a task's port does with a new connection."""
 
     ABSENT = enum.auto()  # Nothing listens.
@@ -36,21 +36,21 @@ class Answer(enum.Enum):
     READY = enum.auto()  # It sends something, as gRPC does at once.
 
 
-def knock(address: tuple[str, int], timeout: float, source: str | None = None) -> Answer:
+def probe(address: tuple[str, int], timeout: float, source: str | None = None) -> PortState:
     """Connects to a port, sends nothing, and returns what happens."""
     try:
         with socket.create_connection(address, timeout, (source, 0) if source else None) as link:
             with contextlib.suppress(TimeoutError):
-                return Answer.READY if link.recv(1) else Answer.STARTING
-            return Answer.SILENT
+                return PortState.READY if link.recv(1) else PortState.STARTING
+            return PortState.SILENT
     except ConnectionResetError:
-        return Answer.REFUSED
+        return PortState.REFUSED
     except OSError:
-        return Answer.ABSENT
+        return PortState.ABSENT
 
 
 def hold(port: int, hosts: Sequence[str]) -> "Port":
-    """Listens on `port`, or on any free one for 0, on behalf of a server for those hosts."""
+    """Reserves `port`, or any free one for 0, for a server that only `hosts` may reach."""
     held = Port() if EVERYONE in hosts else GuardedPort(hosts)
     try:
         held.listen(port)
@@ -61,11 +61,11 @@ def hold(port: int, hosts: Sequence[str]) -> "Port":
 
 
 class Port:
-    """A port for everyone. Until the server takes it over, it tells peers how far this task is.
+    """A port open to all hosts. Until the server takes it over, it shows peers a `PortState`.
 
     Attributes:
         number: The port's number, once it listens.
-        is_ready: Whether a knock finds it `READY`, and not `STARTING`.
+        is_ready: Whether a `probe` finds it `READY`, and not `STARTING`.
     """
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class Port:
         self._listener = _new_socket()
 
     def listen(self, number: int) -> None:
-        """Starts to answer, or raises OSError if the port is in use."""
+        """Starts listening, or raises OSError if the port is in use."""
         self.number = _listen(self._listener, number)
         _in_background(self._keep_answering)
 
@@ -107,10 +107,10 @@ class Port:
 
 
 class GuardedPort(Port):
-    """A port for loopback and some hosts.
+    """A port that admits only loopback and some hosts. Any other host is a stranger.
 
-    A stranger may be a restarted pod with a new address. So its arrival has the hosts' names looked
-    up again, and its next try gets in if one of them now stands for it.
+    A stranger may be a restarted pod with a new address. So each refusal triggers a new DNS look-up
+    of the hosts, and the stranger's next try gets in if one of them now has its address.
     """
 
     def __init__(self, hosts: Sequence[str]) -> None:
@@ -122,7 +122,7 @@ class GuardedPort(Port):
         self._stranger_came, self._resolved = threading.Event(), threading.Event()
 
     def listen(self, number: int) -> None:
-        """Starts to answer, or raises OSError if the port is in use or cannot be guarded."""
+        """Starts listening, or raises OSError if the port is in use or cannot be guarded."""
         _in_background(self._keep_resolving)
         self._resolved.wait(_PATIENCE_SECS)
         self._steer()  # With a rule attached, a socket cannot join another job's on this port.
@@ -172,8 +172,8 @@ class GuardedPort(Port):
 
     def _refuses_strangers(self) -> bool:
         address, stranger = ("127.0.0.1", self.number), str(steering.PROBE_ADDRESS)
-        answers = (knock(address, _PATIENCE_SECS, stranger) for _ in range(_NUM_PROBES))
-        return all(answer is Answer.REFUSED for answer in answers)
+        answers = (probe(address, _PATIENCE_SECS, stranger) for _ in range(_NUM_PROBES))
+        return all(answer is PortState.REFUSED for answer in answers)
 
     def _answer(self, connection: socket.socket, source: Address) -> None:
         if source not in self._hosts:

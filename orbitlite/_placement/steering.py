@@ -1,4 +1,4 @@
-"""Has Linux choose, by a new connection's source address, which listener of a port gets it.
+"""Makes Linux choose, by a new connection's source address, which listener of a port gets it.
 
 Sockets that listen on one port with `SO_REUSEPORT` form a group, in the order in which they began
 to listen. A classic BPF program can pick the member for each new connection. That needs no

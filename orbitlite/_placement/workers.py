@@ -1,18 +1,15 @@
-"""Who writes, and how the workers of one job agree."""
+"""The workers of one job: which is the chief, and how they exchange small values."""
 
 import contextlib
 import functools
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Json, Strategy
-
-if TYPE_CHECKING:
-    from orbitlite._placement.placement import Placement
 
 _MULTI_WORKER = (
     tf.distribute.MultiWorkerMirroredStrategy,
@@ -21,12 +18,12 @@ _MULTI_WORKER = (
 
 
 class Workers:
-    """The processes that run this same program in step with each other. By default, this alone.
+    """The processes that run the same program synchronously. By default, only this one.
 
     Args:
-        index: The place of this one. The chief is 0.
-        count: How many there are.
-        exchange: How several do what the method of that name says.
+        index: This process's rank. The chief is 0.
+        count: The number of processes.
+        exchange: The collective behind the method `exchange`, if there are several processes.
     """
 
     def __init__(
@@ -38,7 +35,7 @@ class Workers:
         self._exchange = exchange
 
     def exchange(self, value: Json) -> list[Json]:
-        """Gives a small value to all workers, and returns those of all, the chief's first.
+        """All-gathers a small JSON value, and returns each worker's in order of rank.
 
         This is a collective: every worker must call it, at the same point of the program.
         """
@@ -46,9 +43,9 @@ class Workers:
 
 
 class OwnPlacement:
-    """The base of what goes wherever a strategy goes but is none, such as a `Sharding`."""
+    """The base of a substitute for a strategy that brings its own `Placement`, as `Sharding`."""
 
-    placement: "Placement"
+    placement: Any
     scope: Callable[..., contextlib.AbstractContextManager[object]]
 
 

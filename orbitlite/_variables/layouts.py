@@ -1,8 +1,8 @@
 """Which regions of a variable each device holds, and how to read and fill only those.
 
-`Layout` itself is the layout of a replicated variable. To add another, subclass it and name the
-subclass in the `layout_class` attribute of the variable's class, as `split.py` does for the sharded
-optimizer and `dtensor/_variables.py` for a mesh. Checkpoints then save and restore it.
+`VariableLayout` itself is that of a replicated variable. To add a layout, subclass it and name
+the subclass in the `layout_class` attribute of the variable's class, as `split.py` does for the
+sharded optimizer and `dtensor/_variables.py` for a mesh. Checkpoints then save and restore it.
 """
 
 import functools
@@ -25,7 +25,7 @@ class HeldRegion(NamedTuple):
     read: Callable[[], tf.Tensor]
 
 
-class Layout:
+class VariableLayout:
     """How one variable is spread over devices. In this base class, each device holds all of it."""
 
     def __init__(self, variable: tf.Variable) -> None:
@@ -74,10 +74,10 @@ class Layout:
         return self.bytes_in(self.regions()[0])
 
 
-def layout_of(variable: tf.Variable) -> Layout:
+def layout_of(variable: tf.Variable) -> VariableLayout:
     """Returns the layout of a variable, in any of Keras's wrappers."""
     variable = stored_variable(variable)
-    return getattr(type(variable), "layout_class", Layout)(variable)
+    return getattr(type(variable), "layout_class", VariableLayout)(variable)
 
 
 def _without_rounding(mean: tf.Tensor, variable: tf.Variable) -> tf.Tensor:

@@ -24,7 +24,7 @@ _BOOKKEEPING = re.compile(
 )
 
 
-class Node(NamedTuple):
+class PathNode(NamedTuple):
     """A layer or a variable, and where it is in a model.
 
     Attributes:
@@ -47,13 +47,13 @@ class Node(NamedTuple):
     parent: Any = None
 
 
-def nodes_of(model: Any) -> list[Node]:
+def nodes_of(model: Any) -> list[PathNode]:
     """Returns each layer and variable of a model, module or metric once, under its first path."""
     is_bare_layer = is_keras(model, "layers.Layer") and not is_keras(model, "models.Model")
-    return list(_walk(Node(model, live_path=model.name if is_bare_layer else ""), set()))
+    return list(_walk(PathNode(model, live_path=model.name if is_bare_layer else ""), set()))
 
 
-def variable_nodes_of(model: Any) -> list[Node]:
+def variable_nodes_of(model: Any) -> list[PathNode]:
     """Like `nodes_of`, without the layers."""
     return [node for node in nodes_of(model) if is_variable(node.value)]
 
@@ -131,7 +131,7 @@ def is_unnamed(layer: Any, siblings: Container[str] = ()) -> bool:
     return is_made_up(layer.name, [type(layer).__name__], siblings)
 
 
-def _walk(node: Node, seen: set[int]) -> Iterator[Node]:
+def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
     """Yields the layers and variables in a node, depth first, but for those whose id is `seen`."""
     owner = node.value
     if id(owner) in seen:
@@ -139,9 +139,9 @@ def _walk(node: Node, seen: set[int]) -> Iterator[Node]:
     seen.add(id(owner))
     is_layer = is_keras(owner, "layers.Layer")
 
-    def child(value: Any, name: str, live_name: str, saved_name: str) -> Node:
+    def child(value: Any, name: str, live_name: str, saved_name: str) -> PathNode:
         paths = map(joined, node[1:4], (name, live_name, saved_name))
-        return Node._make((value, *paths, owner if is_layer else node.parent))
+        return PathNode._make((value, *paths, owner if is_layer else node.parent))
 
     if is_layer or is_variable(owner):
         yield node
@@ -156,7 +156,7 @@ def _walk(node: Node, seen: set[int]) -> Iterator[Node]:
 
 
 def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, str]]:
-    """Yields the layers and then the variables of a Keras object, with their names in a `Node`."""
+    """Yields a Keras object's layers and then its variables, with their `PathNode` names."""
     attributes, siblings = _attributes(parent), {layer.name for layer in layers}
     counts: collections.Counter[str] = collections.Counter()
     # A wrapper names its copies after the layer that it was given, as in `forward_lstm_3`.

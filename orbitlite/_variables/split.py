@@ -12,7 +12,7 @@ from orbitlite._base.regions import Region, RegionReader
 from orbitlite._compat import tf_private
 from orbitlite._compat.patches import swap_class
 from orbitlite._compat.variables import set_handle
-from orbitlite._variables.layouts import HeldRegion, Layout
+from orbitlite._variables.layouts import HeldRegion, VariableLayout
 
 # With fewer rows for each replica, rounding up would waste more than another axis does.
 _FEW_ROWS = 8
@@ -66,7 +66,7 @@ class Share(NamedTuple):
         return tf.concat([first, last], self.axis)
 
 
-class SplitLayout(Layout):
+class SplitLayout(VariableLayout):
     """The layout of a mirrored variable whose copies each hold one `Share`."""
 
     def regions(self) -> list[Region]:

@@ -1,4 +1,4 @@
-"""Every variable of a run, with what it is and the names that it goes by."""
+"""Every variable of a run, with its role, its path and its layout."""
 
 import collections
 import dataclasses
@@ -17,7 +17,7 @@ from orbitlite._compat.variables import (
     stored_variable,
     variables_of,
 )
-from orbitlite._variables.layouts import Layout, layout_of
+from orbitlite._variables.layouts import VariableLayout, layout_of
 from orbitlite._variables.paths import lone_names, named_variables, numbered
 
 Role = Literal["weight", "slot", "average", "counter", "captured"]
@@ -28,12 +28,12 @@ class VariableInfo:
     """One variable of a run.
 
     Attributes:
-        variable: What holds the value.
+        variable: The `tf.Variable` that holds the value.
         key: Its name by position, such as `"model/3"`, by which format 1 of checkpoints knows it.
-        path: Its name by meaning, such as `"model/block/up/kernel"`. It is the same in every
-            process and run, whatever other models were made before.
-        role: Steps, seeds, rates and the sums of metrics are counters. What a step uses though no
-            model lists it is captured.
+        path: What checkpoints store, `orbitlite list` prints and patterns match, such as
+            `"model/block/up/kernel"`. It is the same in every process and run.
+        role: Steps, seeds, learning rates and the sums of metrics are counters. A variable that
+            the step uses but no model lists is captured.
         owner: The weight that a slot or an average belongs to.
     """
 
@@ -44,18 +44,18 @@ class VariableInfo:
     owner: "VariableInfo | None" = None
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> VariableLayout:
         """Which regions of the variable each device holds."""
         return layout_of(self.variable)
 
 
 class VariableTable(dict[str, tf.Variable]):
-    """The variables by their keys. Each comes once, under the first key that it is given.
+    """A run's variables by their `VariableInfo.key`. Each keeps the first key that it gets.
 
     Attributes:
-        parts: The models, optimizers and metrics that they belong to, by name.
+        parts: The models, optimizers and metrics that own the variables, by name.
         averages: Each `(weight, average)`.
-        captured: The variables of that role, by their paths.
+        captured: The variables that the step uses but no model lists, by their paths.
     """
 
     def __init__(self, variables: Iterable[tuple[str, tf.Variable]] = ()) -> None:
@@ -70,7 +70,7 @@ class VariableTable(dict[str, tf.Variable]):
         self.add_counters(name, [*variables_of(part), *others])
 
     def add_table(self, name: str, table: Mapping[str, Variable]) -> None:
-        """Adds the variables of another table, or of a plain dict, with a name before their own."""
+        """Adds the variables of another table or a plain dict, with `name` before their keys."""
         prefix, known = f"{name}/" if name else "", {id(variable) for variable in self.values()}
         for key, variable in table.items():
             if id(variable := backing_variable(variable)) not in known:
@@ -82,12 +82,12 @@ class VariableTable(dict[str, tf.Variable]):
             self.captured |= {prefix + path: v for path, v in table.captured.items()}
 
     def add_averages(self, pairs: Iterable[tuple[tf.Variable, tf.Variable]]) -> None:
-        """Adds the second of each `(weight, average)`."""
+        """Adds the moving averages of weights, given as `(weight, average)` pairs."""
         self.averages = list(pairs)
         self.add_counters("averages", [average for _, average in self.averages])
 
     def add_captured(self, variables: Iterable[tf.Variable]) -> None:
-        """Adds those variables that are not here yet, as captured ones."""
+        """Adds variables that the step has captured, unless the table has them already."""
         known = {id(stored_variable(variable)) for variable in self.values()}
         new = [variable for variable in variables if id(variable) not in known]
         self.captured |= {f"captured/{name}": v for name, v in lone_names(new).items()}

@@ -38,19 +38,30 @@ def get_strategy(
 
     Args:
         distribution_strategy: `auto`, `off`, `one_device`, `mirrored`, `multi_worker_mirrored`,
-            `parameter_server` or `tpu`, in any letter case. `auto` goes by `TF_CONFIG`, Slurm's
-            variables and the local devices.
-        num_gpus: How many of this machine's GPUs to use. By default, all.
+            `parameter_server` or `tpu`, in any letter case. `off` is TensorFlow's default strategy,
+            and `one_device` the first GPU or the CPU. `auto` reads `TF_CONFIG` or Slurm's
+            variables, uses no network, and takes the first that applies: `tpu` if an address is
+            given; `parameter_server` if the cluster has `ps` tasks; `multi_worker_mirrored` if it
+            has several tasks; `tpu` if the machine has TPU chips; `mirrored` for several GPUs,
+            `num_cpus` above 1 or an `all_reduce_alg`; else `off`.
+        num_gpus: How many of this machine's GPUs to use; the rest are hidden. By default, all.
+            More than exist is an error.
         num_cpus: How many logical CPUs to use as replicas, in place of GPUs.
         all_reduce_alg: `nccl` or `hierarchical_copy` for `mirrored`; `nccl` or `ring` for
-            `multi_worker_mirrored`. By default, NCCL among GPUs, unless workers share a host.
+            `multi_worker_mirrored`. GPUs default to NCCL, or to a ring if they are logical or two
+            workers share a host. Logical CPUs sum on one device. `hierarchical_copy` is refused on
+            an odd number of replicas above 1, where it would leave one out.
         num_packs: Into how many tensors the `all_reduce_alg` of `mirrored` packs the gradients.
             With 0 they are not packed.
-        tpu_address: `local`, a `grpc://` address, or the name of a Cloud TPU.
+        tpu_address: `local`, a `grpc://` address, or the name of a Cloud TPU. By default
+            `TPU_NAME`, or else the machine's own chips. Only a name makes this function query the
+            cloud's metadata server, which needs `cloud-tpu-client` and is not covered by
+            `connect_timeout`.
         connect_timeout: How many seconds to wait for the other tasks of the cluster.
         allow_hosts: Who may connect to this task, beside loopback and the cluster's own hosts:
             addresses, networks such as `10.0.0.0/16`, host names, or `*` for everyone. Whoever
-            connects can run code as you.
+            connects can run code as you. The kernel's filter holds about 1,300 IPv4 or 450 IPv6
+            addresses, fewer if `net.core.optmem_max` is small; list a network for more.
 
     Raises:
         ValueError: If an argument, `TF_CONFIG` or one of Slurm's variables is wrong, if the
@@ -58,6 +69,13 @@ def get_strategy(
         OSError: If the task's port is in use, or this system cannot keep other hosts from it.
         RuntimeError: If TensorFlow's runtime has started, and would have to be set up otherwise.
         TimeoutError: If a task of the cluster does not turn up, or refuses this one.
+
+    Example:
+        >>> strategy = orbitlite.distribute.get_strategy("one_device")
+        >>> strategy.num_replicas_in_sync
+        1
+        >>> orbitlite.distribute.is_chief(strategy)
+        True
     """
     options = StrategyOptions(
         distribution_strategy=distribution_strategy,
@@ -140,7 +158,7 @@ def _multi_worker_mirrored(
     options: StrategyOptions, cluster: Cluster | None, local_devices: list[str]
 ) -> tf.distribute.Strategy:
     # TensorFlow's own `AUTO` never takes NCCL.
-    algorithm = options.all_reduce_alg or ("nccl" if devices.suit_nccl(cluster) else "auto")
+    algorithm = options.all_reduce_alg or ("nccl" if devices.can_use_nccl(cluster) else "auto")
     algorithms = tf.distribute.experimental.CommunicationImplementation
     communication = tf.distribute.experimental.CommunicationOptions(
         implementation=algorithms[algorithm.upper()]
@@ -167,7 +185,7 @@ def _multi_worker_mirrored(
         os.environ["TF_CONFIG"] = cluster.to_tf_config()
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=communication)
     if len(cluster.addresses) > 1:
-        devices.check_alike(cluster, local_devices, options.connect_timeout)
+        devices.check_equal_gpu_counts(cluster, local_devices, options.connect_timeout)
     return strategy
 
 
@@ -193,7 +211,7 @@ def _parameter_server(options: StrategyOptions, cluster: Cluster | None) -> tf.d
 
 
 def _serve(options: StrategyOptions, spec: tf.train.ClusterSpec, cluster: Cluster) -> NoReturn:
-    """Runs what the chief sends, until a signal ends the process."""
+    """Starts TensorFlow's server for the chief, and sleeps until a signal arrives."""
     config = devices.server_config(cluster)
     with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
         server = tf.distribute.Server(spec, cluster.task_type, cluster.task_id, "grpc", config)

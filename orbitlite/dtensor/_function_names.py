@@ -7,9 +7,11 @@ a new loop gets the name of an old one, and the runtime refuses the program.
 import contextlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+
+from orbitlite.dtensor._private import eager_context
 
 # Functions that were traced in Python end in a number.
 _ENDINGS = ("_cond", "_body", "_then", "_else")
@@ -19,7 +21,7 @@ _numbers = itertools.count()
 @contextlib.contextmanager
 def renaming_new_loops() -> Iterator[None]:
     """Gives the loops that are compiled inside names that the compiler will not come up with."""
-    runtime = context.context()
+    runtime = eager_context()
     before = runtime.list_function_names()
     try:
         yield
@@ -27,7 +29,7 @@ def renaming_new_loops() -> Iterator[None]:
         _rename(runtime, runtime.list_function_names() - before)
 
 
-def _rename(runtime: context.Context, names: set[str]) -> None:
+def _rename(runtime: Any, names: set[str]) -> None:
     new_names = {n: f"{n}_on_mesh_{next(_numbers)}" for n in sorted(names) if n.endswith(_ENDINGS)}
     for name in names if new_names else ():
         definition = runtime.get_function_def(name)  # A copy.

@@ -11,7 +11,7 @@ class Layouts:
         self._mesh, self._batch_axis = mesh, batch_axis
 
     def whole(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Gives each device all of it."""
+        """Replicates a tensor on every device."""
         return _moved(tensor, dtensor.Layout.replicated(self._mesh, tensor.shape.rank))
 
     def groups_of(self, rows: int) -> int:
@@ -20,7 +20,7 @@ class Layouts:
         return 1 if rows % size else size
 
     def by_rows(self, tensor: tf.Tensor, row_axis: int = 0) -> tf.Tensor:
-        """Splits that one dimension as a batch is split, if its length divides."""
+        """Splits a tensor's `row_axis` along the batch axis, if its length divides."""
         mesh, axis, rank = self._mesh, self._batch_axis, tensor.shape.rank
         rows = tensor.shape[row_axis] if rank > row_axis else None
         if axis is None or rows is None or rows % mesh.dim_size(axis):

@@ -1,7 +1,7 @@
 """Loops that DTensor can compile. It has no `TensorArray`, so they write into plain tensors.
 
-A stack has the loop's turns as its first axis, and the batch as its second. What enters or leaves
-a loop has a fixed layout: where DTensor guesses, it fails.
+A stack has the loop's iterations as its first axis, and the batch as its second. What enters or
+leaves a loop has a fixed layout: where DTensor guesses, it fails.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Tensors = list[tf.Tensor]
 
 
 def repeated(body: Callable[..., Nest], count: int, start: Sequence[Tensors]) -> Nest:
-    """Calls `body` with each number below `count`, and with what it has returned before."""
+    """Loops `body(index, *state)` for `count` iterations from `start`, and returns the state."""
 
     def counted(index: tf.Tensor, *groups: Tensors) -> Nest:
         results = body(index, *groups)
@@ -27,20 +27,20 @@ def repeated(body: Callable[..., Nest], count: int, start: Sequence[Tensors]) ->
 
 
 def blank(layouts: Layouts, slices: Tensors, length: int) -> Tensors:
-    """Returns a stack of zeros for the likes of each slice."""
+    """Returns, for each slice, a stack of `length` zero tensors of its shape."""
     return [layouts.by_rows(tf.zeros([length, *like.shape], like.dtype), 1) for like in slices]
 
 
-def read(layouts: Layouts, stacks: Tensors, turn: tf.Tensor) -> Tensors:
+def read(layouts: Layouts, stacks: Tensors, index: tf.Tensor) -> Tensors:
     """Returns a slice of each stack."""
-    return [layouts.by_rows(tf.gather(layouts.by_rows(stack, 1), turn)) for stack in stacks]
+    return [layouts.by_rows(tf.gather(layouts.by_rows(stack, 1), index)) for stack in stacks]
 
 
-def written(layouts: Layouts, stacks: Tensors, turn: tf.Tensor, slices: Tensors) -> Tensors:
+def written(layouts: Layouts, stacks: Tensors, index: tf.Tensor, slices: Tensors) -> Tensors:
     """Returns the stacks with one slice of each replaced."""
 
     def one(stack: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        place, row = tf.reshape(turn, [1, 1]), tf.expand_dims(layouts.by_rows(new), 0)
+        place, row = tf.reshape(index, [1, 1]), tf.expand_dims(layouts.by_rows(new), 0)
         return tf.tensor_scatter_nd_update(layouts.by_rows(stack, 1), place, row)
 
     return [layouts.by_rows(one(*pair), 1) for pair in zip(stacks, slices, strict=True)]

@@ -30,14 +30,14 @@ from orbitlite._variables import lazy
 from orbitlite._variables.paths import named_variables
 from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _variables
 from orbitlite.dtensor._chunk_loop import MeshChunkLoop
-from orbitlite.dtensor._first_values import FirstValues, Waiting
+from orbitlite.dtensor._initializers import DeferredInitializers, DeferredVariable
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
 from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
 
 T = TypeVar("T")
 _PATHS_SHOWN = 6
-# What a count travels as. DTensor compiles an int32 in as a constant, and anew when that changes.
+# Counts are sent as this dtype: DTensor compiles an int32 in, and anew whenever it changes.
 _COUNT = tf.uint32
 
 
@@ -56,11 +56,11 @@ class MeshPlacement(Placement):
         local, exchange = mesh.num_local_devices(), functools.partial(_variables.exchange, mesh)
         workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
         super().__init__(sharding, workers)
-        self.first_values = FirstValues(workers)
+        self.initializers = DeferredInitializers(workers)
         self._batch_axis = rules.batch_axis
         self._layouts = Layouts(mesh, self._batch_axis)
         self.chunk_loop = MeshChunkLoop(self._layouts)
-        self._beside: tf.Variable | None = None
+        self._colocated_with: tf.Variable | None = None
         self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()
         # Each model, by a name that starts its paths in a checkpoint, and its id.
         self._names = weakref.WeakValueDictionary[tuple[str, int], object]()
@@ -73,15 +73,15 @@ class MeshPlacement(Placement):
         return tf.variable_creator_scope(self._create)
 
     def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
-        return override_attributes(self, _beside=stored_variable(variable))
+        return override_attributes(self, _colocated_with=stored_variable(variable))
 
     def _create(self, _: object, **arguments: Any) -> tf.Variable:
         variable = lazy.LazyInitVariable(**arguments)
         with tf.init_scope():
             like = None
-            if self._beside is not None and self._beside.shape == variable.shape:
-                like = self._beside.layout
-            if like is not None and self.first_values.waiting:
+            if self._colocated_with is not None and self._colocated_with.shape == variable.shape:
+                like = self._colocated_with.layout
+            if like is not None and self.initializers.deferred:
                 self._move(variable, like)
                 return variable
             value = lazy.value_of(variable)
@@ -94,11 +94,11 @@ class MeshPlacement(Placement):
         return variable
 
     def shard_variable(self, variable: tf.Variable) -> None:
-        """DTensor then updates each share where it is, and gathers the new weight."""
-        if (layout := self._shared_layout(variable)) != variable.layout:
+        """Splits a slot along the batch axis. DTensor updates it there, and gathers the weight."""
+        if (layout := self._slot_layout(variable)) != variable.layout:
             self._move(variable, layout)
 
-    def _shared_layout(self, variable: tf.Variable) -> dtensor.Layout:
+    def _slot_layout(self, variable: tf.Variable) -> dtensor.Layout:
         given = [None if a == dtensor.UNSHARDED else a for a in variable.layout.sharding_specs]
         return self._layout_of(self._rules.with_batch_axis(variable.shape.as_list(), tuple(given)))
 
@@ -169,24 +169,24 @@ class MeshPlacement(Placement):
         models.unfuse_normalization(*owners)  # DTensor lacks the fused op.
         for path, variable, layout in sorted(moves, key=lambda move: lazy.creation_order(move[1])):
             self._move(variable, layout, path)
-        self.first_values.check({path for path, _, _ in moves})
+        self.initializers.compare_checksums({path for path, _, _ in moves})
 
     def _move(self, variable: tf.Variable, layout: dtensor.Layout, path: str = "") -> None:
-        """Lays a variable out. If it has no value yet, it waits for one, as a restore may come."""
-        waiting = self.first_values.waiting.get(id(variable))
+        """Shards a variable. A lazy one's initializer is deferred, as a restore may come first."""
+        deferred = self.initializers.deferred.get(id(variable))
         if not is_seed(variable) and (initializer := lazy.initializer_of(variable)):
-            waiting = Waiting(lazy.creation_order(variable), path, variable, initializer)
-        if waiting:
+            deferred = DeferredVariable(lazy.creation_order(variable), path, variable, initializer)
+        if deferred:
             shard(variable, _variables.zeros_like(variable, layout), layout, self)
-            self.first_values.waiting[id(variable)] = waiting
+            self.initializers.deferred[id(variable)] = deferred
         else:
-            self.first_values.note(path, value := lazy.value_of(variable))
+            self.initializers.record_checksum(path, value := lazy.value_of(variable))
             shard(variable, value, layout, self)
 
-    def settle(self) -> None:
-        """Gives each variable that still waits its first value. All processes must call this."""
-        self.first_values.compute()
-        self.first_values.check()
+    def initialize_deferred(self) -> None:
+        """Runs the initializers that were deferred. All processes must call this."""
+        self.initializers.run()
+        self.initializers.compare_checksums()
 
     def holds(self, variable: tf.Variable) -> bool:
         variable = stored_variable(variable)
@@ -194,7 +194,7 @@ class MeshPlacement(Placement):
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         def on_mesh(*args: Nest) -> Nest:
-            return function(*tf.nest.map_structure(_as_it_was, args))
+            return function(*tf.nest.map_structure(_count_as_int32, args))
 
         traced, persistent = graph_function(on_mesh), functools.cache(_refusals.Persistent)
 
@@ -215,7 +215,7 @@ class MeshPlacement(Placement):
             args = tf.nest.map_structure(sent, args)
             with self.scope():
                 concrete = traced.get_concrete_function(*args)
-            self.settle()
+            self.initialize_deferred()
             with _function_names.renaming_new_loops():
                 results = persistent(concrete)(args, list(self._layers.values()))
                 return tf.nest.map_structure(received, results)
@@ -226,7 +226,7 @@ class MeshPlacement(Placement):
 
     def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
         layouts, layers = self._layouts, list(self._layers.values())
-        # A rehearsal builds a model lazily, to be adopted. Under `launcher`, `scope` comes first.
+        # A first trace builds a model lazily, for `adopt`. Under `launcher`, `scope` comes first.
         with (
             lazy.lazy_init_scope(),
             needs_no_values.set_to(True),
@@ -237,22 +237,22 @@ class MeshPlacement(Placement):
             return function(inputs[0])
 
     def for_shares(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-        """Else DTensor would take the slots' layout for that of the backward pass, and fail."""
+        """Fixes both layouts, or DTensor would use the slots' in the backward pass, and fail."""
         own = dtensor.relayout(tf.identity(gradient), weight.layout)
-        return dtensor.relayout(tf.identity(own), self._shared_layout(weight))
+        return dtensor.relayout(tf.identity(own), self._slot_layout(weight))
 
     def update(self, function: Callable[..., T], *args: Nest, **_: object) -> T:
         with reads_as_stored.set_to(True):
             return function(*args)
 
 
-def _as_it_was(leaf: tf.Tensor | None) -> tf.Tensor | None:
+def _count_as_int32(leaf: tf.Tensor | None) -> tf.Tensor | None:
     is_count = leaf is not None and leaf.shape.rank == 0 and leaf.dtype == _COUNT
     return tf.cast(leaf, tf.int32) if is_count else leaf
 
 
 def _is_model(part: object) -> bool:
-    """Whether the rules apply to its variables. A tf_keras metric is a layer too."""
+    """Whether the rules apply to an object's variables. A tf_keras metric is a layer too."""
     if optimizers.is_optimizer(part) or is_keras(part, "metrics.Metric"):
         return False
     return isinstance(part, tf.Module) or is_keras(part, "layers.Layer")

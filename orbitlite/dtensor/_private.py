@@ -1,4 +1,4 @@
-"""Puts another loop in the place of the one that the recurrent layers of either Keras share."""
+"""The private names of TensorFlow and Keras that a mesh needs."""
 
 import contextlib
 import importlib
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import patched
@@ -16,9 +17,14 @@ from orbitlite._compat.patches import patched
 _SWITCHES = {Flavour.KERAS_3: "use_cudnn", Flavour.TF_KERAS: "_could_use_gpu_kernel"}
 
 
+def eager_context() -> Any:
+    """Returns TensorFlow's runtime, which holds the library of compiled functions."""
+    return context.context()
+
+
 @contextlib.contextmanager
 def looping_with(loop: Callable[..., Any], layers: Iterable[Any]) -> Iterator[None]:
-    """Has what this thread traces call `loop(rnn, ...)` in place of the backend's `rnn(...)`."""
+    """Makes recurrent layers that this thread traces call `loop(rnn, ...)`, not Keras's `rnn`."""
     flavours = set()
     with contextlib.ExitStack() as stack:
         for layer in layers:

@@ -23,7 +23,7 @@ def rnn(
     initial_states: Nest,
     **settings: Any,
 ) -> Nest:
-    """Stands in for the `rnn` of either Keras's backend, and leaves to that what it cannot do."""
+    """Replaces `keras_rnn`, the `rnn` of Keras's backend, and falls back to it where needed."""
     shapes = [tensor.shape for tensor in tf.nest.flatten([inputs, initial_states])]
     is_ragged = tf.is_tensor(settings.get("input_length"))
     if settings.get("unroll") or is_ragged or not all(s.is_fully_defined() for s in shapes):

@@ -1,4 +1,4 @@
-"""Which dimension of which variable goes along which axis of the mesh."""
+"""Sharding rules: which dimension of which variable is split along which axis of the mesh."""
 
 import math
 import re

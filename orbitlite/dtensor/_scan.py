@@ -25,10 +25,10 @@ def scan(
     """Carries tensors through a step for each slice of the sequences. Traced.
 
     Args:
-        layouts: Those of the mesh.
+        layouts: Fixes the layouts of the loop's tensors.
         step: Takes the carried tensors and the slices, and returns the next. It has no state.
-        first: The states, and behind them the outputs, which a step may at most pass on.
-        sequences: With time as their first axis, and the batch as their second.
+        first: The initial states, and then the outputs, which a step may pass on but not read.
+        sequences: Tensors with time as their first axis, and the batch as their second.
         num_states: How many of the carried tensors are states.
         wants_all: Whether the outputs of all steps are wanted.
 

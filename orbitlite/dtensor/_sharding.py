@@ -18,16 +18,26 @@ from orbitlite.state._private import copies_of
 
 
 class Sharding(OwnPlacement):
-    """How a model and its batches are split over a mesh. It goes wherever a strategy goes.
+    """How a model and its batches are split over a mesh. Pass it wherever a strategy goes.
+
+    `Trainer`, `Evaluator`, `predict`, `fit` and `CheckpointManager` put a model on the mesh if it
+    is not there yet. A lazy variable's initializer then waits for the first step or read, and
+    never runs if a restore comes first. Slots and averages take their variable's layout.
 
     Args:
         mesh: From `create_mesh`, or any other `tf.experimental.dtensor.Mesh`.
-        rules: Maps regular expressions, searched in a variable's path, to a mesh axis or None for
-            each dimension. The first match wins, and a variable without one is replicated.
-        batch_axis: The mesh axis along which batches are split; None for none.
-        fsdp: Whether weights without a rule are split along the batch axis too, on their last
-            dimension that divides.
+        rules: Maps patterns to a mesh axis or None for each dimension. A pattern is a regular
+            expression that is searched for in the names of layers, as in `block/up/kernel`, or a
+            path as `orbitlite list` prints it, such as `model/dense_1/kernel`. The first match
+            wins, and a variable without one is replicated.
+        batch_axis: The mesh axis along which batches are split. With None, each device gets the
+            whole batch.
+        fsdp: Whether trainable weights without a rule are split along the batch axis too, on their
+            last dimension that divides.
         strict: Whether a rule that decides no variable is an error, or only a warning.
+
+    Raises:
+        ValueError: If `batch_axis` is no axis of the mesh, or a rule is malformed.
     """
 
     def __init__(
@@ -52,7 +62,7 @@ class Sharding(OwnPlacement):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """A lazy scope. A Trainer, an Evaluator and `warm_start` put its variables on the mesh."""
+        """Makes new variables lazy, for a Trainer, Evaluator or `warm_start` to put on the mesh."""
 
         def marked(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
             variable = create(**arguments)
@@ -63,7 +73,7 @@ class Sharding(OwnPlacement):
             yield
 
     def table(self, model: Model) -> str:
-        """Returns each variable's path, shape, layout and bytes a device. It allocates nothing."""
+        """Returns each variable's path, shape, layout and bytes a device, allocating nothing."""
         assignments = self.placement.assignments(model)
         rows = [("variable", "shape", "layout", "bytes a device")]
         for one in assignments:
@@ -78,7 +88,10 @@ class Sharding(OwnPlacement):
 
 
 def materialize(model: Model, sharding: Sharding | None = None) -> None:
-    """Gives each lazy variable of `model` that has no value its first, one variable at a time.
+    """Initializes the empty lazy variables of `model`, one at a time, in order of creation.
+
+    Each process computes a whole variable and keeps its own shards of it. So the largest variable
+    must fit on the host, and for one seed the values are those of the unsharded model.
 
     Args:
         model: A model or a layer of either Keras, or a `tf.Module`.
@@ -86,13 +99,14 @@ def materialize(model: Model, sharding: Sharding | None = None) -> None:
             the processes of the mesh must then call this.
 
     Raises:
-        ValueError: If a rule does not fit its variable. No variable has changed then.
+        ValueError: If a rule has the wrong rank, an unknown axis or a size that does not divide.
+            No variable has changed then.
     """
     if not isinstance(sharding, Sharding | None):
         raise ValueError(f"`sharding` is {sharding!r}. Use a `Sharding`, or None.")
     if sharding is not None:
         sharding.placement.place(model)
-        sharding.placement.settle()
+        sharding.placement.initialize_deferred()
         return
     copies = [copy for v in variables_of(model) for copy in copies_of(stored_variable(v))]
     for copy in sorted(filter(lazy.is_empty, copies), key=lazy.creation_order):
@@ -100,7 +114,7 @@ def materialize(model: Model, sharding: Sharding | None = None) -> None:
 
 
 def place_as_meant(model: object) -> None:
-    """Moves a model from `Sharding.scope` onto that mesh, unless it is there. It stays lazy."""
+    """Moves a model that was made in `Sharding.scope` onto that mesh, and leaves it lazy."""
     for variable in filter(lazy.is_empty, map(stored_variable, variables_of(model))):
         if sharding := getattr(variable, "meant_for", None):
             sharding.placement.place(model, is_whole=False)

@@ -16,8 +16,8 @@ from orbitlite._base.types import Json, Model
 from orbitlite._compat import models, tf_private
 from orbitlite._compat.patches import PerThread, swap_class
 from orbitlite._compat.variables import needs_no_values, set_handle, stored_variable, variables_of
-from orbitlite._variables.layouts import HeldRegion, Layout
-from orbitlite.dtensor._first_values import FirstValues
+from orbitlite._variables.layouts import HeldRegion, VariableLayout
+from orbitlite.dtensor._initializers import DeferredInitializers
 from orbitlite.dtensor._layouts import Layouts
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
@@ -26,7 +26,7 @@ _whole_reads: PerThread[dict[int, tf.Tensor] | None] = PerThread(None)
 _earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
 
 
-class MeshLayout(Layout):
+class MeshLayout(VariableLayout):
     """The layout of a `ShardedVariable`, whose DTensor layout says which device holds what."""
 
     def regions(self) -> list[Region]:
@@ -55,11 +55,11 @@ class ShardedVariable(dtensor.DVariable):
 
     Attributes:
         distribute_strategy: Its `Sharding`, under the name that a mirrored variable uses.
-        first_values: The deferred initializers of its mesh, which may include its own.
+        initializers: The deferred initializers of its mesh, which may include its own.
     """
 
     layout_class = MeshLayout
-    first_values: FirstValues
+    initializers: DeferredInitializers
     _save_as_bf16 = False
 
     @property
@@ -86,7 +86,7 @@ class ShardedVariable(dtensor.DVariable):
         if not dtensor.is_dtensor(value) and value.shape == self.shape:
             value = scatter(value, self.layout)
         result = super().assign(value, *args, **kwargs)
-        self.first_values.waiting.pop(id(self), None)
+        self.initializers.deferred.pop(id(self), None)
         return result
 
     def assign_add(self, *args: object, **kwargs: object) -> tf.Variable:
@@ -105,8 +105,8 @@ class ShardedVariable(dtensor.DVariable):
 
     def _ensure_initialized(self) -> None:
         is_needed = tf.executing_eagerly() or not needs_no_values.value
-        if is_needed and id(self) in self.first_values.waiting:
-            self.first_values.compute()
+        if is_needed and id(self) in self.initializers.deferred:
+            self.initializers.run()
 
     # DTensor's own way to save needs its own kind of checkpoint once there are several processes.
 
@@ -150,7 +150,7 @@ def gathering_once() -> contextlib.AbstractContextManager[None]:
 
 
 def read_ahead(variables: Iterable[tf.Variable]) -> contextlib.AbstractContextManager[None]:
-    """Reads them now, and returns a context in which a loop, and a tape in it, use those values."""
+    """Reads variables now, and returns a context in which loops and tapes use those values."""
     return _earlier_reads.set_to({id(variable): variable.read_value() for variable in variables})
 
 
@@ -165,11 +165,11 @@ def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner
     swap_class(variable, ShardedVariable)
     set_handle(variable, handle)
     variable.layout = dtensor.fetch_layout(value)
-    variable.distribute_strategy, variable.first_values = owner.strategy, owner.first_values
+    variable.distribute_strategy, variable.initializers = owner.strategy, owner.initializers
 
 
 def zeros_like(variable: tf.Variable, layout: dtensor.Layout) -> tf.Tensor:
-    """Returns a DTensor of zeros, which is never whole."""
+    """Returns a DTensor of zeros in a variable's shape, without allocating the whole array."""
     shapes = (
         [*map(len, region)] or variable.shape for region in regions_of(layout, variable.shape)
     )

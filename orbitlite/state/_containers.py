@@ -6,20 +6,17 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
+from typing import Any, Self, SupportsIndex, TypeVar
 
 import tensorflow as tf
 
 from orbitlite.state._private import Trackable, TrackableContainer
 
-if TYPE_CHECKING:
-    from orbitlite.state._tracker import Ledger, Tracker
-
 K = TypeVar("K")
 T = TypeVar("T")
 
-# What a container reports to, by the `id` of its tracker, whose own methods are the user's.
-ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()
+# Each tracker's `Ledger`, by the tracker's `id`. Containers report changes to it.
+ledgers = weakref.WeakValueDictionary[int, Any]()
 
 
 class Tracked(TrackableContainer):
@@ -31,9 +28,9 @@ class Tracked(TrackableContainer):
       tracker: The tracker that it reports to while that tracker's owner can reach it, or None.
     """
 
-    tracker: "Tracker | None" = None
+    tracker: Any = None
 
-    def __init__(self, tracker: "Tracker | None"):
+    def __init__(self, tracker: Any):
         if tracker is not None:
             ledgers[id(tracker)].adopt(self)
 
@@ -56,9 +53,14 @@ class Tracked(TrackableContainer):
 
 
 class TrackedList(Tracked, list[T]):
-    """A list whose items are tracked."""
+    """A list whose items are tracked.
 
-    def __init__(self, values: Iterable[T] | None = None, tracker: "Tracker | None" = None):
+    Args:
+      values: The initial items.
+      tracker: The `Tracker` that is told of each change, if any.
+    """
+
+    def __init__(self, values: Iterable[T] | None = None, tracker: Any = None):
         super().__init__(tracker)
         self.extend(() if values is None else values)
 
@@ -118,11 +120,16 @@ class TrackedList(Tracked, list[T]):
 
 
 class TrackedDict(Tracked, dict[K, T]):
-    """A dict whose values are tracked. Its keys are not."""
+    """A dict whose values are tracked. Its keys are not.
+
+    Args:
+      values: The initial items, in any form that `dict` takes.
+      tracker: The `Tracker` that is told of each change, if any.
+    """
 
     _base: type[dict] = dict
 
-    def __init__(self, values: Any = None, tracker: "Tracker | None" = None):
+    def __init__(self, values: Any = None, tracker: Any = None):
         super().__init__(tracker)
         self.update(() if values is None else values)
 
@@ -173,13 +180,13 @@ class TrackedDict(Tracked, dict[K, T]):
 
 
 class TrackedOrderedDict(TrackedDict[K, T], collections.OrderedDict[K, T]):
-    """What an `OrderedDict` becomes."""
+    """The tracked form of an `OrderedDict`."""
 
     _base = collections.OrderedDict
 
 
 class TrackedDefaultDict(TrackedDict[K, T], collections.defaultdict[K, T]):
-    """What a `defaultdict` becomes."""
+    """The tracked form of a `defaultdict`."""
 
     def __missing__(self, key: K) -> T:
         if self.default_factory is None:
@@ -215,9 +222,14 @@ def _in_place(method: Callable[..., None]) -> Callable[..., Any]:
 
 
 class TrackedSet(Tracked, set[T]):
-    """A set whose members are tracked."""
+    """A set whose members are tracked.
 
-    def __init__(self, values: Iterable[T] | None = None, tracker: "Tracker | None" = None):
+    Args:
+      values: The initial members.
+      tracker: The `Tracker` that is told of each change, if any.
+    """
+
+    def __init__(self, values: Iterable[T] | None = None, tracker: Any = None):
         super().__init__(tracker)
         # Finds the very member that equals a value, and tells when it arrived.
         self._members: dict[T, tuple[T, int]] = {}
@@ -323,7 +335,7 @@ def empty_like(value: object) -> Tracked | None:
 
 
 def fill(container: Tracked, source: Any, convert: Callable[[object], object]) -> None:
-    """Gives it the converted items of `source`, which may be itself, and tells no tracker."""
+    """Fills a container with the converted items of `source`, and tells no tracker."""
     container.__setstate__(source)
     # A set needs no more: what can be hashed holds no list, dict or set.
     if isinstance(source, list):

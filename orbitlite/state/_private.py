@@ -131,7 +131,7 @@ class _Listener:
 
 @tf.autograph.experimental.do_not_convert
 def uncollected_losses(layers: Sequence[Any]) -> list[tf.Tensor]:
-    """Returns those losses of the layers' last call that a collecting scope does not get."""
+    """Returns the losses of the layers' last call that `collect_losses` does not record."""
     losses = []
     for layer in layers:
         keras_3 = flavour_of(layer) is Flavour.KERAS_3

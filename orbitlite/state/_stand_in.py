@@ -163,7 +163,7 @@ def fitted(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
 
 
 class StandIn:
-    """What a mapped variable does inside its scope. Assignments return the new value."""
+    """A mapped variable's methods inside its scope. Assignments return the new value."""
 
     def __init__(self, variable: tf.Variable, scope: Any):
         self._variable = variable
@@ -238,7 +238,7 @@ class StandIn:
 
 
 class _Handle:
-    """Is the mapped value to a gradient tape, and a clear error to an op that wants storage."""
+    """A mapped variable's handle. A tape takes it for the mapped value; any op on it raises."""
 
     def __init__(self, name: str, value: tf.Tensor):
         self._name = name
@@ -287,7 +287,7 @@ class Swapped(tf.Variable, tf.__internal__.types.Tensor):
         return getattr(twin, name)
 
     def _should_act_as_resource_variable(self) -> None:
-        """Its presence makes a gradient tape identify this variable by `handle`."""
+        """The presence of this method makes a gradient tape use `handle`."""
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self.value(), dtype, name=name)

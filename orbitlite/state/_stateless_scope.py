@@ -21,24 +21,41 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 
 class StatelessScope:
-    """Inside it, mapped variables read as their values, and assigning to them only records.
+    """A context in which mapped variables read as given values, and assignments are only recorded.
 
-    It holds for the thread that enters it, and leaves each mapped variable exactly as it was.
-    Gradients flow to the values. Open it inside a `tf.function`, not around one.
+    It leaves each mapped variable exactly as it was. Open it inside a `tf.function`, not around
+    one. Other threads see the real variables. An inner scope sees the outer one's values, and keeps
+    its own assignments.
+
+    Gradients flow to the values, to any order and through recorded assignments:
+    `tape.gradient(loss, variable)` is the gradient for the variable's current value. Variables that
+    are mapped to one tensor share its gradient. An optimizer is captured if it is built and its
+    variables are mapped. A scope may be inside a replica function or around `strategy.run`; it
+    follows the optimizer's cross-replica update, and variables aggregate as usual. Mapped variable
+    objects change class meanwhile; no TensorFlow or Keras class is patched.
 
     Args:
       state_mapping: `(variable, value)` pairs, for `tf.Variable`s and those of either Keras. Each
-        value is converted to its variable's dtype. One that is itself a variable is read now.
-      collect_losses: Whether the `add_loss` calls of Keras 3 layers land in `losses`.
+        value is converted to its variable's dtype. One that is itself a variable is read when the
+        scope is made, so open a gradient tape first.
+      collect_losses: Whether the `add_loss` calls of Keras 3 layers land in `losses`. As in
+        Keras, a layer keeps only the losses of its last call.
 
     Raises:
       ValueError: A key is no variable, or a value has another shape than its variable.
+
+    Example:
+      >>> counter = tf.Variable(1.0)
+      >>> with orbitlite.state.StatelessScope([(counter, 10.0)]) as scope:
+      ...     _ = counter.assign_add(5.0)
+      >>> float(counter), float(scope.get_current_value(counter))
+      (1.0, 15.0)
     """
 
     def __init__(self, state_mapping: Iterable[Pair] | None = None, collect_losses: bool = False):
         self.collect_losses = collect_losses
         self.losses: list[tf.Tensor] = []
-        self._frame = Frame()
+        self._frame = ScopeFrame()
         for pair in () if state_mapping is None else state_mapping:
             self._frame.map(*_checked(pair))
 
@@ -60,7 +77,7 @@ class StatelessScope:
     @_unconverted
     def get_current_value(self, variable: Variable) -> tf.Tensor | None:
         """Returns the variable's value in this scope or one around it, or None if it has none."""
-        key = Copies(variable)
+        key = VariableCopies(variable)
         owner = self._frame.owner_of(key.copies[0])
         return None if owner is None else owner.joined(key)
 
@@ -98,7 +115,7 @@ def get_stateless_scope() -> StatelessScope | None:
 
 
 class StatelessResult(NamedTuple):
-    """What a call gave, and what it would have changed.
+    """The result of `stateless_call`: the outputs, and what the call would have changed.
 
     Attributes:
       outputs: What the model returned.
@@ -124,6 +141,13 @@ def stateless_call(
 
     Raises:
       ValueError: The model is not built, or the mapping is not valid for a `StatelessScope`.
+
+    Example:
+      >>> dense = keras.layers.Dense(1)
+      >>> dense.build((None, 1))
+      >>> result = orbitlite.state.stateless_call(dense, [(dense.kernel, [[2.0]])], tf.ones((1, 1)))
+      >>> result.outputs.numpy().tolist()
+      [[2.0]]
     """
     # AutoGraph converts this function, and through it the model, but has no use for the rest.
     scope = _ModelScope(model, state_mapping)
@@ -134,7 +158,7 @@ def stateless_call(
 
 
 class _ModelScope(StatelessScope):
-    """Maps every variable of a model: those that are not given, to the values that they have."""
+    """A scope over all of a model's variables. Those not in the mapping keep their values."""
 
     def __init__(self, model: object, state_mapping: Iterable[Pair] | None):
         if not isinstance(model, tf.Module) and not is_keras(model, "layers.Layer"):
@@ -149,15 +173,15 @@ class _ModelScope(StatelessScope):
                 "model once first."
             )
         super().__init__(state_mapping, collect_losses=True)
-        for key in map(Copies, variables_of(model)):
+        for key in map(VariableCopies, variables_of(model)):
             if id(key.copies[0]) not in self._frame.values:
                 self._frame.map(key, key.read())
 
 
-class Copies:
+class VariableCopies:
     """A variable of any kind, and its plain variables: one, or one for each local replica.
 
-    Scopes replace only these, so that wrappers go on casting and aggregating as they always do.
+    Scopes replace only these, so that wrappers keep casting and aggregating as they always do.
     """
 
     def __init__(self, variable: Variable):
@@ -191,7 +215,7 @@ class Copies:
         return values[self._replica() or 0]
 
     def swap_until(self, cleanup: contextlib.ExitStack) -> None:
-        """Has each copy ask the innermost scope for its value."""
+        """Makes each copy read from the innermost scope, until `cleanup` closes."""
         for copy in self.copies:
             cleanup.enter_context(_stand_in.swapped(copy))
 
@@ -208,27 +232,27 @@ class Copies:
         return self._whole.aggregation if on_read and self._replica() is None else None
 
 
-class Frame:
+class ScopeFrame:
     """The values that one scope gives to plain variables.
 
     Attributes:
-      keys: What is mapped, by the `id` of each variable as it was given.
-      mapped: The same, by the `id` of each plain variable behind it.
-      values: The value of each of those.
-      assigned: Those that were assigned to.
+      keys: The mapped variables, by the `id` of each as it was given.
+      mapped: The mapped variables, by the `id` of each of their plain copies.
+      values: The value of each copy, by its `id`.
+      assigned: The ids of the copies that were assigned to.
       scope: The scope while it is open, else None.
-      graph: The graph that it is open in, if any.
-      cleanup: Closes it. The values stay.
+      graph: The graph that the scope is open in, if any.
+      cleanup: Closes the scope. The values stay.
     """
 
     def __init__(self) -> None:
-        self.keys: dict[int, Copies] = {}
-        self.mapped: dict[int, Copies] = {}
+        self.keys: dict[int, VariableCopies] = {}
+        self.mapped: dict[int, VariableCopies] = {}
         self.values: dict[int, tf.Tensor] = {}
         self.assigned: set[int] = set()
         self.scope: StatelessScope | None = None
         self.graph: tf.Graph | None = None
-        self._outer: Frame | AllReplicas | None = None
+        self._outer: ScopeFrame | AllReplicas | None = None
         self.cleanup = contextlib.ExitStack()
 
     def open(self, scope: StatelessScope) -> None:
@@ -245,7 +269,7 @@ class Frame:
                 stack.enter_context(tf.GradientTape(watch_accessed_variables=False))
             self.cleanup = stack.pop_all()
 
-    def map(self, key: Copies, values: Sequence[tf.Tensor]) -> None:
+    def map(self, key: VariableCopies, values: Sequence[tf.Tensor]) -> None:
         """Gives each copy of a variable its value."""
         if id(key.variable) not in self.keys:
             self.keys[id(key.variable)] = key
@@ -254,18 +278,18 @@ class Frame:
         for copy, value in zip(key.copies, values, strict=True):
             self.mapped[id(copy)], self.values[id(copy)] = key, value
 
-    def joined(self, key: Copies) -> tf.Tensor:
+    def joined(self, key: VariableCopies) -> tf.Tensor:
         """Returns what a variable that this frame maps reads as."""
         return key.join([self.values[id(copy)] for copy in key.copies])
 
-    def owner_of(self, copy: tf.Variable) -> "Frame | None":
+    def owner_of(self, copy: tf.Variable) -> "ScopeFrame | None":
         """Returns the nearest frame that has a value for this plain variable."""
         if id(copy) in self.values:
             return self
         return None if self._outer is None else self._outer.owner_of(copy)
 
     def record(self, copy: tf.Variable, value: tf.Tensor) -> None:
-        """Takes an assignment to a plain variable that this frame or an outer one maps."""
+        """Records an assignment to a plain variable that this frame or an outer one maps."""
         self.check_graph(copy)
         owner = self.owner_of(copy)
         if owner is not None and owner is not self:
@@ -287,11 +311,11 @@ class Frame:
 class AllReplicas:
     """The replicas' frames during a merge call. Each serves its own copy of a variable."""
 
-    def __init__(self, frames: Sequence[Frame]):
+    def __init__(self, frames: Sequence[ScopeFrame]):
         self.scope = frames[0].scope
         self._frames = frames
 
-    def owner_of(self, copy: tf.Variable) -> Frame | None:
+    def owner_of(self, copy: tf.Variable) -> ScopeFrame | None:
         frames = self._serving(copy)
         return frames[0].owner_of(copy) if frames else None
 
@@ -299,7 +323,7 @@ class AllReplicas:
         for frame in self._serving(copy):
             frame.record(copy, value)
 
-    def _serving(self, copy: tf.Variable) -> Sequence[Frame]:
+    def _serving(self, copy: tf.Variable) -> Sequence[ScopeFrame]:
         if (owner := self._frames[0].owner_of(copy)) is None:
             return []
         copies = owner.mapped[id(copy)].copies
@@ -308,13 +332,13 @@ class AllReplicas:
         return [frame for frame, own in zip(self._frames, copies, strict=True) if own is copy]
 
 
-def _checked(pair: Pair) -> tuple[Copies, list[tf.Tensor]]:
+def _checked(pair: Pair) -> tuple[VariableCopies, list[tf.Tensor]]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError(
             f"A StatelessScope takes (variable, value) pairs, but got {pair!r}. Pair them up, as "
             "in zip(variables, values)."
         )
-    key, value = Copies(pair[0]), pair[1]
+    key, value = VariableCopies(pair[0]), pair[1]
     like = key.copies[0]
     try:
         value = stored_variable(value) if is_variable(value) else value

@@ -16,7 +16,7 @@ _open_scopes = PerThread(0)
 
 
 class DoNotTrackScope:
-    """Inside it, no tracker takes in anything new from this thread. It can be nested."""
+    """A context that turns tracking off for this thread. It can be nested."""
 
     def __enter__(self) -> None:
         _open_scopes.value += 1
@@ -49,7 +49,27 @@ class Tracker:
 
     The owner calls `value = tracker.track(value)` in `__setattr__`, then `untrack(old)` for the
     value that it replaces or deletes. A store lists each value once, in order of arrival, for as
-    long as any reference to it remains.
+    long as any reference to it remains. A value goes into the first store that accepts it.
+
+    Lists, dicts and sets come back as tracked copies, so change the attribute, not the original.
+    Tuples keep their type, an `OrderedDict` its methods and a `defaultdict` its factory. Other
+    subclasses, such as `Counter`, are kept, and only their initial contents are tracked.
+
+    Tracked containers compare, copy and pickle like built-in ones, and work with `json`, `tf.nest`,
+    `tf.function` and `tf.train.Checkpoint`, which refuses same-named members of one set because it
+    could swap them. A deep copy of an owner tracks into its own stores. Adding takes amortised
+    constant time, and a removal at most linear time.
+
+    Example:
+      >>> variables = []
+      >>> stores = {"variables": (lambda x: isinstance(x, tf.Variable), variables)}
+      >>> blocks = orbitlite.state.Tracker(stores).track({"first": [tf.Variable(1.0)]})
+      >>> blocks["first"].append(tf.Variable(2.0))
+      >>> len(variables)
+      2
+      >>> blocks.clear()
+      >>> variables
+      []
 
     Attributes:
       config: For each store's name, its predicate and its list.
@@ -159,7 +179,7 @@ class Node:
 
 
 def reachable(starts: Iterable[Node]) -> set[Node]:
-    """Returns `starts` and all that they hold, at any depth."""
+    """Returns `starts` and the nodes that they hold, at any depth."""
     found = set(starts)
     pending = list(found)
     while pending:
@@ -171,11 +191,11 @@ def reachable(starts: Iterable[Node]) -> set[Node]:
 
 
 class Ledger:
-    """Counts who holds what for a tracker, to tell what a removal leaves unreachable.
+    """Counts references among a tracker's values, to tell what a removal leaves unreachable.
 
     Attributes:
-      owner: The node that holds what the owner's attributes do.
-      nodes: All others, by the `id` of their values.
+      owner: The root node, which holds the values of the owner's attributes.
+      nodes: All other nodes, by the `id` of their values.
       unplaced: Containers made as `TrackedList(values, tracker)`, which count as the owner's until
         they are put somewhere.
     """
@@ -189,7 +209,7 @@ class Ledger:
         ledgers[id(tracker)] = self
 
     def adopt(self, container: Tracked) -> None:
-        """Takes in a container that was made with the tracker."""
+        """Registers a container that was constructed with the tracker as an argument."""
         node = Node(container)
         self.register(node)
         self.owner.hold(node)
@@ -278,7 +298,7 @@ class Ledger:
             node.value.tracker = self.tracker
 
     def enlist(self, name: str, value: object) -> None:
-        """Has the owner hold `value`, which the store `name` lists."""
+        """Adds a reference from the owner to `value`, which the store `name` lists."""
         node = self.nodes.get(id(value)) or Node(value)
         if name not in node.stores:
             node.stores += (name,)

@@ -60,7 +60,7 @@ def test_the_leader_waits_for_all_workers_and_starts_its_server_first(allow_host
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         workers = [pool.submit(work, 0), pool.submit(work, 1)]
-        peers.wait_for(addresses[:2], 30, [ports.Answer.STARTING])
+        peers.wait_for(addresses[:2], 30, [ports.PortState.STARTING])
         assert not started
         for worker in [*workers, pool.submit(work, 2)]:
             worker.result()
@@ -76,7 +76,7 @@ def test_a_task_that_gives_up_frees_its_port(allow_hosts):
 
 
 def test_a_chief_waits_for_servers_that_have_started_but_do_not_serve_yet(monkeypatch):
-    monkeypatch.setattr(peers, "_knock", lambda address: ports.Answer.STARTING)
+    monkeypatch.setattr(peers, "_knock", lambda address: ports.PortState.STARTING)
     jobs = {job: [free_address()] for job in ("chief", "worker", "ps")}
     join(Cluster(jobs, "ps", 0))
     with pytest.raises(TimeoutError, match=jobs["ps"][0]):
@@ -86,6 +86,6 @@ def test_a_chief_waits_for_servers_that_have_started_but_do_not_serve_yet(monkey
 def test_a_server_needs_no_peer_to_be_there_but_stops_if_one_refuses_it(monkeypatch):
     jobs = {job: [free_address()] for job in ("chief", "worker", "ps")}
     join(Cluster(jobs, "ps", 0))
-    monkeypatch.setattr(peers, "_knock", lambda address: ports.Answer.REFUSED)
+    monkeypatch.setattr(peers, "_knock", lambda address: ports.PortState.REFUSED)
     with pytest.raises(TimeoutError, match=f"refused by {jobs['chief'][0]}.*`allow_hosts`"):
         join(Cluster(jobs, "worker", 0), timeout=0.01)

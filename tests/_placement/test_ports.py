@@ -22,7 +22,7 @@ from orbitlite import cli
 from orbitlite._compat import tf_private
 from orbitlite._placement import devices, hosts, peers, ports, steering
 from orbitlite._placement.cluster import Cluster
-from orbitlite._placement.ports import Answer
+from orbitlite._placement.ports import PortState
 from orbitlite.distribute import _slurm, get_strategy
 from orbitlite.dtensor import create_mesh
 
@@ -94,9 +94,9 @@ def join(cluster, timeout=30):
 
 
 def gets_in(host, address="10.0.0.1", source=None, port=2222):
-    answer = host.call(ports.knock, (address, port), 30, source)
-    assert answer in (Answer.READY, Answer.REFUSED)
-    return answer is Answer.READY
+    answer = host.call(ports.probe, (address, port), 30, source)
+    assert answer in (PortState.READY, PortState.REFUSED)
+    return answer is PortState.READY
 
 
 def eventually(condition):
@@ -259,7 +259,7 @@ def test_a_server_that_listens_apart_from_the_guard_is_shut(network):
 
     with pytest.raises(OSError, match="did not join the guarded port.*`allow_hosts`"):
         own.call(serve_on_ipv4_alone)
-    assert stranger.call(ports.knock, ("10.0.0.1", 2222), 30) is Answer.ABSENT
+    assert stranger.call(ports.probe, ("10.0.0.1", 2222), 30) is PortState.ABSENT
 
 
 def test_a_kernel_that_ignores_the_rule_is_found_out_before_any_server_starts(monkeypatch):
@@ -304,7 +304,7 @@ with guard.starting_server():
     ports._listen(server, guard.number)
 
 def reaches_server(source):
-    ports.knock(("127.0.0.1", guard.number), 0.3, source)
+    ports.probe(("127.0.0.1", guard.number), 0.3, source)
     return bool(select.select([server], [], [], 0)[0])
 
 if not os.fork():
@@ -313,7 +313,7 @@ if not os.fork():
 os.wait()
 print(reaches_server("127.255.255.254"))
 guard._closed = True
-ports.knock(("127.0.0.1", guard.number), 1, "127.255.255.254")  # Ends the thread that accepts.
+ports.probe(("127.0.0.1", guard.number), 1, "127.255.255.254")  # Ends the thread that accepts.
 guard._listener.close()  # As Python does at exit, while gRPC's threads still serve.
 print(reaches_server("127.255.255.254"), reaches_server("127.0.0.1"))
 """

@@ -17,7 +17,7 @@ import orbitlite
 from benchmarks import forked, namespaces
 from orbitlite._placement import ports
 from orbitlite._placement.cluster import Cluster, split_address
-from orbitlite._placement.ports import Answer
+from orbitlite._placement.ports import PortState
 
 WORKERS = {"worker": ["one:2222", "two:2222"]}
 WITH_PS = {"chief": ["one:2222"], "worker": ["two:2222"], "ps": ["one:2223"]}
@@ -89,7 +89,7 @@ def listening_ports(host):
 def answers(hosts, to="outside"):
     """Returns what one host gets from all open ports of the first two, by IPv4 and by IPv6."""
     return {
-        hosts[to].call(ports.knock, (address, port), 30)
+        hosts[to].call(ports.probe, (address, port), 30)
         for number, name in enumerate(ADDRESSES, 1)
         for port in listening_ports(hosts[name])
         for address in (f"10.0.0.{number}", f"fd00::{number}")
@@ -127,8 +127,8 @@ def test_an_outside_host_never_gets_an_answer_from_any_task(hosts, program, jobs
     with contextlib.ExitStack() as stack:
         with trying_all_along(hosts) as seen:
             run(stack, hosts, jobs, program)
-        assert not seen & {Answer.STARTING, Answer.READY}
-        assert answers(hosts) == {Answer.REFUSED}
+        assert not seen & {PortState.STARTING, PortState.READY}
+        assert answers(hosts) == {PortState.REFUSED}
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_an_outside_host_never_gets_an_answer_from_any_task(hosts, program, jobs
 def test_allow_hosts_lets_an_outside_host_in(hosts, program, jobs, allow_hosts):
     with contextlib.ExitStack() as stack:
         run(stack, hosts, jobs, program, allow_hosts)
-        assert answers(hosts) == {Answer.READY}
+        assert answers(hosts) == {PortState.READY}
 
 
 @pytest.mark.thorough
@@ -152,7 +152,7 @@ def test_a_cluster_on_ipv6_alone_trains_and_is_guarded(hosts):
     hosts |= {"fd00::1": hosts["one"], "fd00::2": hosts["two"]}
     with contextlib.ExitStack() as stack:
         run(stack, hosts, {"worker": ["[fd00::1]:2222", "[fd00::2]:2222"]}, mirrored)
-        assert answers(hosts) == {Answer.REFUSED}
+        assert answers(hosts) == {PortState.REFUSED}
 
 
 def test_hosts_without_ipv6_train_and_are_guarded(hosts):
@@ -160,7 +160,7 @@ def test_hosts_without_ipv6_train_and_are_guarded(hosts):
         hosts[name].ip("address del ::1/128 dev lo")
     with contextlib.ExitStack() as stack:
         run(stack, hosts, WORKERS, mirrored)
-        assert answers(hosts) == {Answer.REFUSED, Answer.ABSENT}
+        assert answers(hosts) == {PortState.REFUSED, PortState.ABSENT}
 
 
 def giving_up():
@@ -210,7 +210,7 @@ def test_a_worker_that_restarts_with_a_new_address_trains_on(hosts):
         start(stack, hosts["outside"], cluster["worker"], on_parameter_servers, None)
         ours.send("go on")
         assert chief.receive() == 3
-        assert answers(hosts, to="two") == {Answer.REFUSED}
+        assert answers(hosts, to="two") == {PortState.REFUSED}
 
 
 def tpu_host():
@@ -236,8 +236,8 @@ def test_the_port_that_a_client_of_a_remote_tpu_opens_is_guarded(hosts):
         start(stack, hosts["two"], None, tpu_host)
         assert start(stack, hosts["one"], None, tpu_client).receive() == 2
         (port,) = listening_ports(hosts["one"])
-        assert hosts["two"].call(ports.knock, ("10.0.0.1", port), 30) is Answer.READY
-        assert hosts["outside"].call(ports.knock, ("10.0.0.1", port), 30) is Answer.REFUSED
+        assert hosts["two"].call(ports.probe, ("10.0.0.1", port), 30) is PortState.READY
+        assert hosts["outside"].call(ports.probe, ("10.0.0.1", port), 30) is PortState.REFUSED
 
 
 def evaluator():

@@ -1,4 +1,4 @@
-"""Keeps lazy variables on a mesh from running their initializers, in case a restore comes first."""
+"""Defers the initializers of lazy variables on a mesh, in case a restore comes first."""
 
 import zlib
 from collections.abc import Callable, Container
@@ -13,7 +13,7 @@ from orbitlite._placement.workers import Workers
 Initializer = Callable[[], tf.Tensor]
 
 
-class Waiting(NamedTuple):
+class DeferredVariable(NamedTuple):
     """A variable that holds zeros for now. Random initializers must run in their `order`."""
 
     order: int
@@ -22,38 +22,38 @@ class Waiting(NamedTuple):
     initializer: Initializer
 
 
-class FirstValues:
-    """The variables of one mesh that have their shards, but no value until one is asked for.
+class DeferredInitializers:
+    """The initializers of the variables of one mesh, which run when a value is first needed.
 
     Attributes:
-        waiting: By the id of each. One that is assigned a value leaves.
+        deferred: The variables whose initializers have not run, by id. Assigning to one drops it.
     """
 
     def __init__(self, workers: Workers) -> None:
-        self.waiting: dict[int, Waiting] = {}
+        self.deferred: dict[int, DeferredVariable] = {}
         self._workers = workers
         self._unchecked: dict[str, int] = {}
 
-    def compute(self) -> None:
-        """Runs the initializers, one at a time. This is no collective."""
+    def run(self) -> None:
+        """Runs the initializers, one at a time. This is not a collective."""
         with tf.init_scope():
             for _, path, variable, initializer in sorted(
-                self.waiting.values(), key=lambda w: w.order
+                self.deferred.values(), key=lambda w: w.order
             ):
                 value = initializer()
-                self.note(path, value)
+                self.record_checksum(path, value)
                 if dtensor.is_dtensor(value):
                     value = dtensor.relayout(value, variable.layout)
                 variable.assign(value)
                 del value  # Before the next is computed.
 
-    def note(self, path: str, value: tf.Tensor) -> None:
-        """Notes a weight's whole value, of which each process is about to keep its own part."""
+    def record_checksum(self, path: str, value: tf.Tensor) -> None:
+        """Hashes a weight's whole value, of which each process is about to keep its own part."""
         if path and self._workers.count > 1 and not dtensor.is_dtensor(value):
             self._unchecked[path] = zlib.crc32(np.ravel(value).view(np.uint8).data)
 
-    def check(self, paths: Container[str] | None = None) -> None:
-        """Raises ValueError unless all processes noted the same, for those paths. A collective."""
+    def compare_checksums(self, paths: Container[str] | None = None) -> None:
+        """Raises ValueError if processes have different values at `paths`. It is a collective."""
         noted = sorted(path for path in self._unchecked if paths is None or path in paths)
         own = {path: self._unchecked.pop(path) for path in noted}
         everyone = self._workers.exchange([*own.values()]) if own else []
