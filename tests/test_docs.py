@@ -1,6 +1,9 @@
 """Runs the manual's code, and follows its links."""
 
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +15,16 @@ PAGES = manual.pages()
 @pytest.mark.parametrize("name", [name for name in PAGES if manual.code_of(PAGES[name])])
 def test_the_code_of_a_page_runs_in_order_in_a_new_process(name, tmp_path):
     failure = manual.failure_of(manual.code_of(PAGES[name]), tmp_path)
+    assert not failure, failure
+
+
+def test_the_tutorial_trains_and_exports_a_model_that_keras_loads(tmp_path):
+    text = PAGES["tutorial.md"].read_text().replace("train_steps=100000", "train_steps=300")
+    for command in re.findall(r"(?m)^orbitlite (?:--|list|export).*", text):
+        subprocess.run(
+            [sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, timeout=240, check=True
+        )
+    failure = manual.failure_of(re.search(r"```py\n(.*?)```", text, re.DOTALL)[1], tmp_path)
     assert not failure, failure
 
 

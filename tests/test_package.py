@@ -1,10 +1,12 @@
-"""What the package promises as a whole: a quiet import, and the Keras that it needs."""
+"""What the package promises as a whole: no import cycle, a quiet import, its Keras."""
 
+import graphlib
 import os
 import pathlib
 import subprocess
 import sys
 
+import grimp
 import keras
 import pytest
 import tensorflow as tf
@@ -12,6 +14,13 @@ import tensorflow as tf
 import orbitlite
 
 ROOT = pathlib.Path(__file__).parents[1]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and for type checkers count too."""
+    graph = grimp.build_graph("orbitlite", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 
 
 IMPORTS_THEN_TRAINS = """
