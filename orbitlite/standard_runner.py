@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import free_ended
 from orbitlite._base.types import Nest
-from orbitlite._compat.end_of_data import END_OF_DATA, fetch_in_order
 from orbitlite._input.own_iterators import OwnIterators
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
+from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
 
 __all__ = [
     "StandardEvaluator",

@@ -1,5 +1,6 @@
 """State on the host, and how it is stored: JSON as JSON, arrays as tensors, never a pickle."""
 
+import base64
 import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeGuard, TypeVar
@@ -72,3 +73,34 @@ def decode(value: Json, load: Callable[[str, tf.DType], tf.Tensor]) -> object:
         return {name: decode(item, load) for name, item in value.items()}
     tensor = load(value[_TENSOR], tf.as_dtype(value["dtype"]))
     return np.asarray(tensor.numpy()) if value["numpy"] else tensor
+
+
+def with_types(value: Any) -> Json:
+    """Returns a copy of foreign state that survives `encode` and `decode` with its exact types.
+
+    Each container is tagged with its type, since JSON loses tuples, bytes and numeric keys.
+    Raises TypeError for a value that `encode` would refuse.
+    """
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        return {"dict": [[with_types(key), with_types(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [*map(with_types, value)]}
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.copy()
+    return value if isinstance(value, tf.Tensor) else encode(value, "state", {})
+
+
+def from_types(value: Json) -> Any:
+    """Undoes `with_types`."""
+    match value:
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"dict": pairs}:
+            return {from_types(key): from_types(item) for key, item in pairs}
+        case {"list": items}:
+            return [*map(from_types, items)]
+        case {"tuple": items}:
+            return tuple(map(from_types, items))
+    return value.copy() if isinstance(value, np.ndarray) else value

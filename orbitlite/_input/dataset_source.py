@@ -11,7 +11,7 @@ from absl import logging
 
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import distributed_input, fingerprints, iterators, pipelines
+from orbitlite._input import _private, distributed_input, fingerprints, iterators, pipelines
 from orbitlite._input.pipelines import EpochCounts
 from orbitlite._input.source import (
     BatchTransform,
@@ -50,7 +50,7 @@ class DatasetSource(Source):
 
     @classmethod
     def accepts(cls, data: object, options: ReadOptions) -> bool:
-        is_distributed = options.for_own_step and distributed_input.has_local_dataset(data)
+        is_distributed = options.for_own_step and _private.has_local_dataset(data)
         return is_distributed or isinstance(data, tf.data.Dataset)
 
     @property
@@ -67,7 +67,7 @@ class DatasetSource(Source):
     def identity(self) -> str:
         if not self._is_distributed:
             return self._identity_of("a dataset")
-        replicas, local = distributed_input.replica_counts(self.data)
+        replicas, local = _private.replica_counts(self.data)
         return f"a dataset for {local} of {replicas} replicas"
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:

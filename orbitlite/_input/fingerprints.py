@@ -18,6 +18,7 @@ from tensorflow.python.data.ops.structured_function import StructuredFunctionWra
 
 from orbitlite._base import files
 from orbitlite._graph import graphs
+from orbitlite._input import pipelines
 from orbitlite._variables import lazy
 
 # What changes no element, and may well differ between two processes.
@@ -105,8 +106,8 @@ def _unboxed(boxes: tf.Tensor) -> Iterator[tf.Tensor]:
 
 
 def _arguments(stage: Any) -> list[Any]:
-    if sources := getattr(stage, "_made_from", None):  # The others only lend it seeds.
-        return sources[:1]
+    if origins := pipelines.origins_of(stage):
+        return [origins[0]]  # The others only lend it seeds.
     kind, given = type(stage).__name__, dict(vars(stage))
     if "Shuffle" not in kind:
         given.pop("_buffer_size", None)

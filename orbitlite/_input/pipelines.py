@@ -1,21 +1,14 @@
 """Looks inside a `tf.data` pipeline, which offers no public way to do so, and builds odd ones."""
 
-# ruff: noqa: SLF001
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.python.data.experimental.ops import global_shuffle_op, shuffle_ops, snapshot
-from tensorflow.python.data.ops import directed_interleave_op, random_op, repeat_op, shuffle_op
 
 from orbitlite._graph import graphs
-from orbitlite._input import iterators
-
-_SHUFFLES = (shuffle_op._ShuffleDataset, global_shuffle_op._GlobalShuffleDataset)
-_RANDOM = (random_op._RandomDataset, shuffle_ops._ShuffleAndRepeatDataset)
-_SEEDED = (*_SHUFFLES, *_RANDOM, snapshot._LegacySnapshotDataset)
+from orbitlite._input import _private, iterators
+from orbitlite._input._private import argument_of
 
 # The random ops of `tf.data`, with the place of the first of their two seeds among their inputs.
 _SEED_INPUT = {
@@ -52,31 +45,42 @@ def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
 
 def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
     """Returns the dataset and each that it reads from, if of that kind, once, in a stable order."""
-    inputs = [*dataset._inputs(), *getattr(dataset, "_made_from", ())]
+    inputs = [*_private.inputs_of(dataset), *origins_of(dataset)]
     found = [dataset, *(stage for source in inputs for stage in _stages(source))]
     return list({id(stage): stage for stage in found if isinstance(stage, kind)}.values())
 
 
+def rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data.Dataset:
+    """Records that `dataset` was rebuilt from the graphs of `origins`, which hides their stages."""
+    dataset.orbitlite_origins = origins
+    return dataset
+
+
+def origins_of(dataset: tf.data.Dataset) -> Sequence[tf.data.Dataset]:
+    """Returns the datasets that `rebuilt_from` has recorded, if any."""
+    return getattr(dataset, "orbitlite_origins", ())
+
+
 def tagged(dataset: tf.data.Dataset, tag: object) -> tf.data.Dataset:
     """Returns the dataset, with an object that `tags_in` finds behind any later stages."""
-    dataset._orbitlite_tag = tag
+    dataset.orbitlite_tag = tag
     return dataset
 
 
 def tags_in(dataset: tf.data.Dataset) -> list[Any]:
     """Returns the objects that `tagged` has put on the stages, in a stable order."""
-    return [stage._orbitlite_tag for stage in _stages(dataset) if hasattr(stage, "_orbitlite_tag")]
+    return [stage.orbitlite_tag for stage in _stages(dataset) if hasattr(stage, "orbitlite_tag")]
 
 
 def functions_in(dataset: tf.data.Dataset) -> list[tuple[Any, tf.Graph]]:
     """Returns each function that a stage such as `map` was given, with its traced graph."""
-    wrappers = (wrapper for stage in _stages(dataset) for wrapper in stage._functions())
-    return [(wrapper._func, wrapper.function.graph) for wrapper in wrappers]
+    return [pair for stage in _stages(dataset) for pair in _private.functions_of(stage)]
 
 
 def has_unseeded_stage(dataset: tf.data.Dataset) -> bool:
     """Whether a shuffle of the pipeline itself, as opposed to one in a function, has no seed."""
-    return any(_are_zero([stage._seed, stage._seed2]) for stage in _stages(dataset, _SEEDED))
+    stages = _stages(dataset, _private.SEEDED)
+    return any(_are_zero([argument_of(s, "seed"), argument_of(s, "seed2")]) for s in stages)
 
 
 def has_unseeded_function(dataset: tf.data.Dataset) -> bool:
@@ -101,9 +105,12 @@ def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
 
     Restored after one of them has, TensorFlow forgets that, and at the end waits for it for ever.
     """
-    for stage in _stages(dataset, directed_interleave_op._DirectedInterleaveDataset):
-        sizes = (source.cardinality() for source in stage._data_inputs)
-        if not stage._stop_on_empty_dataset and tf.data.INFINITE_CARDINALITY not in sizes:
+    for stage in _stages(dataset, _private.MIXTURE):
+        sizes = (source.cardinality() for source in argument_of(stage, "data_inputs"))
+        if (
+            not argument_of(stage, "stop_on_empty_dataset")
+            and tf.data.INFINITE_CARDINALITY not in sizes
+        ):
             return True
     mixtures = (op for op in _function_ops(dataset) if op.type == "DirectedInterleaveDataset")
     return not all(op.get_attr("stop_on_empty_dataset") for op in mixtures)
@@ -128,8 +135,7 @@ def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
     with tf.device("CPU:0"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     rebuilt = tf.data.experimental.from_variant(variant, dataset.element_spec)
-    rebuilt._made_from = [dataset, *donors]  # The graph only borrows their resources.
-    return rebuilt
+    return rebuilt_from(rebuilt, dataset, *donors)  # The graph only borrows their resources.
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
@@ -149,9 +155,7 @@ def _seed_inputs(node: Any, nodes: dict[str, Any]) -> list[Any]:
 
 
 def _function_ops(dataset: tf.data.Dataset) -> Iterator[tf.Operation]:
-    for stage in _stages(dataset):
-        for wrapper in stage._functions():
-            yield from graphs.ops_in(wrapper.function.graph)
+    return (op for _, graph in functions_in(dataset) for op in graphs.ops_in(graph))
 
 
 def _are_zero(seeds: Any) -> bool:
@@ -170,14 +174,15 @@ class EpochCounts:
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        repeats = _stages(dataset, repeat_op._RepeatDataset)
-        never_empty = {id(stage._inputs()[0]) for stage in repeats if stage._count < 0}
+        endless = [s for s in _stages(dataset, _private.REPEAT) if argument_of(s, "count") < 0]
+        never_empty = {id(_private.inputs_of(stage)[0]) for stage in endless}
         options = tf.data.Options()
         options.autotune.enabled = options.experimental_warm_start = False
         options.experimental_optimization.apply_default_optimizations = False
         options.experimental_optimization.inject_prefetch = False
         options.experimental_symbolic_checkpoint = False
-        stages = [s for s in _stages(dataset, _SHUFFLES) if s._reshuffle_each_iteration]
+        shuffles = _stages(dataset, _private.SHUFFLES)
+        stages = [stage for stage in shuffles if argument_of(stage, "reshuffle_each_iteration")]
         stages.sort(key=lambda stage: id(stage) in never_empty)
         self._may_run_dry = sum(id(stage) not in never_empty for stage in stages)
         self._is_endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY

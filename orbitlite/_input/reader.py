@@ -13,7 +13,8 @@ from absl import logging
 from orbitlite._base import signal_count
 from orbitlite._base.types import Json, Nest
 from orbitlite._input import sources
-from orbitlite._input.sources import ByIndex, Loading, Position
+from orbitlite._input.indexed import IndexedIterator, LoaderOptions
+from orbitlite._input.sources import StateMethods
 
 _REREADS = (
     "The training data's position cannot be saved: %s. On resume its pass is read again, up to "
@@ -63,13 +64,13 @@ class Reader:
         source: Any,
         convert: Callable[[Any], Nest] = lambda x: x,
         seed: int | None = None,
-        loading: Loading | None = None,
+        loading: LoaderOptions | None = None,
     ) -> None:
         self._source, self._convert, self._seed = source, convert, seed
         self._is_indexed = sources.is_indexed(source)
         self._loading = loading
         self.varying: list[list[int]] = []
-        self._own = None if self._is_indexed else Position.of(source)
+        self._own = None if self._is_indexed else StateMethods.of(source)
         # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
         self._is_stream = sources.is_from(source, "datasets") and self._own is not None
         self._fault: str | None = None  # Why the position cannot be saved.
@@ -125,7 +126,7 @@ class Reader:
 
     def prepare(self) -> None:
         """Warns if a resumed run will have to read its way back."""
-        if not (self._own or self._is_indexed or Position.of(self._opened())):
+        if not (self._own or self._is_indexed or StateMethods.of(self._opened())):
             self._fault = f"a {type(self._source).__name__} has none"
         if self._fault:
             logging.warning(_REREADS, self._fault)
@@ -259,12 +260,12 @@ class Reader:
         iterator: Iterator[Any]
         if self._is_indexed:
             seed = None if self._seed is None else [self._seed, self.passes]
-            iterator = ByIndex(source, seed, self._loading or Loading.of(source))
+            iterator = IndexedIterator(source, seed, self._loading or LoaderOptions.of(source))
         else:
             iterator = iter(
                 source() if callable(source) and not isinstance(source, Iterable) else source
             )
-        self._position = self._own or Position.of(iterator)
+        self._position = self._own or StateMethods.of(iterator)
         if place is not None and not is_early:
             if self._position is None:
                 raise ValueError(f"a {type(source).__name__} has no position")
@@ -310,7 +311,7 @@ class Reader:
     def _start_here(self) -> Json:
         return None if self._is_stream else self._place(self._own)
 
-    def _place(self, position: Position | None) -> Json:
+    def _place(self, position: StateMethods | None) -> Json:
         try:
             return position.get() if position and not self._fault else None
         except (TypeError, NotImplementedError) as error:

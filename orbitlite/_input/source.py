@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 import tensorflow as tf
 
 from orbitlite._base.types import Json, Nest
-from orbitlite._input.sources import Loading
+from orbitlite._input.indexed import LoaderOptions
 from orbitlite._placement.workers import Workers
 
 # A transformation of a dataset that gives one batch for each batch that it takes.
@@ -40,7 +40,7 @@ class ReadOptions:
     is_eager: bool = False
     floatx: str | None = None
     shuffle_seed: int | None = None
-    loading: Loading | None = None
+    loading: LoaderOptions | None = None
 
 
 class PassProgress(NamedTuple):

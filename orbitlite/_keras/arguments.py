@@ -13,7 +13,7 @@ from orbitlite._compat import compiled, trainable
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._input.sources import Loading
+from orbitlite._input.indexed import LoaderOptions
 from orbitlite._placement.placement import Placement
 
 
@@ -42,12 +42,14 @@ def level_of(verbose: int | str) -> int:
     return 1 if verbose == "auto" else int(verbose)
 
 
-def loading_of(workers: int, use_multiprocessing: bool, max_queue_size: int) -> Loading | None:
+def loading_of(
+    workers: int, use_multiprocessing: bool, max_queue_size: int
+) -> LoaderOptions | None:
     """Returns tf_keras's three arguments for loading, or None if all have their defaults."""
     check_count("workers", workers, 0)
     check_count("max_queue_size", max_queue_size)
-    loading = Loading(workers, bool(use_multiprocessing), max_queue_size)
-    return None if loading == Loading() else loading
+    loading = LoaderOptions(workers, bool(use_multiprocessing), max_queue_size)
+    return None if loading == LoaderOptions() else loading
 
 
 def validated_epochs(frequency: object, epochs: range) -> Collection[int]:

@@ -14,8 +14,8 @@ from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._input import distributed_input, kinds, sources
 from orbitlite._input.conversion import unpacked
+from orbitlite._input.indexed import LoaderOptions
 from orbitlite._input.source import PassProgress, ReadOptions, Source
-from orbitlite._input.sources import Loading
 from orbitlite._keras import arrays
 from orbitlite._keras.refusals import Refusal
 from orbitlite._keras.weights import with_weights
@@ -76,7 +76,7 @@ class Batching:
     class_weight: Any = None
     shuffle: bool | None = False
     seed: int = 0
-    loading: Loading | None = None
+    loading: LoaderOptions | None = None
 
 
 def is_batched(x: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Literal
 import tensorflow as tf
 
 from orbitlite._base import timing
-from orbitlite._compat.end_of_data import END_OF_DATA
 from orbitlite._loop.checkpointing import Checkpointing
 from orbitlite._loop.progress import PendingActions, Progress
 from orbitlite._placement.workers import Workers
@@ -17,6 +16,7 @@ from orbitlite.actions.conditional_action import unwrap_actions
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.standard_runner import StandardTrainer
 from orbitlite.utils import get_value
+from orbitlite.utils._end_of_data import END_OF_DATA
 
 _Context = contextlib.AbstractContextManager[None]
 

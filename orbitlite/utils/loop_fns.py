@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._compat.end_of_data import END_OF_DATA, fetch_in_order
+from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
 from orbitlite.utils.tpu_summaries import OptionalSummariesFunction
 
 __all__ = [

@@ -5,17 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
+from orbitlite.utils import _private
+
 END_OF_DATA = (tf.errors.OutOfRangeError, StopIteration)
 
 
-def fetch_in_order(step_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
     """Wraps a step so that, when traced, no update or summary crosses the taking of a batch.
 
     TensorFlow orders only operations that share a tensor or a resource. Counting the step or
     decaying a weight needs no batch, so it may run although `next(iterator)` then fails.
     """
     inlined_fn = step_fn
-    if isinstance(step_fn, tf.types.experimental.PolymorphicFunction) and not step_fn._jit_compile:
+    is_function = isinstance(step_fn, tf.types.experimental.PolymorphicFunction)
+    if is_function and not _private.is_jit_compiled(step_fn):
         inlined_fn = step_fn.python_function  # A graph of its own could not be given more edges.
 
     def ordered_step(iterator: Any) -> Any:
@@ -48,9 +51,9 @@ def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
             continue
         # A distributed iterator fails inside a `cond`, which is known only by taking its handle.
         if op.type == "IteratorGetNext" or resources & handles:
-            op._add_control_inputs(effects)
+            _private.add_control_inputs(op, effects)
             fetches.append(op)
             effects = []
         else:
-            op._add_control_inputs(fetches)
+            _private.add_control_inputs(op, fetches)
             effects.append(op)

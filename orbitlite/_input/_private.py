@@ -1,0 +1,73 @@
+"""Accessors for the private names of `tf.data` pipelines and of distributed datasets."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.experimental.ops import global_shuffle_op, shuffle_ops, snapshot
+from tensorflow.python.data.ops import directed_interleave_op, random_op, repeat_op, shuffle_op
+from tensorflow.python.distribute import input_lib
+
+# The classes of a pipeline's stages.
+SHUFFLES = (shuffle_op._ShuffleDataset, global_shuffle_op._GlobalShuffleDataset)
+_RANDOM = (random_op._RandomDataset, shuffle_ops._ShuffleAndRepeatDataset)
+SEEDED = (*SHUFFLES, *_RANDOM, snapshot._LegacySnapshotDataset)
+MIXTURE = directed_interleave_op._DirectedInterleaveDataset
+REPEAT = repeat_op._RepeatDataset
+
+dummy_batch = input_lib._dummy_tensor_fn
+spec_of_replica = input_lib._replace_per_replica_spec
+
+
+def inputs_of(stage: Any) -> list[tf.data.Dataset]:
+    """Returns the datasets that a stage reads."""
+    return stage._inputs()
+
+
+def functions_of(stage: Any) -> list[tuple[Any, tf.Graph]]:
+    """Returns each Python function that a stage was given, with its traced graph."""
+    return [(wrapper._func, wrapper.function.graph) for wrapper in stage._functions()]
+
+
+def argument_of(stage: Any, name: str) -> Any:
+    """Returns an argument that a stage was made with, such as `seed` or `count`."""
+    return getattr(stage, f"_{name}")
+
+
+def has_local_dataset(data: Any) -> bool:
+    """Whether `data` is a distributed dataset whose batches this process makes, on no TPU."""
+    kinds = input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction
+    if not (isinstance(data, kinds) and data._built):
+        return False
+    return "TPU" not in type(data._strategy).__name__ and data._input_workers.num_workers == 1
+
+
+def origin_of(distributed: Any) -> Any:
+    """Returns the dataset or the dataset function that a distributed dataset was made of."""
+    is_of_dataset = isinstance(distributed, input_lib.DistributedDataset)
+    return distributed._original_dataset if is_of_dataset else distributed._dataset_fn
+
+
+def worker_dataset(distributed: Any) -> tuple[tf.data.Dataset, str]:
+    """Returns this worker's part of a distributed dataset, and the device that it is on."""
+    is_of_dataset = isinstance(distributed, input_lib.DistributedDataset)
+    datasets = distributed._cloned_datasets if is_of_dataset else distributed._datasets
+    return datasets[0], distributed._input_workers.worker_devices[0]
+
+
+def replica_counts(distributed: Any) -> tuple[int, int]:
+    """Returns the replicas of a distributed dataset: on all workers, and on this worker."""
+    local = distributed._input_workers.compute_devices_for_worker(0)
+    return distributed._strategy.num_replicas_in_sync, len(local)
+
+
+def iterator_spec_arguments(distributed: Any) -> list[Any]:
+    """Returns the arguments of `DistributedIteratorSpec` for a distributed dataset's iterators."""
+    return [
+        distributed._input_workers,
+        distributed._element_spec,
+        distributed._strategy,
+        distributed._options,
+        distributed._cardinality,
+        distributed._enable_get_next_as_optional,
+        distributed._replica_order,
+    ]
