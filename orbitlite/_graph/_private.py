@@ -61,7 +61,8 @@ def on_each_op(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
 
     def on_op(op_type: str | bytes, inputs: Any, _: Any, outputs: Any, *__: Any, **___: Any) -> Any:
         new = callback(tf.compat.as_str(op_type), inputs, outputs) if is_own_thread.value else None
-        return outputs if new is None else new  # The next callback is given this result.
+        # The next callback is given this result, and the gradient of a loop assigns to it.
+        return new or (None if outputs is None else list(outputs))
 
     op_callbacks.add_op_callback(on_op)
     try:
