@@ -19,7 +19,7 @@ from orbitlite._compat.patches import patched
 _DIFFERENTIATING = ("minimize", "compute_gradients", "_compute_gradients", "_get_gradients")
 
 
-class OutputLoss(NamedTuple):
+class LossCall(NamedTuple):
     """One compiled loss with its arguments, its loss weight and the metric that reports it."""
 
     loss: Any
@@ -153,16 +153,6 @@ def all_metrics(model: Any) -> list[Any]:
     return metrics
 
 
-def has_stock_metrics(model: Any) -> bool:
-    """Whether Keras's own code alone resets and reads the model's metrics."""
-    methods = [model.reset_metrics, model.get_metrics_result]
-    kind: Any
-    for kind in map(type, all_metrics(model)):
-        # tf_keras prefers the older `reset_states`, where a metric defines that.
-        methods += [kind.result, kind.reset_state, getattr(kind, "reset_states", kind.reset_state)]
-    return all(map(is_stock, methods))
-
-
 def losses_of(model: Any) -> list[Any]:
     """Returns the losses that `compile` was given."""
     return tf.nest.flatten(getattr(model, "loss", None))
@@ -180,12 +170,12 @@ def loss_tracker(model: Any) -> Any:
     return model._loss_tracker if _is_keras_3(model) else model.compiled_loss._total_loss_mean
 
 
-def output_losses(model: Any, y: Any, y_pred: Any, weights: Any) -> list[OutputLoss]:
+def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[LossCall]:
     """Returns the compiled losses with their arguments, without computing any. Traced."""
     container = model._compile_loss if _is_keras_3(model) else model.compiled_loss
     if container is None:
         return []
-    found: list[OutputLoss] = []
+    found: list[LossCall] = []
     # A copy of the container does the matching, with recorders where the losses were.
     probe = object.__new__(type(container))
 
@@ -206,7 +196,7 @@ class _Recorder:
     reduction = "none"
 
     def __init__(self, note: Callable[..., None], loss: Any, factor: Any, tracker: Any) -> None:
-        self._note = lambda y, y_pred, w: note(OutputLoss(loss, y, y_pred, w, factor, tracker))
+        self._note = lambda y, y_pred, w: note(LossCall(loss, y, y_pred, w, factor, tracker))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         self._note(y_true, y_pred, sample_weight)

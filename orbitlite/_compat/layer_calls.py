@@ -1,8 +1,7 @@
-"""Listens to the calls of a layer of either Keras, and reads what they attach to tensors."""
+"""Intercepts the calls of a layer of either Keras, and copies what they attach to tensors."""
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ _MARKS = ("_keras_mask", "_keras_logits")
 
 
 class Call(NamedTuple):
-    """One call of a layer, which `run` makes."""
+    """One intercepted call of a layer. `run` calls the layer's own method with these arguments."""
 
     layer: Any
     args: tuple[Any, ...]
@@ -27,7 +26,7 @@ class Call(NamedTuple):
 def intercepting(
     layer: Any, handle: Callable[[Call], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Has `handle` compute the layer's output. Keras still casts, masks and names around it."""
+    """Returns a context in which `handle` replaces the layer's `call`, inside its `__call__`."""
     is_quantized = flavour_of(layer) is Flavour.KERAS_3 and layer.quantization_mode is not None
     name = "quantized_call" if is_quantized else "call"
     own = getattr(layer, name)
@@ -45,20 +44,13 @@ def intercepting(
 
 
 def inner_layers(layer: Any) -> list[Any]:
-    """Returns the layers that this one holds itself, in order."""
+    """Returns the direct sublayers of `layer`, in order."""
     inner = layer._flatten_layers(include_self=False, recursive=False)
     return [one for one in inner if not is_keras(one, "metrics.Metric")]
 
 
-def can_be_a_head(layer: Any) -> bool:
-    """Whether it is a kind of layer that makes logits from each position by itself."""
-    if is_keras(layer, "layers.Embedding"):
-        return "reverse" in inspect.signature(type(layer).call).parameters
-    return is_keras(layer, "layers.Dense") or is_keras(layer, "layers.EinsumDense")
-
-
 def marked_like(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-    """Returns `tensor`, with what Keras has attached to the other."""
+    """Returns `tensor`, with the mask and the logits that Keras has attached to `other`."""
     for name in _MARKS:
         if (mark := getattr(other, name, None)) is not None:
             setattr(tensor, name, mark)

@@ -1,7 +1,7 @@
 """Reads what kind a metric is, and which metrics a compiled model reports."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -25,6 +25,26 @@ def kinds_of(metric: Any) -> Iterator[str]:
             return  # It may return anything, whatever its base class measures.
     if is_keras(metric, "metrics.MeanMetricWrapper"):
         yield from kinds_of(metric._fn)
+
+
+class FunctionSlot(NamedTuple):
+    """The object and attribute that hold a metric's per-element function, and its keywords."""
+
+    owner: Any
+    name: str
+    kwargs: Mapping[str, Any]
+
+
+def function_slot(metric: Any) -> FunctionSlot | None:
+    """Returns where a metric keeps the function whose mean it is, or None for any other metric."""
+    if (flavour := flavour_of(metric)) is None or not is_keras(metric, "metrics.Metric"):
+        return None
+    update = type(metric).update_state
+    if update is flavour.module.metrics.MeanMetricWrapper.update_state:
+        return FunctionSlot(metric, "_fn", metric._fn_kwargs)
+    if update.__module__ == "keras_hub.src.metrics.perplexity":
+        return FunctionSlot(metric._crossentropy, "fn", metric._crossentropy._fn_kwargs)
+    return None
 
 
 def by_result_name(model: Any) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class StepBody:
 
     def needs_build_trace(self) -> bool:
         """Whether the step may create variables, so that it must be traced before it runs."""
-        has_own_code = self.is_custom or self.objective.own_loss is not None
+        has_own_code = self.is_custom or self.objective.has_custom_forward
         return has_own_code or not models.is_built(self.model)
 
     def may_lack_slots(self) -> bool:

@@ -69,7 +69,10 @@ class Evaluator(runner.AbstractEvaluator):
         placement.adopt(parts_of(self).values())
         checks.check_placed(parts_of(self), placement)
         metrics, is_given = Metrics(metrics, placement), isinstance(loss, Objective)
-        self._objective = loss if is_given else ModelObjective(model, loss, metrics, placement)
+        # `orbitlite.evaluate` gives an objective, and neither overrides nor calls `compute_loss`.
+        self._objective: ModelObjective = (
+            loss if is_given else ModelObjective(model, loss, metrics, placement)
+        )
         self._terms = Means(placement)
         # A Trainer's averages grow when it unfreezes a layer.
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
@@ -91,7 +94,7 @@ class Evaluator(runner.AbstractEvaluator):
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> runner.Output:
         """Returns `"loss"` and each metric over `num_steps` batches, or with -1 over all."""
         if tracing.overrides(self.compute_loss, Evaluator.compute_loss):
-            self._objective.use_own_loss(self.compute_loss)
+            self._objective.override_compute_loss(self.compute_loss)
         self._terms.reset()
         self._objective.reset()
         self._feed.rewind()
@@ -143,6 +146,6 @@ class Evaluator(runner.AbstractEvaluator):
     def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
         with rewriting.scope():
             terms = self._objective.measure(shard, training=False)
-        if self._objective.own_loss and not tf.executing_eagerly():
+        if self._objective.has_custom_forward and not tf.executing_eagerly():
             preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
         return [(term.total, term.divisor) for term in terms]

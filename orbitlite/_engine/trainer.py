@@ -19,7 +19,7 @@ from orbitlite._engine.building import Builder
 from orbitlite._engine.captures import Captures
 from orbitlite._engine.freezing import FreezingHistory, TrainableChange
 from orbitlite._engine.memory.budget import Budget
-from orbitlite._engine.objective.losses import Term, term_of
+from orbitlite._engine.objective.losses import Term, to_loss_term
 from orbitlite._engine.objective.metrics import Metrics, is_metric
 from orbitlite._engine.objective.objective import ModelObjective
 from orbitlite._engine.options import TrainerOptions, groups_of
@@ -113,8 +113,9 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._step_body = cast(StepBody, body)
         window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
         self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)
-        self._objective = self._step_body.objective
-        self._adopt_own_loss()
+        # `fit` has another objective, but neither overrides nor calls `compute_loss`.
+        self._objective = cast(ModelObjective, self._step_body.objective)
+        self._adopt_compute_loss()
         self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.watch(self._show_seed)
@@ -137,7 +138,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             body=lambda: self._run_body,
             variables=self.checkpointed_variables,
             may_split=not self._step_body.is_custom,
-            has_own_loss=self._objective.has_own_code,
+            has_own_loss=self._objective.has_custom_loss,
         )
         self._captures = Captures(
             self._learner, lambda body: builder.trace_forward(body)[1], self._find_captures
@@ -149,7 +150,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         if not (may_grow or builder.needs_trace()):
             Recomputation({"model": model}, options.recompute)
             groups.members_of(grouped, {"model": model})
-            if self._objective.chunking and options.plan != "eager":
+            if self._objective.is_chunked and options.plan != "eager":
                 builder.trace_forward()
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
@@ -185,8 +186,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         checks.check_optimizer(optimizer)
 
         def measure(shard: Shard) -> list[Term]:
-            losses, masks = call_user_code(loss_fn), [self._objective.real_rows(shard)]
-            return [term_of(each, shard.rows, masks=masks) for each in tf.nest.flatten(losses)]
+            losses, masks = call_user_code(loss_fn), [self._objective.padding_mask(shard)]
+            return [to_loss_term(each, shard.rows, masks=masks) for each in tf.nest.flatten(losses)]
 
         return current_step().learn(measure, optimizer, [*variables])
 
@@ -287,7 +288,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         Training and checkpointing call this. Slots cannot be left to the first step, since a
         graph loop cannot create them and a checkpoint must be restored into them.
         """
-        self._adopt_own_loss()
+        self._adopt_compute_loss()
         if self._is_built:
             return
         with self._step_body.scope(), timing.phase("compiling"):
@@ -379,9 +380,9 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         known = set(map(id, own.values()))
         return own | {k: v for k, v in self._step_body.parts().items() if id(v) not in known}
 
-    def _adopt_own_loss(self) -> None:
+    def _adopt_compute_loss(self) -> None:
         if overrides(self.compute_loss, Trainer.compute_loss):
-            self._objective.use_own_loss(self.compute_loss)
+            self._objective.override_compute_loss(self.compute_loss)
 
     def _find_captures(self) -> None:
         if self._is_built:
@@ -407,7 +408,6 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         with timing.phase("compiling"):
             has_room = self._budget.settle()
         if self._budget.is_settled:
-            self._objective.pieces = self._learner.pieces
             self._loop.retrace(self._program())
             if not has_room:
                 self._loop.rule_out_xla("`memory_limit` leaves no room for it")

@@ -18,6 +18,7 @@ class Window(NamedTuple):
         shard: Returns the shard of that index.
         is_packed: Whether that index may be a tensor.
         origin: For micro-batches, returns the batch that one was cut from, and its first row.
+        num_microbatches: Into how many shards each batch has been cut.
     """
 
     size: int
@@ -25,6 +26,7 @@ class Window(NamedTuple):
     shard: Callable[[int | tf.Tensor], Shard]
     is_packed: bool = False
     origin: Callable[[int | tf.Tensor], tuple[int | tf.Tensor, tf.Tensor]] | None = None
+    num_microbatches: int = 1
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> "Window":
@@ -50,6 +52,7 @@ class Window(NamedTuple):
             lambda i: cut(i)[0],
             loops,
             origin if groups == 1 else None,
+            count,
         )
 
 

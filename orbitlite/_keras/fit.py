@@ -11,9 +11,9 @@ from orbitlite._base.types import CompiledModel, Nest, Strategy
 from orbitlite._compat import compiled
 from orbitlite._engine import overrides
 from orbitlite._engine.checks import checked_options
-from orbitlite._engine.objective.outputs import unpacked
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import sources
+from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
 from orbitlite._keras import arguments, arrays, inputs, stages
 from orbitlite._keras.epochs import Epochs

@@ -2,31 +2,34 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Metric, Nest
 from orbitlite._callbacks.logs import unnested
-from orbitlite._compat import compiled, models
-from orbitlite._compat import losses as keras_losses
+from orbitlite._compat import compiled
+from orbitlite._compat.losses import mask_of
 from orbitlite._compat.patches import patched
-from orbitlite._engine.objective import chunks
-from orbitlite._engine.objective.chunks import Chunking
-from orbitlite._engine.objective.losses import Term, combined_weights, divided, term_of
-from orbitlite._engine.objective.objective import Objective
-from orbitlite._engine.objective.outputs import for_each_output, unpacked
+from orbitlite._engine.objective import chunks, loss_functions
+from orbitlite._engine.objective.chunks import ChunkedOutput
+from orbitlite._engine.objective.losses import Term, divided, metric_weights
+from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
+from orbitlite._engine.objective.outputs import for_each_output
+from orbitlite._engine.step import current_step
 from orbitlite._engine.tracing import call_user_code, create_now
+from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard
 from orbitlite._keras.refusals import Refused
 from orbitlite._placement.placement import Placement
 
 
 class ModelMetrics:
-    """Does each in one graph call where it can. Op by op, each costs several small steps.
+    """Resets and reads a compiled model's metrics, in one graph call each where it can.
 
-    Metrics of the user's own stay eager, since they may use NumPy or keep state in Python.
+    Op by op, either costs several small steps. Custom metrics stay eager, since they may use NumPy
+    or keep state in Python.
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
@@ -53,83 +56,87 @@ class ModelMetrics:
             self._metrics, self._methods = metrics, {}
         if name not in self._methods:
             method = getattr(model, name)
-            if self._may_trace and compiled.has_stock_metrics(model):
+            if self._may_trace and _has_stock_metrics(model):
                 method = graph_function(method).get_concrete_function()
             self._methods[name] = method
         return self._methods[name]()
 
 
-class CompiledObjective(Objective):
-    """Leaves the loss for the engine to reduce, and reports through the model's own metrics.
+def _has_stock_metrics(model: CompiledModel) -> bool:
+    """Whether Keras's own code alone resets and reads the model's metrics."""
+    methods = [model.reset_metrics, model.get_metrics_result]
+    kind: Nest
+    for kind in map(type, compiled.all_metrics(model)):
+        # tf_keras prefers the older `reset_states`, where a metric defines that.
+        methods += [kind.result, kind.reset_state, getattr(kind, "reset_states", kind.reset_state)]
+    return all(map(compiled.is_stock, methods))
 
-    Those run on from loop to loop, until an epoch or a validation resets them.
+
+class CompiledObjective(Objective):
+    """The losses and metrics that `compile` was given, reported through the model's own metrics.
+
+    The metrics accumulate across loops, until an epoch or a validation resets them.
     """
 
     def __init__(self, model: CompiledModel, metrics: ModelMetrics, placement: Placement) -> None:
-        super().__init__(placement)
+        super().__init__(model, compiled.losses_of(model), placement)
         self._metrics = metrics
-        self._model = model
-        self._num_replicas = placement.num_replicas
-        self.losses = compiled.losses_of(model)
-        self.chunking: Chunking = Chunking(model, self.losses, placement)
-
-    def reset(self) -> None:
-        pass
 
     def results(self) -> Mapping[str, Nest]:
         return self._metrics.results()
 
-    def measure(self, shard: Shard, training: bool) -> list[Term]:
-        model = self._model
-        x, y, weights = unpacked(shard.batch)
-        y_pred, losses_of = self.chunking.call(x, training)
-        if isinstance(weights, Mapping) and not isinstance(y_pred, Mapping):
-            by_position = for_each_output(model, y_pred, weights, "sample_weight")
-            weights = tf.nest.pack_sequence_as(y_pred, by_position)
-
-        with tf.variable_creator_scope(create_now):  # The first call makes each output's tracker.
-            outputs = compiled.output_losses(model, y, y_pred, weights)
-        if any(output.y_true is None for output in outputs):
-            raise Refused("The model has a compiled loss, but the data has no `y`. Pass labels.")
-        losses = [losses_of(output.loss, output.y_true, output.y_pred) for output in outputs]
-        if y is not None:
-            self._update_compiled_metrics(y, y_pred, weights, shard, losses)
-        terms = []
-        for output, unreduced in zip(outputs, losses, strict=True):
-            term = self._term_of(output, unreduced, shard, training)
-            self._report(output.tracker, [term], shard, training)
-            factor = 1 if output.factor is None else tf.cast(output.factor, term.total.dtype)
-            terms.append(term._replace(total=term.total * factor))
-        terms += [term_of(tf.reduce_sum(loss), shard.rows) for loss in models.added_losses(model)]
+    def loss_terms(
+        self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
+    ) -> list[Term]:
+        terms = super().loss_terms(outputs, shard, training, update_metrics=update_metrics)
         if training and not terms:
             raise Refused(
                 "There is no loss. Pass `loss` to `compile` and `y` to `fit`, or call `add_loss`."
             )
-        self._report(compiled.loss_tracker(model), terms, shard, training)
+        if update_metrics:
+            self._track_loss(compiled.loss_tracker(self._model), terms, shard, training)
         return terms
 
-    def _term_of(
-        self, output: compiled.OutputLoss, losses: Nest, shard: Shard, training: bool
-    ) -> Term:
-        is_scalar = isinstance(losses, tf.Tensor) and losses.shape.rank == 0
-        if is_scalar and output.weights is not None:  # Keras broadcasts it.
-            losses = tf.fill(tf.shape(output.weights), losses)
-        return chunks.reduced(
-            losses,
-            rows=shard.rows,
-            weights=output.weights,
-            masks=(self.real_rows(shard), keras_losses.mask_of(output.y_pred)),
-            divisor=keras_losses.divisor_of(output.loss),
-            one_row_each=training and keras_losses.is_stock(output.loss),
-        )
+    def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
+        y, weights = self._labels_and_weights(batch, outputs.predictions)
+        with tf.variable_creator_scope(create_now):  # The first call makes each output's tracker.
+            calls = compiled.loss_calls(self._model, y, outputs.predictions, weights)
+        if any(call.y_true is None for call in calls):
+            raise Refused("The model has a compiled loss, but the data has no `y`. Pass labels.")
+        found = []
+        for loss, labels, output, weights, factor, tracker in calls:
+            values = self._chunked_model.losses_of(loss, labels, output, outputs.head_calls)
+            if isinstance(values, tf.Tensor) and values.shape.rank == 0 and weights is not None:
+                values = tf.fill(tf.shape(weights), values)  # Keras broadcasts a scalar.
+            is_stock = loss_functions.is_stock(loss)
+            found.append(OutputLosses(values, output, weights, loss, is_stock, factor, tracker))
+        return found
 
-    def _report(
-        self, tracker: Metric | None, terms: list[Term], shard: Shard, training: bool
+    def _update_metrics(
+        self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
+    ) -> None:
+        y, weights = self._labels_and_weights(shard.batch, predictions)
+        if y is None:
+            return
+        with tf.variable_creator_scope(create_now):
+            container = compiled.compiled_metrics(self._model, y, predictions)
+        if container is None:
+            return
+        padding = self.padding_mask(shard)
+        with contextlib.ExitStack() as stack:
+            for metric in container.metrics if padding is not None or chunked else ():
+                update = functools.partial(_update, metric, metric.update_state, padding, chunked)
+                stack.enter_context(patched(metric, update_state=update))
+            call_user_code(container.update_state, y, predictions, weights)
+
+    def _track_loss(
+        self, tracker: Metric | None, terms: Sequence[Term], shard: Shard, training: bool
     ) -> None:
         """Adds this shard's estimate of the batch's loss to a running mean over the examples."""
         if tracker is None or not terms:
             return
-        shards = self._num_replicas * self.pieces
+        num_microbatches = current_step().window.num_microbatches if training else 1
+        shards = self._placement.num_replicas * num_microbatches
         values = [
             t.total * shards if t.divisor is None else divided(t.total, t.divisor) for t in terms
         ]
@@ -139,39 +146,30 @@ class CompiledObjective(Objective):
             loss, rows = (tf.where(tf.math.is_finite(loss), v, 0) for v in (loss, rows))
         tracker.update_state(loss, sample_weight=rows)
 
-    def _update_compiled_metrics(
-        self, y: Nest, y_pred: Nest, weights: Nest, shard: Shard, losses: list[Nest]
-    ) -> None:
-        with tf.variable_creator_scope(create_now):
-            container = compiled.compiled_metrics(self._model, y, y_pred)
-        if container is None:
-            return
-        real_rows = self.real_rows(shard)
-        with contextlib.ExitStack() as stack:
-            for metric in container.metrics if real_rows is not None or self.chunking else ():
-                update = functools.partial(_update, metric, metric.update_state, real_rows, losses)
-                stack.enter_context(patched(metric, update_state=update))
-            call_user_code(container.update_state, y, y_pred, weights)
+    def _labels_and_weights(self, batch: Nest, predictions: Nest) -> tuple[Nest, Nest]:
+        _, y, weights = unpacked(batch)
+        if isinstance(weights, Mapping) and not isinstance(predictions, Mapping):
+            by_position = for_each_output(self._model, predictions, weights, "sample_weight")
+            weights = tf.nest.pack_sequence_as(predictions, by_position)
+        return y, weights
 
 
 @tf.autograph.experimental.do_not_convert
 def _update(
     metric: Metric,
     update_state: Callable[..., Nest],
-    real_rows: tf.Tensor | None,
-    losses: list[Nest],
+    padding_mask: tf.Tensor | None,
+    chunked: Sequence[ChunkedOutput],
     y_true: Nest,
     y_pred: Nest,
     sample_weight: Nest = None,
 ) -> None:
-    """Keeps padding and chunked logits out of a metric, also of one that takes no weights."""
-    weights = sample_weight
-    if real_rows is not None:
-        factors = [f for f in (real_rows, weights, keras_losses.mask_of(y_pred)) if f is not None]
-        widest = tf.cast(max(factors, key=lambda factor: factor.shape.rank or 0), tf.float32)
-        weights = combined_weights(widest, weights, [real_rows]) * tf.ones_like(widest)
+    """Replaces `metric.update_state`, to keep out padding and chunked logits, weighted or not."""
+    if padding_mask is not None:  # Keras applies the output's mask. Only its shape matters here.
+        like_mask = None if (mask := mask_of(y_pred)) is None else tf.ones_like(mask)
+        sample_weight = metric_weights(sample_weight, [padding_mask, like_mask])
 
     def update(_: Metric, output: Nest) -> None:
-        call_user_code(functools.partial(update_state, y_true, output, sample_weight=weights))
+        call_user_code(functools.partial(update_state, y_true, output, sample_weight=sample_weight))
 
-    chunks.feed(losses, metric.name, metric, y_pred, update)
+    chunks.update_metric(chunked, metric.name, metric, y_pred, update)

@@ -1,16 +1,18 @@
-"""Finds the call of the layer that makes a model's logits, so that it can be made in chunks.
+"""Finds the call of the layer that makes a model's logits, so that it can be repeated in chunks.
 
 The model is traced whole, head included. Nothing reads those logits, so they are never computed.
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest, Variable
 from orbitlite._compat import layer_calls, models
+from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import Call
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.tracing import call_user_code
@@ -22,8 +24,8 @@ _REMEDY = (
 )
 
 
-class Head(NamedTuple):
-    """A head as the model called it, with its input and its output."""
+class HeadCall(NamedTuple):
+    """One call of a layer that may be the model's head, with its input and its output."""
 
     call: Call
     hidden: tf.Tensor
@@ -31,11 +33,11 @@ class Head(NamedTuple):
 
     @property
     def variables(self) -> list[Variable]:
-        """All that it may read."""
+        """The layer's variables."""
         return variables_of(self.call.layer)
 
     def __call__(self, hidden: tf.Tensor) -> tf.Tensor:
-        """Makes the same call with another input."""
+        """Calls the layer again, with the same arguments but on `hidden`."""
         layer, (_, *args), kwargs, _ = self.call
         kwargs = {name: value for name, value in kwargs.items() if name != "mask"}
         return call_user_code(lambda: layer(hidden, *args, **kwargs))
@@ -45,7 +47,7 @@ def candidates(model: Model, head: Model | str | None) -> list[Model]:
     """Returns the layers that may be the head, or raises ValueError if there is none."""
     layers = models.all_layers(model)
     if head is None:
-        found = list(filter(layer_calls.can_be_a_head, layers))
+        found = list(filter(_can_be_a_head, layers))
     else:
         found = [layer for layer in layers if layer is head or layer.name == head]
     if not found:
@@ -53,25 +55,32 @@ def candidates(model: Model, head: Model | str | None) -> list[Model]:
     return found
 
 
-@contextlib.contextmanager
-def listening(layers: Sequence[Model]) -> Iterator[list[Head]]:
-    """Gives a list that gains each call of those layers."""
-    heads: list[Head] = []
+def _can_be_a_head(layer: Any) -> bool:
+    """Whether `layer` is of a kind that makes logits from each position by itself."""
+    if is_keras(layer, "layers.Embedding"):
+        return "reverse" in inspect.signature(type(layer).call).parameters
+    return is_keras(layer, "layers.Dense") or is_keras(layer, "layers.EinsumDense")
 
-    def note(call: Call) -> Nest:
+
+@contextlib.contextmanager
+def recording(layers: Sequence[Model]) -> Iterator[list[HeadCall]]:
+    """Yields a list, to which each call of one of `layers` is appended."""
+    heads: list[HeadCall] = []
+
+    def record(call: Call) -> Nest:
         output = call.run()
         if call.args and isinstance(call.args[0], tf.Tensor) and isinstance(output, tf.Tensor):
-            heads.append(Head(call, call.args[0], output))
+            heads.append(HeadCall(call, call.args[0], output))
         return output
 
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(layer_calls.intercepting(layer, note))
+            stack.enter_context(layer_calls.intercepting(layer, record))
         yield heads
 
 
-def maker_of(output: tf.Tensor, heads: Sequence[Head]) -> Head:
-    """Returns the call that made this output of the model, or raises ValueError."""
+def producer_of(output: tf.Tensor, heads: Sequence[HeadCall]) -> HeadCall:
+    """Returns the call among `heads` that produced `output`, or raises ValueError."""
     by_logits, tensor = {head.logits.ref(): head for head in heads}, output
     head = by_logits.get(tensor.ref())
     while tensor.op.type in _SAME_VALUES:

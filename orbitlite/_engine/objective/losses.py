@@ -1,22 +1,25 @@
 """Reduces losses as Keras does, but keeps sum and divisor apart, so that batches can be added."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._compat.losses import Divisor, mask_of
+from orbitlite._compat.losses import mask_of
+
+# What a weighted sum of losses is divided by: their number, the sum of their weights, or nothing.
+Divisor = Literal["elements", "weights", "none"]
 
 
 class Term(NamedTuple):
-    """One loss over some examples.
+    """One loss over some examples, as a sum and a divisor.
 
     Attributes:
         total: The weighted sum.
-        divisor: What to divide it by, or None for nothing.
+        divisor: What to divide `total` by, or None for a plain sum.
         by_rows: Whether `divisor` is the number of examples, which terms can share.
-        was_scalar: Whether it came as one number, which is only taken to be a mean over those.
+        was_scalar: Whether the loss returned a scalar, assumed to be a mean over the examples.
     """
 
     total: tf.Tensor
@@ -30,7 +33,7 @@ def divided(total: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
     return total if count is None else tf.math.divide_no_nan(total, tf.cast(count, total.dtype))
 
 
-def term_of(
+def to_loss_term(
     losses: Nest,
     rows: tf.Tensor,
     *,
@@ -39,7 +42,7 @@ def term_of(
     divisor: Divisor = "elements",
     one_row_each: bool = False,
 ) -> Term:
-    """Reduces one array of losses.
+    """Masks, weights and reduces one array of losses to a `Term`.
 
     Args:
         losses: Unreduced losses. A scalar counts as the mean over the examples.
@@ -91,6 +94,14 @@ def combined_weights(
             factor = _with_rank(tf.cast(factor, values.dtype), values)
             product = factor if product is None else product * factor
     return product
+
+
+def metric_weights(weights: Nest, masks: Sequence[tf.Tensor | None]) -> tf.Tensor | None:
+    """Multiplies sample weights and masks into a metric's `sample_weight`, or returns None."""
+    if not (factors := [factor for factor in (weights, *masks) if factor is not None]):
+        return None
+    widest = tf.cast(max(factors, key=lambda factor: factor.shape.rank or 0), tf.float32)
+    return widest if len(factors) == 1 else combined_weights(widest, weights, masks)
 
 
 def _as_float(losses: Nest) -> tf.Tensor:

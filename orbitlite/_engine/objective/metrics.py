@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Metric, Nest
-from orbitlite._compat import losses as keras_losses
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._engine.objective.losses import combined_weights
+from orbitlite._engine.objective import loss_functions
+from orbitlite._engine.objective.losses import combined_weights, metric_weights
 from orbitlite._engine.objective.outputs import widened
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
@@ -27,7 +27,7 @@ class Means:
         self._sums: dict[str, tf.Variable] = {}
 
     def declare(self, name: str) -> tf.Variable:
-        """Returns the variable for that name's total and count, which it creates if need be."""
+        """Returns the variable with the total and the count for `name`, created on first use."""
         if name not in self._sums:
             with tf.init_scope(), self._placement.scope():
                 self._sums[name] = tf.Variable(
@@ -47,14 +47,14 @@ class Means:
         return {name: variable.numpy() for name, variable in self._sums.items()}
 
     def results(self) -> dict[str, np.float32]:
-        """Returns each mean. That of nothing is NaN."""
+        """Returns each mean, or NaN where the count is 0."""
         nan = np.float32("nan")
         return {
             name: total / count if count else nan for name, (total, count) in self.sums().items()
         }
 
     def reset(self) -> None:
-        """Forgets all that was added."""
+        """Sets all totals and counts to zero."""
         for variable in self._sums.values():
             for copy in self._placement.copies(variable):
                 copy.assign(np.zeros(2, np.float32))
@@ -64,7 +64,8 @@ class Metrics:
     """The `metrics` of a Trainer or an Evaluator, each under a name of its own.
 
     Attributes:
-        names: Those names, nested as the metrics were given.
+        names: The names, nested as the metrics were given.
+        by_name: Each metric object or function, by the name of its result.
     """
 
     def __init__(self, metrics: Nest, placement: Placement, *, may_copy: bool = True) -> None:
@@ -72,21 +73,11 @@ class Metrics:
         given = tf.nest.flatten(metrics)
         names = _names(metrics)
         self.names = tf.nest.pack_sequence_as(metrics, names)
-        self._by_name = {
+        self.by_name = {
             name: _placed(metric, placement, may_copy)
             for name, metric in zip(names, given, strict=True)
             if name is not None
         }
-
-    def __bool__(self) -> bool:
-        return bool(self._by_name)
-
-    def __getitem__(self, name: str) -> object:
-        return self._by_name[name]
-
-    def by_name(self) -> dict[str, object]:
-        """Returns each metric object or function, by the name of its result."""
-        return dict(self._by_name)
 
     def update(
         self,
@@ -97,17 +88,13 @@ class Metrics:
         metric: Nest,
         y_pred: Nest,
     ) -> None:
-        """Adds one output of one batch to the `metric` of that name. Traced, on a replica."""
+        """Adds one output of one batch to `metric`, called `name`. Traced, on a replica."""
         if is_metric(metric):
-            factors = [f for f in (weights, *masks) if f is not None]
-            if len(factors) > 1:
-                widest = max(factors, key=lambda factor: factor.shape.rank or 0)
-                factors = [combined_weights(tf.cast(widest, tf.float32), weights, masks)]
-            weights = tf.cast(factors[0], tf.float32) if factors else None
+            weights = metric_weights(weights, masks)
             update = functools.partial(metric.update_state, y_true, y_pred, sample_weight=weights)
             call_user_code(update)
             return
-        values = tf.cast(call_user_code(keras_losses.unreduced(metric, y_true, y_pred)), tf.float32)
+        values = tf.cast(loss_functions.unreduced(metric, y_true, y_pred), tf.float32)
         if values.shape.rank == 0:  # The mean of the batch, which stands for each example.
             values = tf.fill(tf.shape(y_pred)[:1], values)
         fitting = [
@@ -119,13 +106,13 @@ class Metrics:
 
     def results(self) -> dict[str, Nest]:
         """Returns each metric's value, in NumPy."""
-        objects = {name: metric for name, metric in self._by_name.items() if is_metric(metric)}
+        objects = {name: metric for name, metric in self.by_name.items() if is_metric(metric)}
         return {**results_of(objects), **self._means.results()}
 
     def reset(self) -> None:
-        """Forgets all that was added."""
+        """Sets all totals and counts to zero."""
         self._means.reset()
-        for metric in filter(is_metric, self._by_name.values()):
+        for metric in filter(is_metric, self.by_name.values()):
             metric.reset_state()
 
 

@@ -8,14 +8,6 @@ from orbitlite._base.types import Model, Nest
 from orbitlite.keras_utils._sample_weights import per_output
 
 
-def unpacked(batch: Nest) -> tuple[Nest, Nest, Nest]:
-    """Returns `(x, y, sample_weight)`. What is no tuple of up to three is all `x`."""
-    if isinstance(batch, tuple) and 1 <= len(batch) <= 3:
-        x, y, weights = (*batch, None, None)[:3]
-        return x, y, weights
-    return batch, None, None
-
-
 def for_each_output(model: Model, outputs: Nest, values: Nest, setting: str) -> list[Nest]:
     """Returns the entry of `values` for each of `tf.nest.flatten(outputs)`, or None.
 
