@@ -168,7 +168,7 @@ def trainer_for(setup: Setup) -> Any:
 def train(send: Callable[[Any], None], setup: Setup, folder: str, saves: bool) -> None:
     """The user's program. It sends None after each loop, and its result at the end."""
     import orbitlite
-    from orbitlite._engine.memory.budget import Budget, Fit
+    from orbitlite._engine.memory.budget import Budget, MemoryPlan
     from orbitlite.reporting import MetricsFile
 
     # Beside the run's folder, so that the run that is never killed takes the same plan.
@@ -192,7 +192,9 @@ def train(send: Callable[[Any], None], setup: Setup, folder: str, saves: bool) -
     first_step = int(trainer.global_step.numpy())
     if first_step == setup.first_step:
         # Only the first start is short of memory. A later one has to keep the checkpoint's choice.
-        mock.patch.object(Budget, "_candidates", lambda *_: [Fit(2, recomputes=True)]).start()
+        mock.patch.object(
+            Budget, "_candidates", lambda *_: [MemoryPlan(2, recomputes=True)]
+        ).start()
     controller.train(LOOPS * STEPS_PER_LOOP)
     values = (variable.numpy().tobytes() for variable in trainer.checkpointed_variables().values())
     send((trainer.plan, first_step, hashlib.sha256(b"".join(values)).hexdigest()))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute.distribute_utils import value_container
 
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import PerThread
@@ -117,19 +116,6 @@ def has_nan(value: tf.Tensor) -> bool:
     """Whether a tensor of any type has a NaN in it."""
     with tf.device("CPU:0"):
         return value.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(value)))
-
-
-def captured_by(function: Any, known: Iterable[tf.Variable]) -> list[tf.Variable]:
-    """Returns the variables that a concrete function uses, each once, the oldest first.
-
-    One that is `known` comes as it is known: a graph sees through a parameter server's wrappers.
-    """
-    found = (*function.variables, *known)
-    plain = (v for v in found if not isinstance(v, tf.distribute.DistributedValues))
-    by_handle = {id(variable.handle): variable for variable in plain}
-    handles = (handle for handle in function.captured_inputs if id(handle) in by_handle)
-    copies = (by_handle[id(handle)] for handle in sorted(handles, key=lambda handle: handle._id))
-    return list({id(v): v for v in map(stored_variable, map(value_container, copies))}.values())
 
 
 def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:

@@ -3,17 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.runtime import graph_function
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, variables_of
 from orbitlite._engine import checks
-from orbitlite._engine.bodies import StepBody
-from orbitlite._engine.step import Body, BuildOnlyStep, Learner, VariablesByOptimizer
+from orbitlite._engine.analysis import StepAnalyzer
+from orbitlite._engine.step import VariablesByOptimizer
 from orbitlite._input import preprocessing
-from orbitlite._input.feed import Feed
 
 
 @dataclasses.dataclass
@@ -21,20 +18,19 @@ class Builder:
     """Builds a Trainer's models and optimizers, tracing the forward pass where it has to.
 
     Attributes:
-        body: The Trainer's step body.
-        run_body: Calls `body` as a training step does.
+        analyzer: Traces the Trainer's step.
         parts: Returns the models, optimizers, metrics and variables that the Trainer holds.
         is_eager: Whether the plan is `"eager"`, whose step is allowed to fail to trace.
-        is_preprocessed: Whether `feed` has been through the model's preprocessor.
+        is_preprocessed: Whether the input has been through the model's preprocessor.
     """
 
-    body: StepBody
-    run_body: Body
+    analyzer: StepAnalyzer
     parts: Callable[[], Mapping[str, object]]
-    learner: Learner
-    feed: Feed
     is_eager: bool
     is_preprocessed: bool
+
+    def __post_init__(self) -> None:
+        self.body, self.learner = self.analyzer.body, self.analyzer.learner
 
     def build(self) -> None:
         """Creates and places the variables of the models, and the slots of the optimizers."""
@@ -60,7 +56,7 @@ class Builder:
         if not self.needs_trace():
             return self._trained_by_default()
         try:
-            trained, traced = self.trace_forward()
+            analysis, graph = self.analyzer.trace_forward()
         except Exception as error:
             if not self.is_eager:
                 raise
@@ -73,29 +69,8 @@ class Builder:
             )
             return VariablesByOptimizer()
         if self.is_preprocessed:
-            preprocessing.check_unused_in(traced.graph, self.body.model)
-        return trained
-
-    def trace_forward(
-        self, body: Body | None = None
-    ) -> tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]:
-        """Traces a step without its backward passes and updates, which builds the models."""
-        learner, feed, model, body = self.learner, self.feed, self.body.model, body or self.run_body
-        traces: list[tuple[VariablesByOptimizer, int]] = []
-
-        def forward(iterator: tf.data.Iterator) -> None:
-            # A trace that created variables is repeated, and then sees them all.
-            traces.append((trained := VariablesByOptimizer(), len(variables_of(model))))
-            learner.placement.run(
-                lambda shards: BuildOnlyStep(learner, feed.window(shards), trained).run(body),
-                feed.shards(feed.pull(iterator), has_data=True),
-            )
-
-        iterator = tf.data.IteratorSpec(feed.element_spec)
-        traced = graph_function(forward).get_concrete_function(iterator)
-        if traces[-1][1] != len(variables_of(model)):  # `tf.function` overlooks lazy variables.
-            traced = graph_function(forward).get_concrete_function(iterator)
-        return traces[-1][0], traced
+            preprocessing.check_unused_in(graph, self.body.model)
+        return analysis.trained
 
     def _trained_by_default(self) -> VariablesByOptimizer:
         trained = VariablesByOptimizer()

@@ -75,7 +75,8 @@ class Learner:
         run_seed: What all randomness of the steps follows from.
         op_seeds: The seeds of `tf.random.normal` and its like.
         updaters: The gradient path of each optimizer, in the order of their first use.
-        pieces: Into how many micro-batches a step cuts each batch.
+        num_microbatches: Into how many micro-batches a step cuts each batch.
+        is_prepared: Whether `prepare` has run.
         averages: With `ema_decay`, once `prepare` has run.
         own_metrics: Likewise, the metrics that a subclass of the Trainer holds, by name.
         statistics: Likewise, the variables of BatchNorm layers.
@@ -100,7 +101,8 @@ class Learner:
         self.op_seeds = OpSeeds(self.seed, placement)
         self.run_seed.watch(lambda _: self.op_seeds.reset())
         self.updaters: dict[int, Updater] = {}
-        self.pieces = 1
+        self.num_microbatches = 1
+        self.is_prepared = False
         self.averages: Averages | None = None
 
     # On the host.
@@ -119,6 +121,7 @@ class Learner:
                 trainable = variables_of(model, trainable_only=True)
                 exchange = exchange_for(self.placement, self._update_options)
                 self.averages = Averages(trainable, self._options.ema_decay, exchange)
+        self.is_prepared = True
 
     @property
     def has_layers(self) -> bool:
@@ -163,7 +166,7 @@ class Learner:
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
         groups, may_loop = self.placement.rows_multiple, not self.placement.is_fed_by_host
-        step = Step(self, window.in_pieces(self.pieces, groups, may_loop), jit_compile)
+        step = Step(self, window.in_pieces(self.num_microbatches, groups, may_loop), jit_compile)
         with self.recomputation.step():
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)

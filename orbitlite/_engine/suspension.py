@@ -1,15 +1,14 @@
 """Lets the tuner run a Trainer's steps without their updates, so that it need not copy a model."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
-
-import tensorflow as tf
 
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable
+from orbitlite._engine.analysis import Analysis
 from orbitlite._engine.plans.loops import Updates
-from orbitlite._engine.step import Learner, VariablesByOptimizer
-from orbitlite._graph import graphs
+from orbitlite._engine.step import Learner
 from orbitlite._update.rules.base import UpdateRule
 
 
@@ -18,26 +17,25 @@ class LearnerUpdates(Updates):
     """The updates of a learner.
 
     Attributes:
-        trace_forward: Returns what each optimizer trains, and the step without its updates.
+        analysis: Returns the analysis of the step without its updates.
     """
 
     learner: Learner
-    trace_forward: Callable[[], tuple[VariablesByOptimizer, tf.types.experimental.ConcreteFunction]]
+    analysis: Callable[[], Analysis]
 
     def suspend(self) -> None:
         self.learner.odometer.start(is_trial=True)
 
     def untouched(self) -> set[int]:
-        with self.learner.layer_seeds.aside():
-            wanted, forward = self.trace_forward()
+        forward, trained = self.analysis()
         updated = [average for _, average in self.learner.averages or ()]
-        for optimizer, variables in wanted:
+        for optimizer, variables in trained:
             updated += (weights := [backing_variable(variable) for variable in variables])
             for rule in self.learner.updater(optimizer, variables).rules:
                 updated += [slot for *_, slot in optimizers.slots_of(rule.optimizer, weights)]
-        copies = (self.learner.placement.copies(backing_variable(variable)) for variable in updated)
         # Spectral normalisation, for one, writes a weight in the forward pass.
-        return {id(copy.handle) for each in copies for copy in each} - graphs.written_by(forward)
+        kept = itertools.filterfalse(forward.writes, map(backing_variable, updated))
+        return {id(copy.handle) for v in kept for copy in self.learner.placement.copies(v)}
 
     def are_fused(self) -> bool:
         return all(rule.is_fused for rule in self._rules())

@@ -14,6 +14,7 @@ from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variab
 from orbitlite._compat.tracking import CheckpointedByName, OptionalState
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks
+from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._engine.bodies import CustomStepBody, StepBody
 from orbitlite._engine.building import Builder
 from orbitlite._engine.captures import Captures
@@ -119,30 +120,18 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.watch(self._show_seed)
+        analyzer = StepAnalyzer(self._learner, self._feed, self._step_body, self._run_body)
         self._builder = builder = Builder(
-            self._step_body,
-            self._run_body,
+            analyzer,
             self._parts,
-            self._learner,
-            self._feed,
             is_eager=options.plan == "eager",
             is_preprocessed=is_preprocessed,
         )
-        self._updates = LearnerUpdates(self._learner, builder.trace_forward)
+        self._updates = LearnerUpdates(self._learner, analyzer.analysis)
         self._loop = InnerLoop(self._program(), options.plan)
         self._training_loop = TrainingLoop(self._loop, self._learner, self._feed, self.global_step)
-        self._budget = Budget(
-            self._learner,
-            self._feed,
-            options,
-            body=lambda: self._run_body,
-            variables=self.checkpointed_variables,
-            may_split=not self._step_body.is_custom,
-            has_own_loss=self._objective.has_custom_loss,
-        )
-        self._captures = Captures(
-            self._learner, lambda body: builder.trace_forward(body)[1], self._find_captures
-        )
+        self._budget = Budget(analyzer, options, self.checkpointed_variables)
+        self._captures = Captures(analyzer, self.checkpointed_variables, self._find_captures)
         self._freezing = FreezingHistory(self._parts)
         self._is_built = False
         # An override of `__init__` or `build` may still add layers. Then `build` checks them.
@@ -151,7 +140,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             Recomputation({"model": model}, options.recompute)
             groups.members_of(grouped, {"model": model})
             if self._objective.is_chunked and options.plan != "eager":
-                builder.trace_forward()
+                analyzer.trace_forward()
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 
@@ -314,7 +303,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._training_loop.interrupted_by = None
         self._step_body.prepare_to_restore()
         if "captures" in state:
-            self._captures.want()
+            self._captures.enable()
         changes = tuple(TrainableChange(*change) for change in state.get("trainable", ()))
         if changes and changes != self._freezing.changes:
             self._bring_up_to_date()
@@ -388,13 +377,11 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         if self._is_built:
             self._follow_trainable()  # A trace would take the program's changes for the step's.
             with self._step_body.scope():
-                self._captures.find(
-                    self._run_body, self.checkpointed_variables, self.plan == "eager"
-                )
+                self._captures.find(is_eager=self.plan == "eager")
 
     def _check_exact_resume(self) -> None:
         if self.options.exact_resume:
-            self._captures.check_exact(self.checkpointed_variables)
+            self._captures.check_exact()
 
     def _bring_up_to_date(self) -> None:
         self.build()
@@ -403,11 +390,11 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _build_to_fit(self) -> None:
         """Builds, and chooses the micro-batches and recomputation that fit `memory_limit`."""
         self._bring_up_to_date()
-        if self._budget.is_settled:
+        if self._budget.is_applied:
             return
         with timing.phase("compiling"):
-            has_room = self._budget.settle()
-        if self._budget.is_settled:
+            has_room = self._budget.apply()
+        if self._budget.is_applied:
             self._loop.retrace(self._program())
             if not has_room:
                 self._loop.rule_out_xla("`memory_limit` leaves no room for it")
@@ -420,16 +407,18 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         for change in changes:
             self._freezing.apply(change)
             self._learner.extend(self.model, self._builder.trained_variables())
-        self._budget.forget()
+        self._budget.reset()
         self._loop.retrace(self._program())
 
     def _run_body(self, step: Step) -> Mapping[str, tf.Tensor]:
         try:
-            with self._captures.watching():
+            with self._captures.recording():
                 return self._step_body(step)
         finally:
             self._freezing.accept_flags()  # A flag that the step sets, as in a GAN, is no change.
 
     def _program(self) -> Program:
         step = functools.partial(self._learner.run, self._run_body)
-        return Program(step, self._feed, self._placement, self._updates, self._learner.pieces > 1)
+        return Program(
+            step, self._feed, self._placement, self._updates, self._learner.num_microbatches > 1
+        )

@@ -30,6 +30,11 @@ def read_only_inputs(graph: tf.Graph) -> list[int]:
     return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
 
 
+def creation_order(variable: tf.Variable) -> int:
+    """Returns a number that is larger for a variable that was created later."""
+    return variable.handle._id
+
+
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     """Adds a copy of `op` with other inputs to the default graph."""
     new = tf.compat.v1.get_default_graph()._create_op_internal(

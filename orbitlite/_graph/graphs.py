@@ -1,5 +1,6 @@
 """Walks, queries and edits TensorFlow graphs."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,13 @@ __all__ = ["copy_op", "replace_input"]
 SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")  # They need none of their input's values.
 # Prefixes of the types of ops that write the variable in their first input.
 WRITING_OPS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAndSkip")
+COLLECTIVE_OPS = ("Collective", "CrossReplicaSum", "AllToAll", "Nccl")  # Prefixes too.
+# The types of ops that draw random numbers from state in their kernels, which cannot be saved.
+KERNEL_RANDOM_OPS = re.compile(
+    r"Random(?!Dataset)\w+|(Parameterized)?TruncatedNormal|Multinomial|SampleDistorted\w+"
+)
 _STATEFUL_CALLS = ("If", "Case", "While", "StatefulPartitionedCall")
 _READ_ONLY = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert")
-_COLLECTIVES = ("Collective", "CrossReplicaSum", "AllToAll", "Nccl")  # Prefixes too.
 _BODIES = ("body", "f", "then_branch", "else_branch", "branches")
 
 
@@ -68,7 +73,7 @@ def ancestors(*results: tf.Tensor) -> set[tf.Operation]:
 
 def has_collective(graph: tf.Graph) -> bool:
     """Whether a graph, or a function that it calls, waits for other replicas."""
-    return any(op.type.startswith(_COLLECTIVES) for op in ops_in(graph))
+    return any(op.type.startswith(COLLECTIVE_OPS) for op in ops_in(graph))
 
 
 def may_write(op: tf.Operation) -> bool:
@@ -113,10 +118,3 @@ def only(result: tf.Tensor, function: Any, args: Sequence[Any]) -> tf.Tensor:
             new = copy_op(op, [copies[tensor.ref()] for tensor in op.inputs])
             copies.update(zip((old.ref() for old in op.outputs), new.outputs, strict=True))
     return copies[result.ref()]
-
-
-def written_by(function: Any) -> set[int]:
-    """Returns the ids of the handles of all variables that a concrete function may write."""
-    read_only = set(_private.read_only_inputs(function.graph))
-    captured = enumerate(function.captured_inputs[::-1], start=1)
-    return {id(handle) for back, handle in captured if len(function.inputs) - back not in read_only}

@@ -90,7 +90,7 @@ class Contents:
         """Lets each Trainer and input warn, at the start, of what it cannot save."""
         for trainer in self._trainers:
             trainer.checkpointed_input().prepare_to_save()
-            trainer.checkpointed_captures().want()
+            trainer.checkpointed_captures().enable()
         for value in self.objects.values():
             if isinstance(value, IteratorState):
                 value.get_state()

@@ -36,7 +36,7 @@ class SaveableCaptures(Protocol):
 
     settings: dict[str, Setting]  # The scalars that the step reads and only the host writes.
 
-    def want(self) -> None:
+    def enable(self) -> None:
         """Turns on the search for captured variables."""
 
     def finish_restore(self, *, restores_nan: bool) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import orbitlite
-from orbitlite._engine.building import Builder
+from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite.data import ArraySource
 from orbitlite.losses import ChunkedCrossentropy
 from tests._engine import small_models as small
@@ -38,9 +38,9 @@ def with_a_memory_limit(keras):
     "setup", [with_preprocessing, with_chunks_and_accumulation, with_a_memory_limit]
 )
 def test_empty_subclasses_give_the_same_bits_with_the_same_traces(setup, monkeypatch):
-    keras, traces, trace_forward = pytest.importorskip("keras"), [], Builder.trace_forward
+    keras, traces, trace_forward = pytest.importorskip("keras"), [], StepAnalyzer.trace_forward
     monkeypatch.setattr(
-        Builder, "trace_forward", lambda *args: traces.append(args) or trace_forward(*args)
+        StepAnalyzer, "trace_forward", lambda *args: traces.append(args) or trace_forward(*args)
     )
 
     def outcome(trainer_class, evaluator_class):

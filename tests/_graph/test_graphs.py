@@ -4,16 +4,17 @@ import pytest
 import tensorflow as tf
 
 from orbitlite._graph import _private, graphs
+from orbitlite._graph.traced_step import TracedStep
 
 
-def test_read_only_inputs_tell_which_variables_a_function_and_its_branches_write():
+def test_traced_step_tells_which_variables_a_function_and_its_branches_write():
     read, written = tf.Variable(1.0), tf.Variable(2.0)
 
     def step(x):
         tf.cond(x > read, lambda: written.assign_add(read), written.read_value)
 
     function = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([]))
-    assert graphs.written_by(function) == {id(written.handle)}
+    assert [TracedStep.of(function).writes(v) for v in (read, written)] == [False, True]
 
 
 @pytest.mark.parametrize("is_random", [False, True])

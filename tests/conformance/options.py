@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import orbitlite
-from orbitlite._engine.memory.budget import Budget, Fit
+from orbitlite._engine.memory.budget import Budget, MemoryPlan
 from tests._engine import small_models
 
 GROUPS = [
@@ -36,7 +36,7 @@ def train(keras, strategy, plan, options, whole_batches=False):
     """
     model, batches = {"blocks": 1, "dropout": 0.0}, small_models.data(drop_remainder=whole_batches)
     # A model of this size fits any real limit, so the budget is offered only micro-batches.
-    with mock.patch.object(Budget, "_candidates", lambda *_: [Fit(2)]):
+    with mock.patch.object(Budget, "_candidates", lambda *_: [MemoryPlan(2)]):
         trainer = small_models.trainer_of(
             keras, strategy, model=model, batches=batches, rule=sgd, plan=plan, **options
         )

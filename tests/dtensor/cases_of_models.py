@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import orbitlite
-from orbitlite._engine.memory.budget import Budget, Fit
+from orbitlite._engine.memory.budget import Budget, MemoryPlan
 from orbitlite._update.rules import fused
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, _refusals, create_mesh
@@ -224,7 +224,7 @@ def test_lazy_rows_are_refused(keras):
 @pytest.mark.sampled
 def test_a_sharded_optimizer_with_groups_and_micro_batches(keras, kind, monkeypatch):
     monkeypatch.setattr(fused, "_COMPILED_FROM", 24)
-    monkeypatch.setattr(Budget, "_candidates", lambda *_: [Fit(2, recomputes=True)])
+    monkeypatch.setattr(Budget, "_candidates", lambda *_: [MemoryPlan(2, recomputes=True)])
     x, y = IMAGES[:, 0, :, 0], IMAGES[:, 1, :4, 1]
     groups = [orbitlite.ParameterGroup("down", learning_rate_scale=0.5)]
 

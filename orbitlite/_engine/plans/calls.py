@@ -9,6 +9,7 @@ from absl import logging
 
 from orbitlite._base.types import Nest
 from orbitlite._engine.plans import choice, obstacles, shapes
+from orbitlite._graph.traced_step import TracedStep
 
 _RACED_CALLS = 6
 
@@ -66,7 +67,7 @@ class TunedCall:
         left = self._calls if self._batches < 0 else self._batches - self._calls
         if pace.affords_from(pace.trial_secs(len(self._shapes))) > left:
             self._is_open = self._batches < 0
-        elif obstacle := obstacles.in_step(obstacles.ops_of(self._functions["graph"])):
+        elif obstacle := obstacles.in_step(TracedStep.of(self._functions["graph"])):
             self._settle("graph", f"No other was tried, as {obstacle}.")
         else:
             self._plan, self._functions["xla_step"] = "xla_step", self._trace(True)

@@ -1,6 +1,5 @@
 """The ways to run a step many times."""
 
-import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -13,12 +12,13 @@ import tensorflow as tf
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._engine.plans import input_wait, obstacles
+from orbitlite._engine.plans import input_wait
 from orbitlite._engine.plans.blocks import Blocks, for_each_step
 from orbitlite._engine.plans.carriers import Carrier, Unboxing
 from orbitlite._engine.plans.input_wait import EagerWait, InputWait
 from orbitlite._engine.plans.shapes import SeenShapes, are_fixed
 from orbitlite._graph import rewriting
+from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
@@ -125,14 +125,14 @@ class GraphLoop:
         return graph_function(loop).get_concrete_function(iterator, _COUNT)
 
     @functools.cached_property
-    def ops(self) -> collections.Counter[obstacles.Op]:
-        """All ops in the loop."""
-        return obstacles.ops_of(self.traced)
+    def analysis(self) -> TracedStep:
+        """What the loop computes, writes and exchanges."""
+        return TracedStep.of(self.traced)
 
     @functools.cached_property
     def _gathers(self) -> bool:
         is_shared = self._program.placement.num_replicas > 1
-        return is_shared and any(op.type == "CollectiveGatherV2" for op in self.ops)
+        return is_shared and "CollectiveGatherV2" in self.analysis.collectives
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         # Within one call a collective must keep its shape, which sparse gradients do not.

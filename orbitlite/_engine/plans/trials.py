@@ -12,7 +12,6 @@ from orbitlite._base import runtime
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program, build_plan
 from orbitlite._engine.plans.shapes import SeenShapes
-from orbitlite._graph import graphs
 
 _ROUND_SECS = 0.06
 # A candidate this many times slower than the best so far gets no second look.
@@ -60,9 +59,9 @@ class Trials:
         So weights and slots need no copy. What else a step writes, such as metrics, BatchNorm's
         statistics and the step itself, is put back afterwards.
         """
-        traced, updates = self._graph.traced, self._program.updates
-        written = graphs.written_by(traced) - (updates.untouched() if updates else set())
-        copies = [copy for v in traced.variables for copy in self._program.placement.copies(v)]
+        step, updates = self._graph.analysis, self._program.updates
+        written = step.written - (updates.untouched() if updates else set())
+        copies = [copy for v in step.variables for copy in self._program.placement.copies(v)]
         before = {id(c): (c, c.read_value()) for c in copies if id(c.handle) in written}
         self._written = min((copy for copy, _ in before.values()), key=lambda v: v.shape.rank or 0)
         try:

@@ -13,9 +13,9 @@ from orbitlite._engine.plans.choice import Pace
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program
 from orbitlite._engine.plans.shapes import SeenShapes
 from orbitlite._engine.plans.trials import Trials
-from orbitlite._graph import graphs
 from orbitlite._input import pipelines
 
+_CONVOLUTIONS = ("Conv", "DepthwiseConv")
 _SAMPLE_STEPS = 16
 _ROUNDS = 3
 _CLEAR_LEAD = 0.85
@@ -104,12 +104,12 @@ class Tuner:
         return self._from_memory() or self._from_pace() or self._from_trials()
 
     def _obstacle(self) -> str | None:
-        feed, ops = self._program.feed, self._graph.ops
+        feed = self._program.feed
         if shapes.may_vary(feed.element_spec) and (feed.window_size > 1 or self._workers.count > 1):
             return "lengths may vary, among the batches of one step"
         if self._program.placement.is_on_cpu and self._is_compiled_already():
             return "on a CPU, XLA adds no speed to a large model with a fused update"
-        return obstacles.in_input(feed.element_spec) or obstacles.in_step(ops)
+        return obstacles.in_input(feed.element_spec) or obstacles.in_step(self._graph.analysis)
 
     def _take_sample(self, steps: int) -> bool:
         """Reads the next batches, which the feed then replays. Returns whether there are any."""
@@ -127,10 +127,10 @@ class Tuner:
 
     def _situation(self) -> Json:
         """Describes what a plan's speed depends on, beyond the machine. None of it is timed."""
-        placement, variables = self._program.placement, self._graph.traced.variables
+        placement, step = self._program.placement, self._graph.analysis
         return [
-            sorted(self._graph.ops.items()),
-            sorted(str(variable.shape) for variable in variables),
+            sorted(step.op_counts.items()),
+            sorted(str(variable.shape) for variable in step.variables),
             sorted(set(self._shapes)),
             [placement.num_replicas, self._workers.count, placement.is_on_cpu],
             sorted(tf_private.stages_behind(self._program.feed.iterator)),
@@ -153,7 +153,7 @@ class Tuner:
         step_secs, is_on_cpu = self._pace.step_secs, self._program.placement.is_on_cpu
         if self._wait_secs > _INPUT_BOUND * step_secs:
             return self._remembered(ruled_out("the steps wait for their input"))
-        convolves = any(op.type.startswith(("Conv", "DepthwiseConv")) for op in self._graph.ops)
+        convolves = any(op.startswith(_CONVOLUTIONS) for op in self._graph.analysis.op_types)
         if is_on_cpu and convolves and step_secs > _KERNEL_BOUND_SECS:
             return self._remembered(ruled_out("XLA's convolutions are slow on a CPU"))
         return None
@@ -209,10 +209,8 @@ class Tuner:
         return [name for name in names if name in program.placement.plans]
 
     def _is_large(self) -> bool:
-        traced, copies = self._graph.traced, self._program.placement.copies
-        written = graphs.written_by(traced)
-        variables = [v for v in traced.variables if id(copies(v)[0].handle) in written]
-        return sum(map(bytes_of, variables)) > _LARGE_BYTES
+        step = self._graph.analysis
+        return sum(map(bytes_of, filter(step.writes, step.variables))) > _LARGE_BYTES
 
     def _is_compiled_already(self) -> bool:
         """Whether the update is, as a fused one of large weights is. Any other halves under XLA."""

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import orbitlite
 from orbitlite._base import sizes
 from orbitlite._engine.memory import budget, footprint
-from orbitlite._engine.memory.budget import Fit
+from orbitlite._engine.memory.budget import MemoryPlan
 from orbitlite._graph import liveness, rewriting
 from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._input import shards
@@ -27,18 +27,19 @@ MIB = 1 << 20
 def a_mib_a_row(monkeypatch):
     """A row takes a MiB, or half of that with recomputation, and nothing else takes any."""
 
-    def passes(learner, _, batch):
+    def of_step(analyzer, batch):
+        learner = analyzer.learner
         size = shards.count_rows(batch) * MIB // (2 if learner.recomputation.layers else 1)
-        return footprint.Passes(0, size // learner.placement.host_devices, 0, 0)
+        return footprint.StepMemory(0, size // learner.placement.host_devices, 0, 0)
 
-    monkeypatch.setattr(footprint, "trace_passes", passes)
+    monkeypatch.setattr(footprint, "of_step", of_step)
     monkeypatch.setattr(budget, "_MARGIN", 1)
     monkeypatch.setattr(placement.Placement, "bytes_in_use", lambda *_: 0)
 
 
 def chosen(trainer):
     trainer.describe_plan()
-    return Fit(*(trainer.get_state()["memory"][field] for field in Fit._fields))
+    return MemoryPlan(*(trainer.get_state()["memory"][field] for field in ("pieces", "recomputes")))
 
 
 def table_of(trainer):
@@ -50,12 +51,17 @@ def table_of(trainer):
 @pytest.mark.parametrize(
     ("replicas", "limit", "fit", "options"),
     [
-        (1, "3MiB", Fit(3), {"model": {"blocks": 1}}),
-        (2, "1MiB", Fit(4), {"accumulation_steps": 2, "shard_optimizer": True}),
-        (1, "2MiB", Fit(4), {"plan": "xla_loop", "batches": small.data(8, LABELS, True)}),
-        (1, "3MiB", Fit(2), {"plan": "xla_step", "recompute": "auto", "batches": small.data(11)}),
-        (1, "4MiB", Fit(1, True), {"model": {"norm": True, "dtype": "mixed_bfloat16"}}),
-        (1, "2MiB", Fit(4), {"loss": orbitlite.losses.ChunkedCrossentropy(chunk_size=5)}),
+        (1, "3MiB", MemoryPlan(3), {"model": {"blocks": 1}}),
+        (2, "1MiB", MemoryPlan(4), {"accumulation_steps": 2, "shard_optimizer": True}),
+        (1, "2MiB", MemoryPlan(4), {"plan": "xla_loop", "batches": small.data(8, LABELS, True)}),
+        (
+            1,
+            "3MiB",
+            MemoryPlan(2),
+            {"plan": "xla_step", "recompute": "auto", "batches": small.data(11)},
+        ),
+        (1, "4MiB", MemoryPlan(1, True), {"model": {"norm": True, "dtype": "mixed_bfloat16"}}),
+        (1, "2MiB", MemoryPlan(4), {"loss": orbitlite.losses.ChunkedCrossentropy(chunk_size=5)}),
     ],
 )
 @pytest.mark.sampled
@@ -84,8 +90,8 @@ def test_a_resumed_run_keeps_its_choice_and_its_bits(keras, a_mib_a_row, tmp_pat
     assert first.get_state()["plan"]["retune_at"] is None  # XLA is not to be tried.
     monkeypatch.setattr(placement.Placement, "bytes_in_use", lambda *_: 2 * MIB)
     np.testing.assert_array_equal(small.outcome(second := restored("3MiB")), small.outcome(first))
-    assert chosen(second) == Fit(3)
-    assert chosen(restored("9MiB")) == Fit(2)  # For 8 rows, though the next batch has only 6.
+    assert chosen(second) == MemoryPlan(3)
+    assert chosen(restored("9MiB")) == MemoryPlan(2)  # For 8 rows; the next batch has 6.
 
 
 @pytest.mark.costly
@@ -118,7 +124,7 @@ def test_unfreezing_at_the_end_of_a_pass_is_sized_by_a_whole_batch(keras, a_mib_
     trainer.train(2)
     trainer.set_trainable(trainer.model.get_layer("tokens"), False)
     assert trainer.train(1) == {}
-    assert chosen(trainer) == Fit(3)
+    assert chosen(trainer) == MemoryPlan(3)
 
 
 @pytest.mark.parametrize(
@@ -130,11 +136,11 @@ def test_a_loss_that_may_need_the_whole_batch_is_warned_of(
 ):
     import keras
 
-    monkeypatch.setattr(budget.Budget, "_candidates", lambda *_: [Fit(2)])
+    monkeypatch.setattr(budget.Budget, "_candidates", lambda *_: [MemoryPlan(2)])
     trainer = small.trainer_of(keras, loss=loss, model={"blocks": blocks}, memory_limit="1TiB")
     if not blocks:  # A regulariser is a scalar too, but has nothing to do with the batch.
         trainer.model.get_layer("head").kernel.regularizer = keras.regularizers.L2()
-    assert chosen(trainer) == Fit(2)
+    assert chosen(trainer) == MemoryPlan(2)
     warnings = re.findall(
         "Micro-batches can change the numbers: (a scalar loss|if your own|)", caplog.text
     )
@@ -160,7 +166,7 @@ def test_what_cannot_fit_is_refused_before_a_step_and_a_roomy_limit_changes_noth
     ):
         trainer.train(1)
     assert trainer.global_step.numpy() == 0
-    assert chosen(small.trainer_of(keras, memory_limit="1TiB", model={"blocks": 0})) == Fit()
+    assert chosen(small.trainer_of(keras, memory_limit="1TiB", model={"blocks": 0})) == MemoryPlan()
 
 
 def test_the_table_has_the_sizes_that_arithmetic_gives(keras):

@@ -1,0 +1,162 @@
+"""Traces a training step without running it, once, for all that must be known about the step."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import Nest, Optimizer, Variable
+from orbitlite._compat.variables import backing_variable, variables_of
+from orbitlite._engine.backward import Measure
+from orbitlite._engine.bodies import StepBody
+from orbitlite._engine.objective.losses import Term
+from orbitlite._engine.step import Body, BuildOnlyStep, Learner, Step, VariablesByOptimizer
+from orbitlite._graph import graphs, rewriting
+from orbitlite._graph.traced_step import TracedStep
+from orbitlite._input import shards
+from orbitlite._input.feed import Feed
+from orbitlite._input.shards import Shard
+from orbitlite._input.windows import Window
+from orbitlite._update import gradients
+from orbitlite._update.intercept import ApplyCall
+
+
+class Analysis(NamedTuple):
+    """A step that was traced without its updates, and the variables that they would train."""
+
+    step: TracedStep
+    trained: VariablesByOptimizer
+
+
+@dataclasses.dataclass
+class StepAnalyzer:
+    """Keeps the analysis of a Trainer's step, for the search for captured state and for the tuner.
+
+    A trace that is made to build the models, to check the loss or to fit a memory limit fills the
+    cache too, so the step is traced for `analysis` only if none of these has happened.
+
+    Attributes:
+        body: The Trainer's step body.
+        run_body: Calls `body` as a training step does.
+    """
+
+    learner: Learner
+    feed: Feed
+    body: StepBody
+    run_body: Body
+    _cached: tuple[object, Analysis] | None = None
+
+    def analysis(self) -> Analysis:
+        """Returns the analysis of the step as it is now."""
+        if self._cached and self._cached[0] == self._cache_key():
+            return self._cached[1]
+        return self.trace_forward()[0]
+
+    def trace_forward(self) -> tuple[Analysis, tf.Graph]:
+        """Traces the step without its backward passes and updates, which builds the models."""
+        learner, feed, model = self.learner, self.feed, self.body.model
+        traces: list[tuple[VariablesByOptimizer, int]] = []
+
+        def on_replica(local: list[Shard]) -> None:
+            step = BuildOnlyStep(learner, feed.window(local), traces[-1][0])
+            with rewriting.scope():
+                step.run(self._with_seeds if learner.is_prepared else self.run_body)
+
+        def forward(iterator: tf.data.Iterator) -> None:
+            # A trace that created variables is repeated, and then sees them all.
+            traces.append((VariablesByOptimizer(), len(variables_of(model))))
+            learner.placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
+
+        iterator = tf.data.IteratorSpec(feed.element_spec)
+        function = graph_function(forward).get_concrete_function(iterator)
+        if traces[-1][1] != len(variables_of(model)):  # `tf.function` overlooks lazy variables.
+            function = graph_function(forward).get_concrete_function(iterator)
+        return self._remember(TracedStep.of(function), traces[-1][0]), function.graph
+
+    def trace_gradients(self, batch: Nest) -> tuple[TracedStep, "GradientsOnlyStep"]:
+        """Traces the forward and backward passes over one replica's batch, with static shapes."""
+        learner, placement, steps = self.learner, self.learner.placement, {}
+
+        def trace(replicas: int) -> tf.types.experimental.ConcreteFunction:
+            def on_replica(pair: tuple[int, Nest]) -> None:
+                index = tf.get_static_value(pair[0]) or 0  # A TPU traces once, for all its cores.
+                if index < replicas:
+                    steps[index] = GradientsOnlyStep(learner, pair[1])
+                    with rewriting.scope(is_on_cpu=placement.is_on_cpu, layer_spans=[]):
+                        steps[index].run(self.run_body)
+
+            count = len(placement.local_replicas)
+            return graph_function(
+                lambda batch: placement.run(on_replica, [(i, batch) for i in range(count)])
+            ).get_concrete_function(batch)
+
+        seeds = learner.layer_seeds
+        with seeds.aside(), seeds.in_use(), learner.recomputation.in_use():
+            try:
+                function = trace(replicas=1)
+            except RuntimeError as error:
+                if "merge_call" not in str(error):
+                    raise
+                function = trace(len(placement.local_replicas))  # As for a synchronized BatchNorm.
+        traced = TracedStep.of(function, results=steps[0].gradients)
+        return self._remember(traced, steps[0].trained).step, steps[0]
+
+    def _with_seeds(self, step: Step) -> Nest:
+        """Draws as training does, since a `tf.function` of the model's own keeps this trace."""
+        seeds = self.learner.layer_seeds
+        with seeds.in_use():
+            return seeds.repeatable(self.run_body)(step, seeds.table(self.learner.seed()))
+
+    def _remember(self, step: TracedStep, trained: VariablesByOptimizer) -> Analysis:
+        # Training replaces stateful random ops with seeded ones, once the models are built.
+        draws = any(map(graphs.KERNEL_RANDOM_OPS.fullmatch, step.op_types))
+        draws |= "RngReadAndSkip" in step.op_types
+        is_as_in_training = self.learner.is_prepared or not draws
+        is_lasting = not self.learner.placement.is_mesh  # A mesh replaces the variables' handles.
+        analysis = Analysis(step, trained)
+        self._cached = (self._cache_key(), analysis) if is_as_in_training and is_lasting else None
+        return analysis
+
+    def _cache_key(self) -> object:
+        trainable = variables_of(self.body.model, trainable_only=True)
+        return [*map(id, trainable)], self.body.needs_build_trace()
+
+
+class GradientsOnlyStep(Step):
+    """A step on one batch that only collects its gradients.
+
+    Attributes:
+        gradients: The values of all gradients, dense or sparse.
+        trained: The variables that each optimizer would update.
+        scalar_losses: How many losses are a single number that the whole batch goes into.
+    """
+
+    def __init__(self, learner: Learner, batch: Nest) -> None:
+        super().__init__(learner, Window.of([shards.split(batch, 0, 1)]))
+        self.gradients: list[tf.Tensor] = []
+        self.trained = VariablesByOptimizer()
+        self.scalar_losses = 0
+
+    def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
+        def counting_scalars(shard: Shard) -> Sequence[Term]:
+            terms, leaves = measure(shard), tf.nest.flatten(shard.batch, expand_composites=True)
+            inputs = {leaf.op for leaf in leaves if tf.is_symbolic_tensor(leaf)}
+            scalars = (term.total for term in terms if term.was_scalar)
+            self.scalar_losses += sum(bool(inputs & graphs.ancestors(one)) for one in scalars)
+            return terms
+
+        backward = self._backward(counting_scalars, optimizer, variables)
+        sums = backward.alone(self.window.shard(0), self._table_of(0))
+        self._collect(optimizer, variables, sums.gradients)
+        return sums.loss
+
+    def apply(self, call: ApplyCall) -> None:
+        rewriting.after_backward()
+        weights = [backing_variable(variable) for variable in call.variables]
+        self._collect(call.optimizer, call.variables, gradients.canonical(call.gradients, weights))
+
+    def _collect(self, optimizer: Optimizer, variables: Sequence[Variable], found: Nest) -> None:
+        self.trained.add(optimizer, variables)
+        self.gradients += [gradients.values_of(one) for one in found if one is not None]

@@ -1,0 +1,94 @@
+"""What a traced step computes, captures, writes, exchanges and holds."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from orbitlite._compat.variables import components_of, stored_variable
+from orbitlite._graph import _private, graphs, liveness
+
+
+class OpKind(NamedTuple):
+    """An op's type, the dtype of its first output, and whether its kernel was given a seed."""
+
+    type: str
+    dtype: str
+    is_seeded: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedStep:
+    """The facts about a traced function. It does not keep the graph alive.
+
+    Attributes:
+        op_counts: The ops of the graph and of its functions, loops and branches, by kind.
+        variables: The variables that the function reads or writes through their methods.
+        handles: The tensors that the function captures from outside, by their ids.
+        written: The ids of the captured handles that the function may write.
+        peak: The temporary tensors that are held at once, at worst, to compute given results.
+    """
+
+    op_counts: collections.Counter[OpKind]
+    variables: Sequence[tf.Variable]
+    handles: dict[int, tf.Tensor]
+    written: set[int]
+    peak: liveness.Peak
+
+    @classmethod
+    def of(
+        cls, function: tf.types.experimental.ConcreteFunction, results: Sequence[tf.Tensor] = ()
+    ) -> "TracedStep":
+        """Analyzes a concrete function. `results` are the tensors that `peak` is computed for."""
+        handles, read_only = function.captured_inputs, {*_private.read_only_inputs(function.graph)}
+        indexed = enumerate(handles, start=len(function.inputs) - len(handles))
+        return cls(
+            collections.Counter(map(_kind_of, graphs.ops_in(function.graph))),
+            function.variables,
+            {id(handle): handle for handle in handles},
+            {id(handle) for index, handle in indexed if index not in read_only},
+            liveness.peak_of(results),
+        )
+
+    def __or__(self, other: "TracedStep") -> "TracedStep":
+        """Returns the facts about a step that runs both functions, one after the other."""
+        return TracedStep(
+            self.op_counts + other.op_counts,
+            [*self.variables, *other.variables],
+            self.handles | other.handles,
+            self.written | other.written,
+            max(self.peak, other.peak, key=lambda peak: peak.size),
+        )
+
+    @property
+    def op_types(self) -> set[str]:
+        """The types of all ops."""
+        return {kind.type for kind in self.op_counts}
+
+    @property
+    def collectives(self) -> set[str]:
+        """The types of the ops that exchange tensors with other replicas."""
+        return {name for name in self.op_types if name.startswith(graphs.COLLECTIVE_OPS)}
+
+    def writes(self, variable: tf.Variable) -> bool:
+        """Whether the step may write a variable, or any replica's copy of it."""
+        return any(id(copy.handle) in self.written for copy in components_of(variable))
+
+    def captured_variables(self, known: Iterable[tf.Variable]) -> list[tf.Variable]:
+        """Returns each variable that the step uses once, the oldest first.
+
+        One in `known` is returned as given: a graph sees through a parameter server's wrappers.
+        """
+        found = (*self.variables, *known)
+        plain = (v for v in found if not isinstance(v, tf.distribute.DistributedValues))
+        used = {id(v.handle): v for v in plain if id(v.handle) in self.handles}
+        copies = sorted(used.values(), key=_private.creation_order)
+        whole = (stored_variable(_private.value_container(copy)) for copy in copies)
+        return list({id(variable): variable for variable in whole}.values())
+
+
+def _kind_of(op: tf.Operation) -> OpKind:
+    seeds = (op.get_attr(attr.name) for attr in op.op_def.attr if attr.name in ("seed", "seed2"))
+    return OpKind(op.type, op.outputs[0].dtype.name if op.outputs else "", any(seeds))
