@@ -1,6 +1,5 @@
 """Where a step runs. The loops talk to a `Placement`, and never ask which strategy is behind it."""
 
-import abc
 import contextlib
 import functools
 import time
@@ -12,9 +11,10 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function, resident_bytes
 from orbitlite._base.types import Nest, Strategy
 from orbitlite._compat import tf_private
+from orbitlite._compat.variables import components_of
 from orbitlite._placement import devices, replicas
 from orbitlite._placement.chunk_loop import ChunkLoop
-from orbitlite._placement.workers import OwnPlacement, Workers, workers_of
+from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.split import Share, split
 
@@ -47,8 +47,8 @@ class Scheduler:
             time.sleep(0.001)
 
 
-class Placement(abc.ABC):
-    """Where variables and batches live. The defaults are those of a single replica.
+class Placement:
+    """Where variables and batches live. This base class serves a strategy of one device.
 
     Attributes:
         strategy: The strategy or `Sharding` that the user passed.
@@ -72,23 +72,28 @@ class Placement(abc.ABC):
 
     num_replicas = 1
     local_replicas = range(1)
-    plans: tuple[str, ...] = ("graph",)
-    tunable = False
+    plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
+    tunable = True
     one_program = True
     static_shapes = False
     rows_multiple = 1
     is_fed_by_host = False
     is_mesh = False
-    has_whole_variables = False
+    has_whole_variables = True
     can_share = True
     is_on_cpu = False
     host_devices = 0
     scheduler: Scheduler | None = None
     chunk_loop = ChunkLoop()
 
-    def __init__(self, strategy: Strategy, workers: Workers) -> None:
-        self.strategy = strategy
-        self.workers = workers
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.strategy: Strategy = strategy
+        self._tf_strategy, self.workers = strategy, workers_of(strategy)
+        self.num_replicas = strategy.num_replicas_in_sync
+        index, count = self.workers.index, self.num_replicas // self.workers.count
+        self.local_replicas = range(index * count, (index + 1) * count)
+        self.is_on_cpu = _is_on_cpu(strategy)
+        self.host_devices = count if self.is_on_cpu else 0
 
     # On the host.
 
@@ -100,42 +105,46 @@ class Placement(abc.ABC):
             self.num_replicas // local, self.local_replicas[0] // local, self.num_replicas
         )
 
-    @abc.abstractmethod
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which to create variables."""
+        if self.strategy is tf.distribute.get_strategy():
+            return contextlib.nullcontext()
+        return self._tf_strategy.scope()
 
     def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
         """Returns the context, within `scope`, in which to create the slots of `variable`."""
         return contextlib.nullcontext()
 
-    def shard_variable(self, variable: tf.Variable) -> None:  # noqa: B027
+    def shard_variable(self, variable: tf.Variable) -> None:
         """Splits a slot or an average among the replicas. The host still reads it whole."""
 
-    def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:  # noqa: B027
-        """Moves the variables of models, optimizers and metrics onto a mesh. Others do nothing.
+    def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
+        """Moves the variables of models, optimizers and metrics onto the mesh, if this is one.
 
-        Args:
-            parts: Those objects, or a dict of them by the names that a checkpoint gives them.
+        A dict gives each part the name that it has in a checkpoint, which rules can then use.
         """
 
-    @abc.abstractmethod
     def holds(self, variable: tf.Variable) -> bool:
         """Whether `variable` was created in `scope`, or adopted."""
+        return self._tf_strategy.extended.variable_created_in_scope(variable)
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         """Returns the variable's copy on each device of this process."""
-        return [variable]
+        return components_of(variable)
 
     def bytes_held(self, variable: tf.Variable) -> int:
         """Returns how much of a variable one device holds."""
-        return layout_of(variable).bytes_per_device()
+        layout = layout_of(variable)
+        return layout.bytes_in(layout.regions()[0])
 
     def bytes_in_use(self, stored: int) -> int:
         """Returns the memory in use between steps, given the bytes of a device's variables."""
         return max(resident_bytes(), self.host_devices * stored) if self.host_devices else stored
 
-    def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:  # noqa: B027
+    def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
         """Sets variables that each replica updated by itself to their mean."""
+        if self.num_replicas > 1:
+            replicas.average(self._tf_strategy, statistics)
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         """Returns `function` as a graph that takes the host's batches, and returns to the host."""
@@ -143,31 +152,45 @@ class Placement(abc.ABC):
 
     # Traced, across the replicas.
 
-    @abc.abstractmethod
     def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
         """Calls `function` on each local replica with its input, and returns their results."""
+        return self._tf_strategy.run(function, args=(self._per_replica(inputs),))
+
+    def _per_replica(self, values: Sequence[T]) -> Nest:
+        return self._tf_strategy.experimental_distribute_values_from_function(
+            lambda context: values[context.replica_id_in_sync_group - self.local_replicas[0]]
+        )
 
     def first(self, results: Nest) -> Nest:
         """Returns the first local replica's part of the results of `run`."""
-        return results
+        if self.num_replicas == 1:
+            return results
+        return self._tf_strategy.experimental_local_results(results)[0]
 
     def gather(self, results: Nest) -> Nest:
         """Concatenates the results of `run` from all replicas along the first axis."""
-        return results
+        if self.num_replicas == 1:
+            return results
+        if self.workers.count > 1:
+            return self._tf_strategy.gather(results, axis=0)
+        # Within one process this needs no collective, which would have to keep one shape.
+        local = self._tf_strategy.experimental_local_results(results)
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *local)
 
     # Traced, on one replica.
 
     def replica_id(self) -> tf.Tensor:
         """Returns this replica's id."""
-        return tf.constant(0)
+        return tf.distribute.get_replica_context().replica_id_in_sync_group
 
     def all_sum(self, values: T) -> T:
         """Adds a structure of tensors over all replicas."""
-        return values
+        return values if self.num_replicas == 1 else replicas.all_sum(values)
 
     def all_gather(self, value: tf.Tensor) -> tf.Tensor:
         """Concatenates the tensors of all replicas along the first axis."""
-        return value
+        context = tf.distribute.get_replica_context()
+        return context.merge_call(lambda _, values: self.gather(values), args=(value,))
 
     def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns, for each tensor, the values of all replicas along a new first axis."""
@@ -179,88 +202,20 @@ class Placement(abc.ABC):
 
     def own_copy(self, variable: tf.Variable) -> tf.Variable:
         """Returns this replica's copy of a variable."""
-        return variable
+        index = int(tf.get_static_value(self.replica_id())) - self.local_replicas[0]
+        return self.copies(variable)[index]
 
     def update(
         self, function: Callable[..., T], *args: Nest, variables: list[tf.Variable], jit: bool
     ) -> T:
         """Calls `function(*args)`, a program for one device, on this replica's `variables`."""
-        return function(*args)
-
-
-class OnStrategy(Placement):
-    """A `tf.distribute` strategy of one device. Subclasses change what differs on several."""
-
-    strategy: tf.distribute.Strategy
-    plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
-    tunable = True
-    has_whole_variables = True
-
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        super().__init__(strategy, workers_of(strategy))
-        self.num_replicas = strategy.num_replicas_in_sync
-        index, count = self.workers.index, self.num_replicas // self.workers.count
-        self.local_replicas = range(index * count, (index + 1) * count)
-        self.is_on_cpu = _is_on_cpu(strategy)
-        self.host_devices = count if self.is_on_cpu else 0
-
-    def scope(self) -> contextlib.AbstractContextManager[object]:
-        if self.strategy is tf.distribute.get_strategy():
-            return contextlib.nullcontext()
-        return self.strategy.scope()
-
-    def holds(self, variable: tf.Variable) -> bool:
-        return self.strategy.extended.variable_created_in_scope(variable)
-
-    def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
-        return self.strategy.experimental_local_results(variable)
-
-    def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
-        if self.num_replicas > 1:
-            replicas.average(self.strategy, statistics)
-
-    def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
-        return self.strategy.run(function, args=(self._per_replica(inputs),))
-
-    def _per_replica(self, values: Sequence[T]) -> Nest:
-        return self.strategy.experimental_distribute_values_from_function(
-            lambda context: values[context.replica_id_in_sync_group - self.local_replicas[0]]
-        )
-
-    def first(self, results: Nest) -> Nest:
-        return self.strategy.experimental_local_results(results)[0]
-
-    def gather(self, results: Nest) -> Nest:
-        if self.workers.count > 1:
-            return self.strategy.gather(results, axis=0)
-        # Within one process this needs no collective, which would have to keep one shape.
-        local = self.strategy.experimental_local_results(results)
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *local)
-
-    def replica_id(self) -> tf.Tensor:
-        return tf.distribute.get_replica_context().replica_id_in_sync_group
-
-    def all_sum(self, values: T) -> T:
-        return values if self.num_replicas == 1 else replicas.all_sum(values)
-
-    def own_copy(self, variable: tf.Variable) -> tf.Variable:
-        index = int(tf.get_static_value(self.replica_id())) - self.local_replicas[0]
-        return self.copies(variable)[index]
-
-    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
-        context = tf.distribute.get_replica_context()
-        return context.merge_call(lambda _, values: self.gather(values), args=(value,))
-
-    def update(
-        self, function: Callable[..., T], *args: Nest, variables: list[tf.Variable], jit: bool
-    ) -> T:
         if not tf.distribute.has_strategy():
             return (graph_function(function, jit_compile=True) if jit else function)(*args)
         copies = [(variable, self.own_copy(variable)) for variable in variables]
         return replicas.call_on_copies(function, args, copies, jit)
 
 
-class Mirrored(OnStrategy):
+class Mirrored(Placement):
     """Several synchronous replicas, each with its own copy of the variables."""
 
     plans = ("graph", "xla_step", "eager")
@@ -289,7 +244,7 @@ class Mirrored(OnStrategy):
         return replicas.all_stack(tensors, gather)
 
 
-class Tpu(OnStrategy):
+class Tpu(Placement):
     """TPU cores. `run` compiles all that it is given, all-reduces included."""
 
     plans = ("xla_loop", "xla_step", "graph")
@@ -307,7 +262,7 @@ class Tpu(OnStrategy):
         return tf.distribute.get_replica_context().all_gather(value, axis=0)
 
 
-class ParameterServers(OnStrategy):
+class ParameterServers(Placement):
     """Workers that each run whole steps, on variables that servers hold.
 
     This process coordinates: it reads the data, hands out the steps, and evaluates by itself.
@@ -335,7 +290,7 @@ def placement_of(strategy: Strategy | None) -> Placement:
     if isinstance(strategy, tf.distribute.Strategy):
         if strategy.num_replicas_in_sync == 1:
             has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-            return ParameterServers(strategy) if has_servers else OnStrategy(strategy)
+            return ParameterServers(strategy) if has_servers else Placement(strategy)
         if isinstance(strategy, tf.distribute.MirroredStrategy) or workers_of(strategy).count > 1:
             devices.check_all_reduce(strategy)
             return Mirrored(strategy)
@@ -357,3 +312,6 @@ def _is_on_cpu(strategy: tf.distribute.Strategy) -> bool:
     except RuntimeError:  # The default strategy names no device, and takes a GPU if there is one.
         return not tf.config.list_logical_devices("GPU")
     return all(tf.DeviceSpec.from_string(name).device_type == "CPU" for name in names)
+
+
+OnStrategy = Placement

@@ -69,10 +69,6 @@ class VariableLayout:
             return bytes_of(self.variable)
         return math.prod(map(len, region)) * self.variable.dtype.size
 
-    def bytes_per_device(self) -> int:
-        """Returns how much of the variable one device holds."""
-        return self.bytes_in(self.regions()[0])
-
 
 def layout_of(variable: tf.Variable) -> VariableLayout:
     """Returns the layout of a variable, in any of Keras's wrappers."""

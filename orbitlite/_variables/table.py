@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import tensorflow as tf
@@ -58,8 +58,8 @@ class VariableTable(dict[str, tf.Variable]):
         captured: The variables that the step uses but no model lists, by their paths.
     """
 
-    def __init__(self, variables: Iterable[tuple[str, tf.Variable]] = ()) -> None:
-        super().__init__(variables)
+    def __init__(self) -> None:
+        super().__init__()
         self.parts: dict[str, object] = {}
         self.averages: list[tuple[tf.Variable, tf.Variable]] = []
         self.captured: dict[str, tf.Variable] = {}
@@ -71,11 +71,8 @@ class VariableTable(dict[str, tf.Variable]):
 
     def add_table(self, name: str, table: Mapping[str, Variable]) -> None:
         """Adds the variables of another table or a plain dict, with `name` before their keys."""
-        prefix, known = f"{name}/" if name else "", {id(variable) for variable in self.values()}
-        for key, variable in table.items():
-            if id(variable := backing_variable(variable)) not in known:
-                known.add(id(variable))
-                self[prefix + key] = variable
+        prefix = f"{name}/" if name else ""
+        self._add((prefix + key, variable) for key, variable in table.items())
         if isinstance(table, VariableTable):
             self.parts |= {prefix + name: part for name, part in table.parts.items()}
             self.averages += table.averages
@@ -95,11 +92,14 @@ class VariableTable(dict[str, tf.Variable]):
 
     def add_counters(self, name: str, variables: Iterable[Variable]) -> None:
         """Adds variables that are known by their position alone."""
+        self._add((f"{name}/{index}", variable) for index, variable in enumerate(variables))
+
+    def _add(self, keyed: Iterable[tuple[str, Variable]]) -> None:
         known = {id(variable) for variable in self.values()}
-        for index, variable in enumerate(map(backing_variable, variables)):
-            if id(variable) not in known:
+        for key, held in keyed:
+            if id(variable := backing_variable(held)) not in known:
                 known.add(id(variable))
-                self[f"{name}/{index}"] = variable
+                self[key] = variable
 
     def entries(self) -> list[VariableInfo]:
         """Describes each variable, in the order of the keys. It walks all models."""
@@ -110,13 +110,15 @@ class VariableTable(dict[str, tf.Variable]):
         def note(held: Variable, path: str, role: Role, owner: VariableInfo | None = None) -> None:
             variable = backing_variable(held)
             if id(variable) in keys and id(stored_variable(variable)) not in found:
-                entry = VariableInfo(
-                    variable, keys[id(variable)], numbered(path, uses), role, owner
-                )
-                found[id(stored_variable(variable))] = entry
+                info = VariableInfo(variable, keys[id(variable)], numbered(path, uses), role, owner)
+                found[id(stored_variable(variable))] = info
 
-        for variable, path, role in self._of_models():
-            note(variable, path, role)
+        models = {n: part for n, part in self.parts.items() if not optimizers.is_optimizer(part)}
+        metrics = tuple(f"{n}/" for n, part in models.items() if is_keras(part, "metrics.Metric"))
+        for named in named_variables(models.items()):
+            variable, path = stored_variable(named.value), named.paths[0]
+            is_counter = is_seed(variable) or is_sum(variable) or path.startswith(metrics)
+            note(named.value, path, "counter" if is_counter else "weight")
         weights = [entry.variable for entry in found.values()]
         for name, optimizer in self.parts.items():
             if optimizers.is_optimizer(optimizer):
@@ -136,11 +138,3 @@ class VariableTable(dict[str, tf.Variable]):
         for key, variable in self.items():
             note(variable, key, "counter")
         return [found[id(stored_variable(variable))] for variable in self.values()]
-
-    def _of_models(self) -> Iterator[tuple[Variable, str, Role]]:
-        owners = {n: part for n, part in self.parts.items() if not optimizers.is_optimizer(part)}
-        metrics = tuple(f"{n}/" for n, part in owners.items() if is_keras(part, "metrics.Metric"))
-        for named in named_variables(owners.items()):
-            variable, path = stored_variable(named.value), named.paths[0]
-            is_counter = is_seed(variable) or is_sum(variable) or path.startswith(metrics)
-            yield named.value, path, "counter" if is_counter else "weight"

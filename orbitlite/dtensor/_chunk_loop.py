@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from orbitlite._placement.chunk_loop import ChunkLoop, OnChunk, Size, Tensors
-from orbitlite.dtensor import _loops
 from orbitlite.dtensor._layouts import Layouts
 from orbitlite.dtensor._variables import read_ahead
 
@@ -39,13 +38,13 @@ class MeshChunkLoop(ChunkLoop):
             yield function
 
     def _initial(self, like: Tensors, count: Size, zeros: Tensors) -> tuple[Tensors, Tensors]:
-        return _loops.blank(self._layouts, like, count), [*map(self._layouts.whole, zeros)]
+        return self._layouts.blank(like, count), [*map(self._layouts.whole, zeros)]
 
     def _read(self, stacks: Tensors, index: tf.Tensor) -> Tensors:
-        return _loops.read(self._layouts, stacks, index)
+        return self._layouts.read(stacks, index)
 
     def _write(self, stacks: Tensors, index: tf.Tensor, values: Tensors) -> Tensors:
-        return [*map(_shaped_like, _loops.written(self._layouts, stacks, index, values), stacks)]
+        return [*map(_shaped_like, self._layouts.written(stacks, index, values), stacks)]
 
     def _added(self, total: tf.Tensor, term: tf.Tensor) -> tf.Tensor:
         return _shaped_like(self._layouts.whole(total + term), total)

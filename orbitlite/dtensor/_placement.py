@@ -28,7 +28,7 @@ from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import Workers
 from orbitlite._variables import lazy
 from orbitlite._variables.paths import named_variables
-from orbitlite.dtensor import _function_names, _private, _recurrence, _refusals, _variables
+from orbitlite.dtensor import _private, _recurrence, _refusals, _variables
 from orbitlite.dtensor._chunk_loop import MeshChunkLoop
 from orbitlite.dtensor._initializers import DeferredInitializers, DeferredVariable
 from orbitlite.dtensor._layouts import Layouts
@@ -42,8 +42,14 @@ _COUNT = tf.uint32
 
 
 class MeshPlacement(Placement):
-    """The placement of a `Sharding`. Every process reads each global batch, and keeps its rows."""
+    """The placement of a `Sharding`: one replica that spans the mesh, with no strategy in scope.
 
+    Every process reads each global batch, and keeps its rows.
+    """
+
+    plans = ("graph",)
+    tunable = False
+    has_whole_variables = False
     static_shapes = True
     is_fed_by_host = True
     is_mesh = True
@@ -54,9 +60,9 @@ class MeshPlacement(Placement):
         self._rules, self._strict = rules, strict
         self._mesh = mesh
         local, exchange = mesh.num_local_devices(), functools.partial(_variables.exchange, mesh)
-        workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
-        super().__init__(sharding, workers)
-        self.initializers = DeferredInitializers(workers)
+        self.strategy = sharding
+        self.workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
+        self.initializers = DeferredInitializers(self.workers)
         self._batch_axis = rules.batch_axis
         self._layouts = Layouts(mesh, self._batch_axis)
         self.chunk_loop = MeshChunkLoop(self._layouts)
@@ -216,7 +222,7 @@ class MeshPlacement(Placement):
             with self.scope():
                 concrete = traced.get_concrete_function(*args)
             self.initialize_deferred()
-            with _function_names.renaming_new_loops():
+            with _private.renaming_new_loops():
                 results = persistent(concrete)(args, list(self._layers.values()))
                 return tf.nest.map_structure(received, results)
 

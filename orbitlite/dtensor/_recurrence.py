@@ -8,8 +8,7 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
-from orbitlite.dtensor._layouts import Layouts
-from orbitlite.dtensor._loops import Tensors
+from orbitlite.dtensor._layouts import Layouts, Tensors
 from orbitlite.dtensor._scan import scan
 from orbitlite.dtensor._variables import gathering_once
 

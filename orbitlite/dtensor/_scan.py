@@ -4,14 +4,12 @@ TensorFlow's gradient of a loop keeps its tensors in lists, which DTensor lacks.
 into plain tensors, and its backward pass computes each step again from the states before it.
 """
 
-import functools
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite.dtensor import _loops
-from orbitlite.dtensor._layouts import Layouts
-from orbitlite.dtensor._loops import Tensors
+from orbitlite.dtensor._layouts import Layouts, Tensors
 
 
 def scan(
@@ -41,9 +39,7 @@ def scan(
     def by_rows(tensors: Tensors, row_axis: int = 0) -> Tensors:
         return [layouts.by_rows(tensor, row_axis) for tensor in tensors]
 
-    blank = functools.partial(_loops.blank, layouts, length=length)
-    read = functools.partial(_loops.read, layouts)
-    written = functools.partial(_loops.written, layouts)
+    read, written = layouts.read, layouts.written
     first, sequences = by_rows(first), by_rows(sequences, 1)
 
     def forward(time: tf.Tensor, carried: Tensors, states: Tensors, outputs: Tensors) -> Nest:
@@ -69,12 +65,13 @@ def scan(
 
         sums = [*map(layouts.whole, _zeros(captured))]
         start = by_rows(of_last), by_rows(_zeros(_floats(sequences)), 1), sums
-        return _loops.repeated(back, length, start)
+        return _repeated(back, length, start)
 
     @tf.custom_gradient
     def scanned(*_: tf.Tensor) -> Nest:
-        start = first, blank(first[:num_states]), blank(first[num_states:] if wants_all else [])
-        last, states, outputs = _loops.repeated(forward, length, start)
+        stacked = first[:num_states], first[num_states:] if wants_all else []
+        start = first, *(layouts.blank(slices, length) for slices in stacked)
+        last, states, outputs = _repeated(forward, length, start)
 
         def gradient(*upstream: tf.Tensor | None) -> Tensors:
             given = [
@@ -89,6 +86,18 @@ def scan(
 
     results = scanned(*_floats(first), *_floats(sequences), *captured)
     return results[: len(first)], results[len(first) :]
+
+
+def _repeated(body: Callable[..., Nest], count: int, start: Sequence[Tensors]) -> Nest:
+    """Loops `body(index, *state)` for `count` iterations from `start`, and returns the state."""
+
+    def counted(index: tf.Tensor, *groups: Tensors) -> Nest:
+        results = body(index, *groups)
+        tf.nest.map_structure(lambda new, old: new.set_shape(old.shape), results, groups)
+        return index + 1, *results
+
+    loop_vars = (tf.constant(0), *start)
+    return tf.while_loop(lambda i, *_: i < count, counted, loop_vars, parallel_iterations=1)[1:]
 
 
 def _zeros(tensors: Tensors) -> Tensors:

@@ -53,7 +53,7 @@ def cpus_as_gpus():
 def cpu_as_tpu():
     """Static shapes, the whole loop compiled, and no branch around a batch that is missing."""
     with (
-        mock.patch.object(placement.OnStrategy, "static_shapes", True),
+        mock.patch.object(placement.Placement, "static_shapes", True),
         mock.patch.object(graphs, "has_collective", lambda _: True),
     ):
         yield tf.distribute.get_strategy()

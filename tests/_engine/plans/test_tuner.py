@@ -14,7 +14,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite._engine.plans import calls, choice, inner_loop, loops, trials, tuner
 from orbitlite._input.feed import Feed
-from orbitlite._placement.placement import OnStrategy
+from orbitlite._placement.placement import Placement
 from tests.conformance.scenarios import FEATURES, TARGETS, seeded
 
 
@@ -323,7 +323,7 @@ def test_a_variable_of_no_fixed_shape_is_no_obstacle(speeds):
 
 def test_a_mesh_or_a_tpu_takes_no_plan_from_a_checkpoint(monkeypatch):
     state = trainer_for(dense(), endless()).get_state()
-    monkeypatch.setattr(OnStrategy, "tunable", False)
+    monkeypatch.setattr(Placement, "tunable", False)
     trainer = trainer_for(dense(), endless())
     trainer.set_state(state)
     assert (trainer.plan, trainer.get_state()["plan"]["retune_at"]) == ("graph", None)
