@@ -1,6 +1,7 @@
 """A patch either takes effect and is undone, or raises."""
 
 import contextlib
+import time
 import types
 from concurrent import futures
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orbitlite._compat.patches import PerThread, patched
+from orbitlite._compat.patches import PerThread, patched, swap_class
 
 
 class Target:
@@ -23,7 +24,7 @@ class Target:
 
 
 @pytest.mark.parametrize("name", ["renamed", "computed"])
-def test_a_name_that_would_do_nothing_is_refused_and_nothing_changes(name):
+def test_patching_a_missing_name_or_a_property_raises_and_changes_nothing(name):
     target = Target()
     with pytest.raises(AttributeError, match=f"`{name}` of a Target.*pip check"):
         patched(target, own=1, **{name: 2}).__enter__()
@@ -40,6 +41,30 @@ def test_patches_may_end_in_any_order(order):
         assert target.own == target.shared == max(stacks)
         stacks.pop(value).close()
     assert vars(target) == vars(Target())
+
+
+def test_patches_from_many_threads_leave_the_original_value():
+    target = Target()
+
+    def patch(value):
+        for _ in range(200):
+            with patched(target, own=value, shared=value):
+                time.sleep(0)
+
+    with futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(patch, range(8)))
+    assert vars(target) == vars(Target())
+
+
+def test_swapping_back_restores_the_class_and_the_attributes():
+    class Other:
+        pass
+
+    target = Target()
+    swap_back = swap_class(target, Other, {"own": "another's"})
+    assert (type(target), target.own) == (Other, "another's")
+    swap_back()
+    assert (type(target), vars(target)) == (Target, vars(Target()))
 
 
 def test_an_error_inside_ends_the_patch():

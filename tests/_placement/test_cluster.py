@@ -76,11 +76,11 @@ def test_a_wrong_tf_config_names_the_field(config, message):
         ("r[1-2]n[1,3]", "r1n1 r1n3 r2n1 r2n3"),
     ],
 )
-def test_host_ranges(text, hosts):
+def test_slurm_host_ranges_are_expanded(text, hosts):
     assert expand_hosts(text) == hosts.split()
 
 
-def test_slurm_with_uneven_tasks_a_node():
+def test_slurm_nodes_may_have_unequal_numbers_of_tasks():
     cluster = from_slurm(STEP)
     hosts, ports = zip(*map(split_address, cluster.addresses), strict=True)
     assert hosts == ("n08", "n08", "n09", "n09", "n10")
@@ -88,7 +88,7 @@ def test_slurm_with_uneven_tasks_a_node():
     assert (cluster.task_type, cluster.task_id) == ("worker", 3)
 
 
-def test_slurm_finds_the_right_node_when_ranks_are_dealt_in_turn():
+def test_slurm_finds_the_right_node_under_cyclic_distribution():
     cluster = from_slurm({**STEP, "SLURM_NODEID": "0", "SLURM_LOCALID": "1"})
     assert cluster.task_id == 1
 

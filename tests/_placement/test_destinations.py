@@ -39,7 +39,7 @@ def assign():
     return run
 
 
-def test_each_place_goes_to_the_first_worker_that_names_it(tmp_path, assign):
+def test_each_destination_is_written_by_the_first_worker_that_names_it(tmp_path, assign):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to("real")
     names = [["real/a"], ["link/a", "real/b"], ["real/b", "real/c"], []]

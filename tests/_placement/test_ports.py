@@ -250,7 +250,7 @@ def test_too_many_scattered_hosts_need_their_network(network):
     assert gets_in(peer) and not gets_in(stranger)
 
 
-def test_a_server_that_listens_apart_from_the_guard_is_shut(network):
+def test_a_server_that_does_not_share_the_guarded_port_is_shut_down(network):
     own, _, stranger = network
 
     def serve_on_ipv4_alone():

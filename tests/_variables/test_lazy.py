@@ -49,7 +49,7 @@ def assert_same_weights(model, other):
         np.testing.assert_array_equal(mine, theirs)
 
 
-def test_it_is_a_variable_without_a_value():
+def test_a_lazy_variable_has_a_name_shape_and_dtype_but_no_value():
     initializer = Counting()
     variable = lazy(initializer, trainable=False)
     assert isinstance(variable, tf.Variable)
@@ -76,7 +76,7 @@ def test_shape_and_dtype_are_learnt_from_the_initializer_without_using_up_its_ra
 
 @pytest.mark.parametrize("method", ["initialize", "create_and_initialize"])
 class TestFilling:
-    def test_a_callable_runs_once(self, method):
+    def test_a_callable_initializer_runs_once(self, method):
         initializer = Counting()
         variable = lazy(initializer)
         getattr(variable, method)()
@@ -84,13 +84,13 @@ class TestFilling:
         getattr(variable, method)()
         assert (variable.numpy().tolist(), initializer.calls) == ([4, 5], 1)
 
-    def test_a_tensor(self, method):
+    def test_a_tensor_becomes_the_initial_value(self, method):
         variable = LazyInitVariable(tf.constant([1, 2]))
         assert not variable.is_initialized()
         getattr(variable, method)()
         assert variable.numpy().tolist() == [1, 2]
 
-    def test_a_checkpoints_initial_value(self, method, tmp_path):
+    def test_a_deferred_restore_becomes_the_initial_value(self, method, tmp_path):
         path = tf.train.Checkpoint(w=tf.Variable([5.0, 6.0])).save(tmp_path / "ckpt")
         root = tf.train.Checkpoint()
         root.restore(path).expect_partial()
@@ -100,12 +100,12 @@ class TestFilling:
             getattr(variable, method)()
             assert variable.numpy().tolist() == [5, 6]
 
-    def test_only_create_and_initialize_moves_it(self, method):
+    def test_only_create_and_initialize_moves_the_variable_to_its_values_device(self, method):
         variable = lazy(Counting("CPU:1"))
         getattr(variable, method)()
         assert variable.device.endswith("CPU:0" if method == "initialize" else "CPU:1")
 
-    def test_afterwards_it_is_ordinary(self, method, keras, tmp_path):
+    def test_a_filled_variable_behaves_as_an_ordinary_one(self, method, keras, tmp_path):
         module = tf.Module()
         module.w = lazy(Counting("CPU:1"), constraint=lambda w: tf.maximum(w, 1.0))
         getattr(module.w, method)()
@@ -127,7 +127,7 @@ class TestFilling:
         ("arguments", "message"),
         [({"shape": [3]}, r"'w:0' has the shape \(2,\).*\(3,\)"), ({"dtype": "int32"}, "int32")],
     )
-    def test_a_result_that_does_not_fit(self, method, arguments, message):
+    def test_an_initializer_whose_result_does_not_fit_is_refused(self, method, arguments, message):
         with pytest.raises(ValueError, match=message):
             getattr(lazy(**arguments), method)()
 
@@ -144,7 +144,7 @@ class TestFilling:
     ],
 )
 @pytest.mark.parametrize("run", [lambda f, **_: f, tf.function], ids=["eager", "graph"])
-def test_reading_too_early_names_the_variable_and_the_cure(read, run):
+def test_reading_an_empty_variable_names_it_and_the_remedy(read, run):
     variable = lazy()
     function = run(lambda: tf.reduce_sum(read(variable)), autograph=False)
     with pytest.raises(tf.errors.OpError, match=TOO_EARLY):
@@ -177,12 +177,12 @@ def test_no_operation_takes_an_empty_variable_for_an_empty_tensor(operation):
     np.testing.assert_array_equal(operation(variable), operation(tf.Variable([1.0, 2.0])))
 
 
-def test_saving_too_early_is_an_error_too(tmp_path):
+def test_saving_an_empty_variable_raises(tmp_path):
     with pytest.raises(tf.errors.FailedPreconditionError, match=TOO_EARLY):
         tf.train.Checkpoint(w=lazy()).save(tmp_path / "ckpt")
 
 
-def test_a_value_assigned_in_a_graph_counts():
+def test_a_value_assigned_in_a_graph_fills_a_lazy_variable():
     initializer = Counting()
     variable = lazy(initializer)
     tf.function(lambda: variable.assign([7.0, 8.0]))()
@@ -203,12 +203,12 @@ def test_a_value_assigned_in_a_graph_counts():
         ({"initial_value": lambda: tf.ones([2]).numpy()}, "Pass `shape` and `dtype`"),
     ],
 )
-def test_bad_arguments(arguments, message):
+def test_bad_arguments_of_a_lazy_variable_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         LazyInitVariable(**{"initial_value": tf.ones([2]), "name": "w", **arguments})
 
 
-def test_a_tensor_from_a_function_is_refused():
+def test_a_symbolic_initial_value_is_refused():
     with pytest.raises(ValueError, match="from inside a `tf.function`"):
         tf.function(lambda x: LazyInitVariable(x + 1))(tf.ones([2]))
 
@@ -217,7 +217,7 @@ def makes_lazy():
     return isinstance(tf.Variable(1.0), LazyInitVariable)
 
 
-def test_scopes_nest_and_survive_exceptions():
+def test_lazy_scopes_nest_and_survive_exceptions():
     with lazy_init_scope():
         with contextlib.suppress(KeyError), disable_init_variable_creator():
             with contextlib.suppress(KeyError), lazy_init_scope():
@@ -231,7 +231,7 @@ def test_scopes_nest_and_survive_exceptions():
     assert not makes_lazy()
 
 
-def test_scopes_belong_to_their_thread():
+def test_a_lazy_scope_holds_for_its_thread_alone():
     def in_own_scope():
         with lazy_init_scope():
             return makes_lazy()
@@ -274,7 +274,7 @@ def test_restoring_runs_no_initializer(keras, how, tmp_path):
 
 
 @pytest.mark.parametrize("lazy_first", [True, False])
-def test_under_a_mirrored_strategy_in_either_order(keras, lazy_first):
+def test_a_lazy_scope_nests_with_a_mirrored_scope_in_either_order(keras, lazy_first):
     strategy = orbitlite.distribute.get_strategy("mirrored", num_cpus=2)
 
     @contextlib.contextmanager
@@ -292,7 +292,7 @@ def test_under_a_mirrored_strategy_in_either_order(keras, lazy_first):
     np.testing.assert_allclose(orbitlite.predict(model, X, strategy=strategy), ordinary(X), 1e-6)
 
 
-def test_mixed_precision(keras):
+def test_a_lazy_model_works_under_mixed_precision(keras):
     def dense():
         keras.utils.set_random_seed(0)
         layer = keras.layers.Dense(2, dtype="mixed_bfloat16")

@@ -89,12 +89,12 @@ def test_local_strategies_of_any_size_reduce_in_one_process(name, arguments, kin
         ("tpu", {}, "this machine has no TPU and none is named"),
     ],
 )
-def test_wrong_arguments_say_what_to_change(name, arguments, message):
+def test_wrong_arguments_of_get_strategy_say_what_to_change(name, arguments, message):
     with pytest.raises(ValueError, match=message):
         get_strategy(name, **arguments)
 
 
-def test_a_strategy_made_elsewhere_that_drops_a_replica_is_refused_too():
+def test_a_users_strategy_whose_all_reduce_drops_a_replica_is_refused():
     cpus = ["CPU:0", "CPU:1", "CPU:2"]
     strategy = tf.distribute.MirroredStrategy(cpus, tf.distribute.HierarchicalCopyAllReduce())
     assert total_of_ranks(strategy) == 1 + 2
@@ -108,19 +108,19 @@ def test_parameter_servers_made_elsewhere_need_one_gpu_a_worker():
         placement_of(strategy)
 
 
-def test_it_is_too_late_for_more_cpus():
+def test_more_cpus_are_refused_once_the_runtime_has_started():
     with pytest.raises(RuntimeError, match="too late to make 5 logical CPUs.*`get_strategy` first"):
         get_strategy("mirrored", num_cpus=5)
 
 
 @pytest.mark.parametrize("jobs", [WORKERS, WITH_PS])
-def test_it_is_too_late_to_join_a_cluster(jobs):
+def test_joining_a_cluster_is_refused_once_the_runtime_has_started(jobs):
     os.environ["TF_CONFIG"] = Cluster(jobs, "worker", 0).to_tf_config()
     with pytest.raises(RuntimeError, match="too late to join a cluster"):
         get_strategy()
 
 
-def test_parameter_servers_do_not_fit_mirrored_workers():
+def test_multi_worker_mirrored_refuses_a_cluster_with_ps_tasks():
     os.environ["TF_CONFIG"] = Cluster(WITH_PS, "worker", 0).to_tf_config()
     with pytest.raises(ValueError, match="`cluster.ps`"):
         get_strategy("multi_worker_mirrored")
@@ -137,7 +137,7 @@ def test_tasks_that_would_each_train_alone_stop_unless_told_that_they_are_no_clu
     assert is_chief(get_strategy(name)) and is_chief()
 
 
-def test_an_absent_peer_ends_the_wait(monkeypatch):
+def test_get_strategy_times_out_on_an_absent_peer(monkeypatch):
     monkeypatch.setattr(devices, "require_fresh_runtime", lambda purpose: None)
     with socket.socket() as absent:
         absent.bind(("127.0.0.1", 0))  # Bound, but not listening.
@@ -251,7 +251,7 @@ class TestFakeTpu:
             ("localhost:1", "grpc://localhost:1"),
         ],
     )
-    def test_connects_then_initialises(self, fake, name, address, target):
+    def test_the_tpu_strategy_connects_before_it_initialises(self, fake, name, address, target):
         assert get_strategy(name, tpu_address=address) is fake.TPUStrategy.return_value
         resolver = fake.resolve.return_value
         assert fake.method_calls == [
@@ -274,7 +274,7 @@ class TestFakeTpu:
         get_strategy("auto")
         fake.resolve.assert_called_once_with(tpu="local")
 
-    def test_an_unreachable_tpu_ends_the_wait(self, fake):
+    def test_get_strategy_times_out_on_an_unreachable_tpu(self, fake):
         with socket.socket() as absent:
             absent.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{absent.getsockname()[1]}"

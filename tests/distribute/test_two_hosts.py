@@ -194,7 +194,7 @@ def chief_that_steps_twice(send, host, go_on):
 
 
 @pytest.mark.thorough
-def test_a_worker_that_restarts_with_a_new_address_trains_on(hosts):
+def test_a_worker_that_restarts_with_a_new_address_rejoins(hosts):
     theirs, ours = multiprocessing.Pipe()
     cluster = {job: Cluster(WITH_PS, job, 0) for job in WITH_PS}
     with contextlib.ExitStack() as stack:

@@ -1,7 +1,5 @@
-"""What the processes of test_sharding.py run."""
+"""What the processes of test_two_processes.py run."""
 
-import contextlib
-import io
 import json
 import os
 import pathlib
@@ -25,13 +23,6 @@ SMALL = {
     "trainer": {"train_steps": 4, "steps_per_loop": 2, "validation_steps": 2, "plan": "graph"},
     "task": {"num_layers": 1, "width": 8, "num_heads": 2, "sequence_length": 8},
 }
-
-
-def run_cases(send):
-    with contextlib.redirect_stdout(io.StringIO()) as report:
-        cases = map(str, sorted(HERE.glob("cases_*.py")))
-        status = pytest.main(["-q", "--durations=9", "-p", "no:cacheprovider", *cases])
-    send((status, report.getvalue()))
 
 
 def save_in_shards(sharding, folder):

@@ -50,7 +50,7 @@ def stock(keras):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.sampled
-def test_stock_layers_match_really_assigning(stock, mode):
+def test_stateless_calls_of_stock_layers_match_real_assignments(stock, mode):
     weights, start = stock.trainable_variables, stock.get_weights()
 
     def call(values):
@@ -108,7 +108,7 @@ def learner(keras):
 
 
 @pytest.mark.parametrize("mode", ["eager", "xla"])
-def test_training_steps_are_captured(keras, mode):
+def test_a_stateless_scope_captures_a_training_step(keras, mode):
     model, optimizer, step = learner(keras)
     state, before = variables_of(model) + variables_of(optimizer), values_of(model, optimizer)
 
@@ -213,7 +213,7 @@ def test_a_layer_built_inside_a_scope_keeps_its_weights(keras):
     np.testing.assert_array_equal(inside, layer(X))
 
 
-def test_a_module_with_layers_dropout_and_control_flow():
+def test_stateless_call_handles_a_module_with_layers_dropout_and_control_flow():
     class Network(tf.Module):
         def __init__(self):
             self.calls = tf.Variable(0)

@@ -100,7 +100,7 @@ def lines_for(kind):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_op_matches_really_assigning(kind, mode):
+def test_every_op_in_a_stateless_scope_matches_a_real_variable(kind, mode):
     variable, (reads, writes) = KINDS[kind](), lines_for(kind)
     program = reads + writes
     run = functools.partial(scoped, program, variable)
@@ -116,7 +116,7 @@ def test_every_op_matches_really_assigning(kind, mode):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_programs_match_really_assigning(kind):
+def test_random_programs_in_a_stateless_scope_match_real_variables(kind):
     variable, (reads, writes) = KINDS[kind](), lines_for(kind)
     line = st.sampled_from(reads) | st.sampled_from(writes)
 
@@ -149,7 +149,7 @@ def test_gradients_flow_to_the_values_to_second_order(make, wrap):
 
 
 @pytest.mark.parametrize("make", [tf.Variable, keras_3.Variable])
-def test_inside_the_scope_a_variable_stands_for_its_value_as_a_source(make):
+def test_the_gradient_for_a_mapped_variable_is_that_for_its_current_value(make):
     used, unused = make(10.0), tf.Variable([1.0, 1.0])
     with StatelessScope([(used, 3.0), (unused, [2.0, 2.0])]):
         with tf.GradientTape() as tape:
@@ -158,7 +158,7 @@ def test_inside_the_scope_a_variable_stands_for_its_value_as_a_source(make):
     assert [g.numpy().tolist() for g in gradients] == [6, [0, 0]]
 
 
-def test_the_scope_object():
+def test_a_scope_reports_its_mapping_updates_and_losses():
     a, b, other = tf.Variable(1.0), keras_3.Variable(2.0), tf.Variable(np.float64(5))
     made = StatelessScope(iter([(a, b), (b, a)]))
     assert (in_stateless_scope(), get_stateless_scope(), made.collect_losses) == (
@@ -286,7 +286,7 @@ def test_a_variable_that_was_mapped_can_be_freed():
     assert [reference() for reference in references] == [None, None]
 
 
-def test_what_needs_the_real_storage_is_refused(tmp_path):
+def test_saving_or_copying_a_mapped_variable_is_refused(tmp_path):
     variable = tf.Variable(1.0)
     path = tf.train.Checkpoint(v=tf.Variable(5.0)).write(tmp_path / "saved")
     for use in [
@@ -322,7 +322,7 @@ def test_an_unmapped_variable_really_changes_unless_keras_3_reports_it():
     assert (plain.numpy(), reported.numpy(), scope.get_current_value(reported)) == (2, 1, 2)
 
 
-def test_the_limit_of_a_traced_function_that_assigns_without_reading():
+def test_a_traced_function_that_only_assigns_escapes_the_scope():
     variable = tf.Variable(1.0)
 
     @tf.function
@@ -335,7 +335,7 @@ def test_the_limit_of_a_traced_function_that_assigns_without_reading():
     assert float(variable) == 5
 
 
-def test_the_limit_of_a_recomputed_gradient_taken_after_the_scope():
+def test_a_gradient_recomputed_after_the_scope_uses_the_real_variable():
     variable, x = tf.Variable(1.0, trainable=False), tf.constant(2.0)
     with tf.GradientTape(persistent=True) as tape, StatelessScope([(variable, 10.0)]):
         tape.watch(x)

@@ -176,7 +176,7 @@ def test_a_value_in_two_attributes_stays_until_both_go():
     assert owner.items == []
 
 
-def test_add_to_store_and_stores_that_start_full():
+def test_add_to_store_and_prefilled_stores_are_tracked():
     store = [POOL[0]]
     tracker = state.Tracker({"items": (is_item, store)})
     tracker.track(POOL[0])
@@ -213,7 +213,7 @@ def test_a_locked_tracker_refuses_new_values_and_changes_nothing(start, edit):
     assert owner.items == POOL[:2]
 
 
-def test_switching_off_nests_and_holds_for_one_thread():
+def test_do_not_track_scopes_nest_and_hold_for_one_thread():
     owner, seen = Owner(), []
     owner.held = []
 
@@ -236,7 +236,7 @@ def test_switching_off_nests_and_holds_for_one_thread():
     assert owner.items == [POOL[1]]
 
 
-def test_special_containers_keep_their_nature():
+def test_tuples_ordered_dicts_and_default_dicts_keep_their_behaviour():
     point = collections.namedtuple("Point", "x y")
     tracker = Owner().tracker
     named, ordered, default, counter = tracker.track(
@@ -302,7 +302,7 @@ def test_a_copy_of_an_owner_tracks_into_its_own_stores(clone):
     assert twin.tracker.stored_ids["items"] == set(ids(twin.items))
 
 
-def test_containers_pass_for_the_built_in_ones():
+def test_tracked_containers_work_wherever_built_in_ones_do():
     store = []
     tracker = state.Tracker({"floats": (lambda x: isinstance(x, float), store)})
     plain = {"a": [1.0, (2.0,)], "b": collections.OrderedDict(c=3.0)}
@@ -334,7 +334,7 @@ def filled_owner(start):
     return owner
 
 
-def test_variables_survive_a_checkpoint(tmp_path):
+def test_variables_in_tracked_containers_survive_a_checkpoint(tmp_path):
     path = tf.train.Checkpoint(owner=filled_owner(10.0)).save(tmp_path / "ckpt")
     owner = filled_owner(0.0)
     tf.train.Checkpoint(owner=owner).restore(path).assert_consumed()
@@ -363,7 +363,7 @@ def test_a_checkpoint_refuses_set_members_that_it_could_swap(tmp_path):
 
 
 @pytest.mark.parametrize("release", ["154cc1d", "ad62173"])
-def test_a_tracker_that_a_release_pickled_goes_on_tracking(release):
+def test_a_tracker_pickled_by_an_earlier_release_still_tracks(release):
     # It tracked [len, {"a": max}], was given a TrackedSet([min]), and was locked.
     saved = pathlib.Path(__file__).with_name(f"tracker_{release}.pickle").read_bytes()
     tracker, held, loose = pickle.loads(saved)

@@ -1,4 +1,4 @@
-"""DTensor and MirroredStrategy cannot share a process, so all that is sharded runs in others."""
+"""A mesh that spans two processes trains, saves and restores as one device does."""
 
 import json
 
@@ -10,13 +10,6 @@ from orbitlite import cli
 from tests.dtensor import in_processes
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("dtensor")]
-
-
-def test_the_cases_on_a_mesh():
-    with forked.job(in_processes.run_cases) as (worker,):
-        status, report = worker.receive(timeout=850)
-    print(report)
-    assert status == pytest.ExitCode.OK
 
 
 def records(folder):

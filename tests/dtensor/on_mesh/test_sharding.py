@@ -1,4 +1,4 @@
-"""Cases that start DTensor. test_sharding.py runs them, in a process without a MirroredStrategy."""
+"""Models on a mesh train, save and export as they do on one device."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ from orbitlite.dtensor import (
 from orbitlite.dtensor._variables import scatter
 from tests.reporting import runs
 
-pytestmark = pytest.mark.costly
+pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
 KERNEL_RULES = {"up/kernel": (None, "model"), "down/kernel": ("model", None)}
 RULES = {**KERNEL_RULES, "up/bias": ("model",)}
@@ -89,7 +89,7 @@ def unsharded_run(keras):
     return (trainer.train(6), state_of(trainer)), trainer.diagnostics()
 
 
-def test_slow_input_is_seen():
+def test_time_spent_waiting_for_input_is_reported_on_a_mesh():
     trainer = runs.trainer_for(tf_keras, runs.slow_batches(0.1), strategy=LAYOUTS["data"]())
     controller, listener = runs.controller_for(trainer)
     controller.train(8)
@@ -127,7 +127,7 @@ def test_materialize_gives_the_unsharded_values_in_shards(keras):
     assert_close(model.get_weights(), mlp(keras, lazy=False).get_weights(), 0)
 
 
-def test_no_whole_value_outlives_its_turn():
+def test_materialize_frees_each_whole_value_before_the_next():
     values = []
 
     def initializer():
@@ -142,7 +142,7 @@ def test_no_whole_value_outlives_its_turn():
     assert len(values) == 2
 
 
-def test_bad_and_unused_rules(keras):
+def test_a_rule_that_does_not_fit_raises_and_an_unused_one_warns(keras):
     model, mesh = mlp(keras), create_mesh({"batch": 1, "model": 3})
     with pytest.raises(ValueError, match="'down/k'.*'down/kernel'.*16 does not divide by 3"):
         materialize(model, Sharding(mesh, {"down/k": ("model", None)}))
@@ -153,7 +153,23 @@ def test_bad_and_unused_rules(keras):
         materialize(model, Sharding(mesh, {"sideways": (None,)}))
 
 
-def test_a_mesh_that_this_process_cannot_have():
+def test_a_listed_path_is_a_rule_for_the_model_of_that_name_alone(keras):
+    def unnamed():
+        return keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(4)])
+
+    rules = {"model/dense/kernel": (None, "model"), "critic/dense_1/kernel": ("model", None)}
+    sharding = Sharding(create_mesh({"model": 2}), rules, batch_axis=None)
+    given = keras.optimizers.SGD(), cross_entropy(keras), ArraySource((X, Y), 7)
+    with pytest.warns(UserWarning, match="rules 'critic/dense_1/kernel'"):
+        trainer = orbitlite.Trainer(unnamed(), *given, strategy=sharding)
+    trainer.critic = unnamed()
+    trainer.build()
+    materialize(trainer.critic, sharding)  # Alone, it must not be taken for `model`.
+    infos = [i for i in trainer.checkpointed_variables().entries() if i.role == "weight"]
+    assert {info.path for info in infos if info.layout.regions()[0]} == rules.keys()
+
+
+def test_create_mesh_refuses_devices_that_this_process_lacks():
     with pytest.raises(RuntimeError, match="needs 6 CPUs.*Call `create_mesh` first"):
         create_mesh({"batch": 2, "model": 3}, device_type="CPU")
     with pytest.raises(ValueError, match="needs 64 GPUs in each process"):
@@ -168,7 +184,7 @@ def test_the_binary_names_a_rule_that_does_not_fit(tmp_path):
         cli.run_experiment("text_lm", "train", tmp_path, params_override={"runtime": runtime})
 
 
-def test_a_lazy_variable_follows_a_dtensor():
+def test_a_lazy_variable_takes_the_layout_of_a_dtensor_initial_value():
     layout = dtensor.Layout(["batch"], LAYOUTS["full"]().mesh)
     ones = functools.partial(dtensor.call_with_layout, tf.ones, layout, [4])
     variable = LazyInitVariable(ones, shape=[4], dtype=tf.float32)
@@ -218,7 +234,7 @@ def test_dtensor_does_not_merge_all_reduces(monkeypatch):
         Sharding(mesh)
 
 
-def test_accumulation_clipping_averages_evaluation_and_prediction(keras):
+def test_accumulation_clipping_averages_evaluation_and_prediction_match_one_device(keras):
     def run(sharding):
         weights = np.linspace(0, 2, len(X), dtype=np.float32)
         data = tf.data.Dataset.from_tensor_slices((X, Y, weights)).batch(9)
@@ -264,7 +280,7 @@ def test_fit_gives_the_history_of_one_device(keras):
     assert_close(run(LAYOUTS["full"]()), run(None))
 
 
-def test_layers_that_match_one_device(keras):
+def test_stock_layers_on_a_mesh_match_one_device(keras):
     layers = keras.layers
 
     def build():
@@ -288,7 +304,7 @@ def test_layers_that_match_one_device(keras):
     assert_close(run(Sharding(mesh, rules, fsdp=True)), run(None), 1e-5)
 
 
-def test_a_step_of_ones_own_on_a_model_that_is_not_built(keras):
+def test_a_custom_step_trains_an_unbuilt_model_on_a_mesh(keras):
     class Autoencoder(orbitlite.Trainer):
         def step(self, batch):
             def losses():
@@ -428,7 +444,7 @@ def test_weights_stream_into_shards_and_out_again(keras, tmp_path, name):
     assert_close(again.get_weights(), [*plain.get_weights()[:2], *model.get_weights()[2:]], 0)
 
 
-def test_tensorflows_own_checkpoints_go_both_ways(keras, tmp_path):
+def test_tf_checkpoints_restore_onto_a_mesh_and_from_one(keras, tmp_path):
     sharded, plain = mlp(keras, seed=1), mlp(keras)
     materialize(sharded, LAYOUTS["2d"]())
     tf.train.Checkpoint(m=plain).read(tf.train.Checkpoint(m=sharded).write(tmp_path / "a"))

@@ -1,4 +1,4 @@
-"""Models that DTensor cannot run by itself. test_sharding.py runs these too."""
+"""Models that DTensor cannot run by itself."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from orbitlite._update.rules import fused
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, _refusals, create_mesh
 
-pytestmark = pytest.mark.costly
+pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
 rng = np.random.default_rng(0)
 # In batches of 4, the second is padded.
@@ -62,7 +62,7 @@ def assert_classifies_as_one_device(keras, x, body):
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.parametrize("kind", [pytest.param("LSTM", marks=pytest.mark.thorough), "GRU"])
-def test_recurrent_layers_with_masks_and_auc(keras, kind):
+def test_recurrent_layers_with_masks_and_auc_match_one_device(keras, kind):
     layers, recurrent = keras.layers, getattr(keras.layers, kind)
 
     def body(tokens):
@@ -74,7 +74,7 @@ def test_recurrent_layers_with_masks_and_auc(keras, kind):
     assert_classifies_as_one_device(keras, TOKENS, body)
 
 
-def test_depthwise_convolutions_and_auc(keras):
+def test_depthwise_convolutions_and_auc_match_one_device(keras):
     def body(images):
         x = keras.layers.Conv2D(2, 1, activation="softplus")(images)
         x = keras.layers.DepthwiseConv2D(3, 2, "same", depth_multiplier=2, activation="softsign")(x)
@@ -83,7 +83,7 @@ def test_depthwise_convolutions_and_auc(keras):
     assert_classifies_as_one_device(keras, IMAGES, body)
 
 
-def test_an_op_without_a_rule_runs_unsplit_and_says_so(caplog):
+def test_an_op_without_a_dtensor_rule_runs_unsplit_and_is_logged(caplog):
     x = IMAGES[:4, :2, 0]
     with caplog.at_level(logging.WARNING):
         result = fully_sharded().placement.launcher(tf.linalg.det)(tf.constant(x))
@@ -123,7 +123,7 @@ def test_a_compiled_loop_leaves_its_name_free_for_the_next():
     assert not any(name.endswith("_body") for name in bodies)
 
 
-def test_silu_in_a_loop_with_many_constants():
+def test_silu_in_a_loop_with_many_constants_runs_on_a_mesh():
     """As in keras-hub's Llama. DTensor moved the op of its custom gradient out of the loop."""
     placement = fully_sharded().placement
 
@@ -169,7 +169,7 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize("accumulation_steps", [1, 2])
 @pytest.mark.sampled
-def test_chunks_and_recomputation(keras, accumulation_steps, launched):
+def test_a_chunked_loss_and_recomputation_match_one_device(keras, accumulation_steps, launched):
     def run(sharding, loss, **options):
         build = functools.partial(language_model, keras)
         metrics = [keras.metrics.SparseCategoricalAccuracy()]
@@ -214,7 +214,7 @@ def test_a_large_weight_has_a_compiled_update(keras, name, settings, launched):
     assert any(node.op == "Sqrt" and "_XlaCompile" in node.attr for node in launched)
 
 
-def test_lazy_rows_are_refused(keras):
+def test_lazy_rows_are_refused_on_a_mesh(keras):
     build, loss = functools.partial(language_model, keras), keras.losses.MeanSquaredError()
     with pytest.raises(ValueError, match="`lazy_rows` is True, but on a mesh"):
         trained(keras, fully_sharded(), build, NEXT_TOKENS, loss, lazy_rows=True)
@@ -222,7 +222,9 @@ def test_lazy_rows_are_refused(keras):
 
 @pytest.mark.parametrize("kind", ["Adam", "Adamax"])
 @pytest.mark.sampled
-def test_a_sharded_optimizer_with_groups_and_micro_batches(keras, kind, monkeypatch):
+def test_a_sharded_optimizer_with_groups_and_micro_batches_matches_one_device(
+    keras, kind, monkeypatch
+):
     monkeypatch.setattr(fused, "_COMPILED_FROM", 24)
     monkeypatch.setattr(Budget, "_candidates", lambda *_: [MemoryPlan(2, recomputes=True)])
     x, y = IMAGES[:, 0, :, 0], IMAGES[:, 1, :4, 1]

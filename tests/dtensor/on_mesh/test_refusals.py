@@ -1,4 +1,4 @@
-"""What sharding.md says that a mesh refuses. test_sharding.py runs these too."""
+"""What sharding.md says that a mesh refuses."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import orbitlite
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, create_mesh
 
-pytestmark = pytest.mark.costly
+pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
 X = np.ones((4, 2), np.float32)
 
