@@ -6,10 +6,11 @@ is an error that asks for `higher_is_better`.
 
 import itertools
 import re
-from collections.abc import Mapping
-from typing import Protocol, TypeVar, runtime_checkable
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from orbitlite._compat import metrics
+from orbitlite._compat import compiled, metrics
+from orbitlite._compat.detect import is_keras
 
 _T = TypeVar("_T")
 
@@ -56,7 +57,7 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
     """
     known = evaluator.metric_objects() if isinstance(evaluator, HasMetrics) else {}
     metric = look_up(name, known, None)
-    for description in itertools.chain(metrics.kinds_of(metric), [name]):
+    for description in itertools.chain(_kinds_of(metric), [name]):
         if (is_higher := _direction_of(description)) is not None:
             return is_higher
     raise ValueError(
@@ -68,6 +69,23 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
 def look_up(name: str, results: Mapping[str, _T], default: _T) -> _T:
     """Returns an evaluation's entry for a metric, whose `name` may have Keras's prefix `val_`."""
     return results.get(name, results.get(name.removeprefix("val_"), default))
+
+
+def _kinds_of(metric: Any) -> Iterator[str]:
+    """Yields names that say what a metric object or function computes, the most exact first."""
+    if metric is None:
+        return
+    if not is_keras(metric, "metrics.Metric"):
+        # The loss `cosine_similarity` is the negative of the metric of that name.
+        is_stock_loss = compiled.is_stock(metric) and ".losses" in metric.__module__
+        is_loss = is_stock_loss or is_keras(metric, "losses.Loss")
+        yield "loss" if is_loss else getattr(metric, "__name__", type(metric).__name__)
+        return
+    for cls in type(metric).__mro__:
+        yield cls.__name__
+        if "result" in vars(cls) and not compiled.is_stock(cls):
+            return  # It may return anything, whatever its base class measures.
+    yield from _kinds_of(metrics.wrapped_function(metric))
 
 
 def _direction_of(name: str) -> bool | None:

@@ -15,12 +15,14 @@ from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import patched
 
-# By these, an optimizer of tf_keras takes part in the backward pass.
-_DIFFERENTIATING = ("minimize", "compute_gradients", "_compute_gradients", "_get_gradients")
+# The methods by which an optimizer of tf_keras takes part in the backward pass.
+GRADIENT_METHODS = ("minimize", "compute_gradients", "_compute_gradients", "_get_gradients")
+# The method by which Keras 3's `evaluate` replaces a model's `trainable_state`.
+TRAINABLE_STATE_CHECK = "_warn_if_trainable_state_changed"
 
 
 class LossCall(NamedTuple):
-    """One compiled loss with its arguments, its loss weight and the metric that reports it."""
+    """One compiled loss, with its arguments, its loss weight and the metric that reports it."""
 
     loss: Any
     y_true: Any
@@ -31,8 +33,8 @@ class LossCall(NamedTuple):
 
 
 def is_compiled(model: Any) -> bool:
-    """Whether `compile` has run."""
-    return bool(model.compiled if _is_keras_3(model) else model._is_compiled)
+    """Whether the model's `compile` has run."""
+    return bool(getattr(model, "compiled" if _is_keras_3(model) else "_is_compiled", False))
 
 
 def steps_per_execution(model: Any) -> int:
@@ -52,9 +54,14 @@ def wish_for_xla(model: Any) -> bool | None:
     return None if is_default else model.jit_compile
 
 
-def stamp(model: Any) -> object:
-    """Returns an object that each `compile` replaces."""
+def trainable_state(model: Any) -> Mapping[Any, bool]:
+    """Returns each layer's `trainable` as it was at `compile`. Each `compile` makes a new dict."""
     return model._compiled_trainable_state
+
+
+def set_trainable_state(model: Any, flags: Mapping[Any, bool]) -> None:
+    """Replaces the model's `trainable_state`, unseen by Keras's tracking."""
+    vars(model)["_compiled_trainable_state"] = flags
 
 
 def in_order(model: Any, logs: Mapping[str, Any]) -> list[Any]:
@@ -81,21 +88,19 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def count_updates(model: Any) -> int:
-    """Returns the most updates that any of those has made."""
+    """Returns the highest `iterations` among the model's optimizers."""
     built = filter(optimizers.is_built, optimizers_of(model))
     return max((int(optimizer.iterations.numpy()) for optimizer in built), default=0)
 
 
-def reason_for_own_function(model: Any, kind: str) -> str | None:
-    """Returns why only the model's `train_function` or `test_function` knows what it does."""
-    names = [f"make_{kind}_function", *["_make_function"] * _is_keras_3(model)]
-    own = (name for name in names if not is_stock(getattr(model, name)))
-    return next((f"the model overrides `{name}`" for name in own), None)
+def function_factories(model: Any, kind: str) -> list[str]:
+    """Names the methods that make the model's `train_function` or `test_function`."""
+    return [f"make_{kind}_function", *["_make_function"] * _is_keras_3(model)]
 
 
 @contextlib.contextmanager
 def own_function(model: Any, kind: str, batch: Any) -> Iterator[Callable[[Any], Any]]:
-    """Gives that function as `fit` makes it for such batches. Each call takes one step."""
+    """Yields the model's `train_function` or `test_function`, set to take one step a call."""
     with contextlib.ExitStack() as stack:
         if _is_keras_3(model):
             model._maybe_symbolic_build(data_batch=batch)
@@ -108,25 +113,6 @@ def own_function(model: Any, kind: str, batch: Any) -> Iterator[Callable[[Any], 
             stack.callback(model._steps_per_execution.assign, steps_per_execution(model))
             model._steps_per_execution.assign(1)
         yield function
-
-
-def reason_for_own_step(model: Any, step: str) -> str | None:
-    """Returns why only the model's `step`, `"train_step"` or `"test_step"`, knows what it does."""
-    for name in (step, "compute_loss", "compute_metrics"):
-        if not is_stock(getattr(model, name)):
-            return f"the model overrides `{name}`"
-    for name in _DIFFERENTIATING if step == "train_step" else ():
-        inner = optimizers.unwrapped(model.optimizer)
-        if hasattr(type(inner), name) and not is_stock(getattr(type(inner), name)):
-            return f"the optimizer overrides `{name}`"
-    for loss in losses_of(model):
-        if (flavour := flavour_of(loss)) is None or not is_keras(loss, "losses.Loss"):
-            continue
-        if type(loss).__call__ is not flavour.module.losses.Loss.__call__:
-            return f"the loss {type(loss).__name__} overrides `__call__`"
-        if loss.reduction in (None, "none"):
-            return f"the loss {type(loss).__name__} has no reduction"
-    return None
 
 
 def is_task(model: Any) -> bool:
@@ -156,13 +142,6 @@ def all_metrics(model: Any) -> list[Any]:
 def losses_of(model: Any) -> list[Any]:
     """Returns the losses that `compile` was given."""
     return tf.nest.flatten(getattr(model, "loss", None))
-
-
-def is_sparse(losses: Any) -> bool:
-    """Whether any of them takes class numbers, as opposed to a score for each class."""
-    leaves = tf.nest.flatten(losses)
-    names = (x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in leaves)
-    return any(word in name.lower() for name in names for word in ("sparse", "chunked"))
 
 
 def loss_tracker(model: Any) -> Any:
@@ -243,15 +222,8 @@ def compiled_metrics(model: Any, y: Any, y_pred: Any) -> Any:
     return container
 
 
-def finalize(optimizer: Any, variables: list[Any]) -> None:
-    """Has an optimizer that keeps averages, at any depth, write them into the variables."""
-    inner = optimizers.unwrapped(optimizer)
-    if hasattr(inner, "finalize_variable_values") and optimizers.is_built(inner):
-        inner.finalize_variable_values(variables)
-
-
 def is_stock(method: Any) -> bool:
-    """Whether it is Keras's own."""
+    """Whether a function, method or class is defined by either Keras."""
     return _package_of(method) in (flavour.value for flavour in Flavour)
 
 

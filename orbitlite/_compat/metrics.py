@@ -1,6 +1,6 @@
-"""Reads what kind a metric is, and which metrics a compiled model reports."""
+"""Reads the function inside a metric, and which metrics a compiled model reports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,22 +9,9 @@ from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 
 
-def kinds_of(metric: Any) -> Iterator[str]:
-    """Yields names that say what a metric object or function computes, the most exact first."""
-    if metric is None:
-        return
-    if not is_keras(metric, "metrics.Metric"):
-        # The loss `cosine_similarity` is the negative of the metric of that name.
-        is_stock_loss = compiled.is_stock(metric) and ".losses" in metric.__module__
-        is_loss = is_stock_loss or is_keras(metric, "losses.Loss")
-        yield "loss" if is_loss else getattr(metric, "__name__", type(metric).__name__)
-        return
-    for cls in type(metric).__mro__:
-        yield cls.__name__
-        if "result" in vars(cls) and not compiled.is_stock(cls):
-            return  # It may return anything, whatever its base class measures.
-    if is_keras(metric, "metrics.MeanMetricWrapper"):
-        yield from kinds_of(metric._fn)
+def wrapped_function(metric: Any) -> Any:
+    """Returns the function of a `MeanMetricWrapper`, or None for any other metric."""
+    return metric._fn if is_keras(metric, "metrics.MeanMetricWrapper") else None
 
 
 class FunctionSlot(NamedTuple):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -127,15 +127,6 @@ def batch_input_shape(layer: Any) -> tuple[int | None, ...] | None:
         return layer.batch_shape
     shape = getattr(layer, "_input_shape_arg", None)
     return None if shape is None else (None, *shape)
-
-
-def compiled_trainable(model: Any) -> Mapping[Any, bool] | None:
-    """Returns each layer's `trainable` as it was at `compile`, or None if that never ran."""
-    # tf_keras takes a first record in the constructor, so a record alone proves nothing.
-    flag = "compiled" if flavour_of(model) is Flavour.KERAS_3 else "_is_compiled"
-    if not getattr(model, flag, False):
-        return None
-    return model._compiled_trainable_state
 
 
 def trainable_flags(layer: Any) -> list[Any]:

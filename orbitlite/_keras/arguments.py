@@ -9,11 +9,12 @@ from absl import logging
 
 from orbitlite._base.checks import check_count, is_between, is_count, require
 from orbitlite._base.types import CompiledModel
-from orbitlite._compat import compiled, trainable
+from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input.indexed import LoaderOptions
+from orbitlite._keras import trainable
 from orbitlite._placement.placement import Placement
 
 

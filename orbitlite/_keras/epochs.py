@@ -11,8 +11,9 @@ from absl import logging
 from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import compiled, trainable
+from orbitlite._compat import compiled
 from orbitlite._engine.trainer import Trainer
+from orbitlite._keras import trainable
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.inputs import Input
 from orbitlite._keras.trainers import CompiledBody

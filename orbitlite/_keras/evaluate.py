@@ -19,7 +19,7 @@ from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
 from orbitlite._input.windows import Window
-from orbitlite._keras import arguments, inputs, own_function
+from orbitlite._keras import arguments, inputs, own_code, own_function
 from orbitlite._keras.hooks import FitHooks, before_evaluating
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective, ModelMetrics
@@ -108,11 +108,11 @@ class CompiledEvaluator(Evaluator):
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
         self._function = self._own_step = None
         self._has_had_data = False
-        if (reason := compiled.reason_for_own_function(model, "test")) or follows_keras:
+        if (reason := own_code.reason_for_own_function(model, "test")) or follows_keras:
             if not self._may_fall_back:
                 raise Refusal.OPTIONS.error(f"The evaluation needs Keras, since {reason}")
             self._function = OwnFunction(model, "test", self._feed, reason)
-        elif reason := compiled.reason_for_own_step(model, "test_step"):
+        elif reason := own_code.reason_for_own_step(model, "test_step"):
             check_own_step(reason, model, self._feed, placement)
             self._own_step = OwnStep(model, "test_step", placement)
 

@@ -13,10 +13,11 @@ from orbitlite._base.types import CompiledModel
 from orbitlite._callbacks.base import StepCallback
 from orbitlite._callbacks.runner import CallbackRunner, as_list, steers_fit
 from orbitlite._compat import callbacks as keras_callbacks
-from orbitlite._compat import compiled, trainable
+from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import override_attributes, patched
 from orbitlite._compat.variables import backing_variable, variables_of
+from orbitlite._keras import trainable
 from orbitlite._keras.refusals import Refusal
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.placement import Placement
@@ -70,11 +71,14 @@ class FitHooks(CallbackRunner):
     def is_recompiled(self) -> bool:
         """Whether a callback has done what makes Keras trace its step again."""
         stamp, optimizer = self._accepted
-        return compiled.stamp(self._model) is not stamp or self._model.optimizer is not optimizer
+        return (
+            compiled.trainable_state(self._model) is not stamp
+            or self._model.optimizer is not optimizer
+        )
 
     def accept_model(self) -> None:
         """Resets `is_recompiled`, as a new step is being built from the model."""
-        self._accepted = compiled.stamp(self._model), self._model.optimizer
+        self._accepted = compiled.trainable_state(self._model), self._model.optimizer
 
     def max_steps_per_loop(self, kind: str) -> int:
         """Returns the most steps between two calls of the `"train"` or `"test"` batch hooks."""
@@ -181,7 +185,7 @@ class FitHooks(CallbackRunner):
                 make, _preceded_by(self.keep_metrics, model.train_on_batch)
             ),
             "make_train_function": functools.partial(self._remake, make),
-            **trainable.keeping_compiled_state(),
+            compiled.TRAINABLE_STATE_CHECK: lambda: None,
         }
         outer, _calling[id(model)] = _calling.get(id(model)), self
         try:

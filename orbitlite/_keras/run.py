@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel
-from orbitlite._compat import trainable
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
 from orbitlite._input.feed import Feed
-from orbitlite._keras import arguments, stages
+from orbitlite._keras import arguments, stages, trainable
 from orbitlite._keras.epochs import Epochs, Recompiled
 from orbitlite._keras.evaluate import Validation
 from orbitlite._keras.hooks import FitHooks

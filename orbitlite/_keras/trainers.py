@@ -13,7 +13,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from orbitlite._base.types import CompiledModel, Nest, Optimizer
-from orbitlite._compat import compiled, models, optimizers, trainable
+from orbitlite._compat import compiled, models, optimizers
 from orbitlite._compat.variables import recurrent_states, variables_of
 from orbitlite._engine import checks
 from orbitlite._engine.bodies import StepBody
@@ -23,7 +23,7 @@ from orbitlite._engine.trainer import Trainer
 from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
-from orbitlite._keras import own_function
+from orbitlite._keras import own_code, own_function, trainable
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.objective import CompiledObjective, ModelMetrics
 from orbitlite._keras.own_function import OwnFunction
@@ -52,10 +52,10 @@ def trainer_of(
 
     setting = model, placement, options, hooks
     may_fall_back = own_function.can_run(model, feed, placement, options)
-    reason = compiled.reason_for_own_function(model, "train")
+    reason = own_code.reason_for_own_function(model, "train")
     if reason and not may_fall_back:
         raise Refusal.OPTIONS.error(reason.capitalize())
-    own_step = compiled.reason_for_own_step(model, "train_step")
+    own_step = own_code.reason_for_own_step(model, "train_step")
     if may_fall_back and not (reason or own_step) and _is_frozen(model):
         reason = "the model has no trainable weights"
     if reason is None:
@@ -74,8 +74,10 @@ def trainer_of(
 def finalize_weights(trainer: Trainer) -> None:
     """Writes averaged weights into the model, whether the optimizer or the engine kept them."""
     model = cast(CompiledModel, trainer.model)
-    with _as_compiled(model):
-        compiled.finalize(model.optimizer, variables_of(model, trainable_only=True))
+    inner = optimizers.unwrapped(model.optimizer)
+    if hasattr(inner, "finalize_variable_values") and optimizers.is_built(inner):
+        with _as_compiled(model):
+            inner.finalize_variable_values(variables_of(model, trainable_only=True))
     for variable, average in trainer.averages or ():
         variable.assign(average.read_value())
 

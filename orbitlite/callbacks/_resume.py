@@ -22,6 +22,7 @@ from orbitlite._compat.callbacks import calling_list, ignore, starting_at
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._input.iterators import discard
+from orbitlite._keras import own_code
 from orbitlite._placement.workers import workers_of
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.runner import Output
@@ -165,7 +166,7 @@ class Resume(StepCallback):
 
     def _skip_step(self, iterator: tf.data.Iterator) -> Output:
         model, position = self.model, self._position
-        is_stock = compiled.reason_for_own_step(model, "train_step") is None
+        is_stock = own_code.reason_for_own_step(model, "train_step") is None
         if is_stock and len(_metric_variables(model)) < len(position.metrics or ()):
             # Compiled metrics get their variables from their first batch.
             model.make_test_function()

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from orbitlite._base.types import Model
-from orbitlite._compat import models
+from orbitlite._compat import compiled, models
 
 
 def get_input_shape_and_dtype(layer: Any) -> tuple[tuple[int | None, ...] | None, str | None]:
@@ -44,17 +44,17 @@ class RespectCompiledTrainableState:
         self._on_entry: list[list[tuple[Any, bool]]] = []  # One record for each open `with`.
 
     def __enter__(self) -> Self:
-        compiled = models.compiled_trainable(self._model)
-        if compiled is None:
+        if not compiled.is_compiled(self._model):
             raise ValueError(
                 f"{getattr(self._model, 'name', self._model)!r} was never compiled, so it has no "
                 "compiled trainable state. Call its compile() first."
             )
-        layers = [*compiled, *models.all_layers(self._model)]
+        state = compiled.trainable_state(self._model)
+        layers = [*state, *models.all_layers(self._model)]
         owners = [owner for layer in layers for owner in models.trainable_flags(layer)]
         self._on_entry.append([(owner, owner.trainable) for owner in owners])
-        for layer in [layer for layer in compiled if layer.trainable != compiled[layer]]:
-            _write([(owner, compiled[layer]) for owner in models.trainable_flags(layer)])
+        for layer in [layer for layer in state if layer.trainable != state[layer]]:
+            _write([(owner, state[layer]) for owner in models.trainable_flags(layer)])
         return self
 
     def __exit__(self, *exc_info: object) -> None:
