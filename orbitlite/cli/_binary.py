@@ -17,31 +17,21 @@ from orbitlite.cli._resolve import resolve_config
 
 _MODES = ("train", "eval", "train_and_eval", "train_and_post_eval", "continuous_eval")
 
-_FLAGS = [
-    (flags.DEFINE_string, "experiment", None, "The name of the experiment to run."),
-    (flags.DEFINE_string, "mode", "train_and_eval", f"One of {', '.join(_MODES)}."),
-    (flags.DEFINE_string, "model_dir", None, "The run's folder. A run found there is resumed."),
-    (flags.DEFINE_multi_string, "config_file", None, "A YAML or JSON file. Later files win"),
-    (
-        flags.DEFINE_string,
-        "params_override",
-        None,
-        "Settings that win over the files, as YAML, JSON or a.b=1,c.d=2.",
-    ),
-    (
-        flags.DEFINE_string,
-        "eval_checkpoint",
-        None,
-        "What --mode=eval evaluates in place of the newest checkpoint: a step, best, or a path.",
-    ),
-    (flags.DEFINE_string, "tpu", None, "A TPU's name, its grpc:// address, or local."),
-    (
-        flags.DEFINE_boolean,
-        "dry_run",
-        False,
-        "Prints the config, the devices, the parameter count and the memory needed, and exits.",
-    ),
-]
+_FLAGS = {
+    "experiment": "The name of the experiment to run.",
+    "mode": f"One of {', '.join(_MODES)}.",
+    "model_dir": "The run's folder. A run found there is resumed.",
+    "config_file": "A YAML or JSON file. Later files win",
+    "params_override": "Settings that win over the files, as YAML, JSON or a.b=1,c.d=2.",
+    "eval_checkpoint": "What --mode=eval evaluates instead of the newest: a step, best, or a path.",
+    "tpu": "A TPU's name, its grpc:// address, or local.",
+    "dry_run": "Prints the config, the devices, the parameter count and the memory, and exits.",
+}
+_FLAG_KINDS: dict[str, Any] = {
+    "config_file": flags.DEFINE_multi_string,
+    "dry_run": flags.DEFINE_boolean,
+}
+_FLAG_DEFAULTS = {"mode": "train_and_eval", "dry_run": False}
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
@@ -53,8 +43,9 @@ def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
     Args:
         flag_values: Where to define them. Pass the same object to `main`.
     """
-    for define, name, default, text in _FLAGS:
+    for name, text in _FLAGS.items():
         if name not in flag_values:
+            define, default = _FLAG_KINDS.get(name, flags.DEFINE_string), _FLAG_DEFAULTS.get(name)
             # absl's `--help` lists only the flags that belong to the main module.
             define(name, default, text, flag_values=flag_values, module_name=sys.argv[0])
 

@@ -8,16 +8,8 @@ from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite.checkpoint._errors import listed
 from orbitlite.checkpoint._folder import Folder, Retention
 from orbitlite.cli import _secrets
-from orbitlite.cli._config import Config, TrainerConfig
+from orbitlite.cli._config import WARM_START_SETTINGS, Config, TrainerConfig
 from orbitlite.cli._errors import UsageError
-
-_INIT_SETTINGS = (
-    "init_checkpoint",
-    "init_rename",
-    "init_skip",
-    "init_transpose",
-    "init_lora_alpha",
-)
 
 
 def select_checkpoint(model_dir: str, choice: str) -> str:
@@ -38,7 +30,7 @@ def check_start(model_dir: str, config: Config) -> None:
     """Refuses changed `init_*` settings for a run that has a checkpoint: they would be ignored."""
     saved = _trainer_config(Folder(model_dir)) if config.trainer.init_checkpoint else {}
     recorded = redact_config(_secrets.recorded(config)["trainer"])
-    for name in _INIT_SETTINGS if saved else ():
+    for name in ("init_checkpoint", *WARM_START_SETTINGS) if saved else ():
         # A checkpoint has a reference to the environment or, if it is an older one, its value.
         if saved.get(name) not in (recorded[name], redact_config(getattr(config.trainer, name))):
             earlier = hide_resolved(saved.get(name), recorded[name])

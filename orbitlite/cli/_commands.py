@@ -37,7 +37,7 @@ def _run(given: dict[str, Any]) -> None:
     from orbitlite.cli._checkpoints import select_checkpoint
 
     command, choice = given.pop("command"), given.pop("checkpoint")
-    try:
+    with _errors.as_usage_error(checkpoint.CheckpointError, ImportError, ValueError):
         for name in ("source", "path", "destination"):
             files.checked(name, given.get(name) or "")
         if choice is not None:
@@ -49,8 +49,6 @@ def _run(given: dict[str, Any]) -> None:
             print(f"Wrote {given['path']}")
         else:
             print(f"{checkpoint.pack(**given)} now needs nothing else.")
-    except (checkpoint.CheckpointError, ImportError, ValueError) as error:
-        raise _errors.UsageError(str(error)) from error
 
 
 def _parser() -> argparse.ArgumentParser:

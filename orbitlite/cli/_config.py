@@ -14,6 +14,8 @@ from orbitlite._placement.options import StrategyOptions, check_mesh
 from orbitlite.cli import _nests
 from orbitlite.dtensor._rules import MeshRules
 
+WARM_START_SETTINGS = ("init_rename", "init_skip", "init_transpose", "init_lora_alpha")
+
 _DTYPES = ("float32", "bfloat16", "float16")
 _MAX_CPU_DEVICES = 2**10
 _MAX_MESH_DEVICES = _MAX_PACKS = 2**16
@@ -21,29 +23,7 @@ _MAX_MESH_DEVICES = _MAX_PACKS = 2**16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(StrategyOptions):
-    """The config's `runtime` section: where a run computes, and in what precision.
-
-    Attributes:
-        distribution_strategy: `auto`, `off`, `one_device`, `mirrored`, `multi_worker_mirrored`,
-            `parameter_server` or `tpu`.
-        num_gpus: How many of the machine's GPUs to use; by default all.
-        num_cpus: Logical CPUs to use as replicas instead of GPUs; at most 1,024.
-        all_reduce_alg: `nccl`, `hierarchical_copy` or `ring`.
-        num_packs: Into how many tensors `mirrored` packs gradients; at most 65,536.
-        tpu: `local`, a `grpc://` address, or a Cloud TPU's name.
-        connect_timeout: Seconds to wait for the other tasks of a cluster.
-        allow_hosts: Addresses, networks and names that may connect beside the cluster's own
-            hosts, or `['*']` for everyone.
-        mixed_precision_dtype: `bfloat16`, `float16` (with dynamic loss scaling) or `float32`. Sets
-            the global policy of both Keras packages.
-        mesh: Axes and their sizes, such as `{batch: 2, model: 2}`, for at most 65,536 devices. It
-            replaces the strategy and its settings.
-        mesh_device_type: `CPU`, `GPU` or `TPU`; by default the best available.
-        sharding_rules: For each regular expression, a mesh axis or `null` for each dimension. A
-            rule that applies to no variable is an error. A later source replaces all rules.
-        batch_axis: The mesh axis along which batches are split.
-        fsdp: Whether weights without a rule are split along the batch axis.
-    """
+    """The config's `runtime` section. docs/reference/cli.md describes its keys."""
 
     mixed_precision_dtype: str | None = None
     mesh: dict[str, int] | None = None
@@ -74,36 +54,7 @@ class RuntimeConfig(StrategyOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerConfig(TrainerOptions):
-    """The config's `trainer` section: all of `TrainerOptions`, and the keys below.
-
-    A count may be at most 2³¹ - 1, or 2⁶³ - 1 if it can stand for "never", as `train_steps` can.
-
-    Attributes:
-        train_steps: The step to train to.
-        steps_per_loop: Steps between returns to Python, and so between lines of metrics.
-        summary_interval: Steps between recordings of the `tf.summary` calls inside the step; a
-            multiple of `steps_per_loop`. Each loop's results are always recorded.
-        checkpoint_interval: Steps between checkpoints. The last step is always saved.
-        checkpoint_secs: Also saves when this many seconds have passed since the last save.
-        max_to_keep: How many of the newest checkpoints to keep; `null` keeps all.
-        init_checkpoint: A checkpoint or weights file to start from, if the run has no checkpoint.
-        init_rename: The `rename` of that `warm_start`.
-        init_skip: Its `skip`.
-        init_strict: Its `strict`.
-        init_transpose: Its `transpose`, such as `{dense/kernel: true}`.
-        init_lora_alpha: Its `lora_alpha`.
-        best_checkpoint_eval_metric: An evaluation result, such as `accuracy`, whose best steps
-            the training job also saves and keeps.
-        best_checkpoint_metric_comp: `higher` or `lower`. By default it follows from the metric's
-            class or name, or from the last checkpoint. Failing that, the job stops before training.
-        keep_best: How many of the best checkpoints to keep.
-        validation_steps: Batches in an evaluation; -1 is all the data.
-        validation_interval: Steps between evaluations.
-        continuous_eval_timeout: Seconds that `continuous_eval` waits for a new checkpoint.
-        profile_steps: `[start, stop]` of the steps to profile into `train/`.
-        watchdog_secs: Logs the phase and all stacks if no loop or evaluation ends for this long.
-        trackers: Trackers and their arguments, such as `{mlflow: {experiment: digits}}`.
-    """
+    """The config's `trainer` section. docs/reference/cli.md describes its keys."""
 
     train_steps: int = 1000
     steps_per_loop: int = 100
@@ -134,13 +85,7 @@ class TrainerConfig(TrainerOptions):
         for name in ("steps_per_loop", "keep_best"):
             checks.check_count(name, getattr(self, name))
         checks.check_count("max_to_keep", self.max_to_keep, or_none="all checkpoints")
-        for name in (
-            "init_rename",
-            "init_skip",
-            "init_strict",
-            "init_transpose",
-            "init_lora_alpha",
-        ):
+        for name in (*WARM_START_SETTINGS, "init_strict"):
             is_idle = (value := getattr(self, name)) == getattr(TrainerConfig, name)
             remedy = "Set `init_checkpoint` too, or leave it out"
             require(name, value, is_idle or bool(self.init_checkpoint), remedy)

@@ -1,4 +1,4 @@
-"""Says what a run would need, without joining a cluster, filling a weight or writing a file."""
+"""`--dry_run`: prints what a run would need, and joins no cluster and allocates no weight."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ from orbitlite._variables.paths import named_variables
 from orbitlite._variables.split import Share
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
-from orbitlite.cli._errors import UsageError
+from orbitlite.cli._errors import UsageError, as_usage_error
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
 from orbitlite.distribute import _strategies
@@ -41,55 +41,49 @@ _FEW_ELEMENTS = 4
 def dry_run(experiment: Experiment, config: Config) -> None:
     """Prints the config, the devices, the parameter count, the plan and the memory it needs."""
     print(to_yaml(config))
-    with _as_usage_error():
-        site = _site(config.runtime)
+    with as_usage_error(ValueError):
+        counts = _count_devices(config.runtime)
     with contextlib.suppress(RuntimeError):  # Or building would take the memory of each GPU.
         tf.config.set_visible_devices([], "GPU")
     _modes.set_precision(config.runtime.mixed_precision_dtype)
 
-    trainer = _built(experiment, config, nowhere := _Nowhere())
+    trainer = _built(experiment, config, placement := _DryRunPlacement())
     parts = parts_of(trainer).items()
     models = {n: p for n, p in parts if not (is_metric(p) or optimizers.is_optimizer(p))}
-    with _as_usage_error():
+    with as_usage_error(ValueError):
         weights = _layouts(models, config.runtime)
-    trained = {
-        id(stored_variable(v))
-        for m in models.values()
-        for v in variables_of(m, trainable_only=True)
-    }
-    counts = {key: math.prod(layout.shape) for key, layout in weights.items()}
-    trainable = sum(count for key, count in counts.items() if key in trained)
-    print(f"Parameters: {sum(counts.values()):,}, of which {trainable:,} are trainable")
-    entries = trainer.checkpointed_variables().entries()
-    nowhere.stand_for(
-        site, {id(stored_variable(e.variable)): _held(e, weights, site, config) for e in entries}
-    )
-    with _as_usage_error():
+    trainable = [v for model in models.values() for v in variables_of(model, trainable_only=True)]
+    trained = {id(stored_variable(variable)) for variable in trainable}
+    sizes = {key: math.prod(layout.shape) for key, layout in weights.items()}
+    num_trained = sum(size for key, size in sizes.items() if key in trained)
+    print(f"Parameters: {sum(sizes.values()):,}, of which {num_trained:,} are trainable")
+    placement.rows_multiple, placement.host_devices = counts
+    for info in trainer.checkpointed_variables().entries():
+        key = id(stored_variable(info.variable))
+        placement.bytes_by_id[key] = _bytes_per_device(info, weights, counts, config)
+    with as_usage_error(ValueError):
         memory = trainer.describe_memory()
     print(f"Plan: {_plan(trainer, config)}\n\n{memory}")
 
 
-class _Site(NamedTuple):
-    """The devices of the real run: how many share a batch, and how many the host's memory."""
+class _DeviceCounts(NamedTuple):
+    """How many of the real run's devices share a batch, and how many share the host's memory."""
 
     replicas: int
     host_devices: int
 
 
-class _Nowhere(OnStrategy, OwnPlacement):
-    """Takes the strategy's place. It is one device, on which weights and slots stay empty."""
+class _DryRunPlacement(OnStrategy, OwnPlacement):
+    """The strategy and placement of a dry run: one device, whose variables get no memory."""
 
     def __init__(self) -> None:
         super().__init__(tf.distribute.get_strategy())
         self.placement = self
+        self.bytes_by_id: dict[int, int] = {}  # What a device of the real run would hold.
         self._is_slot = False
 
-    def stand_for(self, site: _Site, sizes: Mapping[int, int]) -> None:
-        """Answers for memory as the site would, where a device has `sizes` of each variable."""
-        self.rows_multiple, self.host_devices, self._sizes = site.replicas, site.host_devices, sizes
-
     def bytes_held(self, variable: tf.Variable) -> int:
-        return self._sizes[id(variable)]
+        return self.bytes_by_id[id(variable)]
 
     def bytes_in_use(self, stored: int) -> int:
         return resident_bytes() + self.host_devices * stored if self.host_devices else stored
@@ -104,7 +98,7 @@ class _Nowhere(OnStrategy, OwnPlacement):
             yield
 
     def create(self, _: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-        """A variable creator."""
+        """A variable creator that leaves weights and slots uninitialized."""
         if tf.is_symbolic_tensor(value := arguments["initial_value"]):
             arguments |= {"shape": value.shape, "dtype": value.dtype}
             arguments["initial_value"] = lambda: tf.zeros(value.shape, value.dtype)
@@ -114,10 +108,10 @@ class _Nowhere(OnStrategy, OwnPlacement):
         return variable
 
 
-def _built(experiment: Experiment, config: Config, nowhere: _Nowhere) -> Trainer:
+def _built(experiment: Experiment, config: Config, placement: _DryRunPlacement) -> Trainer:
     try:
-        with tf.variable_creator_scope(nowhere.create):
-            trainer, _ = experiment.build(config, nowhere)
+        with tf.variable_creator_scope(placement.create):
+            trainer, _ = experiment.build(config, placement)
             trainer.build()
     except tf.errors.FailedPreconditionError as error:
         raise UsageError(
@@ -138,8 +132,8 @@ def _plan(trainer: Trainer, config: Config) -> str:
     return trainer.describe_plan(config.trainer.train_steps)
 
 
-def _site(runtime: RuntimeConfig) -> _Site:
-    """Prints the devices too."""
+def _count_devices(runtime: RuntimeConfig) -> _DeviceCounts:
+    """Prints the devices that the run would use, and returns their counts."""
     kinds = collections.Counter(device.device_type for device in tf.config.list_physical_devices())
     print(f"This machine: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
     workers = 1
@@ -150,17 +144,19 @@ def _site(runtime: RuntimeConfig) -> _Site:
     if (mesh := runtime.mesh) is not None:
         axes, count = ", ".join(f"{a}={size}" for a, size in mesh.items()), math.prod(mesh.values())
         print(f"Devices: a mesh of {count} ({axes})")
-        return _Site(mesh.get(runtime.batch_axis or "", 1), 0 if kinds["GPU"] else count // workers)
+        return _DeviceCounts(
+            mesh.get(runtime.batch_axis or "", 1), 0 if kinds["GPU"] else count // workers
+        )
     name, local = runtime.distribution_strategy, devices.prepare_devices(runtime)
     name = _strategies.choose(runtime, cluster, local) if name == "auto" else name
     if name == "tpu":
         print("Devices: a TPU (not contacted, so counted as one core), with the strategy tpu")
-        return _Site(1, 0)
+        return _DeviceCounts(1, 0)
     used = local[:1] if name in ("off", "one_device") else local
     names = ", ".join(device.removeprefix("/device:") for device in used)
     print(f"Devices: {names}, with the strategy {name}")
     replicas = len(used) * (workers if name == "multi_worker_mirrored" else 1)
-    return _Site(replicas, len(used) if "CPU" in used[0] else 0)
+    return _DeviceCounts(replicas, len(used) if "CPU" in used[0] else 0)
 
 
 def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, Assignment]:
@@ -176,13 +172,13 @@ def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, 
     return {id(variable): one for variable, one in pairs if not variable.dtype.is_integer}
 
 
-def _held(
+def _bytes_per_device(
     entry: table.VariableInfo,
     weights: dict[int, Assignment],
-    site: _Site,
+    counts: _DeviceCounts,
     config: Config,
 ) -> int:
-    """Returns a variable's bytes on a device. One with its weight's shape is split as that is."""
+    """Returns a variable's bytes on a device. A slot is split like its weight."""
     variable, weight = (stored_variable(each.variable) for each in (entry, entry.owner or entry))
     size = bytes_of(variable)
     if not size or variable.shape != weight.shape or id(weight) not in weights:
@@ -192,18 +188,10 @@ def _held(
         return size // layout.num_shards
     if config.runtime.mesh is not None:
         return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
-    share = Share.of(layout.shape, 0, site.replicas)
+    share = Share.of(layout.shape, 0, counts.replicas)
     return size * share.size // share.length if share else size
 
 
 def _rules(runtime: RuntimeConfig) -> MeshRules:
     batch_axis = runtime.batch_axis if runtime.mesh else None
     return MeshRules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)
-
-
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(str(error)) from error

@@ -17,6 +17,15 @@ class UsageError(ValueError):
     """A wrong flag or setting. The binary prints its message without a traceback."""
 
 
+@contextlib.contextmanager
+def as_usage_error(*kinds: type[Exception], setting: str | None = None) -> Iterator[None]:
+    """Turns errors of those `kinds` into UsageErrors, which name `setting` if it is given."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(f"In `{setting}`: {error}" if setting else str(error)) from error
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence that names the nearest choice, or all of them if none is near."""
     choices = list(choices)

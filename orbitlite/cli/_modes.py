@@ -14,7 +14,7 @@ import tensorflow as tf
 from absl import logging
 from rich.text import Text
 
-from orbitlite import dtensor
+from orbitlite import dtensor, reporting
 from orbitlite._base import files
 from orbitlite._base.types import Strategy
 from orbitlite.actions import Profile
@@ -22,17 +22,18 @@ from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
 from orbitlite.checkpoint._folder import Folder
 from orbitlite.cli import _checkpoints, _secrets
 from orbitlite.cli._config import Config, RuntimeConfig, TrainerConfig
-from orbitlite.cli._errors import UsageError
+from orbitlite.cli._errors import UsageError, as_usage_error
 from orbitlite.cli._params_file import ParamsFile
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
-from orbitlite.cli._trackers import trackers_of
 from orbitlite.controller import Controller
 from orbitlite.distribute import get_strategy, is_chief
 from orbitlite.dtensor._rules import RuleError
 from orbitlite.reporting import LogLines, MetricsFile, ProgressBar, Reporter, Tracker
-from orbitlite.reporting._tracker import TrackerError
 from orbitlite.runner import Output
+
+_TRACKERS: dict[str, Any] = {"mlflow": reporting.MLflowTracker, "wandb": reporting.WandbTracker}
+_USER_ERRORS = (CheckpointError, RuleError, reporting.TrackerError, files.UnknownScheme)
 
 
 def run(
@@ -41,11 +42,11 @@ def run(
     """Runs a mode and returns its last evaluation's results. `choice` is `--eval_checkpoint`."""
     schedule = config.trainer
     trains = mode.startswith("train")
-    with _as_usage_errors():
+    with as_usage_error(*_USER_ERRORS):
         files.checked("--model_dir", model_dir)
         files.checked("--eval_checkpoint", choice or "")
         config = _checkpoints.with_saved_seed(model_dir, config)
-        trackers = trackers_of(config)
+        trackers = _trackers(config)
         checkpoint = None if choice is None else _checkpoints.select_checkpoint(model_dir, choice)
         if trains:
             _checkpoints.check_start(model_dir, config)
@@ -55,7 +56,7 @@ def run(
 
     strategy = _strategy(config.runtime)
     set_precision(config.runtime.mixed_precision_dtype)
-    with _as_usage_errors(), strategy.scope():
+    with as_usage_error(*_USER_ERRORS), strategy.scope():
         trainer, evaluator = experiment.build(config, strategy)
     if evaluator is None and mode != "train":
         raise UsageError(f"The mode is {mode}, but the experiment has no evaluator. Use train.")
@@ -71,7 +72,7 @@ def run(
     profiles = [Profile(summary_dir, schedule.profile_steps)] if schedule.profile_steps else []
 
     with (
-        _as_usage_errors(),
+        as_usage_error(*_USER_ERRORS),
         _checkpoint_manager(trainer, model_dir, config, better, read_only=not trains) as manager,
         _reporters(console, model_dir, schedule.train_steps, trackers) as reporters,
     ):
@@ -130,7 +131,7 @@ def _require_checkpoint(model_dir: str, timeout: float) -> None:
 
 
 def _strategy(runtime: RuntimeConfig) -> Strategy:
-    try:
+    with as_usage_error(ValueError, OSError):
         if runtime.mesh is not None:
             return _sharding(runtime, runtime.mesh)
         return get_strategy(
@@ -143,8 +144,6 @@ def _strategy(runtime: RuntimeConfig) -> Strategy:
             connect_timeout=runtime.connect_timeout,
             allow_hosts=runtime.allow_hosts,
         )
-    except (ValueError, OSError) as error:
-        raise UsageError(str(error)) from error
 
 
 def _sharding(runtime: RuntimeConfig, axes: Mapping[str, int]) -> dtensor.Sharding:
@@ -200,7 +199,8 @@ def _checkpoint_manager(
 
 
 def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
-    try:
+    kinds = (CheckpointError, ImportError, ValueError)
+    with as_usage_error(*kinds, setting="trainer.init_checkpoint"):
         warm_start(
             trainer,
             os.path.expanduser(schedule.init_checkpoint or ""),
@@ -210,16 +210,18 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
             transpose=schedule.init_transpose or (),
             lora_alpha=schedule.init_lora_alpha,
         )
-    except (CheckpointError, ImportError, ValueError) as error:
-        raise UsageError(f"In `trainer.init_checkpoint`: {error}") from error
 
 
-@contextlib.contextmanager
-def _as_usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, RuleError, TrackerError, files.UnknownScheme) as error:
-        raise UsageError(str(error)) from error
+def _trackers(config: Config) -> list[Tracker]:
+    """Builds the trackers of `trainer.trackers`, each with the redacted config to record."""
+    settings, trackers = _secrets.recorded(config), []
+    settings["trainer"]["trackers"] = None
+    for name, arguments in (config.trainer.trackers or {}).items():
+        try:
+            trackers.append(_TRACKERS[name](**arguments or {}, config=settings))
+        except (ImportError, TypeError, ValueError) as error:  # Its traceback may show a key.
+            raise UsageError(f"In `trainer.trackers.{name}`: {error}") from None
+    return trackers
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ E. Alpaydin and C. Kaynak, from the UCI Machine Learning Repository.
 """
 
 import dataclasses
+import functools
 import importlib.util
 import math
 from typing import TYPE_CHECKING
@@ -24,15 +25,7 @@ _HELD_OUT = 360  # A fifth of the 1,797 images.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DigitsTask:
-    """The `task` section of `digits`, which trains with AdamW and cosine decay.
-
-    Attributes:
-        model: `mlp` (two hidden layers) or `cnn` (two 3x3 convolutions).
-        width: Units or filters in each of those layers; at most 65,536.
-        global_batch_size: Examples in a step, over all replicas; at most 2²⁴.
-        learning_rate: The rate at the first step.
-        weight_decay: AdamW's weight decay.
-    """
+    """The `task` section of `digits`. docs/reference/cli.md describes its keys."""
 
     model: str = "mlp"
     width: int = 128
@@ -70,36 +63,14 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     """Returns the trainer, and an evaluator on images that the trainer never sees."""
     import keras
 
-    from orbitlite.experiments import _seed
+    from orbitlite.experiments import _common
 
     task, options = config.task, config.trainer
-    _seed.set_global_seed(options.seed, strategy)
+    _common.set_global_seed(options.seed, strategy)
     model = _model(task)
     schedule = keras.optimizers.schedules.CosineDecay(task.learning_rate, options.train_steps)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    train, held_out = load_digits()
-
-    trainer = orbitlite.Trainer(
-        model,
-        keras.optimizers.AdamW(schedule, weight_decay=task.weight_decay),
-        loss,
-        orbitlite.data.ArraySource(
-            train, task.global_batch_size, shuffle=True, seed=options.seed, repeat=True
-        ),
-        strategy=strategy,
-        metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")],
-        options=options,
-    )
-    evaluator = orbitlite.Evaluator(
-        model,
-        loss,
-        orbitlite.data.ArraySource(held_out, task.global_batch_size),
-        strategy=strategy,
-        metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")],
-        weights=trainer.averages,
-        plan="auto" if trainer.options.plan == "auto" else "graph",
-    )
-    return trainer, evaluator
+    accuracy = functools.partial(keras.metrics.SparseCategoricalAccuracy, name="accuracy")
+    return _common.classification_loops(config, strategy, model, schedule, accuracy, load_digits())
 
 
 def load_digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:

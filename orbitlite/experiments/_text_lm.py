@@ -29,19 +29,7 @@ _LIMITS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextTask:
-    """The `task` section of `text_lm`, which holds its text in memory at about 13 bytes a byte.
-
-    Attributes:
-        input_path: A local file in any encoding; by default the help topics of Python.
-        sequence_length: Bytes in an example; at most 2²⁰.
-        width: The model's width; at most 65,536.
-        num_layers: Transformer blocks; at most 1,024.
-        num_heads: Attention heads in a block.
-        global_batch_size: Examples in a step, over all replicas; at most 2²⁴.
-        learning_rate: The peak rate, after a linear warm-up and before cosine decay.
-        warmup_fraction: The share of `train_steps` spent warming up.
-        weight_decay: AdamW's weight decay.
-    """
+    """The `task` section of `text_lm`. docs/reference/cli.md describes its keys."""
 
     input_path: str | None = None
     sequence_length: int = 64
@@ -85,10 +73,10 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     """Returns the trainer, and an evaluator on the last tenth of the text."""
     import keras
 
-    from orbitlite.experiments import _seed, _transformer
+    from orbitlite.experiments import _common, _transformer
 
     task, options = config.task, config.trainer
-    _seed.set_global_seed(options.seed, strategy)
+    _common.set_global_seed(options.seed, strategy)
     model = _transformer.byte_transformer(
         task.sequence_length, task.width, task.num_layers, task.num_heads
     )
@@ -99,7 +87,6 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
         warmup_target=task.learning_rate,
         warmup_steps=warmup_steps,
     )
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
     text = read_text(task.input_path)
     logging.info(
@@ -109,28 +96,8 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     )
     parts = np.split(text, [len(text) - len(text) // _HELD_OUT_ONE_IN])
     train, held_out = (windows(part, task.sequence_length) for part in parts)
-
-    trainer = orbitlite.Trainer(
-        model,
-        keras.optimizers.AdamW(schedule, weight_decay=task.weight_decay),
-        loss,
-        orbitlite.data.ArraySource(
-            train, task.global_batch_size, shuffle=True, seed=options.seed, repeat=True
-        ),
-        strategy=strategy,
-        metrics=[_transformer.bits_per_byte()],
-        options=options,
-    )
-    evaluator = orbitlite.Evaluator(
-        model,
-        loss,
-        orbitlite.data.ArraySource(held_out, task.global_batch_size),
-        strategy=strategy,
-        metrics=[_transformer.bits_per_byte()],
-        weights=trainer.averages,
-        plan="auto" if trainer.options.plan == "auto" else "graph",
-    )
-    return trainer, evaluator
+    metric, splits = _transformer.bits_per_byte, (train, held_out)
+    return _common.classification_loops(config, strategy, model, schedule, metric, splits)
 
 
 def read_text(path: str | None) -> np.ndarray:

@@ -213,9 +213,8 @@ def test_the_binary_in_the_docs_runs(tmp_path):
 def test_the_reference_describes_every_config_key(name):
     config = resolve_config(_registry.find_experiment(name))
     keys = {key for section in dataclasses.asdict(config).values() for key in section}
-    sections = (config.runtime, config.trainer, config.task)
-    text = "".join(cls.__doc__ for section in sections for cls in type(section).__mro__)
-    assert {key for key in keys if f" {key}: " not in text} == set()
+    text = (DOCS.parent / "reference" / "cli.md").read_text() + orbitlite.TrainerOptions.__doc__
+    assert {key for key in keys if f"| `{key}` |" not in text and f" {key}: " not in text} == set()
 
 
 def test_the_best_is_kept_a_changed_config_is_listed_and_damage_is_a_message(tmp_path, caplog):

@@ -1,0 +1,45 @@
+"""What the bundled experiments share: their seed, and a Trainer and an Evaluator on arrays."""
+
+from collections.abc import Callable
+
+import keras
+
+import orbitlite
+from orbitlite._base.seeds import Seed
+from orbitlite._base.types import Metric, Model, Nest, Strategy
+from orbitlite._placement.workers import workers_of
+from orbitlite.cli._config import Config
+
+
+def set_global_seed(given: int | None, strategy: Strategy) -> None:
+    """Sets Keras's global seed to `trainer.seed`, or else to one that all workers draw together."""
+    seed = Seed(given)
+    seed.agree(workers_of(strategy).exchange)
+    keras.utils.set_random_seed(seed.value)
+
+
+def classification_loops(
+    config: Config,
+    strategy: Strategy,
+    model: Model,
+    schedule: object,
+    metric: Callable[[], Metric],
+    splits: tuple[Nest, Nest],
+) -> tuple[orbitlite.Trainer, orbitlite.Evaluator]:
+    """Returns AdamW training on the first of `splits`, and evaluation on the second."""
+    options, size = config.trainer, config.task.global_batch_size
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    optimizer = keras.optimizers.AdamW(schedule, weight_decay=config.task.weight_decay)
+    data = orbitlite.data.ArraySource(splits[0], size, shuffle=True, seed=options.seed, repeat=True)
+    trainer = orbitlite.Trainer(
+        model, optimizer, loss, data, strategy=strategy, metrics=[metric()], options=options
+    )
+    return trainer, orbitlite.Evaluator(
+        model,
+        loss,
+        orbitlite.data.ArraySource(splits[1], size),
+        strategy=strategy,
+        metrics=[metric()],
+        weights=trainer.averages,
+        plan="auto" if options.plan == "auto" else "graph",
+    )
