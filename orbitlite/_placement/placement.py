@@ -312,6 +312,3 @@ def _is_on_cpu(strategy: tf.distribute.Strategy) -> bool:
     except RuntimeError:  # The default strategy names no device, and takes a GPU if there is one.
         return not tf.config.list_logical_devices("GPU")
     return all(tf.DeviceSpec.from_string(name).device_type == "CPU" for name in names)
-
-
-OnStrategy = Placement

@@ -21,7 +21,7 @@ from orbitlite._compat.variables import (
 from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.trainer import Trainer
 from orbitlite._placement import devices
-from orbitlite._placement.placement import OnStrategy
+from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement
 from orbitlite._variables import lazy, table
 from orbitlite._variables.paths import named_variables
@@ -73,7 +73,7 @@ class _DeviceCounts(NamedTuple):
     host_devices: int
 
 
-class _DryRunPlacement(OnStrategy, OwnPlacement):
+class _DryRunPlacement(Placement, OwnPlacement):
     """The strategy and placement of a dry run: one device, whose variables get no memory."""
 
     def __init__(self) -> None:
