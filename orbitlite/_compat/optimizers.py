@@ -69,22 +69,18 @@ def _owners(inner: Any, weights: Sequence[tf.Variable]) -> list[tf.Variable | No
 
 def slots_of(optimizer: Any, weights: Sequence[tf.Variable]) -> Iterator[tuple[Any, str, Any]]:
     """Yields `(weight, kind, slot)` for each of the optimizer's slots for `weights`."""
-    for member in filter(is_built, members(optimizer)):
-        yield from _own_slots(member, weights)
-
-
-def _own_slots(inner: Any, weights: Sequence[tf.Variable]) -> Iterator[tuple[Any, str, Any]]:
-    owners = _owners(inner, weights)
-    if is_legacy(inner):
-        kinds = {kind: [s.get(kind) for s in inner._slots.values()] for kind in inner._slot_names}
-    else:  # Each kind is a list in the order of the weights.
-        others = ("_variables", "_trainable_variables", "_self_tracked_trackables")
-        kinds = {name: value for name, value in vars(inner).items() if name not in others}
-    for kind, slots in kinds.items():
-        if isinstance(slots, list) and len(slots) == len(owners):
-            for owner, slot in zip(owners, slots, strict=True):
-                if owner is not None and is_variable(slot):
-                    yield owner, kind.strip("_"), slot
+    for inner in filter(is_built, members(optimizer)):
+        owners = _owners(inner, weights)
+        if is_legacy(inner):
+            kinds = {k: [s.get(k) for s in inner._slots.values()] for k in inner._slot_names}
+        else:  # Each kind is a list in the order of the weights.
+            others = ("_variables", "_trainable_variables", "_self_tracked_trackables")
+            kinds = {name: value for name, value in vars(inner).items() if name not in others}
+        for kind, slots in kinds.items():
+            if isinstance(slots, list) and len(slots) == len(owners):
+                for owner, slot in zip(owners, slots, strict=True):
+                    if owner is not None and is_variable(slot):
+                        yield owner, kind.strip("_"), slot
 
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -10,19 +10,6 @@ from tensorflow.python.eager import context
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.models import all_layers
 from orbitlite._compat.patches import patched
-
-
-class SeedSource(NamedTuple):
-    """Where one layer gets its seeds.
-
-    Attributes:
-        layer_seed: The `seed` that the layer was given, or None.
-        drawing_from: Takes a function that returns seeds of shape `(2,)`, and gives a context in
-            which the layer calls that function for each seed.
-    """
-
-    layer_seed: int | None
-    drawing_from: Callable[[Callable[[], tf.Tensor]], contextlib.AbstractContextManager[None]]
 
 
 def global_seed() -> int | None:
@@ -36,11 +23,10 @@ def has_peers() -> bool:
     return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
 
 
-def seed_sources(*models: Any) -> list[SeedSource]:
-    """Returns a source for each generator of the models' layers, in a stable order."""
+def generators_of(*models: Any) -> list[Any]:
+    """Returns the seed generators of the models' layers, in a stable order."""
     layers = [layer for layer in all_layers(*models) if not _is_idle_dropout(layer)]
-    found = {id(generator): generator for layer in layers for generator in _generators(layer)}
-    return [_source(generator) for generator in found.values()]
+    return [*{id(one): one for layer in layers for one in _generators(layer)}.values()]
 
 
 def may_draw(model: Any) -> bool:
@@ -65,14 +51,17 @@ def _generators(layer: Any) -> list[Any]:
     return [layer._random_generator] if hasattr(layer, "_random_generator") else []
 
 
-def _source(generator: Any) -> SeedSource:
-    is_keras_3 = flavour_of(generator) is Flavour.KERAS_3
+def given_seed(generator: Any) -> int | None:
+    """Returns the `seed` that the generator's layer was given, or None."""
+    return generator._initial_seed if flavour_of(generator) is Flavour.KERAS_3 else generator._seed
 
-    def drawing_from(draw: Callable[[], tf.Tensor]) -> contextlib.AbstractContextManager[None]:
-        if is_keras_3:
-            return patched(generator, next=lambda ordered=True: draw())
-        # By default tf_keras draws from stateful kernels, which can be neither seeded nor saved.
-        kind = generator.RNG_STATELESS
-        return patched(generator, _built=True, _rng_type=kind, make_seed_for_stateless_op=draw)
 
-    return SeedSource(generator._initial_seed if is_keras_3 else generator._seed, drawing_from)
+def drawing_from(
+    generator: Any, draw: Callable[[], tf.Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the generator calls `draw` for each seed, of shape `(2,)`."""
+    if flavour_of(generator) is Flavour.KERAS_3:
+        return patched(generator, next=lambda ordered=True: draw())
+    # By default tf_keras draws from stateful kernels, which can be neither seeded nor saved.
+    kind = generator.RNG_STATELESS
+    return patched(generator, _built=True, _rng_type=kind, make_seed_for_stateless_op=draw)

@@ -93,7 +93,7 @@ class StepAnalyzer:
             ).get_concrete_function(batch)
 
         seeds = learner.layer_seeds
-        with seeds.aside(), seeds.in_use(), learner.recomputation.in_use():
+        with seeds.inspecting(), seeds.in_use(), learner.recomputation.in_use():
             try:
                 function = trace(replicas=1)
             except RuntimeError as error:
@@ -107,7 +107,9 @@ class StepAnalyzer:
         """Draws as training does, since a `tf.function` of the model's own keeps this trace."""
         seeds = self.learner.layer_seeds
         with seeds.in_use():
-            return seeds.repeatable(self.run_body)(step, seeds.table(self.learner.seed()))
+            return seeds.repeatable(self.run_body)(
+                step, seeds.table(self.learner.run_seed.for_batch())
+            )
 
     def _remember(self, step: TracedStep, trained: VariablesByOptimizer) -> Analysis:
         # Training replaces stateful random ops with seeded ones, once the models are built.
@@ -148,7 +150,7 @@ class GradientsOnlyStep(Step):
             return terms
 
         backward = self._backward(counting_scalars, optimizer, variables)
-        sums = backward.alone(self.window.shard(0), self._table_of(0))
+        sums = backward.on_whole_batch(self.window.shard(0), self._seed_table(0))
         self._collect(optimizer, variables, sums.gradients)
         return sums.loss
 

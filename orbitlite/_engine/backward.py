@@ -26,7 +26,7 @@ from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
 from orbitlite._update.gradients import Gradient, GradientSums
 
-Measure: TypeAlias = Callable[[Shard], Sequence[Term]]
+Measure: TypeAlias = Callable[[Shard], Sequence[Term]]  # A forward pass, to the loss's terms.
 SeedTable: TypeAlias = tf.Tensor | None  # The random layers' seeds for one batch.
 
 _COUNTS = tf.TensorSpec([None], tf.float32)
@@ -37,12 +37,8 @@ class Backward:
     """Computes one replica's loss and gradients over the batches of a step. Traced.
 
     Attributes:
-        measure: The forward pass. Takes a shard, and returns loss terms.
-        variables: The variables to differentiate by.
         loss_scale: Returns the loss scale, if any. The gradients come back unscaled.
-        seeds: The seeds of the random layers.
         statistics: The BatchNorm variables that the forward pass may write.
-        placement: Where the step runs.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
     """
 
@@ -59,23 +55,23 @@ class Backward:
         self._weights = [backing_variable(variable) for variable in self.variables]
         self._function = graph_function(self._on_shard, jit_compile=self.jit_compile)
 
-    def over(
-        self, window: Window, table_of: Callable[[int | tf.Tensor], SeedTable]
+    def on_window(
+        self, window: Window, seed_table: Callable[[int | tf.Tensor], SeedTable]
     ) -> GradientSums:
         """Returns the loss and gradients summed over this replica's shards in `window`."""
-        first = window.shard(0), table_of(0)
+        first = window.shard(0), seed_table(0)
         if window.size == self.placement.num_replicas == 1:
-            alone = graph_function(self.alone, jit_compile=True) if self.jit_compile else None
-            return (alone or self.alone)(*first)
+            run = self.on_whole_batch
+            return (graph_function(run, jit_compile=True) if self.jit_compile else run)(*first)
         traced = tracing.unless_collective(lambda: self._traced(*first), self.jit_compile)
         has_collective = traced is not None and graphs.has_collective(traced.graph)
         is_padded = self.placement.static_shapes
         if traced is None or not _can_count_first(traced) or (has_collective and not is_padded):
-            return self._unrolled([(window.shard(i), table_of(i)) for i in range(window.size)])
+            return self._unrolled([(window.shard(i), seed_table(i)) for i in range(window.size)])
 
         def over_shards(function: Callable[..., Nest], like: Nest, *args: tf.Tensor) -> Nest:
             def at(index: int | tf.Tensor) -> Nest:
-                shard, table = window.shard(index), table_of(index)
+                shard, table = window.shard(index), seed_table(index)
                 if has_collective:
                     return tracing.on_empty_batch_too(
                         lambda shard: function(shard, table, *args), shard, self.statistics
@@ -93,7 +89,7 @@ class Backward:
             counts = self.placement.all_sum(over_shards(count, own_counts))
         return over_shards(sums_of, like, counts)
 
-    def alone(self, shard: Shard, table: SeedTable) -> GradientSums:
+    def on_whole_batch(self, shard: Shard, table: SeedTable) -> GradientSums:
         """Returns the sums of a shard that is all of the step's data, so its counts are final."""
         tape, terms = self._forward(shard, table)
         return self._backward(tape, terms, [term.divisor for term in terms])

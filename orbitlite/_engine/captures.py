@@ -110,10 +110,9 @@ class Captures:
     def _managed(self) -> list[tf.Variable]:
         """Returns the variables that the engine saves another way, resets, or averages."""
         learner = self._learner
-        counters = filter(is_variable, tf.nest.flatten(vars(learner.layer_seeds)))
         gauges = (v for updater in learner.updaters.values() for v in updater.gauges.variables)
-        seeds = learner.run_seed.variable, learner.op_seeds.counter
-        return [*counters, *gauges, *seeds, *learner.statistics]
+        seeds = learner.run_seed.variable, learner.run_seed.op_counter
+        return [*learner.layer_seeds.counters, *gauges, *seeds, *learner.statistics]
 
     def _note_unsaved(self, op_types: Iterable[str]) -> None:
         for pattern, cure in _UNSAVED_OPS.items():

@@ -11,7 +11,6 @@ from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
 from orbitlite._engine.objective.metrics import Means, is_metric
-from orbitlite._engine.objective.op_seeds import OpSeeds
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import TrainerOptions, update_options
 from orbitlite._engine.tracing import call_user_code
@@ -29,23 +28,25 @@ from orbitlite._update.intercept import ApplyCall
 from orbitlite._update.options import ParameterGroup
 from orbitlite._update.updater import Updater, UpdateResult
 
-# What a step does. It returns scalars, to be averaged.
+# What a Trainer does with a step's batches. It returns scalars, to be averaged over the loop.
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
 
 _current: "PerThread[Step | None]" = PerThread(None)  # Each mirrored replica has a thread.
 
 
-class Odometer:
-    """Counts the steps and the examples of one loop.
+class LoopCounter:
+    """Counts the steps and the examples of one inner loop, on the devices.
 
     Attributes:
-        counts: Those two, and 1 while steps are only being timed.
+        counts: The steps, the examples, and 1 while the plan tuner is only timing steps.
     """
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         with placement.scope():
-            self.counts = tf.Variable([0, 0, 0], dtype=tf.int64, trainable=False, name="odometer")
+            self.counts = tf.Variable(
+                [0, 0, 0], dtype=tf.int64, trainable=False, name="loop_counter"
+            )
 
     def start(self, is_trial: bool = False) -> None:
         """Begins a loop. The steps of a trial apply no update."""
@@ -57,7 +58,7 @@ class Odometer:
         return int(self.counts.numpy()[1])
 
     def advance(self, rows: tf.Tensor) -> None:
-        """Counts a step on that many examples. Traced."""
+        """Counts a step on `rows` examples, unless there were none. Traced."""
         rows = tf.cast(rows, tf.int64)
         self.counts.assign_add([tf.minimum(rows, 1), rows, tf.zeros_like(rows)])
 
@@ -67,21 +68,15 @@ class Odometer:
 
 
 class Learner:
-    """The state that a Trainer's steps keep on the devices.
+    """Owns the device state of a Trainer's steps, and runs one step around a `Body`.
 
     Attributes:
         means: The running means of the scalars that steps return.
-        odometer: The steps and examples of the current loop.
-        run_seed: What all randomness of the steps follows from.
-        op_seeds: The seeds of `tf.random.normal` and its like.
-        updaters: The gradient path of each optimizer, in the order of their first use.
-        num_microbatches: Into how many micro-batches a step cuts each batch.
-        is_prepared: Whether `prepare` has run.
-        averages: With `ema_decay`, once `prepare` has run.
-        own_metrics: Likewise, the metrics that a subclass of the Trainer holds, by name.
-        statistics: Likewise, the variables of BatchNorm layers.
-        layer_seeds: Likewise, the seeds of random layers.
-        recomputation: Likewise, the layers whose activations are not kept.
+        updaters: Each optimizer's `Updater`, by the optimizer's id, in the order of first use.
+        is_prepared: Whether `prepare` has run. It sets `layer_seeds`, `recomputation`, and:
+        averages: The moving averages of the weights, if `ema_decay` is set.
+        own_metrics: The metrics that a subclass of the Trainer holds, by name.
+        statistics: The moving statistics of BatchNorm layers.
     """
 
     def __init__(
@@ -96,10 +91,8 @@ class Learner:
         self._update_options = update_options(options, groups)
         self.global_step = global_step
         self.means = Means(placement)
-        self.odometer = Odometer(placement)
-        self.run_seed = RunSeed(options.seed, placement)
-        self.op_seeds = OpSeeds(self.seed, placement)
-        self.run_seed.watch(lambda _: self.op_seeds.reset())
+        self.loop_counter = LoopCounter(placement)
+        self.run_seed = RunSeed(options.seed, placement, global_step)
         self.updaters: dict[int, Updater] = {}
         self.num_microbatches = 1
         self.is_prepared = False
@@ -116,7 +109,7 @@ class Learner:
         self._group_of = members_of(self._update_options.groups, self._named_models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
-            self.layer_seeds = LayerSeeds(self._models, self.op_seeds)
+            self.layer_seeds = LayerSeeds(self._models, self.run_seed)
             if self._options.ema_decay is not None:
                 trainable = variables_of(model, trainable_only=True)
                 exchange = exchange_for(self.placement, self._update_options)
@@ -125,15 +118,15 @@ class Learner:
 
     @property
     def has_layers(self) -> bool:
-        """Whether there are Keras layers, which recomputation needs."""
+        """Whether the models have Keras layers, which recomputation needs."""
         return bool(models.all_layers(*self._models))
 
     def recompute(self, setting: str | Sequence[str] | None) -> None:
-        """Has the steps that are traced from now on recompute as that value of the option says."""
+        """Sets the value of the option `recompute` for the steps that are traced from now on."""
         self.recomputation = Recomputation(self._named_models, setting)
 
     def updater(self, optimizer: Optimizer, variables: Sequence[Variable]) -> Updater:
-        """Returns the optimizer's gradient path, which it builds for `variables` at first."""
+        """Returns the optimizer's `Updater`. The first call builds it, for `variables`."""
         if id(optimizer) not in self.updaters:
             self.updaters[id(optimizer)] = Updater(
                 *(optimizer, variables, self.placement, self._update_options),
@@ -142,16 +135,16 @@ class Learner:
             )
         return self.updaters[id(optimizer)]
 
-    def extend(self, model: Model, wanted: "VariablesByOptimizer") -> None:
+    def extend(self, model: Model, trained: "VariablesByOptimizer") -> None:
         """Creates the slots and averages of variables that were frozen so far."""
-        for optimizer, variables in wanted:
+        for optimizer, variables in trained:
             self.updater(optimizer, variables).extend(variables)
         if self.averages:
             with self.placement.scope():
                 self.averages.extend(variables_of(model, trainable_only=True))
 
     def readings(self) -> dict[str, float]:
-        """Returns the latest of each optimizer's gauges. Those of the second end in `_2`."""
+        """Returns each optimizer's latest gauges. The second optimizer's names end in `_2`."""
         return {
             name if number == 1 else f"{name}_{number}": value
             for number, updater in enumerate(self.updaters.values(), start=1)
@@ -162,7 +155,7 @@ class Learner:
 
     def run(self, body: Body, window: Window, jit_compile: bool) -> tf.Tensor:
         """Runs `body` and advances the global step. Returns whether any replica had data."""
-        # A skipped batch must not stay in BatchNorm's statistics either. Others end the loop.
+        # A skipped batch must not stay in BatchNorm's statistics either. Other modes end the loop.
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
         groups, may_loop = self.placement.rows_multiple, not self.placement.is_fed_by_host
@@ -182,20 +175,15 @@ class Learner:
         weight = tf.where(applied, rows, 0.0)
         for name, value in scalars.items():
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)
-        state = [self.global_step, self.odometer.counts]
+        state = [self.global_step, self.loop_counter.counts]
         state += [variable for pair in self.averages or () for variable in pair]
         compiles = jit_compile and bool(self.averages)  # Two counters are not worth a launch.
         self.placement.update(self._finish, all_rows, applied, variables=state, jit=compiles)
         return all_rows > 0
 
-    def seed(self, index: int | tf.Tensor = 0) -> tf.Tensor:
-        """Returns the seed for that batch of this step on this replica."""
-        stream = self.placement.replica_id() + index * self.placement.num_replicas
-        return self.run_seed.of_stream(stream, self.global_step)
-
     def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
         self.global_step.assign_add(tf.cast(rows > 0, tf.int64))
-        self.odometer.advance(rows)
+        self.loop_counter.advance(rows)
         if self.averages:
             self.averages.update(applied)
 
@@ -205,7 +193,7 @@ class Step:
 
     Attributes:
         window: This replica's part of each batch that goes into the update.
-        results: What became of each update so far.
+        results: The result of each update that `learn` has made in this step.
     """
 
     def __init__(self, learner: Learner, window: Window, jit_compile: bool = False) -> None:
@@ -223,14 +211,14 @@ class Step:
     def train_model(
         self, measure: Measure, model: Model, optimizer: Optimizer
     ) -> dict[str, tf.Tensor]:
-        """The usual body: one update of the whole model."""
+        """Makes one update of all trainable variables of `model`, and returns the loss."""
         return {"loss": self.learn(measure, optimizer, variables_of(model, trainable_only=True))}
 
     def run_own(self, function: Callable[[Nest], object]) -> dict[str, tf.Tensor]:
-        """The body of a Trainer that overrides `step` with `function`."""
+        """Calls the user's own step `function` on the batch, and checks the scalars it returns."""
         shard = self.window.shard(0)
         if self.placement.input_context.num_input_pipelines > 1:
-            shard = trimmed(shard)  # A worker without data has a stand-in batch.
+            shard = trimmed(shard)  # A worker without data has a placeholder batch.
         result = self._with_seeds(lambda: call_user_code(function, shard.batch))
         if result is not None and not isinstance(result, Mapping):
             raise ValueError(f"`step` returned {result!r}. Return a dict of scalars.")
@@ -245,7 +233,9 @@ class Step:
     @tf.autograph.experimental.do_not_convert  # The user's `step` may call it.
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
         """Makes one update from the loss that `measure` gives on the window, and returns it."""
-        sums = self._backward(measure, optimizer, variables).over(self.window, self._table_of)
+        sums = self._backward(measure, optimizer, variables).on_window(
+            self.window, self._seed_table
+        )
         self.results.append(self.apply_sums(optimizer, variables, sums))
         return self.results[-1].loss
 
@@ -267,7 +257,7 @@ class Step:
         return learner.updater(optimizer, variables).apply(
             *(sums, variables, self.window.rows),
             step=learner.global_step + 1,
-            dry_run=learner.odometer.is_trial(),
+            dry_run=learner.loop_counter.is_trial(),
             jit_compile=self._jit_compile,
         )
 
@@ -287,15 +277,15 @@ class Step:
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         """Calls `function`, in which random layers draw this step's seeds, also outside `learn`."""
-        return self._learner.layer_seeds.repeatable(function)(self._table_of(0))
+        return self._learner.layer_seeds.repeatable(function)(self._seed_table(0))
 
-    def _table_of(self, index: int | tf.Tensor) -> tf.Tensor | None:
-        place = None
+    def _seed_table(self, index: int | tf.Tensor) -> tf.Tensor | None:
+        microbatch = None
         if self.window.origin:
             rows = tf.convert_to_tensor(count_rows(self.window.shard(index).batch))
             index, start = self.window.origin(index)
-            place = Microbatch(start, rows)
-        return self._learner.layer_seeds.table(self._learner.seed(index), place)
+            microbatch = Microbatch(start, rows)
+        return self._learner.layer_seeds.table(self._learner.run_seed.for_batch(index), microbatch)
 
 
 class VariablesByOptimizer:
@@ -305,7 +295,7 @@ class VariablesByOptimizer:
         self._found: dict[int, tuple[Optimizer, dict[int, Variable]]] = {}
 
     def add(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-        """Notes one update."""
+        """Records that `optimizer` trains `variables`."""
         _, known = self._found.setdefault(id(optimizer), (optimizer, {}))
         known.update({id(variable): variable for variable in variables})
 
@@ -314,11 +304,11 @@ class VariablesByOptimizer:
 
 
 class BuildOnlyStep(Step):
-    """A step whose forward passes are traced to build the models. It only notes its updates."""
+    """A step that traces only forward passes, to build the models, and records what it trains."""
 
-    def __init__(self, learner: Learner, window: Window, wanted: VariablesByOptimizer) -> None:
+    def __init__(self, learner: Learner, window: Window, trained: VariablesByOptimizer) -> None:
         super().__init__(learner, window)
-        self._wanted = wanted
+        self._trained = trained
 
     def run(self, body: Body) -> Mapping[str, tf.Tensor]:
         for name in super().run(body):
@@ -327,11 +317,11 @@ class BuildOnlyStep(Step):
 
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
         measure(self.window.shard(0))
-        self._wanted.add(optimizer, variables)
+        self._trained.add(optimizer, variables)
         return tf.constant(0.0)
 
     def apply(self, call: ApplyCall) -> None:
-        self._wanted.add(call.optimizer, call.variables)
+        self._trained.add(call.optimizer, call.variables)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         return function()

@@ -14,7 +14,7 @@ from orbitlite._update.rules.base import UpdateRule
 
 @dataclasses.dataclass
 class LearnerUpdates(Updates):
-    """The updates of a learner.
+    """What the plan tuner needs to know and to control of a `Learner`'s updates.
 
     Attributes:
         analysis: Returns the analysis of the step without its updates.
@@ -24,7 +24,7 @@ class LearnerUpdates(Updates):
     analysis: Callable[[], Analysis]
 
     def suspend(self) -> None:
-        self.learner.odometer.start(is_trial=True)
+        self.learner.loop_counter.start(is_trial=True)
 
     def untouched(self) -> set[int]:
         forward, trained = self.analysis()

@@ -119,7 +119,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._adopt_compute_loss()
         self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
-        self._learner.run_seed.watch(self._show_seed)
+        self._learner.run_seed.on_restore = self._show_seed
         analyzer = StepAnalyzer(self._learner, self._feed, self._step_body, self._run_body)
         self._builder = builder = Builder(
             analyzer,
@@ -182,7 +182,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def step_seed(self) -> tf.Tensor:
         """Returns a seed for stateless random ops that belongs to this step and this replica."""
-        return self._learner.seed()
+        return self._learner.run_seed.for_batch()
 
     # The host's side.
 

@@ -45,13 +45,13 @@ class TrainingLoop:
         learner.means.reset()
         for metric in learner.own_metrics.values():
             metric.reset_state()
-        learner.odometer.start()
+        learner.loop_counter.start()
         with learner.layer_seeds.in_use(), learner.recomputation.in_use():
             done = self._run_recording_failure(steps)
         self._placement.average_across_replicas(learner.statistics)
         self.skipped_updates = sum(updater.guard.check() for updater in learner.updaters.values())
         if done:
-            self.examples_per_step = learner.odometer.examples() / done
+            self.examples_per_step = learner.loop_counter.examples() / done
         return done
 
     def results(self) -> Output:
@@ -66,7 +66,7 @@ class TrainingLoop:
             return self._inner_loop.run(steps)
         except BaseException as error:
             with contextlib.suppress(tf.errors.OpError):  # The devices may be what has failed.
-                uncounted = int(learner.odometer.counts.numpy()[0]) - (feed.steps_run - before)
+                uncounted = int(learner.loop_counter.counts.numpy()[0]) - (feed.steps_run - before)
                 if not (feed.broke_off(error, uncounted) or self._is_from_host(error)):
                     self.interrupted_by = type(error).__name__
                 if self._placement.workers.count == 1:  # Other workers would not join in.

@@ -7,15 +7,18 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._compat.optimizers import is_legacy, is_multi, learning_rate, members, unwrapped
+from orbitlite._compat.optimizers import is_legacy, is_multi, learning_rate, unwrapped
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable
 
-_Adjustment = tuple[float, float | None]  # A learning-rate scale, and a group's weight decay.
 
+def apply_gradients(
+    optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], deduplicate: Any = None
+) -> None:
+    """Runs the optimizer's own update on gradients that are already combined and unscaled.
 
-def apply_gradients(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Runs the optimizer's own update on gradients that are already combined and unscaled."""
+    `deduplicate` replaces the `tf.unique` with which tf_keras adds up the slices of repeated rows.
+    """
     inner = unwrapped(optimizer)
     if is_multi(inner):  # Its own update refuses a variable without a gradient.
         for member, own in _by_member(inner, variables):
@@ -38,6 +41,8 @@ def apply_gradients(optimizer: Any, gradients: Sequence[Any], variables: Sequenc
     else:
         # Its own compiled update is cached by variable, and would serve every device from one.
         changes = {"_distribution_strategy": strategy, "jit_compile": False}
+        if deduplicate:
+            changes["_deduplicate_sparse_grad"] = deduplicate
         if hasattr(inner, "_u_product_counter"):
             # Nadam counts in Python, so each replica would find it where the one before left it.
             changes["_u_product_counter"] = (
@@ -116,19 +121,11 @@ def decay_of(optimizer: Any, variable: Any, group_decay: float | None = None) ->
     return decay if decay is not None and inner._use_weight_decay(variable) else None
 
 
-@contextlib.contextmanager
-def adjusting(optimizer: Any, settings: Iterable[tuple[Any, _Adjustment]]) -> Iterator[None]:
-    """Scales each variable's learning rate and replaces its weight decay, in Keras's update."""
-    by_key = {unwrapped(optimizer)._var_key(variable): pair for variable, pair in settings}
-    with contextlib.ExitStack() as stack:
-        for member in members(optimizer):
-            stack.enter_context(_adjusting(member, by_key))
-        yield
-
-
-def _adjusting(
-    inner: Any, by_key: dict[object, _Adjustment]
+def adjusting(
+    inner: Any, settings: Iterable[tuple[Any, tuple[float, float | None]]]
 ) -> contextlib.AbstractContextManager[None]:
+    """Gives each variable a learning-rate scale and perhaps a weight decay, in Keras's update."""
+    by_key = {inner._var_key(variable): pair for variable, pair in settings}
     step, decay = inner.update_step, inner._apply_weight_decay
 
     def adjusted(variable: Any) -> contextlib.AbstractContextManager[None]:
@@ -158,21 +155,9 @@ def updating_with(
 
     Weight decay is left to `update`. Counting, constraints and moving averages stay Keras's own.
     """
-    inner = unwrapped(optimizer)
-    changes: dict[str, Any] = {
-        "_clip_gradients": clip,
-        "_apply_weight_decay": lambda _: None,
-        "update_step": lambda gradient, variable, *_: update(gradient, variable),
-    }
-    if flavour_of(inner) is Flavour.TF_KERAS:
-        changes["_deduplicate_sparse_grad"] = list
-    return patched(inner, **changes)
-
-
-def deduplicating_with(
-    optimizer: Any, deduplicate: Callable[[Any], Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Replaces the `tf.unique` with which tf_keras adds up the slices of a repeated row."""
-    if not hasattr(inner := unwrapped(optimizer), "_deduplicate_sparse_grad"):
-        return contextlib.nullcontext()
-    return patched(inner, _deduplicate_sparse_grad=lambda gradients: [*map(deduplicate, gradients)])
+    return patched(
+        unwrapped(optimizer),
+        _clip_gradients=clip,
+        _apply_weight_decay=lambda _: None,
+        update_step=lambda gradient, variable, *_: update(gradient, variable),
+    )

@@ -4,7 +4,6 @@
 the sharded optimizer, which no other module of the update knows of.
 """
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
@@ -124,7 +123,7 @@ class ShardedExchange(Exchange):
 
     def extent_of(self, slots: Iterable[tf.Variable]) -> Extent:
         share = _first_share(slots)
-        return _SplitExtent(share) if share else Extent()
+        return Extent(share.axis, share.start, share.start + share.size) if share else Extent()
 
     def sync_weights(
         self, rule: UpdateRule, reduced: Sequence[Gradient], variables: Sequence[Variable]
@@ -166,27 +165,3 @@ def exchange_for(
 
 def _first_share(copies: Iterable[tf.Variable]) -> Share | None:
     return next(filter(None, map(share_of, copies)), None)
-
-
-@dataclasses.dataclass(frozen=True)
-class _SplitExtent(Extent):
-    """One replica's range of a weight, along the axis on which its slots are split."""
-
-    share: Share
-
-    @property
-    def first_row(self) -> int | None:
-        return None if self.share.axis else self.share.start
-
-    def cut(self, whole: tf.Tensor) -> tf.Tensor:
-        return self.share.cut(whole)
-
-    def select(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
-        start = self.share.start
-        is_own = (slices.indices >= start) & (slices.indices < start + self.share.size)
-        if tf_private.is_in_xla():  # It needs static shapes, and skips a negative index.
-            return tf.IndexedSlices(slices.values, tf.where(is_own, slices.indices, -1))
-        return tf.IndexedSlices(slices.values[is_own], slices.indices[is_own])
-
-    def assign(self, weight: tf.Variable, value: tf.Tensor) -> None:
-        weight[self.share.key].assign(value)

@@ -7,7 +7,7 @@ an argument of its own, since Keras 3 squares a sparse gradient slice by slice.
 import abc
 import dataclasses
 import numbers
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 
@@ -69,13 +69,8 @@ class Sgd(Formula):
 class Adagrad(Formula):
     epsilon: float
 
-    @property
-    def kinds(self) -> dict[str, object]:
-        return {"accumulators": True}
-
-    @property
-    def is_noop_on_zero_gradient(self) -> bool:
-        return True
+    kinds: ClassVar = {"accumulators": True}
+    is_noop_on_zero_gradient = True
 
     def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         total = slots["accumulators"] + square
@@ -142,9 +137,7 @@ class Lion(Formula):
     beta_1: float
     beta_2: float
 
-    @property
-    def kinds(self) -> dict[str, object]:
-        return {"momentums": True}
+    kinds: ClassVar = {"momentums": True}
 
     def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         def blend(beta: float) -> tf.Tensor:

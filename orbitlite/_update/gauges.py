@@ -14,12 +14,7 @@ class Gauges:
         self._scale = scale
         self._names = (*rules.rate_names, "gradient_norm", *(["loss_scale"] if scale else []))
         self._readings = tf.Variable([0.0] * len(self._names), trainable=False, name="gauges")
-        self._overflows = tf.Variable(0, dtype=tf.int64, trainable=False) if scale else None
-
-    @property
-    def variables(self) -> list[tf.Variable]:
-        """The variables that hold the readings until the host fetches them."""
-        return [self._readings] + ([] if self._overflows is None else [self._overflows])
+        self.variables = [self._readings, *([scale.overflows] if scale else [])]
 
     def record(self, gradient_norm: tf.Tensor, had_data: tf.Tensor) -> None:
         """Records the readings of the update that is about to be applied. Traced."""
@@ -30,14 +25,9 @@ class Gauges:
         pairs = zip(values, tf.unstack(self._readings.read_value()), strict=True)
         self._readings.assign([tf.where(had_data, new, old) for new, old in pairs])
 
-    def count_overflow(self, overflowed: tf.Tensor) -> None:
-        """Counts an update that was skipped because the loss scale was too large. Traced."""
-        if self._overflows is not None:
-            self._overflows.assign_add(tf.cast(overflowed, tf.int64))
-
     def read(self) -> dict[str, float]:
         """Returns the latest readings."""
         values = dict(zip(self._names, self._readings.numpy().tolist(), strict=True))
-        if self._overflows is not None:
-            values["loss_scale_overflows"] = int(self._overflows.numpy())
+        if self._scale:
+            values["loss_scale_overflows"] = int(self._scale.overflows.numpy())
         return values

@@ -14,6 +14,7 @@ class LossScale:
 
     def __init__(self, state: optimizers.ScaleState) -> None:
         self._scale, self._good_steps, self._growth_steps = state
+        self.overflows = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     @classmethod
     def of(cls, optimizer: Optimizer, computes_in_float16: bool) -> "LossScale | None":
@@ -46,4 +47,6 @@ class LossScale:
         grown = tf.where(grows & tf.math.is_finite(scale * 2), scale * 2, scale)
         self._scale.assign(tf.where(failed, tf.maximum(scale / 2, 1.0), grown))
         self._good_steps.assign(tf.where(failed | grows, tf.zeros_like(good_steps), good_steps))
-        return failed & (scale > 1)
+        overflowed = failed & (scale > 1)
+        self.overflows.assign_add(tf.cast(overflowed, tf.int64))
+        return overflowed

@@ -1,5 +1,6 @@
 """Reads and writes a few rows of a large table, at a cost that does not depend on its size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -35,12 +36,14 @@ class Rows(NamedTuple):
         return tf.math.unsorted_segment_sum(values, self.segments, tf.size(self.indices))
 
 
-def deduplicate(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | tf.IndexedSlices:
-    """Gives a sparse gradient one slice for each of its rows. Under XLA its shapes stay static."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    rows = Rows.of(gradient)
-    return tf.IndexedSlices(rows.sum(gradient.values), rows.indices, gradient.dense_shape)
+def deduplicate(gradients: Sequence[tf.Tensor | tf.IndexedSlices]) -> list[tf.Tensor]:
+    """Gives each sparse gradient one slice for each of its rows, in static shapes under XLA."""
+    return [
+        tf.IndexedSlices((rows := Rows.of(g)).sum(g.values), rows.indices, g.dense_shape)
+        if isinstance(g, tf.IndexedSlices)
+        else g
+        for g in gradients
+    ]
 
 
 def write_rows(table: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:

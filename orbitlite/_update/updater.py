@@ -1,8 +1,7 @@
 """Turns one optimizer's gradients into new weights: exchange > finite check > clip > rule."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -65,10 +64,9 @@ class Updater:
         for rule in self.rules:
             self._exchange.check(rule.optimizer)
         for rule, own in self.rules.partition(variables):
-            with self._creating_slots(rule.optimizer, weights := [variables[i] for i in own]):
-                optimizers.build(rule.optimizer, weights)
-                if rule is not self.rules.main:  # Another Updater may have built it for others.
-                    _private.extend(rule.optimizer, weights)
+            # Another Updater may have built a group's optimizer for other variables.
+            extends = rule is not self.rules.main
+            self._create_slots(rule.optimizer, [variables[i] for i in own], extends)
         with placement.scope():
             self._scale = LossScale.of(optimizer, computes_in_float16)
             self.guard = Guard(options.max_skips_in_a_row)
@@ -84,17 +82,13 @@ class Updater:
     def extend(self, variables: Sequence[Variable]) -> None:
         """Creates slots for those of `variables` that have none, such as unfrozen ones."""
         for rule, own in self.rules.partition(variables):
-            with self._creating_slots(rule.optimizer, weights := [variables[i] for i in own]):
-                _private.extend(rule.optimizer, weights)
+            self._create_slots(rule.optimizer, [variables[i] for i in own], extends=True)
 
     def trains(self, variable: tf.Variable) -> bool:
         """Whether the Updater was built or extended for `variable`."""
         return id(stored_variable(variable)) in self._trained
 
-    @contextlib.contextmanager
-    def _creating_slots(
-        self, optimizer: Optimizer, variables: Sequence[Variable]
-    ) -> Iterator[None]:
+    def _create_slots(self, optimizer: Optimizer, variables: list[Variable], extends: bool) -> None:
         """Places each slot as soon as it is created, since all of them may not fit whole."""
         placement, weights = self.placement, [backing_variable(v) for v in variables]
         self._trained.update(id(stored_variable(weight)) for weight in weights)
@@ -105,7 +99,9 @@ class Updater:
                 self._exchange.place_slot(stored_variable(slot))
 
         with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with, place):
-            yield
+            optimizers.build(optimizer, variables)
+            if extends:
+                _private.extend(optimizer, variables)
         for weight, _, slot in optimizers.slots_of(optimizer, weights):
             place(weight, slot)
 
@@ -171,9 +167,7 @@ class Updater:
         self.gauges.record(norm, had_data)
         tf.cond(applied, lambda: self._clip_and_apply(variables, sums, norm), lambda: None)
         if self._scale:
-            overflowed = self._scale.adjust(applied, failed)
-            self.gauges.count_overflow(overflowed)
-            failed &= ~overflowed
+            failed &= ~self._scale.adjust(applied, failed)
         self.guard.record(applied, failed, step)
         return UpdateResult(loss, num_examples, applied)
 

@@ -8,37 +8,45 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from orbitlite._base.runtime import graph_function
 from orbitlite._base.seeds import UNRECORDED, Seed
 from orbitlite._base.types import Nest
 from orbitlite._compat.patches import PerThread, patched
-from orbitlite._compat.seeds import seed_sources
+from orbitlite._compat.seeds import drawing_from, generators_of, given_seed
 from orbitlite._compat.tracking import OptionalState
-from orbitlite._engine.objective.op_seeds import SEED_RANGE, OpSeeds
+from orbitlite._engine.objective import _private
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
 
+_SEED_RANGE = 2**31 - 1  # XLA keeps only 32 bits of each half of a seed.
 _STREAMS_PER_SEED = 1_000_003
+# The range over the golden ratio. Its multiples stay far from each other and from the seeds of the
+# step's other batches and replicas, which are the next few numbers.
+_STRIDE = 1_327_217_884
 
 
 class RunSeed(OptionalState):
-    """A Trainer's seed. It is in a variable, since a restore may come after the step was traced.
+    """A Trainer's seed, from which the seeds of its batches and stateful random ops derive.
 
     All workers must create it together, to agree on a drawn seed.
 
-    Args:
-        given: The option `seed`.
-        placement: Where the steps run.
+    Attributes:
+        variable: Holds the seed, since a restore may come after the step was traced.
+        op_counter: The step of the latest random op, and the number of such ops in that step.
+        on_restore: Called with the seed after each restore.
     """
 
-    def __init__(self, given: int | None, placement: Placement) -> None:
+    def __init__(self, given: int | None, placement: Placement, global_step: tf.Variable) -> None:
+        self._placement, self._global_step = placement, global_step
+        self.on_restore: Callable[[int], None] = lambda seed: None
         self._seed = Seed(given)
-        self._watchers: list[Callable[[int], None]] = []
         self._seed.agree(placement.workers.exchange)
         with placement.scope():
             self.variable = tf.Variable(self.value, False, dtype=tf.int64, name="seed")
+            self.op_counter = tf.Variable([0, 0], False, dtype=tf.int64, name="draws")
 
     @property
     def value(self) -> int:
@@ -49,17 +57,47 @@ class RunSeed(OptionalState):
         """Restores a checkpoint's seed, unless the program has given one."""
         self._seed.restore(saved)
         self.variable.assign(self.value)
-        for watcher in self._watchers:
-            watcher(self.value)
+        self.op_counter.assign(tf.zeros([2], tf.int64))  # The latest step may run again.
+        self.on_restore(self.value)
 
-    def watch(self, watcher: Callable[[int], None]) -> None:
-        """Calls `watcher` with the seed after each restore."""
-        self._watchers.append(watcher)
+    # Traced, on a replica.
 
-    def of_stream(self, stream: tf.Tensor, step: tf.Variable) -> tf.Tensor:
-        """Returns a seed for stateless random ops. Each batch on each replica is a `stream`."""
+    def for_batch(self, index: int | tf.Tensor = 0) -> tf.Tensor:
+        """Returns the stateless seed of batch `index` of this step on this replica."""
+        stream = self._placement.replica_id() + index * self._placement.num_replicas
         first = tf.convert_to_tensor(self.variable) * _STREAMS_PER_SEED + tf.cast(stream, tf.int64)
-        return tf.cast(tf.stack([first, tf.convert_to_tensor(step)]) % SEED_RANGE, tf.int32)
+        step = tf.convert_to_tensor(self._global_step)
+        return tf.cast(tf.stack([first, step]) % _SEED_RANGE, tf.int32)
+
+    def seeding_ops(self, graph: tf.Graph | None) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that seeds `tf.random.normal` and the like, in `graph` or eagerly."""
+        given: dict[tuple[tf.Graph, int], tf.Tensor] = {}
+
+        def next_seed() -> tf.Tensor:
+            # As one op that writes, it is never copied by the passes that compute a tensor again.
+            advance = self._advance if tf.executing_eagerly() else graph_function(self._advance)
+            return advance(self.for_batch())
+
+        def draw(op_seed: int | None) -> tf.Tensor | None:
+            # The asynchronous steps of parameter servers never repeat anyway.
+            if self._placement.scheduler or not _private.is_inline_in(graph):
+                return None
+            if op_seed is None or graph is None:
+                return next_seed()
+            # Ops of one graph with equal seeds draw equal numbers, as paired augmentations need.
+            key = tf.compat.v1.get_default_graph(), op_seed
+            if key not in given:
+                given[key] = next_seed()
+            return given[key]
+
+        return _private.stateless_random_ops(draw)
+
+    def _advance(self, batch_seed: tf.Tensor) -> tf.Tensor:
+        first, step = tf.unstack(tf.cast(batch_seed, tf.int64))
+        last_step, count = tf.unstack(self.op_counter.read_value())
+        count = tf.where(last_step == step, count, tf.zeros_like(count)) + 1
+        self.op_counter.assign(tf.stack([step, count]))
+        return tf.cast(tf.stack([(first + count * _STRIDE) % _SEED_RANGE, step]), tf.int32)
 
     # For `tf.train.Checkpoint`.
 
@@ -102,28 +140,26 @@ class LayerSeeds:
     layer that is called there counts in a variable instead, which gives it the same seeds.
     """
 
-    def __init__(self, models: Sequence[object], op_seeds: OpSeeds) -> None:
-        self._op_seeds = op_seeds
-        self._sources = seed_sources(*models)
-        self._counters = [tf.Variable([0, 0], False, dtype=tf.int64) for _ in self._sources]
+    def __init__(self, models: Sequence[object], run_seed: RunSeed) -> None:
+        self._run_seed = run_seed
+        self._generators = generators_of(*models)
+        self.counters = [tf.Variable([0, 0], False, dtype=tf.int64) for _ in self._generators]
         self._counting: set[int] = set()  # Never shrinks: a `tf.function` keeps its trace.
         self._current: PerThread[_Draws | None] = PerThread(None)  # A replica has a thread.
         # Layers that were given equal seeds draw equal numbers, as paired augmentations need.
         first: dict[int, int] = {}
-        self._rows = [
-            i if source.layer_seed is None else first.setdefault(source.layer_seed, i)
-            for i, source in enumerate(self._sources)
-        ]
+        given = enumerate(map(given_seed, self._generators))
+        self._rows = [i if seed is None else first.setdefault(seed, i) for i, seed in given]
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Returns a context in which the random layers take their seeds from this object."""
         with contextlib.ExitStack() as stack:
-            for layer, source in enumerate(self._sources):
-                stack.enter_context(source.drawing_from(functools.partial(self._draw, layer)))
+            for layer, generator in enumerate(self._generators):
+                stack.enter_context(drawing_from(generator, functools.partial(self._draw, layer)))
             yield
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
+    def inspecting(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context for a trace that only inspects, and must not affect later traces."""
         return patched(self, _counting=set(self._counting))
 
@@ -131,10 +167,10 @@ class LayerSeeds:
 
     def table(self, seed: tf.Tensor, microbatch: Microbatch | None = None) -> tf.Tensor | None:
         """Derives each layer's row from the seed of a batch. None if no layer is random."""
-        if not self._sources:
+        if not self._generators:
             return None
-        shape = [len(self._sources), 2]
-        table = tf.random.stateless_uniform(shape, seed, 0, SEED_RANGE // 2, tf.int32)
+        shape = [len(self._generators), 2]
+        table = tf.random.stateless_uniform(shape, seed, 0, _SEED_RANGE // 2, tf.int32)
         return table if microbatch is None else tf.concat([table, tf.stack(microbatch)[None]], 0)
 
     def repeatable(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -152,7 +188,7 @@ class LayerSeeds:
                 self._start_counter(inner, layer)
             with (
                 self._current.set_to(inner),
-                self._op_seeds.in_use(inner.graph),
+                self._run_seed.seeding_ops(inner.graph),
                 rewriting.scope(microbatch=self._microbatch_in(inner.table)),
             ):
                 result = function(*args[:-1])
@@ -173,12 +209,12 @@ class LayerSeeds:
             with current.graph.as_default() if current.graph else tf.init_scope():
                 self._start_counter(current, layer)
         self._counting.add(layer)
-        seed = self._counters[layer] + tf.constant([0, 1], tf.int64)
-        self._counters[layer].assign(seed)
+        seed = self.counters[layer] + tf.constant([0, 1], tf.int64)
+        self.counters[layer].assign(seed)
         return tf.cast(seed, tf.int32)
 
     def _microbatch_in(self, table: tf.Tensor | None) -> Microbatch | None:
-        is_whole = table is None or table.shape[0] == len(self._sources)
+        is_whole = table is None or table.shape[0] == len(self._generators)
         return None if is_whole else Microbatch(*tf.unstack(table[-1]))  # type: ignore[index]
 
     def _start_counter(self, current: _Draws, layer: int) -> None:
@@ -186,7 +222,7 @@ class LayerSeeds:
             # Draws in the model's own loops cannot be offset, so each micro-batch gets new seeds.
             start = microbatch.start if (microbatch := self._microbatch_in(current.table)) else 0
             latest = current.table[self._rows[layer]] + [start, calls]
-            self._counters[layer].assign(tf.cast(latest, tf.int64))
+            self.counters[layer].assign(tf.cast(latest, tf.int64))
             current.calls[layer] = None
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._base.types import Optimizer, Variable
-from orbitlite._compat import optimizers
+from orbitlite._compat import optimizers, tf_private
 from orbitlite._compat.variables import backing_variable, stored_variable
 from orbitlite._placement.placement import Placement
 from orbitlite._update import _private, rows
@@ -17,26 +18,26 @@ from orbitlite._update.options import ParameterGroup
 _UNADJUSTED = (1.0, None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Extent:
-    """The part of a weight that one replica updates. This base class is the whole weight."""
+class Extent(NamedTuple):
+    """The range of a weight, along one axis, that one replica updates. By default all of it."""
 
-    @property
-    def first_row(self) -> int | None:
-        """The weight's row at which the slots begin, or None if they do not hold whole rows."""
-        return 0
+    axis: int = 0
+    start: int = 0
+    stop: int | None = None
 
     def cut(self, whole: tf.Tensor) -> tf.Tensor:
-        """Returns this part of a tensor that has the weight's shape."""
-        return whole
+        """Returns this range of a tensor, or of a variable as a slice that can be assigned."""
+        key = (*[slice(None)] * self.axis, slice(self.start, self.stop))
+        return whole if self.stop is None else whole[key]
 
     def select(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
-        """Returns the slices of a sparse gradient that fall into this part."""
-        return slices
-
-    def assign(self, weight: tf.Variable, value: tf.Tensor) -> None:
-        """Writes this part of the weight."""
-        weight.assign(value, read_value=False)
+        """Returns the slices of a sparse gradient that fall into this range of rows."""
+        if self.stop is None:
+            return slices
+        is_own = (slices.indices >= self.start) & (slices.indices < self.stop)
+        if tf_private.is_in_xla():  # XLA needs static shapes, and skips a negative index.
+            return tf.IndexedSlices(slices.values, tf.where(is_own, slices.indices, -1))
+        return tf.IndexedSlices(slices.values[is_own], slices.indices[is_own])
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,6 +52,7 @@ class UpdateRule:
         extent_of: Given this replica's copies of a weight's slots, returns the part they cover.
         is_fused: Whether the rule makes one pass over a weight.
         supports_extents: Whether the rule can update a part of a weight.
+        lazy_rows_fault: Why the rule refuses `lazy_rows`, or None if it does not.
     """
 
     optimizer: Optimizer
@@ -61,10 +63,17 @@ class UpdateRule:
 
     is_fused = False
     supports_extents = False
+    lazy_rows_fault: ClassVar[str | None] = (
+        "on {} this {} runs Keras's own update. Use False, or Keras's SGD, Adagrad, Adam, AdamW, "
+        "RMSprop or Lion itself, with numbers as its settings, and neither a mesh nor parameter "
+        "servers"
+    )
 
     def __post_init__(self) -> None:
-        if self.lazy_rows:
-            self._check_lazy_rows()
+        if self.lazy_rows and self.lazy_rows_fault:
+            parts = self.placement.strategy, optimizers.unwrapped(self.optimizer)
+            fault = self.lazy_rows_fault.format(*(type(part).__name__ for part in parts))
+            raise ValueError(f"`lazy_rows` is True, but {fault}.")
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
@@ -77,14 +86,13 @@ class UpdateRule:
         It is traced as for one device. The gradients are those of the global batch: finite,
         unscaled and clipped. Some may be `IndexedSlices`, with rows that repeat.
         """
-        weights = [backing_variable(variable) for variable in variables]
+        settings = [(w, self._adjustment(w)) for w in map(backing_variable, variables)]
+        deduplicate = rows.deduplicate if self.placement.static_shapes else None
         with contextlib.ExitStack() as stack:
-            if self.placement.static_shapes:
-                stack.enter_context(_private.deduplicating_with(self.optimizer, rows.deduplicate))
-            settings = [(weight, self._adjustment(weight)) for weight in weights]
             if any(adjustment != _UNADJUSTED for _, adjustment in settings):
-                stack.enter_context(_private.adjusting(self.optimizer, settings))
-            _private.apply_gradients(self.optimizer, grads, variables)
+                for member in optimizers.members(self.optimizer):
+                    stack.enter_context(_private.adjusting(member, settings))
+            _private.apply_gradients(self.optimizer, grads, variables, deduplicate)
 
     def slots_of(self, weights: Sequence[tf.Variable]) -> dict[int, dict[str, tf.Variable]]:
         """Returns the slots that the rule reads and writes, by the weight's id and by kind."""
@@ -105,11 +113,3 @@ class UpdateRule:
         """Returns the weight's learning-rate scale, and its group's weight decay or None."""
         group = self.group_of.get(id(weight))
         return (group.learning_rate_scale, group.weight_decay) if group else _UNADJUSTED
-
-    def _check_lazy_rows(self) -> None:
-        raise ValueError(
-            f"`lazy_rows` is True, but on {type(self.placement.strategy).__name__} this "
-            f"{type(optimizers.unwrapped(self.optimizer)).__name__} runs Keras's own update. Use "
-            "False, or Keras's SGD, Adagrad, Adam, AdamW, RMSprop or Lion itself, with numbers as "
-            "its settings, and neither a mesh nor parameter servers."
-        )

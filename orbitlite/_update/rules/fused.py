@@ -1,8 +1,8 @@
 """Keras's common optimizers, in one pass over each weight, or over the rows of a batch alone."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 from absl import logging
@@ -40,6 +40,7 @@ class FusedRule(UpdateRule):
 
     is_fused = True
     supports_extents = True
+    lazy_rows_fault: ClassVar[str | None] = None
     _has_advised = False
 
     @staticmethod
@@ -56,11 +57,10 @@ class FusedRule(UpdateRule):
         iterations = tf.convert_to_tensor(optimizers.unwrapped(optimizer).iterations)
         size_in = functools.cache(lambda dtype: formula.step_size(tf.cast(rate, dtype), iterations))
         tables = (weights[i] for i in gradients.of_kind(gradients.SPARSE, grads))
-        row_wise = {id(table) for table in tables if self.is_row_wise(table)}
-        idle_elements = 0
+        moved_whole = {id(table): table for table in tables if not self.is_row_wise(table)}
+        self._advise(moved_whole.values(), weights)
 
         def update(gradient: Gradient, weight: tf.Variable) -> None:
-            nonlocal idle_elements
             state = {_WEIGHT: stored_variable(weight), **slots[id(weight)]}
             scale, group_decay = self._adjustment(weight)
             decay, dtype = _private.decay_of(optimizer, weight, group_decay), state[_WEIGHT].dtype
@@ -69,16 +69,14 @@ class FusedRule(UpdateRule):
             if scale != 1:
                 rates = _Rates(*(None if one is None else one * scale for one in rates))
             extent = self.extent_of(slots[id(weight)].values())
-            if not isinstance(gradient, tf.IndexedSlices) or extent.first_row is None:
+            if not isinstance(gradient, tf.IndexedSlices) or extent.axis:
                 dense = tf.cast(tf.convert_to_tensor(gradient), dtype)
                 return self._update_dense(formula, extent, dense, rates, state)
-            is_row_wise = id(weight) in row_wise
-            idle_elements += 0 if is_row_wise else weight.shape.num_elements()
+            is_row_wise = id(weight) not in moved_whole
             return self._update_rows(formula, extent, gradient, rates, state, is_row_wise)
 
         with _private.updating_with(optimizer, self._clip, update):
-            _private.apply_gradients(optimizer, grads, variables)
-        return self._advise(idle_elements, sum(weight.shape.num_elements() for weight in weights))
+            _private.apply_gradients(optimizer, grads, variables, deduplicate=list)
 
     def is_row_wise(self, weight: tf.Variable) -> bool:
         formula = formulas.of(self.optimizer)
@@ -88,9 +86,6 @@ class FusedRule(UpdateRule):
 
     def _uses_slot(self, kind: str) -> bool:
         return bool((formula := formulas.of(self.optimizer)) and formula.kinds.get(kind))
-
-    def _check_lazy_rows(self) -> None:
-        """Every formula can update rows alone."""
 
     def _update_dense(
         self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
@@ -118,7 +113,7 @@ class FusedRule(UpdateRule):
         """Updates the rows that have a gradient, and unless `is_row_wise` the rest with zero."""
         slices = extent.select(slices)
         rows, values = Rows.of(slices), tf.cast(slices.values, state[_WEIGHT].dtype)
-        in_slots = rows.indices - extent.first_row if extent.first_row else rows.indices
+        in_slots = rows.indices - extent.start if extent.start else rows.indices
         indices = dict.fromkeys(state, in_slots) | {_WEIGHT: rows.indices}
         gradient = rows.sum(values)
         # Keras 3 adds the squares of a row's slices, unless a global clip has made the gradient
@@ -153,18 +148,24 @@ class FusedRule(UpdateRule):
             return [gradients.kind_of(gradient).scale(gradient, clip) for gradient in grads]
         return list(grads)
 
-    def _advise(self, idle_elements: int, all_elements: int) -> None:
-        if idle_elements >= max(_LARGE_TABLES, 0.75 * all_elements) and not self._has_advised:
+    def _advise(self, tables: Iterable[tf.Variable], weights: Iterable[tf.Variable]) -> None:
+        in_tables, in_all = (sum(v.shape.num_elements() for v in vs) for vs in (tables, weights))
+        if in_tables >= max(_LARGE_TABLES, 0.75 * in_all) and not self._has_advised:
             self._has_advised = True
             logging.info(
                 "%s moves all %s weights of the embedding tables in each step. `lazy_rows=True` "
                 "moves only the batch's rows, which is far faster and gives other numbers.",
-                *(type(optimizers.unwrapped(self.optimizer)).__name__, f"{idle_elements:,}"),
+                *(type(optimizers.unwrapped(self.optimizer)).__name__, f"{in_tables:,}"),
             )
 
 
 class FusedMeshRule(FusedRule):
     """The fused update on a DTensor mesh, where each device runs it on its own part of a weight."""
+
+    lazy_rows_fault = (
+        "on a mesh an embedding's gradient is dense, and names no rows. Use False, or a "
+        "`tf.distribute` strategy"
+    )
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
@@ -176,12 +177,6 @@ class FusedMeshRule(FusedRule):
         with tf.xla.experimental.jit_scope():
             write_step(*arguments)
 
-    def _check_lazy_rows(self) -> None:
-        raise ValueError(
-            "`lazy_rows` is True, but on a mesh an embedding's gradient is dense, and names no "
-            "rows. Use False, or a `tf.distribute` strategy."
-        )
-
 
 def write_step(
     formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
@@ -190,10 +185,11 @@ def write_step(
     old = {kind: variable.read_value() for kind, variable in state.items()}
     old[_WEIGHT] = extent.cut(old[_WEIGHT])
     gradient = extent.cut(gradient) if gradient.shape.rank else gradient
-    new = _new_values(formula, gradient, tf.square(gradient), rates, old)
-    extent.assign(state[_WEIGHT], new.pop(_WEIGHT))
-    for kind, value in new.items():
-        state[kind].assign(value, read_value=False)
+    for kind, value in _new_values(formula, gradient, tf.square(gradient), rates, old).items():
+        if kind == _WEIGHT and extent.stop is not None:
+            extent.cut(state[kind]).assign(value)
+        else:
+            state[kind].assign(value, read_value=False)
 
 
 def _new_values(

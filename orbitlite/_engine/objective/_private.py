@@ -74,7 +74,7 @@ _REPLACEMENTS = {name: _replacement_for(name) for name in _STATELESS}
 
 
 @contextlib.contextmanager
-def drawing_from(draw: Draw) -> Iterator[None]:
+def stateless_random_ops(draw: Draw) -> Iterator[None]:
     """Returns a context in which this thread's stateful random ops get seeds from `draw`."""
     with (
         _draw.set_to(draw),
