@@ -26,7 +26,7 @@ def graph_function(
 
 
 def release_freed_memory() -> None:
-    """Has glibc return its free pages to the system. No setting of the allocator changes.
+    """Makes glibc return its free pages to the system, without changing its settings.
 
     Tracing and compiling leave 100 MiB or more behind, in pools that other threads never draw on.
     """
@@ -49,7 +49,7 @@ def free_ended(held: list[tf.data.Iterator]) -> None:
     Freeing one joins its autotuner's thread, which often misses the signal to wake. It then sleeps
     on for up to as long as the iterator has lived, or a minute.
 
-    A single one is at its end, and is freed in another thread. Of several, some may still read
+    A single iterator is at its end, and is freed in another thread. Of several, some may still read
     ahead or lock a cache's file, so they must be gone before the next pass is read.
     """
     if len(held) == 1:

@@ -1,4 +1,4 @@
-"""All that this package takes from TensorFlow's private modules. Each name has a test."""
+"""Accessors of TensorFlow's private names that several packages share. Each name has a test."""
 
 import contextlib
 import sys
@@ -14,28 +14,11 @@ from tensorflow.python.eager.tape import variable_accessed as watch_on_tapes
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, summary_ops_v2
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
-__all__ = [
-    "DeferredTensor",
-    "ResourceVariable",
-    "UninitializedVariable",
-    "dtensor_has_started",
-    "evaluated",
-    "gather_alike",
-    "is_in_xla",
-    "is_watched",
-    "keeping_default_writer",
-    "last_variable_creator",
-    "optimization_barrier",
-    "stages_behind",
-    "traced_function_is_asking",
-    "variable_creators",
-    "watch_on_tapes",
-    "with_gradients",
-]
+__all__ = ["DeferredTensor", "ResourceVariable", "UninitializedVariable", "watch_on_tapes"]
 
 
 def last_variable_creator(creator: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Like `tf.variable_creator_scope`, but it runs after all of those, however they are nested."""
+    """Like `tf.variable_creator_scope`, but it runs after all such scopes, however nested."""
     # Public scopes have the priority 100, and that of `tf.function` has 50.
     return tf.compat.v1.get_default_graph()._variable_creator_scope(creator, priority=75)
 
@@ -81,7 +64,7 @@ def with_gradients(
     sources: Sequence[tf.Tensor],
     gradients: Callable[[tf.Tensor], Sequence[tf.Tensor]],
 ) -> tf.Tensor:
-    """Returns `value`, for which tapes ask `gradients(its own)` for those of `sources`.
+    """Returns `value` with a custom gradient: `gradients(upstream)` gives those of `sources`.
 
     Unlike `tf.custom_gradient`, this takes the handles of variables, and walks no graph.
     """
@@ -96,8 +79,8 @@ def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(gen_xla_ops.xla_optimization_barrier([tensor])[0], tensor.shape)
 
 
-def stages_behind(iterator: tf.data.Iterator) -> set[str]:
-    """Returns the kinds of transformation in an iterator's pipeline. Options are none."""
+def pipeline_stages(iterator: tf.data.Iterator) -> set[str]:
+    """Returns the class names of the transformations in an iterator's pipeline, less options."""
     found, unseen = set(), [iterator._dataset]
     while unseen:
         found.add(type(stage := unseen.pop()).__name__)

@@ -6,27 +6,28 @@ from collections.abc import Callable
 
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable
-from orbitlite._engine.analysis import Analysis
-from orbitlite._engine.plans.loops import Updates
-from orbitlite._engine.step import Learner
+from orbitlite._engine.step import Learner, VariablesByOptimizer
+from orbitlite._graph.traced_step import TracedStep
 from orbitlite._update.rules.base import UpdateRule
 
 
 @dataclasses.dataclass
-class LearnerUpdates(Updates):
+class LearnerUpdates:
     """What the plan tuner needs to know and to control of a `Learner`'s updates.
 
     Attributes:
-        analysis: Returns the analysis of the step without its updates.
+        analysis: Returns the step traced without its updates, and the variables that it trains.
     """
 
     learner: Learner
-    analysis: Callable[[], Analysis]
+    analysis: Callable[[], tuple[TracedStep, VariablesByOptimizer]]
 
     def suspend(self) -> None:
+        """Makes steps apply no update, until the variables that they write are put back."""
         self.learner.loop_counter.start(is_trial=True)
 
     def untouched(self) -> set[int]:
+        """Returns the ids of the handles of the variables that only the updates write."""
         forward, trained = self.analysis()
         updated = [average for _, average in self.learner.averages or ()]
         for optimizer, variables in trained:
@@ -38,9 +39,11 @@ class LearnerUpdates(Updates):
         return {id(copy.handle) for v in kept for copy in self.learner.placement.copies(v)}
 
     def are_fused(self) -> bool:
+        """Whether each update takes one pass over a large weight, on any plan."""
         return all(rule.is_fused for rule in self._rules())
 
     def describe(self) -> str:
+        """Says how each optimizer's update is computed."""
         return " ".join(
             f"{type(optimizers.unwrapped(rule.optimizer)).__name__}'s update is "
             + ("fused." if rule.is_fused else "Keras's own.")

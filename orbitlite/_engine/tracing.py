@@ -1,4 +1,4 @@
-"""How the user's code enters a graph: through AutoGraph, and only where there are examples."""
+"""Traces the user's code: with AutoGraph, and so that an empty shard has no effect."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ def call_user_code(function: Callable[..., T], *args: object) -> T:
 
 
 def call_model(model: Model, inputs: Nest, training: bool) -> Nest:
-    """Calls a model likewise, with `training` if it takes that."""
+    """Calls a model with AutoGraph on, and passes `training` if the model takes that argument."""
     keywords = {"training": training} if models.takes_training(model) else {}
     return call_user_code(functools.partial(model, **keywords), inputs)
 
@@ -45,12 +45,12 @@ def _converted_call() -> Callable[..., Any]:
 
 
 def overrides(method: object, ours: object) -> bool:
-    """Whether the user has put something else in the place of that method of ours."""
+    """Whether a bound `method` is anything but the function `ours`."""
     return getattr(method, "__func__", None) is not ours
 
 
 def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
-    """Initialises at once, for models and metrics that build late. A graph cannot fill a mirror."""
+    """A variable creator that initializes eagerly: a graph cannot fill a mirrored variable."""
     if tf.is_symbolic_tensor(kwargs["initial_value"]):
         kwargs["initial_value"] = tf_private.evaluated(kwargs["initial_value"])
     with tf.init_scope():
@@ -58,10 +58,10 @@ def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Va
 
 
 def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
-    """Calls `trace`, which opens a function or a branch. Returns None where there can be neither.
+    """Calls `trace`, which opens a function or a branch. Returns None if that is not possible.
 
-    That is so eagerly, and for code that talks to the other replicas, as a synchronized BatchNorm
-    does. It must run on all of them, whether or not they have examples.
+    Eager code can open neither. Nor can code with a collective, such as a synchronized BatchNorm,
+    which must run on all replicas, whether or not they have examples.
     """
     if tf.executing_eagerly():
         return None
@@ -98,7 +98,7 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
 def on_empty_batch_too(
     function: Callable[[Shard], Nest], shard: Shard, written: Sequence[tf.Variable] = ()
 ) -> Nest:
-    """Calls `function` whatever the shard, and undoes it afterwards if that was empty."""
+    """Calls `function` even on an empty shard, and then restores `written` and returns zeros."""
     with undone_unless(shard.rows > 0, written):
         # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
         return cleared(shard, function(shard if tf_private.is_in_xla() else shards.trimmed(shard)))
@@ -106,7 +106,7 @@ def on_empty_batch_too(
 
 @contextlib.contextmanager
 def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> Iterator[None]:
-    """Gives the variables their values back afterwards, unless it `keeps` the new ones."""
+    """Restores the variables' values at the end of the context, unless `keeps` is true."""
     before = [variable.read_value() for variable in variables]
     yield
     for variable, value in zip(variables, before, strict=True):

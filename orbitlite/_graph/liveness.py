@@ -1,4 +1,4 @@
-"""Finds the tensors that a traced step holds at its peak, by running through its ops on paper."""
+"""Finds the tensors that a traced step holds at its peak, by simulating the order of its ops."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from orbitlite._graph import graphs
 # Each output of these is the input in its place, or the first, under another name.
 _ALIASES = {"Identity", "IdentityN", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 _ALIASES |= {"EnsureShape", "PreventGradient", "Bitcast", "TensorListStack"}
-# What these give is there anyway: weights, constants, the batch.
+# The outputs of these take no new memory: weights, constants, the batch.
 _FREE = {"Const", "Placeholder", "ReadVariableOp", "TensorListPopBack", "TensorListGetItem"}
 # These read their input while they write, so their output never takes its place.
 _NOT_IN_PLACE = ("MatMul", "BatchMatMul", "Einsum", "Conv", "Depthwise", "Transpose", "Gather")
@@ -29,10 +29,10 @@ class Buffer:
 
 @dataclasses.dataclass
 class Peak:
-    """What a graph holds when it holds most, beside its inputs and its results.
+    """The peak memory of a graph, without its inputs and its results.
 
     Attributes:
-        buffers: All of that.
+        buffers: The buffers that are alive at the peak.
         ops: How many ops the graph has, those that it calls included.
         classes: The widths of the logits that its cross-entropies take.
     """
@@ -48,7 +48,7 @@ class Peak:
 
 
 def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
-    """Takes the ops that `results` need in the order of tracing, as an executor roughly does."""
+    """Returns the peak memory for `results`, if ops run in the order of tracing."""
     order, peak, behind = _in_order(results), Peak(), dict[object, Buffer]()
     inside: dict[tf.Operation, Peak] = {}
     for op in order:
@@ -76,7 +76,7 @@ def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
         if not op.type.startswith(_NOT_IN_PLACE) and not inside[op].buffers:
             sizes = {buffer.size for buffer in new}
             live -= {next((buffer for buffer in done if buffer.size in sizes), None)}
-        # A call's own peak has its results in it. A loop's has those of one turn.
+        # A call's own peak has its results in it. A loop's has those of one iteration.
         is_call = inside[op].buffers and not _is_loop(op)
         held = [*live, *(() if is_call else new), *inside[op].buffers]
         if (size := sum(buffer.size for buffer in held)) > most:
@@ -87,7 +87,7 @@ def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
 
 
 def _in_order(results: Sequence[tf.Tensor]) -> list[tf.Operation]:
-    """An op that was traced after its reader, as a recomputed one is, comes just before that."""
+    """Orders the needed ops as traced, but a recomputed op just before its first reader."""
     needed, order = graphs.ancestors(*results), dict[tf.Operation, None]()
     for root in results[0].graph.get_operations() if results else ():
         waiting = [root] if root in needed else []
@@ -122,7 +122,7 @@ def _buffer_of(tensor: tf.Tensor, behind: dict[object, Buffer], bodies: list[tf.
 
 
 def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
-    """A loop hands a value on in place, or adds an item to a list in each turn."""
+    """Sizes a loop's output: a value updated in place, or a list with an item per iteration."""
     *_, last = _through_aliases(body.outputs[tensor.value_index])
     if last.op.type not in _LIST_WRITERS:
         return given if given.size or last.op.type in _FREE else _own_buffer(tensor) or given
@@ -130,14 +130,14 @@ def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
     is_a_state = item.op.type == "Placeholder" and not _is_invariant(item, body)
     if item.op.type in _FREE and not is_a_state:
         return Buffer(0)
-    turns = _turns(tensor.op)
+    iterations = _iterations(tensor.op)
     if one := _own_buffer(item):
-        return Buffer(turns * one.size, (turns, *one.shape))
+        return Buffer(iterations * one.size, (iterations, *one.shape))
     # An item of unknown shape is taken for one like the loop's state.
-    return Buffer(turns * max(one.size for one in map(_own_buffer, tensor.op.outputs) if one))
+    return Buffer(iterations * max(one.size for one in map(_own_buffer, tensor.op.outputs) if one))
 
 
-def _turns(loop: tf.Operation) -> int:
+def _iterations(loop: tf.Operation) -> int:
     """Returns the length of the arrays that a loop walks along, or else its limit."""
     lengths = [tf.get_static_value(loop.inputs[1])]
     for maker in (tensor.op for tensor in loop.inputs):

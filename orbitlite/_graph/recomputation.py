@@ -1,4 +1,4 @@
-"""Chooses the layers whose activations are computed again, and notes where they are in a graph."""
+"""Chooses the layers whose activations are recomputed, and records their calls in a graph."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
 from orbitlite._compat.layer_calls import Call
 from orbitlite._graph import rewriting
-from orbitlite._graph.passes.interface import GradientArrival, LayerSpan
+from orbitlite._graph.passes.interface import LayerSpan
 from orbitlite._variables.paths import named_layers
 from orbitlite._variables.patterns import select_or_raise
 
@@ -19,7 +19,7 @@ _MOST_IN_A_BLOCK = 32
 
 
 class Recomputation:
-    """The layers that the `recompute` option stands for.
+    """The layers that the `recompute` option selects.
 
     A layer runs once, as it always does, and so draws one mask and updates its statistics once. It
     is the traced graph that is changed afterwards, by the `Recompute` pass.
@@ -31,17 +31,15 @@ class Recomputation:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Listens to the layers, for the steps that are traced inside."""
+        """Records the layers' calls, in the steps that are traced inside this context."""
         with contextlib.ExitStack() as stack:
             for layer in self.layers:
-                stack.enter_context(layer_calls.intercepting(layer, self._note))
+                stack.enter_context(layer_calls.intercepting(layer, self._record))
             yield
-
-    # Traced, on a replica.
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Is the context of a step, in which `after_backward` must follow each backward pass."""
+        """Returns the context of a training step. It warns once if nothing was recomputed."""
         spans: list[LayerSpan] = []
         with rewriting.scope(layer_spans=spans):
             yield
@@ -52,7 +50,7 @@ class Recomputation:
                 "own `tf.function` or loop, or are differentiated without `Trainer.minimize`."
             )
 
-    def _note(self, call: Call) -> Nest:
+    def _record(self, call: Call) -> Nest:
         context, graph = rewriting.current(), tf.compat.v1.get_default_graph()
         start, outputs = graph.num_operations(), call.run()
         if context is None or (spans := context.layer_spans) is None:
@@ -61,7 +59,8 @@ class Recomputation:
 
         def arrive(gradient: tf.Tensor) -> list[tf.Tensor]:
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-            span.arrival = span.arrival or GradientArrival(graph.num_operations(), values)
+            if span.gradient is None:
+                span.gradient, span.gradient_position = values, graph.num_operations()
             return [gradient]
 
         def marked(output: Nest) -> Nest:

@@ -1,4 +1,4 @@
-"""What becomes of an op that DTensor's compiler refuses: it runs unsplit, or an error names it."""
+"""Handles an op that DTensor's compiler refuses: runs it unsplit, or names it in an error."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _UNSPLIT = "DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF."
 
 
 class Persistent:
-    """A function on a mesh. A refusal comes before anything has run, so it can try again."""
+    """Calls a function on a mesh, and retries after a refusal, which comes before any op runs."""
 
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
         self._function = self._attempt = function
@@ -53,7 +53,7 @@ class Persistent:
 
 
 def _run_unsplit(op: str, graph: tf.Graph) -> bool:
-    """Returns whether that is new, and right: with state, the devices' results could differ."""
+    """Lets DTensor run an op unsplit. Returns False if it already may, or the op has state."""
     name, definition = _UNSPLIT + op.upper(), graph.op_def_for_type(op)
     # With the lists and optionals of a loop or a branch, DTensor's compiler crashes the process.
     types = [argument.type for argument in (*definition.input_arg, *definition.output_arg)]
@@ -64,7 +64,7 @@ def _run_unsplit(op: str, graph: tf.Graph) -> bool:
 
 
 def _users_of(op: str, graph: tf.Graph, layers: Iterable[Model]) -> str:
-    """Names the layers that have ops of that type. DTensor names only the type."""
+    """Names the layers that have ops of the type `op`. DTensor names only the type."""
     paths = list(_paths_to(op, graph))
     by_name = {layer.name: layer for layer in layers}
     culprits = {

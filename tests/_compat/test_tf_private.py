@@ -11,9 +11,13 @@ from orbitlite.dtensor._variables import ShardedVariable
 from orbitlite.state import _private, _stand_in
 
 
-def test_every_name_has_a_test():
+def test_every_name_in_tf_private_has_a_test():
     tests = " ".join(name for name in globals() if name.startswith("test_")).replace("_", "")
-    assert [name for name in tf_private.__all__ if name.lower().replace("_", "") not in tests] == []
+    own = [
+        n for n, v in vars(tf_private).items() if getattr(v, "__module__", "").endswith("_private")
+    ]
+    names = [*own, *tf_private.__all__]
+    assert [name for name in names if name.lower().replace("_", "") not in tests] == []
 
 
 def test_resource_variable_is_what_tf_variable_makes_but_passes_creators_by():
@@ -145,10 +149,10 @@ def test_gather_alike_is_one_collective_on_each_replica():
     ]
 
 
-def test_stages_behind_an_iterator_are_those_of_its_pipeline_whatever_the_options():
+def test_pipeline_stages_leave_out_options():
     data = tf.data.Dataset.range(3)
     plain, with_options, cached = (
-        tf_private.stages_behind(iter(one))
+        tf_private.pipeline_stages(iter(one))
         for one in (data, data.with_options(tf.data.Options()), data.cache())
     )
     assert plain == with_options < cached

@@ -208,7 +208,7 @@ def test_fit_tells_the_tuner_the_length_of_the_run(monkeypatch, steps_per_epoch,
         pass
 
     def choose(tuner, _):
-        raise Heard(tuner._run_steps + choice.FIRST_STEPS)
+        raise Heard(tuner.run_steps + choice.FIRST_STEPS)
 
     monkeypatch.setattr(Tuner, "choose", choose)
     settings = {"epochs": 1000, "initial_epoch": 2, "steps_per_epoch": steps_per_epoch}

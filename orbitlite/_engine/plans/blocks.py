@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
+from orbitlite._engine.plans import shapes
 from orbitlite._input.feed import Feed, Pulled
 from orbitlite._input.shards import Shard
 
@@ -14,7 +15,7 @@ MAX_STEPS = 128
 
 
 class Blocks:
-    """Takes runs of equally shaped batches from a feed.
+    """Reads a feed in blocks: runs of equally shaped batches, stacked along a new first axis.
 
     A block's length depends on the shape of its batches alone, and what is not filled is zeros.
     So XLA compiles once for each shape of batch, however many steps a loop has.
@@ -24,12 +25,17 @@ class Blocks:
     """
 
     def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._take = graph_function(self._fill_on_host).get_concrete_function(
-            tf.data.IteratorSpec(feed.element_spec), feed.nothing(), tf.TensorSpec([], tf.int32)
+        def fill_on_host(*args: Nest) -> Nest:
+            with tf.device("CPU:0"):  # Else each batch would go to a GPU and back, then the block.
+                return self._fill(*args)
+
+        self._feed, self._nothing = feed, feed.nothing()
+        self._take = graph_function(fill_on_host).get_concrete_function(
+            tf.data.IteratorSpec(feed.element_spec), self._nothing, tf.TensorSpec([], tf.int32)
         )
-        self.spec = tf.nest.map_structure(_spec_of, self._take.structured_outputs[0])
-        self._nothing = feed.nothing()
+        block = self._take.structured_outputs[0]
+        specs = (tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in shapes.leaves(block))
+        self.spec = shapes.packed_like(block, specs)
 
     def take(
         self, iterator: tf.data.Iterator, held: Pulled | None, steps: int
@@ -43,29 +49,25 @@ class Blocks:
         block, count, left = self._take(iterator, held or self._nothing, tf.constant(steps))
         return block, int(count), left
 
-    def _fill_on_host(self, *args: Nest) -> Nest:
-        with tf.device("CPU:0"):  # Else each batch would go to a GPU and back, and then the block.
-            return self._fill(*args)
-
     def _fill(self, iterator: tf.data.Iterator, held: Pulled, steps: tf.Tensor) -> Nest:
         feed = self._feed
         pulled = tf.cond(held[0].has_value(), lambda: held, lambda: feed.pull(iterator))
         template = feed.shards(pulled, has_data=False)
-        first = _leaves(template)
+        first = shapes.leaves(template)
         size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
         capacity = tf.cast(tf.clip_by_value(MAX_BYTES // size, 1, MAX_STEPS), tf.int32)
         varying = [i for i, leaf in enumerate(first) if not leaf.shape.is_fully_defined()]
 
         def fits(count: tf.Tensor, pulled: Pulled, limit: tf.Tensor) -> tf.Tensor:
             is_fit = pulled[0].has_value() & (count < limit)
-            leaves = _leaves(feed.shards(pulled, has_data=False)) if varying else []
+            leaves = shapes.leaves(feed.shards(pulled, has_data=False)) if varying else []
             for i in varying:
                 is_fit &= tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i]))
             return is_fit
 
         def filled(state: Nest, limit: tf.Tensor, read: Callable[[], Pulled]) -> Nest:
             def append(count: tf.Tensor, pulled: Pulled, arrays: list[tf.TensorArray]) -> Nest:
-                pairs = zip(arrays, _leaves(feed.shards(pulled, has_data=True)), strict=True)
+                pairs = zip(arrays, shapes.leaves(feed.shards(pulled, has_data=True)), strict=True)
                 return count + 1, read(), [array.write(count, leaf) for array, leaf in pairs]
 
             return tf.while_loop(lambda count, pulled, _: fits(count, pulled, limit), append, state)
@@ -79,30 +81,17 @@ class Blocks:
         all_but_last = tf.minimum(capacity, steps - 1)
         state = filled((0, pulled, arrays), all_but_last, lambda: feed.pull(iterator))
         count, held, arrays = filled(state, capacity, feed.nothing)
-        return _like(template, [array.stack() for array in arrays]), count, held
+        return shapes.packed_like(template, [array.stack() for array in arrays]), count, held
 
 
 def for_each_step(
     step: Callable[[list[Shard]], Nest], block: list[Shard], count: tf.Tensor
 ) -> tf.Tensor:
-    """Calls `step` on the first `count` steps of a replica's block, and returns that. Traced."""
+    """Calls `step` on the first `count` steps of a replica's block, and returns `count`. Traced."""
 
     def body(index: tf.Tensor) -> tuple[tf.Tensor]:
-        step(_like(block, [tf.gather(leaf, index) for leaf in _leaves(block)]))
+        step(shapes.packed_like(block, [tf.gather(leaf, index) for leaf in shapes.leaves(block)]))
         return (index + 1,)
 
     # The count is a value, not a shape, so that one program serves loops of every length.
     return tf.while_loop(lambda index: index < count, body, (0,))[0]
-
-
-def _spec_of(leaf: tf.Tensor | None) -> tf.TensorSpec | None:
-    return None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype)
-
-
-def _leaves(structure: Nest) -> list[tf.Tensor]:
-    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
-
-
-def _like(structure: Nest, leaves: list[tf.Tensor]) -> Nest:
-    remaining = iter(leaves)
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)

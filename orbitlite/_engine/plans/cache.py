@@ -1,4 +1,4 @@
-"""Remembers the tuner's decisions from run to run, in a small file for each."""
+"""Caches the tuner's decisions from run to run, in a small file for each."""
 
 import hashlib
 import json
@@ -23,15 +23,15 @@ _MAX_BYTES = 1000
 
 
 class Decision(NamedTuple):
-    """A plan, and the length of run from which it is worth compiling, or `"auto"` worth trying."""
+    """A plan and the number of steps that repay compiling it, or `"auto"` and trying plans."""
 
     plan: str
     repays_from: int
 
 
-def recall(situation: Json, plans: Collection[str]) -> Decision | None:
-    """Returns what was decided in that situation, unless that is lost or is none of `plans`."""
-    if (path := _path_of(situation)) is None:
+def load(key: Json, plans: Collection[str]) -> Decision | None:
+    """Returns the decision stored under `key`, if it is readable and names one of `plans`."""
+    if (path := _path_of(key)) is None:
         return None
     try:
         with path.open("rb") as file:
@@ -46,9 +46,9 @@ def recall(situation: Json, plans: Collection[str]) -> Decision | None:
     return None
 
 
-def remember(situation: Json, decision: Decision) -> None:
-    """Stores a decision. Of several runs that do so at once, one wins whole."""
-    if (path := _path_of(situation)) is None:
+def store(key: Json, decision: Decision) -> None:
+    """Stores a decision under `key`, atomically, since several runs may do so at once."""
+    if (path := _path_of(key)) is None:
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,12 +61,12 @@ def remember(situation: Json, decision: Decision) -> None:
         )
 
 
-def _path_of(situation: Json) -> pathlib.Path | None:
+def _path_of(key: Json) -> pathlib.Path | None:
     if (folder := os.environ.get(_VARIABLE)) == "off":
         return None
     usual = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "orbitlite")
-    key = hashlib.sha256(json.dumps([situation, _environment()]).encode()).hexdigest()
-    return pathlib.Path(os.path.expanduser(folder or usual), "plans", f"{key[:32]}.json")
+    digest = hashlib.sha256(json.dumps([key, _environment()]).encode()).hexdigest()
+    return pathlib.Path(os.path.expanduser(folder or usual), "plans", f"{digest[:32]}.json")
 
 
 def _environment() -> Json:

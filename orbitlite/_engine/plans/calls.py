@@ -1,4 +1,4 @@
-"""Tunes a function of one batch whose every result is used, as in `predict`. It needs no trials."""
+"""The tuner of `predict`, which times real batches, since predicting changes no state."""
 
 import collections
 import time
@@ -17,11 +17,11 @@ clock = time.perf_counter
 
 
 class TunedCall:
-    """Begins as a graph, gives XLA a few of the batches if that pays, and keeps the faster.
+    """A function of a batch that starts as a graph, tries XLA if that pays, and keeps the faster.
 
     Args:
         trace: Returns the function of a batch, with or without XLA.
-        batches: How many there are, or less than 0 if that is not known.
+        batches: The number of batches, or a negative number if it is unknown.
     """
 
     def __init__(
@@ -30,13 +30,13 @@ class TunedCall:
         self._trace = trace
         self._batches = batches
         self._plan, self._functions = "graph", {"graph": trace(False)}
-        self._is_open = True
+        self._is_tuning = True
         self._calls = 0
         self._shapes: set[shapes.Shape] = set()
         self._secs: dict[str, list[tuple[shapes.Shape, float]]] = collections.defaultdict(list)
 
     def __call__(self, batch: Nest) -> Nest:
-        if self._is_open or self._plan != "graph":
+        if self._is_tuning or self._plan != "graph":
             self._reconsider(batch)
         start, plan = clock(), self._plan
         try:
@@ -44,9 +44,9 @@ class TunedCall:
         except tf.errors.OpError as error:
             if plan == "graph":
                 raise
-            self._settle("graph", f"xla_step does not compile ({obstacles.gist(error)}).")
+            self._decide("graph", f"xla_step does not compile ({obstacles.gist(error)}).")
             return self(batch)
-        if self._is_open:
+        if self._is_tuning:
             tf.nest.flatten(result)[0].numpy()  # Waits for a GPU, which runs behind the host.
             self._secs[plan].append((shapes.of(batch), clock() - start))
         self._calls += 1
@@ -55,10 +55,10 @@ class TunedCall:
     def _reconsider(self, batch: Nest) -> None:
         self._shapes.add(shapes.of(batch))
         if len(self._shapes) > shapes.MAX_SHAPES:
-            self._settle("graph", f"Batches have come in {len(self._shapes)} shapes.")
-        elif self._is_open and len(self._secs["xla_step"]) == _RACED_CALLS:
-            self._judge()
-        elif self._is_open and self._plan == "graph" and self._calls >= choice.FIRST_STEPS:
+            self._decide("graph", f"Batches have come in {len(self._shapes)} shapes.")
+        elif self._is_tuning and len(self._secs["xla_step"]) == _RACED_CALLS:
+            self._compare()
+        elif self._is_tuning and self._plan == "graph" and self._calls >= choice.FIRST_STEPS:
             self._try_xla()
 
     def _try_xla(self) -> None:
@@ -66,21 +66,21 @@ class TunedCall:
         pace = choice.Pace(timed[0][1], min(secs for _, secs in timed[-choice.FIRST_STEPS :]))
         left = self._calls if self._batches < 0 else self._batches - self._calls
         if pace.affords_from(pace.trial_secs(len(self._shapes))) > left:
-            self._is_open = self._batches < 0
+            self._is_tuning = self._batches < 0
         elif obstacle := obstacles.in_step(TracedStep.of(self._functions["graph"])):
-            self._settle("graph", f"No other was tried, as {obstacle}.")
+            self._decide("graph", f"No other was tried, as {obstacle}.")
         else:
             self._plan, self._functions["xla_step"] = "xla_step", self._trace(True)
 
-    def _judge(self) -> None:
+    def _compare(self) -> None:
         common = collections.Counter(shape for shape, _ in self._secs["xla_step"]).most_common()[0]
         best = {
             plan: min((secs for shape, secs in timed if shape == common[0]), default=0.0)
             for plan, timed in self._secs.items()
         }
         timings = ", ".join(f"{plan} {secs * 1e3:.3g} ms" for plan, secs in best.items())
-        self._settle(choice.fastest(best), f"A batch takes: {timings}.")
+        self._decide(choice.fastest(best), f"A batch takes: {timings}.")
 
-    def _settle(self, plan: str, reason: str) -> None:
-        self._plan, self._is_open = plan, False
+    def _decide(self, plan: str, reason: str) -> None:
+        self._plan, self._is_tuning = plan, False
         logging.info("Plan for prediction: %s. %s", plan, reason)

@@ -1,4 +1,4 @@
-"""How a graph loop carries the batches that one round has read to the step of the next."""
+"""Carries the batches that one iteration of a graph loop has read to the next iteration."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,58 +6,53 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
+from orbitlite._engine.plans import shapes
 from orbitlite._input import shards
 from orbitlite._input.feed import Pulled
 
 
 class Carrier:
-    """Carries the optionals that were read, which costs nothing on a CPU."""
+    """Converts between the optionals that a feed reads and a loop's variables.
 
-    def take(self, pull: Callable[[], Pulled]) -> Nest:
-        """Calls `pull`, and returns the loop's variable."""
-        return pull()
-
-    def pulled(self, carried: Nest) -> Pulled:
-        """Returns what that variable stands for."""
-        return carried
-
-
-class Unboxing(Carrier):
-    """Carries plain tensors, which go to a GPU once.
-
-    A loop's variables live on the GPU, but the kernels that open an optional prefer the CPU. So a
-    batch inside one would go there, back, and there again.
+    On a CPU the loop carries the optionals. A GPU loop's variables live on the GPU, but the kernels
+    that open an optional prefer the CPU, so a batch inside one would cross over three times. There
+    the loop carries plain tensors.
     """
 
+    def __init__(self, is_on_cpu: bool) -> None:
+        self._is_on_cpu = is_on_cpu
+
     def take(self, pull: Callable[[], Pulled]) -> Nest:
+        """Calls `pull`, and returns its batches as loop variables."""
+        if self._is_on_cpu:
+            return pull()
         with tf.device("CPU:0"):
-            boxes = pull()
-            self._specs = [box.element_spec for box in boxes]
-            return [_unboxed(box) for box in boxes]
+            self._opened = [*map(_opened, pull())]
+        return [(one.is_there, shapes.leaves(one.batch)) for one in self._opened]
 
     def pulled(self, carried: Nest) -> Pulled:
-        pairs = zip(carried, self._specs, strict=True)
-        return [_Opened(is_there, leaves, spec) for (is_there, leaves), spec in pairs]
+        """Returns the optionals that the loop variables from `take` stand for."""
+        if self._is_on_cpu:
+            return carried
+        return [
+            _OpenedOptional(is_there, shapes.packed_like(like.batch, leaves))
+            for (is_there, leaves), like in zip(carried, self._opened, strict=True)
+        ]
 
 
-def _unboxed(box: tf.experimental.Optional) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    is_there = box.has_value()
-    batch = tf.cond(is_there, box.get_value, lambda: shards.blank(box.element_spec))
-    return is_there, [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-
-
-class _Opened(NamedTuple):
-    """Answers as the optional would that these came out of."""
-
+class _OpenedOptional(NamedTuple):
     is_there: tf.Tensor
-    leaves: list[tf.Tensor]
-    spec: Nest
+    batch: Nest
 
     def has_value(self) -> tf.Tensor:
         return self.is_there
 
     def get_value(self) -> Nest:
-        leaves = iter(self.leaves)
-        return tf.nest.map_structure(
-            lambda spec: next(leaves) if hasattr(spec, "shape") else None, self.spec
-        )
+        return self.batch
+
+
+def _opened(optional: tf.experimental.Optional) -> _OpenedOptional:
+    is_there, spec = optional.has_value(), optional.element_spec
+    return _OpenedOptional(
+        is_there, tf.cond(is_there, optional.get_value, lambda: shards.blank(spec))
+    )

@@ -1,10 +1,10 @@
-"""What trials would cost, what they could win, and which plan they speak for. It is arithmetic."""
+"""The tuners' arithmetic: what trials cost, what they could save, and which plan wins."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# So many steps run as a graph before anything is tried, which shows the pace of the run.
+# The steps that run as a graph before any trial, to measure the run's pace.
 FIRST_STEPS = 16
 # The trials alone are over 5% of a shorter run.
 MIN_STEPS = 200
@@ -24,12 +24,12 @@ class Pace(NamedTuple):
     step_secs: float
 
     def trial_secs(self, shapes: int = 1) -> float:
-        """Returns the likely cost of trying one plan, and of compiling it for so many shapes."""
+        """Returns the likely cost of trying one plan, and of compiling it for each of `shapes`."""
         compiling = 2 * self.first_secs + _COMPILER_START_SECS
         return compiling * shapes + _TRIAL_STEPS * self.step_secs
 
     def affords_from(self, secs: float) -> int:
-        """Returns the number of steps whose budget covers those seconds."""
+        """Returns the number of steps whose trial budget covers `secs`."""
         return math.ceil(secs / (BUDGET * self.step_secs))
 
 
@@ -40,7 +40,7 @@ def step_estimates(
 
     Args:
         trials: The seconds of a trial step, by plan. `graph` is among them.
-        pace: That of the real run.
+        pace: The pace of the real run.
         wait_secs: How long the input takes for a step. A block of steps cannot hide that.
         compiled_share: What is left of the update's time under XLA.
     """
@@ -54,11 +54,11 @@ def step_estimates(
 
 
 def fastest(estimates: Mapping[str, float]) -> str:
-    """Returns the plan to go on with."""
+    """Returns the plan with the lowest estimate, or `graph` unless that is clearly slower."""
     best = min(estimates, key=estimates.__getitem__)
     return best if estimates[best] < _WORTH_A_CHANGE * estimates["graph"] else "graph"
 
 
 def repays_from(pace: Pace, saved_secs: float, shapes: int) -> int:
-    """Returns the number of steps in which a plan that is known to save so much earns its start."""
+    """Returns after how many steps a plan that saves `saved_secs` a step repays its compiling."""
     return math.ceil(pace.trial_secs(shapes) / saved_secs) if saved_secs > 0 else 0

@@ -1,6 +1,5 @@
-"""Runs a program on the plan that was asked for, or begins as a graph and heeds the tuner."""
+"""Runs a step on the requested plan, or for `"auto"` as a graph until the tuner has chosen."""
 
-import dataclasses
 import gc
 import math
 import os
@@ -27,7 +26,7 @@ clock = time.perf_counter
 
 
 class InnerLoop:
-    """A program with its plan.
+    """Runs a program's steps on a plan, and changes the plan when the tuner says so.
 
     Attributes:
         plan: The plan in use, or `"auto"` before the first step.
@@ -49,7 +48,7 @@ class InnerLoop:
         self._use(self.plan)
 
     def get_state(self) -> dict[str, Json]:
-        """Returns the plan, what it was chosen on, and all that a later change of it hangs on."""
+        """Returns the plan, the hardware that it was chosen on, and the tuner's progress."""
         is_open = math.isfinite(self._retune_at)
         state = {
             "name": self.plan,
@@ -63,7 +62,7 @@ class InnerLoop:
         return state
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Takes over a tuned plan on the same hardware, since another would round otherwise."""
+        """Restores a tuned plan on the same hardware, since another would round differently."""
         if not (self._is_auto and self._program.placement.tunable):
             return
         if all(self._program.placement.workers.exchange(state["hardware"] == self._hardware())):
@@ -75,17 +74,17 @@ class InnerLoop:
                 logging.info("Plan: %s, as in the checkpoint.", self.plan)
 
     def retrace(self, program: Program) -> None:
-        """Goes on with a step that has changed, and drops all traces. The plan stays."""
+        """Switches to a changed program and drops all traces. The plan stays."""
         self._program = program
         self._use(self.plan)
 
     def rule_out_xla(self, obstacle: str) -> None:
-        """Has `"auto"` settle on the graph, where it has a choice."""
+        """Makes `"auto"` choose `graph` for good, with `obstacle` as the reason."""
         if self._is_auto and self._program.placement.tunable:
-            self._heed(tuner.ruled_out(obstacle))
+            self._adopt(tuner.ruled_out(obstacle))
 
     def outlook(self, run_steps: int | None) -> str:
-        """Says which plan a run of that length would take, as far as is known before it runs."""
+        """Says which plan a run of `run_steps` would use, as far as is known before it runs."""
         if self.plan != "auto":
             return f"{self.plan}."
         if obstacle := obstacles.in_input(self._program.feed.element_spec):
@@ -98,7 +97,7 @@ class InnerLoop:
         )
 
     def run(self, steps: int) -> int:
-        """Runs that many steps, or with -1 all that are left. Returns fewer if the data ends."""
+        """Runs `steps` steps, or with -1 all that are left. Returns fewer if the data ends."""
         if steps < -1:
             raise ValueError(f"`num_steps` is {steps}. Use a count, or -1 for all of the data.")
         try:
@@ -116,24 +115,24 @@ class InnerLoop:
         done = 0
         while done != steps:
             wanted = _STEPS_AT_A_TIME if steps == -1 else steps - done
-            # A run of unknown length is expected to go on for as long as it has so far.
+            # A run of unknown length is expected to continue for as long as it has so far.
             run_steps = self.steps_done + (0 if steps == -1 else wanted)
             if self.expected_steps is not None and self.expected_steps > 0:
                 run_steps = self.expected_steps
             self._reconsider(wanted, wanted + done, run_steps)
-            piece = min(wanted, self._steps_to_next_look(run_steps))
-            done += (taken := self._take(piece))
+            burst = min(wanted, self._steps_to_next_check(run_steps))
+            done += (taken := self._take(burst))
             self.steps_done += taken
             if self.expected_steps is not None:
                 self.expected_steps -= taken
-            if taken < piece and self._program.feed.is_exhausted:
+            if taken < burst and self._program.feed.is_exhausted:
                 break
         return done
 
     def _take(self, steps: int) -> int:
         feed, done = self._program.feed, 0
         if feed.element_spec is not self._spec:
-            self.retrace(dataclasses.replace(self._program))
+            self._use(self.plan)
         if self._plan is not self._warm and self.plan != "eager":
             # A plan compiles in its first step. Taken alone, that can be timed apart from the rest.
             with timing.phase("compiling"):
@@ -148,7 +147,7 @@ class InnerLoop:
             self._pace = self._pace._replace(step_secs=(clock() - start) / more)
         return done + more
 
-    def _steps_to_next_look(self, run_steps: int) -> int:
+    def _steps_to_next_check(self, run_steps: int) -> int:
         if self._shapes and shapes.may_vary(self._program.feed.element_spec):
             return shapes.CHECK_EVERY - self.steps_done % shapes.CHECK_EVERY
         if run_steps >= self._retune_at and self.steps_done < FIRST_STEPS:
@@ -162,14 +161,14 @@ class InnerLoop:
         workers = self._program.placement.workers
         counts = workers.exchange(len(self._shapes.read())) if self._shapes else []
         if (count := max(counts, default=0)) > shapes.MAX_SHAPES:
-            self._heed(Choice("graph", f"Batches have come in {count} shapes, each compiled."))
+            self._adopt(Choice("graph", f"Batches have come in {count} shapes, each compiled."))
         if run_steps < self._retune_at:
             return
         if run_steps < MIN_STEPS:
-            self._heed(tuner.too_short(run_steps, MIN_STEPS))
+            self._adopt(tuner.too_short(run_steps, MIN_STEPS))
         elif self.steps_done >= FIRST_STEPS and self._pace.step_secs:
             graph = cast(GraphLoop, self._plan)  # No other plan is ever tuned again.
-            judge = Tuner(
+            tuning = Tuner(
                 self._program,
                 graph,
                 self._pace,
@@ -179,10 +178,10 @@ class InnerLoop:
                 clock=clock,
             )
             with timing.phase("compiling"):
-                if choice := judge.choose(steps_ahead):
-                    self._heed(choice)
+                if choice := tuning.choose(steps_ahead):
+                    self._adopt(choice)
 
-    def _heed(self, choice: Choice) -> None:
+    def _adopt(self, choice: Choice) -> None:
         was_open, self._retune_at = self._retune_at == 0, choice.retune_at
         if choice.name != self.plan:
             self._shapes = None if choice.name == "graph" else choice.seen
@@ -209,7 +208,7 @@ class InnerLoop:
 
 
 def check_plan(name: str, placement: Placement, element_spec: Nest) -> None:
-    """Raises ValueError if the plan cannot run there, or on such batches."""
+    """Raises ValueError if a plan cannot run on `placement`, or on batches of `element_spec`."""
     if name not in ("auto", *placement.plans):
         raise ValueError(
             f"`plan` is {name!r}, which cannot run on {type(placement.strategy).__name__} with "

@@ -1,8 +1,7 @@
-"""Times the wait for input inside a graph loop, where no clock of the host can see it."""
+"""Times how long steps wait for input, also inside a graph loop, where the host cannot see it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import tensorflow as tf
 from absl import logging
@@ -12,30 +11,21 @@ from orbitlite._graph import graphs
 from orbitlite._input.feed import Pulled
 from orbitlite._placement.replicas import outside_strategy
 
-T = TypeVar("T")
 
+class InputTimer:
+    """Times the reads of a loop that Python runs. In a graph it times nothing."""
 
-class InputWait:
-    """Times nothing, as for an evaluation. Subclasses time how long steps wait for their input."""
-
-    def read(self, pull: Callable[[], Pulled], after: Sequence[tf.Operation] = ()) -> Pulled:
-        """Calls `pull`, and counts the time by which that outlasts the ops `after`. Traced."""
-        return pull()
+    def read(self, pull: Callable[[], Pulled]) -> Pulled:
+        """Calls `pull`, and counts as input the time by which it outlasts the step before it."""
+        with timing.phase("input") if tf.executing_eagerly() else contextlib.nullcontext():
+            return pull()
 
     def counting(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which to run the loop."""
         return contextlib.nullcontext()
 
 
-class EagerWait(InputWait):
-    """For a loop that Python runs."""
-
-    def read(self, pull: Callable[[], Pulled], after: Sequence[tf.Operation] = ()) -> Pulled:
-        with timing.phase("input"):
-            return pull()
-
-
-class GraphWait(InputWait):
+class GraphInputTimer(InputTimer):
     """Subtracts the time of day from a total when a wait begins, and adds it when the wait ends.
 
     So the total is negative for as long as the graph waits, which a watchdog can see.
@@ -45,9 +35,11 @@ class GraphWait(InputWait):
         self._total = outside_strategy(_new_total)
         self._counted = 0.0
 
-    def read(self, pull: Callable[[], Pulled], after: Sequence[tf.Operation] = ()) -> Pulled:
-        begin = self._stamp(tf.raw_ops.AssignSubVariableOp, after)
-        with tf.control_dependencies([] if after else [begin]):  # During a step, it reads ahead.
+    def read(self, pull: Callable[[], Pulled]) -> Pulled:
+        # A step is over when its writes are. Waiting for all of its ops would run unneeded ones.
+        writes = [*filter(graphs.may_write, tf.compat.v1.get_default_graph().get_operations())]
+        begin = self._stamp(tf.raw_ops.AssignSubVariableOp, writes)
+        with tf.control_dependencies([] if writes else [begin]):  # During a step, it reads ahead.
             pulled = pull()
         batches = tf.nest.flatten(pulled, expand_composites=True)
         self._stamp(tf.raw_ops.AssignAddVariableOp, [begin, *batches])
@@ -72,25 +64,15 @@ class GraphWait(InputWait):
             return assign(resource=self._total.handle, value=tf.timestamp())
 
 
-def in_graph() -> InputWait:
-    """Returns a `GraphWait`, if TensorFlow lets a graph read the clock."""
+def graph_timer() -> InputTimer:
+    """Returns a `GraphInputTimer`, if TensorFlow lets a graph read the clock."""
     try:
         tf.timestamp()
     except tf.errors.FailedPreconditionError:
         message = "With op determinism on, a graph's wait for input is timed as part of the step."
         logging.log_first_n(logging.INFO, message, 1)
-        return InputWait()
-    return GraphWait()
-
-
-def with_writes(step: Callable[[], T]) -> tuple[T, list[tf.Operation]]:
-    """Calls `step`, and returns its result and the ops that have run when it is over."""
-    if tf.executing_eagerly():
-        return step(), []
-    graph = tf.compat.v1.get_default_graph()
-    first, result = len(graph.get_operations()), step()
-    # Waiting for all of the step's ops would run those that nothing needs.
-    return result, [*filter(graphs.may_write, graph.get_operations()[first:])]
+        return InputTimer()
+    return GraphInputTimer()
 
 
 def _new_total() -> tf.Variable:

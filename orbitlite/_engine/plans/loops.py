@@ -1,11 +1,10 @@
-"""The ways to run a step many times."""
+"""The plans: each is a way to compile a step and run it many times."""
 
 import concurrent.futures
 import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 import tensorflow as tf
 
@@ -14,9 +13,10 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
 from orbitlite._engine.plans import input_wait
 from orbitlite._engine.plans.blocks import Blocks, for_each_step
-from orbitlite._engine.plans.carriers import Carrier, Unboxing
-from orbitlite._engine.plans.input_wait import EagerWait, InputWait
+from orbitlite._engine.plans.carriers import Carrier
+from orbitlite._engine.plans.input_wait import InputTimer
 from orbitlite._engine.plans.shapes import SeenShapes, are_fixed
+from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._graph import rewriting
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.feed import Feed
@@ -24,28 +24,12 @@ from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement, Scheduler
 
-# Runs up to that many steps on the iterator's batches, and returns how many it did.
+# Runs up to the given number of steps on the iterator's batches, and returns how many ran.
 Plan = Callable[[tf.data.Iterator, int], int]
 
 _COUNT = tf.TensorSpec([], tf.int32)
 _FIRST_BLOCK_STEPS = 16  # Nothing runs while a loop's first block is read, so that is short.
 _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
-
-
-class Updates(Protocol):
-    """What the tuner has to know about a step that trains."""
-
-    def suspend(self) -> None:
-        """Has steps apply no update, until the variables that they write are put back."""
-
-    def untouched(self) -> set[int]:
-        """Returns the ids of the handles of the variables that such steps leave as they are."""
-
-    def are_fused(self) -> bool:
-        """Whether each update takes one pass over a large weight, on any plan."""
-
-    def describe(self) -> str:
-        """Says how the updates are computed, in a sentence."""
 
 
 @dataclasses.dataclass
@@ -54,15 +38,15 @@ class Program:
 
     Attributes:
         step: Runs on each replica, given its window and whether to compile its parts with XLA.
-        updates: Those of a step that trains. It then returns whether any replica had data, and
-            workers that have none left keep up with those that do.
+        updates: The updates of a training step, or None for evaluation. A training step returns
+            whether any replica had data, so workers that have none left stay in step.
         splits: Whether the step cuts each batch into micro-batches.
     """
 
     step: Callable[[Window, bool], Nest]
     feed: Feed
     placement: Placement
-    updates: Updates | None = None
+    updates: LearnerUpdates | None = None
     splits: bool = False
 
     def plain_step(self, shards: list[Shard]) -> Nest:
@@ -87,18 +71,24 @@ class Program:
         return self.placement.one_program and fits
 
     @functools.cached_property
+    def blocks(self) -> Blocks:
+        """Reads the input of many steps at once, for plans whose graph cannot hold an iterator."""
+        return Blocks(self.feed)
+
+    @functools.cached_property
     def _compiled(self) -> Callable[..., Nest]:
         return graph_function(self.plain_step, jit_compile=True)
 
 
 def build_plan(name: str, program: Program, shapes: SeenShapes | None = None) -> Plan:
-    """Returns the plan of that name. It is traced and compiled when it is first called."""
+    """Returns the plan called `name`. It is traced and compiled when it is first called."""
+    program = dataclasses.replace(program)  # A copy has its own traces, which end with the plan.
     if program.updates and program.placement.scheduler:
         return ScheduledLoop(program, program.placement.scheduler)
     if program.placement.is_fed_by_host:
         return HostFedLoop(program)
     if name == "eager":
-        loop = functools.partial(_loop, program, program.plain_step, EagerWait(), None)
+        loop = functools.partial(_loop, program, program.plain_step, InputTimer(), None)
         return lambda iterator, steps: int(loop(iterator, steps))
     if name == "xla_loop" and program.is_one_program:
         return BlockLoop(program, shapes)
@@ -114,13 +104,13 @@ class GraphLoop:
         self._step = program.xla_step if compiles_step else program.plain_step
 
     @functools.cached_property
-    def _wait(self) -> InputWait:
-        return input_wait.in_graph() if self._program.updates else InputWait()
+    def _timer(self) -> InputTimer:
+        return input_wait.graph_timer() if self._program.updates else InputTimer()
 
     @functools.cached_property
     def traced(self) -> tf.types.experimental.ConcreteFunction:
         """The loop, as a concrete function."""
-        loop = functools.partial(_loop, self._program, self._step, self._wait, self._shapes)
+        loop = functools.partial(_loop, self._program, self._step, self._timer, self._shapes)
         iterator = tf.data.IteratorSpec(self._program.feed.element_spec)
         return graph_function(loop).get_concrete_function(iterator, _COUNT)
 
@@ -142,35 +132,35 @@ class GraphLoop:
 
     def _run(self, iterator: tf.data.Iterator, steps: int) -> int:
         loop = self.traced
-        with self._wait.counting():
+        with self._timer.counting():
             return int(loop(iterator, tf.constant(steps)))
 
 
 def _loop(
     program: Program,
     step: Callable[..., Nest],
-    wait: InputWait,
+    timer: InputTimer,
     shapes: SeenShapes | None,
     iterator: tf.data.Iterator,
     steps: tf.Tensor | int,
 ) -> tf.Tensor:
     feed, placement = program.feed, program.placement
     ends_together = bool(program.updates) and placement.input_context.num_input_pipelines > 1
-    carrier = Carrier() if placement.is_on_cpu else Unboxing()
+    carrier = Carrier(placement.is_on_cpu)
 
     def body(done: tf.Tensor, _: tf.Tensor, carried: Nest) -> Nest:
         shards = feed.shards(carrier.pulled(carried), has_data=not ends_together)
         if shapes:
             shapes.note(shards)
-        result, writes = input_wait.with_writes(lambda: placement.run(step, shards))
+        result = placement.run(step, shards)
         pull = functools.partial(feed.pull_if, done + 1 < steps, iterator)
-        carried = carrier.take(lambda: wait.read(pull, after=writes))
+        carried = carrier.take(lambda: timer.read(pull))
         if not ends_together:
             return done + 1, carrier.pulled(carried)[0].has_value(), carried
         had_data = placement.first(result)
         return done + tf.cast(had_data, tf.int32), had_data & (done + 1 < steps), carried
 
-    first = carrier.take(lambda: wait.read(lambda: feed.pull(iterator)))
+    first = carrier.take(lambda: timer.read(lambda: feed.pull(iterator)))
     goes_on = tf.constant(True) if ends_together else carrier.pulled(first)[0].has_value()
     return tf.while_loop(lambda _, goes_on, __: goes_on, body, (tf.constant(0), goes_on, first))[0]
 
@@ -183,7 +173,7 @@ class BlockLoop:
         self._shapes = shapes
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        done, take = 0, functools.partial(self._blocks.take, iterator)
+        done, take = 0, functools.partial(self._program.blocks.take, iterator)
         with timing.phase("input"):
             block, count, held = take(None, min(steps, _FIRST_BLOCK_STEPS))
         run = self._traced
@@ -197,12 +187,11 @@ class BlockLoop:
         return done
 
     @functools.cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks(self._program.feed)
-
-    @functools.cached_property
     def _traced(self) -> tf.types.experimental.ConcreteFunction:
-        compiled = graph_function(self._run_on_replica, jit_compile=True)
+        def on_replica(block: list[Shard], count: tf.Tensor) -> None:
+            for_each_step(self._program.plain_step, block, count)
+
+        compiled = graph_function(on_replica, jit_compile=True)
 
         def run(block: list[list[Shard]], count: tf.Tensor) -> None:
             if self._shapes:
@@ -210,10 +199,7 @@ class BlockLoop:
             inputs = [(shards, count) for shards in block]
             self._program.placement.run(lambda pair: compiled(*pair), inputs)
 
-        return graph_function(run).get_concrete_function(self._blocks.spec, _COUNT)
-
-    def _run_on_replica(self, block: list[Shard], count: tf.Tensor) -> None:
-        for_each_step(self._program.plain_step, block, count)
+        return graph_function(run).get_concrete_function(self._program.blocks.spec, _COUNT)
 
 
 class HostFedLoop:
@@ -229,7 +215,7 @@ class HostFedLoop:
         self._launch = program.placement.launcher(run, row_axis=1)
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        done, held, blocks = 0, None, self._blocks
+        done, held, blocks = 0, None, self._program.blocks
         while done < steps:
             with timing.phase("input"):
                 (block,), count, held = blocks.take(iterator, held, steps - done)
@@ -237,10 +223,6 @@ class HostFedLoop:
                 break
             done += int(self._launch(block, tf.constant(count)))
         return done
-
-    @functools.cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks(self._program.feed)
 
 
 class ScheduledLoop:

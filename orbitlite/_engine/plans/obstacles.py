@@ -1,4 +1,4 @@
-"""What rules XLA out, and can be seen without compiling or running anything."""
+"""Finds reasons not to try XLA that show without compiling or running anything."""
 
 import re
 
@@ -33,6 +33,6 @@ def in_step(step: TracedStep) -> str | None:
 
 
 def gist(error: Exception) -> str:
-    """Returns the line of a compiler's error that tells most."""
+    """Returns the most informative line of a compiler's error."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
     return next((line for line in lines if "XLA" in line), lines[0])[:200]

@@ -1,4 +1,4 @@
-"""XLA compiles once for each shape of batch. This counts the shapes, so that it has an end."""
+"""Counts the shapes of batches, since XLA compiles a step once for each shape."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,17 +7,28 @@ import tensorflow as tf
 from orbitlite._base.types import Nest
 from orbitlite._placement.replicas import outside_strategy
 
-# A tuned plan that meets more shapes than this gives way to `graph`.
+# A tuned plan falls back to `graph` after more shapes than this.
 MAX_SHAPES = 16
-# That is checked before each loop, and where lengths `may_vary` at each multiple of so many steps.
+# The count is checked before each loop and, if lengths `may_vary`, at multiples of this step.
 CHECK_EVERY = 16
 
 Shape = tuple[tuple[int, ...], ...]
 
 
+def leaves(structure: Nest) -> list[tf.Tensor]:
+    """Flattens a structure, and leaves out each None."""
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def packed_like(structure: Nest, new_leaves: Iterable[tf.Tensor]) -> Nest:
+    """Returns `structure` with other `leaves`."""
+    remaining = iter(new_leaves)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)
+
+
 def of(batch: Nest) -> Shape:
     """Returns the shapes of a batch's tensors."""
-    return tuple(tuple(leaf.shape) for leaf in tf.nest.flatten(batch) if leaf is not None)
+    return tuple(tuple(leaf.shape) for leaf in leaves(batch))
 
 
 def are_fixed(element_spec: Nest) -> bool:
@@ -32,7 +43,7 @@ def may_vary(element_spec: Nest) -> bool:
 
 
 def are_too_many(shapes: Sequence[Shape]) -> str | None:
-    """Returns why XLA would not stop compiling for a run that begins with these, if so."""
+    """Returns why XLA would keep compiling in a run whose first batches have `shapes`, if so."""
     if (count := len(set(shapes))) <= max(2, len(shapes) // 3):
         return None
     return f"{len(shapes)} batches have {count} shapes, each to be compiled by itself"
@@ -43,7 +54,7 @@ def _tensor_specs(element_spec: Nest) -> list[tf.TensorSpec]:
 
 
 class SeenShapes:
-    """The hash of each distinct shape that a graph's steps have met."""
+    """A variable with the hash of each distinct batch shape that a compiled loop has run on."""
 
     def __init__(self, hashes: Iterable[int] = ()) -> None:
         def create() -> tf.Variable:
@@ -53,17 +64,17 @@ class SeenShapes:
         self._hashes = outside_strategy(create)
 
     def read(self) -> list[int]:
-        """Returns them."""
+        """Returns the hashes."""
         return self._hashes.numpy().tolist()
 
     def clear(self) -> None:
-        """Forgets them."""
+        """Removes all hashes."""
         self._hashes.assign(tf.zeros([0], tf.int64))
 
     def note(self, inputs: Nest) -> None:
-        """Adds that of one step's inputs. Traced."""
+        """Adds the hash of the shapes of one step's inputs. Traced."""
         with tf.device("CPU:0"):
-            sizes = [tf.shape(leaf) for leaf in tf.nest.flatten(inputs) if leaf is not None]
+            sizes = [tf.shape(leaf) for leaf in leaves(inputs)]
             text = tf.strings.reduce_join(tf.as_string(tf.concat(sizes, 0)), separator=",")
             new = tf.strings.to_hash_bucket_fast([text], 1 << 52)  # A JSON number holds that.
             self._hashes.assign(tf.unique(tf.concat([self._hashes.read_value(), new], 0))[0])

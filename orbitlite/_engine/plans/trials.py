@@ -1,4 +1,4 @@
-"""Times plans on the user's own step and batches, and leaves no trace of that."""
+"""Times plans on the user's own step and batches, and then restores all that the steps wrote."""
 
 import contextlib
 import dataclasses
@@ -14,42 +14,32 @@ from orbitlite._engine.plans.loops import GraphLoop, Plan, Program, build_plan
 from orbitlite._engine.plans.shapes import SeenShapes
 
 _ROUND_SECS = 0.06
-# A candidate this many times slower than the best so far gets no second look.
+# A candidate this many times slower than the best so far is dropped at once.
 _HOPELESS = 3.0
 
 
+@dataclasses.dataclass
 class Trials:
-    """A race of plans. Each timing is that of the slowest worker, so all decide alike.
-
-    Args:
-        program: What to run.
-        graph: Its `graph` plan, which has run before.
-        seen: Where a candidate notes the shapes of its batches, if they can differ.
-        sample: A few batches.
-        loop_steps: The most steps that the run takes in one call.
-        clock: Returns the time in seconds.
+    """Times candidate plans against `graph`. All workers use the slowest one's timings.
 
     Attributes:
-        plans: Those in the race.
-        secs: The time of a step on each of them, at best: noise only ever adds time.
+        graph: The program's `graph` plan, which has run before.
+        seen: Where a candidate records the shapes of its batches, if they can differ.
+        sample: A few batches, repeated for ever.
+        loop_steps: The most steps that the run takes in one call.
+        plans: The plans that are still candidates, by name.
+        secs: The best time of a step on each of them: noise only ever adds time.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        graph: GraphLoop,
-        seen: SeenShapes | None,
-        sample: tf.data.Dataset,
-        loop_steps: int,
-        clock: Callable[[], float],
-    ) -> None:
-        self._program = program
-        self._graph = graph
-        self._seen = seen
-        self._sample = sample.repeat()
-        self._loop_steps = loop_steps
-        self._clock = clock
-        self.plans: dict[str, Plan] = {"graph": graph}
+    program: Program
+    graph: GraphLoop
+    seen: SeenShapes | None
+    sample: tf.data.Dataset
+    loop_steps: int
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self.plans: dict[str, Plan] = {"graph": self.graph}
         self.secs: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -59,9 +49,9 @@ class Trials:
         So weights and slots need no copy. What else a step writes, such as metrics, BatchNorm's
         statistics and the step itself, is put back afterwards.
         """
-        step, updates = self._graph.analysis, self._program.updates
+        step, updates = self.graph.analysis, self.program.updates
         written = step.written - (updates.untouched() if updates else set())
-        copies = [copy for v in step.variables for copy in self._program.placement.copies(v)]
+        copies = [copy for v in step.variables for copy in self.program.placement.copies(v)]
         before = {id(c): (c, c.read_value()) for c in copies if id(c.handle) in written}
         self._written = min((copy for copy, _ in before.values()), key=lambda v: v.shape.rank or 0)
         try:
@@ -75,28 +65,27 @@ class Trials:
                 copy.assign(value)
 
     def admit(self, name: str) -> str | None:
-        """Compiles a candidate and takes a first look at it. Returns why it is out, if it is."""
+        """Compiles a candidate plan and times a few steps. Returns why it is dropped, if it is."""
         runtime.release_freed_memory()
-        # A copy of the program has traces of its own, which end with the plan.
-        self.plans[name] = build_plan(name, dataclasses.replace(self._program), self._seen)
+        self.plans[name] = build_plan(name, self.program, self.seen)
         if reason := self._first_look(name):
             del self.plans[name]
         return reason
 
     def run_a_round(self) -> None:
         """Gives each candidate one more turn. Taking turns spreads the machine's noise evenly."""
-        steps = min(self._loop_steps, math.ceil(_ROUND_SECS / min(self.secs.values())))
+        steps = min(self.loop_steps, math.ceil(_ROUND_SECS / min(self.secs.values())))
         for name, best in self.secs.items():
             self.secs[name] = min(best, self._time(name, steps))
 
     def _first_look(self, name: str) -> str | None:
-        iterator = iter(self._sample)
+        iterator = iter(self.sample)
         try:
             self.plans[name](iterator, 1)
             failure = None
         except Exception as error:  # The graph plan ran, so compiling is to blame.
             failure = f"it does not compile ({obstacles.gist(error)})"
-        if failures := list(filter(None, self._program.placement.workers.exchange(failure))):
+        if failures := list(filter(None, self.program.placement.workers.exchange(failure))):
             return failures[0]
         # The median of three new batches. XLA compiles some steps again for each value of a batch,
         # which the rounds would not see: they repeat their batches.
@@ -111,8 +100,8 @@ class Trials:
         return None
 
     def _time(self, name: str, steps: int, iterator: tf.data.Iterator | None = None) -> float:
-        iterator = iter(self._sample) if iterator is None else iterator
-        start = self._clock()
+        iterator = iter(self.sample) if iterator is None else iterator
+        start = self.clock()
         self.plans[name](iterator, steps)
         self._written.numpy()  # Waits for a GPU, which runs behind the host.
-        return max(self._program.placement.workers.exchange(self._clock() - start)) / steps
+        return max(self.program.placement.workers.exchange(self.clock() - start)) / steps

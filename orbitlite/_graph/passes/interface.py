@@ -1,9 +1,11 @@
 """What a graph pass implements, and what it is told about the step that is being traced."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
+
+MeshLayouts: TypeAlias = Any  # The `Layouts` of `orbitlite.dtensor`, which is in a higher layer.
 
 
 class Pass:
@@ -41,32 +43,16 @@ class Microbatch(NamedTuple):
     rows: tf.Tensor
 
 
-class MeshLayouts(Protocol):
-    """Fixes the layouts of traced tensors on a DTensor mesh."""
-
-    def whole(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Replicates a tensor on all devices."""
-
-    def by_rows(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Splits a tensor's first axis as the batch is split."""
-
-
-class GradientArrival(NamedTuple):
-    """The gradient of a layer's output, and the number of ops in the graph when it was traced."""
-
-    position: int
-    gradient: tf.Tensor
-
-
 @dataclasses.dataclass
 class LayerSpan:
-    """The ops of one call of a layer, by their positions in the graph."""
+    """The positions in a graph of one layer call's ops, and of its output's gradient, if any."""
 
     graph: tf.Graph
     start: int
     stop: int = 0
     device: str = ""
-    arrival: GradientArrival | None = None
+    gradient: tf.Tensor = None
+    gradient_position: int = 0
     is_recomputed: bool = False
 
 

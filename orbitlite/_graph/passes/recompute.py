@@ -13,7 +13,7 @@ from orbitlite._graph.passes.interface import Context, LayerSpan, Pass
 
 _SMALL = 64  # Elements.
 _UNKNOWN_LENGTH = 32
-# A segment ends once it frees this many times what it hands on, which has to be kept.
+# A segment ends once it frees this many times what later layers read, which has to be kept.
 _WORTH_A_CUT = 8
 
 
@@ -21,8 +21,8 @@ class Recompute(Pass):
     """Recomputes the activations of the chosen layers, each when its gradient has arrived."""
 
     def after_backward(self, graph: tf.Graph, context: Context) -> None:
-        spans = [span for span in context.layer_spans or () if span.graph is graph]
-        if not (spans := [span for span in spans if span.arrival and not span.is_recomputed]):
+        spans = [s for s in context.layer_spans or () if s.graph is graph and s.gradient_position]
+        if not (spans := [span for span in spans if not span.is_recomputed]):
             return
         ops = _Ops(spans)
         readers: list[tf.Operation] = []
@@ -33,24 +33,24 @@ class Recompute(Pass):
 
 
 class _Ops:
-    """The ops of a graph, of which those from `turn` on belong to the backward pass."""
+    """The ops of a graph in the order of tracing. The backward pass starts at position `turn`."""
 
     def __init__(self, spans: Sequence[LayerSpan]) -> None:
         self._spans = spans
         self._all = spans[0].graph.get_operations()
         self.position = {op: index for index, op in enumerate(self._all)}
-        self.turn = min(span.arrival.position for span in spans if span.arrival)
+        self.turn = min(span.gradient_position for span in spans)
 
     def of(self, segment: Sequence[LayerSpan]) -> list[tf.Operation]:
-        """Returns its ops. Another replica's are among them if a layer waited for that."""
+        """Returns a segment's ops, without those of other replicas that a layer waited for."""
         return [
             op
             for op in self._all[segment[0].start : segment[-1].stop]
             if op.device == segment[0].device
         ]
 
-    def is_handed_on(self, tensor: tf.Tensor, segment: Sequence[LayerSpan]) -> bool:
-        """Whether the forward pass reads it after the segment."""
+    def is_read_later(self, tensor: tf.Tensor, segment: Sequence[LayerSpan]) -> bool:
+        """Whether the forward pass reads `tensor` after the segment."""
         stop = segment[-1].stop
         return any(
             self.position.get(op, -1) >= stop and self._is_forward(op) for op in _readers(tensor)
@@ -78,7 +78,7 @@ class _Ops:
         for tensor in (t for op in self.of(segment) for t in op.outputs):
             if not _is_activation(tensor) or _is_weight(tensor):
                 continue
-            if self.is_handed_on(tensor, segment):
+            if self.is_read_later(tensor, segment):
                 kept += _size(tensor)
             elif any(self.position[op] >= self.turn for op in _readers(tensor)):
                 freed += _size(tensor)
@@ -92,14 +92,14 @@ class _Replay:
         self._ops = ops
         self._segment = segment
         self._own = ops.of(segment)
-        self._arrival = min((s.arrival for s in segment if s.arrival), key=lambda a: a.position)
-        self._after = [op for op in after if ops.position[op] < self._arrival.position]
+        self._arrival = min(segment, key=lambda span: span.gradient_position)
+        self._after = [op for op in after if ops.position[op] < self._arrival.gradient_position]
         self._copies: dict[tf.Operation, tf.Operation] = {}
         self._delayed: dict[object, tf.Tensor] = {}
 
     def rewire(self) -> list[tf.Operation]:
         """Gives the backward pass the copies. Returns the ops that read one."""
-        position, start = self._ops.position, self._arrival.position
+        position, start = self._ops.position, self._arrival.gradient_position
         again = {t.ref() for op in self._own for t in op.outputs if self._is_repeated(t)}
         reads = [
             (reader, tensor)
@@ -124,7 +124,7 @@ class _Replay:
         is_large = _is_activation(tensor) or tensor.dtype == tf.variant
         if not is_large or not any(given.dtype.is_floating for given in op.inputs):
             return False
-        return graphs.is_pure(op) and not self._ops.is_handed_on(tensor, self._segment)
+        return graphs.is_pure(op) and not self._ops.is_read_later(tensor, self._segment)
 
     def _copy(self, op: tf.Operation, again: set[object]) -> None:
         inputs = [self._copy_of(t) if t.ref() in again else t for t in op.inputs]
@@ -153,7 +153,7 @@ class _Replay:
 
 
 def _readers(tensor: tf.Tensor, or_late: bool = False) -> list[tf.Operation]:
-    """Returns the ops that need its values. One that waits to read its shape holds it too."""
+    """Returns the ops that need a tensor's values, and with `or_late` delayed shape readers."""
     return [
         op
         for op in dict.fromkeys(tensor.consumers())

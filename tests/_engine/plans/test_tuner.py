@@ -79,7 +79,7 @@ def dense(*first):
 
 @pytest.mark.parametrize("replicas", [1, 4])
 @pytest.mark.sampled
-def test_trials_leave_no_trace(keras, speeds, caplog, replicas):
+def test_trials_change_no_variable_and_no_result(keras, speeds, caplog, replicas):
     speeds.update(xla_step=1.1, xla_loop=1.1)
     strategy = orbitlite.distribute.get_strategy("off")
     if replicas > 1:
@@ -137,7 +137,9 @@ def test_trials_hold_no_weight_and_free_the_loser(keras, speeds, monkeypatch):
         ({"xla_loop": 1.2, "xla_step": 0.99}, "graph", "xla_step 990 ms"),
     ],
 )
-def test_trains_first_then_keeps_the_fastest(speeds, caplog, changes, chosen, logged):
+def test_auto_trains_as_a_graph_first_and_then_keeps_the_fastest_plan(
+    speeds, caplog, changes, chosen, logged
+):
     speeds.update(changes)
     trainer = trainer_for(dense(), once_through())
     trainer.train(16)
@@ -314,7 +316,7 @@ class TestCache:
         assert not list(tmp_path.iterdir())
 
 
-def test_a_variable_of_no_fixed_shape_is_no_obstacle(speeds):
+def test_a_variable_of_no_fixed_shape_does_not_rule_out_xla(speeds):
     seen = tf.Variable([0.0], shape=[None], trainable=False)
     trainer = trainer_for(dense(), endless(), loss=lambda y, p: (y - p) ** 2 + seen[0])
     trainer.train(17)
@@ -425,7 +427,9 @@ def through_strings(y_true, y_pred):
         (None, through_strings, "does not compile"),
     ],
 )
-def test_what_xla_cannot_take(speeds, caplog, inputs, loss, reason):
+def test_a_step_or_input_that_xla_cannot_compile_stays_on_the_graph_plan(
+    speeds, caplog, inputs, loss, reason
+):
     def trainer(plan):
         batch = (inputs() if inputs else FEATURES[:2], TARGETS[:2])
         data = tf.data.Dataset.from_tensors(batch).repeat()
@@ -509,3 +513,14 @@ def test_blocks_keep_their_byte_budget():
     feed = trainer.checkpointed_input()
     block, count, _ = loops.Blocks(feed).take(feed.iterator, None, 100)
     assert block[0][0].batch[0].shape[0] == count == 2
+
+
+def test_an_xla_evaluator_sees_lora_weights_that_were_added_after_its_first_evaluation():
+    model = dense(keras_3.Input((3,)))
+    given = model, keras_3.losses.MeanSquaredError(), endless().take(1)
+    evaluator = orbitlite.Evaluator(*given, plan="xla_step")
+    evaluator.evaluate()
+    model.layers[0].enable_lora(1)
+    model.layers[0].lora_kernel_b.assign([[5.0, 5.0]])
+    expected = orbitlite.Evaluator(*given).evaluate()["loss"]
+    assert evaluator.evaluate()["loss"] == pytest.approx(expected, rel=1e-5)
