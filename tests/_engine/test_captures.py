@@ -43,7 +43,7 @@ def assert_resumes(folder, make):
     "keras, replicas",
     [(tf_keras, 1), (keras_3, 2), pytest.param(keras_3, 1, marks=pytest.mark.thorough)],
 )
-def test_a_stateful_rnn_goes_on_from_its_state(tmp_path, keras, replicas):
+def test_a_stateful_rnn_resumes_from_its_state(tmp_path, keras, replicas):
     strategy = mirrored(2) if replicas == 2 else tf.distribute.get_strategy()
 
     def make():
@@ -55,7 +55,7 @@ def test_a_stateful_rnn_goes_on_from_its_state(tmp_path, keras, replicas):
 
 
 @pytest.mark.thorough
-def test_other_replicas_go_on_from_the_first_ones_state_only_if_that_is_accepted(tmp_path):
+def test_per_replica_state_resumes_on_other_replicas_only_without_exact_resume(tmp_path):
     def train(strategy, exact_resume=True):
         with strategy.scope():
             model, loss = recurrent(keras_3, 2), keras_3.losses.MeanSquaredError()
@@ -77,7 +77,7 @@ def test_other_replicas_go_on_from_the_first_ones_state_only_if_that_is_accepted
     assert train(tf.distribute.get_strategy(), exact_resume=False) == 2
 
 
-def test_a_model_in_a_dict_keeps_its_recurrent_state_too(tmp_path, caplog):
+def test_a_model_in_a_dict_resumes_its_recurrent_state(tmp_path, caplog):
     first, second, wider = (recurrent(tf_keras, rows) for rows in (4, 4, 8))
     first(SEQUENCES[:4])
     with CheckpointManager(tmp_path, {"model": first}) as manager:
@@ -141,7 +141,7 @@ def using(*variables, writes=False):
 
 
 @pytest.mark.parametrize("one", [np.float32(1), np.int64(1), np.ones(2, "float32")])
-def test_whatever_the_step_only_reads_follows_the_program_or_else_the_run(tmp_path, caplog, one):
+def test_a_read_only_capture_is_restored_unless_the_program_changed_it(tmp_path, caplog, one):
     def start(given, sets=None):
         trainer = using(variable := tf.Variable(given * one))
         with CheckpointManager(tmp_path, trainer) as manager:
@@ -190,7 +190,7 @@ def test_a_trained_number_in_a_closure_is_no_setting(tmp_path):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_a_state_that_a_bad_batch_has_spoilt_is_reset_only_if_asked(tmp_path, caplog, replicas):
+def test_captured_state_with_nan_is_reset_on_restore_only_if_asked(tmp_path, caplog, replicas):
     def start(x, exact=True):
         with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
             data = tf.data.Dataset.from_tensor_slices((x, Y[:40])).batch(4, True)

@@ -29,14 +29,14 @@ def gradients_both_ways(function, *shapes):
 
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(st.integers(1, 4), st.integers(1, 4), st.sampled_from(["SAME", "VALID"]))
-def test_convolutions(height, width, padding):
+def test_restated_convolution_gradients_equal_tensorflows(height, width, padding):
     def convolve(images, kernel):
         return tf.nn.conv2d(images, kernel, 1, padding)
 
     assert gradients_both_ways(convolve, (2, 5, 6, 3), (height, width, 3, 4))
 
 
-def test_strided_convolutions_are_left_alone():
+def test_strided_convolutions_are_not_restated():
     def convolve(images, kernel):
         return tf.nn.conv2d(images, kernel, 2, "SAME")
 
@@ -48,7 +48,9 @@ def test_strided_convolutions_are_left_alone():
     st.sampled_from(["left", "right", "both"]),
     *[st.booleans()] * 3,
 )
-def test_products_with_a_shared_matrix(batch, batched, adjoint_a, adjoint_b, is_static):
+def test_restated_products_with_a_shared_matrix_equal_tensorflows(
+    batch, batched, adjoint_a, adjoint_b, is_static
+):
     random = np.random.default_rng(0)
     left = [*batch * (batched != "right"), *((3, 2) if adjoint_a else (2, 3))]
     right = [*batch * (batched != "left"), *((4, 3) if adjoint_b else (3, 4))]
@@ -72,7 +74,7 @@ def test_products_with_a_shared_matrix(batch, batched, adjoint_a, adjoint_b, is_
         assert ("BatchMatMulV2" in {node.op for node in needed}) == (batched != "left")
 
 
-def test_it_works_beside_tensorflows_own_check_of_numerics():
+def test_passes_work_beside_enable_check_numerics():
     def loss():
         dense = keras.layers.EinsumDense("abc,cd->abd", (4, 2), kernel_initializer="ones")
         layers = [keras.Input((4, 3)), dense]

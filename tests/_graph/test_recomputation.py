@@ -31,7 +31,7 @@ def recomputed(trainer, kind):
     ],
 )
 @pytest.mark.sampled
-def test_masks_statistics_and_added_losses_are_the_plain_ones(
+def test_recomputation_keeps_masks_statistics_and_added_losses(
     keras, strategy_of, replicas, dtype, options, setting, blocks
 ):
     given = {"model": {"norm": True, "dtype": dtype}, **options}
@@ -46,7 +46,7 @@ def test_masks_statistics_and_added_losses_are_the_plain_ones(
 
 @pytest.mark.costly
 @pytest.mark.parametrize("kind", ["lstm", "convolutions", "own_step"])
-def test_other_models_through_fit(keras, kind, caplog):
+def test_recomputation_keeps_the_weights_that_fit_gives(keras, kind, caplog):
     class Stepping(keras.Sequential):
         def train_step(self, data):
             return super().train_step(data)
@@ -70,7 +70,7 @@ def test_other_models_through_fit(keras, kind, caplog):
     assert "saves nothing" not in caplog.text
 
 
-def test_lora_with_frozen_layers():
+def test_recomputation_keeps_the_numbers_of_lora_with_frozen_layers():
     import keras
 
     def run(recompute):
@@ -86,7 +86,7 @@ def test_lora_with_frozen_layers():
     assert count == 1  # No gradient reaches the first block.
 
 
-def test_xla_does_not_merge_the_copies_away(keras):
+def test_xla_does_not_merge_recomputed_ops_with_the_originals(keras):
     def tanhs(recompute):
         model = small.language_model(keras)
         recomputation = Recomputation({"model": model}, recompute)
@@ -106,7 +106,7 @@ def test_xla_does_not_merge_the_copies_away(keras):
     assert tanhs("auto") >= tanhs(None) + 2
 
 
-def test_a_setting_that_saves_nothing_says_so(keras, caplog):
+def test_recomputation_that_saves_nothing_logs_a_warning(keras, caplog):
     trainer = small.trainer_of(keras, recompute="block_0")
     for layer in trainer.model.layers[:-1]:
         layer.trainable = False
@@ -124,7 +124,7 @@ def test_a_setting_that_saves_nothing_says_so(keras, caplog):
         ({"recompute": "auto", "plan": "eager"}, "works on a traced step"),
     ],
 )
-def test_bad_settings_are_refused_at_construction(options, message):
+def test_bad_recompute_settings_are_refused_at_construction(options, message):
     import keras
 
     with pytest.raises(ValueError, match=message):

@@ -89,7 +89,7 @@ def test_a_tpu_gets_static_shapes(keras, plan, settings):
         assert inspection.dynamic_shapes(loop_of(runner)) == []
 
 
-def test_the_inspection_finds_what_it_looks_for():
+def test_inspection_finds_conditional_collectives_and_dynamic_shapes():
     def on_core(x):
         total = tf.distribute.get_replica_context().all_reduce("sum", x)
         tf.cond(total[0] > 0, lambda: tf.compat.v1.tpu.cross_replica_sum(x, name="safe"), lambda: x)
@@ -117,7 +117,7 @@ def test_a_batch_goes_to_a_gpu_once(plan, window):
 
 
 @pytest.mark.thorough
-def test_so_does_a_block():
+def test_a_block_of_batches_is_stacked_on_the_cpu():
     trainer, _ = runners(keras_3, stand_ins.gpus(), "graph")
     ops = loops.Blocks(trainer.checkpointed_input())._take.graph.get_operations()
     assert {op.device for op in ops if op.type.endswith("While")} == {"/device:CPU:0"}

@@ -112,7 +112,7 @@ def synchronized(keras, strategy, plan, sizes=(8, 8)):
     "scenario",
     [scenarios.uneven_batches, in_uneven_windows, rows_by_keras_own_update, synchronized],
 )
-def test_gives_the_numbers_of_one_cpu(keras, place, scenario):
+def test_an_accelerator_gives_the_numbers_of_one_cpu(keras, place, scenario):
     wanted = scenario(keras, one_cpu(), "graph")
     with place.strategy() as strategy:
         results = scenario(keras, strategy, place.plan)
@@ -123,13 +123,13 @@ def test_gives_the_numbers_of_one_cpu(keras, place, scenario):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scenario", [scenarios.overflowing, scenarios.in_bfloat16])
 @pytest.mark.parametrize("plan", ["graph", "xla_step"])
-def test_mixed_precision_on_gpus(keras, plan, scenario):
+def test_mixed_precision_trains_on_gpus(keras, plan, scenario):
     with all_gpus() as strategy:
         expected.check(scenario, keras, scenario(keras, strategy, plan))
 
 
 @everywhere
-def test_a_resumed_run_goes_on_as_the_unbroken_one(keras, place, tmp_path):
+def test_a_resumed_run_keeps_the_plan_and_the_bits_of_an_unbroken_one(keras, place, tmp_path):
     def values_of(trainer):
         return [variable.numpy() for variable in trainer.checkpointed_variables().values()]
 

@@ -46,7 +46,7 @@ def save_and_restore(send, folder, cluster, connect):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("connect", [by_get_strategy, tf.config.experimental_connect_to_cluster])
-def test_a_run_is_saved_and_restored_on_this_machine(tmp_path, connect):
+def test_a_run_on_a_remote_host_is_saved_and_restored_locally(tmp_path, connect):
     here, there = (tmp_path / name for name in ("here", "there"))
     here.mkdir(), there.mkdir()
     cluster = {"worker": json.loads(forked.tf_configs(2)[0])["cluster"]["worker"][:1]}

@@ -65,7 +65,7 @@ def table_of(trainer):
     ],
 )
 @pytest.mark.sampled
-def test_masks_dropout_and_added_losses_are_the_plain_ones(
+def test_a_memory_limit_keeps_masks_dropout_and_added_losses(
     keras, strategy_of, a_mib_a_row, replicas, limit, fit, options
 ):
     plain, trainer = (
@@ -77,7 +77,9 @@ def test_masks_dropout_and_added_losses_are_the_plain_ones(
 
 
 @pytest.mark.costly
-def test_a_resumed_run_keeps_its_choice_and_its_bits(keras, a_mib_a_row, tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_its_memory_plan_and_its_bits(
+    keras, a_mib_a_row, tmp_path, monkeypatch
+):
     def restored(limit):
         trainer = small.trainer_of(keras, memory_limit=limit, model={"blocks": 1}, plan="auto")
         with orbitlite.CheckpointManager(tmp_path, trainer) as manager:
@@ -95,7 +97,7 @@ def test_a_resumed_run_keeps_its_choice_and_its_bits(keras, a_mib_a_row, tmp_pat
 
 
 @pytest.mark.costly
-def test_lengths_that_vary_and_noise_that_rows_share(keras, a_mib_a_row):
+def test_microbatches_keep_the_numbers_with_varying_lengths_and_shared_noise(keras, a_mib_a_row):
     def weights(limit):
         layers = keras.layers
         noise = [layers.SpatialDropout1D(0.3), layers.Dropout(0.3, noise_shape=(1, 1, 4))]
@@ -147,7 +149,7 @@ def test_a_loss_that_may_need_the_whole_batch_is_warned_of(
     assert warnings == ([warning] if warning else [])
 
 
-def test_a_step_of_ones_own_is_not_split(keras, a_mib_a_row):
+def test_a_custom_train_step_is_not_split_into_microbatches(keras, a_mib_a_row):
     class Stepping(keras.Sequential):
         def train_step(self, data):
             return super().train_step(data)
@@ -169,7 +171,7 @@ def test_what_cannot_fit_is_refused_before_a_step_and_a_roomy_limit_changes_noth
     assert chosen(small.trainer_of(keras, memory_limit="1TiB", model={"blocks": 0})) == MemoryPlan()
 
 
-def test_the_table_has_the_sizes_that_arithmetic_gives(keras):
+def test_describe_memory_has_the_sizes_that_arithmetic_gives(keras):
     def trainer(loss=None, **options):
         layers = [keras.layers.Dense(64, "tanh") for _ in range(16)]
         blocks = [keras.Sequential(layers[start : start + 4]) for start in range(0, 16, 4)]
@@ -189,7 +191,7 @@ def test_the_table_has_the_sizes_that_arithmetic_gives(keras):
     assert saving["activations"] < 0.7 * plain["activations"]
 
 
-def test_a_loop_keeps_an_item_for_each_turn():
+def test_peak_memory_counts_an_activation_for_each_loop_iteration():
     @tf.function(autograph=False)
     def gradient(inputs):
         with tf.GradientTape() as tape:
@@ -202,7 +204,7 @@ def test_a_loop_keeps_an_item_for_each_turn():
 
 
 @pytest.mark.sampled
-def test_running_out_of_memory_gains_the_table_and_the_options(keras):
+def test_an_out_of_memory_error_shows_the_memory_table_and_remedies(keras):
     def greedy(y_true, y_pred):
         return tf.reduce_sum(y_pred, -1) * tf.reduce_sum(tf.random.uniform([1 << 46]))
 
@@ -215,7 +217,7 @@ def test_running_out_of_memory_gains_the_table_and_the_options(keras):
 
 
 @hypothesis.given(st.integers(1, 12), st.integers(1, 5), st.integers(1, 3), st.data())
-def test_the_pieces_of_a_shard_hold_each_real_row_once(total, count, groups, data):
+def test_the_microbatches_of_a_shard_hold_each_real_row_once(total, count, groups, data):
     real = data.draw(st.integers(0, total))
     batch = tf.range(total), tf.ragged.constant([[row] * row for row in range(total)], tf.int32)
     found = []
@@ -229,7 +231,7 @@ def test_the_pieces_of_a_shard_hold_each_real_row_once(total, count, groups, dat
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float64, tf.bfloat16])
-def test_a_piece_draws_its_rows_of_the_whole(dtype, jit_compile):
+def test_a_microbatch_draws_the_random_numbers_of_its_rows(dtype, jit_compile):
     def draw(rows):
         kinds = tf.random.stateless_uniform, tf.random.stateless_normal
         numbers = [kind([rows, 7], [1, 2], dtype=dtype) for kind in kinds]
