@@ -77,16 +77,16 @@ def _predict(
     source = _source_of(model, x, batch_size or default_size, placement)
     if not steps and source.length == math.inf:
         raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
+    batches = -1 if source.length is None else int(min(source.length, steps or math.inf))
     outputs: list[Nest] = []
-    while not steps or len(outputs) < steps:
-        run = _compiled(model, source.spec, _count_batches(source, steps), placement, plan)
+    while True:
+        run = _compiled(model, source.spec, batches, placement, plan)
         held = [source.open(None, placement.input_context)]
-        left = steps - len(outputs) if steps else None
-        outputs += [
-            tf.nest.map_structure(_on_host, run(b)) for b in itertools.islice(held[0], left)
-        ]
-        if len(outputs) != steps:
-            free_ended(held)
+        for batch in itertools.islice(held[0], steps - len(outputs) if steps else None):
+            outputs.append(tf.nest.map_structure(_on_host, run(batch)))
+        if steps and len(outputs) == steps:
+            break
+        free_ended(held)
         if not source.relax_spec():
             break
     source.raise_deferred()
@@ -165,16 +165,8 @@ def _source_of(model: Model, inputs: Nest, batch_size: int, placement: Placement
                 "`inputs` is a function, whose batches have no order across replicas. Pass arrays "
                 "or a dataset of global batches."
             )
-        inputs = ArraySource((_as_arrays(model, inputs),), batch_size)
+        if hasattr(inputs, "tocoo") or hasattr(inputs, "columns"):  # Of SciPy or pandas.
+            inputs = conversion.to_array(inputs)
+        is_raw = compiled.preprocessing_of(model) is not None
+        inputs = ArraySource((conversion.like_keras_hub(inputs) if is_raw else inputs,), batch_size)
     return kinds.source_of(inputs, placement, model)
-
-
-def _as_arrays(model: Model, inputs: Nest) -> Nest:
-    if hasattr(inputs, "tocoo") or hasattr(inputs, "columns"):  # Of SciPy or pandas.
-        inputs = conversion.to_array(inputs)
-    return conversion.like_keras_hub(inputs) if compiled.preprocessing_of(model) else inputs
-
-
-def _count_batches(source: Source, steps: int | None) -> int:
-    """Returns how many batches will be predicted, or -1 if that is unknown."""
-    return -1 if source.length is None else int(min(source.length, steps or math.inf))

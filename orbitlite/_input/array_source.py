@@ -1,7 +1,7 @@
 """The source for arrays in memory, whose position is a count of examples."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -35,7 +35,7 @@ class InMemorySource(SeekableSource):
     def identity(self) -> str:
         return f"an ArraySource of {self.data.num_examples} examples"
 
-    def dataset(self, start: InputPosition, shard: tf.distribute.InputContext) -> tf.data.Dataset:
+    def batches_from(self, start: InputPosition, shard: tf.distribute.InputContext) -> Any:
         dataset = self.data.dataset(start["cursor"])
         return dataset.take(0) if self._is_end_of_pass(start) else dataset
 
@@ -48,6 +48,7 @@ class InMemorySource(SeekableSource):
 
     def synchronize(self, workers: Workers) -> None:
         self.data.shuffle_seed.agree(workers.exchange)
+        self._move_to(self._start)  # A dataset from before has the seed from before.
 
     def prepare_to_restore(self, position: InputPosition) -> None:
         super().prepare_to_restore(position)

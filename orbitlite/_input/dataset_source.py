@@ -1,4 +1,4 @@
-"""The source for a `tf.data.Dataset`, whose position is the serialized state of its iterator."""
+"""The sources for `tf.data`, whose position is the serialized state of an iterator."""
 
 import functools
 import itertools
@@ -10,19 +10,10 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.seeds import UNRECORDED
-from orbitlite._base.types import Json, Nest
+from orbitlite._base.types import Json
 from orbitlite._input import _private, distributed_input, fingerprints, iterators, pipelines
-from orbitlite._input.pipelines import EpochCounts
-from orbitlite._input.source import (
-    BatchTransform,
-    InputPosition,
-    PassProgress,
-    ReadOptions,
-    Source,
-    Stage,
-)
+from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
-from orbitlite.data._shuffle_seed import seeds_in
 
 _REREADS = (
     "On resume it is read again from its start, up to where it was. That takes time, and is exact "
@@ -40,12 +31,12 @@ class DatasetSource(Source):
     """
 
     needs_count = False  # Until the iterator's state turns out not to be savable.
+    may_sample = False  # A sample would use up the order of a shuffle's first epoch.
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
         super().__init__(data, options)
         self._is_distributed = not isinstance(data, tf.data.Dataset)
-        self._dataset = distributed_input.local_dataset(data) if self._is_distributed else data
-        self._counts: EpochCounts | None = None  # Only runs that are saved pay for them.
+        self.dataset = distributed_input.local_dataset(data) if self._is_distributed else data
         self._counts_at_start: list[int] = []
 
     @classmethod
@@ -54,12 +45,8 @@ class DatasetSource(Source):
         return is_distributed or isinstance(data, tf.data.Dataset)
 
     @property
-    def spec(self) -> Nest:
-        return self._dataset.element_spec
-
-    @property
     def length(self) -> int | float | None:
-        count = int(self._dataset.cardinality())
+        count = int(self.dataset.cardinality())
         special = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
         return special.get(count, count)
 
@@ -71,19 +58,17 @@ class DatasetSource(Source):
         return f"a dataset for {local} of {replicas} replicas"
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        iterator = self._start_pass() if position is None else self._resume(position)
-        return (
-            distributed_input.distribute(self.data, iterator) if self._is_distributed else iterator
-        )
+        opened = self._start_pass() if position is None else self._resume(position)
+        return distributed_input.distribute(self.data, opened) if self._is_distributed else opened
 
     def position(self, progress: PassProgress) -> InputPosition:
         is_open = progress.iterator is not None and not progress.has_ended
         bookmark: dict[str, Json] = {
-            "counts_at_start": self._counts_at_start if is_open else self._epoch_counts().get(),
+            "counts_at_start": self._counts_at_start if is_open else self._epoch_counts.get(),
             "counts": [],
             "iterator": None,
             "pipeline": self._fingerprint,
-            "seeds": [seed.value for seed in seeds_in(self._dataset)],
+            "seeds": [seed.value for seed in pipelines.seeds_in(self.dataset)],
         }
         if is_open and progress.unused == 0:
             bookmark |= self._iterator_state(progress.iterator)
@@ -91,31 +76,24 @@ class DatasetSource(Source):
             bookmark["taken"] = progress.batches if is_open else 0
         return {"bookmark": bookmark}
 
-    def add_stage(self, stage: Stage) -> None:
-        self._dataset = stage(self._dataset)
-
-    def add_transform(self, transform: BatchTransform) -> None:
-        """Reading a sample would disturb most datasets, by using up the order of an epoch."""
-        self.add_stage(transform.stage_for(self._dataset, may_sample=False))
-
     def synchronize(self, workers: Workers) -> None:
         """Gives each shuffle that has no seed the same seed on all workers."""
         if workers.count == 1:
             return
         remedy = "so the workers would see some examples twice and others never. Give it a `seed`."
-        if pipelines.has_unseeded_function(self._dataset):
+        if pipelines.has_unseeded_function(self.dataset):
             raise ValueError(f"The dataset shuffles without a seed inside a function, {remedy}")
-        if not pipelines.has_unseeded_stage(self._dataset):
+        if not pipelines.has_unseeded_stage(self.dataset):
             return
         try:
             seed = workers.exchange(secrets.randbelow(2**30))[0]
-            self._dataset = pipelines.seeded(self._dataset, seed)
+            self.dataset = pipelines.seeded(self.dataset, seed)
         except tf.errors.OpError as error:
             raise ValueError(f"The dataset has a shuffle without a seed, {remedy}") from error
 
     def prepare_to_save(self) -> None:
-        dataset, _ = self._dataset, self._fingerprint  # Of its files as they are now.
-        may_run_dry = self._epoch_counts().get(beside_iterator=True)
+        dataset, _ = self.dataset, self._fingerprint  # Of its files as they are now.
+        may_run_dry = self._epoch_counts.get(beside_iterator=True)
         if may_run_dry and dataset.options().experimental_symbolic_checkpoint:
             logging.warning(
                 "The training data is shuffled and has `experimental_symbolic_checkpoint`, so a "
@@ -136,13 +114,13 @@ class DatasetSource(Source):
             )
 
     def _start_pass(self) -> tf.data.Iterator:
-        if self._counts is not None:
-            self._counts_at_start = self._counts.get()
-        return iter(self._dataset)
+        if "_epoch_counts" in vars(self):  # Only runs that are saved pay for them.
+            self._counts_at_start = self._epoch_counts.get()
+        return iter(self.dataset)
 
     def _iterator_state(self, iterator: Any) -> dict[str, Json]:
         """Returns the entries of a bookmark that restore `iterator`, or none if it has no state."""
-        counts = self._epoch_counts()
+        counts = self._epoch_counts
         while not self.needs_count:
             try:
                 before = counts.get(beside_iterator=True)
@@ -156,19 +134,19 @@ class DatasetSource(Source):
         return {}
 
     def _resume(self, position: InputPosition) -> tf.data.Iterator:
-        bookmark, counts = position["bookmark"], self._epoch_counts()
+        bookmark, counts = position["bookmark"], self._epoch_counts
         batches = bookmark["taken"] if self.options.for_own_step else position["batches"]
         if batches is None and bookmark["iterator"] is None:
             logging.warning("The checkpoint has no position in `train_dataset`, so it starts anew.")
         seeds = itertools.repeat(UNRECORDED) if bookmark["seeds"] is None else bookmark["seeds"]
-        for seed, value in zip(seeds_in(self._dataset), seeds, strict=False):
+        for seed, value in zip(pipelines.seeds_in(self.dataset), seeds, strict=False):
             seed.restore(value)
         if bookmark["pipeline"] not in (None, self._fingerprint):
             _warn_of_change("its data, its batch size or another of its stages differs", batches)
         elif bookmark["iterator"] is not None and not iterators.holds_error(bookmark["iterator"]):
             options = tf.data.Options()
             options.experimental_warm_start = False  # Nothing may run before the counts are set.
-            iterator = iter(self._dataset.with_options(options))
+            iterator = iter(self.dataset.with_options(options))
             try:
                 iterators.restore(iterator, bookmark["iterator"])
             except tf.errors.OpError as error:
@@ -186,18 +164,40 @@ class DatasetSource(Source):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return fingerprints.of_pipeline(self._dataset)
+        return fingerprints.of_pipeline(self.dataset)
 
-    def _epoch_counts(self) -> EpochCounts:
-        if self._counts is None:
-            self._counts = EpochCounts(self._dataset)
-        return self._counts
+    @functools.cached_property
+    def _epoch_counts(self) -> pipelines.EpochCounts:
+        return pipelines.EpochCounts(self.dataset)
 
     def _fall_back_to_count(self, reason: str, cure: str = _CURE) -> None:
         if not self.needs_count:
             self.needs_count = True
             message = "The training data's position cannot be saved: %s. %s To cure this, %s."
             logging.warning(message, reason, _REREADS, cure)
+
+
+class IteratorSource(Source):
+    """Saves and restores, in place, a `tf.data` iterator that the user's own step reads."""
+
+    identity = "an iterator"
+    needs_count = False
+
+    def __init__(self, data: tf.data.Iterator, options: ReadOptions) -> None:
+        super().__init__(data, options)
+        self._state = iterators.IteratorState(data, "train_dataset")
+
+    @classmethod
+    def accepts(cls, data: object, options: ReadOptions) -> bool:
+        return options.for_own_step and isinstance(data, tf.data.Iterator)
+
+    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
+        if position is not None:
+            self._state.set_state(position["bookmark"]["iterator"])
+        return self.data
+
+    def position(self, progress: PassProgress) -> InputPosition:
+        return {"bookmark": {"iterator": self._state.get_state()}}
 
 
 def _warn_of_change(reason: str, batches: int | None) -> None:

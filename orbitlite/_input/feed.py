@@ -40,9 +40,6 @@ class Feed:
         window: The number of batches that each replica takes in one step.
 
     Attributes:
-        source: What is read.
-        window_size: The value of `window`.
-        is_global: Whether the batches are global.
         element_spec: The spec of a batch. It is replaced if an axis turns out to vary.
         is_exhausted: Whether the data ended during the latest `run`. The next starts a new pass.
         steps_run: The steps of all calls of `run` so far.

@@ -10,8 +10,7 @@ import tensorflow as tf
 from orbitlite._base.types import Model, Nest
 from orbitlite._input import sources
 from orbitlite._input.array_source import InMemorySource
-from orbitlite._input.dataset_source import DatasetSource
-from orbitlite._input.iterator_source import IteratorSource
+from orbitlite._input.dataset_source import DatasetSource, IteratorSource
 from orbitlite._input.preprocessing import Preprocessor
 from orbitlite._input.python_source import PythonSource
 from orbitlite._input.source import ReadOptions, Source
@@ -45,14 +44,9 @@ def source_of(
     model: Model | None = None,
     options: ReadOptions = _DEFAULT_OPTIONS,
 ) -> Source:
-    """Returns the source that this worker reads. All workers must call this.
+    """Returns the source that this worker reads `data` through. All workers must call this.
 
-    Args:
-        data: Batches of any kind, a list of batches, or a dataset function, which is called here.
-            A `Source` is returned as it is.
-        placement: Where the steps run.
-        model: The model whose preprocessor, if it has one, the batches are to go through.
-        options: How to read the data.
+    A dataset function is called here. The batches go through `model`'s preprocessor, if it has one.
     """
     if isinstance(data, Source):
         return data
@@ -62,10 +56,18 @@ def source_of(
     if sources.is_list_of_batches(data):
         data = Batches(data)
     if (kind := kind_of(data, options)) is None:
-        raise _unreadable(data, is_from_function=options.context is not None)
+        raise ValueError(
+            f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "
+            "distributed), an iterable of batches, a function that returns either, or "
+            "`orbitlite.data.ArraySource(arrays, batch_size)`. A list of bare arrays goes in "
+            "`orbitlite.data.Batches`."
+            if options.context is None
+            else f"The function given as `data` returned a {type(data).__name__}. Return a "
+            "`tf.data.Dataset`, or an iterable of batches."
+        )
     source = kind(data, options)
     if preprocessor := Preprocessor.of(model):
-        source.add_transform(preprocessor)
+        source.add_preprocessor(preprocessor)
     # The processes of a mesh each run a copy of one pipeline, even of a dataset function's.
     if options.context is None or options.context.num_input_pipelines == 1:
         source.synchronize(placement.workers)
@@ -79,17 +81,3 @@ def _call_dataset_function(function: Any, context: tf.distribute.InputContext) -
         return data
     unread = [data]  # An iterator has one pass, so each later pass calls the function again.
     return Batches(lambda: unread.pop() if unread else function())
-
-
-def _unreadable(data: object, is_from_function: bool) -> ValueError:
-    if is_from_function:
-        return ValueError(
-            f"The function given as `data` returned a {type(data).__name__}. Return a "
-            "`tf.data.Dataset`, or an iterable of batches."
-        )
-    return ValueError(
-        f"`data` is of type {type(data).__name__}. Pass a batched `tf.data.Dataset` (not yet "
-        "distributed), an iterable of batches, a function that returns either, or "
-        "`orbitlite.data.ArraySource(arrays, batch_size)`. A list of bare arrays goes in "
-        "`orbitlite.data.Batches`."
-    )

@@ -24,16 +24,18 @@ class OwnIterators:
     """
 
     def __init__(self) -> None:
-        self._is_saved = self._is_traced = False
+        self._is_saved = self._is_eager = False
         self._data: list[object] = []
         self._inputs: list[_OwnInput] | None = None
         self._resume_at: list[Json] | None = None
         self.is_open = self.was_moved = False
 
     def use(self, data: Nest) -> None:
-        """Makes the next iterators start at the first batch of `data`."""
+        """Makes the next iterators start a new pass over `data`, and drops a restored position."""
         self._set_data(data)
         self._resume_at, self.is_open = None, False
+        if not all(isinstance(leaf, Iterable) for leaf in self._data):
+            self._inputs = None  # The next pass of an `ArraySource` would start at its cursor.
 
     def open(self, data: Nest) -> Nest:
         """Returns iterators nested as `data` is: at the restored position, or for a new pass."""
@@ -50,15 +52,14 @@ class OwnIterators:
 
     def prepare_to_save(self, data: Nest, *, is_traced: bool) -> None:
         """Makes the next iterators track their position, and warns of those that cannot."""
+        if self.is_open and not self._is_saved:
+            logging.warning(
+                "Training began before there was a checkpoint manager, so no checkpoint has a "
+                "position in this pass over `train_dataset`. To cure this, make the manager first."
+            )
         if not self._is_saved:
             self._inputs = None
-            if self.is_open:
-                logging.warning(
-                    "Training began before there was a checkpoint manager, so no checkpoint has a "
-                    "position in this pass over `train_dataset`. To cure this, make the manager "
-                    "first."
-                )
-        self._is_saved, self._is_traced = True, is_traced
+        self._is_saved, self._is_eager = True, not is_traced
         self._set_data(data)
         if not self.is_open and data is not None:
             self._made_inputs()
@@ -80,8 +81,7 @@ class OwnIterators:
 
     def _made_inputs(self) -> list["_OwnInput"]:
         if self._inputs is None:
-            is_eager = self._is_saved and not self._is_traced
-            options = ReadOptions(for_own_step=True, is_eager=is_eager)
+            options = ReadOptions(for_own_step=True, is_eager=self._is_eager)
             self._inputs = [_OwnInput(data, options, self._is_saved) for data in self._data]
         return self._inputs
 
@@ -123,9 +123,8 @@ class _OwnInput:
 
     def position(self, is_open: bool) -> InputPosition:
         """Returns the position of the latest iterator if it `is_open`, else of the next pass."""
-        return (
-            self._source.position(self._progress(is_open)) if self._source else {"bookmark": None}
-        )
+        source = self._source
+        return source.position(self._progress(is_open)) if source else {"bookmark": None}
 
     def _progress(self, is_open: bool) -> PassProgress:
         batches = None if self._count is None else int(self._count.numpy())

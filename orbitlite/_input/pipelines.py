@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
+from orbitlite._base.seeds import Seed
 from orbitlite._graph import graphs
 from orbitlite._input import _private, iterators
 from orbitlite._input._private import argument_of
@@ -61,15 +62,15 @@ def origins_of(dataset: tf.data.Dataset) -> Sequence[tf.data.Dataset]:
     return getattr(dataset, "orbitlite_origins", ())
 
 
-def tagged(dataset: tf.data.Dataset, tag: object) -> tf.data.Dataset:
-    """Returns the dataset, with an object that `tags_in` finds behind any later stages."""
-    dataset.orbitlite_tag = tag
+def with_seed(dataset: tf.data.Dataset, seed: Seed) -> tf.data.Dataset:
+    """Records that `dataset` looks up `seed`, which belongs beside the state of its iterators."""
+    dataset.orbitlite_seed = seed
     return dataset
 
 
-def tags_in(dataset: tf.data.Dataset) -> list[Any]:
-    """Returns the objects that `tagged` has put on the stages, in a stable order."""
-    return [stage.orbitlite_tag for stage in _stages(dataset) if hasattr(stage, "orbitlite_tag")]
+def seeds_in(dataset: tf.data.Dataset) -> list[Seed]:
+    """Returns the seeds that `with_seed` has recorded on the stages, in a stable order."""
+    return [stage.orbitlite_seed for stage in _stages(dataset) if hasattr(stage, "orbitlite_seed")]
 
 
 def functions_in(dataset: tf.data.Dataset) -> list[tuple[Any, tf.Graph]]:

@@ -16,7 +16,9 @@ from orbitlite._compat import compiled, models
 from orbitlite._graph import graphs
 from orbitlite._input import conversion, pipelines
 from orbitlite._input.conversion import unpacked
-from orbitlite._input.source import Stage
+
+# A transformation of a dataset that gives one batch for each batch that it takes.
+Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 _BATCHES_AHEAD = 2
 _ROWS_SAMPLED = 8
@@ -24,10 +26,7 @@ _ROWS_SAMPLED = 8
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessor:
-    """A model's `preprocess_samples`, as a `BatchTransform` for any source.
-
-    Data that has been preprocessed already is left as it is.
-    """
+    """A model's `preprocess_samples`, for any source. Preprocessed data is left as it is."""
 
     model: Model
     function: Callable[..., Nest]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,9 @@ from absl import logging
 
 from orbitlite._base.types import Nest
 from orbitlite._input import conversion, sources
+from orbitlite._input.preprocessing import Preprocessor
 from orbitlite._input.reader import Reader, digest_of
-from orbitlite._input.source import (
-    BatchTransform,
-    InputPosition,
-    PassProgress,
-    ReadOptions,
-    Source,
-)
+from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
 from orbitlite.data._batches import Batches
 
@@ -40,15 +35,11 @@ class PythonSource(Source):
     defers_errors = True
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
-        given = data if isinstance(data, Batches) and not options.for_own_step else None
-        super().__init__(given.source if given else data, options)
-        has_columns = sources.is_from(self.data, "datasets")
-        self._converter = _Converter(
-            given.transform if given else None, has_columns, options.floatx
-        )
-        convert = (lambda batch: batch) if options.for_own_step else self._converter
-        self._reader = Reader(self.data, convert, options.shuffle_seed, options.loading)
-        self._raw_spec = given.element_spec if given else None  # Before any stage.
+        given = data if isinstance(data, Batches) else Batches(data)
+        super().__init__(given.source, options)
+        self._converter = _Converter(given, options)
+        self._reader = Reader(self.data, self._converter, options.shuffle_seed, options.loading)
+        self._raw_spec = given.element_spec  # Before any stage.
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
         self._may_relax = self._raw_spec is None and is_shared
@@ -64,10 +55,6 @@ class PythonSource(Source):
         return sources.gives_batches(data)
 
     @property
-    def spec(self) -> Nest:
-        return self._dataset.element_spec
-
-    @property
     def length(self) -> int | float | None:
         return sources.length_of(self.data)
 
@@ -79,7 +66,7 @@ class PythonSource(Source):
         if position is not None:
             self._reader.seek(position["bookmark"])
         self._error, self._ready = None, []
-        return self._own_batches() if self.options.for_own_step else iter(self._dataset)
+        return self._own_batches() if self.options.for_own_step else iter(self.dataset)
 
     def position(self, progress: PassProgress) -> InputPosition:
         reader, unused = self._reader, progress.unused
@@ -87,8 +74,8 @@ class PythonSource(Source):
             unused = max(reader.count - progress.batches, 0)
         return {"bookmark": reader.mark_next_pass() if progress.has_ended else reader.mark(unused)}
 
-    def add_transform(self, transform: BatchTransform) -> None:
-        self._converter.transforms.append(transform)
+    def add_preprocessor(self, preprocessor: Preprocessor) -> None:
+        self._converter.preprocessor = preprocessor
 
     def synchronize(self, workers: Workers) -> None:
         """Warns unless all workers have the same first batch."""
@@ -111,7 +98,7 @@ class PythonSource(Source):
             return False
         self._varying = self._reader.varying
         self._raw_spec = conversion.relaxed(self._raw_spec, self._varying)
-        del self._dataset
+        del self.dataset
         return True
 
     def raise_deferred(self) -> None:
@@ -148,14 +135,14 @@ class PythonSource(Source):
         _check_batched(self.data, self._raw_spec)
 
     @functools.cached_property
-    def _dataset(self) -> tf.data.Dataset:
+    def dataset(self) -> tf.data.Dataset:
         """The rest of the reader's pass. Only one of its iterators may be in use at a time.
 
         It avoids `Dataset.from_generator`, which slows every later step; see `pipelines.holding`.
         """
         self._infer_spec()
         spec, fetch = self._raw_spec, weakref.WeakMethod(self._fetch)
-        parts = _component_specs(spec)
+        parts = [part for part in tf.nest.flatten(spec, expand_composites=True) if part is not None]
 
         def next_arrays() -> list[np.ndarray]:  # TensorFlow keeps this function for good.
             method = fetch()
@@ -215,20 +202,18 @@ class PythonSource(Source):
 class _Converter:
     """Turns what the user's data yields into a batch of arrays."""
 
-    user_transform: Callable[[Any], Nest] | None
-    has_columns: bool
-    floatx: str | None
-    transforms: list[BatchTransform] = dataclasses.field(default_factory=list)
+    given: Batches
+    options: ReadOptions
+    preprocessor: Preprocessor | None = None
 
     def __call__(self, batch: Any) -> Nest:
-        batch = self.user_transform(batch) if self.user_transform else batch
-        for transform in self.transforms:
-            batch = transform.in_python(conversion.from_batch(batch, None, self.has_columns))
-        return conversion.from_batch(batch, self.floatx, self.has_columns)
-
-
-def _component_specs(spec: Nest) -> list[tf.TensorSpec]:
-    return [part for part in tf.nest.flatten(spec, expand_composites=True) if part is not None]
+        batch = self.given.transform(batch) if self.given.transform else batch
+        if self.options.for_own_step:
+            return batch
+        has_columns = sources.is_from(self.given.source, "datasets")
+        if self.preprocessor:
+            batch = self.preprocessor.in_python(conversion.from_batch(batch, None, has_columns))
+        return conversion.from_batch(batch, self.options.floatx, has_columns)
 
 
 def _spread(count: int | float) -> Iterator[int]:

@@ -78,7 +78,7 @@ class ArraySource:
         with tf.device("CPU:0"):
             start = tf.constant(cursor, tf.int64)
             if (seed := self.shuffle_seed.fixed()) is None:
-                return pipelines.tagged(self._traced_with_look_up(start), self.shuffle_seed)
+                return pipelines.with_seed(self._traced_with_look_up(start), self.shuffle_seed)
             return self._traced_batches(start, tf.constant(seed, tf.int64))
 
     @functools.cached_property

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from orbitlite._base.seeds import Seed, repeatable_seed
 from orbitlite._compat import seeds
-from orbitlite._input import pipelines
 
 
 class ShuffleSeed(Seed):
@@ -54,8 +53,3 @@ class ShuffleSeed(Seed):
     def _update_table(self, value: int) -> None:
         if "_table" in vars(self):
             self._table.insert(tf.constant(0, tf.int64), tf.constant(value, tf.int64))
-
-
-def seeds_in(dataset: tf.data.Dataset) -> list[ShuffleSeed]:
-    """Returns the seeds that a pipeline looks up, which belong beside its iterator's state."""
-    return pipelines.tags_in(dataset)

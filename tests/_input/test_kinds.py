@@ -35,7 +35,7 @@ class RotatingSource(SeekableSource):
     def accepts(cls, data, options):
         return isinstance(data, Rotating)
 
-    def dataset(self, start, shard):
+    def batches_from(self, start, shard):
         rows = tf.data.Dataset.from_tensor_slices(rotated(start["pass"], self.data.arrays))
         return rows.batch(BATCH).skip(start["batches"])
 
@@ -96,7 +96,15 @@ class Collector(orbitlite.StandardTrainer):
         self.seen = []
 
     def train_step(self, iterator):
-        self.seen.append(next(iterator)[0].numpy().tolist())
+        self.seen.append(next(tf.nest.flatten(iterator)[0])[0].numpy().tolist())
+
+
+def test_setting_train_dataset_again_restarts_an_array_source():
+    trainer = Collector(data := ArraySource(ARRAYS, BATCH))
+    for _ in range(2):
+        trainer.train(1)
+        trainer.train_dataset = [data]
+    assert trainer.seen == [ARRAYS[0][:BATCH].tolist()] * 2
 
 
 @hypothesis.settings(max_examples=6, deadline=None, derandomize=True)
