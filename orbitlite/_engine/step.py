@@ -159,7 +159,9 @@ class Learner:
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
         groups, may_loop = self.placement.rows_multiple, not self.placement.is_fed_by_host
-        step = Step(self, window.in_pieces(self.num_microbatches, groups, may_loop), jit_compile)
+        step = Step(
+            self, window.in_microbatches(self.num_microbatches, groups, may_loop), jit_compile
+        )
         with self.recomputation.step():
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)

@@ -67,7 +67,7 @@ class TrainingLoop:
         except BaseException as error:
             with contextlib.suppress(tf.errors.OpError):  # The devices may be what has failed.
                 uncounted = int(learner.loop_counter.counts.numpy()[0]) - (feed.steps_run - before)
-                if not (feed.broke_off(error, uncounted) or self._is_from_host(error)):
+                if not (feed.record_failure(error, uncounted) or self._is_from_host(error)):
                     self.interrupted_by = type(error).__name__
                 if self._placement.workers.count == 1:  # Other workers would not join in.
                     self._placement.average_across_replicas(learner.statistics)

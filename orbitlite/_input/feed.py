@@ -17,7 +17,7 @@ from orbitlite._input import kinds, pipelines, shards
 from orbitlite._input.iterators import discard
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import InputPosition, PassProgress
-from orbitlite._input.windows import Packing, Window
+from orbitlite._input.windows import Window, WindowPacker
 from orbitlite._placement.placement import Placement
 
 # The batches that a step reads, of which the last ones are empty at the end of the data. Or an
@@ -96,7 +96,7 @@ class Feed:
         self.is_exhausted = done < steps and not self._relax_spec()
         return done
 
-    def broke_off(self, error: BaseException, steps: int) -> bool:
+    def record_failure(self, error: BaseException, steps: int) -> bool:
         """Updates the position after `error` ended a `run` that had completed `steps` steps.
 
         A run that is saved now resumes with the next step's batches. A run that continues in this
@@ -163,7 +163,7 @@ class Feed:
     @property
     def fits_one_program(self) -> bool:
         """Whether XLA can take a step's input whole. It cannot unpack batches of several shapes."""
-        return self._packing is None or self._packing.is_static
+        return self._packer is None or self._packer.is_static
 
     def fixed_rows(self) -> int | None:
         """Returns the length of a batch, if all are known to have the same."""
@@ -174,7 +174,7 @@ class Feed:
         if not self.source.relax_spec():
             return False
         self.element_spec, self._iterator = self.source.spec, None
-        vars(self).pop("_packing", None)
+        vars(self).pop("_packer", None)
         return True
 
     def _progress(self) -> PassProgress:
@@ -244,14 +244,14 @@ class Feed:
 
     def pull(self, iterator: tf.data.Iterator) -> Pulled:
         """Reads the batches of one step."""
-        if (packing := self._packing) is None:
+        if (packer := self._packer) is None:
             return _read(iterator, self._batches_per_step)
 
         def read() -> tuple[tf.Tensor, list[Shard]]:
             batches = _read(iterator, self._batches_per_step // self.window_size)
             return batches[0].has_value(), [shards[0] for shards in self._cut(batches, False)]
 
-        has_data, packed = packing.pack(read)
+        has_data, packed = packer.pack(read)
         box = tf.experimental.Optional.from_value
         return [tf.cond(has_data, lambda: box(0), lambda: self.nothing()[0]), *map(box, packed)]
 
@@ -269,9 +269,9 @@ class Feed:
     def nothing(self) -> Pulled:
         """Returns what `pull` does at the end of the data."""
         empty = tf.experimental.Optional.empty
-        if (packing := self._packing) is None:
+        if (packer := self._packer) is None:
             return [empty(self.element_spec) for _ in range(self._batches_per_step)]
-        return [empty(spec) for spec in (tf.TensorSpec([], tf.int32), *packing.specs)]
+        return [empty(spec) for spec in (tf.TensorSpec([], tf.int32), *packer.specs)]
 
     def shards(self, pulled: Pulled, *, has_data: bool) -> list[list[Shard]]:
         """Returns the input of each local replica, which there opens it with `window`.
@@ -280,16 +280,16 @@ class Feed:
             pulled: From `pull`. A batch that is missing becomes shards of no rows.
             has_data: Whether the first batch is known to be there.
         """
-        if self._packing is None:
+        if self._packer is None:
             return self._cut(pulled, has_data)
         return [[box.get_value()] for box in pulled[1:]]
 
     def window(self, shards: list[Shard]) -> Window:
         """Returns a replica's part of the batches of a step."""
-        return Window.of(shards) if self._packing is None else self._packing.unpack(shards[0])
+        return Window.of(shards) if self._packer is None else self._packer.unpack(shards[0])
 
     @functools.cached_property
-    def _packing(self) -> Packing | None:
+    def _packer(self) -> WindowPacker | None:
         """What keeps a graph from growing with the window, where a loop can take one apart."""
         placement = self._placement
         specs = tf.nest.flatten(self.element_spec)
@@ -299,8 +299,8 @@ class Feed:
         count = self._batches_per_step // self.window_size
         cut = graph_function(lambda iterator: self._cut(_read(iterator, count), False))
         traced = cut.get_concrete_function(tf.data.IteratorSpec(self.element_spec))
-        packing = Packing(self.window_size, [shards[0] for shards in traced.structured_outputs])
-        return packing if packing.is_static or not placement.static_shapes else None
+        packer = WindowPacker(self.window_size, [shards[0] for shards in traced.structured_outputs])
+        return packer if packer.is_static or not placement.static_shapes else None
 
     def _cut(self, pulled: Pulled, has_data: bool) -> list[list[Shard]]:
         batches = [self._opened(batch, has_data and i == 0) for i, batch in enumerate(pulled)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orbitlite._input.sources import length_of
+from orbitlite._input.python_data import length_of
 
 _LOAD_SECONDS = 1800
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._input import sources
+from orbitlite._input import python_data
 from orbitlite._input.array_source import InMemorySource
 from orbitlite._input.dataset_source import DatasetSource, IteratorSource
 from orbitlite._input.preprocessing import Preprocessor
@@ -53,7 +53,7 @@ def source_of(
     if callable(data) and not kind_of(data, options):
         options = dataclasses.replace(options, context=placement.input_context)
         data = _call_dataset_function(data, placement.input_context)
-    if sources.is_list_of_batches(data):
+    if python_data.is_list_of_batches(data):
         data = Batches(data)
     if (kind := kind_of(data, options)) is None:
         raise ValueError(
@@ -77,7 +77,7 @@ def source_of(
 def _call_dataset_function(function: Any, context: tf.distribute.InputContext) -> object:
     if common.takes_input_context(function):
         function = functools.partial(function, input_context=context)
-    if not sources.is_iterator(data := function()):
+    if not python_data.is_iterator(data := function()):
         return data
     unread = [data]  # An iterator has one pass, so each later pass calls the function again.
     return Batches(lambda: unread.pop() if unread else function())

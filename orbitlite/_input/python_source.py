@@ -12,9 +12,9 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Nest
-from orbitlite._input import conversion, sources
+from orbitlite._input import conversion, python_data
 from orbitlite._input.preprocessing import Preprocessor
-from orbitlite._input.reader import Reader, digest_of
+from orbitlite._input.reader import PassReader, digest_of
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
 from orbitlite.data._batches import Batches
@@ -24,7 +24,7 @@ _MAX_BYTES_SAMPLED = 32 << 20
 
 
 class PythonSource(Source):
-    """Reads an iterable, a Keras `Sequence` or `orbitlite.data.Batches`, through a `Reader`.
+    """Reads an iterable, a Keras `Sequence` or `orbitlite.data.Batches`, through a `PassReader`.
 
     A graph gets the batches from a dataset that never prefetches, so that the reader's count is
     that of the steps. A graph loop reads the next step's input during a step anyway. The user's
@@ -38,7 +38,7 @@ class PythonSource(Source):
         given = data if isinstance(data, Batches) else Batches(data)
         super().__init__(given.source, options)
         self._converter = _Converter(given, options)
-        self._reader = Reader(self.data, self._converter, options.shuffle_seed, options.loading)
+        self._reader = PassReader(self.data, self._converter, options.shuffle_seed, options.loading)
         self._raw_spec = given.element_spec  # Before any stage.
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
@@ -51,12 +51,12 @@ class PythonSource(Source):
     @classmethod
     def accepts(cls, data: object, options: ReadOptions) -> bool:
         if options.for_own_step:
-            return options.is_eager and not sources.is_from(data, "tensorflow")
-        return sources.gives_batches(data)
+            return options.is_eager and not python_data.is_from(data, "tensorflow")
+        return python_data.gives_batches(data)
 
     @property
     def length(self) -> int | float | None:
-        return sources.length_of(self.data)
+        return python_data.length_of(self.data)
 
     @property
     def identity(self) -> str:
@@ -121,7 +121,7 @@ class PythonSource(Source):
         if self._raw_spec is not None:
             return
         batches: Iterable[Nest] = self._reader.peek()
-        if sources.is_indexed(self.data):
+        if python_data.is_indexed(self.data):
             batches = (self._converter(self.data[index]) for index in _spread(self.length or 0))
         sample, size = [], 0
         for batch in batches:
@@ -210,7 +210,7 @@ class _Converter:
         batch = self.given.transform(batch) if self.given.transform else batch
         if self.options.for_own_step:
             return batch
-        has_columns = sources.is_from(self.given.source, "datasets")
+        has_columns = python_data.is_from(self.given.source, "datasets")
         if self.preprocessor:
             batch = self.preprocessor.in_python(conversion.from_batch(batch, None, has_columns))
         return conversion.from_batch(batch, self.options.floatx, has_columns)
@@ -226,7 +226,7 @@ def _spread(count: int | float) -> Iterator[int]:
 def _check_batched(source: object, spec: Nest) -> None:
     """Raises if there is no array, or if a library's dataset has a column of single values."""
     are_single = [leaf.shape.rank == 0 for leaf in tf.nest.flatten(spec) if leaf is not None]
-    if all(are_single) or (any(are_single) and sources.is_from(source, "datasets", "grain")):
+    if all(are_single) or (any(are_single) and python_data.is_from(source, "datasets", "grain")):
         raise ValueError(
             f"The data, a {type(source).__name__}, gives single examples: {spec}. Batch it first, "
             "with `.batch(32)` say."

@@ -12,9 +12,9 @@ from absl import logging
 
 from orbitlite._base import signal_count
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import sources
+from orbitlite._input import python_data
 from orbitlite._input.indexed import IndexedIterator, LoaderOptions
-from orbitlite._input.sources import StateMethods
+from orbitlite._input.python_data import StateMethods
 
 _REREADS = (
     "The training data's position cannot be saved: %s. On resume its pass is read again, up to "
@@ -34,7 +34,7 @@ class _Read(NamedTuple):
     place: Json  # The source's position just before it, or None.
 
 
-class Reader:
+class PassReader:
     """An iterator over the current pass of a source.
 
     A bookmark has the source's position before the last batch that was used, and a digest of that
@@ -67,17 +67,17 @@ class Reader:
         loading: LoaderOptions | None = None,
     ) -> None:
         self._source, self._convert, self._seed = source, convert, seed
-        self._is_indexed = sources.is_indexed(source)
+        self._is_indexed = python_data.is_indexed(source)
         self._loading = loading
         self.varying: list[list[int]] = []
         self._own = None if self._is_indexed else StateMethods.of(source)
         # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
-        self._is_stream = sources.is_from(source, "datasets") and self._own is not None
+        self._is_stream = python_data.is_from(source, "datasets") and self._own is not None
         self._fault: str | None = None  # Why the position cannot be saved.
         self._peeked: collections.deque[_Read] = collections.deque()
         self._begin(0)
 
-    def __iter__(self) -> "Reader":
+    def __iter__(self) -> "PassReader":
         return self
 
     def __next__(self) -> Nest:
@@ -115,7 +115,7 @@ class Reader:
     def rewind(self) -> None:
         """Goes back to the start of this pass. An iterator has no way back, and so goes on."""
         is_used_up = self._has_ended and not self._peeked
-        if self.count and (is_used_up or not sources.is_iterator(self._source)):
+        if self.count and (is_used_up or not python_data.is_iterator(self._source)):
             self._begin(self.passes, self._start)
 
     def next_pass(self) -> None:
@@ -180,7 +180,7 @@ class Reader:
 
     @property
     def _is_one_way(self) -> bool:
-        return sources.is_iterator(self._source) and self._start is None
+        return python_data.is_iterator(self._source) and self._start is None
 
     def _jump(self, bookmark: Mapping[str, Json]) -> bool:
         """Reads the last batch before the bookmark, from its place. Returns whether it could."""
@@ -254,7 +254,7 @@ class Reader:
         source = self._source
         if callable(getattr(source, "set_epoch", None)):
             source.set_epoch(self.passes)
-        is_early = self._own is not None and not sources.is_iterator(source)
+        is_early = self._own is not None and not python_data.is_iterator(source)
         if place is not None and self._own and is_early:
             self._own.set(place)
         iterator: Iterator[Any]

@@ -51,7 +51,9 @@ def split(batch: Nest, index: int, parts: int) -> Shard:
     return Shard(_between(batch, start, stop), tf.convert_to_tensor(stop - start))
 
 
-def piece(shard: Shard, index: int | tf.Tensor, count: int, groups: int) -> tuple[Shard, tf.Tensor]:
+def microbatch(
+    shard: Shard, index: int | tf.Tensor, count: int, groups: int
+) -> tuple[Shard, tf.Tensor]:
     """Returns micro-batch `index` of `count`, and the row at which it starts.
 
     Fixed shapes stay fixed if they divide. Each of `groups` devices then keeps its own rows.
@@ -68,8 +70,8 @@ def piece(shard: Shard, index: int | tf.Tensor, count: int, groups: int) -> tupl
             return leaf
         if not isinstance(leaf, tf.Tensor) or not leaf.shape.is_fully_defined():
             return slice_arrays(leaf, rows, contiguous=False)
-        by_piece = tf.reshape(leaf, [groups, count, size, *leaf.shape[1:]])
-        own = by_piece[:, index] if isinstance(index, int) else tf.gather(by_piece, index, axis=1)
+        stacked = tf.reshape(leaf, [groups, count, size, *leaf.shape[1:]])
+        own = stacked[:, index] if isinstance(index, int) else tf.gather(stacked, index, axis=1)
         return tf.reshape(own, [groups * size, *leaf.shape[1:]])
 
     size = total // (count * groups)

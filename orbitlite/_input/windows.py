@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._input.shards import Shard, piece
+from orbitlite._input.shards import Shard, microbatch
 
 
 class Window(NamedTuple):
@@ -33,14 +33,14 @@ class Window(NamedTuple):
         """Returns the window of those shards."""
         return cls(len(shards), tf.add_n([shard.rows for shard in shards]), shards.__getitem__)
 
-    def in_pieces(self, count: int, groups: int, may_loop: bool) -> "Window":
-        """Returns the window of the same rows in `count` times as many shards; see `piece`."""
+    def in_microbatches(self, count: int, groups: int, may_loop: bool) -> "Window":
+        """Returns a window of the same rows, with each shard cut into `count` micro-batches."""
         if count == 1:
             return self
 
         def cut(index: int | tf.Tensor) -> tuple[Shard, tf.Tensor]:
             whole = self.shard(index // count if self.size > 1 else 0)
-            return piece(whole, index % count, count, groups)
+            return microbatch(whole, index % count, count, groups)
 
         def origin(index: int | tf.Tensor) -> tuple[int | tf.Tensor, tf.Tensor]:
             return index // count, cut(index)[1]
@@ -56,7 +56,7 @@ class Window(NamedTuple):
         )
 
 
-class Packing:
+class WindowPacker:
     """Joins the shards of a window in one, with as many tensors whatever the window's size.
 
     A tensor of fixed shape is stacked. Any other is flattened, and comes with a table of shapes.
@@ -89,8 +89,10 @@ class Packing:
 
         def add(index: tf.Tensor, has_data: tf.Tensor, arrays: list[tf.TensorArray]) -> Nest:
             is_there, shards = read()
-            pairs = zip(arrays, tf.nest.flatten([*map(_pieces, shards, self.specs)]), strict=True)
-            return index + 1, has_data | is_there, [a.write(index, piece) for a, piece in pairs]
+            pairs = zip(
+                arrays, tf.nest.flatten([*map(_rows_to_append, shards, self.specs)]), strict=True
+            )
+            return index + 1, has_data | is_there, [a.write(index, part) for a, part in pairs]
 
         specs = tf.nest.flatten(self.specs)
         empty = [tf.TensorArray(spec.dtype, self._size, infer_shape=False) for spec in specs]
@@ -120,13 +122,13 @@ class Packing:
         return tf.TensorSpec([None], tensor.dtype), shapes
 
 
-def _pieces(shard: Shard, spec: Shard) -> Shard:
+def _rows_to_append(shard: Shard, spec: Shard) -> Shard:
     """Returns what one shard adds to each tensor of the packed one."""
-    pieces = [
+    parts = [
         [tensor[None]] if len(specs) == 1 else [tf.reshape(tensor, [-1]), tf.shape(tensor)[None]]
         for tensor, specs in zip(_tensors(shard.batch), spec.batch, strict=True)
     ]
-    return Shard(pieces, shard.rows[None])
+    return Shard(parts, shard.rows[None])
 
 
 def _taken(index: int | tf.Tensor, packed: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:

@@ -12,7 +12,7 @@ from orbitlite._compat import compiled
 from orbitlite._engine import overrides
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._input import sources
+from orbitlite._input import python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
 from orbitlite._keras import arguments, arrays, inputs, stages
@@ -194,7 +194,7 @@ def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) ->
     if is_listed := inputs.is_listed(model, x, y):
         x = Batches(x)
         data = x, y, weights
-    if sources.is_list_of_batches(validation) and (is_listed or len(validation) > 3):
+    if python_data.is_list_of_batches(validation) and (is_listed or len(validation) > 3):
         validation = Batches(validation)
     if isinstance(validation, list | tuple):
         if len(validation) > 3:

@@ -12,7 +12,7 @@ from absl import logging
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._input import distributed_input, kinds, sources
+from orbitlite._input import distributed_input, kinds, python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.indexed import LoaderOptions
 from orbitlite._input.source import PassProgress, ReadOptions, Source
@@ -47,12 +47,12 @@ class Input:
 
     def get_state(self) -> Json:
         """Returns the position of an iterator, which each validation continues, or else None."""
-        is_iterator = sources.is_iterator(self.source.data)
+        is_iterator = python_data.is_iterator(self.source.data)
         return self.source.position(PassProgress())["bookmark"] if is_iterator else None
 
     def set_state(self, state: Json) -> None:
         """Moves an iterator to the position that `get_state` returned."""
-        if state and sources.is_iterator(self.source.data):
+        if state and python_data.is_iterator(self.source.data):
             self.source.open({"bookmark": state}, tf.distribute.InputContext())
 
     def check_ends(self, setting: str, steps: int | None) -> None:
@@ -95,7 +95,7 @@ def is_batched(x: object) -> bool:
 def is_listed(model: Model, x: Any, y: Nest) -> bool:
     """Whether `x` is a list that must be of batches, since it cannot be of a model's inputs."""
     lacks_labels = y is None and any(loss is not None for loss in compiled.losses_of(model))
-    return lacks_labels and sources.is_list_of_batches(x)
+    return lacks_labels and python_data.is_list_of_batches(x)
 
 
 def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> Input:
@@ -110,7 +110,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
                 "batches. Put it into those."
             )
     given = x.source if isinstance(x, Batches) else x
-    if how.shuffle and not sources.is_indexed(given):
+    if how.shuffle and not python_data.is_indexed(given):
         logging.warning("`shuffle` is not used: a %s has its own order.", type(given).__name__)
     if isinstance(x, tf.distribute.DistributedDataset):
         x = distributed_input.undistributed(x)

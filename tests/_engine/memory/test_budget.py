@@ -222,7 +222,7 @@ def test_the_microbatches_of_a_shard_hold_each_real_row_once(total, count, group
     batch = tf.range(total), tf.ragged.constant([[row] * row for row in range(total)], tf.int32)
     found = []
     for index in range(count):
-        piece, _ = shards.piece(shards.Shard(batch, tf.constant(real)), index, count, groups)
+        piece, _ = shards.microbatch(shards.Shard(batch, tf.constant(real)), index, count, groups)
         ids, ragged = shards.trimmed(piece).batch
         np.testing.assert_array_equal(ragged.row_lengths(), ids)
         found += ids.numpy().tolist()
