@@ -1,4 +1,4 @@
-"""Losses that the engine computes in a way of its own."""
+"""Losses that a Trainer, an Evaluator and `fit` compute in less memory than Keras does."""
 
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 

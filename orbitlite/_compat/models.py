@@ -14,7 +14,7 @@ from orbitlite._compat.variables import backing_variable, parts_of
 
 
 def takes_training(model: Any) -> bool:
-    """Whether the model can be called with that argument."""
+    """Whether the model can be called with a `training` argument."""
     if is_keras(model, "layers.Layer"):
         return True
     parameters = inspect.signature(model).parameters.values()
@@ -22,7 +22,7 @@ def takes_training(model: Any) -> bool:
 
 
 def outermost_layers(owner: Any) -> list[Any]:
-    """Returns a Keras layer itself, or those that a `tf.Module` holds at any depth."""
+    """Returns `[owner]` for a Keras layer, or the top-level layers inside a `tf.Module`."""
     if is_keras(owner, "layers.Layer"):
         return [owner]
     if not isinstance(owner, tf.Module):
@@ -39,7 +39,7 @@ def all_layers(*owners: Any) -> list[Any]:
 
 
 def normalizations(*owners: Any) -> list[Any]:
-    """Returns the layers that compute with constants that `finalize_state` makes of weights."""
+    """Returns the Normalization layers, which need `finalize_state` once their weights change."""
     return [x for x in all_layers(*owners) if is_keras(x, "layers.Normalization") and x.weights]
 
 
@@ -54,7 +54,7 @@ def added_losses(model: Any) -> list[tf.Tensor]:
 
 
 def unfuse_normalization(*models: Any) -> None:
-    """Has the built normalization layers of tf_keras use plain ops, as those of Keras 3 do."""
+    """Switches tf_keras's built normalization layers from fused ops to plain ones."""
     for layer in all_layers(*models):
         for switch in ("_fused", "fused"):
             if flavour_of(layer) is Flavour.TF_KERAS and vars(layer).get(switch) is True:
@@ -72,7 +72,7 @@ def dense_kernel(layer: Any) -> Any:
 def wrapping_linear_part(
     layer: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Has a Dense layer compute `activation(wrapper(linear, x))` for `activation(linear(x))`."""
+    """Returns a context in which a Dense layer computes `activation(wrapper(linear, x))`."""
     own_call, activation = layer.call, layer.activation
 
     @functools.wraps(own_call)
@@ -84,7 +84,7 @@ def wrapping_linear_part(
 
 
 def computes_in_float16(*models: Any) -> bool:
-    """Whether any layer does, so that gradients would underflow without a loss scale."""
+    """Whether any layer computes in float16, so that its gradients need a loss scale."""
     return any(layer.compute_dtype == "float16" for layer in all_layers(*models))
 
 
@@ -135,7 +135,7 @@ def trainable_flags(layer: Any) -> list[Any]:
 
 
 def freezable(*owners: Any) -> list[Any]:
-    """Returns all that has a `trainable` flag: the layers, and then the variables of Keras 3."""
+    """Returns the objects with a `trainable` flag: the layers, then the variables of Keras 3."""
     layers = all_layers(*owners)
     variables = (
         variable
@@ -147,7 +147,7 @@ def freezable(*owners: Any) -> list[Any]:
 
 
 def count_own_weights(layer: Any) -> int:
-    """Returns how many weights the layer itself has made to be trained, be they frozen or not."""
+    """Counts the trainable weights that the layer itself has created, frozen ones included."""
     held = vars(layer)  # Asking for the flavour would cost more than all the rest.
     return len(held.get("_trainable_variables", held.get("_trainable_weights", ())))
 

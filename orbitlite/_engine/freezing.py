@@ -1,4 +1,4 @@
-"""Notices which layers are frozen and unfrozen, and records that for a resumed run to repeat."""
+"""Detects and records the freezing and unfreezing of layers, for a resumed run to replay."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +14,9 @@ class TrainableChange(NamedTuple):
     """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3.
 
     Attributes:
-        places: Theirs among all of its layers, which the variables follow. Checkpoints of format 1
-            have only these.
-        paths: Theirs, which hold even if the layers are made in another order.
-        is_shallow: Whether it leaves the flags of a layer's sublayers and variables as they are.
+        places: The layers' indices in `models.freezable`. Checkpoints of format 1 have only these.
+        paths: The layers' paths, which hold even if the layers are created in another order.
+        is_shallow: Whether a layer's sublayers and variables keep their own flags.
     """
 
     places: Sequence[int]
@@ -29,7 +28,7 @@ class TrainableChange(NamedTuple):
     def of(
         cls, layers: Nest, trainable: bool, parts: Mapping[str, object], is_shallow: bool = False
     ) -> "TrainableChange":
-        """Describes the change, or raises ValueError if a layer is none of `parts`'."""
+        """Returns the change for `layers`, or raises ValueError if one is not inside `parts`."""
         if not isinstance(trainable, bool):
             raise ValueError(f"`trainable` is {trainable!r}. Use True or False.")
         places = {id(one): place for place, one in enumerate(models.freezable(*parts.values()))}
@@ -53,14 +52,14 @@ class TrainableChange(NamedTuple):
                 one.trainable = self.trainable
 
     def to_json(self) -> list[Json]:
-        """Returns the arguments that make this change again."""
+        """Returns the constructor's arguments, as a checkpoint stores them."""
         return [[*self.places], self.trainable, [*self.paths], *[True] * self.is_shallow]
 
 
 def _appended(
     history: Sequence[TrainableChange], change: TrainableChange
 ) -> tuple[TrainableChange, ...]:
-    """Adds a change. A program that alternates between phases does not make the history grow."""
+    """Appends `change`, but drops a repeated cycle, so that alternating phases add nothing."""
     longer = (*history, change)
     for period in range(1, len(longer) // 2 + 1):
         cycle = longer[-period:]
@@ -70,9 +69,9 @@ def _appended(
 
 
 class TrainableFlags:
-    """The `trainable` flags of some models as they were last seen, and the number of their weights.
+    """A snapshot of the `trainable` flags of some models, and of the number of their weights.
 
-    Looking at them again walks no model, so it is cheap enough for each loop.
+    Comparing with the snapshot walks no model, so it is cheap enough for each loop.
     """
 
     def __init__(self, owners: Iterable[object]) -> None:
@@ -81,18 +80,18 @@ class TrainableFlags:
         self.accept()
 
     def accept(self) -> None:
-        """Takes the flags and the weights as they are now."""
+        """Takes a new snapshot."""
         if self.grown():
             self._list()
         self._seen = [one.trainable for one in self._freezable]
 
     def grown(self) -> list[Model]:
-        """Returns the layers that have got new weights since."""
+        """Returns the layers that have gained weights since the snapshot."""
         counts = zip(self._layers, self._counts, strict=True)
         return [layer for layer, count in counts if models.count_own_weights(layer) != count]
 
     def changed(self) -> list[Any]:
-        """Returns the layers and variables that have been frozen or unfrozen since."""
+        """Returns the layers and variables that have been frozen or unfrozen since the snapshot."""
         pairs = zip(self._freezable, self._seen, strict=True)
         return [one for one, seen in pairs if one.trainable != seen]
 
@@ -148,7 +147,7 @@ class FreezingHistory:
 
 
 def _by_path(parts: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the layers and the variables, but leaves out a path that several of them have."""
+    """Returns the layers and variables of `parts` by path, without any ambiguous path."""
     pairs = [
         (f"{name}/{node.path}", node.value)
         for name, part in parts.items()

@@ -10,7 +10,7 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Metric, Nest
 from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled
-from orbitlite._compat.losses import mask_of
+from orbitlite._compat.layer_calls import mask_of
 from orbitlite._compat.patches import patched
 from orbitlite._engine.objective import chunks, loss_functions
 from orbitlite._engine.objective.chunks import ChunkedOutput
@@ -40,12 +40,12 @@ class ModelMetrics:
         self._methods: dict[str, Callable[[], Nest]] = {}
 
     def reset(self) -> None:
-        """Does what `model.reset_metrics` does."""
+        """Calls `model.reset_metrics`, or its trace."""
         self._is_settled = False
         self._call("reset_metrics")
 
     def results(self) -> Mapping[str, Nest]:
-        """Returns what `model.get_metrics_result` does."""
+        """Calls `model.get_metrics_result`, or its trace, and flattens the result."""
         results = unnested(self._call("get_metrics_result"))
         self._is_settled = True
         return results

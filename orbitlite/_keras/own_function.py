@@ -27,7 +27,7 @@ _LOST = {"train": "the engine's speed and its guard against NaN", "test": "the e
 def can_run(
     model: CompiledModel, feed: Feed, placement: Placement, options: TrainerOptions
 ) -> bool:
-    """Whether the model's own function does all that was asked for, there and on that data."""
+    """Whether Keras's own function can honour `options`, `placement` and `feed`."""
     plain = TrainerOptions(plan=compiled_plan(model, placement))
     of_the_step = dataclasses.replace(options, seed=None, flops_per_example=None, exact_resume=True)
     is_plain = of_the_step == plain
@@ -43,23 +43,22 @@ def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
 
 
 def reason_from(error: Exception) -> str:
-    """Says how the engine failed to trace a step."""
+    """Returns a one-line reason from the `error` with which tracing a step failed."""
     last_line = (str(error).strip().splitlines() or [""])[-1].strip()
     gist = last_line if hasattr(error, "ag_error_metadata") else obstacles.gist(error)
     return f"the engine cannot trace its step ({type(error).__name__}: {gist:.300})"
 
 
 class OwnFunction:
-    """Hands the batches to Keras. It says once why, and what that costs.
+    """Runs a model's `train_function` or `test_function`, and warns once of what that loses.
 
     Args:
-        model: It runs in the strategy that it was made in.
+        model: A compiled model, which runs in the strategy that it was created in.
         kind: `"train"` or `"test"`.
-        feed: Where the batches come from.
-        reason: Why the engine does not run the step, or None if that was said already.
+        reason: Why the engine does not run the step, or None for no warning.
 
     Attributes:
-        has_run: Whether the variables that a step makes are there.
+        has_run: Whether a step has run, and so has created its variables.
         rows: The length of the latest batch.
     """
 
@@ -70,7 +69,7 @@ class OwnFunction:
         self.rows = 0
 
     def run(self, steps: int) -> int:
-        """Takes that many steps, or fewer if the data ends, and returns how many."""
+        """Takes `steps` steps, or fewer if the data ends, and returns how many."""
         done = self._feed.run(self._loop, steps)
         while done < steps and not self._feed.is_exhausted:
             done += self._feed.run(self._loop, steps - done)
@@ -89,7 +88,6 @@ class OwnFunction:
         return done
 
     def _run_on(self, batches: Sequence[Nest]) -> None:
-        """Takes a step on each."""
         model, options = self._model, tf.data.Options()
         options.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.DATA

@@ -97,7 +97,7 @@ def _is_frozen(model: CompiledModel) -> bool:
 
 
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
-    """Looks first, as the context walks every layer and variable, and a loop may be one step."""
+    """Returns `RespectCompiledTrainableState` only if needed, as it walks every variable."""
     is_changed = trainable.changed_since_compile(model)
     return RespectCompiledTrainableState(model) if is_changed else contextlib.nullcontext()
 

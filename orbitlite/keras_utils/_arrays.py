@@ -1,4 +1,4 @@
-"""Takes rows out of arrays of any kind."""
+"""Takes rows out of NumPy arrays, tensors and pandas objects."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from orbitlite._base.types import Nest
 
 
 def list_to_tuple(x: Nest) -> Nest:
-    """Returns a list as a tuple, which `tf.data` will not stack, and anything else as it is."""
+    """Returns `x` as a tuple if it is a list, which `tf.data` would stack, or else unchanged."""
     return tuple(x) if isinstance(x, list) else x
 
 
@@ -19,13 +19,18 @@ def slice_arrays(arrays: Nest, indices: Any, contiguous: bool = True) -> Nest:
     Args:
       arrays: An array, or lists, tuples and dicts of them. Each is a NumPy array, a dense, ragged
         or sparse tensor, a pandas object (taken by position) or None, and all are equally long.
-      indices: A sequence, array or tensor of row numbers. Negative ones count from the end. If
-        they are known only when a graph runs, every array comes back as a tensor.
+      indices: A sequence, array or tensor of row numbers. Negative ones count from the end. It
+        may be empty. If it is known only when a graph runs, every array comes back as a tensor.
       contiguous: Allows a plain slice, which for NumPy is a view, if the indices are a range.
 
     Raises:
       ValueError: The arrays differ in length, or the indices are not a vector of integers.
       IndexError: An index is out of range.
+      tf.errors.InvalidArgumentError: Either fault, where only the running graph can tell.
+
+    Example:
+      >>> orbitlite.keras_utils.slice_arrays({"x": np.arange(10) * 2, "weights": None}, [3, -1])
+      {'x': array([ 6, 18]), 'weights': None}
     """
     rows = _as_rows(indices)
     leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]

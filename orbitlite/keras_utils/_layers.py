@@ -7,10 +7,11 @@ from orbitlite._compat import compiled, models
 
 
 def get_input_shape_and_dtype(layer: Any) -> tuple[tuple[int | None, ...] | None, str | None]:
-    """Returns the declared shape, batch axis included, and dtype, or `(None, None)`.
+    """Returns the batch input shape and dtype that `layer` declares, or `(None, None)`.
 
     It looks through nested Sequential and functional models. A declared `Input` wins over the
-    `input_shape` of the layer after it. Of several inputs, it takes the first in `layers`.
+    `input_shape` of the layer after it. Of several inputs, it takes the first in `layers`. A
+    shape that the model only saw when it was built does not count.
 
     Raises:
       ValueError: A model on the way has no layers.
@@ -24,19 +25,28 @@ def get_input_shape_and_dtype(layer: Any) -> tuple[tuple[int | None, ...] | None
 
 
 def get_static_batch_size(layer: Model) -> int | None:
-    """Returns the batch size that a layer or model declares, or None."""
+    """Returns the batch size that `layer`, a layer or a model, declares, or None."""
     shape, _ = get_input_shape_and_dtype(layer)
     return int(shape[0]) if shape and shape[0] is not None else None
 
 
 class RespectCompiledTrainableState:
-    """Inside it, each layer's `trainable` is what it was when `model` was last compiled.
+    """A context in which each layer's `trainable` is what it was at `model`'s last `compile`.
 
-    On exit, also by an exception, each is again what it was on entry. It writes only the flags
-    that differ, and can be nested and reused. A layer added since `compile` is left alone.
+    On exit, also by an exception, the flags are restored. It writes only those that differ, and
+    can be nested and reused. A layer added since `compile` is left alone. The classic GAN recipe
+    needs it on Keras 3, which reads `trainable` at the first training step.
 
     Raises:
       ValueError: On entry, if the model was never compiled.
+
+    Example:
+      >>> critic = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+      >>> critic.compile("adam", "mse")
+      >>> critic.trainable = False
+      >>> with orbitlite.keras_utils.RespectCompiledTrainableState(critic):
+      ...     len(critic.trainable_weights)
+      2
     """
 
     def __init__(self, model: Model):

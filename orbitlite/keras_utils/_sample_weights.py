@@ -133,10 +133,10 @@ def class_weights_to_sample_weights(
         apply to the leading axes: one for each example serves all of its pixels.
       one_hot: Whether the last axis holds a score for each class, of which the highest counts. If
         None, floats with a last axis wider than 1 are one-hot, and other labels are class numbers.
-        Integers that could be either are refused.
-      ignore_label: A class whose weight is 0, such as 255 or -1 for padding.
-
-    `one_hot` and `ignore_label` are one value for all outputs, or are laid out like them.
+        Integers that could be either are refused: those that look one-hot or, in a graph, whose
+        last axis is as wide as `class_weights`. For several outputs, one value or one for each.
+      ignore_label: A class whose weight is 0, such as 255 or -1 for padding. For several outputs,
+        one value or one for each.
 
     Returns:
       Weights in the shape of the labels, less a one-hot axis or a last axis of size 1: tensors if
@@ -146,6 +146,11 @@ def class_weights_to_sample_weights(
     Raises:
       ValueError: The arguments do not fit each other, or a label is no class. In a graph, a bad
         label raises `tf.errors.InvalidArgumentError` when it is met.
+
+    Example:
+      >>> weigh = orbitlite.keras_utils.class_weights_to_sample_weights
+      >>> weigh(np.array([0, 1, 255]), {1: 5.0}, ignore_label=255)
+      array([1., 5., 0.], dtype=float32)
     """
     if class_weights is None:
         return sample_weights
@@ -179,7 +184,7 @@ def _is_numbers(values: object) -> bool:
 
 
 def _is_table(weights: object) -> bool:
-    """Whether these are the class weights of one output."""
+    """Whether `weights` are the class weights of one output, and not of several."""
     if isinstance(weights, Mapping):
         return bool(weights) and all(isinstance(key, numbers.Integral) for key in weights)
     return not tf.nest.is_nested(weights) or _is_numbers(weights)

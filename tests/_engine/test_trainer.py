@@ -322,7 +322,7 @@ def test_evaluation_uses_averages_and_leaves_the_weights(keras, strategy_of):
 def test_a_mask_that_keras_3_keeps_off_the_tensor_is_found():
     from keras.src.backend.common.masking import set_keras_mask
 
-    from orbitlite._compat.losses import mask_of
+    from orbitlite._compat.layer_calls import mask_of
 
     # An array takes no attribute, so Keras notes its mask in a table of its own.
     outputs, mask = np.zeros([2, 3]), tf.constant([True, False])

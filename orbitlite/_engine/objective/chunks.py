@@ -6,15 +6,17 @@ chunk is differentiated while its logits exist, and the backward pass only scale
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
-from orbitlite._compat import layer_calls, models, tf_private
-from orbitlite._compat.losses import mask_of
+from orbitlite._compat import metrics, models, tf_private
+from orbitlite._compat.detect import is_keras
+from orbitlite._compat.layer_calls import mask_of, masked
+from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable
-from orbitlite._engine.objective import heads, loss_functions, token_metrics
+from orbitlite._engine.objective import heads, loss_functions
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy, labels_of
 from orbitlite._engine.objective.heads import HeadCall
 from orbitlite._engine.objective.losses import Term
@@ -75,17 +77,53 @@ def update_metric(
     """Calls `update(metric, output)`: at once, or for a chunked output when its loss is reduced."""
     for one in chunked:
         if one.output is output:
-            return one.add_metric(name, metric, update)
+            return one.metrics.append(_TokenMetric(name, metric, update))
     return update(metric, output)
 
 
-class _PendingMetric(NamedTuple):
-    """A metric whose per-token `function` the loop over chunks has yet to compute."""
+class _TokenMetric:
+    """A metric in two parts: its value for each token, and the running mean of those values.
 
-    name: str
-    metric: object
-    function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-    update: UpdateMetric
+    Raises:
+        ValueError: If `metric` is neither a function nor the mean of one.
+    """
+
+    def __init__(self, name: str, metric: Nest, update: UpdateMetric) -> None:
+        self._name, self._metric, self._update = name, metric, update
+        self._slot = metrics.function_slot(metric)
+        if self._slot is None and is_keras(metric, "metrics.Metric"):
+            raise self._needs_whole_logits()
+
+    def per_token(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Returns the metric's value for each token of one chunk."""
+        function = self._metric
+        if slot := self._slot:
+            function = functools.partial(getattr(slot.owner, slot.name), **slot.kwargs)
+            labels = tf.cast(labels, self._metric.dtype)
+        values = tf.convert_to_tensor(call_user_code(function, labels, logits))
+        if values.shape.rank != labels.shape.rank:
+            raise self._needs_whole_logits()
+        return values
+
+    def update(self, values: tf.Tensor, placeholder: tf.Tensor) -> None:
+        """Updates the metric with the per-token `values`. `placeholder` stands for the logits."""
+
+        @tf.autograph.experimental.do_not_convert
+        def precomputed(*_: Nest, **__: Nest) -> tf.Tensor:
+            return values
+
+        if self._slot is None:
+            return self._update(precomputed, placeholder)
+        with patched(self._slot.owner, **{self._slot.name: precomputed}):
+            return self._update(self._metric, placeholder)
+
+    def _needs_whole_logits(self) -> ValueError:
+        return ValueError(
+            f"The metric {self._name!r} needs the whole logits, which ChunkedCrossentropy never "
+            "holds. Use one that is a mean of a value for each token, as accuracy and "
+            "cross-entropy are: a `MeanMetricWrapper`, or a function. keras-hub's `Perplexity` "
+            "works too."
+        )
 
 
 class ChunkedOutput:
@@ -108,17 +146,11 @@ class ChunkedOutput:
         self._shape = [tf.shape(labels)[axis] if size is None else size for axis, size in sizes]
         self._labels = tf.reshape(y_true, self._shape)
         self._dtype = tf.float64 if output.dtype == tf.float64 else tf.float32
-        self._metrics: list[_PendingMetric] = []
-
-    def add_metric(self, name: str, metric: object, update: UpdateMetric) -> None:
-        """Registers a metric for `to_loss_term` to update. Raises unless it is a token mean."""
-        if (function := token_metrics.function_of(metric)) is None:
-            raise _needs_whole_logits(name)
-        self._metrics.append(_PendingMetric(name, metric, function, update))
+        self.metrics: list[_TokenMetric] = []  # Updated by `to_loss_term`.
 
     def to_loss_term(self, reduce: Callable[[tf.Tensor], Term]) -> Term:
         """Returns `reduce(per-token losses)`, computed in chunks, and updates the metrics."""
-        zeros = layer_calls.masked(tf.zeros_like(self._labels, self._dtype), self._mask)
+        zeros = masked(tf.zeros_like(self._labels, self._dtype), self._mask)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(zeros)
             term = reduce(zeros)
@@ -142,10 +174,9 @@ class ChunkedOutput:
             scaled = [g * tf.cast(upstream * unit, g.dtype) for g in found]
             return [tf.cast(g, source.dtype) for g, source in zip(scaled, like, strict=True)]
 
-        placeholder = layer_calls.masked(tf.stack([zeros, zeros], axis=-1), mask_of(self.output))
-        for pending, values in zip(self._metrics, joined[len(inputs) :], strict=True):
-            with token_metrics.precomputed(pending.metric, values) as metric:
-                pending.update(metric, placeholder)
+        placeholder = masked(tf.stack([zeros, zeros], axis=-1), mask_of(self.output))
+        for metric, values in zip(self.metrics, joined[len(inputs) :], strict=True):
+            metric.update(values, placeholder)
         sources = [*inputs, *(variable.handle for variable in trained)]
         return term._replace(total=tf_private.with_gradients(sums[0] * unit, sources, gradients))
 
@@ -164,17 +195,5 @@ class ChunkedOutput:
             total = tf.reduce_sum(tf.math.multiply_no_nan(self._loss(labels, logits), weights))
         found = tape.gradient(total, [*inputs, *trained], unconnected_gradients="zero")
         joined = [tf.cast(gradient, self._dtype) for gradient in found[: len(inputs)]]
-        for pending in self._metrics:
-            values = tf.convert_to_tensor(call_user_code(pending.function, labels, logits))
-            if values.shape.rank != labels.shape.rank:
-                raise _needs_whole_logits(pending.name)
-            joined.append(values)
+        joined += [metric.per_token(labels, logits) for metric in self.metrics]
         return joined, [total, *map(tf.convert_to_tensor, found[len(inputs) :])]
-
-
-def _needs_whole_logits(name: str) -> ValueError:
-    return ValueError(
-        f"The metric {name!r} needs the whole logits, which ChunkedCrossentropy never holds. Use "
-        "one that is a mean of a value for each token, as accuracy and cross-entropy are: a "
-        "`MeanMetricWrapper`, or a function. keras-hub's `Perplexity` works too."
-    )

@@ -1,4 +1,4 @@
-"""The loss that asks for chunks, and its arithmetic."""
+"""The public cross-entropy loss that the engine computes a chunk of tokens at a time."""
 
 import numbers
 
@@ -13,16 +13,30 @@ from orbitlite._compat.detect import is_keras
 class ChunkedCrossentropy:
     """`SparseCategoricalCrossentropy(from_logits=True)`, without ever holding all the logits.
 
-    A Trainer, an Evaluator and `orbitlite.fit` compute the model's last layer, the loss and their
-    gradients for a few tokens at a time. Anywhere else this is an ordinary loss function.
+    A Trainer, an Evaluator and `orbitlite.fit` compute the model's last layer (its head), the loss
+    and their gradients a chunk of tokens at a time. With `plan="eager"`, and anywhere else, this
+    is an ordinary loss function. It is refused beside a custom `compute_loss` or `train_step`.
+
+    Masks, sample weights and a frozen head work. So do metrics that are a mean over tokens:
+    accuracy, cross-entropy, a function, and keras-hub's `Perplexity`. Other metrics are refused.
+    To load a model saved with this loss, pass it in `custom_objects`, or use `compile=False`.
+
+    On a mesh, each device takes chunks from its own rows, and a rule may split the head's
+    vocabulary. The head's weights are read once a batch, and their gradient is summed once a chunk.
 
     Args:
         head: The layer that makes the logits from each position by itself, or its name. None finds
             a Dense layer or a tied embedding.
         ignore_class: A label whose positions count for nothing, such as that of padding.
-        label_smoothing: The share of each label that is spread evenly over all classes.
+        label_smoothing: The share of each label that is spread evenly over all classes, in [0, 1).
         chunk_size: The tokens in a chunk. By default 1,024, or as many as make 32 MiB of logits if
             that is more. Fewer need less memory and more time.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Embedding(50, 8), keras.layers.Dense(50)])
+        >>> model.compile("adam", orbitlite.losses.ChunkedCrossentropy(ignore_class=0))
+        >>> model.loss([1, 0], tf.zeros([2, 50])).numpy().round(2)
+        array([3.91, 0.  ], dtype=float32)
     """
 
     __name__ = "chunked_crossentropy"  # Keras names a loss function by this.
@@ -61,7 +75,7 @@ class ChunkedCrossentropy:
         return layer_calls.masked(losses if mask is None else tf.where(mask, losses, 0.0), mask)
 
     def get_config(self) -> dict[str, Json]:
-        """Returns the arguments, which a compiled model saves."""
+        """Returns the constructor's arguments, for Keras to save with a compiled model."""
         head = self.head if isinstance(self.head, str | None) else self.head.name
         return {**vars(self), "head": head}
 

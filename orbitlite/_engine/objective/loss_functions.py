@@ -7,7 +7,7 @@ import tensorflow as tf
 from orbitlite._base.types import Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.losses import to_float32
+from orbitlite._compat.layer_calls import to_float32
 from orbitlite._engine.objective.losses import Divisor
 from orbitlite._engine.tracing import call_user_code
 

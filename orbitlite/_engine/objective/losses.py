@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._compat.losses import mask_of
+from orbitlite._compat.layer_calls import mask_of
 
 # What a weighted sum of losses is divided by: their number, the sum of their weights, or nothing.
 Divisor = Literal["elements", "weights", "none"]

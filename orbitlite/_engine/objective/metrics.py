@@ -124,11 +124,7 @@ def is_metric(value: object) -> TypeGuard[Metric]:
 def results_of(metrics: Mapping[str, Metric]) -> dict[str, Nest]:
     """Returns the value of each metric object, in NumPy."""
     results = {name: metric.result() for name, metric in metrics.items()}
-    return {name: tf.nest.map_structure(_on_host, result) for name, result in results.items()}
-
-
-def _on_host(value: Nest) -> Nest:
-    return get_value(widened(value))
+    return tf.nest.map_structure(lambda value: get_value(widened(value)), results)
 
 
 def _names(metrics: Nest) -> list[str | None]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from orbitlite._base.checks import require
 from orbitlite._base.types import Metric, Model, Nest
 from orbitlite._compat import models
-from orbitlite._compat.losses import mask_of
+from orbitlite._compat.layer_calls import mask_of
 from orbitlite._engine.objective import chunks, loss_functions
 from orbitlite._engine.objective.chunks import ChunkedModel, ChunkedOutput
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
