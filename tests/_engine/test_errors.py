@@ -30,7 +30,7 @@ def trainer(cls=orbitlite.Trainer, **changes):
         ("seed", 1.5),
     ],
 )
-def test_options(name, value):
+def test_a_bad_trainer_option_is_named(name, value):
     with pytest.raises(ValueError, match=f"`{name}` is {value!r}. Use "):
         orbitlite.TrainerOptions(**{name: value})
 
@@ -49,30 +49,30 @@ def test_options(name, value):
         ("strategy", "mirrored", "`strategy` is 'mirrored'.*get_strategy"),
     ],
 )
-def test_arguments(name, value, message):
+def test_a_bad_trainer_argument_is_named(name, value, message):
     with pytest.raises(ValueError, match=message):
         trainer(**{name: value})
 
 
-def test_an_optimizer_of_the_other_keras():
+def test_an_optimizer_of_the_other_keras_is_refused():
     with pytest.raises(ValueError, match="Sequential is from Keras 3.* SGD is from tf_keras"):
         trainer(optimizer=tf_keras.optimizers.SGD())
     with pytest.raises(ValueError, match="Sequential is from tf_keras.* SGD is from Keras 3"):
         trainer(model=mlp(tf_keras))
 
 
-def test_a_model_from_outside_the_scope(strategy_of):
+def test_a_model_from_outside_the_strategys_scope_is_refused(strategy_of):
     with pytest.raises(ValueError, match="Create `model` inside `with strategy.scope"):
         trainer(strategy=strategy_of(2))
 
 
-def test_a_plan_that_the_strategy_cannot_run(strategy_of):
+def test_a_plan_that_the_strategy_cannot_run_is_refused(strategy_of):
     strategy, options = strategy_of(2), orbitlite.TrainerOptions(plan="xla_loop")
     with strategy.scope(), pytest.raises(ValueError, match="'xla_loop'.* 2 replicas. Use one of"):
         trainer(options=options)
 
 
-def test_accumulation_with_a_step_of_ones_own():
+def test_accumulation_with_a_custom_step_is_refused():
     class Own(orbitlite.Trainer):
         def step(self, batch):
             return {}
@@ -81,7 +81,7 @@ def test_accumulation_with_a_step_of_ones_own():
         trainer(Own, options=orbitlite.TrainerOptions(accumulation_steps=2))
 
 
-def test_a_frozen_model():
+def test_training_a_frozen_model_raises():
     model = mlp(keras)
     model.trainable = False
     with pytest.raises(ValueError, match="frozen"):
@@ -98,12 +98,12 @@ def test_a_step_that_cannot_be_traced_points_to_the_eager_plan():
     assert np.isfinite(eager.train(1)["loss"])
 
 
-def test_nothing_to_evaluate():
+def test_evaluating_no_batch_raises():
     evaluator = orbitlite.Evaluator(mlp(keras), keras.losses.Huber(), DATA.dataset().take(0))
     with pytest.raises(ValueError, match="nothing to evaluate"):
         evaluator.evaluate(-1)
 
 
-def test_endless_input_to_predict():
+def test_predict_refuses_endless_input():
     with pytest.raises(ValueError, match="repeats for ever"):
         orbitlite.predict(mlp(keras), tf.data.Dataset.from_tensors(FEATURES).repeat())

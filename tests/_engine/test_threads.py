@@ -52,6 +52,6 @@ def test_compiled_plans_run_on_a_pool_of_one_thread():
     assert done.stdout.split() == ["5", "5"], done.stderr[-4000:]
 
 
-def test_trainers_in_threads_of_their_own_give_the_bits_of_one_alone():
+def test_concurrent_trainers_give_the_bits_of_a_single_trainer():
     done = run(SIDE_BY_SIDE, pool_size=2)
     assert done.stdout.split() == ["True", "True"], done.stderr[-4000:]

@@ -42,7 +42,9 @@ def check_against_fit(strategy, build, optimizer, loss, data=DATA, plan="graph")
     ],
 )
 @pytest.mark.sampled
-def test_updates_are_the_optimizers_own(keras, strategy_of, replicas, plan, name, settings):
+def test_updates_match_model_fit_with_optimizer_settings(
+    keras, strategy_of, replicas, plan, name, settings
+):
     def build():
         dense = keras.layers.Dense(2, kernel_constraint=keras.constraints.MaxNorm(0.5))
         layers = [keras.layers.Embedding(6, 3), keras.layers.Flatten(), dense]
@@ -57,14 +59,14 @@ def test_updates_are_the_optimizers_own(keras, strategy_of, replicas, plan, name
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_legacy_optimizers_of_tf_keras(strategy_of, replicas):
+def test_legacy_tf_keras_optimizers_match_model_fit(strategy_of, replicas):
     import tf_keras
 
     loss, adam = tf_keras.losses.Huber(), tf_keras.optimizers.legacy.Adam
     check_against_fit(strategy_of(replicas), lambda: mlp(tf_keras), lambda: adam(0.05), loss)
 
 
-def test_a_summed_loss(keras, strategy_of):
+def test_a_loss_with_sum_reduction_matches_model_fit(keras, strategy_of):
     loss = keras.losses.MeanSquaredError(reduction="sum")
     check_against_fit(strategy_of(2), lambda: mlp(keras), keras.optimizers.SGD, loss)
 
@@ -80,7 +82,7 @@ def test_masked_time_steps_do_not_count(keras, strategy_of):
     check_against_fit(strategy_of(2), build, lambda: keras.optimizers.SGD(0.5), loss, data)
 
 
-def test_several_outputs_with_weights_for_one(keras, strategy_of):
+def test_several_outputs_train_with_sample_weights_for_only_one(keras, strategy_of):
     def build():
         inputs = keras.Input((3,))
         outputs = {name: keras.layers.Dense(2, name=name)(inputs) for name in "ab"}
@@ -135,7 +137,7 @@ def line_after_one_step():
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_plain_module_that_is_not_built(keras, strategy_of, replicas):
+def test_an_unbuilt_tf_module_is_built_and_trained(keras, strategy_of, replicas):
     strategy = strategy_of(replicas)
     with strategy.scope():
         model, optimizer = Line(), keras.optimizers.SGD(0.1)
@@ -148,7 +150,7 @@ def test_a_plain_module_that_is_not_built(keras, strategy_of, replicas):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_keras_model_that_is_not_built(keras, strategy_of, replicas):
+def test_an_unbuilt_keras_model_is_built_and_trained(keras, strategy_of, replicas):
     strategy = strategy_of(replicas)
     with strategy.scope():
         model = keras.Sequential([keras.layers.Dense(2, use_bias=False, kernel_initializer="ones")])
@@ -157,7 +159,7 @@ def test_a_keras_model_that_is_not_built(keras, strategy_of, replicas):
     np.testing.assert_allclose(model.weights[0].numpy(), line_after_one_step()[1], **ROUNDING)
 
 
-def test_an_objective_of_ones_own(keras, strategy_of):
+def test_a_custom_compute_loss_gives_the_expected_update(keras, strategy_of):
     class Own(orbitlite.Trainer):
         def compute_loss(self, batch, training):
             return squared_error(batch["y"], self.model(batch["x"])), None
@@ -200,7 +202,7 @@ class Pair(orbitlite.Trainer):
 
 @pytest.mark.parametrize(("replicas", "plan"), [(1, "xla_loop"), (4, "graph"), (2, "xla_step")])
 @pytest.mark.sampled
-def test_a_step_of_ones_own(keras, strategy_of, replicas, plan):
+def test_a_custom_step_gives_the_same_results_on_every_plan(keras, strategy_of, replicas, plan):
     reference = Pair(keras, strategy_of(1), plan="eager")
     pair = Pair(keras, strategy_of(replicas), plan=plan)
     result = pair.train(-1)

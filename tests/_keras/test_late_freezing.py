@@ -68,7 +68,7 @@ def assert_as_in_keras(keras, script):
     return model
 
 
-def test_a_change_before_the_first_fit_counts_in_keras_3_alone(keras):
+def test_freezing_before_the_first_fit_counts_only_in_keras_3(keras):
     model = assert_as_in_keras(keras, before_the_first_fit)
     moved = map(np.array_equal, model.get_weights(), half_frozen(keras).get_weights())
     assert [not is_same for is_same in moved][::2] == [keras is keras_3, keras is not keras_3]
@@ -84,7 +84,7 @@ def test_a_change_before_the_first_fit_counts_in_keras_3_alone(keras):
         pytest.param(in_a_later_hook_that_evaluates, marks=pytest.mark.thorough),
     ],
 )
-def test_a_change_at_another_time_counts_as_in_keras(keras, script, caplog):
+def test_freezing_at_other_times_counts_as_in_model_fit(keras, script, caplog):
     assert_as_in_keras(keras, script)
     is_told = "call `compile` again" in caplog.text
     assert is_told == (keras is keras_3 and script is between_two_fits)
@@ -101,7 +101,7 @@ def test_a_model_that_is_frozen_whole_trains_as_it_was_compiled(keras):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("hook, epoch", [("on_train_begin", 0), ("on_epoch_begin", 2)])
-def test_a_change_in_a_hook_counts_after_a_restart_as_it_did_before(hook, epoch, tmp_path):
+def test_freezing_in_a_callback_has_the_same_effect_after_a_restart(hook, epoch, tmp_path):
     def run(signal_in=None, **settings):
         def end(number, logs):
             if number == signal_in:

@@ -23,7 +23,7 @@ ranges = st.lists(st.integers(0, 8), min_size=2, max_size=2, unique=True).map(
     kind=st.sampled_from([np.asarray, tf.constant]),
     listed=st.booleans(),
 )
-def test_agrees_with_tf_keras(case, kind, listed):
+def test_slice_arrays_agrees_with_tf_keras(case, kind, listed):
     arrays = [kind(DATA), kind(np.arange(8))] if listed else kind(DATA)
     ours, theirs = slice_arrays(arrays, *case), training_utils.slice_arrays(arrays, *case)
     tf.nest.assert_same_structure(ours, theirs)
@@ -48,7 +48,7 @@ def check_tensors(taken, rows):
     contiguous=st.booleans(),
     form=st.sampled_from([list, tuple, np.array, lambda rows: tf.constant(rows, tf.int32)]),
 )
-def test_takes_exactly_those_rows_of_every_kind(rows, contiguous, form):
+def test_slice_arrays_takes_the_given_rows_of_every_kind_of_array(rows, contiguous, form):
     frame = pd.DataFrame(DATA, index=range(8, 0, -1))
     pair = collections.namedtuple("Pair", "array nothing")
     arrays = {"tensors": tensors(), "pair": pair(DATA, None), "pandas": [frame, frame[0]]}
@@ -60,16 +60,16 @@ def test_takes_exactly_those_rows_of_every_kind(rows, contiguous, form):
     assert taken["pandas"][1].equals(frame[0].take(rows))
 
 
-def test_a_false_promise_with_plausible_ends_is_gathered():
+def test_contiguous_true_still_gathers_indices_that_are_no_range():
     np.testing.assert_array_equal(slice_arrays(tf.range(8), [0, 2, 1, 3]), [0, 2, 1, 3])
 
 
-def test_a_range_of_numpy_is_a_view_only_if_promised():
+def test_a_numpy_range_is_a_view_only_with_contiguous_true():
     assert np.shares_memory(slice_arrays(DATA, range(2, 5)), DATA)
     assert not np.shares_memory(slice_arrays(DATA, range(2, 5), contiguous=False), DATA)
 
 
-def test_in_a_graph_with_unknown_lengths_and_indices():
+def test_slice_arrays_works_in_a_graph_with_unknown_lengths_and_indices():
     specs = (
         tf.TensorSpec([None, 3]),
         tf.RaggedTensorSpec([None, None], tf.int32),
@@ -91,7 +91,7 @@ def test_in_a_graph_with_unknown_lengths_and_indices():
         take((DATA[:5], *tensors()[1:]), tf.constant([0]))
 
 
-def test_under_xla():
+def test_slice_arrays_compiles_with_xla():
     take = tf.function(lambda rows: slice_arrays(tf.constant(DATA), rows), jit_compile=True)
     np.testing.assert_array_equal(take(tf.constant([5, -1])), DATA[[5, -1]])
 
@@ -108,7 +108,7 @@ def test_under_xla():
         ([1, 2, 3], [0], ValueError, "holds 1, which has no rows"),
     ],
 )
-def test_bad_input_names_the_cause(arrays, rows, error, message):
+def test_slice_arrays_names_the_cause_of_bad_input(arrays, rows, error, message):
     for kind in (lambda x: x, lambda x: tf.constant(x) if np.ndim(x) else x):
         with pytest.raises(error, match=message):
             slice_arrays(tf.nest.map_structure(kind, arrays), rows)

@@ -21,7 +21,7 @@ EXPECTED = np.float32([3, 0.5, 2, 3])
     weighted=st.booleans(),
     kind=st.sampled_from([np.asarray, tf.constant]),
 )
-def test_agrees_with_numpy_and_tf_keras(labels, one_hot, weighted, kind):
+def test_class_weights_agree_with_numpy_and_tf_keras(labels, one_hot, weighted, kind):
     y = np.eye(3, dtype="float32")[labels] if one_hot else labels[..., None]
     given = np.arange(labels.size, dtype="float32").reshape(labels.shape) if weighted else None
     ours = weigh(kind(y), TABLE, given)
@@ -33,18 +33,18 @@ def test_agrees_with_numpy_and_tf_keras(labels, one_hot, weighted, kind):
     np.testing.assert_array_equal(ours, data_adapter._make_class_weight_map_fn(TABLE)(*batch)[2])
 
 
-def test_pixels_with_an_ignore_label_and_a_weight_for_each_image():
+def test_pixels_are_weighted_with_an_ignore_label_and_a_weight_per_image():
     masks = np.uint8([[[0, 255], [1, 7]], [[2, 2], [255, 0]]])
     weights = weigh(masks, TABLE, [1, 10], ignore_label=255)
     np.testing.assert_array_equal(weights, [[[0.5, 0], [2, 1]], [[30, 30], [0, 5]]])
 
 
-def test_ragged_labels():
+def test_ragged_labels_get_ragged_weights():
     weights = weigh(tf.ragged.constant([[0, -1], [2]]), [1, 2, 3], [2, 4], ignore_label=-1)
     assert weights.to_list() == [[2, 0], [12]]
 
 
-def test_several_outputs_or_only_some():
+def test_class_weights_apply_to_all_or_some_outputs():
     ones = np.ones(4)
     named = weigh({"a": Y, "b": Y, "c": Y}, {"a": TABLE}, {"a": 2 * ones, "b": ones})
     np.testing.assert_equal(named, {"a": 2 * EXPECTED, "b": ones, "c": None})
@@ -54,7 +54,7 @@ def test_several_outputs_or_only_some():
     np.testing.assert_equal(weigh(list(Y), TABLE, [ones]), EXPECTED)
 
 
-def test_inside_dataset_map():
+def test_class_weights_work_inside_dataset_map():
     def weights_of(labels):
         batches = tf.data.Dataset.from_tensor_slices({"y": labels}).batch(3)
         return np.concatenate([w["y"] for w in batches.map(lambda y: weigh(y, {"y": TABLE}))])
@@ -65,7 +65,7 @@ def test_inside_dataset_map():
         weights_of([0, -4])
 
 
-def test_labels_that_could_be_either_must_be_told():
+def test_ambiguous_labels_need_the_one_hot_argument():
     y = np.eye(3, dtype=int)[Y]
     in_graph = tf.function(lambda y: weigh(y, TABLE), autograph=False)
     for ambiguous in (lambda: weigh(y, TABLE), lambda: weigh(y, {1: 2}), lambda: in_graph(y)):
@@ -91,6 +91,6 @@ def test_labels_that_could_be_either_must_be_told():
         (({"a": Y}, {"b": TABLE}), r"unknown outputs \['b'\]"),
     ],
 )
-def test_bad_input(arguments, message):
+def test_class_weights_name_the_cause_of_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         weigh(*arguments)

@@ -25,14 +25,14 @@ def nested(keras, batch, shape, dtype, depth):
 
 
 @given(**declarations)
-def test_finds_the_input_through_nested_models(keras, batch, shape, dtype, depth):
+def test_the_input_shape_is_found_through_nested_models(keras, batch, shape, dtype, depth):
     model = nested(keras, batch, shape, dtype, depth)
     assert get_input_shape_and_dtype(model) == ((batch, *shape), dtype)
     assert get_static_batch_size(model) == batch
 
 
 @given(**declarations, on_a_layer=st.booleans())
-def test_agrees_with_tf_keras(batch, shape, dtype, depth, on_a_layer):
+def test_input_shapes_agree_with_tf_keras(batch, shape, dtype, depth, on_a_layer):
     model = nested(tf_keras, batch, shape, dtype, depth)
     if on_a_layer:
         model = tf_keras.layers.Identity(batch_input_shape=(batch, *shape), dtype=dtype)

@@ -25,7 +25,7 @@ Y, W = np.zeros((4, 3, 2), "float32"), np.arange(4.0)
     with_modes=st.booleans(),
     check=st.booleans(),
 )
-def test_agrees_with_tf_keras(entries, form, with_modes, check):
+def test_partial_sample_weights_agree_with_tf_keras(entries, form, with_modes, check):
     kinds, weights, modes = zip(*entries, strict=True)
     arguments = form(k(Y) for k in kinds), form(weights), list(modes) if with_modes else None, check
     ours = handle_partial_sample_weights(*arguments)
@@ -46,11 +46,11 @@ def test_complete_weights_come_back_unchanged(outputs, weights):
 
 
 @pytest.mark.parametrize("weights", [None, [None], {}, {"a": None}])
-def test_no_weights(weights):
+def test_no_sample_weights_give_none(weights):
     assert handle_partial_sample_weights({"a": Y}, weights, None) == (None, False, False)
 
 
-def test_dicts_and_nesting():
+def test_missing_weights_are_filled_in_dicts_and_nests():
     outputs = {"a": Y, "b": Y, "c": [Y, Y]}
     weights, *flags = handle_partial_sample_weights(
         outputs, {"a": W, "c": [None, W]}, {"b": "temporal"}
@@ -59,7 +59,7 @@ def test_dicts_and_nesting():
     np.testing.assert_equal(weights, {"a": W, "b": np.ones((4, 3)), "c": (np.ones(4), W)})
 
 
-def test_shapes_are_dynamic_in_graphs():
+def test_filled_weights_have_dynamic_shapes_in_graphs():
     specs = [tf.TensorSpec([None, None, 2]), tf.RaggedTensorSpec([None, None], tf.int32)]
 
     @tf.function(input_signature=specs)
@@ -85,6 +85,6 @@ def test_shapes_are_dynamic_in_graphs():
         (([Y, Y], [[W], None], None, True), "sample_weights is nested"),
     ],
 )
-def test_bad_input_names_the_cause(arguments, message):
+def test_partial_sample_weights_name_the_cause_of_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         handle_partial_sample_weights(*arguments)

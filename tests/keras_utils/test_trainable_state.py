@@ -60,7 +60,7 @@ def test_layers_are_as_compiled_inside_and_as_before_outside(nested, before, aft
         assert flags(layers) == outside
 
 
-def test_agrees_with_tf_keras():
+def test_compiled_trainable_state_agrees_with_tf_keras():
     inner = tf_keras.Sequential([tf_keras.layers.Dense(1), tf_keras.layers.Dense(1)])
     model = tf_keras.Sequential([tf_keras.Input((1,)), inner, tf_keras.layers.Dense(1)])
     layers = [model, *model.layers, *inner.layers]

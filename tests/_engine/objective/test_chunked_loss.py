@@ -22,7 +22,7 @@ def metrics_of(keras):
 
 
 @hypothesis.given(st.floats(0, 0.9), st.sampled_from([None, -100, 3]), st.integers(0, 99))
-def test_the_values_are_those_of_smoothed_one_hot_labels(smoothing, ignored, seed):
+def test_chunked_loss_equals_crossentropy_of_smoothed_one_hot_labels(smoothing, ignored, seed):
     random = np.random.default_rng(seed)
     logits, labels = random.normal(0, 5, (2, 4, 5)), random.integers(5, size=(2, 4))
     targets = np.eye(5)[labels] * (1 - smoothing) + smoothing / 5
@@ -45,7 +45,9 @@ def test_the_values_are_those_of_smoothed_one_hot_labels(smoothing, ignored, see
     ],
 )
 @pytest.mark.sampled
-def test_trains_and_evaluates_as_the_whole_loss_does(keras, strategy_of, replicas, model, options):
+def test_chunked_loss_trains_and_evaluates_as_the_whole_loss(
+    keras, strategy_of, replicas, model, options
+):
     strategy, options = strategy_of(replicas), dict(options)
     batches = small.data(options.pop("batches", 8))
 
@@ -63,7 +65,7 @@ def test_trains_and_evaluates_as_the_whole_loss_does(keras, strategy_of, replica
 
 @pytest.mark.costly
 @pytest.mark.parametrize(("dtype", "frozen"), [("mixed_float16", ""), ("float32", "head")])
-def test_half_precision_a_frozen_head_and_smoothing(keras, dtype, frozen):
+def test_chunks_match_whole_logits_in_float16_and_with_a_frozen_head(keras, dtype, frozen):
     loss = ChunkedCrossentropy("head", label_smoothing=0.1, chunk_size=10)
 
     def run(loss):
@@ -118,7 +120,7 @@ def test_fit_gives_the_history_of_keras_and_the_model_saves(keras, tmp_path):
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
-def test_a_classifier_with_lora_and_a_second_output():
+def test_chunks_match_whole_logits_with_lora_and_a_second_output():
     import keras
 
     def run(loss):
@@ -159,7 +161,7 @@ def test_what_needs_the_whole_logits_is_refused(keras, ending, metric, message):
         orbitlite.Trainer(*given, metrics=[metric(keras)] if metric else [])
 
 
-def test_an_objective_of_ones_own_is_refused(keras):
+def test_chunked_loss_refuses_a_custom_compute_loss_or_train_step(keras):
     class Own(orbitlite.Trainer):
         def compute_loss(self, batch, training):
             return super().compute_loss(batch, training)
@@ -179,6 +181,6 @@ def test_an_objective_of_ones_own_is_refused(keras):
 @pytest.mark.parametrize(
     "bad", [{"head": 3}, {"ignore_class": 0.5}, {"label_smoothing": 1}, {"chunk_size": 0}]
 )
-def test_bad_arguments_are_named(bad):
+def test_chunked_loss_names_a_bad_argument(bad):
     with pytest.raises(ValueError, match=f"`{next(iter(bad))}` is"):
         ChunkedCrossentropy(**bad)
