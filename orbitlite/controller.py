@@ -1,38 +1,28 @@
 """The outer loop: when to train, evaluate, save, act and stop."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base import files, timing
-from orbitlite._base.checks import (
-    MAX_COUNT,
-    MAX_INT64,
-    check_count,
-    check_eval_steps,
-    check_summary_interval,
-    is_count,
-    require,
-)
+from orbitlite._base import checks, files, timing
+from orbitlite._base.checks import MAX_COUNT, MAX_INT64, check_count, require
 from orbitlite._base.types import Strategy
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._loop import recording
 from orbitlite._loop.checkpointing import Checkpointing, Manager, SaveReason
-from orbitlite._loop.monitor import Monitor, has_diagnostics
+from orbitlite._loop.monitor import Monitor, StepTimer, has_diagnostics
 from orbitlite._loop.progress import Progress, Schedule
-from orbitlite._loop.step_timer import StepTimer
-from orbitlite._loop.tracking import Tracking
+from orbitlite._loop.recording import Records, SummaryFolder
 from orbitlite._loop.user_calls import UserCalls
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
 from orbitlite.actions._calling import Action, LoopAware, StopTraining, bind_metrics
 from orbitlite.actions.conditional_action import unwrap_actions
 from orbitlite.checkpoint import CheckpointManager
-from orbitlite.reporting import Reporter, Totals
+from orbitlite.reporting import LogLines, Reporter, Totals
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, ExpectsSteps, Output
 from orbitlite.utils import SummaryManagerInterface
 
@@ -111,7 +101,7 @@ class Controller:
         if trainer is not None:
             if not callable(steps_per_loop):
                 check_count("steps_per_loop", steps_per_loop, most=MAX_INT64)
-            check_summary_interval(summary_interval, steps_per_loop)
+            checks.check_summary_interval(summary_interval, steps_per_loop)
         for name, folder in (("summary_dir", summary_dir), ("eval_summary_dir", eval_summary_dir)):
             if folder is not None:
                 files.checked(name, folder)
@@ -129,28 +119,23 @@ class Controller:
         self._steps_per_loop = cast(int | Callable[[int], int], steps_per_loop)
         self._enable_async_checkpoint_saving = in_background = enable_async_checkpointing
         self._checkpoint_options = tf.train.CheckpointOptions(enable_async=in_background)
-        self._workers = workers = workers_of(self.strategy)
         self._monitor = Monitor(watchdog_secs)
-        self._loop_aware = [
-            a for a in unwrap_actions(self.train_actions) if isinstance(a, LoopAware)
-        ]
+        training = unwrap_actions(self.train_actions)
+        self._loop_aware = [action for action in training if isinstance(action, LoopAware)]
         schedules = (action for action in self._loop_aware if isinstance(action, Schedule))
-        self._progress = Progress(next(schedules, None))
-        self._records = records = recording.Records(
-            self.global_step, reporters, summary_dir, eval_summary_dir, summary_interval
-        )
-        self._tracking = Tracking(records.reporters, trainer, workers)
-        actions = list(unwrap_actions(self.train_actions + self.eval_actions))
-        self._checkpointing = Checkpointing(trainer, actions, self._progress, records, workers)
-        self._calls = UserCalls(self._progress, records.step, workers, self._checkpointing)
+        self._progress = Progress(step := self.global_step, next(schedules, None))
+        reporters = (LogLines(),) if reporters is None else tuple(reporters)
+        folders = SummaryFolder(summary_dir), SummaryFolder(eval_summary_dir or summary_dir)
+        workers, has_interval = workers_of(self.strategy), summary_interval is not None
+        self._records = Records(self._progress, reporters, trainer, workers, *folders, has_interval)
+        self._actions = list(unwrap_actions(self.train_actions + self.eval_actions))
         self.checkpoint_manager = checkpoint_manager
-        assign_writers(workers, [self._checkpointing, *records.writers, *actions])
+        assign_writers(workers, [self._checkpointing, *folders, *reporters, *self._actions])
 
-        step = self.global_step
-        self.summary_manager = summary_manager or records.train_folder.open(step)
+        self.summary_manager = summary_manager or folders[0].open(step)
         if trainer is not None and eval_summary_dir in (None, summary_dir):
             eval_summary_manager = eval_summary_manager or self.summary_manager
-        self.eval_summary_manager = eval_summary_manager or records.eval_folder.open(step)
+        self.eval_summary_manager = eval_summary_manager or folders[1].open(step)
         tf.summary.experimental.set_step(step)
 
         if checkpoint_manager is not None:
@@ -165,7 +150,11 @@ class Controller:
     def checkpoint_manager(self, manager: Manager | None) -> None:
         if isinstance(manager, CheckpointManager) and None not in (self.trainer, self.evaluator):
             manager.settle_direction(self.evaluator)
-        self._checkpointing.use(manager, self.strategy, self._checkpoint_options)
+        for_tf = self.strategy, self._checkpoint_options
+        self._checkpointing = Checkpointing(
+            manager, self.trainer, self._actions, self._records, *for_tf
+        )
+        self._calls = UserCalls(self._progress, self._records.workers, self._checkpointing)
 
     @property
     def stop_reason(self) -> str | None:
@@ -179,9 +168,8 @@ class Controller:
     @property
     def steps_per_loop(self) -> int:
         """The length of a training loop that starts at the current step."""
-        if not callable(self._steps_per_loop):
-            return self._steps_per_loop
-        return self._steps_per_loop(self._step())
+        steps = self._steps_per_loop
+        return steps(self._progress.step) if callable(steps) else steps
 
     @property
     def totals(self) -> Totals:
@@ -211,8 +199,8 @@ class Controller:
             The evaluator's output in NumPy, with `steps_per_second` unless `steps` is -1.
         """
         self._require("evaluator", for_method="evaluate")
-        check_eval_steps("steps", steps)
-        with self._calling():
+        checks.check_eval_steps("steps", steps)
+        with self._records.running(self.checkpoint_manager), self._monitor.running():
             return self._evaluate(steps)
 
     def train_and_evaluate(
@@ -229,24 +217,22 @@ class Controller:
             The last evaluation's output; None if there was nothing to train, or if an action
             stopped training before the first evaluation.
         """
-        for attribute in ("trainer", "evaluator"):
-            self._require(attribute, for_method="train_and_evaluate")
-        check_eval_steps("eval_steps", eval_steps)
+        self._require("trainer", for_method="train_and_evaluate")
+        self._require("evaluator", for_method="train_and_evaluate")
+        checks.check_eval_steps("eval_steps", eval_steps)
         at_the_end = "one evaluation, at the end"
         check_count("eval_interval", eval_interval or None, most=MAX_INT64, or_none=at_the_end)
         until, progress, output = _last_step("train_steps", train_steps), self._progress, None
 
         def alternate() -> None:
             nonlocal output
-            while progress.should_train(self._step(), until) or progress.is_evaluation_due(
-                self._step()
-            ):
-                pause = progress.plan_evaluation(self._step(), eval_interval)
+            while progress.should_train(until) or progress.is_evaluation_due():
+                pause = progress.plan_evaluation(eval_interval)
                 self.train(steps=pause, checkpoint_at_completion=False)
-                if progress.is_evaluation_due(self._step()):
-                    with progress.evaluating(self._step()):
+                if progress.is_evaluation_due():
+                    with progress.evaluating():
                         output = self.evaluate(steps=eval_steps)
-                    if progress.schedule and progress.should_train(self._step(), until):
+                    if progress.schedule and progress.should_train(until):
                         self._maybe_save_checkpoint()  # It had to wait for the end of the epoch.
                     self._checkpointing.save_if_preempted(self._save_and_wait)
             progress.next_evaluation = None
@@ -276,9 +262,9 @@ class Controller:
         """
         for attribute in ("evaluator", "checkpoint_manager"):
             self._require(attribute, for_method="evaluate_continuously")
-        check_eval_steps("steps", steps)
+        checks.check_eval_steps("steps", steps)
         output = None
-        with self._tracking.running(self.checkpoint_manager), self._records.running():
+        with self._records.running(self.checkpoint_manager):
             for _ in self._checkpointing.follow(timeout, timeout_fn, last_step):
                 earlier_reason = self.stop_reason
                 output = self.evaluate(steps)
@@ -304,15 +290,17 @@ class Controller:
     def _train_n_steps(self, num_steps: int) -> None:
         """Runs one inner loop, then its actions, summaries and reports."""
         self.step_timer = timer = self.step_timer or StepTimer(self.global_step)
-        first_step = self._step()
+        first_step = self._progress.step
         self._checkpointing.mark_unsaved()
-        summaries = recording.every(self.summary_interval, self.summary_manager, self.global_step)
+        interval, step = self.summary_interval, self.global_step
+        is_recorded = (lambda: step % interval == 0) if interval else False
+        summaries = recording.into(self.summary_manager, step, is_recorded)
         trainer = cast(AbstractTrainer, self.trainer)
-        output, data_ended = self._calls.train(trainer, first_step, num_steps, summaries)
+        output, data_ended = self._calls.train(trainer, num_steps, summaries)
         self._monitor.record_progress()
 
         # Judged before the actions run, since one that recovers from a bad loss rewinds the step.
-        taken = self._step() - first_step
+        taken = self._progress.step - first_step
         self._progress.record_loop(taken, num_steps, data_ended)
         if output is None:
             return
@@ -348,19 +336,17 @@ class Controller:
         if getattr(self, attribute, None) is None:
             raise ValueError(f"`{for_method}` needs `{attribute}`. Pass one to the Controller.")
 
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        """The context of a call that trains or evaluates."""
-        tracking = self._tracking.running(self.checkpoint_manager)
-        with tracking, self._records.running(), self._monitor.running():
-            yield
-
     def _run_with_rollbacks(self, last_step: int | None, work: Callable[[], None]) -> None:
         """Calls `work`, and again after each rollback. Saves after a resumable error."""
         if self._progress.is_running:  # This is a `train` inside `train_and_evaluate`.
             return work()
         steps_before, checkpointing = self.totals.steps, self._checkpointing
-        with self._calling(), self._progress.running(last_step), checkpointing.running():
+        with (
+            self._records.running(self.checkpoint_manager),
+            self._monitor.running(),
+            self._progress.running(last_step),
+            checkpointing.running(),
+        ):
             try:
                 self._finish_pending_actions()
                 while True:
@@ -382,7 +368,7 @@ class Controller:
 
     def _finish_pending_actions(self) -> None:
         """After a restart, runs the training actions that an error had prevented."""
-        if not (pending := self._progress.pending_actions("train", self._step())):
+        if not (pending := self._progress.pending_actions("train")):
             return
         self._checkpointing.mark_unsaved()
         rate = pending.get("steps_per_second", 0.0)
@@ -393,35 +379,30 @@ class Controller:
 
     def _train_until(self, until: int | None, saves_final: bool) -> None:
         progress = self._progress
-        if progress.should_train(self._step(), until):
-            self._report_start()
-        while progress.should_train(self._step(), until):
+        if progress.should_train(until):
+            last_step = progress.last_step
+            if isinstance(self.trainer, ExpectsSteps):
+                self.trainer.expect_steps(None if last_step is None else last_step - progress.step)
+            self._records.report("training", last_step)
+            self.step_timer = StepTimer(self.global_step)
+        while progress.should_train(until):
             self._train_n_steps(self._plan_loop(until))
-            can_save = progress.schedule is None or progress.schedule.can_save
-            if can_save and (progress.should_train(self._step(), until) or not saves_final):
+            if progress.can_save and (progress.should_train(until) or not saves_final):
                 self._maybe_save_checkpoint()
                 self._checkpointing.save_if_preempted(self._save_and_wait)
 
-        early_end = progress.early_end_error(self._step())
+        early_end = progress.early_end_error()
         if saves_final or early_end or self.stop_reason is not None:
             self._save_final()
-        elif not self._checkpointing.resumes_exactly:  # An evaluation's actions may read its files.
+        elif not self._checkpointing.exact:  # An evaluation's actions may read its files.
             self._sync_on_async_checkpointing()
         if early_end:
             raise early_end
 
-    def _report_start(self) -> None:
-        """Tells the trainer and the reporters that training starts, and restarts the timer."""
-        last_step = self._progress.last_step
-        if isinstance(self.trainer, ExpectsSteps):
-            self.trainer.expect_steps(None if last_step is None else last_step - self._step())
-        self._records.report("training", last_step)
-        self.step_timer = StepTimer(self.global_step)
-
     def _plan_loop(self, until: int | None) -> int:
         """Returns the length of the loop that is about to start."""
-        step, steps = self._step(), int(self.steps_per_loop)
-        if not is_count(steps):
+        step, steps = self._progress.step, int(self.steps_per_loop)
+        if steps < 1:
             raise ValueError(f"`steps_per_loop` at step {step} is {steps}. Return 1 or more.")
         ends = (end - step for end in (until, self._progress.loop_end) if end and end > step)
         steps = min(steps, MAX_COUNT, *ends)
@@ -470,9 +451,6 @@ class Controller:
         finally:
             self._checkpointing.save_reason = None
         self._sync_on_async_checkpointing()
-
-    def _step(self) -> int:
-        return int(self.global_step.numpy())
 
 
 def _last_step(name: str, steps: int) -> int | None:

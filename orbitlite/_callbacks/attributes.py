@@ -54,7 +54,7 @@ class PlainAttributes:
     """
 
     def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
-        self._owner = owner
+        self.owner = owner
         self._record = _Baseline(attributes := self.attributes())
         # A URL that the program gives may itself be the key, as a webhook's is.
         given = _strings_in(attributes)
@@ -78,22 +78,22 @@ class PlainAttributes:
         self._record.apply(attributes, wanted, present)
         self._kept = _outline([*wanted, *self._kept])
         for name in before.keys() - attributes.keys():
-            object.__delattr__(self._owner, name)
+            object.__delattr__(self.owner, name)
         for name, value in attributes.items():
             if name not in before or before[name] is not value:
-                object.__setattr__(self._owner, name, value)
+                object.__setattr__(self.owner, name, value)
         lost = [name for name in state.get("unsaved", ()) if name not in unsaved]
         if lost and not self._has_warned:
             self._has_warned = True
             logging.warning(
                 "No checkpoint holds these attributes of %s, so they start afresh: %s. If it does "
                 "not make them again by itself, give it `get_state` and `set_state`.",
-                *(type(self._owner).__name__, ", ".join(lost)),
+                *(type(self.owner).__name__, ", ".join(lost)),
             )
 
     def attributes(self) -> dict[str, Any]:
         """Returns the owner's attributes, except the ones that a library's base classes set."""
-        owner, found = self._owner, dict(getattr(self._owner, "__dict__", {}))
+        owner, found = self.owner, dict(getattr(self.owner, "__dict__", {}))
         for cls in type(owner).__mro__:
             slots = [name for name, v in vars(cls).items() if inspect.ismemberdescriptor(v)]
             found |= {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
@@ -147,7 +147,8 @@ class _Baseline:
     def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
         self.value = value
         self.entries: dict[Any, _Baseline] | None = None
-        if isinstance(value, dict) and _is_standard(type(value)) and id(value) not in parents:
+        is_standard = type(value).__module__ in ("builtins", "collections")
+        if isinstance(value, dict) and is_standard and id(value) not in parents:
             self.entries = {key: _Baseline(v, (*parents, id(value))) for key, v in value.items()}
         else:
             self.packed = pack(value, copy_large=False)
@@ -160,7 +161,8 @@ class _Baseline:
         found: list[_Change] = [{"key": pack(key), "deleted": True} for key in gone]
         for key, value in now.items():
             record = records.get(key)
-            if change := record.change(value, always.get(key)) if record else _whole(value):
+            change = record.change(value, always.get(key)) if record else {"value": pack(value)}
+            if change:
                 in_place = record is not None and value is record.value
                 found.append({"key": pack(key), "in_place": in_place, **change})
         return found
@@ -187,9 +189,10 @@ class _Baseline:
         """Returns how `value` differs from the record, or None if it need not be saved."""
         is_whole = kept is not None and "entries" not in kept
         if self.entries is None:
-            return _whole(value) if kept or not _has_fingerprint(value, self.fingerprint) else None
+            is_same = not kept and _has_fingerprint(value, self.fingerprint)
+            return None if is_same else {"value": pack(value)}
         if is_whole or type(value) is not type(self.value):
-            return _whole(value)
+            return {"value": pack(value)}
         entries = self.changes(value, kept["entries"] if kept else ())
         return {"entries": entries} if entries else None
 
@@ -211,10 +214,6 @@ class _Baseline:
             return self.with_entries(None, {"entries": [], "in_place": True})
         is_intact = _has_fingerprint(self.value, self.fingerprint)
         return self.value if is_intact else _refilled(self.value, unpack(self.packed))
-
-
-def _whole(value: Any) -> _Change:
-    return {"value": pack(value)}
 
 
 def _has_fingerprint(value: Any, expected: object) -> bool:
@@ -275,10 +274,6 @@ def _is_secret(name: object, value: str) -> bool:
 def _is_from_orbitlite(value: object) -> bool:
     """Whether `value` is an object of orbitlite, such as a Controller given to its action."""
     return any(cls.__module__.partition(".")[0] == "orbitlite" for cls in type(value).__mro__)
-
-
-def _is_standard(cls: type) -> bool:
-    return cls.__module__ in ("builtins", "collections")
 
 
 def _is_from_library(definition: object) -> bool:

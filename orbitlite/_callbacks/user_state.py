@@ -15,15 +15,14 @@ import tensorflow as tf
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._callbacks.attributes import PlainAttributes, has_own_attributes
 from orbitlite._callbacks.packing import fingerprint, pack, unpack
-from orbitlite._compat.detect import flavour_of
 from orbitlite._compat.variables import (
     backing_variable,
     components_of,
     is_sum,
-    is_variable,
     variables_of,
 )
 from orbitlite._variables import lazy
+from orbitlite.checkpoint._saveable import has_variables
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 
 # Returns the variables that a checkpoint holds already, or the models and optimizers with them.
@@ -36,39 +35,32 @@ def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[st
     return {f"attributes/{key}": UserState(action, run_parts) for key, action in named.items()}
 
 
-class UserState:
-    """The `get_state` and `set_state` of an object that has none. Make it when training starts.
-
-    Args:
-        owner: The callback or action.
-        run_parts: Returns the variables that belong to the run, and not to the owner.
-        is_state: Returns True for a value that is to be saved even if training never changes it.
-    """
+class UserState(PlainAttributes):
+    """Adds the objects that an owner holds, except the variables that `run_parts` returns."""
 
     def __init__(
         self, owner: object, run_parts: RunParts, is_state: Callable[[Any], bool] = lambda _: False
     ) -> None:
-        self.owner = owner
-        self._plain = PlainAttributes(owner, is_state)
+        super().__init__(owner, is_state)
         self._held: dict[str, Stateful] = {}
-        for path, value in _objects_in(self._plain.attributes(), owner, {id(owner)}):
+        for path, value in _objects_in(self.attributes(), owner, {id(owner)}):
             if isinstance(value, random.SystemRandom):  # It has no state.
                 continue
             if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
                 self._held[path] = _RandomState(value)
-            elif _has_variables(value):
+            elif has_variables(value) and not isinstance(
+                value, AbstractTrainer | AbstractEvaluator
+            ):
                 self._held[path] = _Variables(value, run_parts)
             elif _is_helper(value, owner):
                 self._held[path] = PlainAttributes(value)
 
     def get_state(self) -> dict[str, Any]:
-        """Returns what training has changed. It may be empty."""
         held = {path: state for path, each in self._held.items() if (state := each.get_state())}
-        return self._plain.get_state() | ({"held": held} if held else {})
+        return super().get_state() | ({"held": held} if held else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restores what `get_state` returned."""
-        self._plain.set_state(state)
+        super().set_state(state)
         for path, each in self._held.items():
             each.set_state(state.get("held", {}).get(path, {}))
 
@@ -140,13 +132,6 @@ def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str
         yield from ((f"{key}/{path}", found) for path, found in _objects_in(inner, owner, seen))
 
 
-def _has_variables(value: object) -> bool:
-    if isinstance(value, AbstractTrainer | AbstractEvaluator):
-        return False
-    is_of_keras = flavour_of(value) is not None and hasattr(type(value), "variables")
-    return is_variable(value) or is_of_keras or isinstance(value, tf.Module | tf.random.Generator)
-
-
 def _is_helper(value: object, owner: object) -> bool:
     """Whether `value` is a plain object from the owner's package, and no source of data."""
     packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
@@ -158,6 +143,5 @@ def _is_helper(value: object, owner: object) -> bool:
 def _is_local(variable: tf.Variable) -> bool:
     is_summed = isinstance(variable, tf.distribute.DistributedValues) and is_sum(variable)
     is_on_a_mesh = isinstance(variable, tf.experimental.dtensor.DVariable)
-    return (
-        not (is_summed or is_on_a_mesh or lazy.is_empty(variable)) and variable.dtype != tf.string
-    )
+    is_readable = not (is_summed or is_on_a_mesh or lazy.is_empty(variable))
+    return is_readable and variable.dtype != tf.string

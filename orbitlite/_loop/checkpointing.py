@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Protocol, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
 from absl import logging
@@ -12,19 +12,16 @@ from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._input.feed import Feed
-from orbitlite._loop.progress import Progress
 from orbitlite._loop.recording import Records
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._loop.tf_manager import TfManager
 from orbitlite._placement.destinations import Destination
-from orbitlite._placement.workers import Workers
 from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights
 from orbitlite.reporting._values import flatten
-from orbitlite.runner import AbstractTrainer, Output
+from orbitlite.runner import Output
 from orbitlite.standard_runner import StandardTrainer
 
 Manager: TypeAlias = CheckpointManager | tf.train.CheckpointManager
@@ -32,48 +29,25 @@ Manager: TypeAlias = CheckpointManager | tf.train.CheckpointManager
 SaveReason: TypeAlias = Literal["asked", "finished", "stopped"]
 
 
-class _RollsBack(Protocol):
-    """What `non_finite="rollback"` needs of a trainer."""
-
-    options: TrainerOptions
-
-    def checkpointed_input(self) -> Feed: ...
-
-
 class Checkpointing:
-    """Drives a checkpoint manager, and reports its saves. All workers make the same calls.
-
-    Attributes:
-        manager: The user's manager, of either kind, or None.
-        destination: The files of TensorFlow's manager, for `assign_writers`.
-        save_reason: Why the save in progress ignores the interval, if it does.
-        save_on_error: Decides whether `save_after_error` saves.
-    """
+    """Drives one checkpoint manager, or none, and reports its saves. All workers do the same."""
 
     def __init__(
         self,
-        trainer: AbstractTrainer | None,
+        manager: Manager | None,
+        trainer: Any,
         actions: Sequence[object],
-        progress: Progress,
         records: Records,
-        workers: Workers,
+        strategy: Strategy,
+        options: tf.train.CheckpointOptions,
     ) -> None:
-        self._trainer = trainer
-        self._actions = actions
-        self._progress = progress
-        self._records = records
-        self._workers = workers
-        self._records_are_ahead = False
-        self.save_reason: SaveReason | None = None
-
-    def use(
-        self, manager: Manager | None, strategy: Strategy, options: tf.train.CheckpointOptions
-    ) -> None:
-        """Switches to `manager`. `strategy` and `options` are for a manager of TensorFlow."""
         self.manager = manager
-        self.destination: Destination | None = None
-        self._store: CheckpointManager | TfManager | None = manager
-        self._exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
+        self.save_reason: SaveReason | None = None  # Of the save in progress.
+        self._trainer, self._records = trainer, records
+        self._progress, self._workers = records.progress, records.workers
+        self.destination: Destination | None = None  # For `assign_writers`.
+        self._store: Any = manager  # Or the `TfManager` around it.
+        self.exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
         self._saved_step: int | None = None  # Set while the newest checkpoint is up to date.
         self._is_foreign = False  # Whether the weights came from another folder's checkpoint.
         self._action_states: dict[str, UserState] = {}  # Of actions without `get_state`.
@@ -83,11 +57,11 @@ class Checkpointing:
             if manager.read_only:
                 self._warning = "has `read_only=True`."
             elif self._trainer is not None:  # In a job that evaluates, actions keep their state.
-                self._exact = manager
+                self.exact = manager
                 manager.track("controller", self._progress)
-                for key, action in by_class(filter(is_stateful, self._actions)).items():
+                for key, action in by_class(filter(is_stateful, actions)).items():
                     manager.track(f"actions/{key}", action)
-                self._action_states = states_of_actions(self._actions, manager.saved_variables)
+                self._action_states = states_of_actions(actions, manager.saved_variables)
                 for key, state in self._action_states.items():
                     manager.track(key, state)
                 if isinstance(self._trainer, StandardTrainer):
@@ -101,17 +75,20 @@ class Checkpointing:
                     "`save_checkpoint()`."
                 )
         # One of several workers never saves after an error: the others may wait for it in a step.
-        alone = self._exact if self._workers.count == 1 else None
+        alone = self.exact if self._workers.count == 1 else None
         self.save_on_error = SaveOnError(alone.saved_variables if alone else None)
         if self._progress.schedule:
             self._progress.schedule.use_guard(self.save_on_error)
-        savers = [a for a in self._actions if isinstance(a, SaveCheckpointIfPreempted)]
-        self._survives_signals = _take_over_preemption(savers, manager)
-
-    @property
-    def resumes_exactly(self) -> bool:
-        """Whether checkpoints hold the whole run, the state of the Controller and actions too."""
-        return self._exact is not None
+        self._survives_signals = False
+        for saver in (a for a in actions if isinstance(a, SaveCheckpointIfPreempted)):
+            if isinstance(saver.checkpoint_manager, CheckpointManager):
+                if saver.checkpoint_manager is not manager:
+                    raise ValueError(
+                        "`SaveCheckpointIfPreempted` has an `orbitlite.CheckpointManager` that is "
+                        "not the Controller's. Pass the same one as `checkpoint_manager`."
+                    )
+                saver.is_left_to_controller = True
+                self._survives_signals |= saver.keep_running_after_save
 
     def holds_state_of(self, action: object) -> bool:
         """Whether a checkpoint would hold any state of `action`."""
@@ -124,30 +101,28 @@ class Checkpointing:
         if self._warning:
             logging.warning("Training will save nothing: `checkpoint_manager` %s", self._warning)
             self._warning = None
-        signals = self._exact.handling_signals() if self._exact else contextlib.nullcontext()
+        signals = self.exact.handling_signals() if self.exact else contextlib.nullcontext()
         with signals, self.save_on_error.running():
             may_roll_back = self.rollback_errors()
-            self._first_step = self._records.step()
-            if self._records_are_ahead:
-                self._rewind_records()
+            self._first_step = self._progress.step
+            if self._records.is_ahead:
+                self._records.rewind()
             if may_roll_back:
                 self.save(check_interval=False)  # Something to go back to.
             yield
 
     def restore(self, path: str | None) -> str | None:
         """Loads `path`, or else the newest checkpoint, and returns the path of what it loaded."""
-        if self._store is None:
-            return None
         path = self._store.restore_or_initialize() if path is None else self._store.restore(path)
-        self._records_are_ahead = self.resumes_exactly
+        self._records.is_ahead = self.exact is not None
         self.mark_unsaved()
         if path is None:
             return None
         self._records.report("restored", path)
-        if self._exact:
-            if path == self._exact.latest_checkpoint:
-                self._saved_step = self._records.step()
-            self._is_foreign = path not in self._exact.checkpoints
+        if self.exact:
+            if path == self.exact.latest_checkpoint:
+                self._saved_step = self._progress.step
+            self._is_foreign = path not in self.exact.checkpoints
             if self._progress.stop_reason is not None:
                 self._records.report("stopped", self._progress.stop_reason)
         return path
@@ -156,7 +131,7 @@ class Checkpointing:
         self, timeout: float | None, timeout_fn: Callable[[], bool] | None, last_step: int | None
     ) -> Iterator[str]:
         """Loads each newest checkpoint that another job writes, and yields its path."""
-        for path in self._store.follow(timeout, timeout_fn, last_step) if self._store else ():
+        for path in self._store.follow(timeout, timeout_fn, last_step):
             self._records.report("restored", path)
             yield path
 
@@ -167,19 +142,19 @@ class Checkpointing:
     def record_evaluation(self, output: Output) -> bool:
         """Records an evaluation. Returns whether `keep_best` now needs this step saved."""
         self._saved_step = None
-        if self._exact is None or self._is_foreign:
+        if self.exact is None or self._is_foreign:
             return False
-        return self._exact.record_metrics(self._records.step(), flatten(output))
+        return self.exact.record_metrics(self._progress.step, flatten(output))
 
     def save(self, check_interval: bool) -> bool:
         """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
-        store, step, is_asked = self._store, self._records.step(), self.save_reason == "asked"
+        store, step, is_asked = self._store, self._progress.step, self.save_reason == "asked"
         final, path = None if is_asked else self.save_reason, None
         with timing.phase("saving"):
             self._sync_if_written()
             if isinstance(store, TfManager):
                 path = store.save(step, check_interval, again=is_asked)
-            elif store is not None and (is_asked or self._exact):
+            elif store is not None and (is_asked or self.exact):
                 is_unsaved = step != self._saved_step or final not in (None, store.final)
                 if store.is_due() if check_interval else is_asked or is_unsaved:
                     path = store.save(step, check_interval=False, final=final)
@@ -201,39 +176,36 @@ class Checkpointing:
         self._report_saved()
 
     def save_after_error(self, error: Exception, save: Callable[[], None]) -> None:
-        """Calls `save` if the run can resume exactly from where `error` has stopped it.
-
-        Raises:
-            Preempted: If a signal has come too, which may well be the cause of the error.
-        """
-        exact = self._exact
+        """Calls `save` if the run can resume exactly from where `error` has stopped it."""
+        exact = self.exact
         if exact is None or not self.save_on_error.allows_save(error):
             return
         try:
-            if self._records.step() != self._first_step:
+            if self._progress.step != self._first_step:
                 save()
         except Exception as failure:
             error.add_note(f"The run could not be saved after this error: {failure}")
             return
         if exact.is_preempted() and not self._survives_signals:
+            # The signal may well be the cause of the error.
             logging.error("After a signal, %s: %s", type(error).__name__, error)
             self._records.report("preempted")
             raise Preempted(exact.latest_checkpoint) from error
 
     def save_if_preempted(self, save: Callable[[], None]) -> None:
         """If any worker has had a signal, calls `save` and raises `Preempted`."""
-        if self._exact and self._exact.is_preempted():
+        if self.exact and self.exact.is_preempted():
             save()
             if not self._survives_signals:
                 self._records.report("preempted")
-                raise Preempted(self._exact.latest_checkpoint)
+                raise Preempted(self.exact.latest_checkpoint)
 
     def rollback_errors(self) -> tuple[type[FloatingPointError], ...]:
         """Returns the errors to catch for `roll_back`: none, unless the trainer wants rollbacks."""
         options = getattr(self._trainer, "options", None)  # A wrapper may forward it.
         if not isinstance(options, TrainerOptions) or options.non_finite != "rollback":
             return ()
-        if not self.resumes_exactly:
+        if self.exact is None:
             raise ValueError(
                 '`non_finite` is "rollback", but the Controller has no checkpoints to go back to. '
                 "Pass `checkpoint_manager=orbitlite.CheckpointManager(directory, trainer)`."
@@ -245,10 +217,9 @@ class Checkpointing:
 
         It skips the good batches between too: from the same weights they would diverge again.
         """
-        trainer = cast(_RollsBack, self._trainer)
         bad_step = error.last_step if isinstance(error, NonFiniteError) else None
-        bad_step = bad_step or self._records.step()
-        count, limit = self._progress.rollbacks + 1, trainer.options.max_rollbacks
+        bad_step = bad_step or self._progress.step
+        count, limit = self._progress.rollbacks + 1, self._trainer.options.max_rollbacks
         if count > limit:
             raise NonFiniteError(
                 bad_step,
@@ -259,15 +230,15 @@ class Checkpointing:
             self.sync()
         if self.restore(None) is None:
             raise error
-        step = self._records.step()
-        trainer.checkpointed_input().skip(bad_step - step)
+        step = self._progress.step
+        self._trainer.checkpointed_input().skip(bad_step - step)
         self._progress.rollbacks = count
         logging.warning(
             "Training was not finite at step %d. Rollback %d of %d: going on from step %d, without "
             "the batches of the %d steps between.",
             *(bad_step, count, limit, step, bad_step - step),
         )
-        self._rewind_records()
+        self._records.rewind()
         self.mark_unsaved()
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
 
@@ -281,24 +252,3 @@ class Checkpointing:
         if self._unreported:
             (step, path), self._unreported = self._unreported, None
             self._records.report("saved", path, step=step)
-
-    def _rewind_records(self) -> None:
-        self._records_are_ahead = False
-        self._records.rewind(self._progress)
-
-
-def _take_over_preemption(savers: list[SaveCheckpointIfPreempted], manager: Manager | None) -> bool:
-    """Makes the Controller answer signals for the actions that have orbitlite's manager.
-
-    Returns:
-        Whether any of the actions has `keep_running_after_save`.
-    """
-    savers = [s for s in savers if isinstance(s.checkpoint_manager, CheckpointManager)]
-    for saver in savers:
-        if saver.checkpoint_manager is not manager:
-            raise ValueError(
-                "`SaveCheckpointIfPreempted` has an `orbitlite.CheckpointManager` that is not the "
-                "Controller's. Pass the same one as `checkpoint_manager`."
-            )
-        saver.is_left_to_controller = True
-    return any(saver.keep_running_after_save for saver in savers)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import TypeGuard
 
+import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.checks import check_positive
@@ -30,12 +31,37 @@ _ACTIVITIES: dict[Phase, str] = {
 }
 
 
-class Monitor:
-    """Times the calls of a Controller, and with `watchdog_secs` says where one is stuck.
+class StepTimer:
+    """Measures how fast a step variable advances.
+
+    Args:
+        step: The variable, usually the global step.
 
     Attributes:
-        totals: The steps, examples and seconds so far.
+        last_iteration: The variable's value when the measurement started.
+        last_time: The `time.time()` at which the measurement started.
     """
+
+    def __init__(self, step: tf.Variable) -> None:
+        self.step = step
+        self.start()
+
+    def start(self) -> None:
+        """Starts a new measurement."""
+        self.last_iteration = self.step.numpy()
+        self.last_time, self._started = time.time(), time.perf_counter()
+
+    def steps_per_second(self, restart: bool = True) -> float:
+        """Returns the rate since `start`. With `restart`, starts a new measurement."""
+        steps = self.step.numpy() - self.last_iteration
+        seconds = time.perf_counter() - self._started  # The wall clock may be set meanwhile.
+        if restart:
+            self.start()
+        return float(steps / seconds) if seconds > 0 else 0.0
+
+
+class Monitor:
+    """Adds up the times of a Controller's calls, and with `watchdog_secs` logs stalls."""
 
     def __init__(self, watchdog_secs: float | None) -> None:
         check_positive("watchdog_secs", watchdog_secs, or_none="no watchdog")

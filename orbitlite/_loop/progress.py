@@ -62,40 +62,34 @@ class PendingActions(TypedDict):
     steps_per_second: NotRequired[float]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Progress:
-    """The Controller's state. A run is one call of `train` or of `train_and_evaluate`.
+    """The Controller's state. A run is one call of `train` or of `train_and_evaluate`."""
 
-    Attributes:
-        schedule: If set, it replaces `eval_interval` and handles the end of the data.
-        stop_reason: Why an action stopped training.
-        next_evaluation: The step at which `train_and_evaluate` evaluates next, or -1 for the end
-            of the data. None if no evaluation is planned.
-        evaluated_step: The step of the latest planned evaluation.
-        rollbacks: The number of rollbacks so far.
-        loop_end: The planned last step of a loop that an error interrupted.
-        owed_actions: The actions still to run, if an action has raised.
-        is_running: Whether a run is in progress.
-        last_step: The step at which the run ends; None for the end of the data.
-        data_ended: Whether the data has ended in the run.
-        saved_at: The `time.time()` at which the restored checkpoint was saved.
-    """
-
-    schedule: Schedule | None = None
+    global_step: tf.Variable
+    schedule: Schedule | None = None  # It replaces `eval_interval` and handles the end of the data.
     stop_reason: str | None = None
-    next_evaluation: int | None = None
+    next_evaluation: int | None = None  # The step of the planned one; -1 for the end of the data.
     evaluated_step: int | None = None
     rollbacks: int = 0
-    loop_end: int | None = None
+    loop_end: int | None = None  # The planned last step of a loop that an error interrupted.
     owed_actions: PendingActions | None = None
     is_running: bool = False
-    last_step: int | None = None
+    last_step: int | None = None  # Of the run; None for the end of the data.
     data_ended: bool = False
-    saved_at: float | None = None
+    saved_at: float | None = None  # The `time.time()` of the restored checkpoint.
     _idle_loops: int = 0
 
+    @property
+    def step(self) -> int:
+        return int(self.global_step.numpy())
+
+    @property
+    def can_save(self) -> bool:
+        """Whether this is a good point for a checkpoint."""
+        return self.schedule is None or self.schedule.can_save
+
     def get_state(self) -> dict[str, Json]:
-        """Returns what a resumed run needs."""
         # A run to the end of the data that was saved there must not start on another pass.
         is_done = self.data_ended and self.last_step is None
         saved = {name: getattr(self, name) for name in _SAVED}
@@ -103,7 +97,6 @@ class Progress:
         return {**saved, "data_ended": is_done, "saved_at": time.time()}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Restores what `get_state` returned."""
         for name in (*_SAVED, "data_ended", "saved_at"):
             setattr(self, name, state[name])
         for name in _SAVED_AFTER_ERRORS:
@@ -124,51 +117,48 @@ class Progress:
             self.is_running = self.data_ended = False
 
     @contextlib.contextmanager
-    def evaluating(self, step: int) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         """The context of the planned evaluation, which stays due if it raises."""
         before = self.next_evaluation, self.evaluated_step
-        self.next_evaluation, self.evaluated_step = None, step
+        self.next_evaluation, self.evaluated_step = None, self.step
         try:
             yield
         except Exception:
             self.next_evaluation, self.evaluated_step = before
             raise
 
-    def should_train(self, step: int, until: int | None) -> bool:
-        """Whether to run another loop at `step`, on the way to the step `until`."""
+    def should_train(self, until: int | None) -> bool:
+        """Whether to run another loop on the way to the step `until`."""
         schedule = self.schedule
         halts = schedule.is_over or schedule.is_evaluation_due if schedule else self.data_ended
-        return not halts and self.stop_reason is None and (until is None or step < until)
+        return not halts and self.stop_reason is None and (until is None or self.step < until)
 
-    def plan_evaluation(self, step: int, interval: int | None) -> int:
+    def plan_evaluation(self, interval: int | None) -> int:
         """Returns the step of the next evaluation. An earlier one from before a restart stays."""
-        limits = [self.last_step, self.next_evaluation, step + interval if interval else None]
+        limits = [self.last_step, self.next_evaluation, self.step + interval if interval else None]
         self.next_evaluation = min((n for n in limits if n is not None and n != -1), default=-1)
         return self.next_evaluation
 
-    def is_evaluation_due(self, step: int) -> bool:
+    def is_evaluation_due(self) -> bool:
         """Whether training has reached the planned evaluation, which has not run yet."""
         if self.next_evaluation is None or self.stop_reason is not None:
             return False
         if self.schedule:
             return self.schedule.is_evaluation_due
         if self.data_ended:  # It may turn out to have ended exactly at the previous evaluation.
-            return step != self.evaluated_step
-        return 0 <= self.next_evaluation <= step
+            return self.step != self.evaluated_step
+        return 0 <= self.next_evaluation <= self.step
 
     def interrupt(self, loop_end: int | None = None) -> bool:
-        """Records an error in an evaluation, or in a loop that was to end at `loop_end`.
-
-        Returns:
-            Whether a resumed run can retry the evaluation, or finish the loop.
-        """
+        """Records an error in an evaluation or a loop. Returns whether it can be retried."""
         self.loop_end = loop_end
         return self.schedule is None or self.schedule.interrupt()
 
-    def pending_actions(self, after: Literal["train", "eval"], step: int) -> PendingActions | None:
-        """Returns the actions that an error left to run after the loop or evaluation at `step`."""
+    def pending_actions(self, after: Literal["train", "eval"]) -> PendingActions | None:
+        """Returns the actions that an error left to run after this step's loop or evaluation."""
         pending = self.owed_actions
-        return pending if pending and (pending["after"], pending["step"]) == (after, step) else None
+        is_due = pending and pending["after"] == after and pending["step"] == self.step
+        return pending if is_due else None
 
     def record_loop(self, taken: int, asked: int, data_ended: bool) -> None:
         """Records a finished loop. Raises RuntimeError if the step has long not advanced."""
@@ -185,12 +175,13 @@ class Progress:
             message = "A training loop of %d steps moved `global_step` by %d."
             logging.log_every_n_seconds(logging.WARNING, message, 60, asked, taken)
 
-    def early_end_error(self, step: int) -> tf.errors.OutOfRangeError | None:
+    def early_end_error(self) -> tf.errors.OutOfRangeError | None:
         """Returns the error to raise if the data ended before the run's last step."""
-        if not self.data_ended or self.stop_reason is not None or step >= (self.last_step or 0):
+        is_early = self.data_ended and self.step < (self.last_step or 0)
+        if not is_early or self.stop_reason is not None:
             return None
         message = (
-            f"The training data ended at step {step}, before step {self.last_step}. "
+            f"The training data ended at step {self.step}, before step {self.last_step}. "
             "Repeat the dataset, or ask for -1 steps to train until it ends."
         )
         return tf.errors.OutOfRangeError(None, None, message)

@@ -1,18 +1,25 @@
 """The Controller's output: events for reporters, and summaries for TensorBoard."""
 
 import contextlib
+import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import files, streams, summaries
+from orbitlite._base.host_state import by_class
+from orbitlite._engine.options import TrainerOptions
 from orbitlite._loop.progress import Progress
 from orbitlite._placement.destinations import Destination
-from orbitlite.reporting import LogLines, Reporter
+from orbitlite._placement.workers import Workers
+from orbitlite.reporting import Reporter
+from orbitlite.reporting._outbox import Outbox
 from orbitlite.reporting._relay import Relay
+from orbitlite.reporting._tracker import Tracker
 from orbitlite.runner import Output
 from orbitlite.utils import SummaryManager, SummaryManagerInterface
 
@@ -28,41 +35,58 @@ _SCALAR = tf.compat.v1.Summary.Value(
 )
 
 
+@dataclasses.dataclass(eq=False)
 class Records:
-    """Sends events to the reporters, each with its step, and holds the summary folders.
+    """Sends a run's events to its reporters, and on the chief opens the runs of its trackers."""
 
-    Attributes:
-        reporters: The reporters that get the events.
-        writers: The folders and reporters that may write files, for `assign_writers`.
-    """
+    progress: Progress
+    reporters: tuple[Reporter, ...]
+    trainer: object
+    workers: Workers
+    train_folder: "SummaryFolder"
+    eval_folder: "SummaryFolder"
+    has_step_summaries: bool = False  # Whether `tf.summary` calls inside the trainer are recorded.
+    is_ahead: bool = False  # Whether a restore has gone back behind what is recorded.
+    _is_running: bool = False
 
-    def __init__(
-        self,
-        global_step: tf.Variable,
-        reporters: Iterable[Reporter] | None,
-        summary_dir: str | None,
-        eval_summary_dir: str | None,
-        summary_interval: int | None,
-    ) -> None:
-        self._global_step = global_step
-        self.reporters = (LogLines(),) if reporters is None else tuple(reporters)
+    def __post_init__(self) -> None:
         self._relays = [Relay(reporter) for reporter in self.reporters]
-        self._is_running = False
-        self._records_inside_steps = summary_interval is not None
-        self.train_folder = SummaryFolder(summary_dir)
-        self.eval_folder = SummaryFolder(eval_summary_dir or summary_dir)
-        self.writers = [self.train_folder, self.eval_folder, *self.reporters]
-
-    def step(self) -> int:
-        """Returns the global step."""
-        return int(self._global_step.numpy())
+        trackers = [r for r in self.reporters if isinstance(r, Tracker) and self.workers.is_chief]
+        self._trackers = [(one, Outbox(key)) for key, one in by_class(trackers).items()]
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """The context of a call of the Controller. It may be nested.
+    def running(self, manager: Any) -> Iterator[None]:
+        """The context of a call of the Controller. It may be nested."""
+        with contextlib.ExitStack() as stack:
+            for tracker, outbox in () if self._is_running else self._trackers:
+                # A job that only evaluates has runs of its own: the one that trains may be writing.
+                is_writer = manager is not None and not getattr(manager, "read_only", False)
+                if is_writer and self.trainer is not None:
+                    outbox.keep_in(os.fspath(manager.directory))
+                settings = _options_of(self.trainer)
+                stack.enter_context(tracker.running(outbox.run_id, settings, outbox))
+            with self._relaying():
+                yield
 
-        Inside, reporters may fall behind, and stdout and stderr cannot fail.
-        """
+    def report(self, event: str, *details: object, step: int | None = None) -> None:
+        """Calls the method `event` of each reporter, by default with the global step."""
+        step = self.progress.step if step is None else step
+        with self._relaying():
+            for relay in self._relays:
+                relay.send(event, step, *details)
+
+    def rewind(self) -> None:
+        """Retracts the records of the steps that a restored run is about to repeat."""
+        self.is_ahead, step, saved_at = False, self.progress.step, self.progress.saved_at
+        evaluated = not self.progress.is_evaluation_due()
+        self.report("rewound", evaluated)
+        # A summary inside a step bears the number from before that step.
+        self.train_folder.rewind(step if self.has_step_summaries else step + 1, saved_at)
+        self.eval_folder.rewind(step + 1 if evaluated else step, saved_at)
+
+    @contextlib.contextmanager
+    def _relaying(self) -> Iterator[None]:
+        """Inside, reporters may fall behind, and stdout and stderr cannot fail."""
         if self._is_running:
             yield
             return
@@ -77,24 +101,6 @@ class Records:
                 self._is_running, deadline = False, time.monotonic() + seconds
                 for relay in self._relays:
                     relay.finish(deadline)
-
-    def report(self, event: str, *details: object, step: int | None = None) -> None:
-        """Calls the method `event` of each reporter, by default with the global step."""
-        step = self.step() if step is None else step
-        with self.running():
-            for relay in self._relays:
-                relay.send(event, step, *details)
-
-    def rewind(self, progress: Progress) -> None:
-        """Retracts the records of the steps that a restored run is about to repeat."""
-        step = self.step()
-        evaluated = not progress.is_evaluation_due(step)
-        self.report("rewound", evaluated)
-        # A summary inside a step bears the number from before that step.
-        self.train_folder.rewind(
-            step if self._records_inside_steps else step + 1, progress.saved_at
-        )
-        self.eval_folder.rewind(step + 1 if evaluated else step, progress.saved_at)
 
 
 class _ScalarManager(SummaryManager):
@@ -143,20 +149,13 @@ class SummaryFolder:
 
 
 @contextlib.contextmanager
-def every(
-    interval: int | None, manager: SummaryManagerInterface, step: tf.Variable
+def into(
+    manager: SummaryManagerInterface, step: tf.Variable, condition: object = None
 ) -> Iterator[None]:
-    """Records `tf.summary` calls at multiples of `interval`, and never without one."""
-    condition = (lambda: step % interval == 0) if interval else False
-    with into(manager, step), tf.summary.record_if(condition):
-        yield
-
-
-@contextlib.contextmanager
-def into(manager: SummaryManagerInterface, step: tf.Variable) -> Iterator[None]:
-    """Sends `tf.summary` calls to the manager's top folder."""
+    """Sends `tf.summary` calls to the manager's top folder, with a `record_if` condition if any."""
+    is_recorded = contextlib.nullcontext() if condition is None else tf.summary.record_if(condition)
     tf.summary.experimental.set_step(step)  # A newer Controller may have set its own.
-    with summaries.writing(), manager.summary_writer().as_default():
+    with summaries.writing(), manager.summary_writer().as_default(), is_recorded:
         yield
 
 
@@ -168,6 +167,15 @@ def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float)
         numbers = {}
     manager.write_summaries({**output, **numbers})
     manager.flush()
+
+
+def _options_of(trainer: object) -> dict[str, object]:
+    """Returns the trainer's options, without a subclass's fields: the binary's hold secrets."""
+    options = getattr(trainer, "options", None)
+    if not isinstance(options, TrainerOptions):
+        return {}
+    names = [field.name for field in dataclasses.fields(TrainerOptions)]
+    return {"trainer": {name: getattr(options, name) for name in names}}
 
 
 def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> None:

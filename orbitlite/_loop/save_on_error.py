@@ -21,11 +21,7 @@ _MAX_WEIGHT_BYTES = 256 << 10
 
 
 class SaveOnError:
-    """Remembers whether a checkpoint saved after the latest error would resume exactly.
-
-    Args:
-        variables: Returns the run's variables. None if the run is never saved after an error.
-    """
+    """Judges errors by the variables that `variables` returns. With None, it allows no save."""
 
     def __init__(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
         self._variables = variables

@@ -1,8 +1,9 @@
 """Calls the trainer, the evaluator and the actions, and records how to retry a failed call."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import tensorflow as tf
@@ -21,41 +22,28 @@ from orbitlite.utils._end_of_data import END_OF_DATA
 _Context = contextlib.AbstractContextManager[None]
 
 
+@dataclasses.dataclass
 class UserCalls:
-    """The Controller's calls of user code, each inside a guard of `SaveOnError`.
+    """The Controller's calls of user code, each inside a guard of `SaveOnError`."""
 
-    Args:
-        progress: Records the unfinished work, for the checkpoint that is saved after an error.
-        step: Returns the global step.
-        workers: The workers that agree on a stop.
-        checkpointing: Has the guard, and knows which actions have saved state.
-    """
-
-    def __init__(
-        self,
-        progress: Progress,
-        step: Callable[[], int],
-        workers: Workers,
-        checkpointing: Checkpointing,
-    ) -> None:
-        self._progress = progress
-        self._step = step
-        self._workers = workers
-        self._checkpointing = checkpointing
+    progress: Progress
+    workers: Workers
+    checkpointing: Checkpointing
 
     def train(
-        self, trainer: AbstractTrainer, step: int, num_steps: int, summaries: _Context
+        self, trainer: AbstractTrainer, num_steps: int, summaries: _Context
     ) -> tuple[Output | None, bool]:
-        """Runs one loop from `step`. Returns its output, if any, and whether the data has ended."""
+        """Runs one inner loop. Returns its output, if any, and whether the data has ended."""
+        loop_end = self.progress.step + int(num_steps)
 
         def prepare_retry(error: Exception) -> bool:
             # After NaN the steps are whole, but a resumed run would skip the bad batch.
             is_whole = getattr(trainer, "is_between_steps", False)
             is_whole &= not isinstance(error, FloatingPointError)
-            loop_end = step + int(num_steps)
-            return is_whole and self._step() < loop_end and self._progress.interrupt(loop_end)
+            is_unfinished = self.progress.step < loop_end
+            return is_whole and is_unfinished and self.progress.interrupt(loop_end)
 
-        guard = self._checkpointing.save_on_error.guard(prepare_retry, checks_weights=False)
+        guard = self.checkpointing.save_on_error.guard(prepare_retry, checks_weights=False)
         with guard, summaries, timing.phase("step"):
             try:
                 output = trainer.train(tf.convert_to_tensor(num_steps, tf.int32))
@@ -66,7 +54,7 @@ class UserCalls:
 
     def evaluate(self, evaluator: AbstractEvaluator, steps: int, summaries: _Context) -> Output:
         """Runs one evaluation, and returns its output."""
-        guard = self._checkpointing.save_on_error.guard(lambda _: self._progress.interrupt())
+        guard = self.checkpointing.save_on_error.guard(lambda _: self.progress.interrupt())
         with guard, summaries, timing.phase("evaluation", whole=True):
             return evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32)) or {}
 
@@ -85,24 +73,26 @@ class UserCalls:
         Yields:
             The output as the actions left it, in NumPy, and any worker's reason to stop.
         """
-        progress, guard = self._progress, self._checkpointing.save_on_error.guard
+        progress, guard = self.progress, self.checkpointing.save_on_error.guard
         done, stop_reason = 0, None
-        if progress.owed_actions and (pending := progress.pending_actions(after, self._step())):
+        if pending := progress.pending_actions(after):
             done, output, stop_reason = pending["done"], pending["output"], pending["stop_reason"]
             progress.owed_actions = None
 
         def prepare_retry(action: Action | None, _: Exception) -> bool:
-            if action is not None and not self._is_repeatable(action):
+            # A failed call may have left the action's own state half changed.
+            parts = unwrap_actions([] if action is None else [action])
+            if any(isinstance(p, LoopAware) or self.checkpointing.holds_state_of(p) for p in parts):
                 return False
             progress.owed_actions = PendingActions(
                 after=after,
-                step=self._step(),
+                step=progress.step,
                 done=done,
                 output=tf.nest.map_structure(get_value, output),
                 stop_reason=stop_reason,
                 steps_per_second=steps_per_second,
             )
-            return progress.schedule is None or progress.schedule.can_save
+            return progress.can_save
 
         for action in actions[done:]:
             is_schedule = getattr(action, "__self__", action) is progress.schedule
@@ -114,11 +104,4 @@ class UserCalls:
                 stop_reason = stop.reason
         with guard(functools.partial(prepare_retry, None), checks_weights=False):
             values = tf.nest.map_structure(get_value, output)
-            yield values, first_stop_reason(stop_reason, self._workers)
-
-    def _is_repeatable(self, action: Action) -> bool:
-        """Whether an action has no state that a failed call may have left half changed."""
-        return not any(
-            isinstance(part, LoopAware) or self._checkpointing.holds_state_of(part)
-            for part in unwrap_actions([action])
-        )
+            yield values, first_stop_reason(stop_reason, self.workers)
