@@ -1,4 +1,4 @@
-"""What the Controller asks of an inner loop."""
+"""The interfaces of the inner loops that a Controller runs."""
 
 import abc
 from collections.abc import Mapping
@@ -13,13 +13,18 @@ Output = dict[str, Any]
 
 
 class AbstractTrainer(tf.Module, metaclass=abc.ABCMeta):
-    """An inner training loop. It may also follow `ExpectsSteps` and `ReportsEndOfData`."""
+    """An inner training loop.
+
+    A subclass may define `expect_steps(steps)`, to be told how many steps the run has left, and
+    `diagnostics()`, to add numbers to the logs. If `train` returns normally when the data ends, it
+    sets the attribute `data_exhausted`, and starts a new pass at the next call.
+    """
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor) -> Output | None:
         """Trains, and advances the global step once for each step taken.
 
-        To say that the data has ended, let `tf.errors.OutOfRangeError` or `StopIteration` out.
+        To report the end of the data, raise `tf.errors.OutOfRangeError` or `StopIteration`.
 
         Args:
             num_steps: How many steps to take, as an int32 scalar.
@@ -48,14 +53,14 @@ class AbstractEvaluator(tf.Module, metaclass=abc.ABCMeta):
 
 @runtime_checkable
 class ExpectsSteps(Protocol):
-    """A trainer that wants to know how long the run is."""
+    """A trainer that uses the length of the run, for example to tune itself."""
 
     def expect_steps(self, steps: int | None) -> None:
-        """Hears, on the host, how many steps the whole run has left; None if the data decides."""
+        """Takes the number of steps that the run has left, or None if the data decides."""
 
 
 class HasDiagnostics(Protocol):
-    """A trainer whose runs also report their rates and where the time went."""
+    """A trainer for which the Controller also reports rates, and where the time went."""
 
     def diagnostics(self) -> Mapping[str, float]:
         """Returns, on the host, numbers about the latest loop for the logs and summaries.
@@ -65,11 +70,6 @@ class HasDiagnostics(Protocol):
 
 
 class ReportsEndOfData(Protocol):
-    """A trainer that returns normally when its data ends.
+    """A trainer whose `train` returns normally when its data ends."""
 
-    Attributes:
-        data_exhausted: Whether the data ended during the latest call of `train`. The next call
-            then starts a new pass.
-    """
-
-    data_exhausted: bool
+    data_exhausted: bool  # Whether the data ended in the latest call. The next starts a new pass.

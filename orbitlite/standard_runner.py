@@ -65,15 +65,27 @@ class StandardEvaluatorOptions:
 class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
     """Runs `train_loop_begin`, then `train_step` many times, then `train_loop_end`.
 
+    Args:
+        train_dataset: A dataset, a distributed dataset, or any nest of those.
+        options: How the loop is compiled.
+
     Attributes:
         data_exhausted: Whether the data ended during the latest call of `train`. The next call
             then starts a new pass.
+
+    Example:
+        >>> total = tf.Variable(0, dtype=tf.int64)
+        >>> class Adder(orbitlite.StandardTrainer):
+        ...     def train_step(self, iterator):
+        ...         total.assign_add(next(iterator))
+        >>> Adder(tf.data.Dataset.range(10)).train(tf.constant(4))
+        >>> int(total)
+        6
     """
 
     data_exhausted = False
 
     def __init__(self, train_dataset: Any, options: StandardTrainerOptions | None = None) -> None:
-        """Takes a dataset, a distributed dataset, or any nest of those."""
         options = options or StandardTrainerOptions()
         _check_needs(options, "use_tf_while_loop", "use_tf_function")
         _check_needs(options, "use_tpu_summary_optimization", "use_tf_while_loop")
@@ -88,7 +100,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     @property
     def train_dataset(self) -> Any:
-        """The training data. Setting it makes the next loop start at its first batch."""
+        """The training data. Setting it starts at its first batch, even after a restore."""
         return self._train_dataset
 
     @train_dataset.setter
@@ -98,9 +110,10 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         self._train_input.use(self._train_dataset)
 
     def checkpointed_input(self) -> OwnIterators:
-        """Returns the position in `train_dataset`, for `orbitlite.CheckpointManager.track`.
+        """Returns the position in `train_dataset`, which a Controller saves with its manager.
 
-        A Controller with such a manager tracks it. Call this before the first loop.
+        In your own loop, call `manager.track("input", trainer.checkpointed_input())` before you
+        restore or train. A tracked distributed dataset is no longer prefetched to the devices.
         """
         is_traced = self._train_options.use_tf_function
         self._train_input.prepare_to_save(self.train_dataset, is_traced=is_traced)
@@ -120,7 +133,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         return tf.function(loop_fn)
 
     def train(self, num_steps: tf.Tensor) -> Output | None:
-        """Calls `train_step` `num_steps` times, and returns what `train_loop_end` does.
+        """Calls `train_step` `num_steps` times, and returns the result of `train_loop_end`.
 
         Raises:
             tf.errors.OutOfRangeError: If the data ends inside an in-graph loop. A loop in Python
@@ -162,10 +175,14 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
 
 class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
-    """Runs `eval_begin`, then `eval_step` and `eval_reduce` many times, then `eval_end`."""
+    """Runs `eval_begin`, then `eval_step` and `eval_reduce` many times, then `eval_end`.
+
+    Args:
+        eval_dataset: A dataset, a distributed dataset, or any nest of those.
+        options: How the loop is compiled, and where it starts to read.
+    """
 
     def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:
-        """Takes a dataset, a distributed dataset, or any nest of those."""
         options = options or StandardEvaluatorOptions()
         _check_needs(options, "use_tf_while_loop", "use_tf_function")
         self._eval_options = options
@@ -203,13 +220,15 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
         return tf.function(loop_fns.create_tf_while_loop_fn(self.eval_step))
 
     def evaluate(self, num_steps: tf.Tensor) -> Output | None:
-        """Calls `eval_step` `num_steps` times, and returns what `eval_end` does.
+        """Calls `eval_step` `num_steps` times, and returns the result of `eval_end`.
 
-        With -1, it goes on until any of the datasets ends.
+        With -1, it continues until any of the datasets ends. An in-graph loop with a state then
+        runs one step a call, since the end of the data would lose a longer call's state. Give the
+        number of steps to run it as one loop.
 
         Raises:
-            tf.errors.OutOfRangeError: If an in-graph loop gets a number of steps that the data
-                does not have. A loop in Python returns early instead.
+            tf.errors.OutOfRangeError: If an in-graph loop gets more steps than the data has. A loop
+                in Python returns early instead.
         """
         state = self.eval_begin()
         if self._eval_loop_fn is None:

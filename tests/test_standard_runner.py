@@ -92,7 +92,7 @@ def test_the_tpu_optimisation_records_only_the_first_step_of_a_loop(tmp_path):
     assert summary_steps(tmp_path)["inside"] == [0, 4]
 
 
-def test_a_subclass_may_wrap_both_loops():
+def test_a_subclass_may_wrap_the_train_and_eval_loop_functions():
     calls = []
 
     def counted(loop_fn):
@@ -164,7 +164,9 @@ class Hasher(orbitlite.StandardTrainer):
     ],
     ids=["distributed", "function", "generator", "python"],
 )
-def test_the_iterator_resumes_in_any_pass(data, replicas, options, rereads, tmp_path, caplog):
+def test_a_standard_trainers_input_resumes_in_any_pass(
+    data, replicas, options, rereads, tmp_path, caplog
+):
     plain, saved, resumed = (Hasher(data(), replicas, options) for _ in range(3))
     expected, paths = [plain.hash_after_a_step() for _ in range(8)], []
     with saved.manager(tmp_path) as manager:
@@ -178,7 +180,7 @@ def test_the_iterator_resumes_in_any_pass(data, replicas, options, rereads, tmp_
     assert ("Reading" in caplog.text) == ("cannot be saved" in caplog.text) == rereads
 
 
-def test_a_position_that_does_not_fit_or_cannot_be_saved_is_warned_of(tmp_path, caplog):
+def test_a_changed_or_unsavable_train_dataset_warns(tmp_path, caplog):
     data = tf.data.Dataset.range(8).batch(2)
     with (trainer := Hasher(data, 2)).manager(tmp_path) as manager:
         manager.save()

@@ -1,4 +1,4 @@
-"""State on the host, and how it is stored: JSON as JSON, arrays as tensors, never a pickle."""
+"""Host state, and its encoding for checkpoints: JSON and tensors, never a pickle."""
 
 import base64
 import collections
@@ -15,22 +15,22 @@ _T = TypeVar("_T")
 
 
 class Stateful(Protocol):
-    """What has state on the host: JSON values, in which NumPy arrays and tensors may stand too."""
+    """An object with state on the host: JSON values, which may contain arrays and tensors."""
 
     def get_state(self) -> Any:
         """Returns the state."""
 
     def set_state(self, state: Any, /) -> None:
-        """Goes on from what `get_state` returned."""
+        """Restores a state that `get_state` returned."""
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:
-    """Whether `value` has both methods."""
+    """Whether `value` has `get_state` and `set_state`."""
     return all(callable(getattr(value, name, None)) for name in ("get_state", "set_state"))
 
 
 def by_class(objects: Iterable[_T]) -> dict[str, _T]:
-    """Names each by its class and its place in that, so that adding another class moves none."""
+    """Names objects `Class/0`, `Class/1` and so on, so that adding another class renames none."""
     counts: collections.Counter[str] = collections.Counter()
     named = {}
     for value in {id(value): value for value in objects}.values():
@@ -41,7 +41,7 @@ def by_class(objects: Iterable[_T]) -> dict[str, _T]:
 
 
 def encode(value: object, key: str, tensors: dict[str, tf.Tensor]) -> Json:
-    """Returns a copy of `value` in JSON values. Its arrays go to `tensors`, under their paths."""
+    """Returns `value` as JSON. Its arrays go into `tensors`, under paths below `key`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):

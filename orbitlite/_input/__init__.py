@@ -1,1 +1,1 @@
-"""Reads batches, cuts them into shards, and keeps the position in the data."""
+"""Input sources that know their position, and the feed that cuts their batches into shards."""

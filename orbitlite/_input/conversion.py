@@ -33,7 +33,7 @@ def map_arrays(
         value: The data. A None in it stays None.
         is_array: Takes a list or a tuple and its path. Returns whether it is one array, rather
             than several. Keras, keras-hub and Hugging Face each have their own rule.
-        path: That of `value`.
+        path: The path of `value`.
     """
 
     def child(key: object, item: object) -> Nest:
@@ -103,7 +103,7 @@ def like_keras_hub(value: Nest) -> Nest:
 
 
 def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
-    """Returns each `[array, axis]` at which the batch has another size than the spec has fixed."""
+    """Returns each `[array, axis]` at which the batch's size is not the one that `spec` fixes."""
     pairs = enumerate(zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=False))
     return [
         [index, axis]
@@ -115,7 +115,7 @@ def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
 
 
 def relaxed(spec: Nest, axes: Sequence[Sequence[int]]) -> Nest:
-    """Returns the spec with any size allowed at those axes."""
+    """Returns `spec` with any size allowed at each `[array, axis]` of `axes`."""
 
     def relax(index: int, leaf: Any) -> Any:
         if leaf is None:
@@ -127,7 +127,7 @@ def relaxed(spec: Nest, axes: Sequence[Sequence[int]]) -> Nest:
 
 
 def spec_of(batches: Sequence[Nest]) -> Nest:
-    """Returns their element spec. Past the first, an axis is fixed if it has one size in all."""
+    """Infers an element spec. An axis after the first is fixed if all batches agree on it."""
     try:
         return tf.nest.map_structure(_common_spec, *batches)
     except (TypeError, ValueError) as error:

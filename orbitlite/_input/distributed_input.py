@@ -1,7 +1,7 @@
-"""A distributed iterator that reads from a plain one, since only that can be saved.
+"""A distributed iterator that reads from a plain iterator, since only a plain one can be saved.
 
-TensorFlow's own fetches ahead into a buffer for each device, which no checkpoint can hold. All else
-stays TensorFlow's: the sharding, the rebatching and the agreement on where the data ends.
+TensorFlow's distributed iterator prefetches into a buffer on each device, which no checkpoint can
+hold. The sharding, the rebatching and the agreement on the end of the data stay TensorFlow's.
 """
 
 from typing import Any
@@ -29,12 +29,12 @@ def undistributed(distributed: Any) -> Any:
 
 
 def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:
-    """Returns what `iter(distributed)` does, but on an iterator of its `local_dataset`."""
+    """Returns an iterator like `iter(distributed)` that reads from one over `local_dataset`."""
     return _Spec(*_private.iterator_spec_arguments(distributed)).wrap(iterator)
 
 
 class _OpenedOptional:
-    """Stands in for an optional, which can be opened only on its iterator's device."""
+    """An optional that is opened at once, since that works only on its iterator's device."""
 
     def __init__(self, optional: tf.experimental.Optional) -> None:
         self.element_spec = spec = optional.element_spec

@@ -20,8 +20,8 @@ from orbitlite._input.source import InputPosition, PassProgress
 from orbitlite._input.windows import Window, WindowPacker
 from orbitlite._placement.placement import Placement
 
-# The batches that a step reads, of which the last ones are empty at the end of the data. Or an
-# optional that tells whether there is any, and then each local replica's packed window.
+# One step's input: an optional for each batch, which is empty past the end of the data. If windows
+# are packed: an optional that says whether there is any batch, then each local replica's window.
 Pulled = list[tf.experimental.Optional]
 
 _MAX_BYTES_AHEAD = 32 << 20
@@ -55,7 +55,7 @@ class Feed:
         source.batches_per_step = self._batches_per_step
         self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
         self._taken = 0  # The batches of this pass that steps have used.
-        self._lost: int | None = None  # After an error, the least that the iterator is beyond them.
+        self._lost: int | None = None  # After an error, how many more were read at least.
         self._waits_for_steps = False
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Nest] = []
@@ -76,7 +76,7 @@ class Feed:
     def run(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
         """Calls `loop(iterator, steps)` on the next batches, and returns how many steps it took.
 
-        It takes fewer if the data ends, or if the next batch needs another `element_spec`.
+        The loop takes fewer steps if the data ends, or if a batch needs another `element_spec`.
         """
         if self.is_exhausted:
             self._next_pass()
@@ -122,7 +122,7 @@ class Feed:
         return steps
 
     def look_ahead(self, steps: int) -> Sequence[Nest]:
-        """Returns the batches of the next steps, or of fewer big ones, and keeps them for `run`."""
+        """Returns the batches of the next `steps` steps, up to 32 MiB, and keeps them for `run`."""
         if self.is_exhausted:
             self._next_pass()
         while len(self._ahead) < steps * self._batches_per_step:
@@ -135,7 +135,7 @@ class Feed:
         return tuple(self._ahead)
 
     def largest_shard(self) -> Shard:
-        """Returns a shard as large as any of the next few, or one of no rows. It uses none up."""
+        """Returns the largest shard of the next few steps, or an empty one. No batch is used up."""
         specs = tf.nest.flatten(self.element_spec)
         shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]
         batches: Sequence[Nest] = [blank := shards.blank(self.element_spec)]
@@ -146,7 +146,7 @@ class Feed:
         return self._shard(batch, tf.constant(bool(batches)), 0)
 
     def known_rows(self) -> int:
-        """Returns the length of a replica's whole batch if the source tells it, or else 0."""
+        """Returns the most rows that a replica's shard can have, or 0 if the source cannot tell."""
         return -(-(self.source.max_rows or 0) // self._parts)
 
     def replay(self) -> tf.data.Dataset:
@@ -154,7 +154,7 @@ class Feed:
         return pipelines.holding(self._ahead, self.element_spec)
 
     def steps_left(self) -> int | None:
-        """Returns how many steps this pass has left, if it ends and says when."""
+        """Returns how many steps this pass has left, or None if it is endless or unknown."""
         if (batches := self.source.length) is None or math.isinf(batches):
             return None
         taken = 0 if self.is_exhausted else self._taken
@@ -162,11 +162,11 @@ class Feed:
 
     @property
     def fits_one_program(self) -> bool:
-        """Whether XLA can take a step's input whole. It cannot unpack batches of several shapes."""
+        """Whether XLA can compile a whole step. It cannot unpack a window of several shapes."""
         return self._packer is None or self._packer.is_static
 
     def fixed_rows(self) -> int | None:
-        """Returns the length of a batch, if all are known to have the same."""
+        """Returns the length of every batch, or None if lengths may differ."""
         source = self.source
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
@@ -182,7 +182,7 @@ class Feed:
         return PassProgress(self._iterator, self._taken, unused, self.is_exhausted)
 
     def _next_pass(self) -> None:
-        """Starts on the data again. A shuffled source takes its next order."""
+        """Starts the next pass. A shuffled source takes its next order."""
         # A pass that had ended when it was saved left the position of the next.
         if (resume_at := self._resume_at) is None:
             self.source.next_pass(self._progress())
@@ -202,7 +202,7 @@ class Feed:
         self._resume_at, self.is_exhausted = None, False
 
     def skip(self, steps: int) -> None:
-        """Passes over the batches of that many steps, into further passes if need be."""
+        """Drops the batches of `steps` steps, continuing into further passes if need be."""
 
         def read(iterator: tf.data.Iterator, steps: int) -> int:
             batches = discard(iterator, steps * self._batches_per_step)
@@ -218,7 +218,7 @@ class Feed:
     # For checkpoints.
 
     def prepare_to_save(self) -> None:
-        """Warns of what a resumed run will not repeat exactly."""
+        """Starts to track the position, and warns of what a resumed run will not repeat."""
         self.source.prepare_to_save()
         self._waits_for_steps = self.source.may_fail_in_graph
 
@@ -256,10 +256,10 @@ class Feed:
         return [tf.cond(has_data, lambda: box(0), lambda: self.nothing()[0]), *map(box, packed)]
 
     def pull_if(self, wanted: tf.Tensor, iterator: tf.data.Iterator) -> Pulled:
-        """Reads them only if `wanted`, so that a loop never reads past its last step.
+        """Reads one step's batches only if `wanted`, so that a loop never reads past its last step.
 
-        An error in a pipeline cancels whatever else the graph is doing. So in a run that is saved,
-        the read waits for the step before it, which it might else leave half done.
+        An error in a pipeline cancels the rest of the graph. So in a run that is saved, the read
+        waits for the previous step's writes, which the error could leave half done.
         """
         waits = self._waits_for_steps and not tf.executing_eagerly()
         ops = tf.compat.v1.get_default_graph().get_operations() if waits else ()
@@ -267,18 +267,16 @@ class Feed:
             return tf.cond(wanted, lambda: self.pull(iterator), self.nothing)
 
     def nothing(self) -> Pulled:
-        """Returns what `pull` does at the end of the data."""
+        """Returns what `pull` returns at the end of the data."""
         empty = tf.experimental.Optional.empty
         if (packer := self._packer) is None:
             return [empty(self.element_spec) for _ in range(self._batches_per_step)]
         return [empty(spec) for spec in (tf.TensorSpec([], tf.int32), *packer.specs)]
 
     def shards(self, pulled: Pulled, *, has_data: bool) -> list[list[Shard]]:
-        """Returns the input of each local replica, which there opens it with `window`.
+        """Cuts the result of `pull` into each local replica's input, which `window` then opens.
 
-        Args:
-            pulled: From `pull`. A batch that is missing becomes shards of no rows.
-            has_data: Whether the first batch is known to be there.
+        A missing batch becomes shards of no rows. `has_data` says that the first is not missing.
         """
         if self._packer is None:
             return self._cut(pulled, has_data)
@@ -290,7 +288,7 @@ class Feed:
 
     @functools.cached_property
     def _packer(self) -> WindowPacker | None:
-        """What keeps a graph from growing with the window, where a loop can take one apart."""
+        """The packer that keeps the graph from growing with the window, if a loop can unpack it."""
         placement = self._placement
         specs = tf.nest.flatten(self.element_spec)
         has_ranks = all(s.shape.rank is not None for s in specs if isinstance(s, tf.TensorSpec))

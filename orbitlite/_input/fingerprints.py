@@ -1,4 +1,4 @@
-"""Tells one `tf.data` pipeline from another without running it, and one value from another.
+"""Hashes a `tf.data` pipeline without running it, and the value of a variable.
 
 TensorFlow restores an iterator into any pipeline of the same stages, with the old examples in its
 buffers and the old seeds. `Dataset.fingerprint` would copy all data into one graph of 2 GiB at
@@ -21,11 +21,11 @@ from orbitlite._graph import graphs
 from orbitlite._input import pipelines
 from orbitlite._variables import lazy
 
-# What changes no element, and may well differ between two processes.
-_IDLE = re.compile(
+# Attributes that change no element, and may differ between two processes.
+_IGNORED = re.compile(
     r"_name|_num_parallel_calls|_self_\w+|_(options|graph|variant_tensor)_attr|_metadata"
 )
-_IDLE_IN_OPS = re.compile(r"_\w+|token|seed2?|shared_name|metadata|config_proto")
+_IGNORED_IN_OPS = re.compile(r"_\w+|token|seed2?|shared_name|metadata|config_proto")
 _READS_FILES = re.compile(r"TFRecord|TextLine|FixedLength|Csv|CSV|ReadFile")
 _FILES_SAMPLED = 16
 _BYTES_SAMPLED = 64 << 10
@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def of_variable(variable: tf.Variable) -> str | None:
-    """Returns a hash of its value, or None if this process may not hold all of one."""
+    """Returns a hash of a variable's value, or None if it is lazy or on a mesh."""
     if lazy.is_empty(variable) or isinstance(variable, tf.experimental.dtensor.DVariable):
         return None
     with tf.device("CPU:0"):
@@ -72,7 +72,7 @@ def _sample_of_file(name: bytes) -> bytes:
 
 
 def _parts(dataset: tf.data.Dataset) -> Iterator[object]:
-    """Yields tensors and plain values. Variables and lookup tables are passed over."""
+    """Yields the tensors and plain values of a pipeline, but no variable or lookup table."""
     unseen: list[Any] = [dataset]
     seen = set()
     while unseen:
@@ -92,7 +92,7 @@ def _parts(dataset: tf.data.Dataset) -> Iterator[object]:
 
 
 def _unboxed(boxes: tf.Tensor) -> Iterator[tf.Tensor]:
-    """Yields what stands for ragged or sparse rows, or for datasets that are used as values."""
+    """Yields tensors that identify variants: ragged or sparse rows, or nested datasets."""
     boxes = tf.reshape(boxes, [-1])
     try:
         tf.raw_ops.DatasetCardinality(input_dataset=boxes[0])
@@ -111,11 +111,11 @@ def _arguments(stage: Any) -> list[Any]:
     kind, given = type(stage).__name__, dict(vars(stage))
     if "Shuffle" not in kind:
         given.pop("_buffer_size", None)
-    return [kind, *(value for name, value in sorted(given.items()) if not _IDLE.fullmatch(name))]
+    return [kind, *(value for name, value in sorted(given.items()) if not _IGNORED.fullmatch(name))]
 
 
 def _code(graph: tf.Graph) -> Iterator[object]:
-    """Leaves out the names of ops and functions, which are numbered anew in each process."""
+    """Yields a graph's ops, wiring and attributes, but no names, which differ among processes."""
     ops = (op for inner in graphs.graphs_in(graph) for op in inner.get_operations())
     places = {op: place for place, op in enumerate(ops)}  # Stored digests count the repeats.
     for op in places:
@@ -123,14 +123,14 @@ def _code(graph: tf.Graph) -> Iterator[object]:
         yield [(places[tensor.op], tensor.value_index) for tensor in op.inputs]
         if op.type != "Const":
             for name, value in sorted(op.node_def.attr.items()):
-                if not (_IDLE_IN_OPS.fullmatch(name) or value.func.name or value.list.func):
+                if not (_IGNORED_IN_OPS.fullmatch(name) or value.func.name or value.list.func):
                     yield value.SerializeToString(deterministic=True)
         elif not _is_a_message(op.outputs[0]):
             yield tf.constant(tf.make_ndarray(op.get_attr("value")))
 
 
 def _is_a_message(constant: tf.Tensor) -> bool:
-    """The text of an assertion names tensors."""
+    """Whether a constant is only the text of an assertion, which contains tensors' names."""
     return all(op.type == "Assert" for op in constant.consumers())
 
 

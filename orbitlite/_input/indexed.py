@@ -18,7 +18,7 @@ _LOAD_SECONDS = 1800
 
 
 class LoaderOptions(NamedTuple):
-    """How the batches of a source with indices are loaded ahead, in Keras's words."""
+    """Keras's settings for loading the batches of indexed data in parallel."""
 
     workers: int = 1
     use_multiprocessing: bool = False
@@ -26,19 +26,16 @@ class LoaderOptions(NamedTuple):
 
     @classmethod
     def of(cls, source: object) -> "LoaderOptions":
-        """Returns what a `PyDataset` asks for."""
+        """Returns the settings that a `PyDataset` has as attributes, or else the defaults."""
         return cls._make(
             getattr(source, name, default) for name, default in cls()._asdict().items()
         )
 
 
 class IndexedIterator:
-    """One pass over a source that gives batches by index. Its position is one number.
+    """One pass over data that gives batches by index. Its position is the number taken.
 
-    Args:
-        source: It has a length, or no end.
-        seed: Decides a random order. With None, the batches come in theirs.
-        loading: Who loads them.
+    With a `seed` the batches come in a random order, unless the data is endless.
     """
 
     def __init__(self, source: Any, seed: Sequence[int] | None, loading: LoaderOptions) -> None:
@@ -61,7 +58,7 @@ class IndexedIterator:
         return {"taken": self._taken, "of": str(self._length)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from there."""
+        """Resumes from a state that `get_state` returned, if the length is unchanged."""
         if state["of"] != str(self._length):
             raise ValueError(f"it had {state['of']} batches, and now has {self._length}")
         self._move_to(state["taken"])

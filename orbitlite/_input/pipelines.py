@@ -1,4 +1,4 @@
-"""Looks inside a `tf.data` pipeline, which offers no public way to do so, and builds odd ones."""
+"""Inspects `tf.data` pipelines, seeds their shuffles, and saves the epoch of each shuffle."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _DRAWS_PER_EPOCH = 2
 
 
 def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
-    """Returns a dataset of these elements, which may differ in shape, and has that element spec.
+    """Returns a dataset of `elements`, which may differ in shape, with the element spec `spec`.
 
     `Dataset.from_generator` would do, but it makes glibc map and unmap every buffer of 128 KiB or
     more, in the whole process and for good. That slows a step on a CPU by up to a third.
@@ -45,7 +45,7 @@ def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
 
 
 def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
-    """Returns the dataset and each that it reads from, if of that kind, once, in a stable order."""
+    """Returns each stage of the pipeline that is an instance of `kind`, once, in a stable order."""
     inputs = [*_private.inputs_of(dataset), *origins_of(dataset)]
     found = [dataset, *(stage for source in inputs for stage in _stages(source))]
     return list({id(stage): stage for stage in found if isinstance(stage, kind)}.values())
@@ -91,7 +91,7 @@ def has_unseeded_function(dataset: tf.data.Dataset) -> bool:
 
 
 def outside_state(dataset: tf.data.Dataset) -> str | None:
-    """Names what the pipeline uses, if anything, whose state no checkpoint can hold."""
+    """Names a part of the pipeline whose state no checkpoint can hold, or returns None."""
     for op in _function_ops(dataset):
         if "PyFunc" in op.type and op.op_def.is_stateful:
             return "a generator or another Python function"
@@ -102,9 +102,9 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
 
 
 def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
-    """Whether `sample_from_datasets` or its like goes on until the last of its inputs has ended.
+    """Whether a mixture such as `sample_from_datasets` continues until all its inputs end.
 
-    Restored after one of them has, TensorFlow forgets that, and at the end waits for it for ever.
+    Restored after one input has ended, TensorFlow forgets that, and later waits for it for ever.
     """
     for stage in _stages(dataset, _private.MIXTURE):
         sizes = (source.cardinality() for source in argument_of(stage, "data_inputs"))
@@ -164,14 +164,14 @@ def _are_zero(seeds: Any) -> bool:
 
 
 class EpochCounts:
-    """How far each shuffle of a dataset is in its sequence of orders.
+    """Reads and sets how far each shuffle of a dataset is in its sequence of epochs.
 
-    An iterator's saved state has that only while the shuffle still has elements. Saved after a
-    short last batch or between passes, it would go on with the order of the second epoch. But all
-    iterators of one shuffle share the count, so a spare one that never runs can read and set it.
+    An iterator's saved state holds this count only while the shuffle still has elements. Saved
+    after a short last batch or between passes, it would resume with the second epoch's order. But
+    all iterators of a shuffle share the count, so a spare one that never runs can read and set it.
 
-    A shuffle that is repeated for ever has elements until something ends the pass, as `take` does.
-    Its count comes after the others, which are all that an older bookmark has.
+    A shuffle that repeats for ever has elements until another stage, such as `take`, ends the pass.
+    The counts of such shuffles come last, so that a shorter list can leave them out.
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
@@ -192,12 +192,12 @@ class EpochCounts:
             _set_count(spare, _count(spare) - _DRAWS_PER_EPOCH)  # Making it began an epoch.
 
     def get(self, *, beside_iterator: bool = False) -> list[int]:
-        """Returns the counts, or only those that an iterator's state may lack."""
+        """Returns the counts. With `beside_iterator`, only those an iterator's state may lack."""
         last = self._may_run_dry if beside_iterator and self._is_endless else None
         return [_count(spare) for spare in self._spares[:last]]
 
     def set(self, counts: list[int]) -> None:
-        """Puts back the counts, unless they are those of another pipeline."""
+        """Restores counts that `get` returned, unless their number shows another pipeline."""
         if len(counts) in (self._may_run_dry, len(self._spares)):
             for spare, count in zip(self._spares, counts, strict=False):
                 _set_count(spare, count)
@@ -221,7 +221,7 @@ def _count(spare: tf.data.Iterator) -> int:
 
 
 def _set_count(spare: tf.data.Iterator, count: int) -> None:
-    """Loads the state of a shuffle that has ended, at that count."""
+    """Sets a shuffle's epoch count, by loading the state of an iterator that ended there."""
     names = "num_random_samples seed seed2 end_of_input_sequence epoch num_elements slices_size"
     entries = {
         "Shuffle": {"epoch_num_random_samples": count, **dict.fromkeys(names.split(), 0)},

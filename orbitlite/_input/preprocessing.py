@@ -58,7 +58,7 @@ class Preprocessor:
 
 
 def check_unused_in(step: tf.Graph, model: Model) -> None:
-    """Raises ValueError if a step calls the preprocessor, which its batches have been through."""
+    """Raises ValueError if a traced step calls the preprocessor, which would then run twice."""
     if compiled.preprocessing_of(model) is not None and _has_ops_of_preprocessor(model, step):
         raise ValueError(
             "The step calls the model's `preprocessor`, which the data has been through already. "
@@ -67,7 +67,7 @@ def check_unused_in(step: tf.Graph, model: Model) -> None:
 
 
 def _maps_preprocessor(model: Any, dataset: tf.data.Dataset) -> bool:
-    """Whether the program has itself mapped the preprocessor over the dataset."""
+    """Whether the user has already mapped the model's preprocessor over the dataset."""
     own = model.preprocess_samples, getattr(model, "preprocessor", None)
     functions = pipelines.functions_in(dataset)
     return any(f in own or _has_ops_of_preprocessor(model, graph) for f, graph in functions)

@@ -1,4 +1,4 @@
-"""What the Python objects that give batches can do. No library of theirs is imported."""
+"""Inspects the Python objects that give batches, without importing their libraries."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -17,12 +17,12 @@ _ENDLESS = 2**40  # Grain's endless `repeat` has `sys.maxsize` rows, which `batc
 
 
 def is_from(value: object, *packages: str) -> bool:
-    """Whether one of those packages defines the class of `value`, or a base of it."""
+    """Whether the class of `value`, or a base of it, is defined in one of `packages`."""
     return any(cls.__module__.partition(".")[0] in packages for cls in type(value).__mro__)
 
 
 def gives_batches(value: object) -> bool:
-    """Whether `value` can only be a Python source of batches. A list may be arrays too."""
+    """Whether `value` is Python data that gives batches. Not so a list, which may be arrays."""
     if isinstance(value, Batches | Iterator) or is_keras(value, "utils.Sequence"):
         return not isinstance(value, tf.distribute.DistributedIterator)
     is_array = hasattr(value, "__array__") or hasattr(value, "dtype")
@@ -43,12 +43,12 @@ def is_list_of_batches(value: object) -> bool:
 
 
 def is_iterator(source: object) -> bool:
-    """Whether it has but one pass. ImageDataGenerator's flows have `__next__`, and indices too."""
+    """Whether `source` has a single pass. A Keras `Sequence` with `__next__` has many."""
     return isinstance(source, Iterator) and not is_keras(source, "utils.Sequence")
 
 
 def is_indexed(source: object) -> bool:
-    """Whether `source[i]` is batch `i`. Beside an `__iter__` of unknown kind, it may be a row."""
+    """Whether `source[i]` is batch `i`. For an unknown iterable it might be a row instead."""
     if is_iterator(source) or not hasattr(source, "__getitem__"):
         return False
     if isinstance(source, Sequence) or is_keras(source, "utils.Sequence"):
@@ -58,7 +58,7 @@ def is_indexed(source: object) -> bool:
 
 
 def length_of(source: Any) -> int | float | None:
-    """Returns the batches that a pass is said to have: infinite without an end, or else None."""
+    """Returns the batches in a pass over `source`: `math.inf` if endless, and None if unknown."""
     if is_iterator(source):
         return None
     if is_keras(source, "utils.Sequence") and hasattr(type(source), "num_batches"):
@@ -71,23 +71,23 @@ def length_of(source: Any) -> int | float | None:
 
 
 class StateMethods(NamedTuple):
-    """The two methods by which a source or an iterator tells its place, and goes back there."""
+    """An object's `state_dict` and `load_state_dict`, or its `get_state` and `set_state`."""
 
     getter: Callable[[], object]
     setter: Callable[[Any], object]
 
     @classmethod
     def of(cls, value: object) -> "StateMethods | None":
-        """Returns them, if `value` has both."""
+        """Returns the pair of methods that `value` has, or None."""
         for names in _POSITION_METHODS:
             if all(callable(getattr(value, name, None)) for name in names):
                 return cls(*(getattr(value, name) for name in names))
         return None
 
     def get(self) -> Json:
-        """Returns a copy that a checkpoint can hold. Raises TypeError if there can be none."""
+        """Returns a copy of the state for a checkpoint. Raises TypeError if none can hold it."""
         return {"state": host_state.with_types(self.getter())}
 
     def set(self, place: Json) -> None:
-        """Hands back what `get` saw, in the types that it had."""
+        """Restores a state that `get` returned, with its original types."""
         self.setter(host_state.from_types(place["state"]))

@@ -43,7 +43,7 @@ class PythonSource(Source):
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
         self._may_relax = self._raw_spec is None and is_shared
-        self._varying: list[list[int]] = []  # Those of the reader's axes that the spec has heeded.
+        self._varying: list[list[int]] = []  # The varying axes that the spec allows for.
         self._first_digest: str | None = None
         self._error: Exception | None = None
         self._ready: list[list[np.ndarray]] = []  # The batches that the step has yet to take.

@@ -1,4 +1,4 @@
-"""Reads a Python source pass by pass, and finds a place in it again."""
+"""Reads Python data pass by pass, and seeks to a saved position in it."""
 
 import collections
 import hashlib
@@ -31,27 +31,27 @@ _DIFFERS = (
 
 class _Read(NamedTuple):
     batch: Nest
-    place: Json  # The source's position just before it, or None.
+    place: Json  # The data's own state just before this batch, or None.
 
 
 class PassReader:
-    """An iterator over the current pass of a source.
+    """An iterator over the current pass of Python data, whose position can be bookmarked.
 
-    A bookmark has the source's position before the last batch that was used, and a digest of that
-    batch. Reading it once more shows whether the position is the whole truth. It often is not:
-    that of a Hugging Face stream leaves out the shuffle buffer. After an error in the middle of a
-    loop, a bookmark is that of an earlier batch, and says how many batches `further` to read.
+    A bookmark has the data's own state from before the last batch that was used, and a digest of
+    that batch. Reading the batch again shows whether the state was complete. It often is not: a
+    Hugging Face stream's state omits the shuffle buffer. After an error in the middle of a loop, a
+    bookmark is that of an earlier batch, and says how many batches `further` to read.
 
     Args:
         source: An iterable, an object that gives batches by index, or a function for each pass.
-        convert: Returns a batch as it is to be used.
-        seed: Decides the orders of a source that gives batches by index. None keeps its own.
-        loading: How such a source is loaded; by default, as it asks.
+        convert: Is applied to each batch.
+        seed: Shuffles the batches of indexed data. None keeps their order.
+        loading: How indexed data is loaded; by default, as the data asks.
 
     Attributes:
-        varying: The axes that were found to vary only late. A bookmark carries them.
+        varying: The `[array, axis]` pairs found to vary after the spec was inferred.
         passes: The number of passes before the current one.
-        count: The batches of this pass that were handed out.
+        count: The batches of this pass that `next` has returned.
     """
 
     passes: int
@@ -70,10 +70,10 @@ class PassReader:
         self._is_indexed = python_data.is_indexed(source)
         self._loading = loading
         self.varying: list[list[int]] = []
-        self._own = None if self._is_indexed else StateMethods.of(source)
+        self._own_state = None if self._is_indexed else StateMethods.of(source)
         # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
-        self._is_stream = python_data.is_from(source, "datasets") and self._own is not None
-        self._fault: str | None = None  # Why the position cannot be saved.
+        self._is_stream = python_data.is_from(source, "datasets") and self._own_state is not None
+        self._unsavable: str | None = None  # Why the state cannot be saved.
         self._peeked: collections.deque[_Read] = collections.deque()
         self._begin(0)
 
@@ -90,7 +90,7 @@ class PassReader:
         return read.batch
 
     def peek(self) -> Iterator[Nest]:
-        """Yields batches that are not yet read, and leaves them for `next`."""
+        """Reads and yields further batches, which `next` will still return."""
         while True:
             try:
                 self._peeked.append(self._read())
@@ -99,21 +99,21 @@ class PassReader:
             yield self._peeked[-1].batch
 
     def upcoming(self, count: int) -> list[Nest]:
-        """Returns that many of the next batches, or all that are left, and uses none up."""
+        """Returns the next `count` batches, or all that are left, and uses none up."""
         collections.deque(itertools.islice(self.peek(), max(count - len(self._peeked), 0)), 0)
         return [read.batch for read in itertools.islice(self._peeked, count)]
 
     def keep_from(self, index: int) -> None:
-        """Stops noting positions until the batch of that index, where the next bookmark is due.
+        """Stops recording the data's state until batch `index`, where the next bookmark is due.
 
-        The latest batch that has one stays, in case an error calls for a bookmark sooner.
+        The latest recorded batch is kept, in case an error calls for a bookmark sooner.
         """
         self._keep_from = index
         oldest = max((i for i in self._kept if i <= min(index, self.count - 1)), default=0)
         self._kept = {i: read for i, read in self._kept.items() if i >= oldest}
 
     def rewind(self) -> None:
-        """Goes back to the start of this pass. An iterator has no way back, and so goes on."""
+        """Goes back to the start of this pass. A one-pass iterator continues instead."""
         is_used_up = self._has_ended and not self._peeked
         if self.count and (is_used_up or not python_data.is_iterator(self._source)):
             self._begin(self.passes, self._start)
@@ -125,14 +125,14 @@ class PassReader:
     # For checkpoints.
 
     def prepare(self) -> None:
-        """Warns if a resumed run will have to read its way back."""
-        if not (self._own or self._is_indexed or StateMethods.of(self._opened())):
-            self._fault = f"a {type(self._source).__name__} has none"
-        if self._fault:
-            logging.warning(_REREADS, self._fault)
+        """Warns if the data has no state to save, so that a resumed run must reread the pass."""
+        if not (self._own_state or self._is_indexed or StateMethods.of(self._opened())):
+            self._unsavable = f"a {type(self._source).__name__} has none"
+        if self._unsavable:
+            logging.warning(_REREADS, self._unsavable)
 
     def mark(self, unused: int = 0) -> dict[str, Json]:
-        """Returns the place before the last `unused` batches that were handed out."""
+        """Returns the bookmark before the last `unused` batches that `next` returned."""
         count = self.count - unused
         if self._has_ended and not (unused or self._peeked):
             return {**self.mark_next_pass(), "ended_after": count}
@@ -146,14 +146,14 @@ class PassReader:
         return bookmark | ({"further": further} if (further := count - index - 1) else {})
 
     def mark_next_pass(self) -> dict[str, Json]:
-        """Returns the place at which `next_pass` would start."""
+        """Returns the bookmark at which `next_pass` would start."""
         start = self._start_here()
         return {"pass": self.passes + 1, "start": start, "count": 0, "varying": self.varying}
 
     def seek(self, bookmark: Mapping[str, Json]) -> None:
-        """Goes to the bookmark: by the source's position if that holds, and else by reading."""
+        """Goes to a bookmark: by the data's own state if that works, and else by rereading."""
         self._seek(bookmark)
-        self._pass_over(bookmark.get("further", 0))
+        self._skip(bookmark.get("further", 0))
 
     def _seek(self, bookmark: Mapping[str, Json]) -> None:
         self.varying = bookmark.get("varying") or self.varying
@@ -183,7 +183,7 @@ class PassReader:
         return python_data.is_iterator(self._source) and self._start is None
 
     def _jump(self, bookmark: Mapping[str, Json]) -> bool:
-        """Reads the last batch before the bookmark, from its place. Returns whether it could."""
+        """Restores the data's state and rereads the last batch. Returns whether it could."""
         self._begin_as_saved(bookmark)
         try:
             self._opened(bookmark["place"])
@@ -219,11 +219,11 @@ class PassReader:
             while self.passes < number:  # Most have only one pass, and so are left with nothing.
                 collections.deque(self, maxlen=0)
                 self.next_pass()
-        elif self.passes != number or not is_behind or (self._own and not self._is_stream):
+        elif self.passes != number or not is_behind or (self._own_state and not self._is_stream):
             self._begin_as_saved(bookmark)
-        self._pass_over(count - self.count)
+        self._skip(count - self.count)
 
-    def _pass_over(self, batches: int) -> None:
+    def _skip(self, batches: int) -> None:
         if batches > 0:
             logging.info("Reading %d batches, to get to where the input was.", batches)
             self.keep_from(self.count + batches - 1)
@@ -239,9 +239,9 @@ class PassReader:
     # The source's side.
 
     def _begin(self, number: int, start: Json = None) -> None:
-        """Starts a pass, from the state that the source had before it, or else as it is now."""
-        if start is not None and self._own:
-            self._own.set(start)
+        """Starts pass `number`, from the data's state `start`, or else from its current state."""
+        if start is not None and self._own_state:
+            self._own_state.set(start)
         self._start = self._start_here()
         self._iterator: Iterator[Any] | None = None  # Opened late, after the epoch's hooks.
         self._peeked.clear()
@@ -254,9 +254,9 @@ class PassReader:
         source = self._source
         if callable(getattr(source, "set_epoch", None)):
             source.set_epoch(self.passes)
-        is_early = self._own is not None and not python_data.is_iterator(source)
-        if place is not None and self._own and is_early:
-            self._own.set(place)
+        is_early = self._own_state is not None and not python_data.is_iterator(source)
+        if place is not None and self._own_state and is_early:
+            self._own_state.set(place)
         iterator: Iterator[Any]
         if self._is_indexed:
             seed = None if self._seed is None else [self._seed, self.passes]
@@ -265,7 +265,7 @@ class PassReader:
             iterator = iter(
                 source() if callable(source) and not isinstance(source, Iterable) else source
             )
-        self._position = self._own or StateMethods.of(iterator)
+        self._position = self._own_state or StateMethods.of(iterator)
         if place is not None and not is_early:
             if self._position is None:
                 raise ValueError(f"a {type(source).__name__} has no position")
@@ -288,7 +288,7 @@ class PassReader:
             self._has_ended = True
             raise
         except Exception:
-            can_seek = self._position is not None and not self._fault
+            can_seek = self._position is not None and not self._unsavable
             if not (can_seek and signal_count.rises_above(self._signals)):
                 raise
             self._reopen()
@@ -296,7 +296,7 @@ class PassReader:
         return _Read(self._convert(batch), place)
 
     def _reopen(self) -> None:
-        """Replaces an iterator whose worker processes a signal has ended, so the loop can end."""
+        """Replaces an iterator whose worker processes a signal killed, so the loop can finish."""
         logging.info("The signal has ended the data's worker processes. Starting them again.")
         peeked, bookmark = [*self._peeked], self.mark(unused=-len(self._peeked))
         handed_out = self.count, self._keep_from, self._kept, self._first
@@ -309,13 +309,13 @@ class PassReader:
             self._peeked.extend(peeked)
 
     def _start_here(self) -> Json:
-        return None if self._is_stream else self._place(self._own)
+        return None if self._is_stream else self._place(self._own_state)
 
     def _place(self, position: StateMethods | None) -> Json:
         try:
-            return position.get() if position and not self._fault else None
+            return position.get() if position and not self._unsavable else None
         except (TypeError, NotImplementedError) as error:
-            self._fault = str(error).rstrip(".")
+            self._unsavable = str(error).rstrip(".")
             return None
 
     def _digest(self, batch: Nest) -> str | None:

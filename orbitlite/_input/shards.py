@@ -1,4 +1,4 @@
-"""One replica's part of a batch."""
+"""Cuts batches into shards, one for each replica, and shards into micro-batches."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from orbitlite.keras_utils import slice_arrays
 
 
 class Shard(NamedTuple):
-    """A batch whose first `rows` rows are real. Any others are padding."""
+    """One replica's rows of a batch. The first `rows` are real, and any others are padding."""
 
     batch: Nest
     rows: tf.Tensor
@@ -41,7 +41,7 @@ def count_bytes(batches: Nest) -> int:
 
 
 def split(batch: Nest, index: int, parts: int) -> Shard:
-    """Returns part `index` of `parts`. As in `tf.distribute`, the last may be short or empty."""
+    """Returns shard `index` of `parts`. As in `tf.distribute`, the last may be short or empty."""
     total = count_rows(batch)
     if parts == 1:
         return Shard(batch, tf.convert_to_tensor(total))
@@ -54,9 +54,10 @@ def split(batch: Nest, index: int, parts: int) -> Shard:
 def microbatch(
     shard: Shard, index: int | tf.Tensor, count: int, groups: int
 ) -> tuple[Shard, tf.Tensor]:
-    """Returns micro-batch `index` of `count`, and the row at which it starts.
+    """Returns micro-batch `index` of `count`, and the row of the shard at which it starts.
 
-    Fixed shapes stay fixed if they divide. Each of `groups` devices then keeps its own rows.
+    A static shape stays static if it divides evenly. If the shard is spread over `groups` devices
+    of a mesh, each of them then takes its part of the micro-batch from its own rows.
     """
     total = count_rows(shard.batch)
     if not isinstance(total, int) or total % (count * groups):
@@ -110,7 +111,7 @@ def padded(shard: Shard, size: int | tf.Tensor, filler: Nest) -> Shard:
 
 
 def blank(spec: Nest) -> Nest:
-    """Returns zeros of this element spec, to stand in for a batch that does not exist."""
+    """Returns a batch of zeros with the element spec `spec`, to stand in for a missing batch."""
 
     def zeros(leaf: tf.TypeSpec) -> tf.Tensor | None:
         if not hasattr(leaf, "shape"):

@@ -1,4 +1,4 @@
-"""The batches that make one update, packed so that a graph loop can take them one by one."""
+"""Windows: the batches that are accumulated into one update, and their packing for graph loops."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,14 +10,14 @@ from orbitlite._input.shards import Shard, microbatch
 
 
 class Window(NamedTuple):
-    """One replica's part of the batches of a step.
+    """One replica's shards of the batches that one step accumulates.
 
     Attributes:
-        size: The number of batches. Those past the end of the data have no rows.
-        rows: The real rows of all of them.
-        shard: Returns the shard of that index.
-        is_packed: Whether that index may be a tensor.
-        origin: For micro-batches, returns the batch that one was cut from, and its first row.
+        size: The number of shards. Those past the end of the data have no rows.
+        rows: The number of real rows in all shards.
+        shard: Takes an index, and returns that shard.
+        is_packed: Whether `shard` accepts a tensor as the index, so that a graph can loop.
+        origin: Takes a micro-batch's index, and returns its batch's index and its first row.
         num_microbatches: Into how many shards each batch has been cut.
     """
 
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> "Window":
-        """Returns the window of those shards."""
+        """Returns the unpacked window of a list of shards."""
         return cls(len(shards), tf.add_n([shard.rows for shard in shards]), shards.__getitem__)
 
     def in_microbatches(self, count: int, groups: int, may_loop: bool) -> "Window":
@@ -46,24 +46,18 @@ class Window(NamedTuple):
             return index // count, cut(index)[1]
 
         loops = may_loop and (self.is_packed or self.size == 1)
-        return Window(
-            self.size * count,
-            self.rows,
-            lambda i: cut(i)[0],
-            loops,
-            origin if groups == 1 else None,
-            count,
-        )
+        origin_of = origin if groups == 1 else None  # On a mesh, the rows are not contiguous.
+        return Window(self.size * count, self.rows, lambda i: cut(i)[0], loops, origin_of, count)
 
 
 class WindowPacker:
-    """Joins the shards of a window in one, with as many tensors whatever the window's size.
+    """Packs a window into one shard, whose number of tensors does not grow with the window.
 
-    A tensor of fixed shape is stacked. Any other is flattened, and comes with a table of shapes.
+    A tensor of static shape is stacked. Any other is flattened, and comes with a table of shapes.
 
     Args:
         size: The number of shards in a window.
-        like: For each local replica, a shard with the structure and the static shapes of all.
+        like: For each local replica, a shard with the structure and static shapes of its shards.
 
     Attributes:
         specs: The type of each replica's packed shard.
@@ -81,10 +75,9 @@ class WindowPacker:
         self.is_static = all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(self.specs))
 
     def pack(self, read: Callable[[], tuple[tf.Tensor, list[Shard]]]) -> Nest:
-        """Calls `read` for each batch: it tells whether there is one, and gives its shards. Traced.
+        """Reads a window in a graph loop. Returns whether it had data, and each replica's shard.
 
-        Returns:
-            Whether there was any, and the packed shard of each replica.
+        `read` reads one batch, and returns whether there was one, and each replica's shard of it.
         """
 
         def add(index: tf.Tensor, has_data: tf.Tensor, arrays: list[tf.TensorArray]) -> Nest:
@@ -102,7 +95,7 @@ class WindowPacker:
         return has_data, tf.nest.pack_sequence_as(self.specs, joined)
 
     def unpack(self, packed: Shard) -> Window:
-        """Returns the window that one of those holds. Traced, on a replica."""
+        """Returns the window inside a shard that `pack` made. Runs traced, on a replica."""
 
         def shard(index: int | tf.Tensor) -> Shard:
             tensors = (_taken(index, *p) for p in zip(packed.batch, self._shapes, strict=True))

@@ -1,4 +1,4 @@
-"""Converts arrays of any library as Keras does, and splits them."""
+"""Converts the arrays given to `fit` as Keras does, and splits off the validation data."""
 
 import math
 import numbers
@@ -15,7 +15,7 @@ from orbitlite.keras_utils import slice_arrays
 
 
 def converted(value: Nest, model: Model) -> Nest:
-    """Returns NumPy arrays and tensors, with floats in Keras's `floatx`."""
+    """Returns nested data as NumPy arrays and tensors, with floats in Keras's `floatx`."""
     floatx = floatx_of(model)
     return conversion.map_arrays(
         lambda array, _: conversion.to_array(array, floatx),
@@ -30,7 +30,7 @@ def floatx_of(model: Model) -> str:
 
 
 def of_data(value: Nest, model: Model) -> Nest:
-    """Converts `(x, y, sample_weight)`, which a keras-hub task does in its own way at first."""
+    """Converts `(x, y, sample_weight)`; for a keras-hub task, by keras-hub's rules first."""
     is_raw = compiled.preprocessing_of(model) is not None
     return converted(conversion.like_keras_hub(value) if is_raw else value, model)
 
@@ -42,7 +42,7 @@ def count_rows(arrays: Nest) -> int:
 
 
 def split(arrays: Nest, share: float) -> tuple[Nest, Nest]:
-    """Returns converted arrays without their last `share`, and that share."""
+    """Splits converted arrays into the rows to train on, and the last `share` of the rows."""
     length = count_rows(arrays)
     cut = math.floor(length * (1 - share)) if isinstance(share, numbers.Real) else 0
     if not 0 < cut < length:
@@ -54,7 +54,7 @@ def split(arrays: Nest, share: float) -> tuple[Nest, Nest]:
 
 
 def _is_one_array(items: list[Any] | tuple[Any, ...], model: Model) -> bool:
-    """Whether it holds numbers or text, or rows of them for a model that has no use for several."""
+    """Whether a list is one array: scalars, or rows that cannot be the model's several inputs."""
     if all(map(np.isscalar, items)):
         return True
     is_rows = isinstance(items, list) and all(isinstance(item, list) for item in items)

@@ -1,4 +1,4 @@
-"""Turns what `fit` and `evaluate` take as data into what the engine takes."""
+"""Makes the `Source` for the data arguments of `fit` and `evaluate`."""
 
 import dataclasses
 import functools
@@ -56,12 +56,12 @@ class Input:
             self.source.open({"bookmark": state}, tf.distribute.InputContext())
 
     def check_ends(self, setting: str, steps: int | None) -> None:
-        """Raises ValueError if neither the data nor that count of steps has an end."""
+        """Raises ValueError if the data is endless and `steps`, the value of `setting`, is None."""
         if steps is None and self.count_batches() == math.inf:
             raise Refusal.ENDLESS.error(f"The data has no end, and `{setting}` is None")
 
     def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
-        """Raises ValueError if the first of several passes would use the data up."""
+        """Raises ValueError if the data is a generator that the first of several passes uses up."""
         if inspect.isgenerator(self.source.data) and repeats and steps in (None, -1):
             case = f"The data is a generator, and `{setting}` is {steps}"
             raise Refusal.ONE_PASS.error(case)
@@ -69,7 +69,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batching:
-    """The arguments that say how data is read. `steps` is -1 or None for all of it."""
+    """The arguments of `fit` that say how data is read. `steps` is -1 or None for all of it."""
 
     batch_size: int | None = None
     steps: int | None = None
@@ -93,13 +93,13 @@ def is_batched(x: object) -> bool:
 
 
 def is_listed(model: Model, x: Any, y: Nest) -> bool:
-    """Whether `x` is a list that must be of batches, since it cannot be of a model's inputs."""
+    """Whether the list `x` must hold batches, since the model has a loss and `y` is None."""
     lacks_labels = y is None and any(loss is not None for loss in compiled.losses_of(model))
     return lacks_labels and python_data.is_list_of_batches(x)
 
 
 def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> Input:
-    """Returns the input for `(x, y, sample_weight)`, behind a keras-hub task's preprocessor."""
+    """Returns the input for `(x, y, sample_weight)`, preprocessed and with class weights."""
     x, y, sample_weight = data
     if not is_batched(x):
         return _from_arrays(model, arrays.of_data(data, model), how, placement)

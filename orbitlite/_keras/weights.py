@@ -1,4 +1,4 @@
-"""Lays `sample_weight` and `class_weight` out like the labels."""
+"""Turns `sample_weight` and `class_weight` into weights that are nested like the labels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,7 @@ def with_weights(
 
 
 def _like_labels(model: Model, y: Nest, values: Nest, setting: str) -> Nest:
-    """Lets values go by output name where the labels go by position, and the other way round."""
+    """Converts per-output values between a dict and a list, to match the labels `y`."""
     names = getattr(model, "output_names", None)
     if not names or not tf.nest.is_nested(values):
         return values
@@ -40,7 +40,7 @@ def _like_labels(model: Model, y: Nest, values: Nest, setting: str) -> Nest:
 
 
 def _is_by_name(class_weight: Any) -> bool:
-    """Whether its keys are outputs. Classes may be text too, if they come from JSON."""
+    """Whether `class_weight` is keyed by output. Class keys may be strings too, from JSON."""
     values = class_weight.values() if isinstance(class_weight, Mapping) else ()
     return any(value is None or tf.nest.is_nested(value) or np.ndim(value) for value in values)
 
@@ -93,7 +93,7 @@ def _classes(y: Nest, is_sparse: bool) -> tf.Tensor:
 
 
 def _has_scores(y: Nest, is_sparse: bool) -> bool:
-    """Whether the last axis has a score for each class, and not a class for each position."""
+    """Whether the labels' last axis has a score for each class, not a class for each position."""
     if len(y.shape) < 2 or y.shape[-1] == 1:
         return False
     if tf.as_dtype(y.dtype).is_floating and not is_sparse:

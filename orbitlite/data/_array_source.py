@@ -26,18 +26,24 @@ _MAX_BYTES = 4 << 30
 class ArraySource:
     """Batches of arrays in memory, in an order that depends on `seed` alone.
 
-    The position in the data is one number, the cursor: the count of examples taken so far, over
-    all epochs. So every worker sees the same order, and a run resumes without reading up to it.
+    The position is one number, the cursor: the count of examples taken over all epochs. So every
+    worker sees the same order, and a run resumes without rereading, even at another batch size.
 
     Args:
-        arrays: Equally long arrays, nested as a batch is to be: `(x, y)`, say.
-        batch_size: The number of examples in a global batch. If that is more than there are, it
-            is below 2**31, or with `repeat` at most 2**24 examples and 4 GiB.
+        arrays: Equally long arrays, nested as a batch is to be, such as `(x, y)`.
+        batch_size: The examples in a global batch, below 2**31. With `repeat`, a batch that is
+            longer than the data holds at most 2**24 examples and 4 GiB.
         shuffle: Whether each epoch has a new random order.
-        seed: Decides those orders. None is the seed of `set_random_seed` if the program has set
-            one, and else a drawn one. A resumed run then keeps the seed that it began with.
-        repeat: Whether to go on for ever. Batches are then always full, and may span two epochs.
+        seed: Decides the orders. None is the seed of `set_random_seed` if the program set one, and
+            else a drawn seed, which a resumed run keeps. An Evaluator uses 0 in place of a drawn
+            seed, so that every job evaluates the same examples.
+        repeat: Whether the data is endless. Batches are then always full, and may span two epochs.
             Otherwise each pass is one epoch, whose last batch may be short.
+
+    Example:
+        >>> source = orbitlite.data.ArraySource(np.arange(5), batch_size=2)
+        >>> [batch.numpy().tolist() for batch in source.dataset()]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -74,7 +80,14 @@ class ArraySource:
         return self.shuffle_seed.value
 
     def dataset(self, cursor: int = 0) -> tf.data.Dataset:
-        """Returns the batches from `cursor` on: to the end of its epoch, or for ever."""
+        """Returns the batches as a dataset, for further `tf.data` stages or a `StandardTrainer`.
+
+        A checkpoint of that pipeline holds the seed. On several workers or inside a `tf.function`
+        the dataset draws no seed: without `seed` or a global one, it uses 0.
+
+        Args:
+            cursor: The examples to skip. Without `repeat`, the dataset ends with that epoch.
+        """
         with tf.device("CPU:0"):
             start = tf.constant(cursor, tf.int64)
             if (seed := self.shuffle_seed.fixed()) is None:
@@ -83,7 +96,7 @@ class ArraySource:
 
     @functools.cached_property
     def _traced_batches(self) -> Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]:
-        """Each epoch asks for a dataset, and tracing its stages costs hundreds of small steps."""
+        """`_batches`, traced once: a trace for each epoch would cost hundreds of small steps."""
         return graph_function(self._batches).get_concrete_function(_SCALAR, _SCALAR)
 
     @functools.cached_property
@@ -110,13 +123,13 @@ class ArraySource:
         return batches.map(lambda rows: _taken(self._tensors, rows))
 
     def advanced(self, cursor: int, batches: int) -> int:
-        """Returns the cursor after that many batches of `dataset(cursor)`."""
+        """Returns the cursor after `batches` batches of `dataset(cursor)`."""
         end_of_epoch = (cursor // self.num_examples + 1) * self.num_examples
         return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
 
 
 def in_a_repeatable_order(source: ArraySource) -> ArraySource:
-    """Returns the source, or a copy that draws no seed, so that all jobs evaluate on like rows."""
+    """Returns `source`, or a copy that draws no seed, so that all jobs get the same order."""
     if source.shuffle_seed.is_given:
         return source
     twin = copy.copy(source)
@@ -127,7 +140,7 @@ def in_a_repeatable_order(source: ArraySource) -> ArraySource:
 
 
 def _is_small(tensors: Nest) -> bool:
-    """Whether they are all dense numbers, and few enough to be copied in each epoch's order."""
+    """Whether the tensors are dense numbers, and small enough to copy in each epoch's order."""
     leaves = tf.nest.flatten(tensors)
     if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in leaves):
         return False
@@ -140,7 +153,7 @@ def _dense_bytes(leaves: list[Nest]) -> int:
 
 
 def _taken(tensors: Nest, rows: tf.Tensor) -> Nest:
-    """Not `slice_arrays` for all, whose checks would cost more than the gather of a small batch."""
+    """Gathers rows. The checks of `slice_arrays` would cost more than gathering a small batch."""
 
     def take(leaf: tf.Tensor | None) -> tf.Tensor | None:
         if leaf is None or isinstance(leaf, tf.SparseTensor):

@@ -1,4 +1,4 @@
-"""A Python source of batches, with what cannot be told from the source alone."""
+"""Wraps Python data with a transform or an element spec."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -12,15 +12,23 @@ from orbitlite._base.types import Nest
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batches:
-    """Batches from Python, each passed through a function. The source keeps its position.
+    """Batches from Python, each passed through a function. The source's position is still saved.
 
     Attributes:
         source: A batched dataset of Hugging Face or Grain, a list or any other iterable. Or a
-            function without arguments that returns an iterator, which is called for each pass.
-        transform: Runs in Python on each of the source's batches, and returns the one to use:
-            `(x, y)` from a dict, say.
-        element_spec: The `tf.TensorSpec` of each array in that, with None for an axis that varies.
-            By default, an axis is fixed until a batch has another size there.
+            function without arguments that returns an iterator, which is called for each pass. Its
+            saved state may hold numbers, strings, bytes and arrays, in lists, tuples and dicts.
+        transform: Runs in Python on each of the source's batches, and returns the batch to use.
+        element_spec: A `tf.TensorSpec` for each array of that batch, with None for an axis that
+            varies. By default the first axis may vary, and another is fixed if it has one size in a
+            sample of 16 batches (fewer if large). A later batch that differs causes a new trace, or
+            an error if each of several workers has its own source.
+
+    Example:
+        >>> rows = [{"x": np.ones((2, 3)), "label": [0, 1]}]
+        >>> data = orbitlite.data.Batches(rows, lambda batch: (batch["x"], batch["label"]))
+        >>> orbitlite.predict(keras.Sequential([keras.layers.Dense(1)]), data).shape
+        (2, 1)
     """
 
     source: Iterable[Any] | Callable[[], Iterable[Any]]

@@ -10,13 +10,13 @@ from orbitlite._compat import seeds
 
 
 class ShuffleSeed(Seed):
-    """A seed that also reaches the datasets that a program takes from the source by itself.
+    """The seed of an `ArraySource`, which also reaches pipelines that the user builds on it.
 
-    A Trainer agrees on the seed with the other workers, and asks for a new dataset after a restore.
-    Nobody does either for `source.dataset().map(...)`, so that gets its seed another way.
+    A Trainer agrees on the seed with the other workers, and makes a new dataset after a restore.
+    Neither happens for `source.dataset().map(...)`, so that pipeline looks its seed up in a table.
 
     Attributes:
-        is_settled: Whether a dataset may simply hold the value.
+        is_settled: Whether a dataset may hold the seed as a constant.
     """
 
     def __init__(self, given: int | None) -> None:
@@ -28,7 +28,7 @@ class ShuffleSeed(Seed):
         self.is_settled = True
 
     def fixed(self) -> int | None:
-        """Returns the seed for a new dataset, or None if that has to `look_up` its seed."""
+        """Returns the seed for a new dataset, or None if the dataset has to `look_up` its seed."""
         if self.is_settled:
             return self.value
         if seeds.has_peers() or not tf.executing_eagerly():
@@ -37,7 +37,7 @@ class ShuffleSeed(Seed):
         return None
 
     def look_up(self) -> tf.Tensor:
-        """Returns the seed inside a pipeline, which so follows a later `restore`. Traced."""
+        """Returns the seed inside a traced pipeline, where it follows a later `restore`."""
         return self._table.lookup(tf.constant(0, tf.int64))
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Makes a traced step meet the end of its data as an eager step would."""
+"""Orders a traced step so that, at the end of its data, it stops where an eager step would."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +11,10 @@ END_OF_DATA = (tf.errors.OutOfRangeError, StopIteration)
 
 
 def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
-    """Wraps a step so that, when traced, no update or summary crosses the taking of a batch.
+    """Wraps a step so that, when traced, no update or summary moves across `next(iterator)`.
 
     TensorFlow orders only operations that share a tensor or a resource. Counting the step or
-    decaying a weight needs no batch, so it may run although `next(iterator)` then fails.
+    decaying a weight needs no batch, so it could run although `next(iterator)` then fails.
     """
     inlined_fn = step_fn
     is_function = isinstance(step_fn, tf.types.experimental.PolymorphicFunction)
@@ -35,7 +35,7 @@ def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
 
 @tf.autograph.experimental.do_not_convert
 def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
-    """Adds control edges to the operations from `start` on. They all follow program order."""
+    """Adds control edges, in program order, between the fetches and writes from op `start` on."""
     operations: Sequence[tf.Operation] = graph.get_operations()[start:]
     handles = {
         graph.capture(part).ref()

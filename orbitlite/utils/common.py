@@ -30,7 +30,7 @@ def make_distributed_dataset(
     Args:
         strategy: The strategy to distribute over; None for the current one.
         dataset_or_fn: A dataset of global batches, or a callable that returns a dataset of
-            per-replica batches. That is called once for each input pipeline, and given the
+            per-replica batches. It is called once for each input pipeline, and given the
             pipeline's `tf.distribute.InputContext` if it has a parameter `input_context`.
         *args: Passed to the callable.
         **kwargs: Passed to the callable, except `input_options`, which goes to the strategy.
@@ -57,14 +57,14 @@ def make_distributed_dataset(
 
 
 def get_value(x: Any) -> Any:
-    """Returns the NumPy value of a tensor or of any kind of variable, and all else unchanged."""
+    """Returns the NumPy value of `x` if it is a tensor or any kind of variable, and else `x`."""
     if is_variable(x):
         return backing_variable(x).numpy()
     return x.numpy() if tf.is_tensor(x) and hasattr(x, "numpy") else x
 
 
 def takes_input_context(fn: Callable[..., object]) -> bool:
-    """Whether `fn` names the parameter, or hands its keywords on to a function that does."""
+    """Whether `fn` has a parameter `input_context`, or wraps a function that has one."""
     try:
         own = inspect.signature(fn, follow_wrapped=False).parameters
     except ValueError:  # Some built-in callables have no signature.

@@ -6,10 +6,14 @@ __all__ = ["EpochHelper"]
 
 
 class EpochHelper:
-    """Tells, between inner loops, when the global step enters and leaves an epoch."""
+    """Tells, between inner loops, when the global step enters and leaves an epoch.
+
+    Args:
+        epoch_steps: The number of steps in an epoch.
+        global_step: The variable that counts the steps.
+    """
 
     def __init__(self, epoch_steps: int, global_step: tf.Variable) -> None:
-        """Takes the length of an epoch in steps, and the variable that counts them."""
         self._epoch_steps = epoch_steps
         self._global_step = global_step
         self._epoch: int | None = None

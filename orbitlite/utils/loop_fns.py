@@ -46,7 +46,7 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Nest]:
 
 
 def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
-    """Returns `loop_fn(iterator, num_steps)`, a loop in Python that lets the end of data out."""
+    """Returns `loop_fn(iterator, num_steps)`, a loop in Python that raises at the end of data."""
 
     def loop_fn(iterator: object, num_steps: int) -> None:
         with tf.experimental.async_scope():
@@ -59,9 +59,9 @@ def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
     """Returns `loop_fn(iterator, num_steps)`, which `tf.function` turns into an in-graph loop.
 
-    It calls `step_fn(iterator)` and drops the result. If the data ends, it raises
-    `tf.errors.OutOfRangeError`. Each earlier step is then complete, and no update after the failed
-    `next(iterator)` has run.
+    The loop calls `step_fn(iterator)` and drops the result. `num_steps` must be a tensor. If the
+    data ends, it raises `tf.errors.OutOfRangeError`. Each earlier step is then complete, and no
+    update after the failed `next(iterator)` has run.
     """
     step_fn = fetch_in_order(step_fn)
 
@@ -77,9 +77,9 @@ def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Nest]:
     """Returns `loop_fn(iterator, num_steps, state, reduce_fn)`, an in-graph loop with a state.
 
-    It is like that of `create_tf_while_loop_fn`, but after each step
-    `state = reduce_fn(state, outputs)`, and it returns the last state. The tensors of the state
-    may change in size, but not in rank, type or nesting.
+    Each step sets `state = reduce_fn(state, step_fn(iterator))`, and the loop returns the last
+    state. Its tensors may change in size, but not in rank, type or nesting. If the data ends, the
+    loop raises `tf.errors.OutOfRangeError`.
     """
     step_fn = fetch_in_order(step_fn)
 

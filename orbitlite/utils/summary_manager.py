@@ -14,7 +14,13 @@ __all__ = ["SummaryManager"]
 
 
 class SummaryManager(SummaryManagerInterface):
-    """Writes nested values to nested folders, which TensorBoard shows as curves of one chart."""
+    """Writes nested values to nested folders, which TensorBoard shows as curves of one chart.
+
+    Args:
+        summary_dir: The top folder, created with its writer. With None, nothing is written.
+        summary_fn: Called as `summary_fn(name, value, step=step)`, like `tf.summary.scalar`.
+        global_step: The step to write at; by default `tf.summary.experimental.get_step()`.
+    """
 
     def __init__(
         self,
@@ -22,13 +28,6 @@ class SummaryManager(SummaryManagerInterface):
         summary_fn: Callable[..., object],
         global_step: tf.Variable | None = None,
     ) -> None:
-        """Creates no file until a writer is needed.
-
-        Args:
-            summary_dir: The top folder. With None, nothing is written.
-            summary_fn: Called as `summary_fn(name, value, step=step)`, like `tf.summary.scalar`.
-            global_step: The step to write at; by default `tf.summary.experimental.get_step()`.
-        """
         if summary_dir is not None:
             files.checked("summary_dir", summary_dir)
         if global_step is None:
@@ -43,7 +42,7 @@ class SummaryManager(SummaryManagerInterface):
         )
 
     def summary_writer(self, relative_path: str = "") -> tf.summary.SummaryWriter:
-        """Returns the one writer of a subfolder, or of the top folder."""
+        """Returns the writer of the subfolder `relative_path`, which is created once."""
         if relative_path not in self._summary_writers:
             with summaries.writing(self._summary_dir):
                 self._summary_writers[relative_path] = (
@@ -56,7 +55,7 @@ class SummaryManager(SummaryManagerInterface):
         return self._summary_writers[relative_path]
 
     def flush(self) -> None:
-        """Stores what each writer holds."""
+        """Flushes every writer to disk."""
         for writer in self._summary_writers.values():
             with summaries.writing():
                 writer.flush()

@@ -1,4 +1,4 @@
-"""What the Controller asks of whatever writes its summaries."""
+"""The interface through which a Controller writes summaries."""
 
 import abc
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ class SummaryManagerInterface(abc.ABC):
 
     @abc.abstractmethod
     def flush(self) -> None:
-        """Stores all that was written so far."""
+        """Flushes all summaries written so far."""
 
     @abc.abstractmethod
     def summary_writer(self, relative_path: str = "") -> Any:

@@ -17,13 +17,16 @@ class OptionalSummariesFunction:
     On a TPU a summary is a trip to the host, which slows each step even if it records nothing.
     An instance also works as a decorator of a method.
 
+    Args:
+        function: The function to trace.
+        **tf_function_kwargs: Passed to both `tf.function`s.
+
     Attributes:
         with_summaries: The `tf.function` that obeys the current `tf.summary.record_if`.
         without_summaries: The `tf.function` that holds no summaries.
     """
 
     def __init__(self, function: Callable[..., object], **tf_function_kwargs: object) -> None:
-        """Takes the function, and arguments for both `tf.function`s."""
 
         def traced_within(context: Callable[[], Any]) -> Any:
             @functools.wraps(function)

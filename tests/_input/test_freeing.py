@@ -53,7 +53,7 @@ class Reader(orbitlite.StandardTrainer, orbitlite.StandardEvaluator):
 
 
 @pytest.mark.parametrize("plan", ["eager", "graph", "xla_step", "xla_loop"])
-def test_training_goes_on_while_a_pass_is_freed(watched, plan):
+def test_training_does_not_wait_for_an_ended_iterator_to_be_freed(watched, plan):
     trainer = runs.trainer_for(tf_keras, watched.data, plan=plan)
     for _ in range(2):
         trainer.train(-1)
@@ -62,14 +62,14 @@ def test_training_goes_on_while_a_pass_is_freed(watched, plan):
 
 
 @pytest.mark.parametrize("steps", [-1, 2])
-def test_an_evaluation_waits_only_for_a_pass_that_it_cut_short(watched, steps):
+def test_an_evaluation_waits_to_free_only_an_unfinished_iterator(watched, steps):
     orbitlite.Evaluator(runs.line(tf_keras), runs.squared_error, watched.data).evaluate(steps)
     assert watched.was_freed_here() == (steps == 2)
     Reader(watched.data).evaluate(tf.constant(steps))
     assert watched.was_freed_here() == (steps == 2)
 
 
-def test_a_standard_trainer_and_predict_do_not_wait(watched):
+def test_standard_trainer_and_predict_free_iterators_in_the_background(watched):
     orbitlite.predict(runs.line(tf_keras), watched.data)
     assert not watched.was_freed_here()
     reader = Reader(watched.data)
@@ -78,6 +78,6 @@ def test_a_standard_trainer_and_predict_do_not_wait(watched):
     assert not watched.was_freed_here()
 
 
-def test_a_pass_that_another_dataset_ended_is_gone_before_the_next(watched):
+def test_nested_iterators_are_freed_before_the_next_pass(watched):
     Reader([watched.data, tf.data.Dataset.range(1)]).evaluate(tf.constant(-1))
     assert watched.was_freed_here()

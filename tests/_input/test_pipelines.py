@@ -16,7 +16,7 @@ ELEMENTS = {
 
 @pytest.mark.parametrize("count", [0, 3])
 @pytest.mark.parametrize("element", ELEMENTS.values(), ids=ELEMENTS)
-def test_held_elements_come_back_with_their_spec(element, count):
+def test_a_dataset_of_given_elements_keeps_their_values_and_spec(element, count):
     dataset = tf.data.Dataset.range(count).map(element)
     held = pipelines.holding(list(dataset), dataset.element_spec)
     assert held.element_spec == dataset.element_spec

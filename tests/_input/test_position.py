@@ -102,7 +102,7 @@ def test_tensorflow_alone_loses_a_shuffles_epoch_after_a_short_last_batch(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["source", "short_last_batch"])
-def test_batches_that_were_only_looked_at_are_not_counted(name):
+def test_batches_read_ahead_do_not_advance_the_saved_position(name):
     feed, resumed = feed_of(INPUTS[name]()), feed_of(INPUTS[name]())
     take(feed)
     ahead = [batch.numpy().tolist() for batch in feed.look_ahead(4)]
@@ -111,14 +111,14 @@ def test_batches_that_were_only_looked_at_are_not_counted(name):
 
 
 @pytest.mark.parametrize("name", ["source_in_passes", "passes"])
-def test_skipping_goes_on_into_the_next_pass(name):
+def test_skipping_steps_continues_into_the_next_pass(name):
     feed, skipping = feed_of(INPUTS[name]()), feed_of(INPUTS[name]())
     batches = [batch for _ in range(12) if (batch := take(feed))]
     skipping.skip(7)
     assert take(skipping) == batches[7]
 
 
-def test_a_source_seeks_to_any_step_and_keeps_its_place_at_another_batch_size():
+def test_an_array_source_seeks_to_any_cursor_and_resumes_at_another_batch_size():
     feed = feed_of(ArraySource(ROWS, 3, repeat=True))
     feed.set_state({**feed.get_state(), "cursor": 10**15 + 7})
     assert take(feed) == [7, 8, 9]
@@ -143,7 +143,7 @@ def test_a_source_seeks_to_any_step_and_keeps_its_place_at_another_batch_size():
         (lambda: rows().shuffle(4, seed=0).map(lambda i: i + 1), None),
     ],
 )
-def test_input_that_cannot_resume_exactly_says_so_at_the_start(caplog, data, warning):
+def test_a_dataset_that_cannot_resume_exactly_warns_at_the_start(caplog, data, warning):
     tf.random.set_seed(None)
     feed_of(data().batch(2))
     if warning is None:
@@ -160,7 +160,9 @@ def test_input_that_cannot_resume_exactly_says_so_at_the_start(caplog, data, war
         (lambda: rows().batch(3), "not the one saved", [3, 4, 5]),
     ],
 )
-def test_other_input_than_was_saved_says_what_it_does(caplog, data, warning, batch):
+def test_changed_input_warns_and_restarts_or_continues_at_the_same_count(
+    caplog, data, warning, batch
+):
     feed, changed = feed_of(rows().batch(2)), feed_of(data())
     take(feed)
     changed.set_state(feed.get_state())
@@ -204,7 +206,7 @@ HIDDEN = {
 
 
 @pytest.mark.parametrize("kind", HIDDEN)
-def test_nor_if_the_change_is_hidden_in_boxed_values_or_in_a_functions_wiring(caplog, kind):
+def test_a_pipeline_change_hidden_in_variants_or_in_a_functions_wiring_is_detected(caplog, kind):
     made = (HIDDEN[kind](n).shuffle(9, seed=1).batch(2) for n in (0, 0, 50, 50))
     feed, same, changed, fresh = map(feed_of, made)
     take(feed), take(fresh)
@@ -214,7 +216,7 @@ def test_nor_if_the_change_is_hidden_in_boxed_values_or_in_a_functions_wiring(ca
     assert take(changed) == take(fresh) and "not the one saved" in caplog.text
 
 
-def test_more_threads_are_no_change_and_an_older_bookmark_is_trusted(caplog):
+def test_a_bookmark_restores_with_more_threads_or_without_a_fingerprint(caplog):
     feed = feed_of(pipeline())
     take(feed)
     state, expected = feed.get_state(), take(feed)
@@ -227,7 +229,7 @@ def test_more_threads_are_no_change_and_an_older_bookmark_is_trusted(caplog):
     assert not caplog.text
 
 
-def test_a_file_with_other_contents_is_other_data(tmp_path, caplog):
+def test_a_file_with_other_contents_changes_the_pipelines_fingerprint(tmp_path, caplog):
     def lines(text):
         (tmp_path / "a.txt").write_text("\n".join(text))
         data = tf.data.TextLineDataset(str(tmp_path / "a.txt"))

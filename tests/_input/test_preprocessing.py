@@ -87,7 +87,7 @@ def test_predict_does_not_scale_a_mapped_dataset_twice():
     ("make", "arrays"),
     [(ImageTask, (PIXELS, LABELS)), (lambda: text.Task(text.in_python), (np.array(text.WORDS),))],
 )
-def test_a_subclass_preprocesses_too(make, arrays):
+def test_subclasses_of_trainer_and_evaluator_apply_the_preprocessor(make, arrays):
     theirs, task = make(), make()
     (loss,) = theirs.fit(*arrays, verbose=0).history["loss"]
     data = ArraySource(arrays, 32)

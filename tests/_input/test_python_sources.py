@@ -180,7 +180,7 @@ def test_each_pass_of_a_stream_is_its_next_epoch():
 
 
 @pytest.mark.parametrize("name", ["stream", "own"])
-def test_a_source_goes_back_as_a_rollback_needs(name):
+def test_a_python_source_seeks_backwards_for_a_rollback(name):
     feed = feed_of(SEEKING[name]())
     start, first, middle, second = stored(feed), take(feed, 5), stored(feed), take(feed, 5)
     feed.set_state(middle)
@@ -200,9 +200,7 @@ def test_a_source_goes_back_as_a_rollback_needs(name):
         (SEEKING["list"], lambda: generate(), "generator has none"),
     ],
 )
-def test_other_data_than_was_saved_warns_and_goes_on_at_the_same_count(
-    before, after, warning, caplog
-):
+def test_changed_python_data_warns_and_continues_at_the_same_count(before, after, warning, caplog):
     feed, changed = feed_of(before()), feed_of(after())
     take(feed, 4)
     changed.set_state(stored(feed))
@@ -210,7 +208,7 @@ def test_other_data_than_was_saved_warns_and_goes_on_at_the_same_count(
     assert warning in caplog.text
 
 
-def test_a_position_from_when_fit_made_a_dataset_of_the_source_is_counted_up_to():
+def test_a_python_source_that_was_saved_as_a_dataset_resumes_by_count():
     feed = feed_of(Again())
     bookmark = {"counts_at_start": [], "counts": [], "iterator": None}
     kind = "a dataset of global batches"
@@ -238,7 +236,7 @@ def late_change():
     return ({"id": np.zeros((2, 3 if i < 17 else 4))} for i in range(18))
 
 
-def test_an_axis_that_varies_late_is_loosened_unless_the_spec_was_given():
+def test_an_axis_that_varies_late_is_relaxed_unless_the_spec_was_given():
     feed = feed_of(late_change())
     assert len(take(feed, 18)) == 17 and not feed.is_exhausted
     assert feed.element_spec["id"].shape == [None, None]
@@ -273,7 +271,7 @@ def test_an_axis_that_varies_late_raises_where_each_worker_has_its_own_source(mo
         (lambda: Batches([X], element_spec=(None, 4)), "`element_spec` is"),
     ],
 )
-def test_what_is_no_source_of_batches_is_refused(data, message):
+def test_python_data_that_gives_no_valid_batches_is_refused(data, message):
     with pytest.raises(ValueError, match=message):
         feed_of(data())
 
@@ -294,7 +292,7 @@ def labelled(source):
     return Batches(source, lambda batch: (batch["x"], batch["label"]))
 
 
-def test_an_error_of_the_source_arrives_as_it_is_after_whole_steps():
+def test_a_python_sources_error_keeps_its_type_and_leaves_whole_steps():
     def failing():
         yield from [(X, CLASSES)] * 17
         raise KeyError("no such file")
@@ -309,7 +307,7 @@ def test_an_error_of_the_source_arrives_as_it_is_after_whole_steps():
         orbitlite.predict(model, failing())
 
 
-def test_evaluation_and_prediction_equal_those_of_arrays():
+def test_evaluating_and_predicting_a_python_source_equals_arrays():
     model = models.classifier(keras)
     loss, rows = keras.losses.get(model.loss), list(zip(X, CLASSES, strict=True))
     expected = orbitlite.Evaluator(model, loss, ArraySource((X, CLASSES), 8)).evaluate()
@@ -379,7 +377,7 @@ def test_dict_batches_of_varying_length_train_on_replicas_as_in_a_dataset():
     np.testing.assert_array_equal(ours.model.get_weights(), expected.model.get_weights())
 
 
-def test_fit_takes_a_list_without_labels_beside_it_for_batches():
+def test_fit_reads_a_list_as_batches_when_y_is_none():
     batches, model = [(X[:20], CLASSES[:20]), (X[20:], CLASSES[20:])], models.classifier(tf_keras)
     history = orbitlite.fit(model, batches, validation_data=batches, verbose=0).history
     assert int(model.optimizer.iterations) == 2 and "val_loss" in history

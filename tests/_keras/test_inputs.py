@@ -116,7 +116,7 @@ def test_nothing_that_was_read_ahead_is_lost_between_epochs(keras):
     assert seen["test"] == [*range(9)]
 
 
-def test_steps_decide_the_size_of_a_batch_of_arrays(keras):
+def test_steps_per_epoch_sets_the_default_batch_size_of_arrays(keras):
     model, seen = watching(keras)
     orbitlite.fit(
         model, np.arange(100), np.arange(100), steps_per_epoch=3.5, shuffle=False, verbose=0
@@ -166,7 +166,7 @@ def test_a_distributed_dataset_trains_as_its_batches_do_on_one_device(keras, is_
     both(build, x=rows.batch(8), validation_data=rows.batch(8), **settings)
 
 
-def test_a_flow_of_images_is_a_sequence_though_it_has_next():
+def test_an_image_flow_restarts_each_epoch_although_it_has_next():
     images = np.arange(6.0).reshape(6, 1, 1, 1)
     flows = tf_keras.preprocessing.image.ImageDataGenerator().flow
     model, seen = watching(tf_keras)

@@ -41,7 +41,7 @@ class Task(keras.Model):
 
 
 @pytest.mark.parametrize("preprocessor", [in_graph, in_python])
-def test_raw_inputs_and_a_layer_frozen_after_compile(preprocessor):
+def test_fit_on_raw_text_with_a_layer_frozen_after_compile_matches_keras(preprocessor):
     theirs, task = Task(preprocessor), Task(preprocessor)
     theirs.layers[1].trainable = task.layers[1].trainable = False
     weights = {0: 2.0, 1: 1.0, 2: 0.5}
@@ -63,7 +63,7 @@ def test_batches_are_preprocessed_unless_they_have_the_inputs_already():
         orbitlite.fit(Task(in_python), words, **SETTINGS)
 
 
-def test_predict_preprocesses_too():
+def test_predict_preprocesses_arrays_and_python_batches():
     task = Task(in_python)
     expected = task(in_python(WORDS)[0])
     for words in WORDS, iter([WORDS[:8], WORDS[8:]]):

@@ -12,7 +12,9 @@ def batches(source, cursor=0, limit=-1):
 
 @hypothesis.settings(max_examples=15)
 @hypothesis.given(st.integers(1, 9), st.integers(1, 11), st.booleans(), st.integers(0, 5))
-def test_a_cursor_goes_on_where_the_batches_ended(size, batch_size, shuffle, skipped):
+def test_a_dataset_from_an_advanced_cursor_continues_the_batches(
+    size, batch_size, shuffle, skipped
+):
     source = ArraySource(np.arange(size), batch_size, shuffle=shuffle, repeat=True)
     whole = batches(source, limit=size + 5)
     assert batches(source, source.advanced(0, skipped), size + 5 - skipped) == whole[skipped:]
@@ -25,7 +27,7 @@ def test_one_pass_is_one_epoch_with_a_short_last_batch():
 
 
 @pytest.mark.parametrize("cursor", [0, 8, 13])
-def test_small_arrays_are_copied_into_the_batches_that_big_ones_give(monkeypatch, cursor):
+def test_small_and_large_arrays_give_the_same_batches(monkeypatch, cursor):
     small = ArraySource(np.arange(7), 3, shuffle=True)
     copied, spec = batches(small, cursor), small.dataset(cursor).element_spec
     monkeypatch.setattr("orbitlite.data._array_source._MAX_BYTES_COPIED", 0)
@@ -50,7 +52,7 @@ def test_the_order_depends_on_seed_and_epoch_alone():
         ((np.arange(3), np.arange(4)), 2, "3.*4"),
     ],
 )
-def test_bad_input(arrays, batch_size, message):
+def test_array_source_refuses_bad_arguments(arrays, batch_size, message):
     with pytest.raises(ValueError, match=message):
         ArraySource(arrays, batch_size)
 

@@ -72,7 +72,7 @@ def test_input_options_go_to_the_strategy(mirrored, source):
     assert {part.device[-5:] for part in next(iter(data)).values} == {"CPU:0"}
 
 
-def test_what_is_neither_a_dataset_nor_callable_is_refused():
+def test_make_distributed_dataset_refuses_other_types():
     with pytest.raises(ValueError, match="of type list"):
         utils.make_distributed_dataset(None, [1, 2])
 

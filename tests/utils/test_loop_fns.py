@@ -17,7 +17,7 @@ def test_in_graph_loops_refuse_a_python_count():
         utils.create_tf_while_loop_fn_with_state(next)(None, 2, 0, max)
 
 
-def test_a_nested_state_may_grow():
+def test_an_in_graph_loops_nested_state_may_grow():
     def reduce_fn(state, batch):
         return {"seen": tf.concat([state["seen"], batch], 0), "count": state["count"] + 1}
 
