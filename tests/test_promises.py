@@ -104,7 +104,7 @@ def test_a_distributed_iterator_cannot_be_in_state(tmp_path):
 def test_a_follower_that_is_always_overtaken_warns_and_takes_the_next(
     tmp_path, monkeypatch, caplog
 ):
-    writer, verify = Run(tmp_path, max_to_keep=1).save(1), _reading.verify
+    writer, verify = Run(tmp_path, max_to_keep=1).save(1), _reading.CheckpointReader.verify
 
     def overtaken(*args):
         if writer.step < 3:
@@ -112,7 +112,7 @@ def test_a_follower_that_is_always_overtaken_warns_and_takes_the_next(
         verify(*args)
 
     monkeypatch.setattr(_loading, "ATTEMPTS", 2)
-    monkeypatch.setattr(_reading, "verify", overtaken)
+    monkeypatch.setattr(_reading.CheckpointReader, "verify", overtaken)
     assert next(Run(tmp_path, read_only=True).manager.follow(30)) == f"{tmp_path}/ckpt-3"
     assert "2 times in a row" in caplog.text
 

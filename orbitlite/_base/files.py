@@ -130,7 +130,6 @@ def fingerprint(path: str) -> dict[str, int]:
 
 
 def make_folder(path: str) -> None:
-    """Creates a folder and its parents, unless it exists."""
     if (local := local_path(path)) is None:
         tf.io.gfile.makedirs(path)
     else:
@@ -230,7 +229,6 @@ def remove_tree(path: str) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
-    """Removes a folder that has nothing in it."""
     if (local := local_path(folder)) is not None:
         with contextlib.suppress(OSError):
             os.rmdir(local)

@@ -13,7 +13,7 @@ from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import joined, variable_nodes_of
 from orbitlite._variables.table import VariableInfo, VariableTable
 from orbitlite.checkpoint._manifest import VariableRecord
-from orbitlite.checkpoint._weights import keras_extras, keras_layout
+from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.dtensor._variables import gathered
 
 
@@ -86,7 +86,9 @@ class Catalogue:
 
     def keras_extras(self) -> dict[str, dict[str, Json]]:
         """Returns, for each model that has any, what a Keras file holds beside its variables."""
-        found = {n: keras_extras.to_json(self._models[n], g) for n, g in self._groups.items() if g}
+        found = {
+            n: keras_layout.extras_to_json(self._models[n], g) for n, g in self._groups.items() if g
+        }
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, VariableRecord]:
@@ -108,10 +110,11 @@ class Catalogue:
                 if path := self.path_of(base):
                     lora = {"a": self.path_of(a), "b": self.path_of(b), "scale": scale}
                     described[path] = dataclasses.replace(described[path], lora=lora)
-            for address, variable in keras_layout.addresses_in(self._groups[name]):
-                if (path := self.path_of(variable)).startswith(f"{name}/"):
-                    places = [*described[path].keras, address]
-                    described[path] = dataclasses.replace(described[path], keras=places)
+            for group, layer in self._groups[name]:
+                for key, variable in (keras_layout.saved_variables_of(layer) or {}).items():
+                    if (path := self.path_of(variable)).startswith(f"{name}/"):
+                        places = [*described[path].keras, keras_layout.address_of(group, key)]
+                        described[path] = dataclasses.replace(described[path], keras=places)
         return described
 
     @functools.cached_property

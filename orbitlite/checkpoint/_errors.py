@@ -1,6 +1,7 @@
 """The errors of checkpoints, and how one worker's error reaches the other workers."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -10,6 +11,11 @@ from orbitlite._placement.workers import Workers
 
 _MAX_LISTED = 8
 _MAX_CAUSE = 1000  # Characters. An error may quote all of the state.
+_READ_REMEDY = "Check that it is within reach and may be read, and start again."
+_WRITE_REMEDY = (
+    "Earlier checkpoints are intact. Free some space or make the folder writable. A job that only "
+    "evaluates can pass `read_only=True`."
+)
 _OF_BAD_VALUES = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
     tf.errors.InvalidArgumentError,
@@ -72,32 +78,20 @@ def together(workers: Workers) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing_to(path: str) -> Iterator[None]:
-    """Turns the file system's errors in the block into CannotWrite, with a remedy."""
+def _accessing(kind: type[CheckpointError], verb: str, remedy: str, path: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
         raise
     except files.ERRORS as error:
-        raise CannotWrite(
-            f"Cannot write to {path}: {files.reason(error)}. Earlier checkpoints are intact. Free "
-            "some space or make the folder writable. A job that only evaluates can pass "
-            f"`read_only=True`.{_about_copies(path)}"
-        ) from error
+        if files.local_path(path) is None:
+            remedy += " Its files also need room in the folder that TMPDIR names."
+        raise kind(f"Cannot {verb} {path}: {files.reason(error)}. {remedy}") from error
 
 
-@contextlib.contextmanager
-def reading_from(path: str) -> Iterator[None]:
-    """Turns the file system's errors in the block into CannotRead, with a remedy."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except files.ERRORS as error:
-        raise CannotRead(
-            f"Cannot read {path}: {files.reason(error)}. Check that it is within reach and may be "
-            f"read, and start again.{_about_copies(path)}"
-        ) from error
+# Contexts that turn the file system's errors at a path into ours, with a remedy.
+writing_to = functools.partial(_accessing, CannotWrite, "write to", _WRITE_REMEDY)
+reading_from = functools.partial(_accessing, CannotRead, "read", _READ_REMEDY)
 
 
 @contextlib.contextmanager
@@ -113,9 +107,3 @@ def taking_state(path: str, owner: str) -> Iterator[None]:
             f"{owner} cannot go on from its state in {path}: {cause}. Run the program that saved "
             "it, or use a new folder."
         ) from error
-
-
-def _about_copies(path: str) -> str:
-    if files.local_path(path) is not None:
-        return ""
-    return " Its files also need room in the folder that TMPDIR names."

@@ -92,7 +92,6 @@ class Folder:
         self._remembered: dict[int, _Summary] | None = None
 
     def path(self, step: int) -> str:
-        """Returns the path of a step's checkpoint, whether or not it exists."""
         return os.path.join(self.directory, f"ckpt-{step}")
 
     def stage(self, number: int) -> "Folder":
@@ -137,7 +136,7 @@ class Folder:
 
     def metrics(self) -> dict[int, Mapping[str, float]]:
         """Returns the metrics of each of the run's own checkpoints whose manifest can be read."""
-        return _metrics_of(self._summaries())
+        return {step: of.metrics for step, of in self._summaries().items() if of.kind == "own"}
 
     def was_used(self) -> bool:
         """Whether a save has ever been completed in this folder."""
@@ -233,7 +232,8 @@ class Folder:
             elif summary.kind != "other" and step > newest:
                 self.set_aside(step, f"The run has gone back to step {newest}.")
                 summaries.pop(step, None)
-        if newest in (metrics := _metrics_of(summaries)):
+        metrics = {step: of.metrics for step, of in summaries.items() if of.kind == "own"}
+        if newest in metrics:
             _format.point(self.directory, f"ckpt-{newest}/{summaries[newest].bundle}")
         for step in sorted(metrics.keys() - retention.kept(metrics)):
             # It goes only if it is still what it was: someone may have damaged or replaced it.
@@ -279,10 +279,6 @@ class Folder:
         with self.changing(step):
             _move(source, target := os.path.join(aside, name))
         logging.warning("%s The files of ckpt-%d are now in %s.", reason, step, target)
-
-
-def _metrics_of(summaries: Mapping[int, _Summary]) -> dict[int, Mapping[str, float]]:
-    return {step: summary.metrics for step, summary in summaries.items() if summary.kind == "own"}
 
 
 def _move(source: str, target: str) -> None:

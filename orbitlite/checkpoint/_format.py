@@ -50,14 +50,6 @@ def located(path: str, name: str) -> str:
     return os.path.join(run_of(path) if is_shared(name) else path, name)
 
 
-def folders_with(path: str, name: str) -> list[str]:
-    """Returns the folders in which to look for a file or a bundle of the checkpoint at `path`.
-
-    A checkpoint need not have its own hard links to shared files: some file systems have none.
-    """
-    return [path, run_of(path)] if is_shared(name) else [path]
-
-
 def fault_of_file(folder: str, name: str) -> str | None:
     """Returns why a checkpoint's file must not be read: it is a pipe, say, or a link elsewhere.
 
@@ -113,7 +105,8 @@ def read_manifest(path: str) -> Manifest:
         if not exists(path):
             raise Gone(f"{path} was removed while it was being read.")
     if files.is_link(path):
-        raise Damaged(f"{path} is a link to {_target(path)}, where there is no checkpoint.")
+        target = os.path.realpath(files.local_path(path) or path)
+        raise Damaged(f"{path} is a link to {target}, where there is no checkpoint.")
     raise Damaged(f"{path} is damaged: {MANIFEST} is missing.")
 
 
@@ -200,11 +193,12 @@ def remove(path: str) -> None:
 
 
 def abandon(path: str, token: str) -> None:
-    """Removes the files of a failed save, whose names have `token` in them."""
-    for folder in (located(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
-        _remove_files(folder, [name for name in of_saves(files.names_in(folder)) if token in name])
-    if not exists(path):
-        remove(path)
+    """Removes what it can of a failed save, whose files have `token` in their names."""
+    with contextlib.suppress(*files.ERRORS):
+        for folder in (located(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
+            _remove_files(folder, [n for n in of_saves(files.names_in(folder)) if token in n])
+        if not exists(path):
+            remove(path)
 
 
 def _unlink_frozen(path: str, keep: Container[str] = ()) -> None:
@@ -228,7 +222,3 @@ def _is_of_a_checkpoint(local: str) -> bool:
     folder, name = os.path.split(os.path.realpath(local))
     is_ours = os.path.basename(folder) == FROZEN or os.path.isfile(os.path.join(folder, MANIFEST))
     return is_ours and name == os.path.basename(local)
-
-
-def _target(link: str) -> str:
-    return os.path.realpath(files.local_path(link) or link)

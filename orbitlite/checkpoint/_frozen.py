@@ -1,21 +1,37 @@
-"""The run's store of frozen weights, whose files are written once and shared by checkpoints."""
+"""A run's frozen weights: written once, shared by its checkpoints, and repaired if damaged.
 
+A manifest has the hash of each frozen piece, so a value with that hash is right wherever it comes
+from. A restore takes it from the intact part of the file, or else from the program, which usually
+loads the same pretrained weights at each start. The next save writes the weights again, and points
+the earlier checkpoints to the new files.
+"""
+
+import contextlib
+import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import files
+from orbitlite._base import files, regions
+from orbitlite._placement.workers import Workers
+from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _format
-from orbitlite.checkpoint._manifest import Fingerprints, bundle_of
+from orbitlite.checkpoint._contents import Contents
+from orbitlite.checkpoint._errors import CannotRead, Damaged, listed, together
+from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._manifest import Fingerprints, Manifest, Piece
+from orbitlite.checkpoint._reading import CheckpointReader
 
 # The fingerprint of each version of a local file that has been read. They are large, and few.
 _fingerprints: dict[tuple[object, ...], dict[str, int]] = {}
 # The bundles that a restore has found damaged. Neither a file's size nor its date need show that.
 _damaged: set[str] = set()
+# The pieces that no file has, by the paths of their variables.
+_Lost = dict[str, list[Piece]]
 
 
 def digest(value: tf.Tensor) -> str:
@@ -23,23 +39,12 @@ def digest(value: tf.Tensor) -> str:
     return hashlib.sha256(np.asarray(value).reshape(-1).view(np.uint8).data).hexdigest()[:32]
 
 
-def sound_files(path: str, known: Fingerprints, bundle: str) -> Fingerprints:
+def sound_files(path: str, previous: Manifest | None, bundle: str) -> Fingerprints:
     """Returns a frozen bundle's fingerprints if a new save can reuse it, and else nothing."""
     if not _format.is_shared(bundle) or _format.located(path, bundle) in _damaged:
         return {}
-    marks = {name: mark for name, mark in known.items() if bundle_of(name) == bundle}
-    return marks if are_sound(_format.run_of(path), marks) else {}
-
-
-def are_sound(folder: str, marks: Fingerprints) -> bool:
-    """Whether a folder's files match their fingerprints. Unchanged files are read only once."""
-    return all(_is_sound(folder, name, mark) for name, mark in marks.items())
-
-
-def note_damage(path: str, bundle: str) -> None:
-    """Marks a frozen bundle of the checkpoint at `path` as damaged, so no save reuses it."""
-    _damaged.add(_format.located(path, bundle))
-    _fingerprints.clear()
+    marks = previous.files_of({bundle}) if previous else {}
+    return marks if _are_sound(_format.run_of(path), marks) else {}
 
 
 def link_into(path: str, names: Iterable[str]) -> None:
@@ -59,17 +64,151 @@ def link_into(path: str, names: Iterable[str]) -> None:
     files.sync(folder)
 
 
-def _is_sound(folder: str, name: str, mark: dict[str, int]) -> bool:
-    try:
+class ProgramWeights:
+    """The program's live weights, as a source for frozen pieces whose files are damaged.
+
+    The manager's `init_fn` may be what loads them, so it is called once if they do not match.
+    """
+
+    def __init__(self, contents: Contents, init_fn: Callable[[], object] | None) -> None:
+        self._contents, self._init_fn = contents, init_fn
+
+    def supply(self, checkpoint: CheckpointReader, lost: _Lost) -> _Lost:
+        """Substitutes the lost pieces whose hash matches, and returns the rest. A collective."""
+        lost = self._supply(checkpoint, lost)
+        if self._init_fn is not None and any(self._contents.workers.exchange(bool(lost))):
+            init_fn, self._init_fn = self._init_fn, None
+            try:
+                init_fn()
+            except Exception as error:  # It is the user's code, and its source may be gone by now.
+                logging.warning("`init_fn` could not supply the damaged frozen weights: %s", error)
+            lost = self._supply(checkpoint, lost)
+        return lost
+
+    def _supply(self, checkpoint: CheckpointReader, lost: _Lost) -> _Lost:
+        catalogue, left = self._contents.catalogue(), dict(lost)
+        wanted = {path for paths in self._contents.workers.exchange([*lost]) for path in paths}
+        for path in sorted(wanted):  # All workers take part in gathering each.
+            stored = checkpoint.manifest.variables[path]
+            own = catalogue.find(path, stored)
+            if own is None or not catalogue.described[own].fits(stored):
+                continue
+            whole = layout_of(catalogue.variables[own]).read_whole()
+            for piece in left.pop(path, ()):
+                value = _part_of(whole, piece.region)
+                if digest(value) == piece.sha256:
+                    checkpoint.substitutes[piece] = value
+                else:
+                    left.setdefault(path, []).append(piece)
+        return left
+
+
+def verify_frozen(
+    checkpoint: CheckpointReader,
+    bundles: Iterable[str],
+    workers: Workers,
+    own: ProgramWeights | None,
+) -> None:
+    """Raises Damaged unless each piece of the `bundles` is readable or supplied. A collective."""
+    faults: dict[str, str] = {}
+    with together(workers):
+        for bundle in sorted(bundles):
+            try:
+                checkpoint.verify([bundle])
+            except Damaged as error:
+                faults[bundle] = str(error)
+        lost = _lost_in(checkpoint, faults)
+    if not (damaged := {bundle for found in workers.exchange([*faults]) for bundle in found}):
+        return
+    _damaged.update(_format.located(checkpoint.path, bundle) for bundle in damaged)
+    _fingerprints.clear()
+    lost = own.supply(checkpoint, lost) if own else lost
+    with together(workers):
+        if lost:
+            names = listed([f"`{name}`" for name in lost])
+            remedy = "Resuming the run with a program that loads the same values repairs that."
+            remedy = "The program does not have the saved values either." if own else remedy
+            raise Damaged(f"{' '.join(faults.values())} It held the frozen {names}. {remedy}")
+    for fault in faults.values():
+        logging.warning("%s Nothing is lost: each weight was found with its saved hash.", fault)
+
+
+def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
+    """Points earlier checkpoints to the frozen pieces that the newest save had to write again."""
+    sound = {
+        (stored.dtype, piece.region, piece.sha256, path): piece
+        for path, stored in newest.variables.items()
+        for piece in stored.pieces
+        if _format.is_shared(piece.bundle)
+    }
+
+    def successors(manifest: Manifest) -> dict[Piece, Piece]:
+        return {
+            old: new
+            for path, stored in manifest.variables.items()
+            for old in stored.pieces
+            if _format.is_shared(old.bundle)
+            and (new := sound.get((stored.dtype, old.region, old.sha256, path), old)) != old
+        }
+
+    given_up = {piece.bundle for piece in successors(previous)}
+    for step in folder.sharing(given_up):
+        if step == newest.step or (manifest := folder.own_manifest(step)) is None:
+            continue
+        if not _are_sound(path := folder.path(step), manifest.files_of(given_up)):
+            manifest = _with_pieces(manifest, successors(manifest), newest)
+            link_into(path, manifest.files.keys() & newest.files.keys())
+            with folder.changing(step):
+                _format.commit(path, manifest)
+
+
+def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Manifest) -> Manifest:
+    """Returns a manifest with some pieces replaced by those of `source`, and their files."""
+    manifest = manifest.with_pieces(lambda _, stored: (changes.get(p, p) for p in stored.pieces))
+    bundles = (piece.bundle for stored in manifest.variables.values() for piece in stored.pieces)
+    used = set(filter(_format.is_shared, bundles))
+    parts = [
+        dataclasses.replace(p, files={n: m for n, m in p.files.items() if not _format.is_shared(n)})
+        for p in manifest.parts
+    ]
+    parts[0].files |= source.files_of(used) | manifest.files_of(used)
+    return dataclasses.replace(manifest, parts=parts)
+
+
+def _lost_in(checkpoint: CheckpointReader, bundles: Container[str]) -> _Lost:
+    """Returns the pieces of damaged bundles that cannot be read with their saved hashes."""
+    lost = _Lost()
+    for name, stored in checkpoint.manifest.variables.items():
+        for piece in (piece for piece in stored.pieces if piece.bundle in bundles):
+            with contextlib.suppress(Damaged, CannotRead):
+                is_readable = piece.bundle in checkpoint.bundles
+                if is_readable and digest(checkpoint.piece(stored, piece)) == piece.sha256:
+                    continue
+            lost.setdefault(name, []).append(piece)
+    return lost
+
+
+def _part_of(whole: tf.Tensor, region: regions.Region) -> tf.Tensor:
+    """Copies a region of a value. A slice would keep all of a gathered variable alive."""
+    with tf.device("CPU:0"):
+        return tf.raw_ops.DeepCopy(x=regions.cut(whole, region)) if region else tf.identity(whole)
+
+
+def _are_sound(folder: str, marks: Fingerprints) -> bool:
+    """Whether a folder's files match their fingerprints. Unchanged files are read only once."""
+
+    def is_sound(name: str) -> bool:
         path = os.path.join(folder, name)
         if (local := files.local_path(path)) is None:  # An object store guards its own bytes.
-            return tf.io.gfile.stat(path).length == mark["bytes"]
+            return tf.io.gfile.stat(path).length == marks[name]["bytes"]
         if _format.fault_of_file(folder, name):
             return False
         status = os.stat(local)  # Not its ctime, which each new hard link changes.
         version = name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
         if (found := _fingerprints.get(version)) is None:
             found = _fingerprints[version] = files.fingerprint(local)
-        return found == mark
-    except files.ERRORS:
-        return False
+        return found == marks[name]
+
+    with contextlib.suppress(*files.ERRORS):
+        return all(map(is_sound, marks))
+    return False

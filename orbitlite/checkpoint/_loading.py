@@ -1,18 +1,17 @@
 """Finds a checkpoint that is intact on every worker, checks that it fits, and then loads it."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 
-import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import host_state, regions
-from orbitlite._base.host_state import Stateful
+from orbitlite._base import host_state
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
-from orbitlite.checkpoint import _format, _matching, _migrate, _reading
+from orbitlite.checkpoint import _format, _matching, _migrate
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import (
     Damaged,
@@ -24,12 +23,10 @@ from orbitlite.checkpoint._errors import (
     writing_to,
 )
 from orbitlite.checkpoint._folder import Folder
-from orbitlite.checkpoint._manifest import Manifest, Piece, VariableRecord, WorkerRecord, bundle_of
-from orbitlite.checkpoint._mending import OwnWeights, verify_frozen
-from orbitlite.checkpoint._reading import Reading
+from orbitlite.checkpoint._frozen import ProgramWeights, verify_frozen
+from orbitlite.checkpoint._manifest import Manifest, bundle_of
+from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
 
-# Returns the bundles of a checkpoint that this worker is going to read.
-Needs = Callable[[Manifest], set[str]]
 # How often to look again when a run's own job removes its checkpoints faster than they are read.
 ATTEMPTS = 10
 # What becomes of a captured variable that was saved with NaN, by whether the resume is exact.
@@ -40,114 +37,91 @@ _OF_NAN = {
 }
 
 
-def everything(manifest: Manifest) -> set[str]:
-    """Returns all bundles of a checkpoint."""
-    return set(map(bundle_of, manifest.files))
+@dataclasses.dataclass
+class Finder:
+    """Finds and verifies checkpoints. Every worker must call the same methods in turn.
+
+    Attributes:
+        needs: Returns the bundles of a manifest that this worker will read. By default, all.
+        own: Stands in for frozen weights whose files are damaged.
+    """
+
+    workers: Workers = dataclasses.field(default_factory=Workers)
+    needs: Callable[[Manifest], set[str]] = lambda manifest: {*map(bundle_of, manifest.files)}
+    own: ProgramWeights | None = None
+
+    def find(self, path: str) -> CheckpointReader:
+        """Opens the checkpoint at `path`, or the newest intact one if `path` is a run's folder."""
+        if (found := self.look_for(path)) is None:
+            raise Gone(f"There is no checkpoint at {path}. Name one, or the folder of a run.")
+        return found
+
+    def look_for(self, path: str) -> CheckpointReader | None:
+        """Opens the checkpoint at `path` or a run's newest, or returns None if it is neither."""
+        path = path.rstrip("/") or path
+        if found := self.newest(Folder(path).last_stage()):
+            return found
+        return self.verified(path) if any(self.workers.exchange(_format.exists(path))) else None
+
+    def verified(self, path: str) -> CheckpointReader:
+        """Opens a checkpoint, and checks the files that each worker needs."""
+        with together(self.workers):
+            if not _format.exists(path):
+                remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
+                if (step := (folder := Folder(path)).newest()) is not None:
+                    remedy = f"It is a run's folder. Name one in it, such as {folder.path(step)}."
+                raise Gone(f"There is no checkpoint at {path}. {remedy}")
+            checkpoint = CheckpointReader(path)
+        needed = self.needs(checkpoint.manifest)  # It may build a Trainer, which is a collective.
+        shared = set(filter(_format.is_shared, needed))
+        with together(self.workers):
+            checkpoint.verify(needed - shared)
+        if len(set(self.workers.exchange(checkpoint.manifest.bundle))) > 1:
+            raise Damaged(f"{path} is not from the same save on all workers.")
+        verify_frozen(checkpoint, shared, self.workers, self.own)
+        return checkpoint
+
+    def newest(self, folder: Folder, *, sets_aside: bool = False) -> CheckpointReader | None:
+        """Opens the newest checkpoint that every worker can read, or returns None if there is none.
+
+        With `sets_aside`, this worker moves the newer, damaged ones of its `folder` out of the way.
+        """
+        surveys = self.workers.exchange(folder.survey())
+        for _ in range(ATTEMPTS):
+            # Workers with a folder each may have been killed when only some had committed.
+            steps = {step for whole, _ in surveys for step in whole}
+            steps -= {step for _, unfinished in surveys for step in unfinished}
+            faults: dict[int, str] = {}
+            for step in sorted(steps, reverse=True):
+                try:
+                    checkpoint = self.verified(folder.path(step))
+                except (Damaged, Gone) as error:
+                    faults[step] = str(error)
+                    continue
+                # Only now: were all set aside, the next start would find nothing and begin afresh.
+                with together(self.workers), writing_to(folder.directory):
+                    for bad, fault in faults.items():
+                        logging.warning("%s Falling back to ckpt-%d.", fault, step)
+                        if sets_aside and _format.exists(folder.path(bad)):
+                            folder.set_aside(bad, "It cannot be restored.")
+                return checkpoint
+            if not faults:
+                return None
+            before, surveys = surveys, self.workers.exchange(folder.survey())
+            if surveys == before:  # Else its job has moved on.
+                raise Damaged(
+                    f"No checkpoint in {folder.directory} can be restored. "
+                    f"{listed([*faults.values()], ' ')} "
+                    "Repair one from a copy, or remove them all to start afresh."
+                )
+        raise outpaced(folder)
 
 
 def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
     """Returns the bundles that this worker reads in a restore: not the shards of other workers."""
     variables = contents.catalogue().variables if contents.workers.count > 1 else {}
     own = manifest.part_of(contents.workers.index)
-    return {own.bundle, *bundles_for(manifest.variables, variables)}
-
-
-def bundles_for(
-    saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
-) -> set[str]:
-    """Returns the bundles that hold the pieces of `pieces_for`."""
-    return {piece.bundle for _, piece in pieces_for(saved, variables)}
-
-
-def pieces_for(
-    saved: Mapping[str, VariableRecord], variables: Mapping[str, tf.Variable]
-) -> Iterator[tuple[VariableRecord, Piece]]:
-    """Yields the saved pieces that this process needs: all, for a variable not in `variables`."""
-    for path, stored in saved.items():
-        variable = variables.get(path)
-        is_known = variable is not None and variable.shape == stored.shape
-        held = layout_of(variable).regions() if is_known else [regions.WHOLE]
-        for piece in stored.pieces:
-            if any(regions.overlap(piece.region, region) is not None for region in held):
-                yield stored, piece
-
-
-def find(path: str, workers: Workers, needs: Needs = everything) -> tuple[str, Manifest]:
-    """Returns the checkpoint at `path`, or the newest intact one if `path` is a run's folder."""
-    if (found := look_for(path, workers, needs)) is None:
-        raise Gone(f"There is no checkpoint at {path}. Name one, or the folder of a run.")
-    return found
-
-
-def look_for(path: str, workers: Workers, needs: Needs) -> tuple[str, Manifest] | None:
-    """Returns the checkpoint at `path` or a run's newest, or None if `path` is neither."""
-    path = path.rstrip("/") or path
-    if found := newest_sound(Folder(path).last_stage(), workers, needs, sets_aside=False):
-        return found
-    is_there = any(workers.exchange(_format.exists(path)))
-    return (path, verified(path, workers, needs)) if is_there else None
-
-
-def verified(path: str, workers: Workers, needs: Needs, own: OwnWeights | None = None) -> Manifest:
-    """Returns a checkpoint's manifest, after checking the files that each worker needs."""
-    with together(workers):
-        if not _format.exists(path):
-            remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
-            if (step := Folder(path).newest()) is not None:
-                remedy = f"It is a run's folder. Name one in it, such as {Folder(path).path(step)}."
-            raise Gone(f"There is no checkpoint at {path}. {remedy}")
-        manifest = _format.read_manifest(path)
-    needed = needs(manifest)  # It may build a Trainer, which all workers must do in step.
-    shared = set(filter(_format.is_shared, needed))
-    with together(workers):
-        _reading.verify(path, manifest, needed - shared)
-    if len(set(workers.exchange(manifest.bundle))) > 1:
-        raise Damaged(f"{path} is not from the same save on all workers.")
-    verify_frozen(path, manifest, shared, workers, own)
-    return manifest
-
-
-def newest_sound(
-    folder: Folder,
-    workers: Workers,
-    needs: Needs,
-    own: OwnWeights | None = None,
-    *,
-    sets_aside: bool,
-) -> tuple[str, Manifest] | None:
-    """Returns the newest checkpoint that every worker can read, or None if none was ever saved.
-
-    With `sets_aside`, this worker moves the newer, damaged ones of its `folder` out of the way.
-    """
-    surveys = workers.exchange(folder.survey())
-    for _ in range(ATTEMPTS):
-        # Workers with a folder each may have been killed when only some had committed.
-        steps = {step for whole, _ in surveys for step in whole}
-        steps -= {step for _, unfinished in surveys for step in unfinished}
-        faults: dict[int, str] = {}
-        for step in sorted(steps, reverse=True):
-            try:
-                manifest = verified(folder.path(step), workers, needs, own)
-            except (Damaged, Gone) as error:
-                faults[step] = str(error)
-                continue
-            # Only now: were all set aside, the next start would find nothing and begin afresh.
-            with together(workers), writing_to(folder.directory):
-                for bad, fault in faults.items():
-                    logging.warning("%s Falling back to ckpt-%d.", fault, step)
-                    if sets_aside and _format.exists(folder.path(bad)):
-                        folder.set_aside(bad, "It cannot be restored.")
-            return folder.path(step), manifest
-        if not faults:
-            return None
-        before, surveys = surveys, workers.exchange(folder.survey())
-        if surveys == before:  # Else its job has moved on.
-            raise Damaged(
-                f"No checkpoint in {folder.directory} can be restored. "
-                f"{listed([*faults.values()], ' ')} "
-                "Repair one from a copy, or remove them all to start afresh."
-            )
-    raise outpaced(folder)
+    return {own.bundle, *(piece.bundle for _, piece in pieces_for(manifest.variables, variables))}
 
 
 def outpaced(folder: Folder) -> Gone:
@@ -158,12 +132,12 @@ def outpaced(folder: Folder) -> Gone:
     )
 
 
-def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: bool) -> None:
+def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bool) -> None:
     """Loads a verified checkpoint. If it does not fit `contents`, nothing changes.
 
     With `ignores_others`, saved entries that `contents` lacks altogether are no fault.
     """
-    workers = contents.workers
+    path, manifest, workers = checkpoint.path, checkpoint.manifest, contents.workers
     part = manifest.part_of(workers.index)
     with taking_state(path, "The Trainer"):
         contents.prepare_trainers(part.objects)
@@ -197,13 +171,11 @@ def load(path: str, manifest: Manifest, contents: Contents, *, ignores_others: b
     match.warn(path)
 
     targets = {theirs: catalogue.variables[ours] for ours, theirs in match.pairs.items()}
-    reading = Reading(path, manifest, pieces_for({name: saved[name] for name in targets}, targets))
-    with together(workers):
-        states = _read_states(path, part, contents, reading)
-    _set_states(path, states)
+    checkpoint.expect({name: saved[name] for name in targets}, targets)
+    _restore_host_state(checkpoint, contents)
     with together(workers):
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.
-            variable, read = catalogue.variables[ours], reading.reader(saved[theirs])
+            variable, read = catalogue.variables[ours], checkpoint.reader(saved[theirs])
             may_be_nan = saved[theirs].role == "captured" and theirs in manifest.infinite
             if may_be_nan and any(map(has_nan, read(layout_of(variable).regions()))):
                 logging.warning("`%s` holds NaN in %s. %s", ours, path, _OF_NAN[contents.is_exact])
@@ -227,26 +199,23 @@ def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
     }
 
 
-def _read_states(
-    path: str, part: WorkerRecord, contents: Contents, reading: Reading
-) -> list[tuple[str, Stateful, object]]:
-    read = functools.partial(reading.tensor, part.bundle)
+def _restore_host_state(checkpoint: CheckpointReader, contents: Contents) -> None:
+    """Calls `set_state` on each object. If one raises, the others get their old state back."""
+    part = checkpoint.manifest.part_of(contents.workers.index)
+    read = functools.partial(checkpoint.tensor, part.bundle)
     found = [(key, value, part.objects[key]) for key, value in contents.objects.items()]
     for key, value in contents.tracked.items():
         if key in part.tracked:
             found.append((key, value, part.tracked[key]))
         else:
-            logging.info("%s has no state for %s, which starts afresh.", path, key)
-    return [(key, value, host_state.decode(state, read)) for key, value, state in found]
-
-
-def _set_states(path: str, states: list[tuple[str, Stateful, object]]) -> None:
-    """Calls `set_state` on each object. If one raises, the others get their old state back."""
-    by_key = {key: state for key, _, state in states}
+            logging.info("%s has no state for %s, which starts afresh.", checkpoint.path, key)
+    with together(contents.workers):
+        found = [(key, value, host_state.decode(state, read)) for key, value, state in found]
+    by_key = {key: state for key, _, state in found}
     with contextlib.ExitStack() as undo:
-        for key, value, state in states:
+        for key, value, state in found:
             before = value.get_state()
-            with taking_state(path, f"`{key}`"):
+            with taking_state(checkpoint.path, f"`{key}`"):
                 value.set_state(_migrate.upgrade_state(value, state, by_key))
             undo.callback(value.set_state, before)
         undo.pop_all()

@@ -65,7 +65,6 @@ class Lock:
         _held[self._file] = self
 
     def release(self) -> None:
-        """Releases the lock, so that another job can train in the folder."""
         if self._file is not None:
             del _held[self._file]
             self._file = None

@@ -24,9 +24,9 @@ from orbitlite.checkpoint import _changes, _loading, _migrate
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, taking_state, together
 from orbitlite.checkpoint._folder import Folder, Retention
-from orbitlite.checkpoint._manifest import Manifest
-from orbitlite.checkpoint._mending import OwnWeights
+from orbitlite.checkpoint._frozen import ProgramWeights
 from orbitlite.checkpoint._optimizer_settings import HyperparameterReplay
+from orbitlite.checkpoint._reading import CheckpointReader
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 
@@ -119,8 +119,8 @@ class CheckpointManager:
         self._config = config and redact_config(json.loads(json.dumps(config, default=str)))
         self._init_fn = init_fn
         self._workers = contents.workers
-        self._needs = functools.partial(_loading.needs_of, contents)
-        self._own_weights = OwnWeights(contents, init_fn)
+        needs = functools.partial(_loading.needs_of, contents)
+        self._finder = _loading.Finder(self._workers, needs, ProgramWeights(contents, init_fn))
         self._signals = Signals()
         self._saved_step: int | None = None  # Of the last save or restore.
         self._metrics: tuple[int | None, dict[str, float]] = None, {}
@@ -134,8 +134,6 @@ class CheckpointManager:
         )
         self._untrained_at: object = self._count()  # The count, until the next step or save.
         self._restored: object = None  # The step and the count of the latest restore.
-
-    # Inspecting.
 
     @property
     def checkpoints(self) -> list[str]:
@@ -287,14 +285,14 @@ class CheckpointManager:
         with self._signals.handling() as is_outermost:
             yield
         if is_outermost and self._signals.received:  # It came too late to be answered.
-            self._signals.clear()
+            self._signals.received = False
             raise Preempted(self.latest_checkpoint)
 
     def is_preempted(self) -> bool:
         """Whether any worker has had a signal since the last call."""
         if not any(self._workers.exchange(self._signals.received)):
             return False
-        self._signals.clear()
+        self._signals.received = False
         return True
 
     def save_if_preempted(
@@ -321,7 +319,7 @@ class CheckpointManager:
             if (found := self._newest()) is None:
                 break
             with contextlib.suppress(Gone):  # There is a newer one then.
-                return self._load(*found)
+                return self._load(found)
         else:
             raise _loading.outpaced(self._folder)
         if self._init_fn is not None:
@@ -342,9 +340,7 @@ class CheckpointManager:
     def restore(self, path: str | os.PathLike[str]) -> str:
         """Loads the checkpoint at `path`, in any folder. If it is missing or damaged, raises."""
         self._prepare_to_restore()
-        path = files.checked("path", path).rstrip("/")
-        manifest = _loading.verified(path, self._workers, self._needs, self._own_weights)
-        return self._load(path, manifest)
+        return self._load(self._finder.verified(files.checked("path", path).rstrip("/")))
 
     def follow(
         self,
@@ -367,9 +363,9 @@ class CheckpointManager:
             try:
                 if (found := self._newest()) is None:
                     continue
-                path, manifest = found
+                path, manifest = found.path, found.manifest
                 if (identity := (path, manifest.weights)) != loaded:
-                    self._load(path, manifest)
+                    self._load(found)
                     loaded = identity
                     yield path
             except (Gone, Damaged) as error:
@@ -404,25 +400,24 @@ class CheckpointManager:
                 has_said = True
             time.sleep(min(left, _POLL_SECONDS))
 
-    def _newest(self) -> tuple[str, Manifest] | None:
+    def _newest(self) -> CheckpointReader | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine
-        return _loading.newest_sound(
-            self._folder, self._workers, self._needs, self._own_weights, sets_aside=is_writer
-        )
+        return self._finder.newest(self._folder, sets_aside=is_writer)
 
     def _prepare_to_restore(self) -> None:
         self.sync()
         if self._count() == self._untrained_at:  # So no callback can have changed a setting.
             self._replay.note_program_values()
 
-    def _load(self, path: str, manifest: Manifest) -> str:
+    def _load(self, checkpoint: CheckpointReader) -> str:
+        path, manifest = checkpoint.path, checkpoint.manifest
         if self._config is not None and manifest.config is not None:
             _changes.log_config_changes(manifest.config, self._config)
         optimizers = self._contents.described_optimizers()
         with together(self._workers):
             differences = _changes.check_optimizers(path, manifest.optimizers, optimizers)
         try:
-            _loading.load(path, manifest, self._contents, ignores_others=self.read_only)
+            _loading.load(checkpoint, self._contents, ignores_others=self.read_only)
         except Mismatch as error:
             raise Mismatch(f"{error}{differences}") from error.__cause__
         with taking_state(path, "The Trainer"):

@@ -80,13 +80,7 @@ Fingerprints = dict[
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """One region of a saved variable, stored as one tensor.
-
-    Attributes:
-        bundle: The TensorFlow tensor bundle that holds the tensor.
-        key: The tensor's name in the bundle.
-        sha256: For a frozen weight, the digest of the region's bytes.
-    """
+    """One region of a saved variable: the tensor `key` in `bundle`. Frozen ones have a hash."""
 
     bundle: Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}")]
     key: _Key
@@ -94,7 +88,6 @@ class Piece:
     sha256: str | None = None
 
     def to_json(self) -> Json:
-        """Returns the piece as a manifest stores it."""
         region = " ".join(f"{axis.start}:{axis.stop}" for axis in self.region)
         return _without_empty({**vars(self), "region": region})
 
@@ -107,12 +100,8 @@ class VariableRecord:
         key: The variable's name by position, such as `model/3`.
         name: For a weight, its path with the names that Keras generated in the saving process.
             Otherwise the name of the `tf.Variable`.
-        shape: None if not even the rank is fixed.
-        owner: The path of the weight that a slot or an average belongs to.
         made_by: For a slot, the kind of optimizer that created it.
-        frozen: Whether the variable is a weight that was not trainable, or a captured variable.
         keras: The variable's addresses in a Keras weights file.
-        lora: For a kernel with an adapter: the paths of the factors `a` and `b`, and their `scale`.
     """
 
     key: _Key
@@ -135,7 +124,6 @@ class VariableRecord:
         return (self.dtype, self.shape) == (other.dtype, other.shape)
 
     def to_json(self) -> Json:
-        """Returns the variable as a manifest stores it."""
         others = _without_empty({**vars(self), "pieces": [p.to_json() for p in self.pieces]})
         return {"name": self.name, "dtype": self.dtype, "shape": self.shape} | others
 
@@ -146,14 +134,7 @@ Records = Mapping[str, VariableRecord]
 
 @dataclasses.dataclass
 class WorkerRecord:
-    """The files and the host state that one worker saved.
-
-    Attributes:
-        bundle: The bundle with the tensors that `objects` and `tracked` refer to.
-        files: The files that the worker wrote, or reused from an earlier save.
-        objects: What `get_state` returned, for each entry of the manager's `state`.
-        tracked: What `get_state` returned, for each object that was given to `track`.
-    """
+    """The files that one worker wrote or reused, and the host state that it saved."""
 
     worker: _Count
     bundle: _OwnBundle
@@ -164,24 +145,10 @@ class WorkerRecord:
 
 @dataclasses.dataclass
 class Manifest:
-    """The contents of a checkpoint's `manifest.json`.
+    """The contents of `manifest.json`, whose keys docs/checkpoint-format.md describes.
 
-    Attributes:
-        step: The checkpoint's number.
-        counter: The value of the manager's `step_counter`, if it had one.
-        bundle: The bundle of the first worker's variables. Its name is unique to one save.
-        variables: By path.
-        trained_by: For each optimizer, the paths of the variables that it was built for.
-        config: The manager's config, without credentials even if the stored file has some.
-        final: Why no checkpoint will follow, `"finished"` or `"stopped"`; or None.
-        metrics: The evaluation of this step, from `record_metrics`.
-        infinite: The variables that hold an infinity, as a mask may, or if captured a NaN.
-        parts: One for each worker that wrote to the folder.
-        keras_layers: For each model, the name of the layer in each group of a Keras weights file.
-        keras_extras: For each model, what its Keras weights file holds beside its variables.
-        optimizers: The class and the constant hyperparameters of each optimizer.
-        settings: The history of each hyperparameter that lives in a variable, if recorded.
-        format: The format of the stored file, in which it is also rewritten.
+    `config` has no credentials, even if the stored file has some. `settings` is None if they were
+    not recorded. `format` is that of the stored file, in which the manifest is also rewritten.
     """
 
     step: _Count
@@ -216,6 +183,10 @@ class Manifest:
         """The fingerprints of the files that hold variables, which identify their values."""
         others = {part.bundle for part in self.parts}
         return [mark for name, mark in self.files.items() if bundle_of(name) not in others]
+
+    def files_of(self, bundles: Container[str]) -> Fingerprints:
+        """Returns the fingerprints of the files of some bundles."""
+        return {name: mark for name, mark in self.files.items() if bundle_of(name) in bundles}
 
     def part_of(self, worker: int) -> WorkerRecord:
         """Returns what a worker saved, or the first worker's record for a worker that is new."""

@@ -60,12 +60,7 @@ def has_paths(manifest: Manifest) -> bool:
 
 
 def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
-    """Returns a copy of a manifest that describes its variables as the current format would.
-
-    Args:
-        manifest: A manifest of any format.
-        live: The running program's variables, which supply the paths that format 1 lacks.
-    """
+    """Returns a manifest in the current form. The `live` variables supply the missing paths."""
     paths = {record.key: path for path, record in live.items()}
 
     def path_of(saved: str) -> str:
@@ -123,14 +118,9 @@ def hyperparameter_histories(
 ) -> dict[str, Json]:
     """Returns the saved history, or None, of each hyperparameter that a restore has to set.
 
-    A checkpoint without histories cannot tell a rate that the user changed from one that a callback
-    lowered. Its own value stays, with a warning, unless its config shows the change.
-
-    Args:
-        path: The checkpoint, for the warning.
-        manifest: The checkpoint's manifest.
-        config: The running program's config.
-        values: For each hyperparameter, its restored value and the value that the program gives.
+    `values` has each one's restored value, and the value that the program gives. A checkpoint
+    without histories cannot tell a rate that the user changed from one that a callback lowered.
+    Its own value stays, with a warning, unless the program's `config` shows the change.
     """
     if manifest.settings is not None:
         return {name: manifest.settings.get(name) for name in values}

@@ -4,19 +4,17 @@ import contextlib
 import dataclasses
 import os
 import uuid
-from collections.abc import Iterator
 
 import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.sizes import in_batches
 from orbitlite._compat.variables import bytes_of
-from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _bundles, _format, _loading
 from orbitlite.checkpoint._bundles import Slice
 from orbitlite.checkpoint._errors import CheckpointError, writing_to
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
-from orbitlite.checkpoint._reading import Reading
+from orbitlite.checkpoint._reading import CheckpointReader
 
 _FILE_BYTES = 512 << 20  # It is in memory while it is written.
 
@@ -33,7 +31,8 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
         The folder, which can be moved anywhere, and resumed from as before.
     """
     target = None if destination is None else files.checked("destination", destination).rstrip("/")
-    path, manifest = _loading.find(files.checked("source", source), Workers())
+    checkpoint = _loading.Finder().find(files.checked("source", source))
+    path = checkpoint.path
     target = path if target is None else target
     if destination is None and files.is_link(path):
         raise CheckpointError(
@@ -49,14 +48,13 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
     with writing_to(target):
         _format.begin(target)
         try:
-            packed = _copied(path, manifest, target, f"variables-0-{token}")
+            packed = _copied(checkpoint, target, f"variables-0-{token}")
         except Exception:
-            with contextlib.suppress(*files.ERRORS):
-                _format.abandon(target, token)
+            _format.abandon(target, token)
             raise
         _format.commit(target, packed)
         if destination is None:
-            _repoint_run(path, manifest.bundle, packed.bundle)
+            _repoint_run(path, checkpoint.manifest.bundle, packed.bundle)
     return target
 
 
@@ -70,8 +68,13 @@ def _repoint_run(path: str, old_bundle: str, bundle: str) -> None:
             _format.point(run, f"{name}/{bundle}")
 
 
-def _copied(path: str, manifest: Manifest, target: str, bundle: str) -> Manifest:
-    written = _bundles.write_in_batches(target, bundle, _batches(path, manifest))
+def _copied(checkpoint: CheckpointReader, target: str, bundle: str) -> Manifest:
+    path, manifest = checkpoint.path, checkpoint.manifest
+    checkpoint.expect(manifest.variables, {})
+    pieces = ((of, piece) for of in manifest.variables.values() for piece in of.pieces)
+    slices = (Slice(of.key, checkpoint.piece(of, p), p.region, of.shape) for of, p in pieces)
+    batches = in_batches(slices, lambda each: bytes_of(each.value), _FILE_BYTES)
+    written = _bundles.write_in_batches(target, bundle, batches)
     parts = []
     for part in manifest.parts:
         own = {name: mark for name, mark in part.files.items() if bundle_of(name) == part.bundle}
@@ -84,10 +87,3 @@ def _copied(path: str, manifest: Manifest, target: str, bundle: str) -> Manifest
     return dataclasses.replace(manifest, bundle=bundle, parts=parts).with_pieces(
         lambda _, of: (dataclasses.replace(piece, bundle=bundle, key=of.key) for piece in of.pieces)
     )
-
-
-def _batches(path: str, manifest: Manifest) -> Iterator[list[Slice]]:
-    pieces = list(_loading.pieces_for(manifest.variables, {}))
-    read = Reading(path, manifest, pieces).piece
-    slices = (Slice(of.key, read(of, piece), piece.region, of.shape) for of, piece in pieces)
-    return in_batches(slices, lambda each: bytes_of(each.value), _FILE_BYTES)

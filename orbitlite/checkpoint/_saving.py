@@ -1,7 +1,6 @@
 """Takes a snapshot on the training thread, then writes and commits it in the background."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import os
 import threading
@@ -15,7 +14,7 @@ from orbitlite._base import files
 from orbitlite._base.types import Json
 from orbitlite._placement.destinations import Destination, assign_writers
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _format, _mending
+from orbitlite.checkpoint import _format, _frozen
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import CannotWrite, together, writing_to
 from orbitlite.checkpoint._folder import Folder, Retention
@@ -93,7 +92,6 @@ class Saver:
 
     @property
     def is_busy(self) -> bool:
-        """Whether this worker is still writing."""
         return not all(job.done() for job in self._jobs)
 
     def wait(self) -> None:
@@ -164,14 +162,13 @@ class Saver:
             receipts = [snapshot.write(path, previous), *self._collect(path, token)]
         except Exception:
             if len(self.destination.workers) == 1:  # Else others may still be writing there.
-                with contextlib.suppress(*files.ERRORS):
-                    _format.abandon(path, token)
+                _format.abandon(path, token)
             raise
         manifest = completed(snapshot.manifest, receipts)
         try:
             # First, so that after a kill the newest checkpoint still shows what is left to repair.
             if previous is not None:
-                _mending.repoint(self._folder, previous, manifest)
+                _frozen.repoint(self._folder, previous, manifest)
         finally:
             with self._folder.changing(step):
                 _format.commit(path, manifest)

@@ -42,10 +42,6 @@ class Signals:
         self._earlier: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         self._answered = threading.Event()
 
-    def clear(self) -> None:
-        """Marks the signal as handled."""
-        self.received = False
-
     @contextlib.contextmanager
     def handling(self) -> Iterator[bool]:
         """Installs the handlers, and yields whether it did: not if nested, or on another thread."""

@@ -46,13 +46,11 @@ class Receipt:
     infinite: list[str]
 
     def to_text(self) -> str:
-        """Serializes the receipt, for the worker that commits the checkpoint."""
         pieces = {path: [p.to_json() for p in found] for path, found in self.pieces.items()}
         return json.dumps([vars(self.part), pieces, self.infinite])
 
     @classmethod
     def from_text(cls, text: bytes) -> "Receipt":
-        """Parses what `to_text` returned."""
         part, records, infinite = json.loads(text)
         pieces = _schema.parser(dict[str, list[Piece]])(records)
         return cls(WorkerRecord(**part), pieces, infinite)
@@ -97,7 +95,9 @@ class Snapshot:
             **fields,
         )
         taken = self._dealt() if len(sharers) == self._workers.count else self._gathered()
-        self._blocks = [self._safe(block) for block in taken]
+        # On its device, the next update would copy a value that is being trained.
+        records = self.manifest.variables
+        self._blocks = [each if records[each.path].frozen else _on_host(each) for each in taken]
         self._tensors: dict[str, tf.Tensor] = {}
         objects, tracked = (
             {key: host_state.encode(x.get_state(), key, self._tensors) for key, x in group.items()}
@@ -123,18 +123,13 @@ class Snapshot:
             if self._rank == 0:
                 yield _Block(path, WHOLE, value, is_shard=False)
 
-    def _safe(self, block: _Block) -> _Block:
-        """Moves a trained value to the host, since on its device the next update would copy it."""
-        return block if self.manifest.variables[block.path].frozen else _on_host(block)
-
     # In the background.
 
     def write(self, path: str, previous: Manifest | None) -> Receipt:
         """Writes this worker's files, and frees the snapshot's tensors."""
         try:
-            if previous is not None:
-                previous = _migrate.upgrade_variables(previous, self.manifest.variables)
-            return self._write(path, previous)
+            live = self.manifest.variables
+            return self._write(path, previous and _migrate.upgrade_variables(previous, live))
         finally:
             self._blocks.clear()
             self._tensors.clear()
@@ -159,8 +154,15 @@ class Snapshot:
             stored = self.manifest.variables[held.path]
             variable = stored_variable(self._variables[held.path])
             if not _is_finite(held.value, variable):
-                if stored.role != "captured":  # A skipped update leaves NaN in captures.
-                    self._check_infinity(held, variable, previous)
+                # A mask may keep its infinities, and a skipped update leaves NaN in captures.
+                is_new = previous is not None and held.path not in previous.infinite
+                is_bad = has_nan(held.value) or variable.trainable or is_new
+                if is_bad and stored.role != "captured":
+                    raise NonFiniteWeights(
+                        f"Step {self.manifest.step} was not saved: `{held.path}` holds NaN or an "
+                        "infinity. Earlier checkpoints are intact. Lower the learning rate, or "
+                        "look for bad values in the data."
+                    )
                 receipt.infinite.append(held.path)
             if not _is_plain(stored):
                 yield held
@@ -171,24 +173,11 @@ class Snapshot:
                     value = regions.cut(held.value, region, held.region)
                 yield held._replace(region=region, value=value)
 
-    def _check_infinity(
-        self, block: _Block, variable: tf.Variable, previous: Manifest | None
-    ) -> None:
-        """Refuses NaN, and infinities too, except in a variable that has never been without."""
-        is_new = previous is not None and block.path not in previous.infinite
-        if has_nan(block.value) or variable.trainable or is_new:
-            raise NonFiniteWeights(
-                f"Step {self.manifest.step} was not saved: `{block.path}` holds NaN or an "
-                "infinity. Earlier checkpoints are intact. Lower the learning rate, or look for "
-                "bad values in the data."
-            )
-
     def _placed(
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
         """Assigns each block a bundle: an earlier save's, a new frozen one, or this save's own."""
-        known = previous.files if previous else {}
-        sound_files = functools.cache(functools.partial(_frozen.sound_files, path, known))
+        sound_files = functools.cache(functools.partial(_frozen.sound_files, path, previous))
         settled = []
         for block in blocks:
             stored = self.manifest.variables[block.path]

@@ -71,11 +71,11 @@ def _parser() -> argparse.ArgumentParser:
 def _listing(source: str) -> str:
     import tensorflow as tf
 
-    from orbitlite._placement.workers import Workers
-    from orbitlite.checkpoint._loading import find
+    from orbitlite.checkpoint._loading import Finder
     from orbitlite.checkpoint._migrate import has_paths
 
-    path, manifest = find(source, Workers(), needs=lambda _: set())
+    checkpoint = Finder(needs=lambda _: set()).find(source)
+    path, manifest = checkpoint.path, checkpoint.manifest
     rows, total = [("Path", "Shape", "Type", "Role" if has_paths(manifest) else "Name", "Size")], 0
     for name, stored in manifest.variables.items():
         size = math.prod(n or 0 for n in stored.shape or ()) * tf.as_dtype(stored.dtype).size

@@ -299,7 +299,9 @@ def test_a_read_that_keeps_failing_is_raised_and_sets_nothing_aside(tmp_path, mo
     assert not (tmp_path / "set-aside").exists()
 
 
-@pytest.mark.parametrize("owner, name", [(_reading, "verify"), (_bundles.Bundle, "read")])
+@pytest.mark.parametrize(
+    "owner, name", [(_reading.CheckpointReader, "verify"), (_bundles.Bundle, "read")]
+)
 def test_a_reader_that_is_always_overtaken_gives_up(tmp_path, monkeypatch, owner, name):
     writer, read = Run(tmp_path, max_to_keep=1).save(1), getattr(owner, name)
     monkeypatch.setattr(_loading, "ATTEMPTS", 3)

@@ -4,8 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -21,14 +20,12 @@ from orbitlite._variables.paths import joined
 from orbitlite.checkpoint import _loading, _private
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._manifest import Records, VariableRecord
-from orbitlite.checkpoint._reading import Reading
 from orbitlite.checkpoint._weights import (
     hdf5,
-    keras_extras,
     keras_layout,
     safetensors_files,
 )
-from orbitlite.checkpoint._weights.keras_extras import Extras
+from orbitlite.checkpoint._weights.keras_layout import Extras
 from orbitlite.checkpoint._weights.stored import Live, saved_model, within
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
@@ -79,9 +76,22 @@ def export_weights(
         other = "`merge_lora` changes frozen ones" if merge_lora else "Keras's files need them all"
         raise ValueError(f"`trainable_only` leaves weights out, but {other}. Drop one of the two.")
 
-    variables, read, workers, layers, extras_of = _opened(source, name)
-    if averages:
-        read = _averaged(variables, read)
+    if isinstance(source, str | os.PathLike):
+        live, checkpoint = None, _loading.Finder().find(files.checked("source", source))
+        variables, layers = checkpoint.manifest.variables, checkpoint.manifest.keras_layers
+        checkpoint.expect(saved_model(checkpoint, name), {})
+    else:
+        live = Live(source, name, "source")
+        variables, layers = live.catalogue.for_saving(), live.catalogue.keras_layers()
+    workers = live.workers if live else Workers()
+    replaced = _averages_in(variables) if averages else {}
+
+    def read(full_path: str) -> tf.Tensor:
+        full_path = replaced.get(full_path, full_path)
+        if live:
+            return layout_of(live.catalogue.variables[full_path]).read_whole()
+        return checkpoint.reader(variables[full_path])([WHOLE])[0]
+
     chosen = {p: v for p, v in within(variables, name).items() if v.role == "weight" or v.keras}
     if trainable_only:
         chosen = {p: v for p, v in chosen.items() if v.role == "weight" and not v.frozen}
@@ -90,7 +100,12 @@ def export_weights(
         chosen = _without_adapters(chosen, name, is_required=merge_lora)
     extras: dict[str, np.ndarray] = {}
     if is_keras:
-        chosen, extras = _for_keras(chosen, extras_of(), name, is_averaged=averages)
+        if live:
+            found, covered = _extras_of(live)
+        else:
+            record = checkpoint.manifest.keras_extras.get(name, {})
+            found, covered = keras_layout.extras_from_json(record, checkpoint.path), set()
+        chosen, extras = _for_keras(chosen, found, covered, name, is_averaged=averages)
     adapters = (stored.lora for stored in within(variables, name).values() if stored.lora)
     lora_scales = within({str(lora["b"]): lora["scale"] for lora in adapters}, name)
 
@@ -115,61 +130,22 @@ def export_weights(
                 pass
 
 
-class _Origin(NamedTuple):
-    """The weights to export, from a checkpoint or from a live model.
-
-    Attributes:
-        variables: The record of each variable, by path.
-        read: Returns the value at a path.
-        workers: The workers that must all call `read`.
-        layers: For each model, the name of the layer in each group of a Keras file.
-        extras: Returns what a Keras file holds beside variables, and the paths that it covers.
-    """
-
-    variables: Records
-    read: Callable[[str], tf.Tensor]
-    workers: Workers
-    layers: Mapping[str, Mapping[str, str]]
-    extras: Callable[[], tuple[Extras, set[str]]]
-
-
-def _opened(source: object, name: str) -> _Origin:
-    if not isinstance(source, str | os.PathLike):
-        catalogue = (live := Live(source, name, "source")).catalogue
-        return _Origin(
-            catalogue.for_saving(),
-            lambda path: layout_of(catalogue.variables[path]).read_whole(),
-            live.workers,
-            catalogue.keras_layers(),
-            lambda: _extras_of(live),
-        )
-    checkpoint, manifest = _loading.find(files.checked("source", source), Workers())
-    saved = saved_model(manifest, name, checkpoint)
-    reading = Reading(checkpoint, manifest, _loading.pieces_for(saved, {}))
-    return _Origin(
-        manifest.variables,
-        lambda path: reading.reader(manifest.variables[path])([WHOLE])[0],
-        Workers(),
-        manifest.keras_layers,
-        lambda: (keras_extras.from_json(manifest.keras_extras.get(name, {}), checkpoint), set()),
-    )
-
-
 def _extras_of(live: Live) -> tuple[Extras, set[str]]:
-    groups = dict(keras_layout.groups_of(live.model))
-    extras = keras_extras.of_model(live.model, groups.items())
-    covered = (v for group in extras for v in _private.own_variables_of(groups[group]))
+    """Returns what a Keras file holds beside variables, and the paths that those extras cover."""
+    layers = keras_layout.with_extras(live.model, keras_layout.groups_of(live.model))
+    covered = (v for layer in layers.values() for v in _private.own_variables_of(layer))
+    extras: Extras = {group: keras_layout.extras_of(layer) for group, layer in layers.items()}
     return extras, {*map(live.path_of, covered)}
 
 
 def _for_keras(
     weights: Records,
-    found: tuple[Extras, set[str]],
+    extras: Extras,
+    covered: set[str],
     name: str,
     is_averaged: bool,
 ) -> tuple[dict[str, VariableRecord], dict[str, np.ndarray]]:
     """Returns the weights that have an address in a Keras file, and the file's other arrays."""
-    extras, covered = found
     lost = [
         path
         for path, stored in weights.items()
@@ -193,14 +169,14 @@ def _for_keras(
     return {path: stored for path, stored in weights.items() if stored.keras}, others
 
 
-def _averaged(variables: Records, read: Callable[[str], tf.Tensor]) -> Callable[[str], tf.Tensor]:
+def _averages_in(variables: Records) -> dict[str | None, str]:
     averages = {v.owner: path for path, v in variables.items() if v.role == "average"}
     if not averages:
         raise Mismatch(
             "`averages` is True, but there are none. Train with `ema_decay`, and export the "
             "Trainer or a checkpoint of format 2."
         )
-    return lambda path: read(averages.get(path, path))
+    return averages
 
 
 def _without_adapters(weights: Records, name: str, is_required: bool) -> dict[str, VariableRecord]:

@@ -43,7 +43,6 @@ def contents_of(file: h5py.File, path: str) -> Nodes:
 
 
 def array_of(dataset: h5py.Dataset) -> Array:
-    """Wraps an HDF5 dataset as a lazy array."""
     # HDF5 has no bfloat16, so it is stored as opaque pairs of bytes.
     is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16" or dataset.dtype == np.dtype("V2")
     try:

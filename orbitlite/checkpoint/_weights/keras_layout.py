@@ -1,29 +1,32 @@
-"""Where Keras keeps each variable in its `.weights.h5` files, and what LoRA adds to a kernel."""
+"""Where Keras keeps a model's values in its `.weights.h5` files, and what LoRA adds to a kernel.
 
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+Beside variables, such a file has extras that `load_weights` insists on: the state of tf_keras's
+metrics, the weights of a `tf_idf` lookup, and whatever a layer's own `save_own_variables` writes.
+"""
+
+import base64
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from orbitlite._base.types import Json
 from orbitlite._compat import models
 from orbitlite._compat.detect import flavour_of, is_keras
-from orbitlite._compat.variables import is_variable, stored_variable
+from orbitlite._compat.variables import is_variable, stored_variable, variables_of
 from orbitlite.checkpoint import _private
+from orbitlite.checkpoint._errors import Damaged
+from orbitlite.dtensor._variables import gathered
 
 _ADAPTED = ("kernel", "embeddings")
 _IDF = "idf_weights"
 
 # Layers, each with the HDF5 group that Keras saves it in, such as `"layers/dense"`.
 Groups = Iterable[tuple[str, Any]]
-
-
-class Adapter(NamedTuple):
-    """With LoRA, a layer computes with `base + scale * a @ b`."""
-
-    base: Any
-    a: Any
-    b: Any
-    scale: float
+# The arrays of each HDF5 group by their keys, or None for a group whose arrays are not known.
+Extras = dict[str, dict[str, np.ndarray] | None]
+# `(base, a, b, scale)`: with LoRA, a layer computes with `base + scale * a @ b`.
+Adapter = tuple[Any, Any, Any, float]
 
 
 def adapters_of(model: Any) -> Iterator[Adapter]:
@@ -51,15 +54,6 @@ def address_of(group: str, key: str) -> str:
     return f"{group}/vars/{key}".lstrip("/")
 
 
-def addresses_in(groups: Groups) -> list[tuple[str, Any]]:
-    """Returns each address, such as `layers/dense/vars/0`, with its variable. One may have two."""
-    return [
-        (address_of(group, key), variable)
-        for group, layer in groups
-        for key, variable in (saved_variables_of(layer) or {}).items()
-    ]
-
-
 def saved_variables_of(layer: Any) -> dict[str, Any] | None:
     """Returns the variables that a layer saves, by key, or None if only its own code can tell."""
     if _overrides(layer, "save_own_variables"):
@@ -75,30 +69,56 @@ def saved_variables_of(layer: Any) -> dict[str, Any] | None:
     return {str(index): variable for index, variable in enumerate(filter(is_variable, found))}
 
 
-def loads_itself(layer: Any, listed: Container[int]) -> bool:
-    """Whether a layer can only be loaded by calling its `load_own_variables`.
-
-    Args:
-        layer: A layer that `groups_of` returned.
-        listed: The id of each stored variable of the model.
-    """
+def loads_itself(layer: Any) -> bool:
+    """Whether a layer needs its `load_own_variables` called, even if it saves no extras."""
     lookup = _lookup_in(layer)
     # Keras 3 makes that variable only when it gets a value.
     is_unadapted = lookup and lookup.output_mode == "tf_idf" and not hasattr(lookup, _IDF)
-    return is_unadapted or _overrides(layer, "load_own_variables") or saves_itself(layer, listed)
+    return is_unadapted or _overrides(layer, "load_own_variables")
 
 
-def saves_itself(layer: Any, listed: Container[int]) -> bool:
-    """Whether a layer saves anything other than the unchanged variables that the model lists."""
-    saved = saved_variables_of(layer)
-    return saved is None or any(id(stored_variable(v)) not in listed for v in saved.values())
+def with_extras(model: Any, groups: Groups) -> dict[str, Any]:
+    """Returns the layers, by group, that save anything but variables that the model lists."""
+    listed = {id(stored_variable(variable)) for variable in variables_of(model)}
+    return {
+        group: layer
+        for group, layer in groups
+        if (saved := saved_variables_of(layer)) is None
+        or any(id(stored_variable(variable)) not in listed for variable in saved.values())
+    }
 
 
-def constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """Returns the arrays that a layer saves, if training cannot change them. Else None."""
-    if (lookup := _lookup_in(layer)) is not None and not _overrides(layer, "save_own_variables"):
-        return {_IDF: lookup.idf_weights_const.numpy()}
-    return None
+def extras_of(layer: Any) -> dict[str, np.ndarray]:
+    """Returns a live layer's extras, calling its `save_own_variables` if needed. A collective."""
+    if (known := _constants_of(layer)) is not None:
+        return known
+    store: dict[str, object] = {}
+    with gathered(layer):
+        layer.save_own_variables(store)
+        return {key: np.asarray(value) for key, value in store.items()}
+
+
+def extras_to_json(model: Any, groups: Groups) -> dict[str, Json]:
+    """Returns a model's extras for a manifest. It runs none of the layers' own saving code."""
+
+    def encoded(array: np.ndarray) -> Json:
+        data = base64.b64encode(array.tobytes()).decode()
+        return {"dtype": array.dtype.name, "shape": [*array.shape], "data": data}
+
+    found = {group: _constants_of(layer) for group, layer in with_extras(model, groups).items()}
+    return {group: of and {key: encoded(of[key]) for key in of} for group, of in found.items()}
+
+
+def extras_from_json(record: Mapping[str, Json], checkpoint: str) -> Extras:
+    """Parses what `extras_to_json` stored in a manifest, or raises Damaged."""
+
+    def decoded(dtype: str, shape: list[int], data: str) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+
+    try:
+        return {group: of and {k: decoded(**of[k]) for k in of} for group, of in record.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Damaged(f"{checkpoint} is damaged: `keras_extras` cannot be read: {error}.") from None
 
 
 def refresh_lookups(model: Any) -> None:
@@ -108,11 +128,24 @@ def refresh_lookups(model: Any) -> None:
             layer.idf_weights_const = layer.idf_weights.value()
 
 
+def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
+    """Returns the extras that need no saving code. A metric's are zeros, as after a reset."""
+    if is_metric(layer):
+        return {
+            key: np.zeros([size or 0 for size in v.shape] if v.shape.rank else [], v.dtype.name)
+            for key, v in (saved_variables_of(layer) or {}).items()
+            if v.dtype.is_numeric or v.dtype.is_bool
+        }
+    if (lookup := _lookup_in(layer)) is not None and not _overrides(layer, "save_own_variables"):
+        return {_IDF: lookup.idf_weights_const.numpy()}
+    return None
+
+
 def _adapter_of(layer: Any) -> Adapter | None:
     for name in _ADAPTED if getattr(layer, "lora_enabled", False) else ():
         parts = [getattr(layer, n, None) for n in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
         if all(map(is_variable, parts)):
-            return Adapter(parts[0], parts[1], parts[2], layer.lora_alpha / layer.lora_rank)
+            return parts[0], parts[1], parts[2], layer.lora_alpha / layer.lora_rank
     return None
 
 

@@ -42,7 +42,7 @@ def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
             offered.add_alias(own := live.path_of(variable), named(group, weight))
             if group != _OWN_WEIGHTS:
                 layer_names[own] = group, layer.name
-    offered.renamed = _ambiguity.renamed_layers(layer_names, live.layer_classes())
+    offered.renamed = _ambiguity.renamed_layers(layer_names, live.layer_classes)
     scales = dict(_lora_scales(json.loads(file.attrs.get("model_config", "{}"))))
     for name in arrays:
         if (layer_name := name.split("/")[-2]) in scales:

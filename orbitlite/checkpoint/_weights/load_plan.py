@@ -54,7 +54,6 @@ class LoadPlan:
         arrays: The array for each variable's path.
         loaders: Each layer that loads itself, with the arrays to give it.
         left_to_loaders: The paths of the variables that the `loaders` set.
-        report: What the outcome will be.
     """
 
     def __init__(
@@ -66,7 +65,7 @@ class LoadPlan:
         transpose: Mapping[str, bool],
         lora_alpha: float | None,
     ) -> None:
-        self._live, self._ours, self._source = live, live.records(), source
+        self._live, self._ours, self._source = live, live.records, source
         self._rename, self._skip, self._transpose = rename, skip, transpose
         self.adapters = [
             (live.path_of(base), live.path_of(a), live.path_of(b), scale)
@@ -223,7 +222,7 @@ class LoadPlan:
                 {path: (known_as(path), ours[path].shape) for path in missing},
             ],
             [*self._new_names.values(), *ours],
-            None if source.is_by_place else self._live.layer_classes(),
+            None if source.is_by_place else self._live.layer_classes,
         ):
             raise Mismatch(
                 f"Layers go by their places in {source.path}, and {listed(spare)}, which found no "

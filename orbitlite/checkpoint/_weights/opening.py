@@ -5,17 +5,16 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import h5py
 import tensorflow as tf
 
 from orbitlite._base import files
-from orbitlite._base.types import Json
 from orbitlite.checkpoint import _loading, _matching, _migrate
 from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, together
 from orbitlite.checkpoint._manifest import Manifest
-from orbitlite.checkpoint._reading import Reading
+from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
 from orbitlite.checkpoint._weights import (
     hdf5,
     legacy_h5,
@@ -43,10 +42,11 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
     """
 
     def needs(manifest: Manifest) -> set[str]:
-        return _loading.bundles_for(within(manifest.variables, live.name), live.variables())
+        pieces = pieces_for(within(manifest.variables, live.name), live.variables)
+        return {piece.bundle for _, piece in pieces}
 
-    if found := _loading.look_for(path, live.workers, needs):
-        yield _of_checkpoint(*found, live, may_guess)
+    if found := _loading.Finder(live.workers, needs).look_for(path):
+        yield _of_checkpoint(found, live, may_guess)
         return
     with contextlib.ExitStack() as stack:
         with together(live.workers):
@@ -54,20 +54,22 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
         yield source
 
 
-def _of_checkpoint(path: str, manifest: Manifest, live: Live, may_guess: bool) -> Source:
-    ours, saved = live.records(), saved_model(manifest, live.name, path)
-    reading = Reading(path, manifest, _loading.pieces_for(saved, live.variables()))
+def _of_checkpoint(checkpoint: CheckpointReader, live: Live, may_guess: bool) -> Source:
+    ours, saved = live.records, saved_model(checkpoint, live.name)
+    checkpoint.expect(saved, live.variables)
     arrays = {
-        name: Array(stored.shape, tf.as_dtype(stored.dtype), reading.reader(stored))
+        name: Array(stored.shape, tf.as_dtype(stored.dtype), checkpoint.reader(stored))
         for name, stored in saved.items()
     }
     scales = {str(v.lora["b"]): v.lora["scale"] for v in saved.values() if v.lora}
     optional = {name for name, stored in saved.items() if stored.role != "weight"}
-    source = Source(path, arrays, optional=optional, lora_scales=within(scales, live.name))
-    if _migrate.has_paths(manifest):
+    source = Source(
+        checkpoint.path, arrays, optional=optional, lora_scales=within(scales, live.name)
+    )
+    if _migrate.has_paths(checkpoint.manifest):
         may_guess &= not any(nesting(ours, saved, len(ours)))
         match = _matching.match(ours, saved, may_guess=may_guess)
-        match.warn(path)
+        match.warn(checkpoint.path)
         pairs, source.renamed = match.pairs, match.unsure
     else:
         names = {stored.key: name for name, stored in saved.items()}
@@ -85,14 +87,18 @@ def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStac
             return tf_checkpoint.source(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
             return safetensors_files.source(path, _local_set(path, stack), stack)
+        parts, config = [], None
         if path.endswith(".keras"):
             with zipfile.ZipFile(_local(path, stack)) as archive:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
-                weights = archive.extract(_IN_AN_ARCHIVE, scratch)
+                parts = [archive.extract(_IN_AN_ARCHIVE, scratch)]
                 config = json.loads(archive.read("config.json"))
-            return _of_h5(path, [weights], live, may_guess, stack, config)
-        if path.endswith((".h5", ".hdf5", ".weights.json")):
-            return _of_h5(path, _local_set(path, stack), live, may_guess, stack)
+        if parts or path.endswith((".h5", ".hdf5", ".weights.json")):
+            h5 = [stack.enter_context(h5py.File(p, "r")) for p in parts or _local_set(path, stack)]
+            shards = [hdf5.contents_of(file, path) for file in h5]
+            if legacy_h5.is_legacy(h5[0]):
+                return legacy_h5.source(path, h5[0], live, may_guess)
+            return weights_h5.source(path, shards, live, may_guess, config)
     except (CheckpointError, ImportError):
         raise
     except files.OutsideFolder as error:
@@ -137,18 +143,3 @@ def _local(path: str, stack: contextlib.ExitStack) -> str:
         local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
         tf.io.gfile.copy(path, local)
     return local
-
-
-def _of_h5(
-    path: str,
-    parts: Sequence[str],
-    live: Live,
-    may_guess: bool,
-    stack: contextlib.ExitStack,
-    config: Json = None,
-) -> Source:
-    opened = [stack.enter_context(h5py.File(part, "r")) for part in parts]
-    shards = [hdf5.contents_of(file, path) for file in opened]
-    if legacy_h5.is_legacy(opened[0]):
-        return legacy_h5.source(path, opened[0], live, may_guess)
-    return weights_h5.source(path, shards, live, may_guess, config)

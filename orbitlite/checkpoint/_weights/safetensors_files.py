@@ -4,7 +4,8 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -49,7 +50,7 @@ def source(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -> Sour
             view = file.get_slice(name)
             code, shape = view.get_dtype(), view.get_shape()
             if code in _TYPES:
-                read = functools.partial(_slice_of, view, functools.partial(file.get_tensor, name))
+                read = functools.partial(_slice_of, file, name)
                 array = Array.of_slices(shape, _TYPES[code], read)
             elif code not in _FLOAT8_TYPES:
                 array = Array.of_unreadable(shape, code)
@@ -74,10 +75,8 @@ def _module_of(name: str) -> str:
     return name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
-def _slice_of(
-    view: np.ndarray, whole: Callable[[], np.ndarray], where: tuple[slice, ...]
-) -> np.ndarray:
-    return view[where] if where else whole()
+def _slice_of(file: Any, name: str, where: tuple[slice, ...]) -> np.ndarray:
+    return file.get_slice(name)[where] if where else file.get_tensor(name)
 
 
 def _slice_of_float8(path: str, name: str, dtype: tf.DType, where: tuple[slice, ...]) -> np.ndarray:

@@ -21,7 +21,8 @@ from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._contents import strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed
-from orbitlite.checkpoint._manifest import Manifest, VariableRecord
+from orbitlite.checkpoint._manifest import VariableRecord
+from orbitlite.checkpoint._reading import CheckpointReader
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
 from orbitlite.dtensor._sharding import place_as_meant
 
@@ -29,11 +30,7 @@ _T = TypeVar("_T")
 
 
 class Array(NamedTuple):
-    """A stored array whose regions are read on demand.
-
-    Attributes:
-        unreadable: For an array of an unsupported type, a description of that type.
-    """
+    """A stored array whose regions are read on demand. `unreadable` names an unsupported type."""
 
     shape: Json
     dtype: tf.DType
@@ -56,7 +53,6 @@ class Array(NamedTuple):
 
     @classmethod
     def of_tensor(cls, value: tf.Tensor) -> "Array":
-        """Wraps a value that is already in memory."""
         return cls.of_whole(value.shape.as_list(), value.dtype, lambda: value)
 
     @classmethod
@@ -82,8 +78,6 @@ class Source:
     """The arrays in a checkpoint or a weights file, and how to pair them with a model's.
 
     Attributes:
-        path: The checkpoint or the file.
-        arrays: By their names in the file.
         aliases: For paths of the model, the names that such a file gives those variables.
         optional: The names of what no model has to take, such as seeds, metrics and optimizers.
         is_by_place: Whether the names number the layers, whatever the layers were called.
@@ -113,9 +107,9 @@ class Live:
     """A model in this process, or a Trainer's model, with the name that it has in checkpoints.
 
     Attributes:
-        model: The model itself.
-        catalogue: The model's variables, with a Trainer's averages.
-        workers: The workers that hold the model.
+        catalogue: The model's variables and a Trainer's averages, by their full paths.
+        variables, records: The model's own variables and their descriptions, by relative path.
+        layer_classes: The class names from which Keras generates the names of its layers.
     """
 
     def __init__(self, owner: object, name: str, setting: str) -> None:
@@ -137,32 +131,22 @@ class Live:
         require(setting, owner, bool(table), "It has no variables yet. Build it, or call it once")
         self.catalogue = Catalogue(table)
         self.workers: Workers = workers_of(strategy_of(table.values()))
-
-    def records(self) -> dict[str, VariableRecord]:
-        """Describes the model's own variables, by their paths within the model."""
-        return within(self.catalogue.described, self.name)
+        self.variables = within(self.catalogue.variables, name)
+        self.records = within(self.catalogue.described, name)
+        self.layer_classes = {type(layer).__name__ for layer in models.all_layers(self.model)}
 
     def path_of(self, variable: Variable) -> str:
         """Returns a variable's path within the model."""
         return self.catalogue.path_of(variable)[len(self.name) + 1 :]
 
-    def variables(self) -> dict[str, tf.Variable]:
-        """Returns the model's own variables, by their paths within the model."""
-        return within(self.catalogue.variables, self.name)
-
-    def layer_classes(self) -> set[str]:
-        """Returns the class names of the model's layers, from which Keras generates names."""
-        return {type(layer).__name__ for layer in models.all_layers(self.model)}
-
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
         """Finds the renamed layers, given the name of the `tf.Variable` saved for each path."""
-        variables = self.variables()
         names = {
             path: (then.split("/")[-2], now.split("/")[-2])
             for path, then in were_called.items()
-            if "/" in then and "/" in (now := stored_variable(variables[path]).name)
+            if "/" in then and "/" in (now := stored_variable(self.variables[path]).name)
         }
-        return _ambiguity.renamed_layers(names, self.layer_classes())
+        return _ambiguity.renamed_layers(names, self.layer_classes)
 
 
 def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
@@ -171,11 +155,12 @@ def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
     return {path[len(name) + 1 :]: variables[path] for path in inside}
 
 
-def saved_model(manifest: Manifest, name: str, path: str) -> dict[str, VariableRecord]:
+def saved_model(checkpoint: CheckpointReader, name: str) -> dict[str, VariableRecord]:
     """Returns a checkpoint's variables under `name` by relative path, or raises Mismatch."""
-    if found := within(manifest.variables, name):
+    variables, path = checkpoint.manifest.variables, checkpoint.path
+    if found := within(variables, name):
         return found
-    weights = (v.key for v in manifest.variables.values() if v.role == "weight")
+    weights = (v.key for v in variables.values() if v.role == "weight")
     names = [*dict.fromkeys(key.rpartition("/")[0] for key in weights)]
     raise Mismatch(f"`name` is {name!r}, which {path} does not hold. Use one of {listed(names)}.")
 

@@ -9,7 +9,7 @@ import h5py
 from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
 from orbitlite.checkpoint import _ambiguity
-from orbitlite.checkpoint._weights import hdf5, keras_extras, keras_layout
+from orbitlite.checkpoint._weights import hdf5, keras_layout
 from orbitlite.checkpoint._weights.stored import Live, Source
 
 # In the group of a metric or an optimizer of tf_keras that the model to load does not have.
@@ -19,19 +19,15 @@ _OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
 def source(
     path: str, shards: Sequence[hdf5.Nodes], live: Live, may_guess: bool, config: Json = None
 ) -> Source:
-    """Indexes the weights of a `.weights.h5` file, or of the shards of one.
+    """Indexes the weights of a `.weights.h5` file, or of its `shards`.
 
-    Args:
-        path: The file's path, for messages.
-        shards: The nodes of each file. A layer may span two, and only the first has its name.
-        live: The model to load.
-        may_guess: Whether layers that were only renamed are paired by position.
-        config: The model's config, if it was saved beside the weights.
+    A layer may span two shards, and only the first has its name. `config` is the model's, if it
+    was saved beside the weights. With `may_guess`, renamed layers are paired by position.
     """
     names, saved = _index_of(shards)
     groups = dict(keras_layout.groups_of(live.model))
     layers = {group: x for group, x in groups.items() if not keras_layout.is_metric(x)}
-    classes = live.layer_classes()
+    classes = live.layer_classes
     # Optimizers and metrics are left out, names and all, since a layer may be called the same.
     others = {g for g in saved if g in groups or _has_step(saved[g]) or "/metrics/" in f"/{g}"}
     others -= layers.keys()
@@ -52,9 +48,9 @@ def source(
         if not names and group not in layers and _OF_TRAINING.search(group):
             offered.optional |= arrays.keys()
 
-    listed, layer_names = keras_extras.listed_ids(live.model), {}
+    with_extras, layer_names = keras_layout.with_extras(live.model, layers.items()), {}
     for group, layer in layers.items():
-        if keras_layout.loads_itself(layer, listed):
+        if group in with_extras or keras_layout.loads_itself(layer):
             offered.loaders[labels[group]] = layer
             continue
         for key, variable in (keras_layout.saved_variables_of(layer) or {}).items():
