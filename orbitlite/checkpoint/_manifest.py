@@ -53,8 +53,8 @@ def _parse_region(text: Json) -> Region:
 def _check_state(value: Json) -> Json:
     """Checks the references to tensors in what `host_state.encode` returned."""
     for found in _schema.nested_objects(value):
-        if "__tensor__" in found:
-            _tensor(found)
+        if "__tensor__" in found and _tensor(found)["numpy"] and found["dtype"] == "variant":
+            raise Malformed("has a NumPy array of the dtype `variant`")
     return value
 
 
