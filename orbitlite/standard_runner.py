@@ -78,7 +78,8 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         >>> class Adder(orbitlite.StandardTrainer):
         ...     def train_step(self, iterator):
         ...         total.assign_add(next(iterator))
-        >>> Adder(tf.data.Dataset.range(10)).train(tf.constant(4))
+        >>> eager = orbitlite.StandardTrainerOptions(use_tf_function=False, use_tf_while_loop=False)
+        >>> Adder(tf.data.Dataset.range(10), eager).train(tf.constant(4))
         >>> int(total)
         6
     """

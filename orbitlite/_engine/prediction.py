@@ -38,18 +38,22 @@ def predict(
 ) -> Nest:
     """Returns the model's outputs in NumPy, one row for each input, in order, on every worker.
 
-    Rows of several shapes come as a `tf.RaggedTensor`, and bfloat16 comes as float32. A Keras
-    model's own `predict` runs, and where it calls that of Keras, this one does. So does its own
-    `predict_step`.
+    Rows of several shapes come as a `tf.RaggedTensor`, and bfloat16 comes as float32. If a Keras
+    model overrides `predict` or `predict_step`, the override runs.
 
     Args:
         model: A model of either Keras, or a `tf.Module`.
-        inputs: Arrays, nested as the model likes. Or a finite dataset, `ArraySource` or Python
-            source of global batches, of whose `(x, y, ...)` only `x` is used. They go through
+        inputs: Arrays, nested as the model takes them. Or a finite dataset, `ArraySource` or Python
+            source of global batches, of whose `(x, y, ...)` only `x` is used. The inputs go through
             the `preprocessor` of a keras-hub task.
         strategy: Where to run; by default, the strategy in scope.
         batch_size: The global batch size, if `inputs` are arrays.
-        plan: `"graph"`, `"xla_step"`, or `"auto"` for the faster of them on a long input.
+        plan: `"graph"`, `"xla_step"`, or `"auto"` for the faster of the two on a long input.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        >>> orbitlite.predict(model, np.ones((5, 3), "float32"), batch_size=2).shape
+        (5, 2)
     """
     check_choice("plan", plan, ("auto", "graph", "xla_step"))
     placement = placement_of(strategy)
@@ -71,7 +75,7 @@ def _predict(
     plan: str,
     default_size: int,
 ) -> Nest:
-    """Takes the arguments of Keras's `predict`, as an override passes them on."""
+    """Replaces Keras's `predict`, with its arguments, below a model's override of it."""
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
     source = _source_of(model, x, batch_size or default_size, placement)
@@ -151,7 +155,7 @@ def _joined(*batches: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTen
 
 
 def _padding(forward: Callable[[Nest], Nest], multiple: int, batch: Nest) -> Nest:
-    """Calls `forward` on a number of rows that divides by `multiple`."""
+    """Pads a batch to a `multiple` of rows, calls `forward`, and drops the padding's outputs."""
     x = unpacked(batch)[0]
     rows = shards.count_rows(x)
     full = shards.padded(shards.split(x, 0, 1), rows + -rows % multiple, x)

@@ -25,8 +25,9 @@ ReduceFn = Callable[[Nest, Nest], Nest]
 def create_loop_fn(step_fn: StepFn) -> Callable[..., Nest]:
     """Returns `loop_fn(iterator, num_steps, state=None, reduce_fn=None)`, a loop in Python.
 
-    It calls `step_fn(iterator)` `num_steps` times, or without limit for -1, and stops quietly if
-    the data ends. After each step, `state = reduce_fn(state, outputs)`. It returns the last state.
+    The loop calls `step_fn` on the iterator `num_steps` times, or without limit for -1, and stops
+    quietly if the data ends. Each step sets `state = reduce_fn(state, outputs)`. The loop returns
+    the last state.
     """
 
     def loop_fn(
@@ -59,7 +60,7 @@ def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
     """Returns `loop_fn(iterator, num_steps)`, which `tf.function` turns into an in-graph loop.
 
-    The loop calls `step_fn(iterator)` and drops the result. `num_steps` must be a tensor. If the
+    Each step calls `step_fn` on the iterator, and drops the result. `num_steps` is a tensor. If the
     data ends, it raises `tf.errors.OutOfRangeError`. Each earlier step is then complete, and no
     update after the failed `next(iterator)` has run.
     """
@@ -77,9 +78,9 @@ def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
 def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Nest]:
     """Returns `loop_fn(iterator, num_steps, state, reduce_fn)`, an in-graph loop with a state.
 
-    Each step sets `state = reduce_fn(state, step_fn(iterator))`, and the loop returns the last
-    state. Its tensors may change in size, but not in rank, type or nesting. If the data ends, the
-    loop raises `tf.errors.OutOfRangeError`.
+    Each step calls `step_fn` on the iterator, and sets `state = reduce_fn(state, outputs)`. The
+    loop returns the last state, whose tensors may change in size, but not in rank, type or nesting.
+    If the data ends, the loop raises `tf.errors.OutOfRangeError`.
     """
     step_fn = fetch_in_order(step_fn)
 
