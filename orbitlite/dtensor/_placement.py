@@ -232,6 +232,11 @@ class MeshPlacement(Placement):
 
     def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
         layouts, layers = self._layouts, list(self._layers.values())
+
+        def pinned(leaf: Nest) -> Nest:  # Or DTensor would split labels as it splits the outputs.
+            is_matrix = tf.is_symbolic_tensor(leaf) and (leaf.shape.rank or 0) > 1
+            return layouts.by_rows(leaf) if is_matrix else leaf
+
         # A first trace builds a model lazily, for `adopt`. Under `launcher`, `scope` comes first.
         with (
             lazy.lazy_init_scope(),
@@ -240,7 +245,7 @@ class MeshPlacement(Placement):
             _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
             sparing_kernels(layers, self._batch_axis),
         ):
-            return function(inputs[0])
+            return function(tf.nest.map_structure(pinned, inputs[0]))
 
     def for_shares(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
         """Fixes both layouts, or DTensor would use the slots' in the backward pass, and fail."""

@@ -103,6 +103,15 @@ def _where(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
     return layouts.whole(tf.where(layouts.whole(op.inputs[0])))
 
 
+def _select(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
+    """Folds a `tf.where` on a constant scalar, which crashes DTensor's compiler."""
+    condition, if_true, if_false = op.inputs
+    known = tf.get_static_value(condition) if condition.shape.rank == 0 else None
+    if known is None or not (if_true.shape.is_fully_defined() and if_true.shape == if_false.shape):
+        return None
+    return tf.identity(if_true if known else if_false)
+
+
 def _softplus_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor:
     return op.inputs[0] * tf.sigmoid(op.inputs[1])
 
@@ -193,6 +202,7 @@ _RULES: dict[str, Callable[[tf.Operation, MeshLayouts], tf.Tensor | None]] = {
     "DepthwiseConv2dNativeBackpropFilter": _depthwise_kernel_gradient,
     "DepthwiseConv2dNativeBackpropInput": _depthwise_image_gradient,
     "ReverseV2": _reverse,
+    "SelectV2": _select,
     "SoftplusGrad": _softplus_gradient,
     "SoftsignGrad": _softsign_gradient,
     "StridedSlice": _slice,
