@@ -1,6 +1,6 @@
 """Refuses models and optimizers that cannot work together, before anything is traced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import tensorflow as tf
 
@@ -9,10 +9,10 @@ from orbitlite._base.types import Optimizer
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import flavour_of
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._engine.options import TrainerOptions, update_options
+from orbitlite._engine.options import TrainerOptions
 from orbitlite._placement.placement import Placement
 from orbitlite._update import exchange, groups
-from orbitlite._update.options import ParameterGroup
+from orbitlite._update.options import UpdateOptions
 
 
 def checked_options(options: object) -> TrainerOptions:
@@ -44,15 +44,10 @@ def check_optimizer(optimizer: object, model: object = None) -> None:
             )
 
 
-def check_update(
-    optimizer: Optimizer,
-    options: TrainerOptions,
-    grouped: Sequence[ParameterGroup],
-    placement: Placement,
-) -> None:
-    """Raises ValueError if the options or the groups cannot work with `optimizer`."""
-    exchange.exchange_for(placement, update_options(options, grouped)).check(optimizer)
-    groups.check(optimizer, grouped)
+def check_update(optimizer: Optimizer, options: UpdateOptions, placement: Placement) -> None:
+    """Raises ValueError if the options or their groups cannot work with `optimizer`."""
+    exchange.exchange_for(placement, options).check(optimizer)
+    groups.check(optimizer, options.groups)
 
 
 def check_placed(parts: Mapping[str, object], placement: Placement) -> None:

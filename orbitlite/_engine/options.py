@@ -107,8 +107,13 @@ class TrainerOptions:
         check_positive("flops_per_example", self.flops_per_example, or_none="no such rate")
         is_flag = isinstance(self.exact_resume, bool)
         require("exact_resume", self.exact_resume, is_flag, "Use True or False")
-        if self.recompute is not None:
-            _check_patterns("recompute", self.recompute)
+        if (given := self.recompute) is not None:
+            patterns = given if isinstance(given, list | tuple) else [given]
+            remedy = "Use 'auto', a regular expression or a list of them, or None"
+            is_text = patterns and all(isinstance(pattern, str) for pattern in patterns)
+            require("recompute", given, is_text, remedy)
+            for pattern in patterns:
+                check_pattern("recompute", pattern, remedy)
         update_options(self, groups_of(self))
         if self.memory_limit is not None:
             sizes.in_bytes("memory_limit", self.memory_limit)
@@ -151,11 +156,3 @@ def groups_of(options: TrainerOptions) -> list[ParameterGroup]:
     labels = [group.label for group in groups]
     require("groups", labels, len(set(labels)) == len(labels), "Give each group its own `name`")
     return groups
-
-
-def _check_patterns(setting: str, value: Any) -> None:
-    patterns = value if isinstance(value, list | tuple) else [value]
-    remedy = "Use 'auto', a regular expression or a list of them, or None"
-    require(setting, value, patterns and all(isinstance(p, str) for p in patterns), remedy)
-    for pattern in patterns:
-        check_pattern(setting, pattern, remedy)

@@ -23,7 +23,7 @@ from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, to_loss_term
 from orbitlite._engine.objective.metrics import Metrics, is_metric
 from orbitlite._engine.objective.objective import ModelObjective
-from orbitlite._engine.options import TrainerOptions, groups_of
+from orbitlite._engine.options import TrainerOptions, groups_of, update_options
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
 from orbitlite._engine.step import (
@@ -98,7 +98,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         with placement.scope():
             grouped = groups.with_optimizers(groups_of(options), model)
         if optimizer is not None:
-            checks.check_update(optimizer, options, grouped, placement)
+            checks.check_update(optimizer, update_options(options, grouped), placement)
         if own := [group.optimizer for group in grouped if group.optimizer is not None]:
             self.group_optimizers = own  # As an attribute, they are placed and saved.
         placement.adopt(parts_of(self))

@@ -70,7 +70,7 @@ def count_update(optimizer: Any) -> None:
 
 
 def extend(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Creates slots for those of `variables` that have none, and leaves the other slots alone.
+    """Creates slots for any of `variables` that has none, and leaves the other slots alone.
 
     An optimizer keeps each kind of slot in a list or a dict. So this builds it again, for the new
     variables alone, and puts what it had before in front.

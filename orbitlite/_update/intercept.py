@@ -16,16 +16,12 @@ from orbitlite._update.updater import Updater
 
 
 class ApplyCall(NamedTuple):
-    """One intercepted call of `optimizer.apply_gradients`, or of Keras 3's `optimizer.apply`.
-
-    Attributes:
-        is_summed: Whether the caller has already added the gradients of all replicas.
-    """
+    """One intercepted call of `optimizer.apply_gradients`, or of Keras 3's `optimizer.apply`."""
 
     optimizer: Optimizer
     gradients: list[Gradient]
     variables: list[Variable]
-    is_summed: bool = False
+    is_summed: bool = False  # Whether the caller has already all-reduced the gradients.
 
     def to_sums(self, updater: Updater, num_examples: tf.Tensor | int | None = 1) -> GradientSums:
         """Returns the gradients as `updater.apply` takes them. The loss is not known, and is 0.

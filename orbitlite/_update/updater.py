@@ -33,16 +33,8 @@ class Updater:
 
     Args:
         optimizer: A Keras optimizer. It is built for `variables`, unless it is built already.
-        variables: The variables that it trains.
-        placement: Where the updates run.
-        options: Clipping, groups and the other settings.
         group_of: What `groups.members_of` returned for `options.groups`.
         computes_in_float16: Whether to scale the loss even if the optimizer does not.
-
-    Attributes:
-        rules: The optimizer's update rule, and those of groups that have their own optimizer.
-        guard: Counts the updates that were skipped for a NaN or an infinity.
-        gauges: The latest update's learning rates, gradient norm and loss scale.
     """
 
     def __init__(
@@ -80,7 +72,7 @@ class Updater:
         return [self.guard.counts, *(self._scale.variables if self._scale else ())]
 
     def extend(self, variables: Sequence[Variable]) -> None:
-        """Creates slots for those of `variables` that have none, such as unfrozen ones."""
+        """Creates slots for any of `variables` that has none, such as an unfrozen one."""
         for rule, own in self.rules.partition(variables):
             self._create_slots(rule.optimizer, [variables[i] for i in own], extends=True)
 
@@ -121,11 +113,10 @@ class Updater:
         dry_run: tf.Tensor | bool = False,
         jit_compile: bool = False,
     ) -> UpdateResult:
-        """Updates `variables` from the sums of all replicas, unless those are not finite.
+        """Updates `variables` from the sums of all replicas, unless they are not finite.
 
         Args:
             sums: This replica's loss and its unscaled gradients, one for each variable.
-            variables: The variables to update.
             num_examples: This replica's examples. If no replica has any, nothing is updated.
             step: The number, from 1, by which the guard's error names this update.
             dry_run: Whether to run all but the update rule, as when a step is only timed.
