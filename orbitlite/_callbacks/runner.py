@@ -16,7 +16,7 @@ from orbitlite._compat.callbacks import new_list
 from orbitlite._compat.detect import flavour_of, is_keras
 from orbitlite._compat.patches import patched
 from orbitlite._placement.workers import Workers
-from orbitlite.checkpoint import _optimizer_settings
+from orbitlite.checkpoint import _hyperparameters
 from orbitlite.runner import Output
 
 _Context = contextlib.AbstractContextManager[None]
@@ -55,7 +55,7 @@ class CallbackRunner:
         self._directory = directory
         self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
-        self._given_rates: list[tuple[_optimizer_settings.Setting, float]] = []
+        self._given_rates: list[tuple[_hyperparameters.Hyperparameter, float]] = []
         self._first_rates: list[float] = []  # The learning rates after `on_train_begin`.
 
     @property
@@ -93,7 +93,7 @@ class CallbackRunner:
     def record_rates(self, optimizers: Iterable[Optimizer]) -> None:
         """Records the learning rates that the program set. Call it before any restore."""
         found = (
-            pair for optimizer in optimizers for pair in _optimizer_settings.in_variables(optimizer)
+            pair for optimizer in optimizers for pair in _hyperparameters.in_variables(optimizer)
         )
         self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 

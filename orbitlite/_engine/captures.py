@@ -18,7 +18,7 @@ from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
 from orbitlite._variables.table import VariableTable
-from orbitlite.checkpoint._optimizer_settings import Setting
+from orbitlite.checkpoint._hyperparameters import Hyperparameter
 
 # Ops that keep state where no checkpoint can reach it, each with the cure.
 _UNSAVED_OPS = {
@@ -52,7 +52,7 @@ class Captures:
         self._analyzer, self._known, self._on_enable = analyzer, known, on_enable
         self._learner, self._placement = analyzer.learner, analyzer.learner.placement
         self.variables: list[tf.Variable] = []
-        self.settings: dict[str, Setting] = {}
+        self.settings: dict[str, Hyperparameter] = {}
         self._diverging: list[tf.Variable] = []  # Each replica writes its own values to these.
         self._read_only: dict[str, tf.Variable] = {}  # Captured arrays that the step only reads.
         self._first: dict[str, str | None] = {}  # The fingerprints of their initial values.
@@ -150,7 +150,7 @@ class Captures:
             if not is_variable(part) or id(variable := stored_variable(part)) not in read_only:
                 continue
             if variable.shape.rank == 0 and variable.dtype.is_floating:
-                setting = Setting.in_variable(variable)
+                setting = Hyperparameter.in_variable(variable)
                 self.settings[name] = setting._replace(first=setting.get())
             elif name in table.captured:
                 self._read_only[name] = variable

@@ -12,7 +12,7 @@ from orbitlite._base import seeds
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.variables import variables_of
-from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.checkpoint._migrate import seed_of_fit
 from orbitlite.keras_utils import RespectCompiledTrainableState
 
@@ -40,7 +40,7 @@ class Stage:
     @property
     def folder(self) -> str:
         """The folder of the stage's checkpoints."""
-        return Folder(self.model_dir).stage(self.number).directory
+        return RunFolder(self.model_dir).stage(self.number).directory
 
 
 # For each model, the stage that it finished last in each folder.
@@ -64,7 +64,7 @@ def after(stage: Stage, model: CompiledModel) -> Stage:
 
 def default_seed(stage: Stage | None) -> int:
     """Returns the seed that the run was saved with, or else the global one, or else draws one."""
-    folders = (Folder(stage.folder), Folder(stage.model_dir).last_stage()) if stage else ()
+    folders = (RunFolder(stage.folder), RunFolder(stage.model_dir).last_stage()) if stage else ()
     manifests = (folder.manifest(step) for folder in folders for step in reversed(folder.steps()))
     if (newest := next(filter(None, manifests), None)) is None:
         return seeds.default_seed()

@@ -2,7 +2,7 @@
 
 from orbitlite.checkpoint._errors import CheckpointError
 from orbitlite.checkpoint._manager import CheckpointManager
-from orbitlite.checkpoint._packing import pack
+from orbitlite.checkpoint._pack import pack
 from orbitlite.checkpoint._signals import Preempted
 from orbitlite.checkpoint._weights.export import export_weights
 from orbitlite.checkpoint._weights.warm_start import warm_start

@@ -25,7 +25,7 @@ from orbitlite.checkpoint._manifest import Fingerprints
 _AWKWARD = re.compile(r"[][*?\\\udc80-\udcff]")
 
 
-class Slice(NamedTuple):
+class TensorSlice(NamedTuple):
     """A tensor to write: `value` is the `region` of the array that has this `key` and `shape`."""
 
     key: str
@@ -34,7 +34,7 @@ class Slice(NamedTuple):
     shape: Shape = ()
 
 
-class Request(NamedTuple):
+class SliceRequest(NamedTuple):
     """A tensor to read: a whole array, or one of the regions that the array was written in."""
 
     key: str
@@ -43,11 +43,11 @@ class Request(NamedTuple):
     shape: Shape = ()
 
 
-def write(path: str, bundle: str, slices: Sequence[Slice]) -> Fingerprints:
+def write(path: str, bundle: str, slices: Sequence[TensorSlice]) -> Fingerprints:
     """Writes a bundle of the checkpoint at `path`, syncs it and returns its files' fingerprints."""
     if not slices:
         return {}
-    prefix, marks = _format.located(path, bundle), Fingerprints()
+    prefix, marks = _format.file_path(path, bundle), Fingerprints()
     if _format.is_shared(bundle):
         files.make_folder(os.path.dirname(prefix))
     with _writing(prefix, bundle, marks) as local, _on_this_host():
@@ -55,7 +55,7 @@ def write(path: str, bundle: str, slices: Sequence[Slice]) -> Fingerprints:
     return marks
 
 
-def write_in_batches(path: str, bundle: str, batches: Iterator[list[Slice]]) -> Fingerprints:
+def write_in_batches(path: str, bundle: str, batches: Iterator[list[TensorSlice]]) -> Fingerprints:
     """Writes a bundle that may not fit in memory. Each batch is emptied once it is written."""
     marks, staged = Fingerprints(), list[bytes]()
     with _writing(os.path.join(path, bundle), bundle, marks) as local, _on_this_host():
@@ -79,7 +79,7 @@ def _on_this_host() -> Iterator[None]:
         yield
 
 
-def _save(prefix: str, slices: Sequence[Slice]) -> None:
+def _save(prefix: str, slices: Sequence[TensorSlice]) -> None:
     tf.raw_ops.SaveV2(
         prefix=os.fsencode(prefix),
         tensor_names=[each.key for each in slices],
@@ -145,7 +145,7 @@ class Bundle:
             self._fetched.add(suffix)
         return target
 
-    def read(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+    def read(self, requests: Sequence[SliceRequest]) -> list[tf.Tensor]:
         """Reads tensors to the host, and opens the files once for all."""
         with _on_this_host():
             return tf.raw_ops.RestoreV2(

@@ -1,4 +1,4 @@
-"""Sorts a manager's `state` into variables, and objects that have state on the host."""
+"""Splits a manager's `state` into variables, and objects that have state on the host."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,26 +12,22 @@ from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterators import IteratorState
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
+from orbitlite._variables.paths import joined
 from orbitlite._variables.table import VariableTable
-from orbitlite.checkpoint import _optimizer_settings
-from orbitlite.checkpoint._catalogue import Catalogue
+from orbitlite.checkpoint import _hyperparameters
+from orbitlite.checkpoint._hyperparameters import Hyperparameter
 from orbitlite.checkpoint._manifest import VariableRecord
-from orbitlite.checkpoint._optimizer_settings import Setting
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
+from orbitlite.checkpoint._variable_index import VariableIndex
 
 
 class Contents:
-    """What a manager saves and restores.
-
-    Args:
-        state: The manager's.
-        strategy: By default the Trainer's, else that of the variables, else the one in scope.
+    """The variables and objects in a manager's `state`, whose entries `_saveable.py` describes.
 
     Attributes:
-        workers: Those of the strategy.
         trainer: The Trainer, if `state` is one or holds exactly one.
         objects: The `Stateful` entries of `state`, by key.
-        tracked: More of those, which a checkpoint may lack.
+        tracked: The objects that were given to `track`, which a checkpoint may lack.
     """
 
     def __init__(self, state: object, strategy: Strategy | None = None) -> None:
@@ -41,15 +37,15 @@ class Contents:
                 '`{"model": model, "optimizer": optimizer}`.'
             )
         self._entries = dict(_entries(state, ""))
-        self._trainers = trainers = list(filter(is_trainer, self._entries.values()))
+        self._trainers = trainers = [*filter(is_trainer, self._entries.values())]
         self.trainer = trainers[0] if len(trainers) == 1 else None
-        self._catalogue: Catalogue | None = None
+        self._index: VariableIndex | None = None
         self.objects: dict[str, Stateful] = {}
         self.tracked: dict[str, Stateful] = {}
         for key, entry in self._entries.items():
             if is_trainer(entry):
                 self.objects[key or "trainer"] = entry
-                self.objects[_joined(key, "input")] = entry.checkpointed_input()
+                self.objects[joined(key, "input")] = entry.checkpointed_input()
             elif isinstance(entry, tf.data.Iterator):
                 self.objects[key] = IteratorState(entry, key)
             elif is_stateful(entry):
@@ -70,15 +66,15 @@ class Contents:
             )
 
     @property
-    def subject(self) -> object:
-        """What is being trained: the same object for each manager that a script makes for it."""
+    def trained_model(self) -> object:
+        """The model being trained, which is the same for each manager that a script makes."""
         found = [e.model if is_trainer(e) else e for e in self._entries.values()]
         found.sort(key=optimizers.is_optimizer)
         owners = (e for e in found if has_variables(e) and not is_variable(e))
         return next(owners, self)
 
     def variables(self) -> list[Variable]:
-        """Returns all that a checkpoint would hold now."""
+        """Returns the variables that a checkpoint would hold now."""
         return list(self._table().values())
 
     @property
@@ -87,7 +83,7 @@ class Contents:
         return all(trainer.options.exact_resume for trainer in self._trainers)
 
     def prepare_to_save(self) -> None:
-        """Lets each Trainer and input warn, at the start, of what it cannot save."""
+        """Tells each Trainer and input that it will be saved, so that problems show early."""
         for trainer in self._trainers:
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
@@ -96,42 +92,40 @@ class Contents:
                 value.get_state()
 
     def owned(self, saved: Mapping[str, VariableRecord]) -> dict[str, VariableRecord]:
-        """Returns the saved variables that belong to a model, say, that `state` has too."""
+        """Returns the saved variables whose model, optimizer or other owner is in `state`."""
         owners = {*self._entries, *(key.rpartition("/")[0] for key in self._table())}
         return {path: v for path, v in saved.items() if v.key.rpartition("/")[0] in owners}
 
-    def catalogue(self) -> Catalogue:
-        """Returns the variables as they are now. Walking the models is left to their changes."""
+    def variable_index(self) -> VariableIndex:
+        """Returns the index of the current variables, which is cached until they change."""
         table = self._table()
-        if self._catalogue is None or not self._catalogue.is_of(table):
-            self._catalogue = Catalogue(table)
-        return self._catalogue
+        if self._index is None or not self._index.is_of(table):
+            self._index = VariableIndex(table)
+        return self._index
 
     def trained_by(self) -> dict[str, list[str]]:
-        """Returns, for each built optimizer in `state`, the paths of what it trains."""
+        """Returns, for each built optimizer in `state`, the paths of the weights it trains."""
         return {
-            name: optimizers.built_for(optimizer, self.catalogue().variables)
+            name: optimizers.built_for(optimizer, self.variable_index().variables)
             for name, optimizer in self._entries.items()
             if optimizers.is_optimizer(optimizer) and optimizers.is_built(optimizer)
         }
 
-    def settings(self) -> dict[str, Setting]:
-        """Returns the numbers that the program sets, and that live in variables."""
-        found: dict[str, Setting] = {}
+    def settings(self) -> dict[str, Hyperparameter]:
+        """Returns the hyperparameters that live in variables, by name."""
+        found: dict[str, Hyperparameter] = {}
         for key, optimizer in self._optimizers().items():
-            own = _optimizer_settings.in_variables(optimizer)
+            own = _hyperparameters.in_variables(optimizer)
             found |= {f"{key}/{name}": one for name, one in own}
         for key, entry in self._entries.items():
             if is_trainer(entry):
                 lone = entry.checkpointed_captures().settings
-                found |= {_joined(key, name): one for name, one in lone.items()}
+                found |= {joined(key, name): one for name, one in lone.items()}
         return found
 
-    def described_optimizers(self) -> dict[str, dict[str, Json]]:
-        """Returns the class and the plain settings of each optimizer."""
-        return {
-            key: _optimizer_settings.constants_of(one) for key, one in self._optimizers().items()
-        }
+    def optimizer_constants(self) -> dict[str, dict[str, Json]]:
+        """Returns the class and the constant hyperparameters of each optimizer."""
+        return {key: _hyperparameters.constants_of(one) for key, one in self._optimizers().items()}
 
     def finish_restore(self) -> None:
         """Tells each Trainer that its variables have been loaded."""
@@ -139,23 +133,23 @@ class Contents:
             trainer.checkpointed_captures().finish_restore(restores_nan=self.is_exact)
 
     def prepare_trainers(self, states: Mapping[str, Json]) -> None:
-        """Lets each Trainer see its saved state early, as that may call for more variables."""
+        """Shows each Trainer its saved state before the restore, to create missing variables."""
         for key, entry in self.objects.items():
             if key in states and is_trainer(entry):
                 entry.prepare_to_restore(states[key])
 
     def build_optimizers(self, trained_by: Mapping[str, list[str]]) -> None:
-        """Gives optimizers that have not run yet the slots for the variables at those paths."""
+        """Builds each unbuilt optimizer for the weights that it trained when it was saved."""
         for name, paths in trained_by.items():
             optimizer = self._entries.get(name)
             if paths and optimizers.is_optimizer(optimizer) and not optimizers.is_built(optimizer):
-                placement, weights = placement_of(self._strategy), self.catalogue().held(paths)
+                placement, weights = placement_of(self._strategy), self.variable_index().held(paths)
                 with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with):
                     optimizers.build(optimizer, weights)
 
     def _optimizers(self) -> dict[str, Optimizer]:
         parts = {
-            _joined(key, name) if name else key: part
+            joined(key, name): part
             for key, entry in self._entries.items()
             for name, part in (parts_of(entry) if is_trainer(entry) else {"": entry}).items()
         }
@@ -178,7 +172,7 @@ class Contents:
 
 
 def strategy_of(variables: Iterable[tf.Variable]) -> Strategy:
-    """Returns the strategy of the variables, or else the one in scope."""
+    """Returns the strategy under which the variables were created, or else the one in scope."""
     found = (getattr(variable, "distribute_strategy", None) for variable in variables)
     return next(filter(None, found), None) or tf.distribute.get_strategy()
 
@@ -186,10 +180,6 @@ def strategy_of(variables: Iterable[tf.Variable]) -> Strategy:
 def _entries(state: object, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(state, Mapping | list | tuple) and not is_stateful(state):
         for name, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _entries(value, _joined(key, str(name)))
+            yield from _entries(value, f"{key}/{name}" if key else str(name))
     else:
         yield key, state
-
-
-def _joined(key: str, name: str) -> str:
-    return f"{key}/{name}" if key else name

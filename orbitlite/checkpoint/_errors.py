@@ -95,7 +95,7 @@ reading_from = functools.partial(_accessing, CannotRead, "read", _READ_REMEDY)
 
 
 @contextlib.contextmanager
-def taking_state(path: str, owner: str) -> Iterator[None]:
+def restoring_state(path: str, owner: str) -> Iterator[None]:
     """Turns the errors that `owner` raises over its saved state in the block into Mismatch."""
     try:
         yield

@@ -78,7 +78,7 @@ class _Summary(NamedTuple):
     shared: frozenset[str] = frozenset()
 
 
-class Folder:
+class RunFolder:
     """A run's folder. Its checkpoints are listed from the names in it: there is no index.
 
     A checkpoint that is a link belongs to another run. It can be restored, and is never changed.
@@ -94,11 +94,11 @@ class Folder:
     def path(self, step: int) -> str:
         return os.path.join(self.directory, f"ckpt-{step}")
 
-    def stage(self, number: int) -> "Folder":
+    def stage(self, number: int) -> "RunFolder":
         """Returns the folder of a stage of `fit`, counted from 1. Stage 1 is the run's folder."""
-        return Folder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
+        return RunFolder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
-    def last_stage(self) -> "Folder":
+    def last_stage(self) -> "RunFolder":
         """Returns the folder of the last stage that has a checkpoint."""
         found = (re.fullmatch(r"stage-(\d+)/?", name) for name in files.names_in(self.directory))
         stages = map(self.stage, sorted((int(match[1]) for match in found if match), reverse=True))
@@ -170,9 +170,9 @@ class Folder:
 
     # For the job that trains.
 
-    def take_over(self) -> None:
+    def open_for_writing(self) -> None:
         """Finishes a killed job's pending rename, and starts to cache the manifests."""
-        self.settle()
+        self.replace_links()
         self._remembered = {}
         self._summaries()
 
@@ -200,12 +200,12 @@ class Folder:
                 "themselves. Or put a copy in its place, as with `cp -al`."
             )
 
-    def workplace(self, step: int) -> str:
+    def save_path(self, step: int) -> str:
         """Returns where to save a step: a temporary name, if a link has the step's own name."""
         is_taken = files.has_link(self.directory, f"ckpt-{step}")
         return self.path(step) + _BESIDE_A_LINK * is_taken
 
-    def settle(self) -> None:
+    def replace_links(self) -> None:
         """Renames each checkpoint that was saved beside a link, so that it replaces the link."""
         for name in files.names_in(self.directory):
             step = _format.step_of(name.removesuffix(_BESIDE_A_LINK))
@@ -222,7 +222,7 @@ class Folder:
             files.rename(beside, self.path(step))
             files.sync(self.directory)
 
-    def tidy(self, newest: int, retention: Retention) -> None:
+    def prune(self, newest: int, retention: Retention) -> None:
         """Prunes the checkpoints and leftovers, once the checkpoint of step `newest` is on disk."""
         summaries = self._summaries()
         for step, summary in [*summaries.items()]:
@@ -234,22 +234,22 @@ class Folder:
                 summaries.pop(step, None)
         metrics = {step: of.metrics for step, of in summaries.items() if of.kind == "own"}
         if newest in metrics:
-            _format.point(self.directory, f"ckpt-{newest}/{summaries[newest].bundle}")
+            _format.write_pointer(self.directory, f"ckpt-{newest}/{summaries[newest].bundle}")
         for step in sorted(metrics.keys() - retention.kept(metrics)):
             # It goes only if it is still what it was: someone may have damaged or replaced it.
             if (now := self._summary(step)).bundle == summaries[step].bundle:
                 _format.remove(self.path(step))
                 now = _Summary("other")
             summaries[step] = now
-        self._tidy_frozen([*summaries.values()])
+        self._prune_frozen([*summaries.values()])
 
-    def _tidy_frozen(self, checkpoints: list[_Summary]) -> None:
+    def _prune_frozen(self, checkpoints: list[_Summary]) -> None:
         """Removes the frozen weights that no checkpoint in the folder needs, even a renamed one."""
         store = os.path.join(self.directory, FROZEN)
         # There is no telling what an unreadable one will need, once it is repaired.
         if files.is_link(store) or any(summary.kind == "unreadable" for summary in checkpoints):
             return
-        unused = {f"{FROZEN}/{name}" for name in _format.of_saves(files.names_in(store))}
+        unused = {f"{FROZEN}/{name}" for name in _format.save_files(files.names_in(store))}
         unused.difference_update(*(summary.shared for summary in checkpoints))
         for path in self._other_checkpoints() if unused else ():
             if manifest := _readable(path):

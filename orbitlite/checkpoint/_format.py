@@ -45,7 +45,7 @@ def run_of(path: str) -> str:
     return os.path.dirname(run) if os.path.basename(run) == ASIDE else run
 
 
-def located(path: str, name: str) -> str:
+def file_path(path: str, name: str) -> str:
     """Returns where a save to `path` writes a file or a bundle."""
     return os.path.join(run_of(path) if is_shared(name) else path, name)
 
@@ -80,7 +80,7 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def of_saves(names: Iterable[str]) -> list[str]:
+def save_files(names: Iterable[str]) -> list[str]:
     """Filters file names for those that a save gives to its bundles and receipts."""
     return list(filter(_OF_A_SAVE.fullmatch, names))
 
@@ -89,7 +89,7 @@ def exists(path: str) -> bool:
     """Whether `path` has a checkpoint, intact or damaged, that is not being written or removed."""
     with reading_from(path):
         names = files.names_in(path)
-    if MANIFEST in names or (MARKER not in names and of_saves(names)):
+    if MANIFEST in names or (MARKER not in names and save_files(names)):
         return True
     # To pass over a link that has lost its checkpoint would be to start afresh without a word.
     return step_of(os.path.basename(path)) is not None and files.is_link(path)
@@ -164,14 +164,14 @@ def commit(path: str, manifest: Manifest) -> None:
     files.sync(path)
     files.replace(os.path.join(path, MANIFEST), text, staged=os.path.join(path, MARKER))
     files.sync(os.path.dirname(path) or ".")
-    point(path, manifest.bundle)
+    write_pointer(path, manifest.bundle)
     names = files.names_in(path)
-    _remove_files(path, set(of_saves(names)).difference(manifest.files))
+    _remove_files(path, set(save_files(names)).difference(manifest.files))
     if FROZEN in names:
         _unlink_frozen(path, keep=manifest.files)
 
 
-def point(folder: str, prefix: str) -> None:
+def write_pointer(folder: str, prefix: str) -> None:
     """Writes the `checkpoint` file that `tf.train.latest_checkpoint` reads."""
     files.replace(os.path.join(folder, POINTER), f'model_checkpoint_path: "{prefix}"\n')
 
@@ -185,7 +185,7 @@ def remove(path: str) -> None:
         files.create(os.path.join(path, MARKER), "")
     if MANIFEST in names or MARKER in names:
         small = [name for name in (MANIFEST, POINTER, f"{POINTER}.partial") if name in names]
-        _remove_files(path, [*small, *of_saves(names)])
+        _remove_files(path, [*small, *save_files(names)])
         if FROZEN in names:
             _unlink_frozen(path)
         _remove_files(path, [MARKER])
@@ -195,8 +195,8 @@ def remove(path: str) -> None:
 def abandon(path: str, token: str) -> None:
     """Removes what it can of a failed save, whose files have `token` in their names."""
     with contextlib.suppress(*files.ERRORS):
-        for folder in (located(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
-            _remove_files(folder, [n for n in of_saves(files.names_in(folder)) if token in n])
+        for folder in (file_path(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
+            _remove_files(folder, [n for n in save_files(files.names_in(folder)) if token in n])
         if not exists(path):
             remove(path)
 
@@ -207,7 +207,7 @@ def _unlink_frozen(path: str, keep: Container[str] = ()) -> None:
         if not keep:
             files.remove(folder)
         return
-    names = of_saves(files.names_in(folder))
+    names = save_files(files.names_in(folder))
     _remove_files(folder, [name for name in names if f"{FROZEN}/{name}" not in keep])
     files.remove_if_empty(folder)
 

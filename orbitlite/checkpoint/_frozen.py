@@ -22,7 +22,7 @@ from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import CannotRead, Damaged, listed, together
-from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.checkpoint._manifest import Fingerprints, Manifest, Piece
 from orbitlite.checkpoint._reading import CheckpointReader
 
@@ -39,12 +39,12 @@ def digest(value: tf.Tensor) -> str:
     return hashlib.sha256(np.asarray(value).reshape(-1).view(np.uint8).data).hexdigest()[:32]
 
 
-def sound_files(path: str, previous: Manifest | None, bundle: str) -> Fingerprints:
+def reusable_files(path: str, previous: Manifest | None, bundle: str) -> Fingerprints:
     """Returns a frozen bundle's fingerprints if a new save can reuse it, and else nothing."""
-    if not _format.is_shared(bundle) or _format.located(path, bundle) in _damaged:
+    if not _format.is_shared(bundle) or _format.file_path(path, bundle) in _damaged:
         return {}
     marks = previous.files_of({bundle}) if previous else {}
-    return marks if _are_sound(_format.run_of(path), marks) else {}
+    return marks if _are_intact(_format.run_of(path), marks) else {}
 
 
 def link_into(path: str, names: Iterable[str]) -> None:
@@ -58,7 +58,7 @@ def link_into(path: str, names: Iterable[str]) -> None:
     if files.is_link(folder := os.path.join(path, _format.FROZEN)):
         files.remove(folder)
     files.make_folder(folder)
-    if not all(files.hard_link(_format.located(path, n), os.path.join(path, n)) for n in shared):
+    if not all(files.hard_link(_format.file_path(path, n), os.path.join(path, n)) for n in shared):
         message = "%s takes no hard links. To move one checkpoint, use `orbitlite pack`."
         logging.log_first_n(logging.INFO, message, 1, os.path.dirname(path))
     files.sync(folder)
@@ -86,14 +86,14 @@ class ProgramWeights:
         return lost
 
     def _supply(self, checkpoint: CheckpointReader, lost: _Lost) -> _Lost:
-        catalogue, left = self._contents.catalogue(), dict(lost)
+        index, left = self._contents.variable_index(), dict(lost)
         wanted = {path for paths in self._contents.workers.exchange([*lost]) for path in paths}
         for path in sorted(wanted):  # All workers take part in gathering each.
             stored = checkpoint.manifest.variables[path]
-            own = catalogue.find(path, stored)
-            if own is None or not catalogue.described[own].fits(stored):
+            own = index.find(path, stored)
+            if own is None or not index.records[own].fits(stored):
                 continue
-            whole = layout_of(catalogue.variables[own]).read_whole()
+            whole = layout_of(index.variables[own]).read_whole()
             for piece in left.pop(path, ()):
                 value = _part_of(whole, piece.region)
                 if digest(value) == piece.sha256:
@@ -120,7 +120,7 @@ def verify_frozen(
         lost = _lost_in(checkpoint, faults)
     if not (damaged := {bundle for found in workers.exchange([*faults]) for bundle in found}):
         return
-    _damaged.update(_format.located(checkpoint.path, bundle) for bundle in damaged)
+    _damaged.update(_format.file_path(checkpoint.path, bundle) for bundle in damaged)
     _fingerprints.clear()
     lost = own.supply(checkpoint, lost) if own else lost
     with together(workers):
@@ -133,7 +133,7 @@ def verify_frozen(
         logging.warning("%s Nothing is lost: each weight was found with its saved hash.", fault)
 
 
-def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
+def repoint(folder: RunFolder, previous: Manifest, newest: Manifest) -> None:
     """Points earlier checkpoints to the frozen pieces that the newest save had to write again."""
     sound = {
         (stored.dtype, piece.region, piece.sha256, path): piece
@@ -155,7 +155,7 @@ def repoint(folder: Folder, previous: Manifest, newest: Manifest) -> None:
     for step in folder.sharing(given_up):
         if step == newest.step or (manifest := folder.own_manifest(step)) is None:
             continue
-        if not _are_sound(path := folder.path(step), manifest.files_of(given_up)):
+        if not _are_intact(path := folder.path(step), manifest.files_of(given_up)):
             manifest = _with_pieces(manifest, successors(manifest), newest)
             link_into(path, manifest.files.keys() & newest.files.keys())
             with folder.changing(step):
@@ -194,7 +194,7 @@ def _part_of(whole: tf.Tensor, region: regions.Region) -> tf.Tensor:
         return tf.raw_ops.DeepCopy(x=regions.cut(whole, region)) if region else tf.identity(whole)
 
 
-def _are_sound(folder: str, marks: Fingerprints) -> bool:
+def _are_intact(folder: str, marks: Fingerprints) -> bool:
     """Whether a folder's files match their fingerprints. Unchanged files are read only once."""
 
     def is_sound(name: str) -> bool:

@@ -18,11 +18,11 @@ from orbitlite.checkpoint._errors import (
     Gone,
     Mismatch,
     listed,
-    taking_state,
+    restoring_state,
     together,
     writing_to,
 )
-from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.checkpoint._frozen import ProgramWeights, verify_frozen
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
 from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
@@ -38,7 +38,7 @@ _OF_NAN = {
 
 
 @dataclasses.dataclass
-class Finder:
+class CheckpointFinder:
     """Finds and verifies checkpoints. Every worker must call the same methods in turn.
 
     Attributes:
@@ -59,7 +59,7 @@ class Finder:
     def look_for(self, path: str) -> CheckpointReader | None:
         """Opens the checkpoint at `path` or a run's newest, or returns None if it is neither."""
         path = path.rstrip("/") or path
-        if found := self.newest(Folder(path).last_stage()):
+        if found := self.newest(RunFolder(path).last_stage()):
             return found
         return self.verified(path) if any(self.workers.exchange(_format.exists(path))) else None
 
@@ -68,7 +68,7 @@ class Finder:
         with together(self.workers):
             if not _format.exists(path):
                 remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
-                if (step := (folder := Folder(path)).newest()) is not None:
+                if (step := (folder := RunFolder(path)).newest()) is not None:
                     remedy = f"It is a run's folder. Name one in it, such as {folder.path(step)}."
                 raise Gone(f"There is no checkpoint at {path}. {remedy}")
             checkpoint = CheckpointReader(path)
@@ -81,7 +81,7 @@ class Finder:
         verify_frozen(checkpoint, shared, self.workers, self.own)
         return checkpoint
 
-    def newest(self, folder: Folder, *, sets_aside: bool = False) -> CheckpointReader | None:
+    def newest(self, folder: RunFolder, *, sets_aside: bool = False) -> CheckpointReader | None:
         """Opens the newest checkpoint that every worker can read, or returns None if there is none.
 
         With `sets_aside`, this worker moves the newer, damaged ones of its `folder` out of the way.
@@ -114,17 +114,17 @@ class Finder:
                     f"{listed([*faults.values()], ' ')} "
                     "Repair one from a copy, or remove them all to start afresh."
                 )
-        raise outpaced(folder)
+        raise overtaken_error(folder)
 
 
 def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
     """Returns the bundles that this worker reads in a restore: not the shards of other workers."""
-    variables = contents.catalogue().variables if contents.workers.count > 1 else {}
+    variables = contents.variable_index().variables if contents.workers.count > 1 else {}
     own = manifest.part_of(contents.workers.index)
     return {own.bundle, *(piece.bundle for _, piece in pieces_for(manifest.variables, variables))}
 
 
-def outpaced(folder: Folder) -> Gone:
+def overtaken_error(folder: RunFolder) -> Gone:
     """Returns the error for a reader whose checkpoint was removed `ATTEMPTS` times in a row."""
     return Gone(
         f"{ATTEMPTS} times in a row, a checkpoint in {folder.directory} was removed while it was "
@@ -139,29 +139,29 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     """
     path, manifest, workers = checkpoint.path, checkpoint.manifest, contents.workers
     part = manifest.part_of(workers.index)
-    with taking_state(path, "The Trainer"):
+    with restoring_state(path, "The Trainer"):
         contents.prepare_trainers(part.objects)
     contents.build_optimizers(_trained_by(manifest, contents))
-    catalogue = contents.catalogue()
-    saved = _migrate.upgrade_variables(manifest, catalogue.described).variables
+    index = contents.variable_index()
+    saved = _migrate.upgrade_variables(manifest, index.records).variables
     saved_objects = list(part.objects)
     if ignores_others:
         saved = contents.owned(saved)
         saved_objects = [key for key in saved_objects if key in contents.objects]
-    match = _matching.match(catalogue.described, saved)
+    match = _matching.match(index.records, saved)
     faults = [
         *match.faults,
         *(f"`{key}` is not in it" for key in contents.objects if key not in saved_objects),
         *(f"`{key}` is only in it" for key in saved_objects if key not in contents.objects),
     ]
-    match.unsure |= _migrate.ambiguous_weights(manifest, catalogue.described, catalogue.variables)
+    match.ambiguous |= _migrate.ambiguous_weights(manifest, index.records, index.variables)
     if not contents.is_exact:
-        match.unsure = {
-            p: old for p, old in match.unsure.items() if catalogue.described[p].role != "captured"
+        match.ambiguous = {
+            p: old for p, old in match.ambiguous.items() if index.records[p].role != "captured"
         }
     with together(workers):
-        if match.unsure:
-            raise _matching.ambiguity_error(path, catalogue.described, match.unsure)
+        if match.ambiguous:
+            raise _matching.ambiguity_error(path, index.records, match.ambiguous)
         if faults:
             raise Mismatch(
                 f"The checkpoint {path} does not fit: {listed(faults, '; ')}. Nothing was loaded. "
@@ -170,28 +170,28 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
             )
     match.warn(path)
 
-    targets = {theirs: catalogue.variables[ours] for ours, theirs in match.pairs.items()}
+    targets = {theirs: index.variables[ours] for ours, theirs in match.pairs.items()}
     checkpoint.expect({name: saved[name] for name in targets}, targets)
     _restore_host_state(checkpoint, contents)
     with together(workers):
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.
-            variable, read = catalogue.variables[ours], checkpoint.reader(saved[theirs])
+            variable, read = index.variables[ours], checkpoint.reader(saved[theirs])
             may_be_nan = saved[theirs].role == "captured" and theirs in manifest.infinite
             if may_be_nan and any(map(has_nan, read(layout_of(variable).regions()))):
                 logging.warning("`%s` holds NaN in %s. %s", ours, path, _OF_NAN[contents.is_exact])
                 if not contents.is_exact:
                     continue
             layout_of(variable).fill(read)
-    catalogue.refresh(match.pairs)
+    index.refresh(match.pairs)
 
 
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
     """Returns the weights that each saved optimizer was built for, by their current paths."""
     if not manifest.trained_by:
         return {}
-    catalogue = contents.catalogue()
-    manifest = _migrate.upgrade_variables(manifest, catalogue.described)
-    here = {p: own for p, saved in manifest.variables.items() if (own := catalogue.find(p, saved))}
+    index = contents.variable_index()
+    manifest = _migrate.upgrade_variables(manifest, index.records)
+    here = {p: own for p, saved in manifest.variables.items() if (own := index.find(p, saved))}
     return {
         name: [here[path] for path in paths]
         for name, paths in manifest.trained_by.items()
@@ -215,7 +215,7 @@ def _restore_host_state(checkpoint: CheckpointReader, contents: Contents) -> Non
     with contextlib.ExitStack() as undo:
         for key, value, state in found:
             before = value.get_state()
-            with taking_state(checkpoint.path, f"`{key}`"):
+            with restoring_state(checkpoint.path, f"`{key}`"):
                 value.set_state(_migrate.upgrade_state(value, state, by_key))
             undo.callback(value.set_state, before)
         undo.pop_all()

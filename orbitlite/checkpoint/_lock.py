@@ -13,10 +13,10 @@ from orbitlite._base import files
 from orbitlite.checkpoint._errors import CheckpointError
 
 # The kernel's locks belong to a process, so they cannot tell two managers in one apart.
-_held: "weakref.WeakValueDictionary[tuple[int, int], Lock]" = weakref.WeakValueDictionary()
+_held: "weakref.WeakValueDictionary[tuple[int, int], FolderLock]" = weakref.WeakValueDictionary()
 
 
-class Lock:
+class FolderLock:
     """A lock on a folder that ends with its process, and that forked children do not inherit.
 
     Object stores have no locks, so there it does nothing.

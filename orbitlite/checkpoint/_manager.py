@@ -22,10 +22,10 @@ from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite.checkpoint import _changes, _loading, _migrate
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, taking_state, together
-from orbitlite.checkpoint._folder import Folder, Retention
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, restoring_state, together
+from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.checkpoint._frozen import ProgramWeights
-from orbitlite.checkpoint._optimizer_settings import HyperparameterReplay
+from orbitlite.checkpoint._hyperparameters import HyperparameterReplay
 from orbitlite.checkpoint._reading import CheckpointReader
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
@@ -104,7 +104,7 @@ class CheckpointManager:
     ) -> None:
         self.directory = files.checked("directory", directory)
         self.read_only = read_only
-        self._folder = Folder(self.directory.rstrip("/") or self.directory)
+        self._folder = RunFolder(self.directory.rstrip("/") or self.directory)
         self._contents = contents = Contents(state, strategy)
         if step_counter is None and contents.trainer is not None:
             step_counter = contents.trainer.global_step
@@ -120,7 +120,9 @@ class CheckpointManager:
         self._init_fn = init_fn
         self._workers = contents.workers
         needs = functools.partial(_loading.needs_of, contents)
-        self._finder = _loading.Finder(self._workers, needs, ProgramWeights(contents, init_fn))
+        self._finder = _loading.CheckpointFinder(
+            self._workers, needs, ProgramWeights(contents, init_fn)
+        )
         self._signals = Signals()
         self._saved_step: int | None = None  # Of the last save or restore.
         self._metrics: tuple[int | None, dict[str, float]] = None, {}
@@ -130,7 +132,7 @@ class CheckpointManager:
             self._saver = Saver(self._folder, self._retention, self._workers)
             contents.prepare_to_save()
         self._replay = HyperparameterReplay(
-            contents.settings, contents.subject, os.path.normpath(self.directory)
+            contents.settings, contents.trained_model, os.path.normpath(self.directory)
         )
         self._untrained_at: object = self._count()  # The count, until the next step or save.
         self._restored: object = None  # The step and the count of the latest restore.
@@ -221,7 +223,7 @@ class CheckpointManager:
             raise ValueError(f"The checkpoint's number is {step}. Use 0 or more.")
         metrics = self._metrics[1] if self._metrics[0] == step else {}
         fields = {"counter": self._count(), "config": self._config, "metrics": metrics}
-        self._contents.catalogue()  # It builds a Trainer, which may bring up further settings.
+        self._contents.variable_index()  # It builds a Trainer, which may bring up further settings.
         fields["settings"] = self._replay.to_json()
         saver.save(self._contents, step=step, final=final, **fields)
         self._untrained_at = math.nan
@@ -321,7 +323,7 @@ class CheckpointManager:
             with contextlib.suppress(Gone):  # There is a newer one then.
                 return self._load(found)
         else:
-            raise _loading.outpaced(self._folder)
+            raise _loading.overtaken_error(self._folder)
         if self._init_fn is not None:
             self._init_fn()
             self._trigger.restart(self._count() or 0)
@@ -413,14 +415,14 @@ class CheckpointManager:
         path, manifest = checkpoint.path, checkpoint.manifest
         if self._config is not None and manifest.config is not None:
             _changes.log_config_changes(manifest.config, self._config)
-        optimizers = self._contents.described_optimizers()
+        optimizers = self._contents.optimizer_constants()
         with together(self._workers):
             differences = _changes.check_optimizers(path, manifest.optimizers, optimizers)
         try:
             _loading.load(checkpoint, self._contents, ignores_others=self.read_only)
         except Mismatch as error:
             raise Mismatch(f"{error}{differences}") from error.__cause__
-        with taking_state(path, "The Trainer"):
+        with restoring_state(path, "The Trainer"):
             self._contents.finish_restore()
         values = self._replay.values()
         self._replay.restore(
@@ -437,7 +439,7 @@ class CheckpointManager:
     def _count(self) -> int | None:
         return None if self._counter is None else int(self._counter.numpy())
 
-    def _settled(self) -> Folder:
+    def _settled(self) -> RunFolder:
         if self._saver is not None:
             self._saver.wait()
         return self._folder

@@ -11,32 +11,32 @@ from orbitlite.checkpoint._manifest import Records, VariableRecord
 
 
 @dataclasses.dataclass
-class Match:
+class VariableMatch:
     """How the live variables pair up with a checkpoint's.
 
     Attributes:
         pairs: For each live path, the saved path.
         faults: A message for each variable without a partner, or with another dtype or shape.
         guessed: The renamed weights that were paired by position, since no other pairing fits.
-        unsure: The variables whose shapes allow another pairing, each with the name saved in its
+        ambiguous: The variables whose shapes allow another pairing, each with the name saved in its
             position. They must not be loaded by position.
-        afresh: The captured variables that have no partner, and keep their current values.
+        new_captures: The captured variables that have no partner, and keep their current values.
     """
 
     pairs: dict[str, str]
     faults: list[str]
     guessed: list[str]
-    unsure: dict[str, str]
-    afresh: list[str]
+    ambiguous: dict[str, str]
+    new_captures: list[str]
 
     def warn(self, checkpoint: str) -> None:
         """Logs the weights that were renamed, and the captured variables that are new."""
-        if self.afresh:
+        if self.new_captures:
             logging.warning(
                 "The step uses variables that %s lacks, or has in another shape, and that start "
                 "from the values that they have now: %s.",
                 checkpoint,
-                listed(self.afresh),
+                listed(self.new_captures),
             )
         if self.guessed:
             logging.warning(
@@ -47,32 +47,34 @@ class Match:
             )
 
 
-def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
+def match(ours: Records, saved: Records, *, may_guess: bool = True) -> VariableMatch:
     """Pairs the running program's variables with a checkpoint's, by path.
 
     With `may_guess`, the variables that are left over are paired by position, provided that this
     pairs all of them and no other pairing would fit.
     """
     pairs = {path: path for path in ours if path in saved}
-    unsure = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
-    unsure |= _ambiguity.among_captured(ours, saved)
+    ambiguous = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
+    ambiguous |= _ambiguity.among_captured(ours, saved)
     for path in [*pairs]:
         if ours[path].role == "captured" and not ours[path].fits(saved[path]):
             del pairs[path]
-    afresh = [
+    new_captures = [
         f"`{p}`" for p, stored in ours.items() if stored.role == "captured" and p not in pairs
     ]
     ours, saved = (_needed(side, pairs) for side in (ours, saved))
     keys = {saved[path].key: path for path in saved if path not in pairs}
-    by_place = {path: keys.get(ours[path].key, "") for path in ours if path not in pairs}
+    by_position = {path: keys.get(ours[path].key, "") for path in ours if path not in pairs}
     renamed = {}
-    if may_guess and len(by_place) == len(keys) and _differ_in_names(ours, saved, by_place):
-        renamed = {path: theirs for path, theirs in by_place.items() if ours[path].role == "weight"}
+    if may_guess and len(by_position) == len(keys) and _differ_in_names(ours, saved, by_position):
+        renamed = {
+            path: theirs for path, theirs in by_position.items() if ours[path].role == "weight"
+        }
         if twins := _ambiguity.among_renamed(ours, renamed):
-            unsure |= {path: saved[renamed[path]].name for path in twins}
+            ambiguous |= {path: saved[renamed[path]].name for path in twins}
             renamed = {}
         else:
-            pairs |= by_place
+            pairs |= by_position
 
     taken = set(pairs.values())
     faults = _other_optimizers(ours, saved, pairs)
@@ -86,18 +88,18 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> Match:
         if not ours[path].fits(saved[theirs])
     ]
     guessed = [f"`{ours[path].name}` from `{saved[old].name}`" for path, old in renamed.items()]
-    return Match(pairs, faults, guessed, unsure, afresh)
+    return VariableMatch(pairs, faults, guessed, ambiguous, new_captures)
 
 
-def ambiguity_error(path: str, ours: Records, unsure: Mapping[str, str]) -> Mismatch:
+def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> Mismatch:
     """Returns the error for variables of equal shapes that may have swapped positions."""
-    if weights := [own for own in unsure if ours[own].role != "captured"]:
-        found = [f"`{ours[own].name}` has the place of `{unsure[own]}`" for own in weights]
+    if weights := [own for own in ambiguous if ours[own].role != "captured"]:
+        found = [f"`{ours[own].name}` has the place of `{ambiguous[own]}`" for own in weights]
         remedy = "Give the layers the names that they had, and make unnamed ones in the same order"
     else:
         found = [
             f"`{own}` may be the saved `{old}`" if own != old else f"`{own}` shares its name"
-            for own, old in unsure.items()
+            for own, old in ambiguous.items()
         ]
         remedy = (
             "Give the variables that the step uses the names that they had, and any new one a "
@@ -141,7 +143,7 @@ def _other_optimizers(
 def _differ_in_names(
     ours: Records,
     saved: Records,
-    by_place: Mapping[str, str],
+    by_position: Mapping[str, str],
 ) -> bool:
     """Whether each pair by position can be one variable under two names."""
 
@@ -150,8 +152,8 @@ def _differ_in_names(
         if own.owner is None:
             return own.fits(other)
         # Not the slot of another weight, or of another kind of optimizer.
-        is_of_its_weight = other.owner in (None, by_place.get(own.owner, own.owner))
+        is_of_its_weight = other.owner in (None, by_position.get(own.owner, own.owner))
         kinds = {name.rpartition("/")[2] for name in (path, theirs)}
         return own.fits(other) and is_of_its_weight and (own.role != "slot" or len(kinds) == 1)
 
-    return all(theirs and is_alike(path, theirs) for path, theirs in by_place.items())
+    return all(theirs and is_alike(path, theirs) for path, theirs in by_position.items())

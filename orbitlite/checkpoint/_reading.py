@@ -13,7 +13,7 @@ from orbitlite._base import files, regions
 from orbitlite._base.regions import RegionReader
 from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _format
-from orbitlite.checkpoint._bundles import Bundle, Request, suffixes_of
+from orbitlite.checkpoint._bundles import Bundle, SliceRequest, suffixes_of
 from orbitlite.checkpoint._errors import Damaged, reading_from
 from orbitlite.checkpoint._manifest import Piece, Records, VariableRecord, bundle_of
 
@@ -90,7 +90,7 @@ class CheckpointReader:
 
     def tensor(self, bundle: str, key: str, dtype: tf.DType) -> tf.Tensor:
         """Reads a tensor of an object's host state."""
-        return self._read(bundle, [Request(key, dtype)])[0]
+        return self._read(bundle, [SliceRequest(key, dtype)])[0]
 
     def piece(self, stored: VariableRecord, piece: Piece) -> tf.Tensor:
         """Reads one piece of a variable."""
@@ -99,7 +99,7 @@ class CheckpointReader:
         if piece in self._ahead[piece.bundle]:
             return self._ahead[piece.bundle].pop(piece)
         batch = self._batch(stored, piece)
-        requests = [Request(p.key, tf.as_dtype(s.dtype), p.region, s.shape) for p, s in batch]
+        requests = [SliceRequest(p.key, tf.as_dtype(s.dtype), p.region, s.shape) for p, s in batch]
         first, *others = values = self._read(piece.bundle, requests)
         for (each, of), value in zip(batch, values, strict=True):
             if not value.shape.is_compatible_with([*map(len, each.region)] or of.shape):
@@ -120,7 +120,7 @@ class CheckpointReader:
             batch.append((other, expected.pop(other)))
         return batch
 
-    def _read(self, bundle: str, requests: list[Request]) -> list[tf.Tensor]:
+    def _read(self, bundle: str, requests: list[SliceRequest]) -> list[tf.Tensor]:
         if bundle not in self.bundles:
             self.verify([bundle])
         if bundle not in self.bundles:

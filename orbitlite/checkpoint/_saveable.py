@@ -21,7 +21,7 @@ from orbitlite._base.types import Json, Model, Strategy, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import is_variable
-from orbitlite.checkpoint._optimizer_settings import Setting
+from orbitlite.checkpoint._hyperparameters import Hyperparameter
 
 
 class SaveableInput(Stateful, Protocol):
@@ -34,7 +34,7 @@ class SaveableInput(Stateful, Protocol):
 class SaveableCaptures(Protocol):
     """The variables that a Trainer's step uses though no model lists them."""
 
-    settings: dict[str, Setting]  # The scalars that the step reads and only the host writes.
+    settings: dict[str, Hyperparameter]  # The scalars that the step reads and only the host writes.
 
     def enable(self) -> None:
         """Turns on the search for captured variables."""

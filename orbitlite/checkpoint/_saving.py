@@ -17,10 +17,10 @@ from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _format, _frozen
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import CannotWrite, together, writing_to
-from orbitlite.checkpoint._folder import Folder, Retention
-from orbitlite.checkpoint._lock import Lock
+from orbitlite.checkpoint._folder import Retention, RunFolder
+from orbitlite.checkpoint._lock import FolderLock
 from orbitlite.checkpoint._manifest import Manifest
-from orbitlite.checkpoint._snapshot import Receipt, Snapshot, completed
+from orbitlite.checkpoint._snapshot import Receipt, Snapshot, with_receipts
 
 # How long the writer waits for the other workers' files, once its own are on disk.
 _PEER_SECONDS = 600.0
@@ -36,24 +36,24 @@ class Saver:
     parts, and commits. The background thread never joins a collective.
     """
 
-    def __init__(self, folder: Folder, retention: Retention, workers: Workers) -> None:
+    def __init__(self, folder: RunFolder, retention: Retention, workers: Workers) -> None:
         self._folder = folder
         self._retention = retention
         self._workers = workers
         self.destination = Destination(os.path.join(folder.directory, _format.POINTER))
         assign_writers(workers, [self])
-        self._lock: Lock | None = None
+        self._lock: FolderLock | None = None
         with together(workers), writing_to(folder.directory):
             if self.destination.is_mine:
                 folder.refuse_links()
                 files.make_folder(folder.directory)
-                self._lock = Lock(folder.directory)
-                folder.take_over()
+                self._lock = FolderLock(folder.directory)
+                folder.open_for_writing()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "orbitlite-checkpoint")
         self._jobs: list[concurrent.futures.Future[None]] = []
         self._peer_failed = threading.Event()
         self._is_closed = False
-        self._untidy_step: int | None = None
+        self._unpruned_step: int | None = None
 
     def save(self, contents: Contents, **fields: Json) -> None:
         """Starts a save, and returns once the snapshot is taken. `fields` go to the manifest."""
@@ -61,15 +61,15 @@ class Saver:
         token = self._workers.exchange(uuid.uuid4().hex[:8])[0]
         snapshot = Snapshot(contents, self.destination.workers, token, **fields)
         step = snapshot.manifest.step
-        path = self._folder.workplace(step)
+        path = self._folder.save_path(step)
         with together(self._workers), writing_to(path):
             if self.destination.is_mine:
                 with self._folder.changing(step):
                     _format.begin(path)
-        work = self._write_and_commit if self.destination.is_mine else self._hand_in
+        work = self._write_and_commit if self.destination.is_mine else self._write_with_receipt
         self._submit(path, work, path, snapshot)
         if len(self.destination.workers) < self._workers.count:
-            self._untidy_step = step
+            self._unpruned_step = step
 
     def set_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Adds metrics to a step's checkpoint, if it exists or is being written."""
@@ -78,8 +78,8 @@ class Saver:
             if manifest := self._folder.own_manifest(step):
                 with self._folder.changing(step):
                     _format.commit(path, dataclasses.replace(manifest, metrics=metrics))
-                if self._untidy_step is None:
-                    self._folder.tidy(self._folder.newest() or step, self._retention)
+                if self._unpruned_step is None:
+                    self._folder.prune(self._folder.newest() or step, self._retention)
 
         path = self._folder.path(step)
         if self.destination.is_mine:
@@ -110,15 +110,15 @@ class Saver:
             self._peer_failed.set()
             self.wait()
             self._peer_failed.clear()
-            self._jobs, self._untidy_step = [], None
+            self._jobs, self._unpruned_step = [], None
             raise
         self._jobs = []
         # With several folders, the old checkpoints are needed until all have the new one.
-        step, self._untidy_step = self._untidy_step, None
+        step, self._unpruned_step = self._unpruned_step, None
         if step is not None:
             with together(self._workers), writing_to(self._folder.directory):
                 if self.destination.is_mine:
-                    self._folder.tidy(step, self._retention)
+                    self._folder.prune(step, self._retention)
 
     def close(self) -> None:
         """Waits for the background thread, and releases the folder's lock. Not a collective."""
@@ -148,7 +148,7 @@ class Saver:
         earlier = self._folder.newest(up_to=snapshot.manifest.step)
         return None if earlier is None else self._folder.manifest(earlier)
 
-    def _hand_in(self, path: str, snapshot: Snapshot) -> None:
+    def _write_with_receipt(self, path: str, snapshot: Snapshot) -> None:
         """Writes this worker's files, then a receipt that the committing worker waits for."""
         text = snapshot.write(path, self._previous(snapshot)).to_text()
         receipt = os.path.join(path, _receipt_of(self._workers.index, snapshot.token))
@@ -164,7 +164,7 @@ class Saver:
             if len(self.destination.workers) == 1:  # Else others may still be writing there.
                 _format.abandon(path, token)
             raise
-        manifest = completed(snapshot.manifest, receipts)
+        manifest = with_receipts(snapshot.manifest, receipts)
         try:
             # First, so that after a kill the newest checkpoint still shows what is left to repair.
             if previous is not None:
@@ -173,9 +173,9 @@ class Saver:
             with self._folder.changing(step):
                 _format.commit(path, manifest)
                 if path != self._folder.path(step):
-                    self._folder.settle()
+                    self._folder.replace_links()
         if len(self.destination.workers) == self._workers.count:
-            self._folder.tidy(step, self._retention)
+            self._folder.prune(step, self._retention)
 
     def _collect(self, path: str, token: str) -> list[Receipt]:
         """Waits for the receipts of the other workers that share the folder."""

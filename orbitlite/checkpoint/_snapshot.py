@@ -16,7 +16,7 @@ from orbitlite._base.types import Json
 from orbitlite._compat.variables import bytes_of, has_nan, is_sum, stored_variable
 from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _bundles, _frozen, _migrate, _schema
-from orbitlite.checkpoint._bundles import Slice
+from orbitlite.checkpoint._bundles import TensorSlice
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import NonFiniteWeights
 from orbitlite.checkpoint._format import FROZEN
@@ -56,7 +56,7 @@ class Receipt:
         return cls(WorkerRecord(**part), pieces, infinite)
 
 
-def completed(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
+def with_receipts(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
     """Returns the manifest with the files and pieces from all workers' receipts."""
     manifest = manifest.with_pieces(
         lambda path, _: (piece for receipt in receipts for piece in receipt.pieces.get(path, ()))
@@ -80,21 +80,21 @@ class Snapshot:
     def __init__(
         self, contents: Contents, sharers: Sequence[int], token: str, **fields: Json
     ) -> None:
-        catalogue, self._workers = contents.catalogue(), contents.workers
+        variable_index, self._workers = contents.variable_index(), contents.workers
         self.token = token
-        self._variables = catalogue.variables
+        self._variables = variable_index.variables
         self._rank = sharers.index(index := self._workers.index)
         self.manifest = Manifest(
             num_workers=self._workers.count,
             bundle=f"variables-0-{token}",
-            variables=catalogue.for_saving(),
-            keras_layers=catalogue.keras_layers(),
-            keras_extras=catalogue.keras_extras(),
+            variables=variable_index.for_saving(),
+            keras_layers=variable_index.keras_layers(),
+            keras_extras=variable_index.keras_extras(),
             trained_by=contents.trained_by(),
-            optimizers=contents.described_optimizers(),
+            optimizers=contents.optimizer_constants(),
             **fields,
         )
-        taken = self._dealt() if len(sharers) == self._workers.count else self._gathered()
+        taken = self._assigned() if len(sharers) == self._workers.count else self._gathered()
         # On its device, the next update would copy a value that is being trained.
         records = self.manifest.variables
         self._blocks = [each if records[each.path].frozen else _on_host(each) for each in taken]
@@ -105,7 +105,7 @@ class Snapshot:
         )
         self._part = WorkerRecord(index, f"worker-{index}-{token}", {}, objects, tracked)
 
-    def _dealt(self) -> Iterator[_Block]:
+    def _assigned(self) -> Iterator[_Block]:
         """Assigns each region to the least loaded worker that holds it, and yields this one's."""
         loads = [0] * self._workers.count
         for path, variable in self._variables.items():
@@ -136,13 +136,17 @@ class Snapshot:
 
     def _write(self, path: str, previous: Manifest | None) -> Receipt:
         receipt = Receipt(self._part, collections.defaultdict(list), [])
-        bundles: dict[str, list[Slice]] = collections.defaultdict(list)
-        for block, piece in self._placed(self._checked(receipt, previous), path, previous):
+        bundles: dict[str, list[TensorSlice]] = collections.defaultdict(list)
+        for block, piece in self._with_bundles(self._checked(receipt, previous), path, previous):
             receipt.pieces[block.path].append(piece)
             if piece.bundle.endswith(self.token):
                 shape = self.manifest.variables[block.path].shape
-                bundles[piece.bundle].append(Slice(piece.key, block.value, piece.region, shape))
-        bundles[self._part.bundle] = [Slice(key, value) for key, value in self._tensors.items()]
+                bundles[piece.bundle].append(
+                    TensorSlice(piece.key, block.value, piece.region, shape)
+                )
+        bundles[self._part.bundle] = [
+            TensorSlice(key, value) for key, value in self._tensors.items()
+        ]
         for bundle, slices in bundles.items():
             self._part.files |= _bundles.write(path, bundle, slices)
         _frozen.link_into(path, self._part.files)
@@ -173,11 +177,11 @@ class Snapshot:
                     value = regions.cut(held.value, region, held.region)
                 yield held._replace(region=region, value=value)
 
-    def _placed(
+    def _with_bundles(
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
         """Assigns each block a bundle: an earlier save's, a new frozen one, or this save's own."""
-        sound_files = functools.cache(functools.partial(_frozen.sound_files, path, previous))
+        reusable_files = functools.cache(functools.partial(_frozen.reusable_files, path, previous))
         settled = []
         for block in blocks:
             stored = self.manifest.variables[block.path]
@@ -187,7 +191,7 @@ class Snapshot:
             before = _same_region(previous, block, stored) if digest else None
             if digest is None or (before and before.sha256 not in (None, digest)):
                 yield block, piece  # It changes, as the statistics of BatchNorm do.
-            elif before and before.sha256 == digest and (found := sound_files(before.bundle)):
+            elif before and before.sha256 == digest and (found := reusable_files(before.bundle)):
                 self._part.files |= found
                 yield block, before
             else:

@@ -6,7 +6,7 @@ import os
 from orbitlite._base import direction
 from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite.checkpoint._errors import listed
-from orbitlite.checkpoint._folder import Folder, Retention
+from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.cli import _secrets
 from orbitlite.cli._config import WARM_START_SETTINGS, Config, TrainerConfig
 from orbitlite.cli._errors import UsageError
@@ -14,7 +14,7 @@ from orbitlite.cli._errors import UsageError
 
 def select_checkpoint(model_dir: str, choice: str) -> str:
     """Returns the checkpoint that `choice` names: a step, `best`, `ckpt-N` or a path."""
-    folder = Folder(model_dir)
+    folder = RunFolder(model_dir)
     steps = folder.steps()
     if choice == "best":
         return folder.path(_best(folder))
@@ -28,7 +28,7 @@ def select_checkpoint(model_dir: str, choice: str) -> str:
 
 def check_start(model_dir: str, config: Config) -> None:
     """Refuses changed `init_*` settings for a run that has a checkpoint: they would be ignored."""
-    saved = _trainer_config(Folder(model_dir)) if config.trainer.init_checkpoint else {}
+    saved = _trainer_config(RunFolder(model_dir)) if config.trainer.init_checkpoint else {}
     recorded = redact_config(_secrets.recorded(config)["trainer"])
     for name in ("init_checkpoint", *WARM_START_SETTINGS) if saved else ():
         # A checkpoint has a reference to the environment or, if it is an older one, its value.
@@ -46,7 +46,7 @@ def with_saved_seed(model_dir: str, config: Config) -> Config:
 
     An experiment may order its own data by `trainer.seed`, whose default once was 0.
     """
-    seed = _trainer_config(Folder(model_dir)).get("seed")
+    seed = _trainer_config(RunFolder(model_dir)).get("seed")
     if config.trainer.seed is not None or not isinstance(seed, int):
         return config
     return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, seed=seed))
@@ -63,12 +63,12 @@ def ranking(model_dir: str, schedule: TrainerConfig, evaluator: object) -> str |
     try:
         return "higher" if direction.higher_is_better(metric, evaluator) else "lower"
     except ValueError:
-        saved = _trainer_config(Folder(model_dir))
+        saved = _trainer_config(RunFolder(model_dir))
         is_same = saved.get("best_checkpoint_eval_metric") == metric
         return saved.get("best_checkpoint_metric_comp") if is_same else None
 
 
-def _best(folder: Folder) -> int:
+def _best(folder: RunFolder) -> int:
     saved = _trainer_config(folder)
     metric, better = (saved.get(f"best_checkpoint_{key}") for key in ("eval_metric", "metric_comp"))
     if metric and isinstance(metric, str) and better in ("higher", "lower"):
@@ -81,7 +81,7 @@ def _best(folder: Folder) -> int:
     )
 
 
-def _trainer_config(folder: Folder) -> dict:
+def _trainer_config(folder: RunFolder) -> dict:
     """Returns the `trainer` section stored in the newest readable checkpoint, or `{}`."""
     manifest = next(filter(None, map(folder.manifest, reversed(folder.steps()))), None)
     section = (manifest.config or {}).get("trainer") if manifest else None

@@ -71,10 +71,10 @@ def _parser() -> argparse.ArgumentParser:
 def _listing(source: str) -> str:
     import tensorflow as tf
 
-    from orbitlite.checkpoint._loading import Finder
+    from orbitlite.checkpoint._loading import CheckpointFinder
     from orbitlite.checkpoint._migrate import has_paths
 
-    checkpoint = Finder(needs=lambda _: set()).find(source)
+    checkpoint = CheckpointFinder(needs=lambda _: set()).find(source)
     path, manifest = checkpoint.path, checkpoint.manifest
     rows, total = [("Path", "Shape", "Type", "Role" if has_paths(manifest) else "Name", "Size")], 0
     for name, stored in manifest.variables.items():

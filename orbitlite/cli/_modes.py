@@ -19,7 +19,7 @@ from orbitlite._base import files
 from orbitlite._base.types import Strategy
 from orbitlite.actions import Profile
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
-from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.cli import _checkpoints, _secrets
 from orbitlite.cli._config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli._errors import UsageError, as_usage_error
@@ -118,7 +118,7 @@ def _drive(controller: Controller, mode: str, schedule: TrainerConfig) -> Output
 
 
 def _require_checkpoint(model_dir: str, timeout: float) -> None:
-    folder, deadline = Folder(model_dir), time.monotonic() + timeout
+    folder, deadline = RunFolder(model_dir), time.monotonic() + timeout
     if timeout and not folder.steps():
         logging.info("Waiting up to %g s for a first checkpoint in %s.", timeout, model_dir)
     while not folder.steps():

@@ -13,7 +13,7 @@ import orbitlite
 from orbitlite import TrainerOptions
 from orbitlite._keras import arguments
 from orbitlite._placement.placement import placement_of
-from orbitlite.checkpoint._folder import Folder
+from orbitlite.checkpoint._folder import RunFolder
 from tests._engine.test_captures import SEQUENCES, recurrent
 from tests._keras import models, programs
 from tests._keras.models import CLASSES, VALUES, X
@@ -169,7 +169,7 @@ def test_unseeded_fits_differ_and_each_resumes_with_its_own_seed(keras, unseeded
 
     with pytest.raises(orbitlite.Preempted):
         run(signal_at=2, model_dir=tmp_path)
-    seed = Folder(str(tmp_path)).manifest(3).config["seed"]
+    seed = RunFolder(str(tmp_path)).manifest(3).config["seed"]
     resumed = run(model_dir=tmp_path)
     models.assert_same_weights(resumed, run(options=TrainerOptions(seed=seed)), 0)
     assert run().history.history != resumed.history.history

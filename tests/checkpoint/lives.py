@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._compat.variables import backing_variable
-from orbitlite.checkpoint import _optimizer_settings
+from orbitlite.checkpoint import _hyperparameters
 from tests.checkpoint.small_runs import X, Y
 
 _SCRATCH = tempfile.TemporaryDirectory()
@@ -125,7 +125,7 @@ def started(settings, plan):
     feed.set_state(beginning)
     if "bookmark" in beginning:  # A dataset counts its shuffle's epochs for as long as it lives.
         feed._bookmarks._epoch_counts().set(beginning["bookmark"]["counts_at_start"])
-    _optimizer_settings._histories.clear()
+    _hyperparameters._histories.clear()
     return program
 
 

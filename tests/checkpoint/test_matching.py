@@ -101,7 +101,7 @@ def test_whatever_is_renamed_and_moved_no_weight_gets_anothers_value(data, sizes
     match = _matching.match(described(new, order), described(old, sorted(order)))
     assert all(own.replace("_new", "") == theirs for own, theirs in match.pairs.items())
     if old == new or (len({*sizes}) == len(sizes) and order == sorted(order)):
-        assert not match.faults and not match.unsure
+        assert not match.faults and not match.ambiguous
 
 
 def test_the_slots_of_one_weight_are_not_restored_to_another_of_equal_shape(keras, tmp_path):

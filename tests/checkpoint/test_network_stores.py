@@ -15,7 +15,7 @@ from orbitlite import CheckpointError, CheckpointManager
 from orbitlite._base import files
 from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import _bundles, _reading
-from orbitlite.checkpoint._folder import Folder, Retention
+from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.checkpoint._manifest import WorkerRecord
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._snapshot import Receipt
@@ -120,7 +120,7 @@ def test_a_save_and_a_followers_look_cost_the_same_however_many_are_kept(store):
     run, costs = Run(store.folder, max_to_keep=None, background=False).save(1), set()
     for step in range(2, 6):
         save = store.cost_of(run.go_to(step).manager.save)[0]
-        costs.add((save, store.cost_of(Folder(store.folder).newest_save)[0]))
+        costs.add((save, store.cost_of(RunFolder(store.folder).newest_save)[0]))
     assert costs == {(20, 3)}
 
 
@@ -151,7 +151,7 @@ def test_with_no_room_for_the_copies_a_restore_says_so_and_sets_nothing_aside(st
     monkeypatch.setattr(tf.io.gfile, "copy", full)
     with pytest.raises(CheckpointError, match="Cannot read .*ckpt-2: No space left.*TMPDIR"):
         restored(store.folder)
-    assert Folder(store.folder).steps() == [1, 2]
+    assert RunFolder(store.folder).steps() == [1, 2]
 
 
 def steps_in(path):
@@ -220,7 +220,7 @@ def test_a_manifest_that_is_replaced_under_its_reader_is_not_damaged(tmp_path, m
 
 
 def test_no_wait_looks_up_a_name_that_nfs_would_remember_as_missing(tmp_path, monkeypatch):
-    saver = Saver(folder := Folder(str(tmp_path)), Retention(1, 0, None, True), Workers())
+    saver = Saver(folder := RunFolder(str(tmp_path)), Retention(1, 0, None, True), Workers())
     saver.destination.workers = [0, 1]
     (path := tmp_path / "ckpt-1").mkdir()
     receipt, missed, stat = Receipt(WorkerRecord(1, "", {}, {}, {}), {}, []), [], os.stat
@@ -243,7 +243,7 @@ def test_no_wait_looks_up_a_name_that_nfs_would_remember_as_missing(tmp_path, mo
             patch.setattr(owner, name, remembering(getattr(owner, name)))
         patch.setattr(threading.Event, "wait", other_host)
         assert folder.newest_save() is None
-        assert folder.workplace(2) == f"{tmp_path}/ckpt-2"
+        assert folder.save_path(2) == f"{tmp_path}/ckpt-2"
         assert saver._collect(str(path), "0123abcd") == [receipt]
     assert not missed
 

@@ -17,7 +17,7 @@ from tests.checkpoint.test_format_2 import Tuning
 def test_a_packed_checkpoint_can_go_anywhere_and_tensorflow_reads_it(
     tmp_path, monkeypatch, in_place
 ):
-    monkeypatch.setattr("orbitlite.checkpoint._packing._FILE_BYTES", 1 << 20)
+    monkeypatch.setattr("orbitlite.checkpoint._pack._FILE_BYTES", 1 << 20)
     run = Tuning(tmp_path / "run")
     loose = shutil.copytree(run.save(2), tmp_path / "loose")
     shutil.rmtree(loose / "frozen")  # As on a file system without hard links.

@@ -11,7 +11,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointManager
 from orbitlite._base import files
-from orbitlite.checkpoint._folder import Folder, Retention
+from orbitlite.checkpoint._folder import Retention, RunFolder
 from tests.checkpoint.small_runs import X, Y, source, trainer_of
 from tests.checkpoint.test_format_2 import Tuning
 from tests.checkpoint.test_manager import Run, flip
@@ -73,11 +73,11 @@ def test_until_the_direction_is_known_no_scored_checkpoint_is_pruned(tmp_path):
         for step in range(1, 5):
             manager.save(step)
             manager.record_metrics(step, {"loss": step})
-    folder, retention = Folder(str(tmp_path)), Retention(1, 1, "loss", None)
-    folder.tidy(4, retention)
+    folder, retention = RunFolder(str(tmp_path)), Retention(1, 1, "loss", None)
+    folder.prune(4, retention)
     assert folder.steps() == [1, 2, 3, 4]
     retention.higher_is_better = False
-    folder.tidy(4, retention)
+    folder.prune(4, retention)
     assert folder.steps() == [1, 4]
 
 

@@ -26,7 +26,7 @@ from orbitlite.checkpoint._weights import (
     safetensors_files,
 )
 from orbitlite.checkpoint._weights.keras_layout import Extras
-from orbitlite.checkpoint._weights.stored import Live, saved_model, within
+from orbitlite.checkpoint._weights.stored import LiveModel, saved_model, within
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
 FILE_BYTES = 2 << 30  # Of each file of a set, which is in memory while it is written.
@@ -77,19 +77,19 @@ def export_weights(
         raise ValueError(f"`trainable_only` leaves weights out, but {other}. Drop one of the two.")
 
     if isinstance(source, str | os.PathLike):
-        live, checkpoint = None, _loading.Finder().find(files.checked("source", source))
+        live, checkpoint = None, _loading.CheckpointFinder().find(files.checked("source", source))
         variables, layers = checkpoint.manifest.variables, checkpoint.manifest.keras_layers
         checkpoint.expect(saved_model(checkpoint, name), {})
     else:
-        live = Live(source, name, "source")
-        variables, layers = live.catalogue.for_saving(), live.catalogue.keras_layers()
+        live = LiveModel(source, name, "source")
+        variables, layers = live.index.for_saving(), live.index.keras_layers()
     workers = live.workers if live else Workers()
     replaced = _averages_in(variables) if averages else {}
 
     def read(full_path: str) -> tf.Tensor:
         full_path = replaced.get(full_path, full_path)
         if live:
-            return layout_of(live.catalogue.variables[full_path]).read_whole()
+            return layout_of(live.index.variables[full_path]).read_whole()
         return checkpoint.reader(variables[full_path])([WHOLE])[0]
 
     chosen = {p: v for p, v in within(variables, name).items() if v.role == "weight" or v.keras}
@@ -130,7 +130,7 @@ def export_weights(
                 pass
 
 
-def _extras_of(live: Live) -> tuple[Extras, set[str]]:
+def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
     """Returns what a Keras file holds beside variables, and the paths that those extras cover."""
     layers = keras_layout.with_extras(live.model, keras_layout.groups_of(live.model))
     covered = (v for layer in layers.values() for v in _private.own_variables_of(layer))

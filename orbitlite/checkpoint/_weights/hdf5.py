@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite.checkpoint._errors import CheckpointError
-from orbitlite.checkpoint._weights.stored import Array
+from orbitlite.checkpoint._weights.stored import LazyArray
 
 _BFLOAT16 = tf.bfloat16.as_numpy_dtype
 # The groups and datasets of a file, by their addresses.
@@ -42,19 +42,19 @@ def contents_of(file: h5py.File, path: str) -> Nodes:
     return {address.decode(): each for address, each in found.items()}
 
 
-def array_of(dataset: h5py.Dataset) -> Array:
+def array_of(dataset: h5py.Dataset) -> LazyArray:
     # HDF5 has no bfloat16, so it is stored as opaque pairs of bytes.
     is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16" or dataset.dtype == np.dtype("V2")
     try:
         dtype = tf.as_dtype(_BFLOAT16 if is_bfloat16 else dataset.dtype)
     except TypeError:
-        return Array.of_unreadable(dataset.shape, str(dataset.dtype))
+        return LazyArray.of_unreadable(dataset.shape, str(dataset.dtype))
 
     def read(where: tuple[slice, ...]) -> np.ndarray:
         values = np.asarray(dataset[where])
         return values.view(_BFLOAT16) if is_bfloat16 else values
 
-    return Array.of_slices(dataset.shape, dtype, read)
+    return LazyArray.of_slices(dataset.shape, dtype, read)
 
 
 def write(path: str, arrays: Iterable[tuple[str, np.ndarray]], layers: Mapping[str, str]) -> None:

@@ -14,7 +14,7 @@ from orbitlite._compat import models
 from orbitlite._variables.paths import is_unnamed, stem_of, variable_nodes_of
 from orbitlite.checkpoint import _ambiguity, _private
 from orbitlite.checkpoint._weights import hdf5
-from orbitlite.checkpoint._weights.stored import Live, Source
+from orbitlite.checkpoint._weights.stored import LiveModel, StoredWeights
 
 _T = TypeVar("_T")
 _OWN_WEIGHTS = "top_level_model_weights"
@@ -26,7 +26,7 @@ def is_legacy(file: h5py.File) -> bool:
     return bool({"layer_names", "layer_names0"} & {*_root_of(file).attrs})
 
 
-def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
+def open_weights(path: str, file: h5py.File, live: LiveModel, may_guess: bool) -> StoredWeights:
     """Indexes a legacy file's weights. With `may_guess`, renamed layers are paired by position."""
     root = _root_of(file)
     groups = [*_listed(root, "layer_names"), *[_OWN_WEIGHTS] * (_OWN_WEIGHTS in root)]
@@ -36,7 +36,7 @@ def source(path: str, file: h5py.File, live: Live, may_guess: bool) -> Source:
         return f"{group}/{weight.removeprefix(f'{group}/').removesuffix(':0')}"
 
     arrays = {named(g, w): hdf5.array_of(root[g][w]) for g, found in weights.items() for w in found}
-    offered, layer_names = Source(path, arrays), {}
+    offered, layer_names = StoredWeights(path, arrays), {}
     for group, layer in _paired_layers(live.model, [*weights], may_guess).items():
         for weight, variable in _paired_weights(layer, group, weights[group]):
             offered.add_alias(own := live.path_of(variable), named(group, weight))

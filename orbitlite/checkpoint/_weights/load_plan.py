@@ -11,10 +11,10 @@ from orbitlite.checkpoint import _ambiguity, _private
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_layout, torch_layout
-from orbitlite.checkpoint._weights.stored import Array, Live, Source, nesting
+from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights, nesting
 
 
-class Report(str):
+class LoadReport(str):
     """What `warm_start` did. As a string, it is the path of the checkpoint or the file.
 
     Attributes:
@@ -58,8 +58,8 @@ class LoadPlan:
 
     def __init__(
         self,
-        live: Live,
-        source: Source,
+        live: LiveModel,
+        source: StoredWeights,
         rename: Mapping[str, str],
         skip: Sequence[str],
         transpose: Mapping[str, bool],
@@ -76,10 +76,10 @@ class LoadPlan:
         for setting, patterns in {"skip": skip, "transpose": [*transpose]}.items():
             _check_found(setting, patterns, [*self._ours, *source.arrays, *renamed])
 
-        self.arrays: dict[str, Array] = {}
-        self.loaders: list[tuple[Any, dict[str, Array]]] = []
+        self.arrays: dict[str, LazyArray] = {}
+        self.loaders: list[tuple[Any, dict[str, LazyArray]]] = []
         self.left_to_loaders: list[str] = []
-        self.report = Report(source.path)
+        self.report = LoadReport(source.path)
         self._pair(renamed)
         self._choose_arrays()
         self._of_unknown_alpha: list[str] = []
@@ -102,7 +102,7 @@ class LoadPlan:
                 "Name what is meant to differ in `skip`, or match names with `rename`. With "
                 "`strict=False`, whatever has no partner is passed over."
             )
-        self._check_places(unused)
+        self._check_positions(unused)
         self._check_squares()
         if self._of_unknown_alpha:
             raise Mismatch(
@@ -187,11 +187,13 @@ class LoadPlan:
                     self.arrays[b] = _scaled(self.arrays[b].cast(tf.float64), saved / scale)
             elif base in self.arrays and a in report.missing and b in report.missing:
                 # Keras zeroes both factors, after which neither ever gets a gradient.
-                self.arrays[b] = Array.of_tensor(tf.zeros(self._ours[b].shape, self._ours[b].dtype))
+                self.arrays[b] = LazyArray.of_tensor(
+                    tf.zeros(self._ours[b].shape, self._ours[b].dtype)
+                )
                 report.missing = [path for path in report.missing if path not in (a, b)]
                 report.reset.append(b)
 
-    def _check_places(self, unused: Sequence[str]) -> None:
+    def _check_positions(self, unused: Sequence[str]) -> None:
         """Raises if layers are paired by position, and their shapes allow another pairing."""
         source, ours = self._source, self._ours
         by_default = [
@@ -212,7 +214,7 @@ class LoadPlan:
             """Returns a path's name in the file, or None if a file by position cannot tell."""
             if path in source.aliases:
                 return self._sought[path]
-            return None if source.is_by_place else path
+            return None if source.is_by_position else path
 
         missing = [path for path in self.report.missing if path in self._sought]
         if spare := _ambiguity.rival_layers(
@@ -222,7 +224,7 @@ class LoadPlan:
                 {path: (known_as(path), ours[path].shape) for path in missing},
             ],
             [*self._new_names.values(), *ours],
-            None if source.is_by_place else self._live.layer_classes,
+            None if source.is_by_position else self._live.layer_classes,
         ):
             raise Mismatch(
                 f"Layers go by their places in {source.path}, and {listed(spare)}, which found no "
@@ -274,13 +276,13 @@ def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str
     return renamed
 
 
-def _fits(array: Array, stored: VariableRecord) -> bool:
+def _fits(array: LazyArray, stored: VariableRecord) -> bool:
     dtype = tf.as_dtype(stored.dtype)
     is_castable = array.dtype == dtype or (array.dtype.is_floating and dtype.is_floating)
     return is_castable and tf.TensorShape(stored.shape).is_compatible_with(array.shape)
 
 
-def _scaled(array: Array, factor: float) -> Array:
+def _scaled(array: LazyArray, factor: float) -> LazyArray:
     return array._replace(read=lambda wanted: [value * factor for value in array.read(wanted)])
 
 

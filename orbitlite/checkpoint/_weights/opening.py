@@ -22,7 +22,14 @@ from orbitlite.checkpoint._weights import (
     tf_checkpoint,
     weights_h5,
 )
-from orbitlite.checkpoint._weights.stored import Array, Live, Source, nesting, saved_model, within
+from orbitlite.checkpoint._weights.stored import (
+    LazyArray,
+    LiveModel,
+    StoredWeights,
+    nesting,
+    saved_model,
+    within,
+)
 
 # The weights in the folder of a pretrained model or a SavedModel.
 _IN_A_FOLDER = (
@@ -35,7 +42,7 @@ _IN_A_FOLDER = (
 
 
 @contextlib.contextmanager
-def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
+def opened(path: str, live: LiveModel, *, may_guess: bool) -> Iterator[StoredWeights]:
     """Opens a checkpoint or a weights file, and reads none of its arrays yet. A collective.
 
     With `may_guess`, layers that differ from the model's in names alone are matched by place.
@@ -45,7 +52,7 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
         pieces = pieces_for(within(manifest.variables, live.name), live.variables)
         return {piece.bundle for _, piece in pieces}
 
-    if found := _loading.Finder(live.workers, needs).look_for(path):
+    if found := _loading.CheckpointFinder(live.workers, needs).look_for(path):
         yield _of_checkpoint(found, live, may_guess)
         return
     with contextlib.ExitStack() as stack:
@@ -54,39 +61,41 @@ def opened(path: str, live: Live, *, may_guess: bool) -> Iterator[Source]:
         yield source
 
 
-def _of_checkpoint(checkpoint: CheckpointReader, live: Live, may_guess: bool) -> Source:
+def _of_checkpoint(checkpoint: CheckpointReader, live: LiveModel, may_guess: bool) -> StoredWeights:
     ours, saved = live.records, saved_model(checkpoint, live.name)
     checkpoint.expect(saved, live.variables)
     arrays = {
-        name: Array(stored.shape, tf.as_dtype(stored.dtype), checkpoint.reader(stored))
+        name: LazyArray(stored.shape, tf.as_dtype(stored.dtype), checkpoint.reader(stored))
         for name, stored in saved.items()
     }
     scales = {str(v.lora["b"]): v.lora["scale"] for v in saved.values() if v.lora}
     optional = {name for name, stored in saved.items() if stored.role != "weight"}
-    source = Source(
+    source = StoredWeights(
         checkpoint.path, arrays, optional=optional, lora_scales=within(scales, live.name)
     )
     if _migrate.has_paths(checkpoint.manifest):
         may_guess &= not any(nesting(ours, saved, len(ours)))
         match = _matching.match(ours, saved, may_guess=may_guess)
         match.warn(checkpoint.path)
-        pairs, source.renamed = match.pairs, match.unsure
+        pairs, source.renamed = match.pairs, match.ambiguous
     else:
         names = {stored.key: name for name, stored in saved.items()}
         pairs = {own: names[stored.key] for own, stored in ours.items() if stored.key in names}
-        source.is_by_place = True
+        source.is_by_position = True
         source.renamed = live.renamed_layers({own: saved[name].name for own, name in pairs.items()})
     source.aliases = {own: name for own, name in pairs.items() if own != name}
     return source
 
 
-def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStack) -> Source:
+def _of_file(
+    given: str, live: LiveModel, may_guess: bool, stack: contextlib.ExitStack
+) -> StoredWeights:
     path = given
     try:
         if (path := _file_at(given)).endswith(".index"):
-            return tf_checkpoint.source(path.removesuffix(".index"), live)
+            return tf_checkpoint.open_weights(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
-            return safetensors_files.source(path, _local_set(path, stack), stack)
+            return safetensors_files.open_weights(path, _local_set(path, stack), stack)
         parts, config = [], None
         if path.endswith(".keras"):
             with zipfile.ZipFile(_local(path, stack)) as archive:
@@ -97,8 +106,8 @@ def _of_file(given: str, live: Live, may_guess: bool, stack: contextlib.ExitStac
             h5 = [stack.enter_context(h5py.File(p, "r")) for p in parts or _local_set(path, stack)]
             shards = [hdf5.contents_of(file, path) for file in h5]
             if legacy_h5.is_legacy(h5[0]):
-                return legacy_h5.source(path, h5[0], live, may_guess)
-            return weights_h5.source(path, shards, live, may_guess, config)
+                return legacy_h5.open_weights(path, h5[0], live, may_guess)
+            return weights_h5.open_weights(path, shards, live, may_guess, config)
     except (CheckpointError, ImportError):
         raise
     except files.OutsideFolder as error:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.extras import import_extra
-from orbitlite.checkpoint._weights.stored import Array, Source
+from orbitlite.checkpoint._weights.stored import LazyArray, StoredWeights
 
 LIBRARY = "safetensors.numpy"
 _LORA_SCALES = "lora_scales"  # A key of the metadata, whose values must be text.
@@ -37,9 +37,9 @@ def write(path: str, arrays: dict[str, np.ndarray], lora_scales: Mapping[str, fl
     os.chmod(path, usual)  # The library's file is for its owner's eyes alone.
 
 
-def source(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -> Source:
+def open_weights(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -> StoredWeights:
     """Indexes the weights in the local safetensors files `parts`. `path` is for messages."""
-    library, offered = import_extra("safetensors"), Source(path, {})
+    library, offered = import_extra("safetensors"), StoredWeights(path, {})
     opened = {p: stack.enter_context(library.safe_open(p, framework="numpy")) for p in parts}
     scaled = _with_scales([name for file in opened.values() for name in file.offset_keys()])
     for part, file in opened.items():
@@ -51,14 +51,14 @@ def source(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -> Sour
             code, shape = view.get_dtype(), view.get_shape()
             if code in _TYPES:
                 read = functools.partial(_slice_of, file, name)
-                array = Array.of_slices(shape, _TYPES[code], read)
+                array = LazyArray.of_slices(shape, _TYPES[code], read)
             elif code not in _FLOAT8_TYPES:
-                array = Array.of_unreadable(shape, code)
+                array = LazyArray.of_unreadable(shape, code)
             elif _module_of(name) in scaled:
-                array = Array.of_unreadable(shape, f"{code}, quantised with a scale,")
+                array = LazyArray.of_unreadable(shape, f"{code}, quantised with a scale,")
             else:
                 read = functools.partial(_slice_of_float8, part, name, _FLOAT8_TYPES[code])
-                array = Array.of_slices(shape, tf.float32, read)
+                array = LazyArray.of_slices(shape, tf.float32, read)
             offered.arrays[name] = array
             # Only transformers writes the format. PyTorch itself calls every kernel `weight`.
             if metadata.get("format") == "pt" or name.endswith(".weight"):

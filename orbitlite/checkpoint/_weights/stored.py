@@ -18,18 +18,18 @@ from orbitlite._compat.variables import stored_variable
 from orbitlite._placement.workers import Workers, workers_of
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint import _ambiguity
-from orbitlite.checkpoint._catalogue import Catalogue
 from orbitlite.checkpoint._contents import strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._reading import CheckpointReader
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
+from orbitlite.checkpoint._variable_index import VariableIndex
 from orbitlite.dtensor._sharding import place_as_meant
 
 _T = TypeVar("_T")
 
 
-class Array(NamedTuple):
+class LazyArray(NamedTuple):
     """A stored array whose regions are read on demand. `unreadable` names an unsupported type."""
 
     shape: Json
@@ -41,24 +41,24 @@ class Array(NamedTuple):
         return f"{self.unreadable or self.dtype.name} of shape {self.shape}"
 
     @classmethod
-    def of_unreadable(cls, shape: Sequence[int], holds: str) -> "Array":
+    def of_unreadable(cls, shape: Sequence[int], holds: str) -> "LazyArray":
         """Returns a placeholder that fits no variable, so that a file's other arrays still load."""
         return cls([*shape], tf.variant, lambda wanted: [], holds)
 
     @classmethod
-    def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "Array":
+    def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "LazyArray":
         """Returns an array that can only be read all at once, by `load`."""
         pieces = [(regions.WHOLE, load)]
         return cls(shape, dtype, lambda wanted: regions.assembled(wanted, pieces, shape))
 
     @classmethod
-    def of_tensor(cls, value: tf.Tensor) -> "Array":
+    def of_tensor(cls, value: tf.Tensor) -> "LazyArray":
         return cls.of_whole(value.shape.as_list(), value.dtype, lambda: value)
 
     @classmethod
     def of_slices(
         cls, shape: Sequence[int], dtype: object, read: Callable[[tuple[slice, ...]], np.ndarray]
-    ) -> "Array":
+    ) -> "LazyArray":
         """Returns an array of which `read` can read any slice."""
 
         def read_regions(wanted: Sequence[Region]) -> list[tf.Tensor]:
@@ -68,19 +68,19 @@ class Array(NamedTuple):
 
         return cls([*shape], tf.as_dtype(dtype), read_regions)
 
-    def cast(self, dtype: tf.DType) -> "Array":
+    def cast(self, dtype: tf.DType) -> "LazyArray":
         """Returns the array with another dtype. Each region is cast as it is read."""
-        return Array(self.shape, dtype, lambda at: [tf.cast(v, dtype) for v in self.read(at)])
+        return LazyArray(self.shape, dtype, lambda at: [tf.cast(v, dtype) for v in self.read(at)])
 
 
 @dataclasses.dataclass
-class Source:
+class StoredWeights:
     """The arrays in a checkpoint or a weights file, and how to pair them with a model's.
 
     Attributes:
         aliases: For paths of the model, the names that such a file gives those variables.
         optional: The names of what no model has to take, such as seeds, metrics and optimizers.
-        is_by_place: Whether the names number the layers, whatever the layers were called.
+        is_by_position: Whether the names number the layers, whatever the layers were called.
         renamed: For a weight that is paired by position, its layer's saved name if that differs.
         from_torch: The names of the arrays that PyTorch wrote.
         lora_scales: For the name of an adapter's second factor, its `lora_alpha / lora_rank`.
@@ -88,10 +88,10 @@ class Source:
     """
 
     path: str
-    arrays: dict[str, Array]
+    arrays: dict[str, LazyArray]
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     optional: set[str] = dataclasses.field(default_factory=set)
-    is_by_place: bool = False
+    is_by_position: bool = False
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)
     from_torch: set[str] = dataclasses.field(default_factory=set)
     lora_scales: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -103,11 +103,11 @@ class Source:
             self.optional.add(name)
 
 
-class Live:
+class LiveModel:
     """A model in this process, or a Trainer's model, with the name that it has in checkpoints.
 
     Attributes:
-        catalogue: The model's variables and a Trainer's averages, by their full paths.
+        index: The model's variables and a Trainer's averages, by their full paths.
         variables, records: The model's own variables and their descriptions, by relative path.
         layer_classes: The class names from which Keras generates the names of its layers.
     """
@@ -129,15 +129,15 @@ class Live:
             place_as_meant(owner)
             table.add_part(name, owner)
         require(setting, owner, bool(table), "It has no variables yet. Build it, or call it once")
-        self.catalogue = Catalogue(table)
+        self.index = VariableIndex(table)
         self.workers: Workers = workers_of(strategy_of(table.values()))
-        self.variables = within(self.catalogue.variables, name)
-        self.records = within(self.catalogue.described, name)
+        self.variables = within(self.index.variables, name)
+        self.records = within(self.index.records, name)
         self.layer_classes = {type(layer).__name__ for layer in models.all_layers(self.model)}
 
     def path_of(self, variable: Variable) -> str:
         """Returns a variable's path within the model."""
-        return self.catalogue.path_of(variable)[len(self.name) + 1 :]
+        return self.index.path_of(variable)[len(self.name) + 1 :]
 
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
         """Finds the renamed layers, given the name of the `tf.Variable` saved for each path."""

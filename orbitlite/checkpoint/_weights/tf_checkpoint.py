@@ -16,14 +16,14 @@ from orbitlite._compat.optimizers import is_optimizer
 from orbitlite._compat.variables import is_variable, variables_of
 from orbitlite.checkpoint import _ambiguity, _bundles, _format
 from orbitlite.checkpoint._errors import Damaged, reading_from
-from orbitlite.checkpoint._weights.stored import Array, Live, Source
+from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights
 
 _GRAPH, _VALUE = "_CHECKPOINTABLE_OBJECT_GRAPH", "/.ATTRIBUTES/VARIABLE_VALUE"
 # What hangs on a model, or stands beside it, and is no weight.
 _NO_WEIGHTS = re.compile(r"\w*(optimizer|metrics|loss_tracker)|keras_api|save_counter")
 
 
-def source(prefix: str, live: Live) -> Source:
+def open_weights(prefix: str, live: LiveModel) -> StoredWeights:
     """Opens the checkpoint whose files start with `prefix`."""
     folder, stem = os.path.split(prefix)
     for suffix in (suffixes := _bundles.suffixes_of(prefix)):
@@ -36,19 +36,19 @@ def source(prefix: str, live: Live) -> Source:
     def tensor(key: str) -> tf.Tensor:
         with reading_from(prefix):
             try:
-                return bundle.read([_bundles.Request(key, dtypes[key])])[0]
+                return bundle.read([_bundles.SliceRequest(key, dtypes[key])])[0]
             except tf.errors.DataLossError as error:
                 raise Damaged(f"{prefix} is damaged: `{key}` is not as it was written.") from error
 
-    source, were_called = Source(prefix, {}), {}
+    source, were_called = StoredWeights(prefix, {}), {}
     for name, key in keys.items():
         load = functools.partial(tensor, key)
-        source.arrays[name] = Array.of_whole(shapes[key], dtypes[key], load)
+        source.arrays[name] = LazyArray.of_whole(shapes[key], dtypes[key], load)
     for variable, name, called in found:
         source.add_alias(path := live.path_of(variable), name)
         if path and _ambiguity.has_index(name):
             were_called[path] = called
-    source.is_by_place = bool(were_called)
+    source.is_by_position = bool(were_called)
     source.renamed = live.renamed_layers(were_called)
     return source
 

@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from orbitlite._base import regions
 from orbitlite._base.regions import Shape
-from orbitlite.checkpoint._weights.stored import Array
+from orbitlite.checkpoint._weights.stored import LazyArray
 
 
-def transposed(array: Array, target: Shape | None) -> Array:
+def transposed(array: LazyArray, target: Shape | None) -> LazyArray:
     """Turns `[out, in, *window]` into `[*window, in, out]`, for a variable of the shape `target`.
 
     A depthwise kernel is `[in * multiplier, 1, *window]`, and becomes `[*window, in, multiplier]`.
@@ -26,7 +26,7 @@ def transposed(array: Array, target: Shape | None) -> Array:
 
     shape = [array.shape[axis] for axis in order]
     if _is_depthwise(shape, target or ()):
-        return Array.of_whole(
+        return LazyArray.of_whole(
             target, array.dtype, lambda: tf.reshape(read([regions.WHOLE])[0], target)
         )
     return array._replace(shape=shape, read=read)

@@ -16,8 +16,8 @@ from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.paths import joined
 from orbitlite.checkpoint._errors import Mismatch, together
 from orbitlite.checkpoint._weights import opening
-from orbitlite.checkpoint._weights.load_plan import LoadPlan, Report
-from orbitlite.checkpoint._weights.stored import Array, Live
+from orbitlite.checkpoint._weights.load_plan import LoadPlan, LoadReport
+from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel
 
 Path = str | os.PathLike[str]
 
@@ -33,7 +33,7 @@ def warm_start(
     transpose: Sequence[str] | Mapping[str, bool] = (),
     lora_alpha: float | None = None,
     strict: bool | None = None,
-) -> Report:
+) -> LoadReport:
     """Loads a model's weights and nothing else, to begin a new run from them.
 
     Weights are matched by their paths, such as `backbone/block/kernel`. Each goes straight into
@@ -89,7 +89,7 @@ def warm_start(
     _check_patterns("skip", skip, None)
     transposes = _transposes(transpose)
 
-    live = Live(model, name, "model")
+    live = LiveModel(model, name, "model")
     may_guess = strict is None and not (rename or skip or transposes)
     with opening.opened(location, live, may_guess=may_guess) as found:
         with together(live.workers):
@@ -101,7 +101,7 @@ def warm_start(
     return plan.report
 
 
-def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
+def _run_loaders(live: LiveModel, plan: LoadPlan) -> dict[str, LazyArray]:
     """Calls `load_own_variables` on the layers that need it, and returns the values that it set.
 
     Only this step of a warm start can still fail, so it runs first, and is undone if it raises.
@@ -125,24 +125,24 @@ def _run_loaders(live: Live, plan: LoadPlan) -> dict[str, Array]:
                 del values[a]
                 plan.report.loaded = [path for path in plan.report.loaded if path not in (a, b)]
                 plan.report.reset.append(b)
-        return {path: Array.of_tensor(value) for path, value in values.items()}
+        return {path: LazyArray.of_tensor(value) for path, value in values.items()}
     finally:
         for path, variable in held.items():
-            layout_of(variable).fill(Array.of_tensor(before[path]).read)
+            layout_of(variable).fill(LazyArray.of_tensor(before[path]).read)
 
 
-def _load(live: Live, arrays: Mapping[str, Array]) -> None:
+def _load(live: LiveModel, arrays: Mapping[str, LazyArray]) -> None:
     """Fills the variables one at a time, and the average of each that has one."""
-    catalogue = live.catalogue
-    averages = {stored.owner: path for path, stored in catalogue.described.items() if stored.owner}
+    index = live.index
+    averages = {stored.owner: path for path, stored in index.records.items() if stored.owner}
     for own, array in arrays.items():
         path = joined(live.name, own)
-        for variable in (catalogue.variables[p] for p in (path, averages.get(path)) if p):
-            layout_of(variable).fill(array.cast(tf.as_dtype(catalogue.described[path].dtype)).read)
-    catalogue.refresh({joined(live.name, own) for own in arrays})
+        for variable in (index.variables[p] for p in (path, averages.get(path)) if p):
+            layout_of(variable).fill(array.cast(tf.as_dtype(index.records[path].dtype)).read)
+    index.refresh({joined(live.name, own) for own in arrays})
 
 
-def _to_numpy(array: Array) -> np.ndarray:
+def _to_numpy(array: LazyArray) -> np.ndarray:
     return np.asarray(array.read([regions.WHOLE])[0].numpy(), array.dtype.as_numpy_dtype)
 
 

@@ -10,15 +10,15 @@ from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
 from orbitlite.checkpoint import _ambiguity
 from orbitlite.checkpoint._weights import hdf5, keras_layout
-from orbitlite.checkpoint._weights.stored import Live, Source
+from orbitlite.checkpoint._weights.stored import LiveModel, StoredWeights
 
 # In the group of a metric or an optimizer of tf_keras that the model to load does not have.
 _OF_TRAINING = re.compile(r"(^|/)\w*(optimizer|metrics?|tracker)(/|$)")
 
 
-def source(
-    path: str, shards: Sequence[hdf5.Nodes], live: Live, may_guess: bool, config: Json = None
-) -> Source:
+def open_weights(
+    path: str, shards: Sequence[hdf5.Nodes], live: LiveModel, may_guess: bool, config: Json = None
+) -> StoredWeights:
     """Indexes the weights of a `.weights.h5` file, or of its `shards`.
 
     A layer may span two shards, and only the first has its name. `config` is the model's, if it
@@ -35,13 +35,15 @@ def source(
     ours = _Labels({group: layer.name for group, layer in layers.items() if names}, classes)
     labels = {group: ours.of(group) for group in layers}
     if names:
-        by_place = _renamed_only(labels, theirs, saved.keys() - others, layers) if may_guess else []
-        spellings = {id(layers[g]): (theirs.of(g)[:-1], labels[g][:-1]) for g in by_place}
-        labels |= {group: theirs.of(group) for group in by_place}
+        by_position = (
+            _renamed_only(labels, theirs, saved.keys() - others, layers) if may_guess else []
+        )
+        spellings = {id(layers[g]): (theirs.of(g)[:-1], labels[g][:-1]) for g in by_position}
+        labels |= {group: theirs.of(group) for group in by_position}
     else:
         spellings = dict(_names_in(config, live.model))
 
-    offered = Source(path, {}, is_by_place=not names)
+    offered = StoredWeights(path, {}, is_by_position=not names)
     for group in (group for group in saved if group not in others):
         arrays = {theirs.of(group) + key: hdf5.array_of(each) for key, each in saved[group].items()}
         offered.arrays |= arrays

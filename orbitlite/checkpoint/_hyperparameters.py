@@ -23,7 +23,7 @@ from orbitlite._variables import lazy
 from orbitlite.checkpoint import _private
 
 
-class Setting(NamedTuple):
+class Hyperparameter(NamedTuple):
     """A scalar, such as the learning rate, that a program sets and a callback may change.
 
     Attributes:
@@ -42,19 +42,19 @@ class Setting(NamedTuple):
         return cls(variable, lambda: float(lazy.value_of(variable).numpy()), variable.assign)
 
 
-def in_variables(optimizer: Any) -> Iterator[tuple[str, Setting]]:
+def in_variables(optimizer: Any) -> Iterator[tuple[str, Hyperparameter]]:
     """Yields an optimizer's hyperparameters that live in variables, by name. Not a schedule."""
     for prefix, member in _named_members(optimizer):
         for name, value in _private.hyperparameters_of(member).items():
             if is_variable(value) and not len(value.shape):
-                wrapped = Setting.in_variable(backing_variable(value))
+                wrapped = Hyperparameter.in_variable(backing_variable(value))
                 yield prefix + name, wrapped._replace(holder=member)
             # A legacy optimizer's numbers become variables when it is built.
             elif isinstance(value, int | float) and (
                 setter := _private.legacy_setter(member, name)
             ):
                 getter = functools.partial(float, np.float32(value))
-                yield prefix + name, Setting(member, getter, setter)
+                yield prefix + name, Hyperparameter(member, getter, setter)
 
 
 def constants_of(optimizer: Any) -> dict[str, Json]:
@@ -126,7 +126,7 @@ class HyperparameterReplay:
     """
 
     def __init__(
-        self, find: Callable[[], Mapping[str, Setting]], model: object, directory: str
+        self, find: Callable[[], Mapping[str, Hyperparameter]], model: object, directory: str
     ) -> None:
         self._find = find
         self._history = _histories.setdefault(model, collections.defaultdict(_History))[directory]
@@ -195,7 +195,7 @@ class HyperparameterReplay:
                 logging.info(message, name, saved["value"], wanted)
         self.note_run_values()
 
-    def _all(self) -> Mapping[str, Setting]:
+    def _all(self) -> Mapping[str, Hyperparameter]:
         """Returns the hyperparameters, and records the first value of any that is new."""
         for name, setting in (settings := self._find()).items():
             if name not in self._seen:

@@ -11,7 +11,7 @@ from orbitlite._base import files
 from orbitlite._base.sizes import in_batches
 from orbitlite._compat.variables import bytes_of
 from orbitlite.checkpoint import _bundles, _format, _loading
-from orbitlite.checkpoint._bundles import Slice
+from orbitlite.checkpoint._bundles import TensorSlice
 from orbitlite.checkpoint._errors import CheckpointError, writing_to
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
 from orbitlite.checkpoint._reading import CheckpointReader
@@ -31,7 +31,7 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
         The folder, which can be moved anywhere, and resumed from as before.
     """
     target = None if destination is None else files.checked("destination", destination).rstrip("/")
-    checkpoint = _loading.Finder().find(files.checked("source", source))
+    checkpoint = _loading.CheckpointFinder().find(files.checked("source", source))
     path = checkpoint.path
     target = path if target is None else target
     if destination is None and files.is_link(path):
@@ -65,14 +65,14 @@ def _repoint_run(path: str, old_bundle: str, bundle: str) -> None:
         return
     with contextlib.suppress(tf.errors.NotFoundError):
         if old_bundle.encode() in files.read(os.path.join(run, _format.POINTER)):
-            _format.point(run, f"{name}/{bundle}")
+            _format.write_pointer(run, f"{name}/{bundle}")
 
 
 def _copied(checkpoint: CheckpointReader, target: str, bundle: str) -> Manifest:
     path, manifest = checkpoint.path, checkpoint.manifest
     checkpoint.expect(manifest.variables, {})
     pieces = ((of, piece) for of in manifest.variables.values() for piece in of.pieces)
-    slices = (Slice(of.key, checkpoint.piece(of, p), p.region, of.shape) for of, p in pieces)
+    slices = (TensorSlice(of.key, checkpoint.piece(of, p), p.region, of.shape) for of, p in pieces)
     batches = in_batches(slices, lambda each: bytes_of(each.value), _FILE_BYTES)
     written = _bundles.write_in_batches(target, bundle, batches)
     parts = []

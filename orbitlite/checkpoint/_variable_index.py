@@ -17,12 +17,12 @@ from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.dtensor._variables import gathered
 
 
-class Catalogue:
+class VariableIndex:
     """The live variables of a run, by path.
 
     Attributes:
         variables: The variable at each path.
-        described: The record of each variable, which a restore compares with the manifest's.
+        records: The record of each variable, which a restore compares with the manifest's.
     """
 
     def __init__(self, table: VariableTable) -> None:
@@ -44,7 +44,7 @@ class Catalogue:
             for member in optimizers.members(optimizer)
             for variable in variables_of(member)
         }
-        self.described = {
+        self.records = {
             entry.path: _described(entry, names.get(entry.path), kinds.get(entry.path))
             for entry in entries
         }
@@ -61,7 +61,7 @@ class Catalogue:
 
     def find(self, path: str, saved: VariableRecord) -> str | None:
         """Returns the path that a saved variable has here: the same, or that of its position."""
-        return path if path in self.described else self._paths_by_key.get(saved.key)
+        return path if path in self.records else self._paths_by_key.get(saved.key)
 
     def held(self, paths: Iterable[str]) -> list[Variable]:
         """Returns the variables at some paths as their models hold them, for an optimizer."""
@@ -104,18 +104,18 @@ class Catalogue:
 
     @functools.cached_property
     def _for_export(self) -> dict[str, VariableRecord]:
-        described = dict(self.described)
+        records = dict(self.records)
         for name, model in self._models.items():
             for base, a, b, scale in keras_layout.adapters_of(model):
                 if path := self.path_of(base):
                     lora = {"a": self.path_of(a), "b": self.path_of(b), "scale": scale}
-                    described[path] = dataclasses.replace(described[path], lora=lora)
+                    records[path] = dataclasses.replace(records[path], lora=lora)
             for group, layer in self._groups[name]:
                 for key, variable in (keras_layout.saved_variables_of(layer) or {}).items():
                     if (path := self.path_of(variable)).startswith(f"{name}/"):
-                        places = [*described[path].keras, keras_layout.address_of(group, key)]
-                        described[path] = dataclasses.replace(described[path], keras=places)
-        return described
+                        places = [*records[path].keras, keras_layout.address_of(group, key)]
+                        records[path] = dataclasses.replace(records[path], keras=places)
+        return records
 
     @functools.cached_property
     def _groups(self) -> dict[str, list[tuple[str, Model]]]:
