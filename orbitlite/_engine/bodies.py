@@ -43,11 +43,11 @@ class StepBody:
 
     def train(self, loop: TrainingLoop, steps: int) -> Output:
         """Runs `steps` steps from the host, and returns the result of `Trainer.train`."""
-        self.objective.reset()
+        self.objective.metrics.reset()
         if not loop.run(steps):
             return {}
         skipped = {"skipped_updates": loop.skipped_updates} if loop.skipped_updates else {}
-        return {**loop.results(), **self.objective.results(), **skipped}
+        return {**loop.results(), **self.objective.metrics.results(), **skipped}
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which the host builds, traces and runs the step."""

@@ -28,26 +28,35 @@ from orbitlite._update.averages import Averages, substituted
 
 
 class NothingToEvaluate(ValueError):
-    """The data has given no batch."""
+    """Raised when the evaluation data yields no batch."""
 
 
 class Evaluator(runner.AbstractEvaluator):
     """Evaluates a model as if all of the data were one batch.
 
+    Each example counts once, whatever the batch size and the number of replicas. Override
+    `compute_loss` for an objective of your own.
+
     Args:
-        model: What to evaluate.
-        loss: As for the Trainer.
-        eval_data: As for the Trainer. Each evaluation reads it from its start, unless it is an
-            iterator, which goes on.
-        strategy: Where to run; by default, the strategy in scope.
-        metrics: As for the Trainer.
+        model: A model of either Keras, or a `tf.Module`.
+        loss: A Keras loss, or a function of `(y_true, y_pred)` that returns unreduced losses.
+        eval_data: Any data that a `Trainer` takes. Each evaluation reads it from its start, but
+            continues an iterator. A shuffled source without a seed is read with the seed 0.
+        strategy: A strategy or a `Sharding`; by default, the strategy in scope.
+        metrics: Keras metrics or functions. For several outputs, nested as the outputs are.
         weights: Pairs of a variable and the value that it has during each evaluation, such as
             `trainer.averages`.
-        plan: How steps are compiled, as for the Trainer. `"auto"` counts the batches of all
+        plan: How steps are compiled; see `TrainerOptions`. `"auto"` counts the batches of all
             evaluations as its run, and is not tuned on several workers.
 
     Attributes:
         steps_taken: The number of batches in the latest evaluation.
+
+    Example:
+        >>> data = orbitlite.data.ArraySource((np.zeros((3, 1)), np.array([[1.0], [1], [4]])), 2)
+        >>> evaluator = orbitlite.Evaluator(keras.layers.Identity(), keras.losses.Huber(), data)
+        >>> float(evaluator.evaluate()["loss"])
+        1.5
     """
 
     def __init__(
@@ -78,7 +87,7 @@ class Evaluator(runner.AbstractEvaluator):
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
         self._with_weights = functools.partial(substituted, pairs)
         self.steps_taken = 0
-        raw_for = None if is_given else model  # Who brings an objective brings its data ready too.
+        raw_for = None if is_given else model  # `orbitlite.evaluate` has preprocessed its data.
         source = source_of(eval_data, placement, raw_for, ReadOptions(is_repeatable=True))
         self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
@@ -88,7 +97,7 @@ class Evaluator(runner.AbstractEvaluator):
         self._loop = InnerLoop(self._program, placement.plans[0] if is_untuned else plan)
 
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
-        """Returns the unreduced losses and the predictions. Runs traced, on each replica."""
+        """Returns the unreduced losses and the predictions for `batch`. Runs traced."""
         return self._objective.compute_loss(batch, training)
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> runner.Output:
@@ -96,7 +105,7 @@ class Evaluator(runner.AbstractEvaluator):
         if tracing.overrides(self.compute_loss, Evaluator.compute_loss):
             self._objective.override_compute_loss(self.compute_loss)
         self._terms.reset()
-        self._objective.reset()
+        self._objective.metrics.reset()
         self._feed.rewind()
         self._loop.expected_steps = self._expected(int(num_steps))
         if self._traced_model and self._traced_model.grown():  # As by `enable_lora`.
@@ -116,20 +125,20 @@ class Evaluator(runner.AbstractEvaluator):
 
     def metric_objects(self) -> Mapping[str, object]:
         """Returns each metric object or function, by the name of its result."""
-        return self._objective.metric_objects()
+        return dict(self._objective.metrics.by_name)
 
     def _run(self, steps: int) -> int:
         return self._loop.run(steps)
 
     def _expected(self, num_steps: int) -> int | None:
-        """Returns the length of this evaluation, if that is more than all before it took."""
+        """Returns the length of this evaluation, if it exceeds that of all earlier ones."""
         steps = self._feed.steps_left() if num_steps == -1 else num_steps
         return steps if steps and steps > self._loop.steps_done else None
 
     def _loop_result(self) -> runner.Output:
         # A term that is a plain sum has no count.
         loss = sum(total / (count or 1) for total, count in self._terms.sums().values())
-        return {"loss": np.float32(loss), **self._objective.results()}
+        return {"loss": np.float32(loss), **self._objective.metrics.results()}
 
     def _step(self, window: Window, jit_compile: bool) -> None:
         shard = window.shard(0)

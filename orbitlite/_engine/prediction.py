@@ -15,7 +15,7 @@ from orbitlite._base.types import Model, Nest, Strategy
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import is_keras
 from orbitlite._engine import checks, overrides
-from orbitlite._engine.objective.outputs import widened
+from orbitlite._engine.objective.metrics import widened
 from orbitlite._engine.plans import obstacles
 from orbitlite._engine.plans.calls import TunedCall
 from orbitlite._engine.plans.inner_loop import check_plan

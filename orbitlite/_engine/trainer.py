@@ -26,11 +26,7 @@ from orbitlite._engine.objective.objective import ModelObjective
 from orbitlite._engine.options import TrainerOptions, groups_of, update_options
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
-from orbitlite._engine.step import (
-    Learner,
-    Step,
-    current_step,
-)
+from orbitlite._engine.step import Learner, Step, current_step
 from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._engine.tracing import call_user_code, overrides
 from orbitlite._engine.training_loop import TrainingLoop
@@ -49,22 +45,29 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     """Trains a model of either Keras, or a plain `tf.Module`.
 
     Override `compute_loss` for an objective of your own, or `step` for a step of your own. The
-    models, optimizers, metrics and variables that a subclass assigns to itself are found and
-    checkpointed with the rest.
+    models, optimizers, metrics and variables that a subclass assigns to `self` are checkpointed.
 
     Args:
-        model: What to train. It need not be built.
-        optimizer: An optimizer of the model's Keras. It need not be built either.
+        model: The model to train. It need not be built.
+        optimizer: An optimizer of the model's Keras, built or not. None only with a custom `step`.
         loss: A Keras loss, or a function of `(y_true, y_pred)` that returns unreduced losses. For
-            several outputs, one for all or one for each.
-        train_data: A dataset of global batches, a dataset function, or an `ArraySource`.
-        strategy: Where to run; by default, the strategy in scope.
+            several outputs, one for all or one for each. None with a custom objective.
+        train_data: Global batches of `(x, y)` or `(x, y, sample_weight)`: a dataset, a dataset
+            function, an `ArraySource` or any iterable. A keras-hub task's `preprocessor` applies.
+        strategy: A strategy or a `Sharding`; by default, the strategy in scope.
         metrics: Keras metrics or functions. For several outputs, a list of them for each.
-        options: How to run the steps.
+        options: A `TrainerOptions`, or None for the defaults.
 
     Attributes:
         global_step: The number of steps so far, whether or not their updates were applied.
-        options: Those that it was given, with the `seed` that is in use.
+        options: The given options, with the `seed` that is in use.
+
+    Example:
+        >>> data = orbitlite.data.ArraySource((np.ones((8, 1)), np.ones((8, 1))), 4, repeat=True)
+        >>> model, loss = keras.layers.Dense(1), keras.losses.MeanSquaredError()
+        >>> trainer = orbitlite.Trainer(model, keras.optimizers.SGD(0.1), loss, data)
+        >>> list(trainer.train(10)), int(trainer.global_step)
+        (['loss'], 10)
     """
 
     def __init__(
@@ -94,7 +97,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         if optimizer is not None or not (body.is_custom if body else has_own_step):
             checks.check_optimizer(optimizer, model)
         self.model = model
-        self.optimizer = cast(Optimizer, optimizer)  # None only with a `step` of one's own.
+        self.optimizer = cast(Optimizer, optimizer)  # None only with a custom `step`.
         with placement.scope():
             grouped = groups.with_optimizers(groups_of(options), model)
         if optimizer is not None:
@@ -106,27 +109,22 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         with placement.scope():
             self.global_step = create_global_step()
 
-        if is_preprocessed := body is None:
+        if body is None:
             metrics = Metrics(metrics, placement, may_copy=not has_own_step)
             common = model, self.optimizer, ModelObjective(model, loss, metrics, placement)
             body = CustomStepBody(*common, self.step) if has_own_step else StepBody(*common)
-            train_data = source_of(train_data, placement, model)
-        self._step_body = cast(StepBody, body)
-        window, is_fed = options.accumulation_steps, isinstance(train_data, Feed)
-        self._feed = cast(Feed, train_data) if is_fed else Feed(train_data, placement, window)
+        self._step_body, self._feed = body, cast(Feed, train_data)
+        if is_raw := not isinstance(train_data, Feed):
+            source = source_of(train_data, placement, model)
+            self._feed = Feed(source, placement, options.accumulation_steps)
         # `fit` has another objective, but neither overrides nor calls `compute_loss`.
-        self._objective = cast(ModelObjective, self._step_body.objective)
+        self._objective = cast(ModelObjective, body.objective)
         self._adopt_compute_loss()
         self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.on_restore = self._show_seed
         analyzer = StepAnalyzer(self._learner, self._feed, self._step_body, self._run_body)
-        self._builder = builder = Builder(
-            analyzer,
-            self._parts,
-            is_eager=options.plan == "eager",
-            is_preprocessed=is_preprocessed,
-        )
+        self._builder = Builder(analyzer, self._parts, options.plan == "eager", is_raw)
         self._updates = LearnerUpdates(self._learner, analyzer.analysis)
         self._loop = InnerLoop(self._program(), options.plan)
         self._training_loop = TrainingLoop(self._loop, self._learner, self._feed, self.global_step)
@@ -136,7 +134,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._is_built = False
         # An override of `__init__` or `build` may still add layers. Then `build` checks them.
         may_grow = any(overrides(getattr(self, m), vars(Trainer)[m]) for m in ("__init__", "build"))
-        if not (may_grow or builder.needs_trace()):
+        if not (may_grow or self._builder.needs_trace()):
             Recomputation({"model": model}, options.recompute)
             groups.members_of(grouped, {"model": model})
             if self._objective.is_chunked and options.plan != "eager":
@@ -145,7 +143,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
-        """Returns the unreduced losses and the predictions.
+        """Returns the unreduced losses and the predictions for `batch`. Runs traced.
 
         The engine applies the weights of an `(x, y, sample_weight)` batch and the masks, adds the
         model's own losses, and reduces over the global batch.
@@ -153,7 +151,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._objective.compute_loss(batch, training)
 
     def step(self, batch: Nest) -> Mapping[str, Nest]:
-        """Trains on this replica's part of a batch, and returns scalars to be averaged."""
+        """Trains on `batch`, this replica's shard, and returns scalars to average over the loop."""
 
         def measure(shard: Shard) -> list[Term]:
             return self._objective.measure(Shard(batch, shard.rows), training=True)
@@ -168,9 +166,9 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         Args:
             loss_fn: Returns unreduced losses, or several arrays of them to be added. A scalar
                 counts as a mean over the examples. It may be traced into a graph of its own, so no
-                tensor may leave it but by its result.
+                tensor may escape except as its result.
             optimizer: The optimizer to apply, once gradients are combined, checked and clipped.
-            variables: What to train.
+            variables: The variables to update.
         """
         checks.check_optimizer(optimizer)
 
@@ -188,23 +186,23 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     @property
     def plan(self) -> str:
-        """The plan in use. It is `"auto"` before the first step, and may change after 16."""
+        """The plan in use. It is `"auto"` before the first step, and may change after 16 steps."""
         return self._loop.plan
 
     @property
     def data_exhausted(self) -> bool:
-        """Whether the data ended during the latest `train`. The next one starts it again."""
+        """Whether the data ended during the latest `train`. The next `train` restarts it."""
         return self._feed.is_exhausted
 
     @property
     def is_between_steps(self) -> bool:
-        """False after an error that may have left a step half done, which no checkpoint takes."""
+        """False after an error that may have left a step half done. Saving is then refused."""
         return self._training_loop.interrupted_by is None
 
     def metric_objects(self) -> Mapping[str, object]:
         """Returns each metric object or function, by the name of its result."""
         own = {part.name: part for part in parts_of(self).values() if is_metric(part)}
-        return {**own, **self._objective.metric_objects()}
+        return {**own, **self._objective.metrics.by_name}
 
     @property
     def averages(self) -> Averages | None:
@@ -219,17 +217,22 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return substituted(self.averages)
 
     def describe_plan(self, steps: int | None = None) -> str:
-        """Says how a run of that many steps would be compiled and updated, without taking one."""
+        """Describes how a run of `steps` steps would be compiled and updated. Takes no step."""
         self._build_to_fit()
         return f"{self._loop.outlook(steps)} {self._updates.describe()}"
 
     def describe_memory(self) -> str:
-        """Returns a table of what a step would hold on a device, by part, without taking one."""
+        """Returns a table of the memory that a step would need on a device. Takes no step.
+
+        The table comes from the traced shapes. It leaves out XLA's buffers, GPU workspaces and the
+        values of ragged tensors, and has the row `runtime` (TensorFlow's graph and kernels) only on
+        a CPU. With a `memory_limit`, every worker must call this, and likewise `describe_plan`.
+        """
         self._build_to_fit()
         return self._budget.describe()
 
     def expect_steps(self, steps: int | None) -> None:
-        """Tells the tuner how many steps the run has left, or with None that the data decides."""
+        """Tells the tuner how many `steps` the run has left, or None for all that the data has."""
         self._training_loop.expect_steps(steps)
 
     def train(self, num_steps: tf.Tensor | int) -> runner.Output:
@@ -257,10 +260,13 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             raise
 
     def diagnostics(self) -> dict[str, float]:
-        """Returns numbers about the latest loop that took a step, and nothing before there is one.
+        """Returns numbers about the latest loop that took a step, or `{}` before there is one.
 
-        `learning_rate`, `gradient_norm` (before clipping) and `loss_scale` are those of its last
-        step.
+        `learning_rate`, `loss_scale` and `gradient_norm` (combined, unscaled, before clipping) are
+        of its last step. `loss_scale_overflows` counts the updates that this process dropped for
+        too large a scale, and `skipped_updates` the others dropped in the whole run. A group's rate
+        is `learning_rate/NAME`, and a second optimizer's names end in `_2`. A `MultiOptimizer`
+        reports the rate of its map's default optimizer, or of its first if the map is a function.
         """
         if not (examples := self._training_loop.examples_per_step):
             return {}
@@ -289,7 +295,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._find_captures()
 
     def set_trainable(self, layers: Nest, trainable: bool) -> None:
-        """Freezes or unfreezes one layer or several, from the next loop on.
+        """Sets `trainable` of `layers`, one or several, from the next loop on.
 
         Setting `layer.trainable` between two loops does the same. The step is traced again. Every
         variable keeps the slots that it has, and one that has none gets them. A checkpoint records
@@ -299,7 +305,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._change_trainable([TrainableChange.of(layers, trainable, self._parts())])
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
-        """Creates or finds the variables that were added to the run whose `get_state` this is."""
+        """Creates the variables that the saved run had gained. `state` is from its `get_state`."""
         self._training_loop.interrupted_by = None
         self._step_body.prepare_to_restore()
         if "captures" in state:
@@ -311,7 +317,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             self._change_trainable(changes)
 
     def checkpointed_variables(self) -> VariableTable:
-        """Returns every variable that training goes on from, by a name such as `"model/3"`."""
+        """Returns every variable that resuming needs, by a name such as `"model/3"`."""
         self._bring_up_to_date()
         table = VariableTable()
         for name, part in self._parts().items():
@@ -324,7 +330,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return table
 
     def checkpointed_captures(self) -> Captures:
-        """Returns what finds the state that the step uses beyond the Trainer's attributes."""
+        """Returns the search for variables that the step uses but no attribute holds."""
         return self._captures
 
     def checkpointed_input(self) -> Feed:
@@ -351,7 +357,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return always | {key: value for key, value in optional.items() if value}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Goes on from what `get_state` returned."""
+        """Restores the host's `state`, as `get_state` returned it."""
         self._learner.run_seed.restore(state["seed"])
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))

@@ -16,7 +16,7 @@ class TrainingLoop:
 
     Attributes:
         global_step: The Trainer's step counter.
-        skipped_updates: How many updates the latest run dropped because they were not finite.
+        skipped_updates: How many updates have been dropped because they were not finite.
         examples_per_step: The mean global batch size of the latest run that took a step.
         interrupted_by: The name of the exception that interrupted a step, until the next run.
     """

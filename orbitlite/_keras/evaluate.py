@@ -22,7 +22,7 @@ from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_code, own_function
 from orbitlite._keras.hooks import FitHooks, before_evaluating
 from orbitlite._keras.inputs import Batching, Input
-from orbitlite._keras.objective import CompiledObjective, ModelMetrics
+from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
@@ -99,11 +99,10 @@ class CompiledEvaluator(Evaluator):
         follows_keras: bool = False,
     ) -> None:
         placement.adopt(model.metrics)
-        metrics = ModelMetrics(model, placement, plan)
-        objective = CompiledObjective(model, metrics, placement)
+        objective = CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
         super().__init__(model, objective, eval_input.source, **settings)  # type: ignore[arg-type]
-        self._input, self._hooks, self._model_metrics = eval_input, hooks, metrics
+        self._input, self._hooks = eval_input, hooks
         options = TrainerOptions(plan=arguments.compiled_plan(model, placement))
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
         self._function = self._own_step = None
@@ -124,7 +123,6 @@ class CompiledEvaluator(Evaluator):
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> Output:
         self.model.stop_evaluating = False
         self._hooks.call("on_test_begin")
-        self._model_metrics.reset()
         self._input.notify("on_epoch_begin")
         try:
             logs, self._has_had_data = super().evaluate(num_steps), True
@@ -170,7 +168,7 @@ class CompiledEvaluator(Evaluator):
         return self._function.run(steps)
 
     def _loop_result(self) -> Output:
-        results, own = self._objective.results(), self._function or self._own_step
+        results, own = self._objective.metrics.results(), self._function or self._own_step
         return as_logs(own.logs(results) if own else results)
 
     def _step(self, window: Window, jit_compile: bool) -> None:

@@ -16,7 +16,6 @@ from orbitlite._engine.objective import chunks, loss_functions
 from orbitlite._engine.objective.chunks import ChunkedOutput
 from orbitlite._engine.objective.losses import Term, divided, metric_weights
 from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
-from orbitlite._engine.objective.outputs import for_each_output
 from orbitlite._engine.step import current_step
 from orbitlite._engine.tracing import call_user_code, create_now
 from orbitlite._input.conversion import unpacked
@@ -33,6 +32,7 @@ class ModelMetrics:
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
+        self.by_name: Mapping[str, object] = {}
         self._model = model
         self._may_trace = plan != "eager" and not placement.is_fed_by_host
         self._metrics: list[Metric] | None = None
@@ -73,17 +73,11 @@ def _has_stock_metrics(model: CompiledModel) -> bool:
 
 
 class CompiledObjective(Objective):
-    """The losses and metrics that `compile` was given, reported through the model's own metrics.
+    """The losses and metrics that `compile` was given, reported by the model's own metrics."""
 
-    The metrics accumulate across loops, until an epoch or a validation resets them.
-    """
-
-    def __init__(self, model: CompiledModel, metrics: ModelMetrics, placement: Placement) -> None:
+    def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
         super().__init__(model, compiled.losses_of(model), placement)
-        self._metrics = metrics
-
-    def results(self) -> Mapping[str, Nest]:
-        return self._metrics.results()
+        self.metrics = ModelMetrics(model, placement, plan)
 
     def loss_terms(
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
@@ -149,7 +143,7 @@ class CompiledObjective(Objective):
     def _labels_and_weights(self, batch: Nest, predictions: Nest) -> tuple[Nest, Nest]:
         _, y, weights = unpacked(batch)
         if isinstance(weights, Mapping) and not isinstance(predictions, Mapping):
-            by_position = for_each_output(self._model, predictions, weights, "sample_weight")
+            by_position = self._per_output(predictions, weights, "sample_weight")
             weights = tf.nest.pack_sequence_as(predictions, by_position)
         return y, weights
 

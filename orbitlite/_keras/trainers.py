@@ -25,7 +25,7 @@ from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
 from orbitlite._keras import own_code, own_function, trainable
 from orbitlite._keras.hooks import FitHooks
-from orbitlite._keras.objective import CompiledObjective, ModelMetrics
+from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
@@ -115,8 +115,8 @@ class CompiledBody(StepBody):
     def __init__(
         self, model: CompiledModel, placement: Placement, options: TrainerOptions, hooks: FitHooks
     ) -> None:
-        self.metrics = ModelMetrics(model, placement, options.plan)
-        super().__init__(model, model.optimizer, CompiledObjective(model, self.metrics, placement))
+        super().__init__(model, model.optimizer, CompiledObjective(model, placement, options.plan))
+        self.metrics = self.objective.metrics
         self._placement, self._options, self._hooks = placement, options, hooks
         self._optimizers: list[Optimizer] = []
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Mapping
-from typing import TypeGuard
+from typing import Protocol, TypeGuard
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,6 @@ from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.objective import loss_functions
 from orbitlite._engine.objective.losses import combined_weights, metric_weights
-from orbitlite._engine.objective.outputs import widened
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
 from orbitlite.utils.common import get_value
@@ -60,12 +59,20 @@ class Means:
                 copy.assign(np.zeros(2, np.float32))
 
 
+class MetricSet(Protocol):
+    """The metrics of an objective, as the host sees them."""
+
+    by_name: Mapping[str, object]  # The metric behind each result, as far as it is known.
+
+    def reset(self) -> None: ...
+    def results(self) -> Mapping[str, Nest]: ...
+
+
 class Metrics:
     """The `metrics` of a Trainer or an Evaluator, each under a name of its own.
 
     Attributes:
         names: The names, nested as the metrics were given.
-        by_name: Each metric object or function, by the name of its result.
     """
 
     def __init__(self, metrics: Nest, placement: Placement, *, may_copy: bool = True) -> None:
@@ -73,7 +80,7 @@ class Metrics:
         given = tf.nest.flatten(metrics)
         names = _names(metrics)
         self.names = tf.nest.pack_sequence_as(metrics, names)
-        self.by_name = {
+        self.by_name: Mapping[str, Nest] = {
             name: _placed(metric, placement, may_copy)
             for name, metric in zip(names, given, strict=True)
             if name is not None
@@ -125,6 +132,18 @@ def results_of(metrics: Mapping[str, Metric]) -> dict[str, Nest]:
     """Returns the value of each metric object, in NumPy."""
     results = {name: metric.result() for name, metric in metrics.items()}
     return tf.nest.map_structure(lambda value: get_value(widened(value)), results)
+
+
+def widened(value: Nest) -> Nest:
+    """Returns a tensor of bfloat16 or float8 in float32, and anything else as it is.
+
+    NumPy has no such types of its own: `np.save` writes them as raw bytes, and JSON refuses them.
+    """
+    dtype = tf.as_dtype(value.dtype) if tf.is_tensor(value) else tf.float32
+    if not dtype.is_floating or dtype in (tf.float16, tf.float32, tf.float64):
+        return value
+    with tf.device("CPU:0"):  # All of a prediction's batches are held, so not on a GPU.
+        return tf.cast(value, tf.float32)
 
 
 def _names(metrics: Nest) -> list[str | None]:

@@ -20,12 +20,12 @@ from orbitlite._engine.objective.chunks import ChunkedModel, ChunkedOutput
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.heads import HeadCall
 from orbitlite._engine.objective.losses import Term, to_loss_term
-from orbitlite._engine.objective.metrics import Metrics
-from orbitlite._engine.objective.outputs import for_each_output
+from orbitlite._engine.objective.metrics import Metrics, MetricSet
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard, count_rows
 from orbitlite._placement.placement import Placement
+from orbitlite.keras_utils._sample_weights import per_output
 
 # Takes a batch and `training`. Returns the unreduced losses and the predictions, nested alike.
 ComputeLoss = Callable[[Nest, bool], tuple[Nest, Nest]]
@@ -76,6 +76,7 @@ class Objective(abc.ABC):
         has_custom_forward: Whether the user's code, and not the objective, calls the model.
     """
 
+    metrics: MetricSet
     has_custom_forward = False
 
     def __init__(self, model: Model, losses: Sequence[object], placement: Placement) -> None:
@@ -126,16 +127,29 @@ class Objective(abc.ABC):
         are_stock = (isinstance(x, named) or loss_functions.is_stock(x) for x in self._losses)
         return self.has_custom_forward or not all(are_stock)
 
-    def reset(self) -> None:  # noqa: B027
-        """Resets the metrics that last for one loop. On the host."""
+    def _per_output(self, outputs: Nest, values: Nest, setting: str) -> list[Nest]:
+        """Returns the entry of `values` for each of `tf.nest.flatten(outputs)`, or None.
 
-    @abc.abstractmethod
-    def results(self) -> Mapping[str, Nest]:
-        """Returns the value of each metric. On the host."""
+        A value that is no list, tuple or dict serves all outputs. A dict may use the output names
+        of a functional model that returns a tensor or a list.
+        """
+        names = getattr(self._model, "output_names", None)
+        if isinstance(values, Mapping) and not isinstance(outputs, Mapping) and names:
+            values = list(per_output(dict.fromkeys(names), values, setting).values())
+            outputs = tf.nest.flatten(outputs)
+        return _matched(outputs, values, setting)
 
-    def metric_objects(self) -> Mapping[str, object]:
-        """Returns the metric behind each result, as far as it is known."""
-        return {}
+    def _reduce(self, losses: OutputLosses, shard: Shard, training: bool) -> Term:
+        reduce = functools.partial(
+            to_loss_term,
+            rows=shard.rows,
+            weights=losses.sample_weight,
+            masks=(self.padding_mask(shard), mask_of(losses.output)),
+            divisor=loss_functions.divisor_of(losses.loss),
+            one_row_each=training and losses.one_row_each,
+        )
+        values = losses.values
+        return values.to_loss_term(reduce) if isinstance(values, ChunkedOutput) else reduce(values)
 
     # What an adapter supplies.
 
@@ -154,21 +168,11 @@ class Objective(abc.ABC):
     ) -> None:
         """Adds the sum of `terms` to the metric `tracker`."""
 
-    def _reduce(self, losses: OutputLosses, shard: Shard, training: bool) -> Term:
-        reduce = functools.partial(
-            to_loss_term,
-            rows=shard.rows,
-            weights=losses.sample_weight,
-            masks=(self.padding_mask(shard), mask_of(losses.output)),
-            divisor=loss_functions.divisor_of(losses.loss),
-            one_row_each=training and losses.one_row_each,
-        )
-        values = losses.values
-        return values.to_loss_term(reduce) if isinstance(values, ChunkedOutput) else reduce(values)
-
 
 class ModelObjective(Objective):
     """The `loss` and the `metrics` that a Trainer or an Evaluator was given."""
+
+    metrics: Metrics
 
     def __init__(self, model: Model, loss: Nest, metrics: Metrics, placement: Placement) -> None:
         remedy = "Use a loss object, such as `keras.losses.Huber()`, or a function of `(y, y_pred)`"
@@ -176,7 +180,7 @@ class ModelObjective(Objective):
             is_loss = one is None or (callable(one) and not isinstance(one, type))
             require("loss", loss, is_loss, remedy)
         super().__init__(model, tf.nest.flatten(loss), placement)
-        self._loss, self._metrics = loss, metrics
+        self._loss, self.metrics = loss, metrics
 
     def override_compute_loss(self, compute_loss: ComputeLoss) -> None:
         """Uses the user's `compute_loss` as the forward pass. Raises ValueError with chunks."""
@@ -205,15 +209,6 @@ class ModelObjective(Objective):
             )
         return ModelOutputs(predictions=result[1], losses=result[0])
 
-    def reset(self) -> None:
-        self._metrics.reset()
-
-    def results(self) -> Mapping[str, Nest]:
-        return self._metrics.results()
-
-    def metric_objects(self) -> Mapping[str, object]:
-        return self._metrics.by_name
-
     def _default_forward(self, batch: Nest, training: bool) -> ModelOutputs:
         if unpacked(batch)[1] is None or self._loss is None:
             raise ValueError(
@@ -228,8 +223,8 @@ class ModelObjective(Objective):
         losses = [
             None if loss is None else losses_of(loss, labels, output, outputs.head_calls)
             for loss, labels, output in zip(
-                self._each(predictions, self._loss, "loss"),
-                self._each(predictions, unpacked(batch)[1], "y"),
+                self._per_output(predictions, self._loss, "loss"),
+                self._per_output(predictions, unpacked(batch)[1], "y"),
                 tf.nest.flatten(predictions),
                 strict=True,
             )
@@ -247,8 +242,8 @@ class ModelObjective(Objective):
             for values, output, weights, loss in zip(
                 flat_losses,
                 flat_outputs if matches_outputs else [None] * len(flat_losses),
-                self._each(like, unpacked(batch)[2], "sample_weight"),
-                self._each(like, self._loss, "loss"),
+                self._per_output(like, unpacked(batch)[2], "sample_weight"),
+                self._per_output(like, self._loss, "loss"),
                 strict=True,
             )
             if values is not None
@@ -257,7 +252,7 @@ class ModelObjective(Objective):
     def _update_metrics(
         self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
     ) -> None:
-        metrics, (_, y, sample_weight) = self._metrics, unpacked(shard.batch)
+        metrics, (_, y, sample_weight) = self.metrics, unpacked(shard.batch)
         if not metrics.by_name:
             return
         if y is None or predictions is None:
@@ -266,10 +261,10 @@ class ModelObjective(Objective):
                 "batches of `(x, y)`, and return the predictions from `compute_loss`."
             )
         for names, labels, output, weights in zip(
-            self._each(predictions, metrics.names, "metrics"),
-            self._each(predictions, y, "y"),
+            self._per_output(predictions, metrics.names, "metrics"),
+            self._per_output(predictions, y, "y"),
             tf.nest.flatten(predictions),
-            self._each(predictions, sample_weight, "sample_weight"),
+            self._per_output(predictions, sample_weight, "sample_weight"),
             strict=True,
         ):
             masks = [self.padding_mask(shard), mask_of(output)]
@@ -277,5 +272,10 @@ class ModelObjective(Objective):
                 update = functools.partial(metrics.update, name, labels, weights, masks)
                 chunks.update_metric(chunked, name, metrics.by_name[name], output, update)
 
-    def _each(self, outputs: Nest, values: Nest, setting: str) -> list[Nest]:
-        return for_each_output(self._model, outputs, values, setting)
+
+def _matched(outputs: Nest, values: Nest, setting: str) -> list[Nest]:
+    if not tf.nest.is_nested(outputs):
+        return [values]
+    entries = per_output(outputs, values, setting)
+    keys = sorted(entries)  # The order of `tf.nest`.
+    return [value for key in keys for value in _matched(outputs[key], entries[key], setting)]

@@ -9,7 +9,7 @@ from orbitlite._engine.bodies import StepBody
 from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective, OutputLosses
 from orbitlite._input.shards import Shard
-from orbitlite._keras.objective import CompiledObjective, ModelMetrics
+from orbitlite._keras.objective import CompiledObjective
 from orbitlite._placement.placement import placement_of
 from tests.conformance.expected import ROUNDING
 from tests.conformance.scenarios import FEATURES, TARGETS, mlp
@@ -26,7 +26,7 @@ def test_the_phases_run_again_without_updating_a_metric(keras, is_compiled):
     model, loss, placement = mlp(keras), keras.losses.MeanSquaredError(), placement_of(None)
     if is_compiled:
         model.compile(loss=loss, metrics=[Rows(name="rows")])
-        objective = CompiledObjective(model, ModelMetrics(model, placement, "eager"), placement)
+        objective = CompiledObjective(model, placement, "eager")
     else:
         objective = ModelObjective(model, loss, Metrics([Rows(name="rows")], placement), placement)
     first, second = (
@@ -35,30 +35,33 @@ def test_the_phases_run_again_without_updating_a_metric(keras, is_compiled):
     )
 
     (measured,) = objective.measure(first, training=False)
-    results = dict(objective.results())
+    results = dict(objective.metrics.results())
     outputs = objective.forward(first.batch, training=False)
     (again,) = objective.loss_terms(outputs, first, training=False, update_metrics=False)
     objective.loss_terms(outputs, second, training=False, update_metrics=False)
 
     assert (again.total, again.divisor) == (measured.total, measured.divisor)
-    assert dict(objective.results()) == results and results["rows"] == 8
+    assert dict(objective.metrics.results()) == results and results["rows"] == 8
 
 
 def test_a_new_adapter_trains_and_evaluates_as_the_same_keras_loss(keras, strategy_of):
+    class Resets:
+        count = 0
+
+        def reset(self):
+            self.count += 1
+
+        def results(self):
+            return {"resets": self.count}
+
     class Absolute(Objective):
-        resets = 0
+        metrics = Resets()
 
         def _output_losses(self, outputs, batch):
             return [OutputLosses(abs(outputs.predictions - batch[1]), None, None, None, True)]
 
         def _update_metrics(self, predictions, shard, chunked):
             pass
-
-        def reset(self):
-            self.resets += 1
-
-        def results(self):
-            return {"resets": self.resets}
 
     strategy, losses = strategy_of(2), []
     for is_adapter in (False, True):
