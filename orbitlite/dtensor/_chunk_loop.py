@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from orbitlite._placement.chunk_loop import ChunkLoop, OnChunk, Size, Tensors
-from orbitlite.dtensor._layouts import Layouts
+from orbitlite.dtensor._layouts import TensorLayouts
 from orbitlite.dtensor._variables import read_ahead
 
 
 class MeshChunkLoop(ChunkLoop):
     """Pins the layout of each tensor in the loop, since DTensor fails where it has to guess."""
 
-    def __init__(self, layouts: Layouts) -> None:
+    def __init__(self, layouts: TensorLayouts) -> None:
         self._layouts = layouts
 
     def _count_groups(self, shape: Sequence[Size]) -> int:

@@ -10,7 +10,7 @@ from tensorflow.experimental import dtensor
 Tensors = list[tf.Tensor]
 
 
-class Layouts:
+class TensorLayouts:
     """Fixes a tensor's layout, which DTensor would otherwise guess from the ops around it."""
 
     def __init__(self, mesh: dtensor.Mesh, batch_axis: str | None) -> None:

@@ -31,7 +31,7 @@ from orbitlite._variables.paths import named_variables
 from orbitlite.dtensor import _private, _recurrence, _refusals, _variables
 from orbitlite.dtensor._chunk_loop import MeshChunkLoop
 from orbitlite.dtensor._initializers import DeferredInitializers, DeferredVariable
-from orbitlite.dtensor._layouts import Layouts
+from orbitlite.dtensor._layouts import TensorLayouts
 from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
 from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
 
@@ -64,7 +64,7 @@ class MeshPlacement(Placement):
         self.workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
         self.initializers = DeferredInitializers(self.workers)
         self._batch_axis = rules.batch_axis
-        self._layouts = Layouts(mesh, self._batch_axis)
+        self._layouts = TensorLayouts(mesh, self._batch_axis)
         self.chunk_loop = MeshChunkLoop(self._layouts)
         self._colocated_with: tf.Variable | None = None
         self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()

@@ -8,14 +8,14 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
-from orbitlite.dtensor._layouts import Layouts, Tensors
+from orbitlite.dtensor._layouts import TensorLayouts, Tensors
 from orbitlite.dtensor._scan import scan
 from orbitlite.dtensor._variables import gathering_once
 
 
 @tf.autograph.experimental.do_not_convert
 def rnn(
-    layouts: Layouts,
+    layouts: TensorLayouts,
     keras_rnn: Callable[..., Nest],
     step_function: Callable[[Nest, Nest], Nest],
     inputs: Nest,

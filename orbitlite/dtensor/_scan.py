@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite.dtensor._layouts import Layouts, Tensors
+from orbitlite.dtensor._layouts import TensorLayouts, Tensors
 
 
 def scan(
-    layouts: Layouts,
+    layouts: TensorLayouts,
     step: tf.types.experimental.ConcreteFunction,
     first: Tensors,
     sequences: Tensors,

@@ -18,7 +18,7 @@ from orbitlite._compat.patches import PerThread, swap_class
 from orbitlite._compat.variables import needs_no_values, set_handle, stored_variable, variables_of
 from orbitlite._variables.layouts import HeldRegion, VariableLayout
 from orbitlite.dtensor._initializers import DeferredInitializers
-from orbitlite.dtensor._layouts import Layouts
+from orbitlite.dtensor._layouts import TensorLayouts
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
 reads_as_stored = PerThread(False)
@@ -243,7 +243,7 @@ def _multiply(
     if rows * sum(shape) >= shape.num_elements() or x.shape[0] % mesh.dim_size(batch_axis):
         return linear(x)
     whole = [dtensor.UNSHARDED] * (x.shape.rank - 1)
-    x = Layouts(mesh, batch_axis).whole(x)
+    x = TensorLayouts(mesh, batch_axis).whole(x)
     with reads_as_stored.set_to(True):
         columns = dtensor.relayout(linear(x), dtensor.Layout([*whole, batch_axis], mesh))
     return dtensor.relayout(columns, dtensor.Layout([batch_axis, *whole], mesh))

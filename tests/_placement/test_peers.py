@@ -76,7 +76,7 @@ def test_a_task_that_gives_up_frees_its_port(allow_hosts):
 
 
 def test_a_chief_waits_for_servers_that_have_started_but_do_not_serve_yet(monkeypatch):
-    monkeypatch.setattr(peers, "_knock", lambda address: ports.PortState.STARTING)
+    monkeypatch.setattr(peers, "_probe", lambda address: ports.PortState.STARTING)
     jobs = {job: [free_address()] for job in ("chief", "worker", "ps")}
     join(Cluster(jobs, "ps", 0))
     with pytest.raises(TimeoutError, match=jobs["ps"][0]):
@@ -86,6 +86,6 @@ def test_a_chief_waits_for_servers_that_have_started_but_do_not_serve_yet(monkey
 def test_a_server_needs_no_peer_to_be_there_but_stops_if_one_refuses_it(monkeypatch):
     jobs = {job: [free_address()] for job in ("chief", "worker", "ps")}
     join(Cluster(jobs, "ps", 0))
-    monkeypatch.setattr(peers, "_knock", lambda address: ports.PortState.REFUSED)
+    monkeypatch.setattr(peers, "_probe", lambda address: ports.PortState.REFUSED)
     with pytest.raises(TimeoutError, match=f"refused by {jobs['chief'][0]}.*`allow_hosts`"):
         join(Cluster(jobs, "worker", 0), timeout=0.01)
