@@ -19,37 +19,22 @@ class EpochState:
     """Where training stands, for `orbitlite.fit`, `actions.KerasCallbacks` and `callbacks.Resume`.
 
     The first two call the callbacks through its methods. Under `Resume`, `model.fit` calls them.
-
-    Attributes:
-        epoch: The current epoch, from 0.
-        batch: The number of steps taken in the epoch.
-        has_stopped: Whether a callback has set `stop_training`.
-        logs: The latest training logs.
-        has_begun: Whether `on_epoch_begin` has run. It is not saved: a resumed run calls it again.
-        open_batches: The batches between `on_train_batch_begin` and `on_train_batch_end`.
-        owes_validation: Whether the epoch's batches are done, but not its validation.
-        ending: During `on_epoch_end`, its `logs`, and the keys of the callbacks that are `done`.
-        passes: In `fit`, how often the training data has ended.
-        last_length: In `fit`, the number of steps in the previous epoch.
-        step: Under `Resume`, the number of steps in all epochs.
-        metrics: Under `Resume`, the values of the metrics' variables.
     """
 
     epoch: int = 0
-    batch: int = 0
-    has_stopped: bool = False
+    batch: int = 0  # The number of steps taken in the epoch.
+    has_stopped: bool = False  # Whether a callback has set `stop_training`.
     logs: Output = dataclasses.field(default_factory=dict)
-    has_begun: bool = False
-    open_batches: range = range(0)
+    has_begun: bool = False  # Not saved, since a resumed run calls `on_epoch_begin` again.
+    open_batches: range = range(0)  # Between `on_train_batch_begin` and `on_train_batch_end`.
     owes_validation: bool = False
-    ending: dict[str, Any] | None = None
-    passes: int = 0
-    last_length: int | None = None
-    step: int = 0
-    metrics: list[np.ndarray] | None = None
+    ending: dict[str, Any] | None = None  # In `on_epoch_end`: its `logs`, and the callbacks `done`.
+    passes: int = 0  # In `fit`: how often the training data has ended.
+    last_length: int | None = None  # In `fit`: the steps of the previous epoch.
+    step: int = 0  # Under `Resume`: the steps of all epochs.
+    metrics: list[np.ndarray] | None = None  # Under `Resume`: the metrics' variables.
 
     def begin_epoch(self, callbacks: CallbackRunner) -> None:
-        """Calls `on_epoch_begin`."""
         self.has_begun = True
         callbacks.call("on_epoch_begin", self.epoch)
 
@@ -60,14 +45,13 @@ class EpochState:
         variables: Iterable[Variable] = (),
     ) -> None:
         """Repeats the begin hooks that ran before a restart, then undoes what they changed."""
-        undo = callbacks.snapshot(optimizers, variables)
+        undo = callbacks.states.snapshot(optimizers, variables)
         self.begin_epoch(callbacks)
         if self.open_batches:
             callbacks.call("on_train_batch_begin", self.open_batches.start)
         undo()
 
     def begin_batches(self, callbacks: CallbackRunner, steps: int) -> None:
-        """Calls `on_train_batch_begin`, for a loop of `steps` steps."""
         self.open_batches, self.ending = range(self.batch, self.batch + steps), None
         callbacks.call("on_train_batch_begin", self.batch)
 
@@ -89,7 +73,6 @@ class EpochState:
         return reason if self.has_stopped else None
 
     def next_epoch(self) -> None:
-        """Moves to the start of the next epoch."""
         self.epoch, self.batch = self.epoch + 1, 0
         self.has_begun = self.owes_validation = False
 

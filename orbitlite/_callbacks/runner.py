@@ -5,12 +5,12 @@ import os
 import tempfile
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._base import timing
-from orbitlite._base.types import CompiledModel, Optimizer, Variable
+from orbitlite._base.types import CompiledModel, Optimizer
 from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat.callbacks import new_list
 from orbitlite._compat.detect import flavour_of, is_keras
@@ -24,20 +24,10 @@ _PATHS = {"CSVLogger": "filename", "ModelCheckpoint": "filepath", "TensorBoard":
 
 
 class CallbackRunner:
-    """Runs a model's callbacks from `on_train_begin` to `on_train_end`, on any number of workers.
+    """Runs callbacks from `on_train_begin` to `on_train_end`, on any number of workers."""
 
-    Args:
-        model: The callbacks' `model`.
-        callbacks: A list of callbacks, a `CallbackList` or None.
-        workers: The run's workers.
-        directory: The run's folder, if it has one.
-
-    Attributes:
-        is_saved: Whether a checkpoint may hold the callbacks' state.
-        callback_list: Keras's `CallbackList`, inside `opened` or `running`.
-    """
-
-    is_saved = True
+    is_saved = True  # Whether a checkpoint may hold the callbacks' state.
+    is_running = False
 
     def __init__(
         self,
@@ -48,20 +38,14 @@ class CallbackRunner:
     ) -> None:
         self._given = as_list(callbacks)
         for callback in self._given:
-            if reason := self._refusal(callback, model):
+            if reason := _refusal(callback, model):
                 raise ValueError(f"`callbacks` holds {callback!r}, which cannot run: {reason}.")
-        self._model = model
+        self.model = model
         self._workers = workers
         self._directory = directory
-        self._states: CallbackStates | None = None  # None while the callbacks are not running.
         self._saved: Mapping[str, Any] = {}
         self._given_rates: list[tuple[_hyperparameters.Hyperparameter, float]] = []
         self._first_rates: list[float] = []  # The learning rates after `on_train_begin`.
-
-    @property
-    def is_running(self) -> bool:
-        """Whether the caller is inside `running`."""
-        return self._states is not None
 
     @contextlib.contextmanager
     def opened(self, *, history: bool, verbose: int, **params: int | None) -> Iterator[None]:
@@ -69,7 +53,7 @@ class CallbackRunner:
         with self._redirect_non_chief_files(_redirect_files):
             verbose = verbose if self._workers.is_chief else 0
             self.callback_list = new_list(
-                self._model, self._given, history, verbose=verbose, **params
+                self.model, self._given, history, verbose=verbose, **params
             )
             yield
 
@@ -77,18 +61,19 @@ class CallbackRunner:
     def running(self, *, verbose: int, epochs: int | None, steps: int | None) -> Iterator[None]:
         """Calls `on_train_begin`, and restores the saved state. `on_train_end` is the caller's."""
         with self.opened(history=True, verbose=verbose, epochs=epochs, steps=steps):
-            self._model.stop_training = False
-            callbacks = self.callback_list
-            self._states = CallbackStates(callbacks.callbacks, self._workers, self._directory)
+            self.model.stop_training = False
+            callbacks = self.callback_list.callbacks
+            self.states = CallbackStates(callbacks, self.model, self._workers, self._directory)
+            self.is_running = True
             try:
                 with self._at_given_rates():
-                    callbacks.on_train_begin()
+                    self.callback_list.on_train_begin()
                 if self.is_saved:
-                    self._states.record_attributes(self._model)
-                self._states.set_state(self._saved)
+                    self.states.record_attributes()
+                self.states.set_state(self._saved)
                 yield
             finally:
-                self._states = None
+                self.is_running = False
 
     def record_rates(self, optimizers: Iterable[Optimizer]) -> None:
         """Records the learning rates that the program set. Call it before any restore."""
@@ -101,8 +86,8 @@ class CallbackRunner:
         """Calls the method named `hook` of every callback."""
         with timing.phase("actions"):
             getattr(self.callback_list, hook)(*args)
-        if self._states is not None:
-            self._states.record_scores()
+        if self.is_running:
+            self.states.record_scores()
 
     def epoch_end_logs(self, logs: Output) -> Output:
         """Returns `logs` as the `CallbackList` would convert them for `on_epoch_end`."""
@@ -114,36 +99,28 @@ class CallbackRunner:
 
     def end_epoch(self, epoch: int, logs: Output, done: list[str]) -> None:
         """Calls `on_epoch_end` of each callback whose key is not in `done`, and adds the key."""
-        states = cast(CallbackStates, self._states)
-        keys, skipped = {id(one): key for key, one in states.callbacks.items()}, set(done)
+        keys, skipped = {id(one): key for key, one in self.states.callbacks.items()}, set(done)
         for callback in self.callback_list.callbacks:
             if (key := keys[id(callback)]) not in skipped:
                 with self._ending_epoch(key), timing.phase("actions"):
                     callback.on_epoch_end(epoch, logs)
                 done.append(key)
-                states.record_scores()
-
-    def snapshot(
-        self, optimizers: Iterable[Optimizer], variables: Iterable[Variable]
-    ) -> Callable[[], None]:
-        """Returns a function that undoes the effects of hooks; see `CallbackStates.snapshot`."""
-        return cast(CallbackStates, self._states).snapshot(self._model, optimizers, variables)
+                self.states.record_scores()
 
     def wants_to_stop(self) -> bool:
         """Whether a callback on any worker has set `stop_training`."""
-        return any(self._workers.exchange(bool(self._model.stop_training)))
+        return any(self._workers.exchange(bool(self.model.stop_training)))
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the callbacks' state."""
-        if self._states is None:
+        if not self.is_running:
             return dict(self._saved)
-        return self._states.get_state() | {"first_rates": self._first_rates}
+        return self.states.get_state() | {"first_rates": self._first_rates}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores what `get_state` returned, now or right after `on_train_begin`."""
         self._saved = state
-        if self._states is not None:
-            self._states.set_state(state)
+        if self.is_running:
+            self.states.set_state(state)
 
     def _ending_epoch(self, key: str) -> _Context:
         """Returns the context of one callback's `on_epoch_end`."""
@@ -178,26 +155,19 @@ class CallbackRunner:
             if self._first_rates[index] in (given, before.get(index)):
                 setting.set(restored[index])
 
-    def _refusal(self, callback: object, model: CompiledModel) -> str | None:
-        """Returns why `callback` cannot run, with the remedy, or None."""
-        if steers_fit(callback) or is_keras(callback, "callbacks.BackupAndRestore"):
-            return "it works in `fit` alone. Give the Controller an `orbitlite.CheckpointManager`"
-        own, other = flavour_of(model), flavour_of(callback)
-        if other not in (None, own):
-            return f"it is from {other}, and the model from {own}. Take both from one Keras"
-        if other is None and not hasattr(callback, "set_model"):
-            return "it is no callback. Pass an instance of a `keras.callbacks.Callback`"
-        return None
+
+def _refusal(callback: object, model: CompiledModel) -> str | None:
+    own, other = flavour_of(model), flavour_of(callback)
+    if other not in (None, own):
+        return f"it is from {other}, and the model from {own}. Take both from one Keras"
+    if other is None and not hasattr(callback, "set_model"):
+        return "it is no callback. Pass an instance of a `keras.callbacks.Callback`"
+    return None
 
 
 def as_list(callbacks: object) -> list[Any]:
     """Returns the members of a list or a `CallbackList`, a lone callback, or none for None."""
     return tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
-
-
-def steers_fit(callback: object) -> bool:
-    """Whether `callback` changes how `model.fit` runs, as `callbacks.Resume` does."""
-    return getattr(callback, "steers_fit", False)
 
 
 def _redirect_files(callback: Any, folder: str) -> _Context:

@@ -47,14 +47,16 @@ class CallbackStates:
 
     A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
     Each new best score goes to `best_scores.json`, which outranks the checkpoint.
-
-    Args:
-        callbacks: The run's callbacks. Their order counts only among callbacks of one class.
-        workers: The run's workers. The chief writes the best scores.
-        directory: The folder of `best_scores.json`, or None for no file.
     """
 
-    def __init__(self, callbacks: Iterable[Any], workers: Workers, directory: str | None) -> None:
+    def __init__(
+        self,
+        callbacks: Iterable[Any],
+        model: CompiledModel,
+        workers: Workers,
+        directory: str | None,
+    ) -> None:
+        self._model = model
         self.callbacks = by_class(callbacks)
         self._attributes: dict[str, UserState] = {}
         self._savers = {
@@ -68,9 +70,9 @@ class CallbackStates:
         self._scores: dict[str, float] = workers.exchange(scores)[0]
         self._apply_scores()
 
-    def record_attributes(self, model: CompiledModel) -> None:
+    def record_attributes(self) -> None:
         """Records the attributes after `on_train_begin`. Only later changes to them are saved."""
-        run_parts = functools.partial(parts_of_run, model)
+        run_parts = functools.partial(parts_of_run, self._model)
         self._attributes = {
             key: UserState(callback, run_parts, functools.partial(_is_copy_of_weights, callback))
             for key, callback in self.callbacks.items()
@@ -78,7 +80,6 @@ class CallbackStates:
         }
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the state of each callback that has any."""
         states = {key: _state_of(callback) for key, callback in self.callbacks.items()}
         for key, attributes in self._attributes.items():
             states[key]["attributes"] = attributes.get_state()
@@ -102,7 +103,7 @@ class CallbackStates:
                 files.replace(self._path, json.dumps(scores))
 
     def snapshot(
-        self, model: CompiledModel, optimizers: Iterable[Optimizer], others: Iterable[Variable] = ()
+        self, optimizers: Iterable[Optimizer], others: Iterable[Variable] = ()
     ) -> Callable[[], None]:
         """Returns a function that restores the callbacks, learning rates, RNN states and `others`.
 
@@ -112,9 +113,9 @@ class CallbackStates:
         state = self.get_state()
         for own in state.values():  # The weights stay as `on_epoch_begin` leaves them.
             own.pop(EMA_SWAPPED, None)
-        owned = (v for owner in (model, *optimizers) for v in variables_of(owner))
+        owned = (v for owner in (self._model, *optimizers) for v in variables_of(owner))
         scalars = [v for v in map(backing_variable, owned) if v.shape.rank == 0 and not is_sum(v)]
-        kept = [*scalars, *recurrent_states(models.all_layers(model)), *others]
+        kept = [*scalars, *recurrent_states(models.all_layers(self._model)), *others]
         values = [(copy, copy.read_value()) for v in kept for copy in components_of(v)]
 
         def undo() -> None:

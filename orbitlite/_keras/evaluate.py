@@ -27,7 +27,7 @@ from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
-from orbitlite._placement.placement import Placement, placement_of
+from orbitlite._placement.placement import placement_of
 from orbitlite._update.averages import Averages
 from orbitlite.data import Batches
 from orbitlite.runner import AbstractEvaluator, Output
@@ -54,7 +54,9 @@ def evaluate(
 ) -> Any:
     """Evaluates a compiled model of either Keras on the engine, and returns what Keras does.
 
-    The arguments before `strategy` are those of `model.evaluate`, and the data is as for `fit`.
+    `model`, `x`, `y` and `sample_weight` are as for `fit`. As in `model.evaluate` are `batch_size`,
+    `verbose`, `steps`, `callbacks`, `return_dict`, `max_queue_size`, `workers` and
+    `use_multiprocessing`.
 
     Args:
         strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
@@ -73,31 +75,25 @@ def evaluate(
     found = inputs.input_of(model, (x, y, sample_weight), how, placement)
     found.check_ends("steps", steps)
     before_evaluating(model)
-    evaluator = CompiledEvaluator(model, found, placement, hooks, plan)
+    evaluator = CompiledEvaluator(found, hooks, plan)
     with hooks.evaluating(level, evaluator.length(steps or -1)):
         return _as_asked(model, evaluator.evaluate(steps or -1), return_dict)
 
 
 class CompiledEvaluator(Evaluator):
-    """Evaluates as `model.evaluate` does, in the model's own metrics.
-
-    Args:
-        averages: The weights to evaluate with, if not the model's.
-        follows_keras: Whether the model's own function trains it, and so is to test it too.
-    """
+    """Evaluates the callbacks' model as `model.evaluate` does, in the model's own metrics."""
 
     model: CompiledModel
 
     def __init__(
         self,
-        model: CompiledModel,
         eval_input: Input,
-        placement: Placement,
         hooks: FitHooks,
         plan: str,
         averages: Averages | None = None,
-        follows_keras: bool = False,
+        uses_keras: bool = False,  # Whether to run the model's own test function in any case.
     ) -> None:
+        model, placement = hooks.model, hooks.placement
         placement.adopt(model.metrics)
         objective = CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
@@ -107,7 +103,7 @@ class CompiledEvaluator(Evaluator):
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
         self._function = self._own_step = None
         self._has_had_data = False
-        if (reason := own_code.reason_for_own_function(model, "test")) or follows_keras:
+        if (reason := own_code.reason_for_own_function(model, "test")) or uses_keras:
             if not self._may_fall_back:
                 raise Refusal.OPTIONS.error(f"The evaluation needs Keras, since {reason}")
             self._function = OwnFunction(model, "test", self._feed, reason)
@@ -116,7 +112,7 @@ class CompiledEvaluator(Evaluator):
             self._own_step = OwnStep(model, "test_step", placement)
 
     def length(self, steps: int) -> int | None:
-        """Returns how many batches an evaluation of that many steps has, if that is known."""
+        """Returns how many batches an evaluation of `steps` steps has, if that is known."""
         counts = [n for n in (self._input.count_batches(), steps) if n and 0 < n < math.inf]
         return int(min(counts)) if counts else None
 
@@ -157,10 +153,8 @@ class CompiledEvaluator(Evaluator):
             try:
                 return self._loop.run(steps)
             except Exception as error:  # If the fault is the model's, Keras raises it again.
-                is_untraceable = self._own_step and self._loop.plan != "eager"
-                is_untraceable = is_untraceable and not isinstance(
-                    error, Refused | tf.errors.OpError
-                )
+                is_traced = self._own_step and self._loop.plan != "eager"
+                is_untraceable = is_traced and not isinstance(error, Refused | tf.errors.OpError)
                 if self._loop.steps_done or not (is_untraceable and self._may_fall_back):
                     raise
                 reason = own_function.reason_from(error)
@@ -179,30 +173,12 @@ class CompiledEvaluator(Evaluator):
 
 
 class Validation(AbstractEvaluator):
-    """The evaluation at the end of an epoch. As in Keras, it goes through the model's `evaluate`.
+    """The evaluation after an epoch. As in Keras, it goes through the model's `evaluate`."""
 
-    Args:
-        model: What is trained.
-        data: An `(x, y, sample_weight)`.
-        how: How that is read.
-        placement: Where the steps run.
-        hooks: The callbacks of the `fit`.
-        repeats: Whether there will be several validations.
-    """
-
-    def __init__(
-        self,
-        model: CompiledModel,
-        data: Nest,
-        how: Batching,
-        placement: Placement,
-        hooks: FitHooks,
-        *,
-        repeats: bool,
-    ) -> None:
+    def __init__(self, data: Nest, how: Batching, hooks: FitHooks, *, repeats: bool) -> None:
         super().__init__(name="validation")
         x, y, weights = data
-        self._input = inputs.input_of(model, data, how, placement)
+        self._input = inputs.input_of(hooks.model, data, how, hooks.placement)
         self._input.check_ends("validation_steps", how.steps)
         self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._hooks = hooks
@@ -220,13 +196,12 @@ class Validation(AbstractEvaluator):
 
     def use_trainer(self, trainer: Trainer, body: CompiledBody) -> None:
         """Makes the evaluator that suits the Trainer which trains the model from now on."""
-        model, placement = body.model, placement_of(trainer.strategy)
-        plan = trainer.options.plan
+        model, placement, plan = body.model, self._hooks.placement, trainer.options.plan
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
             plan = placement.plans[0]
-        follows_keras = isinstance(body, TrainFunctionBody)
-        setting = self._input, placement, self._hooks, plan, trainer.averages, follows_keras
-        self._make = functools.partial(CompiledEvaluator, model, *setting)
+        uses_keras = isinstance(body, TrainFunctionBody)
+        setting = self._input, self._hooks, plan, trainer.averages, uses_keras
+        self._make = functools.partial(CompiledEvaluator, *setting)
         self._evaluator = self._make()
 
     def evaluate(self, num_steps: tf.Tensor) -> Output:
@@ -245,17 +220,16 @@ class Validation(AbstractEvaluator):
         return keras_metrics.by_result_name(self._evaluator.model)
 
     def get_state(self) -> Json:
-        """Returns the place of a generator, with which each validation goes on."""
+        """Returns the position of a generator, which each validation continues."""
         return self._start or self._input.get_state()
 
     def set_state(self, state: Json) -> None:
-        """Goes on from there."""
         self._input.set_state(state)
 
     def _stand_in(
         self, num_steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any
     ) -> Any:
-        """As Keras's `evaluate` does, it keeps to the validation data if it is told to."""
+        """Replaces Keras's `evaluate` under an override, and uses the validation data if asked."""
         if not kwargs.pop("_use_cached_eval_dataset", False):
             return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
         logs = self._evaluator.evaluate(num_steps)

@@ -1,12 +1,13 @@
 """Reads the arguments of `fit`, and puts its run together."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from orbitlite._base import files, streams
-from orbitlite._base.checks import MAX_INT64, check_choice, check_count
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel, Nest, Strategy
 from orbitlite._compat import compiled
 from orbitlite._engine import overrides
@@ -20,11 +21,16 @@ from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
 from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.inputs import Batching
-from orbitlite._keras.run import FitRun, OutputOptions
+from orbitlite._keras.run import FitRun
 from orbitlite._placement.placement import placement_of
+from orbitlite.actions import Profile
+from orbitlite.checkpoint import CheckpointManager
+from orbitlite.controller import Controller
 from orbitlite.data import Batches
 from orbitlite.reporting._log_lines import ClosingLine
 from orbitlite.reporting._reporter import Reporter
+
+_NOT_VALIDATED = "there is no `validation_data` or `validation_split`"
 
 
 @overrides.honoured
@@ -66,15 +72,23 @@ def fit(
 ) -> Any:
     """Trains a compiled model of either Keras on the engine, and returns its `History`.
 
-    The arguments before `strategy` are those of `model.fit`. By default, `shuffle` shuffles arrays
-    and the batches of a `PyDataset` or `Sequence`, and leaves other data as it is. The data of a
-    keras-hub task goes through its `preprocessor`. A model's own `fit` runs, and where it calls
-    that of Keras, this one does.
+    These arguments are as in `model.fit`: `y`, `batch_size`, `epochs`, `verbose`, `callbacks`,
+    `validation_split`, `validation_data`, `initial_epoch`, `steps_per_epoch`, `validation_steps`,
+    `validation_batch_size`, `validation_freq`, `max_queue_size`, `workers` and
+    `use_multiprocessing`. One that Keras would ignore gets a warning.
 
     Args:
+        model: A compiled model. If it overrides `fit`, the override runs, and its call of Keras's
+            `fit` comes here.
+        x: Anything that either Keras takes, including DataFrames, SciPy's sparse matrices and
+            distributed datasets, or a Python source. A keras-hub task preprocesses it.
+        shuffle: By default, it shuffles only arrays, and a `PyDataset`'s or `Sequence`'s batches.
+        class_weight: Like `sample_weight`, it may cover only some outputs: `{"kind": {0: 3.0}}`.
         strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
         options: As for the Trainer. Its `seed` also decides the order of shuffled data. By default
             it is that of a resumed run, or else that of `set_random_seed`, or else a drawn one.
+            With `accumulation_steps`, a step is one update, also for callbacks. With `ema_decay`,
+            validation and `on_epoch_end` see the averages, and the model keeps them.
         steps_per_loop: The most steps between two calls of the batch hooks. By default it is the
             compiled `steps_per_execution`, or 100 if that is 1 and no callback has such hooks.
         model_dir: A folder for checkpoints. A run that finds one there resumes from it, exactly.
@@ -82,7 +96,7 @@ def fit(
             a further `fit` is a new stage, in the subfolder `stage-2` and so on.
         checkpoint_every_steps: How often to save; by default, once a minute. The run is also saved
             at its end, and on SIGTERM.
-        keep_best: How many checkpoints to keep beside the newest, the best by `best_metric`.
+        keep_best: How many checkpoints to keep beside the newest three, the best by `best_metric`.
         best_metric: The name of a validation result, with or without its `val_`.
         higher_is_better: By default it follows from the kind of that metric or from its name, and
             is an error if neither tells.
@@ -96,6 +110,12 @@ def fit(
         ValueError: If an argument cannot be honoured.
         FloatingPointError: If a loss or a gradient is not finite; see `options.non_finite`.
         Preempted: After SIGTERM or Ctrl-C, with a `model_dir`. The run is saved first.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> orbitlite.fit(model, np.ones((8, 1)), np.ones(8), epochs=2, verbose=0).epoch
+        [0, 1]
     """
     arguments.check_model_and_data(model, x)
     check_count("epochs", epochs, 0, most=MAX_INT64)
@@ -106,28 +126,37 @@ def fit(
     check_choice("shuffle", shuffle, (None, True, False, "batch"))
     steps_per_epoch = arguments.count_of_steps(model, "steps_per_epoch", steps_per_epoch)
     validation_steps = arguments.count_of_steps(model, "validation_steps", validation_steps)
-    validated = arguments.validated_epochs(validation_freq, range(initial_epoch, epochs))
+    numbers = range(initial_epoch, epochs)
+    validated = arguments.validated_epochs(validation_freq, numbers)
     loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
     level, options = arguments.level_of(verbose), checked_options(options)
     placement = placement_of(strategy or model.distribute_strategy)
     if reporters is None:
         reporters = [ClosingLine()] if level and placement.workers.is_chief else []
-    outputs = OutputOptions(
-        model_dir=None if model_dir is None else files.checked("model_dir", model_dir),
-        checkpoint_every_steps=checkpoint_every_steps,
-        keep_best=keep_best,
-        best_metric=best_metric,
-        higher_is_better=higher_is_better,
-        summary_dir=None if summary_dir is None else files.checked("summary_dir", summary_dir),
-        reporters=list(reporters),
-        profile_steps=profile_steps,
-        watchdog_secs=watchdog_secs,
-    )
+    model_dir = None if model_dir is None else files.checked("model_dir", model_dir)
+    summary_dir = None if summary_dir is None else files.checked("summary_dir", summary_dir)
     data, held_out = _divided(model, (x, y, sample_weight), validation_data, validation_split)
-    outputs.check(options, is_validated=held_out is not None)
+
+    every_steps = checkpoint_every_steps
+    check_count("checkpoint_every_steps", every_steps, most=MAX_INT64, or_none="the default")
+    check_choice("higher_is_better", higher_is_better, (None, True, False))
+    best = {"keep_best": keep_best or None, "best_metric": best_metric}
+    if held_out is None:
+        arguments.check_absent(_NOT_VALIDATED, **best)
+    if summary_dir is None:
+        arguments.check_absent("there is no `summary_dir`", profile_steps=profile_steps)
+    elif profile_steps is not None:
+        check_step_range("profile_steps", profile_steps)
+    if model_dir is None:
+        why = "there is no `model_dir`"
+        arguments.check_absent(why, checkpoint_every_steps=every_steps, **best)
+        if options.non_finite == "rollback":
+            raise ValueError(
+                '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
+            )
 
     arguments.read_trainable(model)
-    stage = None if outputs.model_dir is None else stages.begin(model, outputs.model_dir)
+    stage = None if model_dir is None else stages.begin(model, model_dir)
     hooks = FitHooks(model, callbacks, placement, stage.folder if stage else None)
     if (seed := options.seed) is None:
         seed = placement.workers.exchange(stages.default_seed(stage))[0]
@@ -145,15 +174,15 @@ def fit(
     )
     train_input = inputs.input_of(model, data, how, placement)
     train_input.check_ends("steps_per_epoch", steps_per_epoch)
-    train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=epochs > initial_epoch + 1)
+    train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=len(numbers) > 1)
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
         how = Batching(batch_size=size, steps=validation_steps, loading=loading)
-        validation = Validation(model, held_out, how, placement, hooks, repeats=len(validated) > 1)
+        validation = Validation(held_out, how, hooks, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(
-            "there is no `validation_data` or `validation_split`",
+            _NOT_VALIDATED,
             validation_steps=validation_steps,
             validation_batch_size=validation_batch_size,
             validation_freq=None if validation_freq == 1 else validation_freq,
@@ -165,31 +194,44 @@ def fit(
         }
         arguments.warn_of_unused("the data makes its own batches", **sizes)
 
+    length = None if steps_per_epoch == -1 else steps_per_epoch
+    validated = validated if validation else ()
+    schedule = Epochs(train_input, hooks, numbers, validated, length, steps_per_loop)
+    profile = [Profile(summary_dir, profile_steps)] if summary_dir and profile_steps else []
     FitRun(
-        model=model,
         feed=Feed(train_input.source, placement, window=options.accumulation_steps),
-        placement=placement,
         options=dataclasses.replace(options, seed=seed),
-        hooks=hooks,
-        epochs=Epochs(
-            train_input,
-            hooks,
-            epochs=range(initial_epoch, epochs),
-            validated=validated if validation else (),
-            steps_per_epoch=None if steps_per_epoch == -1 else steps_per_epoch,
-            steps_per_loop=steps_per_loop,
-        ),
+        epochs=schedule,
         validation=validation,
-        validation_steps=validation_steps,
-        outputs=outputs,
+        validation_steps=validation_steps or -1,
         stage=stage,
         verbose=level,
+        has_summaries=bool(summary_dir),
+        new_manager=functools.partial(
+            CheckpointManager,
+            every_steps=every_steps,
+            keep_best=keep_best,
+            best_metric=best_metric and str(best_metric).removeprefix("val_"),
+            higher_is_better=higher_is_better,
+            config={"seed": seed},
+        ),
+        new_controller=functools.partial(
+            Controller,
+            evaluator=validation,
+            train_actions=[*profile, schedule],
+            eval_actions=[schedule.after_validation],
+            steps_per_loop=schedule.next_loop_length,
+            summary_dir=summary_dir,
+            eval_summary_dir=summary_dir and os.path.join(summary_dir, "validation"),
+            reporters=list(reporters),
+            watchdog_secs=watchdog_secs,
+        ),
     ).train_from(first_step)
     return model.history
 
 
 def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) -> tuple[Nest, Nest]:
-    """Returns the `(x, y, sample_weight)` to train on, and that to validate on or None."""
+    """Returns the `(x, y, sample_weight)` to train on, and the same to validate on or None."""
     x, y, weights = data
     if is_listed := inputs.is_listed(model, x, y):
         x = Batches(x)

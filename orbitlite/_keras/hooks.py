@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ from absl import logging
 
 from orbitlite._base.types import CompiledModel
 from orbitlite._callbacks.base import StepCallback
-from orbitlite._callbacks.runner import CallbackRunner, as_list, steers_fit
+from orbitlite._callbacks.runner import CallbackRunner, as_list
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
@@ -23,25 +23,16 @@ from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.placement import Placement
 
 _LONGEST_LOOP = 100
-
-# The callbacks that are being called, by the id of their model.
-_calling: weakref.WeakValueDictionary[int, "FitHooks"] = weakref.WeakValueDictionary()
+_KEEP_METRICS = "orbitlite_keep_metrics"  # A method that a model has only during a hook.
 
 
 def before_evaluating(model: CompiledModel) -> None:
     """Saves the model's metrics until the end of the hook, if a callback is evaluating it."""
-    if hooks := _calling.get(id(model)):
-        hooks.keep_metrics()
+    getattr(model, _KEEP_METRICS, lambda: None)()
 
 
 class FitHooks(CallbackRunner):
-    """The callbacks of one call of `fit` or `evaluate`.
-
-    Attributes:
-        has_backup: Whether a BackupAndRestore is among the callbacks.
-        stops_on_nan: Whether a TerminateOnNaN is among the callbacks of any worker.
-        save_on_error: Judges an error in `on_epoch_end`.
-    """
+    """The callbacks of one call of `fit` or `evaluate`."""
 
     def __init__(
         self,
@@ -54,14 +45,19 @@ class FitHooks(CallbackRunner):
         if directory is not None and any(map(_is_backup, given)):
             logging.warning("`BackupAndRestore` is left out, since `model_dir` resumes the run.")
             given = [callback for callback in given if not _is_backup(callback)]
+        for callback in given:
+            if getattr(callback, "steers_fit", False):
+                raise Refusal.RESUME.error(f"`callbacks` holds {callback!r}")
+            if (other := flavour_of(callback)) not in (None, own := flavour_of(model)):
+                case = f"`callbacks` holds {callback!r}, from {other}, but the model is from {own}"
+                raise Refusal.OTHER_KERAS.error(case)
         super().__init__(model, given, placement.workers, directory)
         self.is_saved = directory is not None
         self.save_on_error = SaveOnError(None)
         self._as_given = callbacks
         self._before_epoch_end: dict[str, Any] | None = None  # The state after the last batch.
         self._before_error: dict[str, Any] = {}  # Saved in place of a failed callback's state.
-        self._placement = placement
-        self._kept: list[tuple[tf.Variable, tf.Tensor]] | None = None
+        self.placement = placement
         self.has_backup = any(map(_is_backup, given))
         stops = any(is_keras(one, "callbacks.TerminateOnNaN") for one in given)
         self.stops_on_nan = any(placement.workers.exchange(stops))
@@ -71,24 +67,21 @@ class FitHooks(CallbackRunner):
     def is_recompiled(self) -> bool:
         """Whether a callback has done what makes Keras trace its step again."""
         stamp, optimizer = self._accepted
-        return (
-            compiled.trainable_state(self._model) is not stamp
-            or self._model.optimizer is not optimizer
-        )
+        is_compiled_again = compiled.trainable_state(self.model) is not stamp
+        return is_compiled_again or self.model.optimizer is not optimizer
 
     def accept_model(self) -> None:
         """Resets `is_recompiled`, as a new step is being built from the model."""
-        self._accepted = compiled.trainable_state(self._model), self._model.optimizer
+        self._accepted = compiled.trainable_state(self.model), self.model.optimizer
 
     def max_steps_per_loop(self, kind: str) -> int:
         """Returns the most steps between two calls of the `"train"` or `"test"` batch hooks."""
-        fused = compiled.steps_per_execution(self._model)
+        fused = compiled.steps_per_execution(self.model)
         is_needed = any(needs_each_batch(one, kind) for one in self._given)
         is_needed = any(self._workers.exchange(is_needed))  # The chief may have more callbacks.
-        if is_needed and fused == 1 and kind == "train" and self._placement.scheduler:
-            raise Refusal.BATCH_HOOKS.error(
-                "`callbacks` has batch hooks, and `steps_per_loop` is None"
-            )
+        if is_needed and fused == 1 and kind == "train" and self.placement.scheduler:
+            case = "`callbacks` has batch hooks, and `steps_per_loop` is None"
+            raise Refusal.BATCH_HOOKS.error(case)
         return fused if fused > 1 or is_needed else _LONGEST_LOOP
 
     @contextlib.contextmanager
@@ -106,9 +99,7 @@ class FitHooks(CallbackRunner):
             stack.enter_context(self._redirect_non_chief_files(keras_callbacks.redirect_backup))
             yield
 
-    def evaluating(
-        self, verbose: int, steps: int | None
-    ) -> contextlib.AbstractContextManager[None]:
+    def evaluating(self, verbose: int, steps: int | None) -> AbstractContextManager[None]:
         """Returns the context of `evaluate`. A given `CallbackList` may belong to a `fit`."""
         if not is_keras(self._as_given, "callbacks.CallbackList"):
             return self.opened(history=False, verbose=verbose, epochs=1, steps=steps)
@@ -152,64 +143,47 @@ class FitHooks(CallbackRunner):
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | self._before_error
 
-    def can_resume(self) -> bool:
-        """Whether a checkpoint saved now would do. In mid-epoch, none holds `stop_training`."""
-        return not self._model.stop_training
-
-    def keep_metrics(self) -> None:
-        """Restores the current values of the model's metrics when the running hook ends."""
-        if self._kept is None:
-            held = (v for metric in self._model.metrics for v in variables_of(metric))
-            copies = (c for v in held for c in self._placement.copies(backing_variable(v)))
-            self._kept = [(copy, copy.read_value()) for copy in copies]
-
     def _saved_state(self) -> dict[str, Any]:
-        return self._states.get_state() if self._states and self.is_saved else {}
+        return self.states.get_state() if self.is_saved else {}
 
-    def _ending_epoch(self, key: str) -> contextlib.AbstractContextManager[None]:
+    def _ending_epoch(self, key: str) -> AbstractContextManager[None]:
         def prepare_retry(_: Exception) -> bool:  # A resumed run repeats the validation too.
             self._before_error = {key: (self._before_epoch_end or {}).get(key, {})}
-            return self.can_resume()
+            return not self.model.stop_training  # In mid-epoch, no checkpoint holds that flag.
 
         return self.save_on_error.guard(prepare_retry)
 
     @contextlib.contextmanager
     def _hook_scope(self) -> Iterator[None]:
         """The context of a hook. Evaluating leaves the metrics alone, but `reset_metrics` lasts."""
-        model: Any = self._model
+        model: Any = self.model
         make = model.make_train_function
+        kept: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+
+        def keep_metrics() -> None:
+            held = () if kept else (v for metric in model.metrics for v in variables_of(metric))
+            for copy in (c for v in held for c in self.placement.copies(backing_variable(v))):
+                kept[id(copy)] = copy, copy.read_value()
+
+        def remake(force: bool = False) -> object:
+            if force or model.train_function is None:  # Keras then reads `trainable` anew.
+                trainable.count_as_compiled(model)
+            return make(force=force)
+
         stand_ins = {
-            "evaluate": _preceded_by(self.keep_metrics, model.evaluate),
-            "test_on_batch": _preceded_by(self.keep_metrics, model.test_on_batch),
-            "train_on_batch": _preceded_by(
-                make, _preceded_by(self.keep_metrics, model.train_on_batch)
-            ),
-            "make_train_function": functools.partial(self._remake, make),
+            "evaluate": _preceded(model.evaluate, keep_metrics),
+            "test_on_batch": _preceded(model.test_on_batch, keep_metrics),
+            "train_on_batch": _preceded(_preceded(model.train_on_batch, keep_metrics), make),
+            "make_train_function": remake,
             compiled.TRAINABLE_STATE_CHECK: lambda: None,
+            _KEEP_METRICS: keep_metrics,
         }
-        outer, _calling[id(model)] = _calling.get(id(model)), self
         try:
             with override_attributes(model, **stand_ins), _strategy_scope(model):
                 yield
         finally:
-            del _calling[id(model)]
-            _calling.update({id(model): outer} if outer else {})
-            kept, self._kept = self._kept, None
-            for variable, value in kept or ():
+            for variable, value in kept.values():
                 variable.assign(value)
-
-    def _remake(self, make: Callable[..., object], force: bool = False) -> object:
-        if force or self._model.train_function is None:  # Keras then reads `trainable` anew.
-            trainable.count_as_compiled(self._model)
-        return make(force=force)
-
-    def _refusal(self, callback: object, model: CompiledModel) -> str | None:
-        if steers_fit(callback):
-            raise Refusal.RESUME.error(f"`callbacks` holds {callback!r}")
-        if (other := flavour_of(callback)) not in (None, own := flavour_of(model)):
-            case = f"`callbacks` holds {callback!r}, from {other}, but the model is from {own}"
-            raise Refusal.OTHER_KERAS.error(case)
-        return None if _is_backup(callback) else super()._refusal(callback, model)
 
 
 def needs_each_batch(callback: Any, kind: str) -> bool:
@@ -231,7 +205,7 @@ def needs_each_batch(callback: Any, kind: str) -> bool:
     return getattr(callback, "save_freq", None) != "epoch"
 
 
-def _strategy_scope(model: Any) -> contextlib.AbstractContextManager[object]:
+def _strategy_scope(model: Any) -> AbstractContextManager[object]:
     """Returns the scope in which `model.fit` calls hooks: in tf_keras, the model's strategy."""
     strategy = model.distribute_strategy
     is_entered = flavour_of(model) is Flavour.KERAS_3 or strategy is tf.distribute.get_strategy()
@@ -242,9 +216,7 @@ def _is_backup(callback: object) -> bool:
     return is_keras(callback, "callbacks.BackupAndRestore")
 
 
-def _preceded_by(
-    first: Callable[[], object], method: Callable[..., object]
-) -> Callable[..., object]:
+def _preceded(method: Callable[..., object], first: Callable[[], object]) -> Callable[..., object]:
     @functools.wraps(method)
     def call(*args: object, **kwargs: object) -> object:
         first()

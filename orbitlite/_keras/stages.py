@@ -19,27 +19,17 @@ from orbitlite.keras_utils import RespectCompiledTrainableState
 
 @dataclasses.dataclass
 class Stage:
-    """Consecutive calls of `fit` that train the same variables with the same kind of optimizer.
-
-    Attributes:
-        model_dir: The folder that `fit` was given.
-        number: Counts from 1.
-        first_step: The step at which the previous stage ended.
-        trained: The ids of the trained variables.
-        kinds: The class of each optimizer.
-        last_step: The step at which the stage ended, once it has.
-    """
+    """Consecutive calls of `fit` that train the same variables with the same kind of optimizer."""
 
     model_dir: str
-    number: int
-    first_step: int
-    trained: list[int]
-    kinds: list[type]
+    number: int  # From 1.
+    first_step: int  # Where the previous stage ended.
+    trained: list[int]  # The ids of the trained variables.
+    kinds: list[type]  # The class of each optimizer.
     last_step: int = 0
 
     @property
     def folder(self) -> str:
-        """The folder of the stage's checkpoints."""
         return RunFolder(self.model_dir).stage(self.number).directory
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from orbitlite._base.types import CompiledModel, Optimizer, Strategy
 from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import CallbackRunner
+from orbitlite._callbacks.runner import CallbackRunner, as_list
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import override_attributes, patched
@@ -48,7 +48,12 @@ class KerasCallbacks:
         optimizer = optimizer or getattr(model, "optimizer", None)
         if optimizer is None or not optimizers.is_optimizer(optimizer):
             raise ValueError(f"`optimizer` is {optimizer!r}. Pass the one that trains the model.")
-        self._model = model
+        for one in as_list(callbacks):
+            if getattr(one, "steers_fit", False) or is_keras(one, "callbacks.BackupAndRestore"):
+                raise ValueError(
+                    f"`callbacks` holds {one!r}, which cannot run: it works in `fit` alone. Give "
+                    "the Controller an `orbitlite.CheckpointManager`."
+                )
         self._optimizer = optimizer
         workers = workers_of(strategy or model.distribute_strategy)
         self._hooks = CallbackRunner(model, callbacks, workers)
@@ -69,8 +74,8 @@ class KerasCallbacks:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            patch = patched if hasattr(self._model, "optimizer") else override_attributes
-            stack.enter_context(patch(self._model, optimizer=self._optimizer))
+            patch = patched if hasattr(self._hooks.model, "optimizer") else override_attributes
+            stack.enter_context(patch(self._hooks.model, optimizer=self._optimizer))
             stack.enter_context(self._hooks.running(verbose=0, epochs=None, steps=None))
             if self._first_update is None:
                 self._begin_epoch()

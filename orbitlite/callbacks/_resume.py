@@ -101,17 +101,15 @@ class Resume(StepCallback):
         self._position = position
         self._saved_metrics: list[np.ndarray] | None = None
         self._catching_up = stack.enter_context(contextlib.ExitStack())
-        self._states = CallbackStates(callbacks, workers_of(strategy), self.directory)
-        self._states.record_attributes(self.model)
+        self._states = CallbackStates(callbacks, model, workers_of(strategy), self.directory)
+        self._states.record_attributes()
         manager.track("fit", position)
         manager.track("callbacks", self._states)
         if path := manager.restore_or_initialize():
             logging.info("Resuming from %s, in epoch %d.", path, position.epoch + 1)
             epoch = self.params["epochs"] if position.has_stopped else position.epoch
             stack.enter_context(starting_at(model, epoch))
-        self._undo_epoch_begin = (
-            self._states.snapshot(model, optimizers) if position.batch else None
-        )
+        self._undo_epoch_begin = self._states.snapshot(optimizers) if position.batch else None
         self._trigger.restart(position.step)
         stack.enter_context(manager.handling_signals())
 
