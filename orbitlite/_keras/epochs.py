@@ -15,7 +15,7 @@ from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._engine.trainer import Trainer
 from orbitlite._keras import trainable
-from orbitlite._keras.hooks import FitHooks
+from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.inputs import Input
 from orbitlite._keras.trainers import CompiledBody
 from orbitlite._loop.save_on_error import SaveOnError
@@ -32,7 +32,7 @@ class Epochs:
     """The `Schedule` and training action of `fit`. `after_validation` is its evaluation action."""
 
     input: Input
-    hooks: FitHooks
+    hooks: FitCallbacks
     numbers: range  # Of the epochs to run.
     validated: Container[int]  # The epochs that end with a validation, counted from 1.
     steps_per_epoch: int | None  # None for one pass over the data.

@@ -20,7 +20,7 @@ from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_code, own_function
-from orbitlite._keras.hooks import FitHooks, before_evaluating
+from orbitlite._keras.callbacks import FitCallbacks, before_evaluating
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
@@ -68,7 +68,7 @@ def evaluate(
     loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
     placement = placement_of(strategy or model.distribute_strategy)
     plan = arguments.options_for(model, TrainerOptions(plan=plan), placement).plan
-    hooks = FitHooks(model, callbacks, placement)
+    hooks = FitCallbacks(model, callbacks, placement)
 
     x = Batches(x) if inputs.is_listed(model, x, y) else x
     how = Batching(batch_size=batch_size, steps=steps, loading=loading)
@@ -88,7 +88,7 @@ class CompiledEvaluator(Evaluator):
     def __init__(
         self,
         eval_input: Input,
-        hooks: FitHooks,
+        hooks: FitCallbacks,
         plan: str,
         averages: Averages | None = None,
         uses_keras: bool = False,  # Whether to run the model's own test function in any case.
@@ -175,7 +175,7 @@ class CompiledEvaluator(Evaluator):
 class Validation(AbstractEvaluator):
     """The evaluation after an epoch. As in Keras, it goes through the model's `evaluate`."""
 
-    def __init__(self, data: Nest, how: Batching, hooks: FitHooks, *, repeats: bool) -> None:
+    def __init__(self, data: Nest, how: Batching, hooks: FitCallbacks, *, repeats: bool) -> None:
         super().__init__(name="validation")
         x, y, weights = data
         self._input = inputs.input_of(hooks.model, data, how, hooks.placement)

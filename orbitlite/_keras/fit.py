@@ -17,9 +17,9 @@ from orbitlite._input import python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
 from orbitlite._keras import arguments, arrays, inputs, stages
+from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
-from orbitlite._keras.hooks import FitHooks
 from orbitlite._keras.inputs import Batching
 from orbitlite._keras.run import FitRun
 from orbitlite._placement.placement import placement_of
@@ -157,7 +157,7 @@ def fit(
 
     arguments.read_trainable(model)
     stage = None if model_dir is None else stages.begin(model, model_dir)
-    hooks = FitHooks(model, callbacks, placement, stage.folder if stage else None)
+    hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
     if (seed := options.seed) is None:
         seed = placement.workers.exchange(stages.default_seed(stage))[0]
     # A second `fit` must not repeat the orders and dropout masks of the first. A run that has a

@@ -24,7 +24,7 @@ from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
 from orbitlite._keras import own_code, own_function, trainable
-from orbitlite._keras.hooks import FitHooks
+from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
@@ -37,7 +37,11 @@ from orbitlite.runner import Output
 
 
 def trainer_of(
-    model: CompiledModel, feed: Feed, placement: Placement, options: TrainerOptions, hooks: FitHooks
+    model: CompiledModel,
+    feed: Feed,
+    placement: Placement,
+    options: TrainerOptions,
+    hooks: FitCallbacks,
 ) -> tuple[Trainer, "CompiledBody"]:
     """Returns a built Trainer for `model`, and its step body."""
 
@@ -113,7 +117,11 @@ class CompiledBody(StepBody):
     follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
 
     def __init__(
-        self, model: CompiledModel, placement: Placement, options: TrainerOptions, hooks: FitHooks
+        self,
+        model: CompiledModel,
+        placement: Placement,
+        options: TrainerOptions,
+        hooks: FitCallbacks,
     ) -> None:
         super().__init__(model, model.optimizer, CompiledObjective(model, placement, options.plan))
         self.metrics = self.objective.metrics
@@ -176,7 +184,11 @@ class TrainStepBody(CompiledBody):
     is_custom = True
 
     def __init__(
-        self, model: CompiledModel, placement: Placement, options: TrainerOptions, hooks: FitHooks
+        self,
+        model: CompiledModel,
+        placement: Placement,
+        options: TrainerOptions,
+        hooks: FitCallbacks,
     ) -> None:
         super().__init__(model, placement, options, hooks)
         self._interceptor = TrainStepInterceptor(model, placement, options)

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._keras.hooks import needs_each_batch
+from orbitlite._keras.callbacks import needs_each_batch
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests._keras.test_like_keras import both

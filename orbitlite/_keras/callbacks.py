@@ -31,7 +31,7 @@ def before_evaluating(model: CompiledModel) -> None:
     getattr(model, _KEEP_METRICS, lambda: None)()
 
 
-class FitHooks(CallbackRunner):
+class FitCallbacks(CallbackRunner):
     """The callbacks of one call of `fit` or `evaluate`."""
 
     def __init__(
