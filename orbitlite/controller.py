@@ -132,10 +132,10 @@ class Controller:
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *folders, *reporters, *self._actions])
 
-        self.summary_manager = summary_manager or folders[0].open(step)
+        self.summary_manager = summary_manager or self._records.train_folder.open(step)
         if trainer is not None and eval_summary_dir in (None, summary_dir):
             eval_summary_manager = eval_summary_manager or self.summary_manager
-        self.eval_summary_manager = eval_summary_manager or folders[1].open(step)
+        self.eval_summary_manager = eval_summary_manager or self._records.eval_folder.open(step)
         tf.summary.experimental.set_step(step)
 
         if checkpoint_manager is not None:

@@ -36,18 +36,10 @@ class LoopAware(Protocol):
         """Called when training ends, also after an error."""
 
 
-@runtime_checkable
-class MetricAware(Protocol):
-    """An action that needs to know what kind of metric is behind a result."""
-
-    def use_metrics_of(self, runner: object) -> None:
-        """Reads the metrics of the trainer or evaluator whose outputs the action will get."""
-
-
 def bind_metrics(actions: Iterable[object], runner: object) -> None:
-    """Tells each `MetricAware` action which trainer or evaluator makes its outputs."""
+    """Tells each action with `use_metrics_of` which trainer or evaluator makes its outputs."""
     for action in actions:
-        if isinstance(action, MetricAware):
+        if runner is not None and hasattr(action, "use_metrics_of"):
             action.use_metrics_of(runner)
 
 

@@ -49,8 +49,7 @@ class EarlyStopping:
 
     def use_metrics_of(self, runner: object) -> None:
         """Settles `higher_is_better` by the metrics of a trainer or an evaluator."""
-        if runner is not None:
-            self._is_higher_better(runner)
+        self._is_higher_better(runner)
 
     def __call__(self, output: Output) -> None:
         value = read_metric(self.metric, output)

@@ -17,7 +17,7 @@ __all__ = ["ExportFileManager", "ExportSavedModel", "safe_normpath"]
 
 
 def safe_normpath(path: str) -> str:
-    """Normalises a path as `os.path.normpath` does, but leaves a scheme such as `gs://` whole."""
+    """Normalises `path` as `os.path.normpath` does, but leaves a scheme such as `gs://` whole."""
     scheme, separator, rest = os.fspath(path).rpartition("://")
     return scheme + separator + os.path.normpath(rest)
 
