@@ -24,11 +24,11 @@ from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import (
     backing_variable,
     components_of,
-    is_sum,
     recurrent_states,
     variables_of,
 )
 from orbitlite._placement.workers import Workers
+from orbitlite._variables.queries import is_sum
 
 # A callback may lack any of these, if its Keras does or if it has overridden the hook that sets it.
 _PUBLIC_STATE = {

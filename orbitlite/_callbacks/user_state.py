@@ -15,13 +15,9 @@ import tensorflow as tf
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
 from orbitlite._callbacks.attributes import PlainAttributes, has_own_attributes
 from orbitlite._callbacks.packing import fingerprint, pack, unpack
-from orbitlite._compat.variables import (
-    backing_variable,
-    components_of,
-    is_sum,
-    variables_of,
-)
+from orbitlite._compat.variables import backing_variable, components_of, variables_of
 from orbitlite._variables import lazy
+from orbitlite._variables.queries import is_sum
 from orbitlite.checkpoint._saveable import has_variables
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 

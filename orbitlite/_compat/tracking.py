@@ -1,35 +1,19 @@
 """Decides what a `tf.train.Checkpoint` finds in a Trainer."""
 
-import abc
 from typing import Any
-
-import tensorflow as tf
 
 from orbitlite._compat.variables import parts_of
 
 _OPTIONAL_STATE = "host-state"  # No attribute has such a name.
 
 
-class OptionalState(tf.train.experimental.PythonState):
-    """State on the host that a `tf.train.Checkpoint` holds only if it differs from its default.
-
-    So a checkpoint from before there was such state still passes `assert_consumed`.
-    """
-
-    @abc.abstractmethod
-    def is_default(self) -> bool:
-        """Whether the state has its default value, so that a checkpoint can leave it out."""
-
-    @abc.abstractmethod
-    def reset(self) -> None:
-        """Resets the state as a restore begins. `deserialize` follows if there is a value."""
-
-
 class CheckpointedByName:
     """A base of a `tf.Module`, whose `checkpointed_variables` then are in a `tf.train.Checkpoint`.
 
     By itself, a checkpoint misses some of the variables of Keras 3. The module also needs a
-    `global_step`, and a method `_optional_state` that returns an `OptionalState`.
+    `global_step`, and a method `_optional_state` that returns a `PythonState` with two more
+    methods. `reset` is called as a restore begins. While `is_default` is true, the state is left
+    out, so that a checkpoint from before it existed still passes `assert_consumed`.
     """
 
     def _lookup_dependency(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:

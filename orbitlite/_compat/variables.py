@@ -1,18 +1,12 @@
 """Finds the `tf.Variable`s behind models, optimizers and metrics."""
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._compat.patches import PerThread
-
-_MAX_SEED_SIZE = 3
-# Whether the graph being traced will never run, or only after its variables have got values.
-needs_no_values = PerThread(False)
 
 
 def is_variable(value: object) -> bool:
@@ -41,21 +35,6 @@ def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
     handle._name, handle._unique_id = variable.name, variable._unique_id
     handle._parent_trackable = weakref.ref(variable)
     variable._handle, variable._shape = handle, variable.shape if shape is None else shape
-
-
-def bytes_of(array: Any) -> int:
-    """Returns the size of a `tf.Variable` or a tensor, or 0 if its shape is not known."""
-    return (array.shape.num_elements() or 0) * array.dtype.size
-
-
-def is_seed(variable: tf.Variable) -> bool:
-    """Whether a variable is a counter or a random generator's state, not a quantised kernel."""
-    return variable.dtype.is_integer and (variable.shape.num_elements() or 0) <= _MAX_SEED_SIZE
-
-
-def is_sum(variable: tf.Variable) -> bool:
-    """Whether a variable is one of the sums that a metric keeps."""
-    return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
 
 
 def parts_of(module: tf.Module) -> dict[str, Any]:
@@ -126,13 +105,6 @@ def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:
         if vars(x).get("stateful") or vars(x).get("_stateful")
     )
     return [backing_variable(state) for state in tf.nest.flatten([*states]) if is_variable(state)]
-
-
-@contextlib.contextmanager
-def tracing_only() -> Iterator[None]:
-    """Inside, ops compute nothing, and variables are made as usual."""
-    with tf.__internal__.FuncGraph("discarded").as_default(), needs_no_values.set_to(True):
-        yield
 
 
 def _holds_state(value: object) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from orbitlite import runner
 from orbitlite._base import timing
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
-from orbitlite._compat.tracking import CheckpointedByName, OptionalState
+from orbitlite._compat.tracking import CheckpointedByName
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks
 from orbitlite._engine.analysis import StepAnalyzer
@@ -363,7 +363,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._budget.set_state(state.get("memory"))
         self._captures.set_state(state.get("captures"))
 
-    def _optional_state(self) -> OptionalState:
+    def _optional_state(self) -> tf.train.experimental.PythonState:
         return self._learner.run_seed
 
     def _show_seed(self, seed: int) -> None:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 import tensorflow as tf
 
 from orbitlite._base.types import Variable
-from orbitlite._compat.variables import bytes_of, components_of, stored_variable
+from orbitlite._compat.variables import components_of, stored_variable
 from orbitlite._variables import lazy
+from orbitlite._variables.queries import bytes_of
 
 # The sample is read before each call of user code, so reading all weights would cost too much.
 _SAMPLED_WEIGHTS = 8

@@ -14,7 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.regions import WHOLE, Region, RegionReader
-from orbitlite._compat.variables import bytes_of, stored_variable
+from orbitlite._compat.variables import stored_variable
+from orbitlite._variables.queries import bytes_of
 
 
 class HeldRegion(NamedTuple):

@@ -20,6 +20,8 @@ _IGNORED = ("use_resource", "experimental_enable_variable_lifting")
 
 _serial_numbers = itertools.count()
 _is_lazy = PerThread(True)  # A replica's thread inherits the creator, but not this flag.
+# Whether the graph being traced will never run, or only after its variables have got values.
+needs_no_values = PerThread(False)
 
 
 class LazyInitVariable(tf_private.ResourceVariable):
@@ -211,6 +213,13 @@ def lazy_init_scope() -> Iterator[None]:
 def disable_init_variable_creator() -> contextlib.AbstractContextManager[None]:
     """Suspends `lazy_init_scope` for this thread, so that variables get their values at once."""
     return _is_lazy.set_to(False)
+
+
+@contextlib.contextmanager
+def tracing_only() -> Iterator[None]:
+    """Inside, ops compute nothing and trigger no initializer, and variables are made as usual."""
+    with tf.__internal__.FuncGraph("discarded").as_default(), needs_no_values.set_to(True):
+        yield
 
 
 def is_empty(variable: tf.Variable) -> bool:

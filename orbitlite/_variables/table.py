@@ -10,15 +10,10 @@ import tensorflow as tf
 from orbitlite._base.types import Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.variables import (
-    backing_variable,
-    is_seed,
-    is_sum,
-    stored_variable,
-    variables_of,
-)
+from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._variables.layouts import VariableLayout, layout_of
 from orbitlite._variables.paths import lone_names, named_variables, numbered
+from orbitlite._variables.queries import is_seed, is_sum
 
 Role = Literal["weight", "slot", "average", "counter", "captured"]
 

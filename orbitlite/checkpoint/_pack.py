@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.sizes import in_batches
-from orbitlite._compat.variables import bytes_of
+from orbitlite._variables.queries import bytes_of
 from orbitlite.checkpoint import _bundles, _format, _loading
 from orbitlite.checkpoint._bundles import TensorSlice
 from orbitlite.checkpoint._errors import CheckpointError, writing_to

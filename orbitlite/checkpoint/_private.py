@@ -10,7 +10,8 @@ from typing import Any
 
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._compat.variables import is_variable, tracing_only
+from orbitlite._compat.variables import is_variable
+from orbitlite._variables.lazy import tracing_only
 
 
 def hyperparameters_of(optimizer: Any) -> dict[str, Any]:

@@ -11,13 +11,7 @@ import tensorflow as tf
 from orbitlite._base.runtime import resident_bytes
 from orbitlite._compat import optimizers
 from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import (
-    bytes_of,
-    parts_of,
-    stored_variable,
-    tracing_only,
-    variables_of,
-)
+from orbitlite._compat.variables import parts_of, stored_variable, variables_of
 from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.trainer import Trainer
 from orbitlite._placement import devices
@@ -25,6 +19,7 @@ from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement
 from orbitlite._variables import lazy, table
 from orbitlite._variables.paths import named_variables
+from orbitlite._variables.queries import bytes_of
 from orbitlite._variables.split import Share
 from orbitlite.cli import _modes
 from orbitlite.cli._config import Config, RuntimeConfig
@@ -94,7 +89,7 @@ class _DryRunPlacement(Placement, OwnPlacement):
     @contextlib.contextmanager
     def colocate_with(self, variable: tf.Variable) -> Iterator[None]:
         # tf_keras computes a slot's zeros before it asks for the variable. Here it only traces.
-        with patched(self, _is_slot=True), tracing_only():
+        with patched(self, _is_slot=True), lazy.tracing_only():
             yield
 
     def create(self, _: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:

@@ -16,18 +16,13 @@ from orbitlite._base.types import Model, Nest, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import override_attributes
-from orbitlite._compat.variables import (
-    bytes_of,
-    is_seed,
-    needs_no_values,
-    stored_variable,
-    variables_of,
-)
+from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._graph import rewriting
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import Workers
 from orbitlite._variables import lazy
 from orbitlite._variables.paths import named_variables
+from orbitlite._variables.queries import bytes_of, is_seed
 from orbitlite.dtensor import _private, _recurrence, _refusals, _variables
 from orbitlite.dtensor._chunk_loop import MeshChunkLoop
 from orbitlite.dtensor._initializers import DeferredInitializers, DeferredVariable
@@ -240,7 +235,7 @@ class MeshPlacement(Placement):
         # A first trace builds a model lazily, for `adopt`. Under `launcher`, `scope` comes first.
         with (
             lazy.lazy_init_scope(),
-            needs_no_values.set_to(True),
+            lazy.needs_no_values.set_to(True),
             rewriting.scope(layouts=layouts),
             _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
             sparing_kernels(layers, self._batch_axis),

@@ -15,8 +15,9 @@ from orbitlite._base.regions import Region, RegionReader
 from orbitlite._base.types import Json, Model
 from orbitlite._compat import models, tf_private
 from orbitlite._compat.patches import PerThread, swap_class
-from orbitlite._compat.variables import needs_no_values, set_handle, stored_variable, variables_of
+from orbitlite._compat.variables import set_handle, stored_variable, variables_of
 from orbitlite._variables.layouts import HeldRegion, VariableLayout
+from orbitlite._variables.lazy import needs_no_values
 from orbitlite.dtensor._initializers import DeferredInitializers
 from orbitlite.dtensor._layouts import TensorLayouts
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from orbitlite._base.sizes import in_units
 from orbitlite._base.types import Nest
-from orbitlite._compat.variables import bytes_of, stored_variable
+from orbitlite._compat.variables import stored_variable
 from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._placement.placement import Placement
+from orbitlite._variables.queries import bytes_of
 from orbitlite._variables.table import VariableInfo
 
 # What TensorFlow holds on the host for a traced step, fitted to the benchmark's models.

@@ -13,7 +13,6 @@ from orbitlite._base.seeds import UNRECORDED, Seed
 from orbitlite._base.types import Nest
 from orbitlite._compat.patches import PerThread, patched
 from orbitlite._compat.seeds import drawing_from, generators_of, given_seed
-from orbitlite._compat.tracking import OptionalState
 from orbitlite._engine.objective import _private
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import Microbatch
@@ -28,7 +27,7 @@ _STREAMS_PER_SEED = 1_000_003
 _STRIDE = 1_327_217_884
 
 
-class RunSeed(OptionalState):
+class RunSeed(tf.train.experimental.PythonState):
     """A Trainer's seed, from which the seeds of its batches and stateful random ops derive.
 
     All workers must create it together, to agree on a drawn seed.

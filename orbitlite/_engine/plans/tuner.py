@@ -7,13 +7,13 @@ from collections.abc import Callable
 from orbitlite._base import timing
 from orbitlite._base.types import Json
 from orbitlite._compat import tf_private
-from orbitlite._compat.variables import bytes_of
 from orbitlite._engine.plans import cache, choice, obstacles, shapes
 from orbitlite._engine.plans.choice import Pace
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program
 from orbitlite._engine.plans.shapes import SeenShapes
 from orbitlite._engine.plans.trials import Trials
 from orbitlite._input import pipelines
+from orbitlite._variables.queries import bytes_of
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv")
 _SAMPLE_STEPS = 16

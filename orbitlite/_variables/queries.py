@@ -1,0 +1,20 @@
+"""Small questions about one variable or tensor, such as its size or purpose."""
+
+import tensorflow as tf
+
+_MAX_SEED_SIZE = 3
+
+
+def bytes_of(array: tf.Variable | tf.Tensor) -> int:
+    """Returns the size of a `tf.Variable` or a tensor, or 0 if its shape is not known."""
+    return (array.shape.num_elements() or 0) * array.dtype.size
+
+
+def is_seed(variable: tf.Variable) -> bool:
+    """Whether a variable is a counter or a random generator's state, not a quantised kernel."""
+    return variable.dtype.is_integer and (variable.shape.num_elements() or 0) <= _MAX_SEED_SIZE
+
+
+def is_sum(variable: tf.Variable) -> bool:
+    """Whether a variable is one of the sums that a metric keeps."""
+    return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
