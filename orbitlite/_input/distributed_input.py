@@ -22,10 +22,8 @@ def local_dataset(distributed: Any) -> tf.data.Dataset:
 
 
 def undistributed(distributed: Any) -> Any:
-    """Returns the dataset, or the function of an `input_context`, that was distributed."""
-    origin = _private.origin_of(distributed)
-    is_dataset = isinstance(origin, tf.data.Dataset)
-    return origin if is_dataset else lambda input_context: origin(input_context)
+    """Returns the dataset or the dataset function that a distributed dataset was made of."""
+    return _private.origin_of(distributed)
 
 
 def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:

@@ -117,7 +117,8 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
     seed = how.seed if shuffles else None
     options = ReadOptions(floatx=arrays.floatx_of(model), shuffle_seed=seed, loading=how.loading)
-    data = (lambda input_context: x(input_context)) if _is_creator(x) else x
+    # A dataset function for Keras may call its parameter anything.
+    data = x if kinds.kind_of(x) else lambda input_context: x(input_context)
     source = kinds.source_of(data, placement, model, options)
     source.add_stage(functools.partial(_weighted, model, how.class_weight))
     return Input(source)

@@ -166,6 +166,16 @@ def test_a_distributed_dataset_trains_as_its_batches_do_on_one_device(keras, is_
     both(build, x=rows.batch(8), validation_data=rows.batch(8), **settings)
 
 
+def test_a_dataset_creator_gets_the_input_context_under_any_name():
+    def batches(context):
+        return tf.data.Dataset.range(context.num_replicas_in_sync, 4).batch(1).map(lambda i: (i,))
+
+    model, seen = watching(tf_keras)
+    creator = tf_keras.utils.experimental.DatasetCreator(batches)
+    orbitlite.fit(model, creator, steps_per_epoch=3, verbose=0)
+    assert seen["train"] == [1, 2, 3]
+
+
 def test_an_image_flow_restarts_each_epoch_although_it_has_next():
     images = np.arange(6.0).reshape(6, 1, 1, 1)
     flows = tf_keras.preprocessing.image.ImageDataGenerator().flow
