@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._base.host_state import Stateful, is_stateful
-from orbitlite._base.types import Json, Optimizer, Strategy, Variable
+from orbitlite._base.types import Json, Optimizer, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterators import IteratorState
@@ -57,7 +57,7 @@ class Contents:
                     "not distributed, and objects with `get_state` and `set_state`."
                 )
         strategy = strategy or (self.trainer.strategy if self.trainer else None)
-        self._strategy = strategy = strategy or strategy_of(self._table().values())
+        self._strategy = strategy = strategy or strategy_of(self.table().values())
         self.workers = workers_of(strategy)
         if isinstance(strategy, OwnPlacement):  # So that all is restored straight into shards.
             parts = self._entries.items()
@@ -72,10 +72,6 @@ class Contents:
         found.sort(key=optimizers.is_optimizer)
         owners = (e for e in found if has_variables(e) and not is_variable(e))
         return next(owners, self)
-
-    def variables(self) -> list[Variable]:
-        """Returns the variables that a checkpoint would hold now."""
-        return list(self._table().values())
 
     @property
     def is_exact(self) -> bool:
@@ -93,12 +89,12 @@ class Contents:
 
     def owned(self, saved: Mapping[str, VariableRecord]) -> dict[str, VariableRecord]:
         """Returns the saved variables whose model, optimizer or other owner is in `state`."""
-        owners = {*self._entries, *(key.rpartition("/")[0] for key in self._table())}
+        owners = {*self._entries, *(key.rpartition("/")[0] for key in self.table())}
         return {path: v for path, v in saved.items() if v.key.rpartition("/")[0] in owners}
 
     def variable_index(self) -> VariableIndex:
         """Returns the index of the current variables, which is cached until they change."""
-        table = self._table()
+        table = self.table()
         if self._index is None or not self._index.is_of(table):
             self._index = VariableIndex(table)
         return self._index
@@ -155,7 +151,8 @@ class Contents:
         }
         return {key: part for key, part in parts.items() if optimizers.is_optimizer(part)}
 
-    def _table(self) -> VariableTable:
+    def table(self) -> VariableTable:
+        """Returns the variables that a checkpoint would hold now."""
         table = VariableTable()
         for name, entry in sorted(self._entries.items()):  # So that the dict's order is free.
             if is_trainer(entry):

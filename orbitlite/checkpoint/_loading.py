@@ -144,24 +144,19 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     contents.build_optimizers(_trained_by(manifest, contents))
     index = contents.variable_index()
     saved = _migrate.upgrade_variables(manifest, index.records).variables
-    saved_objects = list(part.objects)
-    if ignores_others:
-        saved = contents.owned(saved)
-        saved_objects = [key for key in saved_objects if key in contents.objects]
+    saved = contents.owned(saved) if ignores_others else saved
     match = _matching.match(index.records, saved)
-    faults = [
-        *match.faults,
-        *(f"`{key}` is not in it" for key in contents.objects if key not in saved_objects),
-        *(f"`{key}` is only in it" for key in saved_objects if key not in contents.objects),
-    ]
-    match.ambiguous |= _migrate.ambiguous_weights(manifest, index.records, index.variables)
+    faults = match.faults
+    faults += [f"`{key}` is not in it" for key in contents.objects if key not in part.objects]
+    if not ignores_others:
+        faults += [f"`{key}` is only in it" for key in part.objects if key not in contents.objects]
+    by_position = _migrate.ambiguous_weights(manifest, index.records, index.variables)
+    ambiguous = match.ambiguous | by_position
     if not contents.is_exact:
-        match.ambiguous = {
-            p: old for p, old in match.ambiguous.items() if index.records[p].role != "captured"
-        }
+        ambiguous = {p: old for p, old in ambiguous.items() if index.records[p].role != "captured"}
     with together(workers):
-        if match.ambiguous:
-            raise _matching.ambiguity_error(path, index.records, match.ambiguous)
+        if ambiguous:
+            raise _matching.ambiguity_error(path, index.records, ambiguous)
         if faults:
             raise Mismatch(
                 f"The checkpoint {path} does not fit: {listed(faults, '; ')}. Nothing was loaded. "

@@ -162,7 +162,7 @@ class CheckpointManager:
 
     def saved_variables(self) -> list[Variable]:
         """Returns the variables that a checkpoint would hold now."""
-        return self._contents.variables()
+        return [*self._contents.table().values()]
 
     def track(self, name: str, value: Stateful) -> None:
         """Also saves `value`, an object with `get_state` and `set_state`, under `name`.
@@ -209,7 +209,7 @@ class CheckpointManager:
             checkpoint_number: By default, the step.
             check_interval: Whether a manager with `every_steps` or `every_secs` returns None,
                 unless a save is due or is the run's first.
-            final: `"finished"` or `"stopped"` tells those who `follow` the run that it is over.
+            final: `"finished"` or `"stopped"` tells the jobs that `follow` the run that it is over.
         """
         saver = self._require_saver()
         has_interval = self._has_interval and self._saved_step is not None

@@ -1,7 +1,7 @@
 """Decides which saved variable each live variable is restored from."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from absl import logging
 
@@ -53,23 +53,20 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> VariableM
     With `may_guess`, the variables that are left over are paired by position, provided that this
     pairs all of them and no other pairing would fit.
     """
-    pairs = {path: path for path in ours if path in saved}
-    ambiguous = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, pairs)}
+    common = [path for path in ours if path in saved]
+    ambiguous = {path: saved[path].name for path in _ambiguity.among_unnamed(ours, saved, common)}
     ambiguous |= _ambiguity.among_captured(ours, saved)
-    for path in [*pairs]:
-        if ours[path].role == "captured" and not ours[path].fits(saved[path]):
-            del pairs[path]
-    new_captures = [
-        f"`{p}`" for p, stored in ours.items() if stored.role == "captured" and p not in pairs
-    ]
-    ours, saved = (_needed(side, pairs) for side in (ours, saved))
+    pairs = {p: p for p in common if ours[p].role != "captured" or ours[p].fits(saved[p])}
+    new_captures = [f"`{p}`" for p in ours if ours[p].role == "captured" and p not in pairs]
+    ours, saved = (
+        {path: v for path, v in side.items() if path in pairs or not _is_optional(path, v)}
+        for side in (ours, saved)
+    )
     keys = {saved[path].key: path for path in saved if path not in pairs}
     by_position = {path: keys.get(ours[path].key, "") for path in ours if path not in pairs}
     renamed = {}
     if may_guess and len(by_position) == len(keys) and _differ_in_names(ours, saved, by_position):
-        renamed = {
-            path: theirs for path, theirs in by_position.items() if ours[path].role == "weight"
-        }
+        renamed = {own: old for own, old in by_position.items() if ours[own].role == "weight"}
         if twins := _ambiguity.among_renamed(ours, renamed):
             ambiguous |= {path: saved[renamed[path]].name for path in twins}
             renamed = {}
@@ -77,11 +74,11 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> VariableM
             pairs |= by_position
 
     taken = set(pairs.values())
-    faults = _other_optimizers(ours, saved, pairs)
-    faults += [f"{_named(p, stored)} is not in it" for p, stored in ours.items() if p not in pairs]
-    faults += [
-        f"{_named(p, stored)} is only in it" for p, stored in saved.items() if p not in taken
-    ]
+    # A slot may have the right shape and another meaning, as SGD's momentum has for Lion.
+    kinds = dict.fromkeys((ours[own].made_by, saved[old].made_by) for own, old in pairs.items())
+    faults = [f"the optimizer is {a} here, but {b} in it" for a, b in kinds if a and b and a != b]
+    faults += [f"{_named(p, ours[p])} is not in it" for p in ours if p not in pairs]
+    faults += [f"{_named(p, saved[p])} is only in it" for p in saved if p not in taken]
     faults += [
         f"`{path}` is {ours[path]} here, but {saved[theirs]} in it"
         for path, theirs in pairs.items()
@@ -112,16 +109,10 @@ def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> M
     )
 
 
-def _needed(variables: Records, pairs: Container[str]) -> dict[str, VariableRecord]:
-    """Drops the unpaired variables that may be missing: a rate, if a schedule, or a capture."""
-
-    def is_optional(path: str, stored: VariableRecord) -> bool:
-        is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
-        return is_rate or stored.role == "captured"
-
-    return {
-        p: stored for p, stored in variables.items() if p in pairs or not is_optional(p, stored)
-    }
+def _is_optional(path: str, stored: VariableRecord) -> bool:
+    """Whether a variable may lack a partner. A rate is a variable only if it is no schedule."""
+    is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
+    return is_rate or stored.role == "captured"
 
 
 def _named(path: str, stored: VariableRecord) -> str:
@@ -130,21 +121,7 @@ def _named(path: str, stored: VariableRecord) -> str:
     return f"`{path}` ({stored.name}, {stored})" if is_nameless else f"`{path}` ({stored})"
 
 
-def _other_optimizers(
-    ours: Records,
-    saved: Records,
-    pairs: Mapping[str, str],
-) -> list[str]:
-    """Finds slots of the right shape but of another optimizer, as SGD's momentum is for Lion."""
-    kinds = dict.fromkeys((ours[own].made_by, saved[old].made_by) for own, old in pairs.items())
-    return [f"the optimizer is {a} here, but {b} in it" for a, b in kinds if a and b and a != b]
-
-
-def _differ_in_names(
-    ours: Records,
-    saved: Records,
-    by_position: Mapping[str, str],
-) -> bool:
+def _differ_in_names(ours: Records, saved: Records, by_position: Mapping[str, str]) -> bool:
     """Whether each pair by position can be one variable under two names."""
 
     def is_alike(path: str, theirs: str) -> bool:

@@ -20,11 +20,7 @@ from orbitlite._variables.paths import joined
 from orbitlite.checkpoint import _loading, _private
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
 from orbitlite.checkpoint._manifest import Records, VariableRecord
-from orbitlite.checkpoint._weights import (
-    hdf5,
-    keras_layout,
-    safetensors_files,
-)
+from orbitlite.checkpoint._weights import hdf5, keras_layout, safetensors_files
 from orbitlite.checkpoint._weights.keras_layout import Extras
 from orbitlite.checkpoint._weights.stored import LiveModel, saved_model, within
 
@@ -139,11 +135,7 @@ def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
 
 
 def _for_keras(
-    weights: Records,
-    extras: Extras,
-    covered: set[str],
-    name: str,
-    is_averaged: bool,
+    weights: Records, extras: Extras, covered: set[str], name: str, is_averaged: bool
 ) -> tuple[dict[str, VariableRecord], dict[str, np.ndarray]]:
     """Returns the weights that have an address in a Keras file, and the file's other arrays."""
     lost = [

@@ -48,7 +48,7 @@ def array_of(dataset: h5py.Dataset) -> LazyArray:
     try:
         dtype = tf.as_dtype(_BFLOAT16 if is_bfloat16 else dataset.dtype)
     except TypeError:
-        return LazyArray.of_unreadable(dataset.shape, str(dataset.dtype))
+        return LazyArray([*dataset.shape], unreadable=str(dataset.dtype))
 
     def read(where: tuple[slice, ...]) -> np.ndarray:
         values = np.asarray(dataset[where])

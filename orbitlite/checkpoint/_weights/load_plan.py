@@ -187,9 +187,8 @@ class LoadPlan:
                     self.arrays[b] = _scaled(self.arrays[b].cast(tf.float64), saved / scale)
             elif base in self.arrays and a in report.missing and b in report.missing:
                 # Keras zeroes both factors, after which neither ever gets a gradient.
-                self.arrays[b] = LazyArray.of_tensor(
-                    tf.zeros(self._ours[b].shape, self._ours[b].dtype)
-                )
+                zeros = tf.zeros(self._ours[b].shape, self._ours[b].dtype)
+                self.arrays[b] = LazyArray.of_tensor(zeros)
                 report.missing = [path for path in report.missing if path not in (a, b)]
                 report.reset.append(b)
 
@@ -289,6 +288,5 @@ def _scaled(array: LazyArray, factor: float) -> LazyArray:
 def _check_found(setting: str, patterns: Sequence[str], names: Collection[str]) -> None:
     for pattern in patterns:
         if not any(re.search(pattern, name) for name in names):
-            raise unmatched(
-                setting, pattern, "weight", dict.fromkeys(names), "Correct it, or drop it"
-            )
+            known = dict.fromkeys(names)
+            raise unmatched(setting, pattern, "weight", known, "Correct it, or drop it")

@@ -5,7 +5,6 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator
 
 import h5py
 import tensorflow as tf
@@ -41,11 +40,12 @@ _IN_A_FOLDER = (
 )
 
 
-@contextlib.contextmanager
-def opened(path: str, live: LiveModel, *, may_guess: bool) -> Iterator[StoredWeights]:
-    """Opens a checkpoint or a weights file, and reads none of its arrays yet. A collective.
+def open_weights(
+    path: str, live: LiveModel, may_guess: bool, stack: contextlib.ExitStack
+) -> StoredWeights:
+    """Opens a checkpoint or a weights file until `stack` closes, and reads no array. A collective.
 
-    With `may_guess`, layers that differ from the model's in names alone are matched by place.
+    With `may_guess`, layers that differ from the model's in names alone are matched by position.
     """
 
     def needs(manifest: Manifest) -> set[str]:
@@ -53,12 +53,9 @@ def opened(path: str, live: LiveModel, *, may_guess: bool) -> Iterator[StoredWei
         return {piece.bundle for _, piece in pieces}
 
     if found := _loading.CheckpointFinder(live.workers, needs).look_for(path):
-        yield _of_checkpoint(found, live, may_guess)
-        return
-    with contextlib.ExitStack() as stack:
-        with together(live.workers):
-            source = _of_file(path, live, may_guess, stack)
-        yield source
+        return _of_checkpoint(found, live, may_guess)
+    with together(live.workers):
+        return _of_file(path, live, may_guess, stack)
 
 
 def _of_checkpoint(checkpoint: CheckpointReader, live: LiveModel, may_guess: bool) -> StoredWeights:
@@ -88,11 +85,10 @@ def _of_checkpoint(checkpoint: CheckpointReader, live: LiveModel, may_guess: boo
 
 
 def _of_file(
-    given: str, live: LiveModel, may_guess: bool, stack: contextlib.ExitStack
+    path: str, live: LiveModel, may_guess: bool, stack: contextlib.ExitStack
 ) -> StoredWeights:
-    path = given
     try:
-        if (path := _file_at(given)).endswith(".index"):
+        if (path := _file_at(path)).endswith(".index"):
             return tf_checkpoint.open_weights(path.removesuffix(".index"), live)
         if path.endswith((".safetensors", ".safetensors.index.json")):
             return safetensors_files.open_weights(path, _local_set(path, stack), stack)

@@ -53,9 +53,9 @@ def open_weights(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -
                 read = functools.partial(_slice_of, file, name)
                 array = LazyArray.of_slices(shape, _TYPES[code], read)
             elif code not in _FLOAT8_TYPES:
-                array = LazyArray.of_unreadable(shape, code)
+                array = LazyArray(shape, unreadable=code)
             elif _module_of(name) in scaled:
-                array = LazyArray.of_unreadable(shape, f"{code}, quantised with a scale,")
+                array = LazyArray(shape, unreadable=f"{code}, quantised with a scale,")
             else:
                 read = functools.partial(_slice_of_float8, part, name, _FLOAT8_TYPES[code])
                 array = LazyArray.of_slices(shape, tf.float32, read)

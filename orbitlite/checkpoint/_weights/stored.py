@@ -30,20 +30,19 @@ _T = TypeVar("_T")
 
 
 class LazyArray(NamedTuple):
-    """A stored array whose regions are read on demand. `unreadable` names an unsupported type."""
+    """A stored array whose regions are read on demand.
+
+    One of a type that TensorFlow lacks has that type's name in `unreadable`. It fits no variable,
+    and the file's other arrays still load.
+    """
 
     shape: Json
-    dtype: tf.DType
-    read: RegionReader
+    dtype: tf.DType = tf.variant
+    read: RegionReader = lambda wanted: []
     unreadable: str = ""
 
     def __str__(self) -> str:
         return f"{self.unreadable or self.dtype.name} of shape {self.shape}"
-
-    @classmethod
-    def of_unreadable(cls, shape: Sequence[int], holds: str) -> "LazyArray":
-        """Returns a placeholder that fits no variable, so that a file's other arrays still load."""
-        return cls([*shape], tf.variant, lambda wanted: [], holds)
 
     @classmethod
     def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "LazyArray":
@@ -67,6 +66,9 @@ class LazyArray(NamedTuple):
             return [found[region] for region in wanted]
 
         return cls([*shape], tf.as_dtype(dtype), read_regions)
+
+    def numpy(self) -> np.ndarray:
+        return np.asarray(self.read([regions.WHOLE])[0].numpy(), self.dtype.as_numpy_dtype)
 
     def cast(self, dtype: tf.DType) -> "LazyArray":
         """Returns the array with another dtype. Each region is cast as it is read."""

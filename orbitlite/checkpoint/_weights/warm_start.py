@@ -1,5 +1,6 @@
 """`warm_start`: loads some or all of a model's weights from a file, and reports on each."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import files, regions
+from orbitlite._base import files
 from orbitlite._base.checks import check_choice, check_positive, require
 from orbitlite._base.types import Model
 from orbitlite._compat.variables import variables_of
@@ -86,12 +87,16 @@ def warm_start(
     )
     require("rename", rename, is_table, 'Use a dict such as `{"^encoder/": "backbone/"}`')
     _check_patterns("rename", [*(rename or ())], rename)
-    _check_patterns("skip", skip, None)
-    transposes = _transposes(transpose)
+    _check_patterns("skip", skip)
+    _check_patterns("transpose", [*transpose] if isinstance(transpose, Mapping) else transpose)
+    transposes = transpose if isinstance(transpose, Mapping) else dict.fromkeys(transpose, True)
+    is_flags = all(isinstance(flag, bool) for flag in transposes.values())
+    require("transpose", transpose, is_flags, "Give each pattern True or False")
 
     live = LiveModel(model, name, "model")
     may_guess = strict is None and not (rename or skip or transposes)
-    with opening.opened(location, live, may_guess=may_guess) as found:
+    with contextlib.ExitStack() as stack:
+        found = opening.open_weights(location, live, may_guess, stack)
         with together(live.workers):
             plan = LoadPlan(live, found, rename or {}, skip, transposes, lora_alpha)
             plan.check(is_strict=strict is not False)
@@ -112,7 +117,7 @@ def _run_loaders(live: LiveModel, plan: LoadPlan) -> dict[str, LazyArray]:
     try:
         for layer, arrays in plan.loaders:
             try:
-                layer.load_own_variables({key: _to_numpy(array) for key, array in arrays.items()})
+                layer.load_own_variables({key: array.numpy() for key, array in arrays.items()})
             except Exception as error:  # It is the user's code.
                 raise Mismatch(
                     f"{plan.report} does not fit: `load_own_variables` of the layer `{layer.name}` "
@@ -133,36 +138,23 @@ def _run_loaders(live: LiveModel, plan: LoadPlan) -> dict[str, LazyArray]:
 
 def _load(live: LiveModel, arrays: Mapping[str, LazyArray]) -> None:
     """Fills the variables one at a time, and the average of each that has one."""
-    index = live.index
-    averages = {stored.owner: path for path, stored in index.records.items() if stored.owner}
+    averages = {stored.owner: path for path, stored in live.index.records.items() if stored.owner}
     for own, array in arrays.items():
-        path = joined(live.name, own)
-        for variable in (index.variables[p] for p in (path, averages.get(path)) if p):
-            layout_of(variable).fill(array.cast(tf.as_dtype(index.records[path].dtype)).read)
-    index.refresh({joined(live.name, own) for own in arrays})
+        read = array.cast(tf.as_dtype(live.records[own].dtype)).read
+        weight = joined(live.name, own)
+        for path in filter(None, [weight, averages.get(weight)]):
+            layout_of(live.index.variables[path]).fill(read)
+    live.index.refresh({joined(live.name, own) for own in arrays})
 
 
-def _to_numpy(array: LazyArray) -> np.ndarray:
-    return np.asarray(array.read([regions.WHOLE])[0].numpy(), array.dtype.as_numpy_dtype)
-
-
-def _transposes(transpose: Sequence[str] | Mapping[str, bool]) -> dict[str, bool]:
-    """Validates the `transpose` argument, and returns it as a dict."""
-    if not isinstance(transpose, Mapping):
-        _check_patterns("transpose", transpose, None)
-        return dict.fromkeys(transpose, True)
-    is_flags = all(isinstance(flag, bool) for flag in transpose.values())
-    require("transpose", transpose, is_flags, "Give each pattern True or False")
-    _check_patterns("transpose", [*transpose], None)
-    return dict(transpose)
-
-
-def _check_patterns(setting: str, patterns: object, replacements: Mapping[str, str] | None) -> None:
+def _check_patterns(
+    setting: str, patterns: object, rename: Mapping[str, str] | None = None
+) -> None:
     is_list = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
     require(setting, patterns, is_list, 'Use a list of regular expressions, such as `["^head/"]`')
     for pattern in tf.nest.flatten(patterns):
         try:
-            re.sub(pattern, (replacements or {}).get(pattern, ""), "")
+            re.sub(pattern, (rename or {}).get(pattern, ""), "")
         except (re.error, IndexError) as error:
             raise ValueError(
                 f"`{setting}` has {pattern!r}, which Python's `re` refuses: {error}. Correct it."
