@@ -69,6 +69,8 @@ class StepAnalyzer:
             traces.append((VariablesByOptimizer(), len(variables_of(model))))
             learner.placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
 
+        if not self.body.is_custom:  # Created inside, this variable would cost a second trace.
+            learner.means.declare("loss")
         iterator = tf.data.IteratorSpec(feed.element_spec)
         function = graph_function(forward).get_concrete_function(iterator)
         if traces[-1][1] != len(variables_of(model)):  # `tf.function` overlooks lazy variables.

@@ -61,12 +61,39 @@ def calls_of_the_model(keras, monkeypatch, folder, features):
         ("saved auto chunks", 2),
         ("limit auto", 2),
         ("saved limit auto", 3),  # Only the budget needs gradients, and a real batch's shapes.
-        ("fit", 3),  # `tf.function` repeats the trace that creates the metrics.
-        ("fit saved auto", 3),
-        ("fit saved auto dropout", 3),
+        ("fit", 2),
+        ("fit saved auto", 2),
+        ("fit saved auto dropout", 2),
     ],
 )
 def test_analyses_share_one_trace(keras, monkeypatch, tmp_path, features, calls):
     if keras.__name__ == "tf_keras" and {"fit", "dropout"} <= {*features.split()}:
         calls += 1  # The trace that builds the model has stateful random ops, unlike training.
     assert calls_of_the_model(keras, monkeypatch, tmp_path, features.split()) == calls
+
+
+def test_the_cached_analysis_is_dropped_when_a_layer_is_frozen(keras):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Dense(2)])
+    data = tf.data.Dataset.from_tensors((FEATURES, TARGETS.argmax(-1)))
+    loss = orbitlite.losses.ChunkedCrossentropy()  # The constructor traces the step to check it.
+    analyzer = orbitlite.Trainer(model, keras.optimizers.SGD(), loss, data)._builder.analyzer
+    model.layers[0].trainable = False
+    assert [len(variables) for _, variables in analyzer.analysis().trained] == [2]
+
+
+def test_the_memory_budgets_trace_shows_captured_variables_to_a_later_manager(keras, tmp_path):
+    count = tf.Variable(0.0, trainable=False)
+
+    def loss(y_true, y_pred):
+        return (y_true - y_pred) ** 2 + 0 * count.assign_add(1.0)
+
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+    data = tf.data.Dataset.from_tensors((FEATURES, TARGETS))
+    options = orbitlite.TrainerOptions(memory_limit="1TiB")
+    trainer = orbitlite.Trainer(model, keras.optimizers.SGD(), loss, data, options=options)
+    trainer.train(1)
+    with orbitlite.CheckpointManager(tmp_path, trainer) as manager:
+        manager.save()
+        count.assign(7.0)
+        manager.restore_or_initialize()
+    assert count.numpy() == 1
