@@ -130,7 +130,7 @@ def _compiled(
 
     def trace(jit_compile: bool) -> Callable[[Nest], Nest]:
         function = functools.partial(forward, jit_compile)
-        if not placement.is_fed_by_host:
+        if not placement.is_mesh:
             return graph_function(function).get_concrete_function(spec)
         return functools.partial(_padding, placement.launcher(function), placement.rows_multiple)
 

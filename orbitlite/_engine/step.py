@@ -158,7 +158,7 @@ class Learner:
         # A skipped batch must not stay in BatchNorm's statistics either. Other modes end the loop.
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
-        groups, may_loop = self.placement.rows_multiple, not self.placement.is_fed_by_host
+        groups, may_loop = self.placement.rows_multiple, not self.placement.is_mesh
         step = Step(
             self, window.in_microbatches(self.num_microbatches, groups, may_loop), jit_compile
         )

@@ -292,7 +292,7 @@ class Feed:
         placement = self._placement
         specs = tf.nest.flatten(self.element_spec)
         has_ranks = all(s.shape.rank is not None for s in specs if isinstance(s, tf.TensorSpec))
-        if self.window_size == 1 or placement.is_fed_by_host or not has_ranks:
+        if self.window_size == 1 or placement.is_mesh or not has_ranks:
             return None
         count = self._batches_per_step // self.window_size
         cut = graph_function(lambda iterator: self._cut(_read(iterator, count), False))

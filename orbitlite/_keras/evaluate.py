@@ -97,7 +97,7 @@ class CompiledEvaluator(Evaluator):
         placement.adopt(model.metrics)
         objective = CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
-        super().__init__(model, objective, eval_input.source, **settings)  # type: ignore[arg-type]
+        super().__init__(model, objective, eval_input.source, **settings)
         self._input, self._hooks = eval_input, hooks
         options = TrainerOptions(plan=arguments.compiled_plan(model, placement))
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)

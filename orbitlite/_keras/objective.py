@@ -34,7 +34,7 @@ class ModelMetrics:
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
         self.by_name: Mapping[str, object] = {}
         self._model = model
-        self._may_trace = plan != "eager" and not placement.is_fed_by_host
+        self._may_trace = plan != "eager" and not placement.is_mesh
         self._metrics: list[Metric] | None = None
         self._is_settled = False  # Whether a step has run since the reset. The first can add some.
         self._methods: dict[str, Callable[[], Nest]] = {}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
 
@@ -19,76 +19,32 @@ from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.split import Share, split
 
 T = TypeVar("T")
-
-
-class Scheduler:
-    """Schedules steps on the workers of a parameter-server cluster, each at its own pace."""
-
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-
-    def schedule(self, function: Callable[..., object], *args: Nest) -> None:
-        """Queues a call of a `tf.function`, which some worker runs before `join` returns."""
-        self._coordinator.schedule(function, args=args)
-
-    def is_idle(self) -> bool:
-        """Whether the workers have done all that was scheduled."""
-        return self._coordinator.done()
-
-    def join(self, timeout_secs: float = 1800) -> None:
-        """Waits for all scheduled calls, and raises the first error of any worker."""
-        deadline = time.monotonic() + timeout_secs
-        while not self.is_idle():  # Its own `join` would wait for ever for lost workers.
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"The workers did not finish their steps in {timeout_secs:g} s. Check that "
-                    "they are running."
-                )
-            time.sleep(0.001)
+Scheduler: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
+_JOIN_TIMEOUT_SECS = 1800
 
 
 class Placement:
-    """Where variables and batches live. This base class serves a strategy of one device.
+    """Where variables and batches live. This base class serves a strategy of one device."""
 
-    Attributes:
-        strategy: The strategy or `Sharding` that the user passed.
-        workers: The processes that take part.
-        num_replicas: The number of replicas that share each global batch, on all workers.
-        local_replicas: The ids of the replicas in this process.
-        plans: The plans that can run here, the usual one first.
-        tunable: Whether `plan="auto"` may time those plans, or has to take the first.
-        one_program: Whether XLA can compile a whole step, or only the parts between all-reduces.
-        static_shapes: Whether a replica's batch must be padded to always have the same shape.
-        rows_multiple: What the length of a padded batch must divide by.
-        is_mesh: Whether DTensor splits one program over the devices, as a single replica.
-        is_fed_by_host: Whether a graph that runs here cannot hold an iterator; see `launcher`.
-        has_whole_variables: Whether a replica's update has plain variables of its own to write.
-        can_share: Whether the optimizer can be sharded here; see `shard_variable`.
-        is_on_cpu: Whether all replicas are CPUs.
-        host_devices: How many devices draw on the memory of this process: its CPUs, or none.
-        scheduler: Sends training steps to remote workers, under parameter servers alone.
-        chunk_loop: Runs a chunked loss's loop over tokens.
-    """
-
-    num_replicas = 1
-    local_replicas = range(1)
+    num_replicas = 1  # That share each global batch, on all workers.
+    local_replicas = range(1)  # The ids of the replicas in this process.
+    # The plans that can run here, the usual one first. `xla_loop` needs a step that XLA can
+    # compile whole, all-reduces included.
     plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
-    tunable = True
-    one_program = True
-    static_shapes = False
-    rows_multiple = 1
-    is_fed_by_host = False
+    tunable = True  # Whether `plan="auto"` may time the plans, or has to take the first.
+    static_shapes = False  # Whether a replica's batch must be padded to one fixed shape.
+    rows_multiple = 1  # What the length of a padded batch must divide by.
+    # Whether DTensor splits one program over the devices, as a single replica. Its graphs cannot
+    # hold an iterator, so the host feeds them through `launcher`.
     is_mesh = False
-    has_whole_variables = True
-    can_share = True
-    is_on_cpu = False
-    host_devices = 0
-    scheduler: Scheduler | None = None
-    chunk_loop = ChunkLoop()
+    can_share = True  # Whether the optimizer can be sharded here; see `shard_variable`.
+    is_on_cpu = False  # Whether all replicas are CPUs.
+    host_devices = 0  # How many devices draw on the memory of this process: its CPUs, or none.
+    scheduler: Scheduler | None = None  # Under parameter servers, sends steps to remote workers.
+    chunk_loop = ChunkLoop()  # Runs a chunked loss's loop over tokens.
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.strategy: Strategy = strategy
-        self._tf_strategy, self.workers = strategy, workers_of(strategy)
+        self.strategy, self.workers = strategy, workers_of(strategy)
         self.num_replicas = strategy.num_replicas_in_sync
         index, count = self.workers.index, self.num_replicas // self.workers.count
         self.local_replicas = range(index * count, (index + 1) * count)
@@ -109,7 +65,7 @@ class Placement:
         """Returns the context in which to create variables."""
         if self.strategy is tf.distribute.get_strategy():
             return contextlib.nullcontext()
-        return self._tf_strategy.scope()
+        return self.strategy.scope()
 
     def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
         """Returns the context, within `scope`, in which to create the slots of `variable`."""
@@ -126,7 +82,7 @@ class Placement:
 
     def holds(self, variable: tf.Variable) -> bool:
         """Whether `variable` was created in `scope`, or adopted."""
-        return self._tf_strategy.extended.variable_created_in_scope(variable)
+        return self.strategy.extended.variable_created_in_scope(variable)
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         """Returns the variable's copy on each device of this process."""
@@ -144,7 +100,7 @@ class Placement:
     def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
         """Sets variables that each replica updated by itself to their mean."""
         if self.num_replicas > 1:
-            replicas.average(self._tf_strategy, statistics)
+            replicas.average(self.strategy, statistics)
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         """Returns `function` as a graph that takes the host's batches, and returns to the host."""
@@ -154,10 +110,10 @@ class Placement:
 
     def run(self, function: Callable[[T], Nest], inputs: Sequence[T]) -> Nest:
         """Calls `function` on each local replica with its input, and returns their results."""
-        return self._tf_strategy.run(function, args=(self._per_replica(inputs),))
+        return self.strategy.run(function, args=(self._per_replica(inputs),))
 
     def _per_replica(self, values: Sequence[T]) -> Nest:
-        return self._tf_strategy.experimental_distribute_values_from_function(
+        return self.strategy.experimental_distribute_values_from_function(
             lambda context: values[context.replica_id_in_sync_group - self.local_replicas[0]]
         )
 
@@ -165,16 +121,16 @@ class Placement:
         """Returns the first local replica's part of the results of `run`."""
         if self.num_replicas == 1:
             return results
-        return self._tf_strategy.experimental_local_results(results)[0]
+        return self.strategy.experimental_local_results(results)[0]
 
     def gather(self, results: Nest) -> Nest:
         """Concatenates the results of `run` from all replicas along the first axis."""
         if self.num_replicas == 1:
             return results
         if self.workers.count > 1:
-            return self._tf_strategy.gather(results, axis=0)
+            return self.strategy.gather(results, axis=0)
         # Within one process this needs no collective, which would have to keep one shape.
-        local = self._tf_strategy.experimental_local_results(results)
+        local = self.strategy.experimental_local_results(results)
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *local)
 
     # Traced, on one replica.
@@ -194,7 +150,8 @@ class Placement:
 
     def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns, for each tensor, the values of all replicas along a new first axis."""
-        return [tensor[None] for tensor in tensors]
+        gather = tf_private.gather_alike if self.workers.count > 1 else self.all_gather
+        return replicas.all_stack(tensors, gather)
 
     def for_shares(self, gradient: T, weight: tf.Variable) -> T:
         """Returns a weight's summed gradient as the update of a sharded optimizer needs it."""
@@ -219,7 +176,6 @@ class Mirrored(Placement):
     """Several synchronous replicas, each with its own copy of the variables."""
 
     plans = ("graph", "xla_step", "eager")
-    one_program = False
 
     def shard_variable(self, variable: tf.Variable) -> None:
         shape, count = variable.shape.as_list(), self.num_replicas
@@ -238,10 +194,6 @@ class Mirrored(Placement):
         return graph_function(
             lambda parts: self.gather(self._per_replica([p[None] for p in parts]))
         )
-
-    def all_stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        gather = tf_private.gather_alike if self.workers.count > 1 else self.all_gather
-        return replicas.all_stack(tensors, gather)
 
 
 class Tpu(Placement):
@@ -270,13 +222,30 @@ class ParameterServers(Placement):
 
     plans = ("graph",)
     tunable = False
-    has_whole_variables = False
     can_share = False
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        if strategy.num_replicas_in_sync > 1:
+            raise ValueError(
+                f"`strategy` has {strategy.num_replicas_in_sync} GPUs on each worker, but a worker "
+                "of parameter servers runs a step on one. Start a worker task for each GPU, with "
+                "`orbitlite.distribute.get_strategy`, which gives each its own."
+            )
         super().__init__(strategy)
         self.scheduler = Scheduler(strategy)
         self.host_devices = 0  # The steps run in other processes.
+
+
+def join_scheduled(scheduler: Scheduler) -> None:
+    """Waits for all scheduled steps, and raises the first error of any worker."""
+    deadline = time.monotonic() + _JOIN_TIMEOUT_SECS
+    while not scheduler.done():  # Its own `join` would wait for ever for lost workers.
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"The workers did not finish their steps in {_JOIN_TIMEOUT_SECS} s. Check that "
+                "they are running."
+            )
+        time.sleep(0.001)
 
 
 def placement_of(strategy: Strategy | None) -> Placement:
@@ -287,19 +256,13 @@ def placement_of(strategy: Strategy | None) -> Placement:
         strategy = tf.distribute.get_strategy()
     if isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
         return Tpu(strategy)
-    if isinstance(strategy, tf.distribute.Strategy):
-        if strategy.num_replicas_in_sync == 1:
-            has_servers = isinstance(strategy, tf.distribute.ParameterServerStrategy)
-            return ParameterServers(strategy) if has_servers else Placement(strategy)
-        if isinstance(strategy, tf.distribute.MirroredStrategy) or workers_of(strategy).count > 1:
-            devices.check_all_reduce(strategy)
-            return Mirrored(strategy)
-        if isinstance(strategy, tf.distribute.ParameterServerStrategy):
-            raise ValueError(
-                f"`strategy` has {strategy.num_replicas_in_sync} GPUs on each worker, but a worker "
-                "of parameter servers runs a step on one. Start a worker task for each GPU, with "
-                "`orbitlite.distribute.get_strategy`, which gives each its own."
-            )
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        return ParameterServers(strategy)
+    if isinstance(strategy, tf.distribute.Strategy) and strategy.num_replicas_in_sync == 1:
+        return Placement(strategy)
+    if isinstance(strategy, tf.distribute.MirroredStrategy) or workers_of(strategy).count > 1:
+        devices.check_all_reduce(strategy)
+        return Mirrored(strategy)
     raise ValueError(
         f"`strategy` is {strategy!r}, which the engine cannot run on. Use one from "
         "`orbitlite.distribute.get_strategy`."

@@ -44,9 +44,7 @@ class MeshPlacement(Placement):
 
     plans = ("graph",)
     tunable = False
-    has_whole_variables = False
     static_shapes = True
-    is_fed_by_host = True
     is_mesh = True
 
     def __init__(

@@ -22,7 +22,7 @@ from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
-from orbitlite._placement.placement import Placement, Scheduler
+from orbitlite._placement.placement import Placement, Scheduler, join_scheduled
 
 # Runs up to the given number of steps on the iterator's batches, and returns how many ran.
 Plan = Callable[[tf.data.Iterator, int], int]
@@ -68,7 +68,7 @@ class Program:
         """Whether XLA can compile a whole step, or only each batch's passes and the update."""
         is_fixed = self.placement.static_shapes or are_fixed(self.feed.element_spec)
         fits = self.feed.fits_one_program and (is_fixed or not self.splits)
-        return self.placement.one_program and fits
+        return "xla_loop" in self.placement.plans and fits
 
     @functools.cached_property
     def blocks(self) -> Blocks:
@@ -85,7 +85,7 @@ def build_plan(name: str, program: Program, shapes: SeenShapes | None = None) ->
     program = dataclasses.replace(program)  # A copy has its own traces, which end with the plan.
     if program.updates and program.placement.scheduler:
         return ScheduledLoop(program, program.placement.scheduler)
-    if program.placement.is_fed_by_host:
+    if program.placement.is_mesh:
         return HostFedLoop(program)
     if name == "eager":
         loop = functools.partial(_loop, program, program.plain_step, InputTimer(), None)
@@ -245,13 +245,13 @@ class ScheduledLoop:
         while done < steps:
             start = time.perf_counter()
             has_data, shards = self._read(iterator)
-            if self._scheduler.is_idle():  # While a worker is busy, reading delays nothing.
+            if self._scheduler.done():  # While a worker is busy, reading delays nothing.
                 timing.count_as_input(time.perf_counter() - start)
             if not has_data:
                 break
-            self._scheduler.schedule(self._step, shards)
+            self._scheduler.schedule(self._step, args=(shards,))
             done += 1
             if done % _MAX_SCHEDULED == 0:
-                self._scheduler.join()
-        self._scheduler.join()
+                join_scheduled(self._scheduler)
+        join_scheduled(self._scheduler)
         return done

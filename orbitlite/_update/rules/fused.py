@@ -45,7 +45,8 @@ class FusedRule(UpdateRule):
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
-        return placement.has_whole_variables and formulas.of(optimizer) is not None
+        has_plain_variables = not (placement.is_mesh or placement.scheduler)
+        return has_plain_variables and formulas.of(optimizer) is not None
 
     def apply(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> None:
         optimizer = self.optimizer
