@@ -127,7 +127,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._builder = Builder(analyzer, self._parts, options.plan == "eager", is_raw)
         self._updates = LearnerUpdates(self._learner, analyzer.analysis)
         self._loop = InnerLoop(self._program(), options.plan)
-        self._training_loop = TrainingLoop(self._loop, self._learner, self._feed, self.global_step)
+        self._training_loop = TrainingLoop(self._loop, self._learner, self._feed)
         self._budget = Budget(analyzer, options, self.checkpointed_variables)
         self._captures = Captures(analyzer, self.checkpointed_variables, self._find_captures)
         self._freezing = FreezingHistory(self._parts)

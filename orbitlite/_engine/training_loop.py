@@ -21,12 +21,10 @@ class TrainingLoop:
         interrupted_by: The name of the exception that interrupted a step, until the next run.
     """
 
-    def __init__(
-        self, inner_loop: InnerLoop, learner: Learner, feed: Feed, global_step: tf.Variable
-    ) -> None:
+    def __init__(self, inner_loop: InnerLoop, learner: Learner, feed: Feed) -> None:
         self._inner_loop, self._learner, self._feed = inner_loop, learner, feed
         self._placement = learner.placement
-        self.global_step = global_step
+        self.global_step = learner.global_step
         self.skipped_updates = 0
         self.examples_per_step = 0.0
         self.interrupted_by: str | None = None

@@ -15,7 +15,7 @@ from orbitlite._compat import metrics, models, tf_private
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import mask_of, masked
 from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import backing_variable
+from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.objective import heads, loss_functions
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy, labels_of
 from orbitlite._engine.objective.heads import HeadCall
@@ -157,7 +157,8 @@ class ChunkedOutput:
         weights = tape.gradient(term.total, zeros)
         # With weights of at most 1, float16 neither overflows nor loses the small probabilities.
         unit = tf.reduce_max(tf.abs(weights))
-        head, variables = self._head, map(backing_variable, self._head.variables)
+        head = self._head
+        variables = map(backing_variable, variables_of(head.call.layer))
         trained = [v for v in variables if tf_private.is_watched(v.handle)]
         inputs = [head.hidden] if tf_private.is_watched(head.hidden) else []
         joined, sums = self._placement.chunk_loop.run(

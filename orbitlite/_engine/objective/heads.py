@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._base.types import Model, Nest, Variable
+from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import Call
-from orbitlite._compat.variables import variables_of
 from orbitlite._engine.tracing import call_user_code
 
 _SAME_VALUES = ("Identity", "Cast", "EnsureShape")
@@ -30,11 +29,6 @@ class HeadCall(NamedTuple):
     call: Call
     hidden: tf.Tensor
     logits: tf.Tensor
-
-    @property
-    def variables(self) -> list[Variable]:
-        """The layer's variables."""
-        return variables_of(self.call.layer)
 
     def __call__(self, hidden: tf.Tensor) -> tf.Tensor:
         """Calls the layer again, with the same arguments but on `hidden`."""
