@@ -42,6 +42,15 @@ def test_each_link_leads_somewhere(name):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
+def test_the_architecture_page_names_only_files_and_definitions_that_exist():
+    package, text = manual.ROOT / "orbitlite", PAGES["architecture.md"].read_text()
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert [p for p in paths if p != "orbitlite/" and not any(package.glob(f"**/{p}"))] == []
+    for name, path in re.findall(r"`(?:\w+\.)?(\w+)` in\s`([\w/]+\.py)`", text):
+        source = next(package.glob(f"**/{path}")).read_text()
+        assert re.search(rf"(class|def) {name}\b", source), f"{path} has no {name}"
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\((?:docs/)?([\w-]+\.md)\)", PAGES["README.md"].read_text()))
     assert listed == PAGES.keys() - {"README.md"}
