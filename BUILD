@@ -17,7 +17,6 @@ py_library(
     data = ["orbitlite/py.typed"],
     imports = ["."],
     deps = [
-        "@pypi//absl_py",
         "@pypi//keras",
         "@pypi//numpy",
         "@pypi//tensorflow",
@@ -34,6 +33,7 @@ py_library(
     ]),
     deps = [
         ":base",
+        "@pypi//keras",
         "@pypi//numpy",
         "@pypi//tensorboard",
         "@pypi//tensorflow",
@@ -43,12 +43,15 @@ py_library(
 py_library(
     name = "placement",
     srcs = glob([
+        "orbitlite/_graph/**/*.py",
         "orbitlite/_placement/*.py",
+        "orbitlite/_variables/*.py",
         "orbitlite/distribute/*.py",
         "orbitlite/dtensor/*.py",
     ]),
     deps = [
         ":base",
+        ":helpers",
         "@pypi//absl_py",
         "@pypi//numpy",
         "@pypi//tensorflow",
@@ -59,7 +62,7 @@ py_library(
     name = "persistence",
     srcs = glob([
         "orbitlite/_input/*.py",
-        "orbitlite/checkpoint/*.py",
+        "orbitlite/checkpoint/**/*.py",
         "orbitlite/data/*.py",
     ]),
     deps = [
@@ -79,7 +82,10 @@ py_library(
     srcs = [
         "orbitlite/runner.py",
         "orbitlite/standard_runner.py",
-    ] + glob(["orbitlite/_engine/**/*.py"]),
+    ] + glob([
+        "orbitlite/_engine/**/*.py",
+        "orbitlite/_update/**/*.py",
+    ]),
     deps = [
         ":base",
         ":helpers",
@@ -94,7 +100,7 @@ py_library(
 py_library(
     name = "outer_loop",
     srcs = ["orbitlite/controller.py"] + glob([
-        "orbitlite/_hooks/*.py",
+        "orbitlite/_callbacks/*.py",
         "orbitlite/_loop/*.py",
         "orbitlite/actions/*.py",
         "orbitlite/reporting/*.py",
@@ -164,12 +170,15 @@ py_test(
     data = [
         "BUILD",
         "CHANGELOG.md",
+        "CONTRIBUTING.md",
         "README.md",
         "pyproject.toml",
         "setup.cfg",
     ] + glob([
+        "benchmarks/*.md",
+        "benchmarks/*.svg",
         "configs/*",
-        "docs/*",
+        "docs/**",
         "tests/checkpoint/format_*/**",
         "tests/released/*/**",
         "tests/state/*.pickle",
@@ -187,6 +196,7 @@ py_test(
         "@pypi//absl_py",
         "@pypi//datasets",
         "@pypi//grain",
+        "@pypi//grimp",
         "@pypi//h5py",
         "@pypi//hypothesis",
         "@pypi//keras",

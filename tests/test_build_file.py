@@ -10,6 +10,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGES = {
+    "_pytest": "pytest",
     "absl": "absl_py",
     "mlflow": "mlflow_skinny",
     "sklearn": "scikit_learn",
