@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import itertools
-import operator
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar
 
@@ -15,33 +13,26 @@ from orbitlite.state._private import Trackable, TrackableContainer
 K = TypeVar("K")
 T = TypeVar("T")
 
-# Each tracker's `Ledger`, by the tracker's `id`. Containers report changes to it.
-ledgers = weakref.WeakValueDictionary[int, Any]()
-
 
 class Tracked(TrackableContainer):
     """The base of tracked containers.
 
     `__getstate__` gives a shallow, plain copy. `__setstate__` takes one, and tells no tracker.
-
-    Attributes:
-      tracker: The tracker that it reports to while that tracker's owner can reach it, or None.
     """
 
-    tracker: Any = None
+    tracker: Any = None  # Is told of each change, for as long as its owner reaches this container.
 
     def __init__(self, tracker: Any):
         if tracker is not None:
-            ledgers[id(tracker)].adopt(self)
+            tracker.adopt(self)
 
     @contextlib.contextmanager
     def _changing(self, added: Sequence[T] = (), removed: Sequence[T] = ()) -> Iterator[list[T]]:
         """Surrounds a mutation. Yields what to insert in place of `added`."""
-        ledger = None if self.tracker is None else ledgers[id(self.tracker)]
-        if ledger is None or id(self) not in ledger.nodes:
+        if self.tracker is None:
             yield list(added)
         else:
-            with ledger.changing(ledger.nodes[id(self)], added, removed) as tracked:
+            with self.tracker.changing(self, added, removed) as tracked:
                 yield tracked
         if added:
             self._restore_late_items()
@@ -103,10 +94,7 @@ class TrackedList(Tracked, list[T]):
         return self
 
     def __imul__(self, times: SupportsIndex) -> Self:
-        if operator.index(times) > 0:
-            self.extend(self * (operator.index(times) - 1))
-        else:
-            self.clear()
+        self[:] = self * times
         return self
 
     def __setstate__(self, items: Iterable[T]) -> None:
@@ -332,13 +320,3 @@ def empty_like(value: object) -> Tracked | None:
         if type(value) is plain or (isinstance(value, plain) and isinstance(value, Trackable)):
             return tracked(None)
     return None
-
-
-def fill(container: Tracked, source: Any, convert: Callable[[object], object]) -> None:
-    """Fills a container with the converted items of `source`, and tells no tracker."""
-    container.__setstate__(source)
-    # A set needs no more: what can be hashed holds no list, dict or set.
-    if isinstance(source, list):
-        container.__setstate__([convert(item) for item in source])
-    elif isinstance(source, dict):
-        container.__setstate__({key: convert(item) for key, item in source.items()})

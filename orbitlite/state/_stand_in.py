@@ -3,15 +3,14 @@
 While any scope maps a variable, the class of that one object is `Swapped`. It is deliberately no
 ResourceVariable: TensorFlow's eager fast path reads those in C++, past any Python method.
 
-A scope has `record(variable, value)` and `owner_of(variable)`. That gives None, or what holds the
-variable in its `values`, by `id`, along with their `graph`.
+A "scope" here is a `ScopeFrame` of `_stateless_scope.py`, or in a merge call an `AllReplicas`.
 """
 
 import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -70,26 +69,26 @@ class _Carrier(NamedTuple):
         return create(**kwargs)
 
 
-@contextlib.contextmanager
-def swapped(variable: tf.Variable) -> Iterator[None]:
-    """Makes `variable` ask the innermost scope for its value, in whichever thread uses it."""
-    key = id(variable)
+def swap(variables: Iterable[tf.Variable], until: contextlib.ExitStack) -> None:
+    """Makes each variable ask the innermost scope for its value, in whichever thread uses it."""
     with _lock:
-        if key not in _twins:
-            _twins[key] = object.__new__(type(variable))
-            weakref.finalize(variable, _twins.pop, key)
-        if not _open_swaps[key]:
-            swap_class(_twins[key], type(variable), vars(variable))
-            swap_class(variable, Swapped)
-        _open_swaps[key] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _open_swaps[key] -= 1
+        for variable in variables:
+            if (key := id(variable)) not in _twins:
+                _twins[key] = object.__new__(type(variable))
+                weakref.finalize(variable, _twins.pop, key)
             if not _open_swaps[key]:
-                del _open_swaps[key]
-                swap_class(variable, type(_twins[key]))
+                swap_class(_twins[key], type(variable), vars(variable))
+                swap_class(variable, Swapped)
+            _open_swaps[key] += 1
+            until.callback(_unswap, variable)
+
+
+def _unswap(variable: tf.Variable) -> None:
+    with _lock:
+        _open_swaps[id(variable)] -= 1
+        if not _open_swaps[id(variable)]:
+            del _open_swaps[id(variable)]
+            swap_class(variable, type(_twins[id(variable)]))
 
 
 def current_graph() -> tf.Graph | None:

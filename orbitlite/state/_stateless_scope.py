@@ -214,11 +214,6 @@ class VariableCopies:
             return tf.add_n(values) / len(values)
         return values[self._replica() or 0]
 
-    def swap_until(self, cleanup: contextlib.ExitStack) -> None:
-        """Makes each copy read from the innermost scope, until `cleanup` closes."""
-        for copy in self.copies:
-            cleanup.enter_context(_stand_in.swapped(copy))
-
     def _replica(self) -> int | None:
         if len(self.copies) == 1:
             return 0
@@ -233,27 +228,17 @@ class VariableCopies:
 
 
 class ScopeFrame:
-    """The values that one scope gives to plain variables.
-
-    Attributes:
-      keys: The mapped variables, by the `id` of each as it was given.
-      mapped: The mapped variables, by the `id` of each of their plain copies.
-      values: The value of each copy, by its `id`.
-      assigned: The ids of the copies that were assigned to.
-      scope: The scope while it is open, else None.
-      graph: The graph that the scope is open in, if any.
-      cleanup: Closes the scope. The values stay.
-    """
+    """The values that one scope gives to plain variables."""
 
     def __init__(self) -> None:
-        self.keys: dict[int, VariableCopies] = {}
-        self.mapped: dict[int, VariableCopies] = {}
-        self.values: dict[int, tf.Tensor] = {}
-        self.assigned: set[int] = set()
-        self.scope: StatelessScope | None = None
-        self.graph: tf.Graph | None = None
+        self.keys: dict[int, VariableCopies] = {}  # Mapped variables, by their `id` as given.
+        self.mapped: dict[int, VariableCopies] = {}  # The same, by the `id` of each plain copy.
+        self.values: dict[int, tf.Tensor] = {}  # The value of each copy, by its `id`.
+        self.assigned: set[int] = set()  # The ids of the copies that were assigned to.
+        self.scope: StatelessScope | None = None  # None while the scope is not open.
+        self.graph: tf.Graph | None = None  # The graph that the scope is open in, if any.
         self._outer: ScopeFrame | AllReplicas | None = None
-        self.cleanup = contextlib.ExitStack()
+        self.cleanup = contextlib.ExitStack()  # Closes the scope. The values stay.
 
     def open(self, scope: StatelessScope) -> None:
         """Makes this the innermost frame until `cleanup`, and its variables ask it for values."""
@@ -261,7 +246,7 @@ class ScopeFrame:
             graph, outer = _stand_in.current_graph(), _stand_in.innermost()
             stack.enter_context(override_attributes(self, scope=scope, graph=graph, _outer=outer))
             for key in self.keys.values():
-                key.swap_until(stack)
+                _stand_in.swap(key.copies, until=stack)
             stack.enter_context(_stand_in.in_force(self, merged=AllReplicas))
             stack.enter_context(_private.keras_3_reporting_to(scope))
             if graph is None:
@@ -274,7 +259,7 @@ class ScopeFrame:
         if id(key.variable) not in self.keys:
             self.keys[id(key.variable)] = key
             if self.scope is not None:
-                key.swap_until(self.cleanup)
+                _stand_in.swap(key.copies, until=self.cleanup)
         for copy, value in zip(key.copies, values, strict=True):
             self.mapped[id(copy)], self.values[id(copy)] = key, value
 
@@ -345,6 +330,4 @@ def _checked(pair: Pair) -> tuple[VariableCopies, list[tf.Tensor]]:
         value = tf.convert_to_tensor(value, dtype_hint=like.dtype)
     except (TypeError, ValueError) as error:
         raise ValueError(f"The value {value!r} for {like.name!r} is no tensor.") from error
-    if value.dtype != like.dtype:
-        value = tf.cast(value, like.dtype)
-    return key, key.split(_stand_in.fitted(like, value))
+    return key, key.split(_stand_in.fitted(like, tf.cast(value, like.dtype)))

@@ -2,20 +2,20 @@
 
 import collections
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from orbitlite._compat.patches import PerThread
-from orbitlite.state._containers import Tracked, empty_like, fill, ledgers
+from orbitlite.state._containers import Tracked, empty_like
 
-_P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 _open_scopes = PerThread(0)
 
 
-class DoNotTrackScope:
+class DoNotTrackScope(contextlib.ContextDecorator):
     """A context that turns tracking off for this thread. It can be nested."""
 
     def __enter__(self) -> None:
@@ -33,121 +33,20 @@ def is_tracking_enabled() -> bool:
     return not _open_scopes.value
 
 
-def no_automatic_dependency_tracking(fn: Callable[_P, _T]) -> Callable[_P, _T]:
+def no_automatic_dependency_tracking(fn: _F) -> _F:
     """Makes `fn` run inside a `DoNotTrackScope`."""
-
-    @functools.wraps(fn)
-    def untracked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with DoNotTrackScope():
-            return fn(*args, **kwargs)
-
-    return untracked
+    return DoNotTrackScope()(fn)
 
 
-class Tracker:
-    """Keeps lists of the values that an owner's attributes hold, however deeply nested.
-
-    The owner calls `value = tracker.track(value)` in `__setattr__`, then `untrack(old)` for the
-    value that it replaces or deletes. A store lists each value once, in order of arrival, for as
-    long as any reference to it remains. A value goes into the first store that accepts it.
-
-    Lists, dicts and sets come back as tracked copies, so change the attribute, not the original.
-    Tuples keep their type, an `OrderedDict` its methods and a `defaultdict` its factory. Other
-    subclasses, such as `Counter`, are kept, and only their initial contents are tracked.
-
-    Tracked containers compare, copy and pickle like built-in ones, and work with `json`, `tf.nest`,
-    `tf.function` and `tf.train.Checkpoint`, which refuses same-named members of one set because it
-    could swap them. A deep copy of an owner tracks into its own stores. Adding takes amortised
-    constant time, and a removal at most linear time.
-
-    Example:
-      >>> variables = []
-      >>> stores = {"variables": (lambda x: isinstance(x, tf.Variable), variables)}
-      >>> blocks = orbitlite.state.Tracker(stores).track({"first": [tf.Variable(1.0)]})
-      >>> blocks["first"].append(tf.Variable(2.0))
-      >>> len(variables)
-      2
-      >>> blocks.clear()
-      >>> variables
-      []
-
-    Attributes:
-      config: For each store's name, its predicate and its list.
-      stored_ids: For each store's name, the `id`s of the values in it.
-      locked: Whether new values are refused.
-    """
-
-    def __init__(self, config: Mapping[str, tuple[Callable[[Any], bool], list[Any]]]):
-        self.config = config
-        self.stored_ids: dict[str, set[int]] = {name: set() for name in config}
-        self.locked = False
-        self._ledger = Ledger(self)
-        for name, (_, store) in config.items():
-            for value in store:
-                self._ledger.enlist(name, value)
-
-    def track(self, value: _T) -> _T:
-        """Tracks `value` and all inside it, and returns what the owner should keep in its place."""
-        with self._ledger.changing(self._ledger.owner, [value]) as (tracked,):
-            return tracked
-
-    def untrack(self, value: object) -> None:
-        """Undoes one `track` that returned `value`, or one `add_to_store`."""
-        self._ledger.release(self._ledger.owner, [value])
-
-    def add_to_store(self, name: str, value: object) -> None:
-        """Puts `value` in the store `name`, whatever its predicate says."""
-        if name not in self.config:
-            raise ValueError(f"There is no store {name!r}. Use one of {list(self.config)}.")
-        if id(value) not in self.stored_ids[name]:
-            if self.locked:
-                raise ValueError(self._ledger.lock_message)
-            self.config[name][1].append(value)
-        self._ledger.enlist(name, value)
-
-    def lock(self, message: str = "The tracker is locked. Call unlock() to add to it.") -> None:
-        """From now on, tracking anything new raises `ValueError(message)` and changes nothing."""
-        self.locked = True
-        self._ledger.lock_message = message
-
-    def unlock(self) -> None:
-        """Undoes `lock`."""
-        self.locked = False
-
-    def __getstate__(self) -> dict[str, object]:
-        state = dict(vars(self))
-        ledger = state.pop("_ledger")
-        state.update(stored_ids=None, _lock_message=ledger.lock_message, _owner=ledger.owner)
-        return dict(state, _nodes=list(ledger.nodes.values()), _unplaced=ledger.unplaced)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Copies have new ids, and copied containers arrive without a tracker.
-        own = vars(self)
-        own.update(state, _ledger=(ledger := Ledger(self)))
-        self.stored_ids = {name: set() for name in self.config}
-        ledger.owner, ledger.unplaced = own.pop("_owner"), own.pop("_unplaced")
-        ledger.lock_message = own.pop("_lock_message")
-        for node in own.pop("_nodes"):
-            ledger.register(node)
-
-
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """A tracked value or container.
+    """A tracked value or container. Stored pickles name this class and its fields."""
 
-    Attributes:
-      value: The value. Holding it keeps its `id` from being reused.
-      stores: The names of the stores that list it.
-      held: How many references it has to each other node.
-      references: How many references all nodes have to it.
-    """
-
-    __slots__ = ("held", "references", "stores", "value")
-
-    def __init__(self, value: object, stores: tuple[str, ...] = ()):
-        self.value = value
-        self.stores = stores
-        self.held: dict[Node, int] = {}
-        self.references = 0
+    value: object  # Holding it keeps its `id` from being reused.
+    stores: tuple[str, ...] = ()  # The names of the stores that list it.
+    # How many references it has to each other node.
+    held: dict["Node", int] = dataclasses.field(default_factory=dict)
+    references: int = 0  # How many references all nodes have to it.
 
     def hold(self, node: "Node") -> None:
         """Adds a reference to `node`."""
@@ -191,60 +90,72 @@ def reachable(starts: Iterable[Node]) -> set[Node]:
 
 
 class Ledger:
-    """Counts references among a tracker's values, to tell what a removal leaves unreachable.
+    """The base of `Tracker`: counts references, to tell what a removal leaves unreachable.
 
-    Attributes:
-      owner: The root node, which holds the values of the owner's attributes.
-      nodes: All other nodes, by the `id` of their values.
-      unplaced: Containers made as `TrackedList(values, tracker)`, which count as the owner's until
-        they are put somewhere.
+    Tracked containers report to it through `adopt` and `changing`.
     """
 
-    def __init__(self, tracker: Tracker):
-        self.tracker = tracker
-        self.lock_message = ""
-        self.owner = Node(None)
-        self.nodes: dict[int, Node] = {}
-        self.unplaced: set[Node] = set()
-        ledgers[id(tracker)] = self
+    def __init__(self, config: Mapping[str, tuple[Callable[[Any], bool], list[Any]]]):
+        self.config = config
+        self.stored_ids: dict[str, set[int]] = {name: set() for name in config}
+        self.locked, self._lock_message = False, ""
+        self._owner = Node(None)  # The root, which holds the values of the owner's attributes.
+        self._nodes: dict[int, Node] = {}  # All other nodes, by the `id` of their values.
+        self._unplaced: set[Node] = set()  # Adopted containers that are not yet put anywhere.
+        for name, (_, store) in config.items():
+            for value in store:
+                self._enlist(name, value)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "stored_ids": None, "_nodes": list(self._nodes.values())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Copies have new ids, and copied containers arrive without a tracker.
+        vars(self).update(state, stored_ids={name: set() for name in state["config"]}, _nodes={})
+        for node in state["_nodes"]:
+            self._register(node)
 
     def adopt(self, container: Tracked) -> None:
-        """Registers a container that was constructed with the tracker as an argument."""
-        node = Node(container)
-        self.register(node)
-        self.owner.hold(node)
-        self.unplaced.add(node)
+        """Counts a `TrackedList(values, tracker)` as the owner's, until it is put somewhere."""
+        self._register(node := Node(container))
+        self._owner.hold(node)
+        self._unplaced.add(node)
 
     @contextlib.contextmanager
     def changing(
-        self, holder: Node, added: Sequence[_T], removed: Sequence[object] = ()
+        self, container: Tracked | None, added: Sequence[_T], removed: Sequence[object] = ()
     ) -> Iterator[list[_T]]:
-        """Yields the tracked forms of `added`, and records the change unless the block raises."""
+        """Yields the tracked forms of `added`, and records the change unless the block raises.
+
+        The change is to a `container`, or with None to the owner's attributes.
+        """
+        holder = self._owner if container is None else self._nodes.get(id(container))
+        if holder is None:  # The owner no longer reaches this container.
+            yield list(added)
+            return
         new: list[tuple[Node, Sequence[object]]] = []
         if is_tracking_enabled():
             wrapped: dict[int, object] = {}
             added = [self._wrap(value, wrapped) for value in added]
             new = self._discover(added)
-            if self.tracker.locked and any(node.stores for node, _ in new):
-                raise ValueError(self.lock_message)
+            if self.locked and any(node.stores for node, _ in new):
+                raise ValueError(self._lock_message)
         yield list(added)
         for node, _ in new:
-            self.register(node)
+            self._register(node)
             for name in node.stores:
-                self.tracker.config[name][1].append(node.value)
+                self.config[name][1].append(node.value)
         for node, contents in [(holder, added), *new]:
-            if contents:
-                self._hold(node, contents)
+            self._hold(node, contents)
         if removed:
-            self.release(holder, removed)
+            self._release(holder, removed)
 
     def _store_for(self, value: object) -> str | None:
-        stores = self.tracker.config.items()
-        return next((name for name, (accepts, _) in stores if accepts(value)), None)
+        return next((name for name, (accepts, _) in self.config.items() if accepts(value)), None)
 
     def _wrap(self, value: object, wrapped: dict[int, object]) -> Any:
         """Returns `value` with tracked containers in place of plain ones, at any depth."""
-        if not isinstance(value, list | dict | set | tuple) or id(value) in self.nodes:
+        if not isinstance(value, list | dict | set | tuple) or id(value) in self._nodes:
             return value
         if id(value) in wrapped:
             return wrapped[id(value)]
@@ -256,12 +167,17 @@ class Ledger:
                 return value
             # Not the class's own constructor, whose arguments can be anything.
             return tuple.__new__(value.__class__, items)
-        ours = isinstance(value, Tracked) and value.tracker in (None, self.tracker)
+        ours = isinstance(value, Tracked) and value.tracker in (None, self)
         container: Any = value if ours else empty_like(value)
         if container is None:
             return value
         wrapped[id(value)] = container  # Before its items, one of which may be itself.
-        fill(container, value, lambda item: self._wrap(item, wrapped))
+        # This tells no tracker. A set needs no more: what can be hashed holds no list, dict or set.
+        container.__setstate__(value)
+        if isinstance(value, list):
+            container.__setstate__([self._wrap(item, wrapped) for item in value])
+        elif isinstance(value, dict):
+            container.__setstate__({key: self._wrap(item, wrapped) for key, item in value.items()})
         return container
 
     def _discover(self, values: Sequence[object]) -> list[tuple[Node, Sequence[object]]]:
@@ -270,7 +186,7 @@ class Ledger:
         pending = list(reversed(values))
         while pending:
             value = pending.pop()
-            if id(value) in self.nodes or id(value) in new:
+            if id(value) in self._nodes or id(value) in new:
                 continue
             if (name := self._store_for(value)) is not None:
                 new[id(value)] = Node(value, (name,)), ()
@@ -283,46 +199,106 @@ class Ledger:
 
     def _nodes_in(self, values: Iterable[object]) -> Iterator[Node]:
         for value in values:
-            if id(value) in self.nodes:
-                yield self.nodes[id(value)]
+            if id(value) in self._nodes:
+                yield self._nodes[id(value)]
             elif isinstance(value, tuple | frozenset):
                 # Tuples have no node: a `tf.Module` keeps a proxy in place of the one it is given.
                 yield from self._nodes_in(value)
 
-    def register(self, node: Node) -> None:
-        """Makes a node known by the `id` of its value."""
-        self.nodes[id(node.value)] = node
+    def _register(self, node: Node) -> None:
+        self._nodes[id(node.value)] = node
         for name in node.stores:
-            self.tracker.stored_ids[name].add(id(node.value))
+            self.stored_ids[name].add(id(node.value))
         if isinstance(node.value, Tracked) and not node.stores and node.value.tracker is None:
-            node.value.tracker = self.tracker
+            node.value.tracker = self
 
-    def enlist(self, name: str, value: object) -> None:
+    def _enlist(self, name: str, value: object) -> None:
         """Adds a reference from the owner to `value`, which the store `name` lists."""
-        node = self.nodes.get(id(value)) or Node(value)
+        node = self._nodes.get(id(value)) or Node(value)
         if name not in node.stores:
             node.stores += (name,)
-        self.register(node)
-        self.owner.hold(node)
+        self._register(node)
+        self._owner.hold(node)
 
     def _hold(self, holder: Node, values: Sequence[object]) -> None:
         for node in self._nodes_in(values):
             holder.hold(node)
-            if node in self.unplaced and holder not in reachable([node]):
-                self.unplaced.remove(node)
-                self.owner.release([node])
+            if node in self._unplaced and holder not in reachable([node]):
+                self._unplaced.remove(node)
+                self._owner.release([node])
 
-    def release(self, holder: Node, values: Sequence[object]) -> None:
+    def _release(self, holder: Node, values: Sequence[object]) -> None:
         """Drops a reference to each value, and takes what nothing reaches out of the stores."""
         garbage = holder.release(self._nodes_in(values))
-        self.unplaced -= garbage
+        self._unplaced -= garbage
         for node in garbage:
-            del self.nodes[id(node.value)]
-        for name, (_, store) in self.tracker.config.items():
+            del self._nodes[id(node.value)]
+        for name, (_, store) in self.config.items():
             gone = {id(node.value) for node in garbage if name in node.stores}
-            self.tracker.stored_ids[name] -= gone
+            self.stored_ids[name] -= gone
             # From the end first, so that emptying a list with `pop` is linear overall.
             while store and id(store[-1]) in gone:
                 gone.remove(id(store.pop()))
             if gone:
                 store[:] = [value for value in store if id(value) not in gone]
+
+
+class Tracker(Ledger):
+    """Keeps lists of the values that an owner's attributes hold, however deeply nested.
+
+    The owner calls `value = tracker.track(value)` in `__setattr__`, then `untrack(old)` for the
+    value that it replaces or deletes. A store lists each value once, in order of arrival, for as
+    long as any reference to it remains. A value goes into the first store that accepts it.
+
+    Lists, dicts and sets come back as tracked copies, so change the attribute, not the original.
+    Tuples keep their type, an `OrderedDict` its methods and a `defaultdict` its factory. Other
+    subclasses, such as `Counter`, are kept, and only their initial contents are tracked.
+
+    Tracked containers compare, copy and pickle like built-in ones, and work with `json`, `tf.nest`,
+    `tf.function` and `tf.train.Checkpoint`, which refuses same-named members of one set because it
+    could swap them. A deep copy of an owner tracks into its own stores. Adding takes amortised
+    constant time, and a removal at most linear time.
+
+    Example:
+      >>> variables = []
+      >>> stores = {"variables": (lambda x: isinstance(x, tf.Variable), variables)}
+      >>> blocks = orbitlite.state.Tracker(stores).track({"first": [tf.Variable(1.0)]})
+      >>> blocks["first"].append(tf.Variable(2.0))
+      >>> len(variables)
+      2
+      >>> blocks.clear()
+      >>> variables
+      []
+
+    Attributes:
+      config: For each store's name, its predicate and its list.
+      stored_ids: For each store's name, the `id`s of the values in it.
+      locked: Whether new values are refused.
+    """
+
+    def track(self, value: _T) -> _T:
+        """Tracks `value` and all inside it, and returns what the owner should keep in its place."""
+        with self.changing(None, [value]) as (tracked,):
+            return tracked
+
+    def untrack(self, value: object) -> None:
+        """Undoes one `track` that returned `value`, or one `add_to_store`."""
+        self._release(self._owner, [value])
+
+    def add_to_store(self, name: str, value: object) -> None:
+        """Puts `value` in the store `name`, whatever its predicate says."""
+        if name not in self.config:
+            raise ValueError(f"There is no store {name!r}. Use one of {list(self.config)}.")
+        if id(value) not in self.stored_ids[name]:
+            if self.locked:
+                raise ValueError(self._lock_message)
+            self.config[name][1].append(value)
+        self._enlist(name, value)
+
+    def lock(self, message: str = "The tracker is locked. Call unlock() to add to it.") -> None:
+        """From now on, tracking anything new raises `ValueError(message)` and changes nothing."""
+        self.locked, self._lock_message = True, message
+
+    def unlock(self) -> None:
+        """Undoes `lock`."""
+        self.locked = False
