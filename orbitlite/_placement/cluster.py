@@ -12,17 +12,11 @@ _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "work
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """The processes that train together.
+    """The processes that train together, and this process's place among them."""
 
-    Attributes:
-        jobs: The `host:port` of each task, by job.
-        task_type: The job of this process.
-        task_id: Its index in that job.
-    """
-
-    jobs: dict[str, list[str]]
-    task_type: str
-    task_id: int
+    jobs: dict[str, list[str]]  # The `host:port` of each task, by job.
+    task_type: str  # The job of this process.
+    task_id: int  # Its index in that job.
 
     @property
     def address(self) -> str:
@@ -33,15 +27,6 @@ class Cluster:
     def addresses(self) -> list[str]:
         """Where each process listens, this one included."""
         return [address for job in self.jobs.values() for address in job]
-
-    @property
-    def shares_hosts(self) -> bool:
-        """Whether any two tasks name the same host."""
-        return len(set(map(_host_of, self.addresses))) < len(self.addresses)
-
-    def neighbours(self) -> list[str]:
-        """Returns the addresses of all tasks of this job on this host, this task's included."""
-        return [a for a in self.jobs[self.task_type] if _host_of(a) == _host_of(self.address)]
 
     def to_tf_config(self) -> str:
         """Returns the value of `TF_CONFIG` for this process."""
@@ -57,18 +42,16 @@ def split_address(address: str) -> tuple[str, int]:
     return match["ipv6"] or match["host"], int(match["port"])
 
 
-def _host_of(address: str) -> str:
+def host_of(address: str) -> str:
+    """Returns the host of `host:port`, in lower case."""
     return split_address(address.lower())[0]
 
 
 def from_tf_config(text: str) -> Cluster | None:
     """Checks a value of `TF_CONFIG`, without connecting to anything.
 
-    Returns:
-        The cluster, or None if there is none or this process is its evaluator, which works alone.
-
-    Raises:
-        ValueError: With the field that is wrong.
+    Returns None if it has no cluster, or if this process is the evaluator, which works alone.
+    Raises a ValueError that names the field that is wrong.
     """
     try:
         config = json.loads(text)

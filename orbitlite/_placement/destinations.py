@@ -11,17 +11,12 @@ from orbitlite._placement.workers import Workers, is_chief
 
 
 class Destination:
-    """An output file or path prefix, which several workers may have been given.
-
-    Attributes:
-        workers: After `assign_writers`, the ranks of the workers for which this is the same file.
-        is_assigned_here: After `assign_writers`, whether this worker is the first of those.
-    """
+    """An output file or path prefix, which several workers may have been given."""
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
         self.prefix = os.fspath(prefix)
-        self.workers = [0]
-        self.is_assigned_here: bool | None = None
+        self.workers = [0]  # After `assign_writers`, the ranks for which this is the same file.
+        self.is_assigned_here: bool | None = None  # And whether this worker is the first of them.
 
     @property
     def is_mine(self) -> bool:

@@ -6,7 +6,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._placement import _private
-from orbitlite._placement.cluster import Cluster
+from orbitlite._placement.cluster import Cluster, host_of
 from orbitlite._placement.options import StrategyOptions
 
 
@@ -21,7 +21,7 @@ def prepare_devices(options: StrategyOptions) -> list[str]:
 def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
     """Returns the config of a parameter-server cluster's task. Each worker takes one GPU."""
     cards = tf.config.get_visible_devices("GPU") if cluster.task_type == "worker" else []
-    workers = cluster.neighbours()
+    workers = [a for a in cluster.jobs[cluster.task_type] if host_of(a) == host_of(cluster.address)]
     if len(cards) > len(workers):
         logging.warning(
             "This host has %d GPUs, but only %d of the cluster's workers, and a worker of "
@@ -37,7 +37,8 @@ def can_use_nccl(cluster: Cluster | None) -> bool:
     """Whether NCCL is sure to work. It refuses two ranks on one card, and in a host needs P2P."""
     cards = tf.config.get_visible_devices("GPU")
     is_split = any(map(tf.config.get_logical_device_configuration, cards))
-    return bool(cards) and not is_split and not (cluster and cluster.shares_hosts)
+    hosts = [*map(host_of, cluster.addresses)] if cluster else []
+    return bool(cards) and not is_split and len(set(hosts)) == len(hosts)
 
 
 def check_equal_gpu_counts(cluster: Cluster, own: list[str], timeout: float) -> None:
@@ -71,22 +72,16 @@ def check_all_reduce(strategy: tf.distribute.Strategy) -> None:
 
 def require_fresh_runtime(purpose: str) -> None:
     """Raises if it is too late to change devices or to join a cluster."""
-    if _runtime_started():
-        raise RuntimeError(
-            f"TensorFlow's runtime has already started, so it is too late to {purpose}. Call "
-            "`get_strategy` first, before any tensor, variable, dataset or model is made."
-        )
-
-
-def _runtime_started() -> bool:
     # No public function tells, but this setting refuses to change once the runtime is up.
     threads = tf.config.threading.get_inter_op_parallelism_threads()
     try:
         tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
     except RuntimeError:
-        return True
+        raise RuntimeError(
+            f"TensorFlow's runtime has already started, so it is too late to {purpose}. Call "
+            "`get_strategy` first, before any tensor, variable, dataset or model is made."
+        ) from None
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    return False
 
 
 def _prepare_gpus(count: int | None) -> list[str]:

@@ -5,6 +5,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Iterable
+from typing import Any
 
 from orbitlite._base.checks import require
 
@@ -18,17 +19,15 @@ _LOOPBACK = ("127.0.0.0/8", "::1")
 _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII)
 
 
-def check_allow_hosts(allow_hosts: object) -> None:
+def check_allow_hosts(allow_hosts: Any) -> None:
     """Raises ValueError unless `allow_hosts` is None or lists addresses, networks, names or `*`."""
-    if allow_hosts is None or not isinstance(allow_hosts, list | tuple):
-        remedy = "Use a list, such as ['10.0.0.0/16', 'node7'], or ['*'] for everyone"
-        require("allow_hosts", allow_hosts, allow_hosts is None, remedy)
-        return
+    remedy = "Use a list, such as ['10.0.0.0/16', 'node7'], or ['*'] for everyone"
+    require("allow_hosts", allow_hosts, isinstance(allow_hosts, list | tuple | None), remedy)
     remedy = (
         "Use an IP address, a network such as '10.0.0.0/16', a host name without a port, or '*' "
         "for everyone"
     )
-    for index, host in enumerate(allow_hosts):
+    for index, host in enumerate(allow_hosts or ()):
         is_valid = isinstance(host, str) and (
             host == EVERYONE or parse_network(host) or _HOST_NAME.fullmatch(host)
         )
@@ -58,9 +57,7 @@ def parse_address(text: str) -> Address:
 class AllowedHosts:
     """The hosts that may connect: loopback, and the given addresses, networks and names.
 
-    Attributes:
-        networks: All that is allowed, merged into as few networks as possible. A name counts with
-            the addresses that the last successful look-up gave.
+    `networks` has them all, merged. A name counts with the addresses of its last good look-up.
     """
 
     def __init__(self, hosts: Iterable[str]) -> None:

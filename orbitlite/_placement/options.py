@@ -6,20 +6,15 @@ from collections.abc import Mapping
 from orbitlite._base.checks import check_choice, check_count, check_positive, is_count, require
 from orbitlite._placement.hosts import check_allow_hosts
 
-STRATEGIES = (
-    "auto",
-    "off",
-    "one_device",
-    "mirrored",
-    "multi_worker_mirrored",
-    "parameter_server",
-    "tpu",
-)
-
-_ALL_REDUCE_ALGS = {
+# Each strategy, and the values of `all_reduce_alg` that it takes.
+_STRATEGIES: dict[str, tuple[str, ...]] = {
     "auto": ("nccl", "hierarchical_copy", "ring"),
+    "off": (),
+    "one_device": (),
     "mirrored": ("nccl", "hierarchical_copy"),
     "multi_worker_mirrored": ("nccl", "ring"),
+    "parameter_server": (),
+    "tpu": (),
 }
 
 
@@ -41,7 +36,7 @@ class StrategyOptions:
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, value.lower())
         strategy, gpus, cpus = self.distribution_strategy, self.num_gpus, self.num_cpus
-        check_choice("distribution_strategy", strategy, STRATEGIES)
+        check_choice("distribution_strategy", strategy, list(_STRATEGIES))
         check_count("num_gpus", gpus, 0, or_none="all GPUs")
         check_count("num_cpus", cpus, or_none="no CPU replicas")
         check_count("num_packs", self.num_packs, 0)
@@ -57,7 +52,7 @@ class StrategyOptions:
         if strategy in ("off", "one_device", "tpu"):
             remedy = f"Use the strategy mirrored, not {strategy}, for several GPUs"
             require("num_gpus", gpus, gpus in (None, 0, 1), remedy)
-        known = (*_ALL_REDUCE_ALGS.get(strategy, ()), None)
+        known = (*_STRATEGIES[strategy], None)
         remedy = f"With the strategy {strategy}, use {' or '.join(map(str, known))}"
         require("all_reduce_alg", algorithm, algorithm in known, remedy)
         remedy = "Leave it out, or use the strategy mirrored with an `all_reduce_alg`"

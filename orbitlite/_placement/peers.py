@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from absl import logging
 
 from orbitlite._placement import ports
-from orbitlite._placement.cluster import Cluster, split_address
+from orbitlite._placement.cluster import Cluster, host_of, split_address
 from orbitlite._placement.ports import PortState
 
 _SECONDS_BETWEEN_TRIES = 0.1
@@ -24,8 +24,7 @@ _SECONDS_BEFORE_NOTICE = 10.0
 @contextlib.contextmanager
 def joining(cluster: Cluster, allow_hosts: Sequence[str] | None, timeout: float) -> Iterator[None]:
     """Waits for the other tasks. The block then starts TensorFlow's server, on a guarded port."""
-    hosts = [split_address(address)[0] for address in cluster.addresses]
-    hosts += [*_own_sources(cluster.address), *(allow_hosts or ())]
+    hosts = [*map(host_of, cluster.addresses), *_own_sources(cluster.address), *(allow_hosts or ())]
     port = ports.hold(split_address(cluster.address)[1], hosts)
     try:
         _wait_for_turn(cluster, port, timeout)
@@ -98,18 +97,14 @@ def _probe(address: str) -> PortState:
 
 def _causes(answers: dict[str, PortState]) -> str:
     """Explains, for an error message, which peers refuse this host and which are waiting."""
-    refusing, starting = (
-        ", ".join(address for address, answer in answers.items() if answer is kind)
-        for kind in (PortState.REFUSED, PortState.STARTING)
-    )
     text = ""
-    if refusing:
+    if refusing := [peer for peer, state in answers.items() if state is PortState.REFUSED]:
         text += (
-            f" This host is refused by {refusing}, whose log has the address that it came from: "
-            "add that address or its network to `allow_hosts`."
+            f" This host is refused by {', '.join(refusing)}, whose log has the address that it "
+            "came from: add that address or its network to `allow_hosts`."
         )
-    if starting:
-        text += f" The log of {starting} says what it is waiting for in turn."
+    if starting := [peer for peer, state in answers.items() if state is PortState.STARTING]:
+        text += f" The log of {', '.join(starting)} says what it is waiting for in turn."
     return text
 
 

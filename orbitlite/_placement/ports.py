@@ -61,16 +61,11 @@ def hold(port: int, hosts: Sequence[str]) -> "Port":
 
 
 class Port:
-    """A port open to all hosts. Until the server takes it over, it shows peers a `PortState`.
-
-    Attributes:
-        number: The port's number, once it listens.
-        is_ready: Whether a `probe` finds it `READY`, and not `STARTING`.
-    """
+    """A port open to all hosts. Until the server takes it over, it shows peers a `PortState`."""
 
     def __init__(self) -> None:
-        self.number = 0
-        self.is_ready = False
+        self.number = 0  # Known once it listens.
+        self.is_ready = False  # Whether a `probe` finds it `READY`, and not `STARTING`.
         self._closed = False
         self._listener = _new_socket()
 
@@ -134,9 +129,8 @@ class GuardedPort(Port):
                 raise _cannot_guard("its kernel does not steer connections by their source")
 
     def close(self) -> None:
-        """Frees the port. Call it only if no server has started."""
         super().close()
-        self._stranger_came.set()
+        self._stranger_came.set()  # Ends `_keep_resolving`.
 
     @contextlib.contextmanager
     def starting_server(self) -> Iterator[None]:

@@ -100,10 +100,14 @@ def call_on_copies(
     cannot compile and `tf.cond` cannot hold. Shown one device's plain variables, any optimizer
     traces to an ordinary program for that device.
     """
+
+    def call_eagerly() -> T:
+        with tf.device(copies[0][1].device):
+            return function(*args)
+
     if tf.executing_eagerly():
-        device = copies[0][1].device
         with posing_as(copies):
-            return outside_strategy(lambda: _on_device(device, function, *args))
+            return outside_strategy(call_eagerly)
     compiled = graph_function(function, jit_compile=jit_compile)
     specs = tf.nest.map_structure(spec_of, args)
     with posing_as(copies):
@@ -115,11 +119,6 @@ def outside_strategy(function: Callable[[], T]) -> T:
     """Calls `function` with no strategy in scope. Scopes belong to threads, and cannot be left."""
     with concurrent.futures.ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(function).result()
-
-
-def _on_device(device: str, function: Callable[..., T], *args: Nest) -> T:
-    with tf.device(device):
-        return function(*args)
 
 
 def spec_of(value: tf.Tensor | tf.Variable | None) -> tf.TypeSpec | None:

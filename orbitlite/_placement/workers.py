@@ -1,6 +1,7 @@
 """The workers of one job: which is the chief, and how they exchange small values."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Callable
@@ -17,22 +18,18 @@ _MULTI_WORKER = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
 class Workers:
-    """The processes that run the same program synchronously. By default, only this one.
+    """The processes that run the same program synchronously. By default, only this one."""
 
-    Args:
-        index: This process's rank. The chief is 0.
-        count: The number of processes.
-        exchange: The collective behind the method `exchange`, if there are several processes.
-    """
+    index: int = 0  # This process's rank.
+    count: int = 1
+    _exchange: Callable[[Json], list[Json]] | None = None  # The collective, for several processes.
 
-    def __init__(
-        self, index: int = 0, count: int = 1, exchange: Callable[[Json], list[Json]] | None = None
-    ) -> None:
-        self.index = index
-        self.count = count
-        self.is_chief = index == 0
-        self._exchange = exchange
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process has rank 0."""
+        return self.index == 0
 
     def exchange(self, value: Json) -> list[Json]:
         """All-gathers a small JSON value, and returns each worker's in order of rank.

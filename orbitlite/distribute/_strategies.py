@@ -4,15 +4,13 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
-from typing import NoReturn
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._placement import devices, peers, ports
 from orbitlite._placement._private import client_port
-from orbitlite._placement.cluster import Cluster, from_tf_config, split_address
+from orbitlite._placement.cluster import Cluster, from_tf_config, host_of
 from orbitlite._placement.options import StrategyOptions
 from orbitlite.distribute import _slurm
 
@@ -96,13 +94,12 @@ def get_strategy(
         # Replacing checks the other options again, now against the strategy they will serve.
         options = dataclasses.replace(options, distribution_strategy=name, tpu=address)
 
-    match options.distribution_strategy:
-        case "tpu":
-            return _tpu(options)
-        case "parameter_server":
-            return _parameter_server(options, cluster)
-        case "multi_worker_mirrored":
-            return _multi_worker_mirrored(options, cluster, local_devices)
+    if options.distribution_strategy == "tpu":
+        return _tpu(options)
+    if options.distribution_strategy == "parameter_server":
+        return _parameter_server(options, cluster)
+    if options.distribution_strategy == "multi_worker_mirrored":
+        return _multi_worker_mirrored(options, cluster, local_devices)
     if cluster and len(cluster.addresses) > 1:
         raise ValueError(
             f"This is one of {len(cluster.addresses)} tasks, but with the strategy "
@@ -110,7 +107,11 @@ def get_strategy(
             "the chief. Use auto to train one model together. For separate runs, give each its "
             "own folder and set TF_CONFIG='{}', which also overrides Slurm."
         )
-    return _on_one_machine(options, local_devices)
+    if options.distribution_strategy == "mirrored":
+        return _mirrored(options, local_devices)
+    if options.distribution_strategy == "one_device":
+        return tf.distribute.OneDeviceStrategy(local_devices[0])
+    return tf.distribute.get_strategy()
 
 
 def find_cluster() -> Cluster | None:
@@ -135,11 +136,7 @@ def choose(options: StrategyOptions, cluster: Cluster | None, local_devices: lis
     return "mirrored" if several or options.all_reduce_alg else "off"
 
 
-def _on_one_machine(options: StrategyOptions, local_devices: list[str]) -> tf.distribute.Strategy:
-    if options.distribution_strategy == "off":
-        return tf.distribute.get_strategy()
-    if options.distribution_strategy == "one_device":
-        return tf.distribute.OneDeviceStrategy(local_devices[0])
+def _mirrored(options: StrategyOptions, local_devices: list[str]) -> tf.distribute.Strategy:
     all_reduce = None
     if options.all_reduce_alg == "nccl":
         all_reduce = tf.distribute.NcclAllReduce(options.num_packs)
@@ -201,23 +198,19 @@ def _parameter_server(options: StrategyOptions, cluster: Cluster | None) -> tf.d
     # With this, a task reports a lost peer to the chief, where it would otherwise wait for ever.
     os.environ.setdefault("GRPC_FAIL_FAST", "use_caller")
     spec = tf.train.ClusterSpec(cluster.jobs)
+    joining = peers.joining(cluster, options.allow_hosts, options.connect_timeout)
     if cluster.task_type != "chief":
-        _serve(options, spec, cluster)
+        config = devices.server_config(cluster)
+        with joining:
+            server = tf.distribute.Server(spec, cluster.task_type, cluster.task_id, "grpc", config)
+        logging.info("Serving as %s %d at %s.", cluster.task_type, cluster.task_id, server.target)
+        while True:  # `server.join()` would be deaf to Ctrl-C.
+            time.sleep(3600)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         spec, task_type="chief", task_id=0, rpc_layer="grpc"
     )
-    with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
+    with joining:
         return tf.distribute.ParameterServerStrategy(resolver)
-
-
-def _serve(options: StrategyOptions, spec: tf.train.ClusterSpec, cluster: Cluster) -> NoReturn:
-    """Starts TensorFlow's server for the chief, and sleeps until a signal arrives."""
-    config = devices.server_config(cluster)
-    with peers.joining(cluster, options.allow_hosts, options.connect_timeout):
-        server = tf.distribute.Server(spec, cluster.task_type, cluster.task_id, "grpc", config)
-    logging.info("Serving as %s %d at %s.", cluster.task_type, cluster.task_id, server.target)
-    while True:  # `server.join()` would be deaf to Ctrl-C.
-        time.sleep(3600)
 
 
 def _has_tpu() -> bool:
@@ -234,22 +227,17 @@ def _tpu(options: StrategyOptions) -> tf.distribute.Strategy:
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=_tpu_target(options.tpu))
     workers = resolver.cluster_spec().as_dict().get("worker", [])
     peers.wait_for(workers, options.connect_timeout)
-    with _guarded_client_port(options, workers) if workers else contextlib.nullcontext():
+    with contextlib.ExitStack() as guard:
+        if workers:  # To connect to remote hosts, TensorFlow starts a server in this process too.
+            port = ports.hold(0, [*map(host_of, workers), *(options.allow_hosts or ())])
+            guard.enter_context(port.starting_server())
+            guard.enter_context(client_port(port.number))
         # By default `CPU:0` would become the TPU's host, in this thread alone. Files would then be
         # written on one machine and read on another. For `local` this does nothing.
         tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
         tf.tpu.experimental.initialize_tpu_system(resolver)
-    return tf.distribute.TPUStrategy(resolver)
-
-
-@contextlib.contextmanager
-def _guarded_client_port(options: StrategyOptions, workers: list[str]) -> Iterator[None]:
-    """Guards the server that TensorFlow starts in this process when it connects to remote hosts."""
-    hosts = [split_address(worker)[0] for worker in workers]
-    port = ports.hold(0, [*hosts, *(options.allow_hosts or ())])
-    with port.starting_server(), client_port(port.number):
-        yield
         tf.config.list_logical_devices()  # Starts the runtime, and with it the server.
+    return tf.distribute.TPUStrategy(resolver)
 
 
 def _tpu_target(address: str | None) -> str | None:

@@ -174,7 +174,8 @@ def test_a_name_that_moves_admits_its_new_address_and_no_longer_its_old_one(netw
     own.call(serve, "pod")
     assert gets_in(old)
     dns.names["pod"] = ["10.0.0.3"]
-    eventually(lambda: gets_in(new))
+    # A connection that the old rule sent to the guard can still be answered as STARTING.
+    eventually(lambda: new.call(ports.probe, ("10.0.0.1", 2222), 30) is PortState.READY)
     assert "refused" not in caplog.text
     assert not gets_in(old)
 
