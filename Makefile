@@ -49,9 +49,10 @@ test-wheel: $(VENV)/.installed
 	cd build/wheel && PYTHONPATH=. bin/orbitlite --help >/dev/null
 	cd build/wheel && $(abspath $(BIN))/python -m pytest -q tests/test_package.py tests/test_docstrings.py
 
+# mkdocstrings looks for ruff on the path, to format signatures.
 docs: $(VENV)/.installed
-	$(BIN)/mkdocs build --strict
-	@echo "Open site/index.html"
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	@echo "Open site/index.html, or run $(BIN)/mkdocs serve to search it too."
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ def test_the_code_of_a_page_runs_in_order_in_a_new_process(name, tmp_path):
 
 
 def test_the_tutorial_trains_and_exports_a_model_that_keras_loads(tmp_path):
-    text = PAGES["tutorial.md"].read_text().replace("train_steps=100000", "train_steps=300")
+    text = PAGES["tutorial.md"].read_text().replace("=100000", "=300").replace("\\\n", "")
     for command in re.findall(r"(?m)^orbitlite (?:--|list|export).*", text):
         subprocess.run(
             [sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, timeout=240, check=True

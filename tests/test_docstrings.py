@@ -37,6 +37,7 @@ def text_of(value):
 
 @pytest.mark.parametrize("name", [n for n, value in DOCUMENTED.items() if ">>>" in text_of(value)])
 def test_the_example_in_a_docstring_gives_its_output(name, tmp_path, monkeypatch):
+    assert "Examples:\n" in text_of(DOCUMENTED[name]), "The site shows code only under that title."
     monkeypatch.chdir(tmp_path)
     names = {"np": np, "tf": tf, "keras": keras, "orbitlite": orbitlite}
     example = doctest.DocTestParser().get_doctest(text_of(DOCUMENTED[name]), names, name, None, 0)
