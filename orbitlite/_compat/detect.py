@@ -28,25 +28,18 @@ def flavour_of(value: object) -> Flavour | None:
     """Returns the Keras that defines the class of `value` or a base of it, else None."""
     for cls in type(value).__mro__:
         if flavour := _BY_PACKAGE.get((cls.__module__ or "").partition(".")[0]):
-            if flavour is Flavour.KERAS_3:
-                _check_backend()
+            if flavour is Flavour.KERAS_3 and sys.modules["keras"].config.backend() != "tensorflow":
+                raise ValueError(
+                    f"Keras 3's backend is {flavour.module.config.backend()!r}, but orbitlite "
+                    "trains with TensorFlow. Set KERAS_BACKEND=tensorflow before Keras is imported."
+                )
             return flavour
     return None
 
 
-def _check_backend() -> None:
-    backend = sys.modules["keras"].config.backend()
-    if backend != "tensorflow":
-        raise ValueError(
-            f"Keras 3's backend is {backend!r}, but orbitlite trains with TensorFlow. Set "
-            "KERAS_BACKEND=tensorflow before Keras is imported."
-        )
-
-
 def is_keras(value: object, kind: str) -> bool:
     """Whether `value` is a `kind`, such as `"layers.Layer"`, of either Keras."""
-    flavour = flavour_of(value)
-    if flavour is None:
+    if (flavour := flavour_of(value)) is None:
         return False
     package, name = kind.split(".")
     return isinstance(value, getattr(getattr(flavour.module, package), name))

@@ -64,13 +64,7 @@ def swap_class(
 ) -> Callable[[], Any]:
     """Changes an object's class in place, for all who hold a reference to it.
 
-    Args:
-        target: The object, such as a variable that layers and optimizers already hold.
-        cls: Its new class.
-        attributes: Its new `__dict__`, if that changes too.
-
-    Returns:
-        A function that swaps back.
+    `attributes` is its new `__dict__`, if that changes too. Returns a function that swaps back.
     """
     undo = functools.partial(swap_class, target, type(target), vars(target))
     object.__setattr__(target, "__class__", cls)

@@ -1,5 +1,7 @@
 """Finds the `tf.Variable`s behind models, optimizers and metrics."""
 
+import functools
+import types
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,9 +15,8 @@ def is_variable(value: object) -> bool:
     """Whether `value` is a `tf.Variable` or a Keras 3 variable, which only wraps one."""
     if isinstance(value, tf.Variable):
         return True
-    return flavour_of(value) is Flavour.KERAS_3 and isinstance(
-        value, Flavour.KERAS_3.module.Variable
-    )
+    keras_3 = Flavour.KERAS_3
+    return flavour_of(value) is keras_3 and isinstance(value, keras_3.module.Variable)
 
 
 def backing_variable(variable: Any) -> tf.Variable:
@@ -35,6 +36,22 @@ def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
     handle._name, handle._unique_id = variable.name, variable._unique_id
     handle._parent_trackable = weakref.ref(variable)
     variable._handle, variable._shape = handle, variable.shape if shape is None else shape
+
+
+def id_only(handle: tf.Tensor) -> object:
+    """Returns an object that is no tensor, but has the id by which TensorFlow knows `handle`."""
+    return types.SimpleNamespace(_id=handle._id)
+
+
+def draw_initializer_seed(initial_value: Any) -> None:
+    """Makes the initializer behind a variable's `initial_value` draw its seed now.
+
+    Keras 3 draws it when the initializer is made. tf_keras waits for the first call, by when
+    dropout layers may have drawn from the same generator.
+    """
+    initializer: Any = initial_value.func if isinstance(initial_value, functools.partial) else None
+    if flavour_of(initializer) is Flavour.TF_KERAS and hasattr(initializer, "_random_generator"):
+        initializer._random_generator._maybe_init()
 
 
 def parts_of(module: tf.Module) -> dict[str, Any]:
@@ -99,12 +116,9 @@ def has_nan(value: tf.Tensor) -> bool:
 
 def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:
     """Returns what stateful RNNs carry from batch to batch. tf_keras lists it with no weights."""
-    states = (
-        getattr(x, "states", ())
-        for x in layers
-        if vars(x).get("stateful") or vars(x).get("_stateful")
-    )
-    return [backing_variable(state) for state in tf.nest.flatten([*states]) if is_variable(state)]
+    stateful = (x for x in layers if vars(x).get("stateful") or vars(x).get("_stateful"))
+    states = tf.nest.flatten([getattr(layer, "states", ()) for layer in stateful])
+    return [backing_variable(state) for state in states if is_variable(state)]
 
 
 def _holds_state(value: object) -> bool:

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from orbitlite._compat import tf_private
 from orbitlite._compat.patches import PerThread
-from orbitlite._variables._private import draw_initializer_seed, id_only, take_handle
+from orbitlite._compat.variables import draw_initializer_seed, id_only, set_handle
 
-_CURE = "Call `orbitlite.dtensor.materialize(model)`, or restore a checkpoint, first."
+_REMEDY = "Call `orbitlite.dtensor.materialize(model)`, or restore a checkpoint, first."
 # They mean something in TensorFlow 1's graphs alone, and may only have their defaults.
 _UNSUPPORTED = ("caching_device", "collections", "expected_shape", "import_scope", "variable_def")
 # Strategies and Keras pass these to every variable creator.
@@ -69,13 +69,11 @@ class LazyInitVariable(tf_private.ResourceVariable):
         distribute_strategy: tf.distribute.Strategy | None = None,
         **others: Any,
     ) -> None:
-        others |= {
-            "caching_device": caching_device,
-            "variable_def": variable_def,
-            "import_scope": import_scope,
-        }
+        others.update(
+            caching_device=caching_device, variable_def=variable_def, import_scope=import_scope
+        )
         label = name or "Variable"
-        _check_arguments(label, initial_value, constraint, others)
+        _check_arguments(label, initial_value, constraint, **others)
         with tf.init_scope():
             if callable(initial_value):
                 draw_initializer_seed(initial_value)
@@ -96,7 +94,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
             distribute_strategy=distribute_strategy,
         )
         self.__dict__.update(vars(empty), _validate_shape=validate_shape)
-        take_handle(self, empty)
+        set_handle(self, empty.handle)
         self.pending_value = initial_value
         # Random initializers give what they would have given at once only if they keep their order.
         self.serial_number = next(_serial_numbers)
@@ -138,7 +136,10 @@ class LazyInitVariable(tf_private.ResourceVariable):
                 if "CUSTOM" in value.device:
                     make = tf.experimental.dtensor.DVariable
                 with tf.device(value.device):
-                    take_handle(self, make(value, shape=self.shape))
+                    handle = make(value, shape=self.shape).handle
+                # The old handle may also name the mirrored variable that this is a copy of.
+                vars(handle).update(vars(self.handle) | vars(handle))
+                set_handle(self, handle)
             self.assign(value)
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +168,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
         """Raises if there is no value. In a graph, the ops made in this context will check."""
         if not is_empty(self):
             return contextlib.nullcontext()
-        message = f"The lazy variable `{self.name}` has no value yet. {_CURE}"
+        message = f"The lazy variable `{self.name}` has no value yet. {_REMEDY}"
         if tf.executing_eagerly():
             raise tf.errors.FailedPreconditionError(None, None, message)
         message += " If it has moved since this function was traced, trace it again."
@@ -261,9 +262,7 @@ def _create(next_creator: Callable[..., tf.Variable], **arguments: Any) -> tf.Va
     return (LazyInitVariable if _is_lazy.value else next_creator)(**arguments)
 
 
-def _check_arguments(
-    name: str, initial_value: Any, constraint: Any, others: dict[str, Any]
-) -> None:
+def _check_arguments(name: str, initial_value: Any, constraint: Any, **others: Any) -> None:
     for argument, value in others.items():
         if argument not in _IGNORED and (value or argument not in _UNSUPPORTED):
             raise ValueError(

@@ -22,6 +22,7 @@ _BOOKKEEPING = re.compile(
     r"_(layers|operations\w*|metrics|self_\w+|(in|out)put_(layers|coordinates)"
     r"|(non_)?trainable_(variables|weights))"
 )
+_PLAIN = str | bytes | int | float  # These hold no layer, and a vocabulary has millions of them.
 
 
 class PathNode(NamedTuple):
@@ -59,7 +60,7 @@ def variable_nodes_of(model: Any) -> list[PathNode]:
 
 
 def named_variables(owners: Iterable[tuple[str, Any]]) -> list[Named]:
-    """Returns each variable of some models once, given each model after its name in a checkpoint.
+    """Returns each variable of some models once, given `(name in a checkpoint, model)` pairs.
 
     Variables that would share a path are told apart by `#2`, `#3` and so on.
     """
@@ -132,7 +133,7 @@ def is_unnamed(layer: Any, siblings: Container[str] = ()) -> bool:
 
 
 def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
-    """Yields the layers and variables in a node, depth first, but for those whose id is `seen`."""
+    """Yields the layers and variables in a node, depth first, skipping ids that are in `seen`."""
     owner = node.value
     if id(owner) in seen:
         return
@@ -143,14 +144,14 @@ def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
         paths = map(joined, node[1:4], (name, live_name, saved_name))
         return PathNode._make((value, *paths, owner if is_layer else node.parent))
 
-    if is_layer or is_variable(owner):
-        yield node
     if is_variable(owner):
-        return
-    if flavour_of(owner) is None:
+        yield node
+    elif flavour_of(owner) is None:
         for attribute, part in parts_of(owner).items():
             yield from _walk(child(part, attribute, attribute, attribute), seen)
     else:
+        if is_layer:
+            yield node
         for value, *names in _members(owner, sublayers(owner) if is_layer else []):
             yield from _walk(child(value, *names), seen)
 
@@ -161,15 +162,11 @@ def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, st
     counts: collections.Counter[str] = collections.Counter()
     # A wrapper names its copies after the layer that it was given, as in `forward_lstm_3`.
     is_wrapper = is_keras(parent, "layers.Bidirectional")
-    borrowed = re.compile(f"^{re.escape(parent.name)}[-_.]") if is_unnamed(parent) else None
-
-    def own_part(name: str) -> str:
-        """Drops the parent's generated name, as in `f"{self.name}_query"`."""
-        return borrowed.sub("", name) if borrowed else name
-
+    # A parent's generated name is dropped from names such as `f"{self.name}_query"`.
+    borrowed = re.compile(f"^{re.escape(parent.name)}[-_.]" if is_unnamed(parent) else "^")
     for layer in layers:
         if not (is_unnamed(layer, siblings) or is_wrapper):
-            name = saved_name = own_part(layer.name)
+            name = saved_name = borrowed.sub("", layer.name)
         elif id(layer) in attributes:
             name = saved_name = attributes[id(layer)]
         else:
@@ -179,12 +176,12 @@ def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, st
         yield layer, name, layer.name, saved_name
     for variable in variables_of(parent):
         live = _name(variable, parent)
-        name = attributes.get(id(variable), live) if live == "variable" else own_part(live)
+        name = attributes.get(id(variable), live) if live == "variable" else borrowed.sub("", live)
         yield variable, name, live, name
 
 
 def _routes(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yields each inner layer after its live path. A shared layer comes once for each route."""
+    """Yields `(live path, layer)` for all inner layers. A shared one comes once per route."""
     for layer in layer_calls.inner_layers(parent):
         yield prefix + layer.name, layer
         yield from _routes(layer, f"{prefix}{layer.name}/")
@@ -201,14 +198,9 @@ def _attributes(owner: Any) -> dict[int, str]:
                 found[id(value)] = path
                 if isinstance(value, list | tuple | Mapping):
                     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-                    below += [(f"{path}/{key}", item) for key, item in items if _may_hold(item)]
+                    below += [(f"{path}/{key}", v) for key, v in items if not isinstance(v, _PLAIN)]
         level = below
     return found
-
-
-def _may_hold(value: object) -> bool:
-    """Skips the words of a vocabulary, say, of which there may be millions."""
-    return not isinstance(value, str | bytes | int | float)
 
 
 def _name(variable: Any, owner: Any) -> str:

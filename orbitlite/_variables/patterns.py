@@ -50,8 +50,8 @@ def select(pattern: str, candidates: Sequence[Named]) -> list[Named]:
         chosen = ", ".join(path for named in by_live_path for path in named.paths[:1])
         warnings.warn(
             f"The pattern {pattern!r} is ambiguous. It is found in the names of layers, and so "
-            f"selects {chosen:.200}, not what "
-            "`orbitlite list` prints under that path. To select that, rename the inner layer.",
+            f"selects {chosen:.200}, not what `orbitlite list` prints under that path. To select "
+            "that, rename the inner layer.",
             stacklevel=2,
         )
     return by_live_path or by_path

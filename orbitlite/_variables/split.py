@@ -39,11 +39,6 @@ class Share(NamedTuple):
         size = -(-length // replicas)
         return cls(axis, min(replica * size, length - size), size, length)
 
-    @property
-    def key(self) -> tuple[slice, ...]:
-        """The index that selects the share from the whole array."""
-        return (*[slice(None)] * self.axis, slice(self.start, self.start + self.size))
-
     def region(self, shape: regions.Shape) -> Region:
         """Returns the share as a region of an array of that shape."""
         along = range(self.start, self.start + self.size)
@@ -51,7 +46,7 @@ class Share(NamedTuple):
 
     def cut(self, whole: tf.Tensor) -> tf.Tensor:
         """Returns this share of a whole array."""
-        return whole[self.key]
+        return whole[(*[slice(None)] * self.axis, slice(self.start, self.start + self.size))]
 
     def joined(self, parts: tf.Tensor) -> tf.Tensor:
         """Returns the whole array, given the shares of all replicas along a new first axis."""
@@ -87,9 +82,8 @@ class SplitLayout(VariableLayout):
             worker, local = divmod(replica, len(copies))
             size = min(share.size, share.length - start)  # Less the overlap with the one before.
             region = share._replace(start=start, size=size).region(shape)
-            held.append(
-                HeldRegion(region, [worker], functools.partial(read, copies[local], region))
-            )
+            read_region = functools.partial(read, copies[local], region)
+            held.append(HeldRegion(region, [worker], read_region))
         return held
 
 
@@ -103,19 +97,12 @@ class _SplitVariable:
     dtype: tf.DType
     name: str
 
-    @property
-    def shape(self) -> tf.TensorShape:
-        return self.whole_shape
-
     def get_shape(self) -> tf.TensorShape:
         return self.whole_shape
 
     def read_value(self) -> tf.Tensor:
         self._check_on_host()
         return self.join([copy.read_value() for copy in self.values])
-
-    def value(self) -> tf.Tensor:
-        return self.read_value()
 
     def assign(self, value: Any, *_: Any, **__: Any) -> "_SplitVariable":
         self._check_on_host()
@@ -124,11 +111,6 @@ class _SplitVariable:
         for copy in self.values:
             copy.assign(_own_part(copy, value))
         return self
-
-    def assign_add(self, *_: Any, **__: Any) -> NoReturn:
-        self._refuse()
-
-    assign_sub = scatter_add = scatter_sub = scatter_update = assign_add
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read_value(), dtype)
@@ -149,22 +131,22 @@ class _SplitVariable:
         ):
             self._refuse()
 
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
             f"`shard_optimizer` has split {self.name!r} among the replicas, so only orbitlite can "
             "train with it. Use `orbitlite.fit` or a Trainer, or compile with a new optimizer."
         )
 
+    shape, value = property(get_shape), read_value
+    assign_add = assign_sub = scatter_add = scatter_sub = scatter_update = _refuse
+
 
 def split(
     variable: Any, shares: Sequence[Share], join: Callable[[list[tf.Tensor]], tf.Tensor]
 ) -> None:
-    """Shrinks each local copy of a mirrored variable to its share, in place.
+    """Shrinks each local copy of a mirrored variable to its share in place, unless already split.
 
-    Args:
-        variable: A mirrored variable. One that is split already is left as it is.
-        shares: One for each copy in this process.
-        join: Makes the whole value from the values of those copies. It may be a collective.
+    `join` makes the whole value from the values of the local copies. It may be a collective.
     """
     if isinstance(variable, _SplitVariable):
         return

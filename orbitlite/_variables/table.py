@@ -54,7 +54,6 @@ class VariableTable(dict[str, tf.Variable]):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.parts: dict[str, object] = {}
         self.averages: list[tuple[tf.Variable, tf.Variable]] = []
         self.captured: dict[str, tf.Variable] = {}

@@ -1,17 +1,27 @@
-"""The two layouts in which DTensor's rules are reliable, for tensors that are being traced.
+"""Moves arrays between the host and a mesh, and pins the layouts of traced tensors."""
 
-DTensor has no `TensorArray`, so a loop writes into a *stack*: a plain tensor with the iterations as
-its first axis, and the batch as its second.
-"""
+import functools
+import json
+from collections.abc import Iterable
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
+
+from orbitlite._base import regions
+from orbitlite._base.regions import Region
+from orbitlite._base.types import Json
 
 Tensors = list[tf.Tensor]
 
 
 class TensorLayouts:
-    """Fixes a tensor's layout, which DTensor would otherwise guess from the ops around it."""
+    """Pins a traced tensor to one of the two layouts in which DTensor's rules are reliable.
+
+    DTensor would otherwise guess the layout from the ops around the tensor. It also has no
+    `TensorArray`, so a loop writes into a *stack*: a plain tensor with the iterations as its first
+    axis, and the batch as its second.
+    """
 
     def __init__(self, mesh: dtensor.Mesh, batch_axis: str | None) -> None:
         self._mesh, self._batch_axis = mesh, batch_axis
@@ -54,3 +64,71 @@ class TensorLayouts:
 def _moved(tensor: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
     # DTensor's compiler crashes the process on a `relayout` of a loop's variable itself.
     return dtensor.relayout(tf.identity(tensor), layout)
+
+
+def scatter(whole: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
+    """Returns a DTensor of an array that every process holds. Each takes only its own shards."""
+    array = np.asarray(whole)
+    # Copies, since a slice of a tensor can keep all of that tensor alive.
+    shards = (np.array(array[regions.slices(part)]) for part in regions_of(layout, array.shape))
+    return packed(shards, layout)
+
+
+def packed(shards: Iterable[tf.Tensor], layout: dtensor.Layout) -> tf.Tensor:
+    """Returns a DTensor, given the shard of each device of this process."""
+    placed = []
+    for device, shard in zip(layout.mesh.local_devices(), shards, strict=True):
+        with tf.device(device):
+            placed.append(tf.identity(shard))
+    return dtensor.pack(placed, layout)
+
+
+def gather(tensor: tf.Tensor) -> np.ndarray:
+    """Returns all of a DTensor. If other processes hold a part of it, they must call this too."""
+    layout = dtensor.fetch_layout(tensor)
+    local = regions_of(layout, tensor.shape)
+    num_shards = np.prod([layout.num_shards(axis) for axis in range(layout.rank)])
+    if len(set(local)) < num_shards:
+        return gather(dtensor.relayout(tensor, dtensor.Layout.replicated(layout.mesh, layout.rank)))
+    shards = dtensor.unpack(tensor)
+    if num_shards == 1:
+        return shards[0].numpy()
+    whole = np.empty(tensor.shape, tensor.dtype.as_numpy_dtype)
+    for region, shard in zip(local, shards, strict=True):
+        whole[regions.slices(region)] = shard
+    return whole
+
+
+def regions_of(layout: dtensor.Layout, shape: regions.Shape, ids: range = range(0)) -> list[Region]:
+    """Returns the region of an array on each device with those `ids`, or else on each local one."""
+    mesh = layout.mesh
+
+    def extent(device: int, axis: str, size: int) -> range:
+        if axis == dtensor.UNSHARDED:
+            return range(size)
+        length = size // mesh.dim_size(axis)
+        start = mesh.device_location(device)[mesh.dim_names.index(axis)] * length
+        return range(start, start + length)
+
+    return [
+        regions.region_of(map(functools.partial(extent, at), layout.sharding_specs, shape), shape)
+        for at in ids or mesh.local_device_ids()
+    ]
+
+
+def exchange(mesh: dtensor.Mesh, value: Json) -> list[Json]:
+    """Returns the small JSON value that each process of the mesh passed, in their order."""
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
+    longest = int(_from_each_device(mesh, np.array([len(text)], np.int32)).max())
+    # DTensor compiles for each shape, so lengths are rounded up. JSON ignores the spaces.
+    length = max(256, 1 << longest.bit_length())
+    texts = _from_each_device(mesh, np.pad(text, (0, length - len(text)), constant_values=ord(" ")))
+    return [json.loads(row.tobytes()) for row in texts[:: mesh.num_local_devices()].astype("uint8")]
+
+
+def _from_each_device(mesh: dtensor.Mesh, row: np.ndarray) -> np.ndarray:
+    """Returns a row for each device of the mesh, in the order of their ids."""
+    host = mesh.host_mesh()
+    block = tf.constant(row.reshape([1] * len(host.dim_names) + [-1]))
+    layout = dtensor.Layout([*host.dim_names, dtensor.UNSHARDED], host)
+    return gather(dtensor.pack([block] * host.num_local_devices(), layout)).reshape(host.size, -1)

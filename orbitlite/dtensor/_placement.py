@@ -23,12 +23,10 @@ from orbitlite._placement.workers import Workers
 from orbitlite._variables import lazy
 from orbitlite._variables.paths import named_variables
 from orbitlite._variables.queries import bytes_of, is_seed
-from orbitlite.dtensor import _private, _recurrence, _refusals, _variables
-from orbitlite.dtensor._chunk_loop import MeshChunkLoop
-from orbitlite.dtensor._initializers import DeferredInitializers, DeferredVariable
-from orbitlite.dtensor._layouts import TensorLayouts
-from orbitlite.dtensor._rules import Assignment, Axes, MeshRules, RuleError
-from orbitlite.dtensor._variables import ShardedVariable, reads_as_stored, shard, sparing_kernels
+from orbitlite.dtensor import _loops, _private, _refusals, _variables
+from orbitlite.dtensor._layouts import TensorLayouts, exchange, gather, packed, regions_of, scatter
+from orbitlite.dtensor._rules import Assignment, MeshRules, RuleError
+from orbitlite.dtensor._variables import DeferredVariable, ShardedVariable, shard
 
 T = TypeVar("T")
 _PATHS_SHOWN = 6
@@ -47,21 +45,17 @@ class MeshPlacement(Placement):
     static_shapes = True
     is_mesh = True
 
-    def __init__(
-        self, sharding: Strategy, mesh: dtensor.Mesh, rules: MeshRules, strict: bool
-    ) -> None:
-        self._rules, self._strict = rules, strict
-        self._mesh = mesh
-        local, exchange = mesh.num_local_devices(), functools.partial(_variables.exchange, mesh)
-        self.strategy = sharding
-        self.workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, exchange)
-        self.initializers = DeferredInitializers(self.workers)
+    def __init__(self, owner: Strategy, mesh: dtensor.Mesh, rules: MeshRules, strict: bool) -> None:
+        self.strategy, self._mesh, self._rules, self._strict = owner, mesh, rules, strict
+        local, talk = mesh.num_local_devices(), functools.partial(exchange, mesh)
+        self.workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, talk)
+        self.initializers = _variables.DeferredInitializers(self.workers)
         self._batch_axis = rules.batch_axis
         self._layouts = TensorLayouts(mesh, self._batch_axis)
-        self.chunk_loop = MeshChunkLoop(self._layouts)
+        self.chunk_loop = _loops.MeshChunkLoop(self._layouts)
         self._colocated_with: tf.Variable | None = None
         self._layers: MutableMapping[int, Model] = weakref.WeakValueDictionary()
-        # Each model, by a name that starts its paths in a checkpoint, and its id.
+        # Each model, keyed by the name that starts its paths in a checkpoint and by its id.
         self._names = weakref.WeakValueDictionary[tuple[str, int], object]()
         self.rows_multiple = mesh.dim_size(self._batch_axis) if self._batch_axis else 1
         self.host_devices = local if mesh.device_type() == "CPU" else 0
@@ -77,18 +71,14 @@ class MeshPlacement(Placement):
     def _create(self, _: object, **arguments: Any) -> tf.Variable:
         variable = lazy.LazyInitVariable(**arguments)
         with tf.init_scope():
-            like = None
-            if self._colocated_with is not None and self._colocated_with.shape == variable.shape:
-                like = self._colocated_with.layout
-            if like is not None and self.initializers.deferred:
-                self._move(variable, like)
-                return variable
-            value = lazy.value_of(variable)
             layout = dtensor.Layout.replicated(self._mesh, variable.shape.rank)
-            if dtensor.is_dtensor(value):
+            if self._colocated_with is not None and self._colocated_with.shape == variable.shape:
+                layout = self._colocated_with.layout
+                if self.initializers.deferred:
+                    self._move(variable, layout)
+                    return variable
+            if dtensor.is_dtensor(value := lazy.value_of(variable)):
                 layout = dtensor.fetch_layout(value)
-            elif like is not None:
-                layout = like
             shard(variable, value, layout, self)
         return variable
 
@@ -101,7 +91,7 @@ class MeshPlacement(Placement):
         given = [None if a == dtensor.UNSHARDED else a for a in variable.layout.sharding_specs]
         return self._layout_of(self._rules.with_batch_axis(variable.shape.as_list(), tuple(given)))
 
-    def _layout_of(self, axes: Axes) -> dtensor.Layout:
+    def _layout_of(self, axes: Iterable[str | None]) -> dtensor.Layout:
         return dtensor.Layout([axis or dtensor.UNSHARDED for axis in axes], self._mesh)
 
     def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
@@ -176,7 +166,10 @@ class MeshPlacement(Placement):
         if not is_seed(variable) and (initializer := lazy.initializer_of(variable)):
             deferred = DeferredVariable(lazy.creation_order(variable), path, variable, initializer)
         if deferred:
-            shard(variable, _variables.zeros_like(variable, layout), layout, self)
+            # Zeros for now, shard by shard, since the whole array may not fit.
+            shapes = ([*map(len, r)] or variable.shape for r in regions_of(layout, variable.shape))
+            zeros = packed([tf.zeros(shape, variable.dtype) for shape in shapes], layout)
+            shard(variable, zeros, layout, self)
             self.initializers.deferred[id(variable)] = deferred
         else:
             self.initializers.record_checksum(path, value := lazy.value_of(variable))
@@ -193,31 +186,22 @@ class MeshPlacement(Placement):
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         def on_mesh(*args: Nest) -> Nest:
-            return function(*tf.nest.map_structure(_count_as_int32, args))
+            return function(*_map_tensors(lambda leaf: _recast(leaf, _COUNT, tf.int32), args))
 
         traced, persistent = graph_function(on_mesh), functools.cache(_refusals.Persistent)
 
-        def sent(leaf: tf.Tensor | None) -> tf.Tensor | None:
-            if leaf is None:
-                return None
-            if leaf.shape.rank == 0 and leaf.dtype == tf.int32:
-                leaf = tf.cast(leaf, _COUNT)
-            axes = [dtensor.UNSHARDED] * leaf.shape.rank
-            if self._batch_axis and leaf.shape.rank > row_axis:
-                axes[row_axis] = self._batch_axis
-            return _variables.scatter(leaf, dtensor.Layout(axes, self._mesh))
-
-        def received(leaf: tf.Tensor | None) -> tf.Tensor | None:
-            return None if leaf is None else tf.constant(_variables.gather(leaf))
+        def sent(leaf: tf.Tensor) -> tf.Tensor:
+            axes = [self._batch_axis if i == row_axis else None for i in range(leaf.shape.rank)]
+            return scatter(_recast(leaf, tf.int32, _COUNT), self._layout_of(axes))
 
         def launch(*args: Nest) -> Nest:
-            args = tf.nest.map_structure(sent, args)
+            args = _map_tensors(sent, args)
             with self.scope():
                 concrete = traced.get_concrete_function(*args)
             self.initialize_deferred()
             with _private.renaming_new_loops():
                 results = persistent(concrete)(args, list(self._layers.values()))
-                return tf.nest.map_structure(received, results)
+                return _map_tensors(lambda leaf: tf.constant(gather(leaf)), results)
 
         return launch
 
@@ -235,8 +219,8 @@ class MeshPlacement(Placement):
             lazy.lazy_init_scope(),
             lazy.needs_no_values.set_to(True),
             rewriting.scope(layouts=layouts),
-            _private.looping_with(functools.partial(_recurrence.rnn, layouts), layers),
-            sparing_kernels(layers, self._batch_axis),
+            _private.looping_with(functools.partial(_loops.rnn, layouts), layers),
+            _variables.sparing_kernels(layers, self._batch_axis),
         ):
             return function(tf.nest.map_structure(pinned, inputs[0]))
 
@@ -246,13 +230,16 @@ class MeshPlacement(Placement):
         return dtensor.relayout(tf.identity(own), self._slot_layout(weight))
 
     def update(self, function: Callable[..., T], *args: Nest, **_: object) -> T:
-        with reads_as_stored.set_to(True):
+        with _variables.reads_as_stored.set_to(True):
             return function(*args)
 
 
-def _count_as_int32(leaf: tf.Tensor | None) -> tf.Tensor | None:
-    is_count = leaf is not None and leaf.shape.rank == 0 and leaf.dtype == _COUNT
-    return tf.cast(leaf, tf.int32) if is_count else leaf
+def _map_tensors(function: Callable[[tf.Tensor], tf.Tensor], nest: Nest) -> Nest:
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
+
+
+def _recast(leaf: tf.Tensor, old: tf.DType, new: tf.DType) -> tf.Tensor:
+    return tf.cast(leaf, new) if leaf.shape.rank == 0 and leaf.dtype == old else leaf
 
 
 def _is_model(part: object) -> bool:

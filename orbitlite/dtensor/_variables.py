@@ -1,30 +1,81 @@
-"""Variables that live on a mesh, and how values get there from the host and back."""
+"""Variables on a mesh: how they get their first values, and how graphs and the host read them."""
 
 import contextlib
 import functools
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from orbitlite._base import regions
 from orbitlite._base.regions import Region, RegionReader
-from orbitlite._base.types import Json, Model
+from orbitlite._base.types import Model
 from orbitlite._compat import models, tf_private
 from orbitlite._compat.patches import PerThread, swap_class
 from orbitlite._compat.variables import set_handle, stored_variable, variables_of
+from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import HeldRegion, VariableLayout
 from orbitlite._variables.lazy import needs_no_values
-from orbitlite.dtensor._initializers import DeferredInitializers
-from orbitlite.dtensor._layouts import TensorLayouts
+from orbitlite.dtensor._layouts import TensorLayouts, gather, packed, regions_of, scatter
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
 reads_as_stored = PerThread(False)
-_whole_reads: PerThread[dict[int, tf.Tensor] | None] = PerThread(None)
-_earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
+# While this is a dict, a graph gathers each weight whole and only once, and caches it here by id.
+whole_reads: PerThread[dict[int, tf.Tensor] | None] = PerThread(None)
+# Values that were read before a loop, by their variable's id. Reads inside the loop reuse them.
+earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
+
+
+class DeferredVariable(NamedTuple):
+    """A variable that holds zeros for now. Random initializers must run in their `order`."""
+
+    order: int
+    path: str
+    variable: tf.Variable
+    initializer: Callable[[], tf.Tensor]
+
+
+class DeferredInitializers:
+    """The initializers of the variables of one mesh, which run when a value is first needed.
+
+    Attributes:
+        deferred: The variables whose initializers have not run, by id. Assigning to one drops it.
+    """
+
+    def __init__(self, workers: Workers) -> None:
+        self.deferred: dict[int, DeferredVariable] = {}
+        self._workers = workers
+        self._unchecked: dict[str, int] = {}
+
+    def run(self) -> None:
+        """Runs the initializers, one at a time. This is not a collective."""
+        with tf.init_scope():
+            for _, path, variable, initializer in sorted(self.deferred.values()):
+                value = initializer()
+                self.record_checksum(path, value)
+                if dtensor.is_dtensor(value):
+                    value = dtensor.relayout(value, variable.layout)
+                variable.assign(value)
+                del value  # Before the next is computed.
+
+    def record_checksum(self, path: str, value: tf.Tensor) -> None:
+        """Hashes a weight's whole value, of which each process is about to keep its own part."""
+        if path and self._workers.count > 1 and not dtensor.is_dtensor(value):
+            self._unchecked[path] = zlib.crc32(np.ravel(value).view(np.uint8).data)
+
+    def compare_checksums(self, paths: Container[str] | None = None) -> None:
+        """Raises ValueError if processes have different values at `paths`. It is a collective."""
+        noted = sorted(path for path in self._unchecked if paths is None or path in paths)
+        own = {path: self._unchecked.pop(path) for path in noted}
+        everyone = self._workers.exchange([*own.values()]) if own else []
+        for path, *sums in zip(own, *everyone, strict=True):
+            if len(set(sums)) > 1:
+                raise ValueError(
+                    f"The processes of the mesh have different values for {path!r}. Give all the "
+                    "same seed before the model is built, as with `keras.utils.set_random_seed(0)`."
+                )
 
 
 class MeshLayout(VariableLayout):
@@ -34,14 +85,14 @@ class MeshLayout(VariableLayout):
         return regions_of(self.variable.layout, self.variable.shape)
 
     def fill(self, read: RegionReader) -> None:
-        self.variable.assign(_packed(read(self.regions()), self.variable.layout))
+        self.variable.assign(packed(read(self.regions()), self.variable.layout))
 
     def partition(self, num_workers: int) -> list[HeldRegion]:
         values = dict(zip(self.regions(), dtensor.unpack(self.variable.read_value()), strict=True))
         holders: dict[Region, set[int]] = {}
-        everywhere = regions_of(self.variable.layout, self.variable.shape, everywhere=True)
-        for device, region in enumerate(everywhere):
-            holders.setdefault(region, set()).add(device * num_workers // len(everywhere))
+        layout, ids = self.variable.layout, range(self.variable.layout.mesh.size)
+        for device, region in enumerate(regions_of(layout, self.variable.shape, ids)):
+            holders.setdefault(region, set()).add(device * num_workers // len(ids))
         return [
             HeldRegion(region, sorted(workers), functools.partial(values.get, region))
             for region, workers in holders.items()
@@ -69,7 +120,6 @@ class ShardedVariable(dtensor.DVariable):
         return self.layout.mesh.host_mesh().local_devices()[0]
 
     def numpy(self) -> np.ndarray:
-        """Returns the whole value."""
         return gather(self.read_value())
 
     def value(self) -> tf.Tensor:
@@ -91,12 +141,10 @@ class ShardedVariable(dtensor.DVariable):
         return result
 
     def assign_add(self, *args: object, **kwargs: object) -> tf.Variable:
-        """Adds to the value."""
         self._ensure_initialized()
         return super().assign_add(*args, **kwargs)
 
     def assign_sub(self, *args: object, **kwargs: object) -> tf.Variable:
-        """Subtracts from the value."""
         self._ensure_initialized()
         return super().assign_sub(*args, **kwargs)
 
@@ -127,11 +175,11 @@ class ShardedVariable(dtensor.DVariable):
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         read = super()._read_variable_op
         self._ensure_initialized()
-        if (earlier := _earlier_reads.value.get(id(self))) is not None:
+        if (earlier := earlier_reads.value.get(id(self))) is not None:
             return tf_private.with_gradients(earlier, [self.handle], lambda gradient: [gradient])
         if not self.trainable or tf.executing_eagerly():
             return read()
-        if (reads := _whole_reads.value) is not None:
+        if (reads := whole_reads.value) is not None:
             if id(self) not in reads:
                 whole = dtensor.Layout.replicated(self.layout.mesh, self.shape.rank)
                 reads[id(self)] = dtensor.relayout(read(), whole)
@@ -143,16 +191,6 @@ class ShardedVariable(dtensor.DVariable):
         batch_axis = self.distribute_strategy.batch_axis
         axes = [dtensor.UNSHARDED if a == batch_axis else a for a in self.layout.sharding_specs]
         return dtensor.relayout(read(), dtensor.Layout(axes, self.layout.mesh))
-
-
-def gathering_once() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which a graph gathers each weight whole, and only once."""
-    return _whole_reads.set_to(dict(_whole_reads.value or {}))
-
-
-def read_ahead(variables: Iterable[tf.Variable]) -> contextlib.AbstractContextManager[None]:
-    """Reads variables now, and returns a context in which loops and tapes use those values."""
-    return _earlier_reads.set_to({id(variable): variable.read_value() for variable in variables})
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:
@@ -169,14 +207,6 @@ def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner
     variable.distribute_strategy, variable.initializers = owner.strategy, owner.initializers
 
 
-def zeros_like(variable: tf.Variable, layout: dtensor.Layout) -> tf.Tensor:
-    """Returns a DTensor of zeros in a variable's shape, without allocating the whole array."""
-    shapes = (
-        [*map(len, region)] or variable.shape for region in regions_of(layout, variable.shape)
-    )
-    return _packed([tf.zeros(shape, variable.dtype) for shape in shapes], layout)
-
-
 @contextlib.contextmanager
 def gathered(model: object) -> Iterator[None]:
     """Makes a sharded model an ordinary one for a while, to export it. It must fit on the host.
@@ -191,13 +221,12 @@ def gathered(model: object) -> Iterator[None]:
         # Without DTensor there is nothing to do, and `model` may be any object.
         for variable in variables_of(model) if tf_private.dtensor_has_started() else ():
             if isinstance(stored := stored_variable(variable), ShardedVariable):
-                stack.enter_context(_on_host(stored))
+                _move_to_host(stored, stack)
         yield
 
 
-@contextlib.contextmanager
-def _on_host(variable: ShardedVariable) -> Iterator[None]:
-    """Makes a variable an ordinary one of the same value, and then gives it its shards back."""
+def _move_to_host(variable: ShardedVariable, undo: contextlib.ExitStack) -> None:
+    """Makes a variable an ordinary one of the same value, until `undo` gives it its shards back."""
     # One resource serves each time, so that what was traced for one export fits the next.
     with tf.device(variable.device):
         if "host_handle" not in vars(variable):
@@ -205,14 +234,10 @@ def _on_host(variable: ShardedVariable) -> Iterator[None]:
             variable.host_handle = empty.handle
         assign = functools.partial(tf.raw_ops.AssignVariableOp, resource=variable.host_handle)
         assign(value=variable.numpy())
-    shards, swap_back = variable.handle, swap_class(variable, tf_private.ResourceVariable)
+    undo.callback(set_handle, variable, variable.handle)
+    undo.callback(swap_class(variable, tf_private.ResourceVariable))
+    undo.callback(assign, value=tf.zeros([0], variable.dtype))
     set_handle(variable, variable.host_handle)
-    try:
-        yield
-    finally:
-        assign(value=tf.zeros([0], variable.dtype))
-        swap_back()
-        set_handle(variable, shards)
 
 
 @contextlib.contextmanager
@@ -238,7 +263,7 @@ def _multiply(
 ) -> tf.Tensor:
     mesh, batch_axis = layout.mesh, layout.sharding_specs[1]
     is_static = isinstance(x, tf.Tensor) and x.shape.is_fully_defined()
-    if not is_static or x.shape.rank < 2 or _whole_reads.value is not None or _earlier_reads.value:
+    if not is_static or x.shape.rank < 2 or whole_reads.value is not None or earlier_reads.value:
         return linear(x)
     rows = x.shape[:-1].num_elements()
     if rows * sum(shape) >= shape.num_elements() or x.shape[0] % mesh.dim_size(batch_axis):
@@ -248,77 +273,3 @@ def _multiply(
     with reads_as_stored.set_to(True):
         columns = dtensor.relayout(linear(x), dtensor.Layout([*whole, batch_axis], mesh))
     return dtensor.relayout(columns, dtensor.Layout([batch_axis, *whole], mesh))
-
-
-def scatter(whole: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
-    """Returns a DTensor of an array that every process holds. Each takes only its own shards."""
-    array = np.asarray(whole)
-    # Copies, since a slice of a tensor can keep all of that tensor alive.
-    shards = (np.array(array[regions.slices(part)]) for part in regions_of(layout, array.shape))
-    return _packed(shards, layout)
-
-
-def _packed(shards: Iterable[tf.Tensor], layout: dtensor.Layout) -> tf.Tensor:
-    placed = []
-    for device, shard in zip(layout.mesh.local_devices(), shards, strict=True):
-        with tf.device(device):
-            placed.append(tf.identity(shard))
-    return dtensor.pack(placed, layout)
-
-
-def gather(tensor: tf.Tensor) -> np.ndarray:
-    """Returns all of a DTensor. If other processes hold a part of it, they must call this too."""
-    layout = dtensor.fetch_layout(tensor)
-    local = regions_of(layout, tensor.shape)
-    num_shards = np.prod([layout.num_shards(axis) for axis in range(layout.rank)])
-    if len(set(local)) < num_shards:
-        return gather(dtensor.relayout(tensor, dtensor.Layout.replicated(layout.mesh, layout.rank)))
-    shards = dtensor.unpack(tensor)
-    if num_shards == 1:
-        return shards[0].numpy()
-    whole = np.empty(tensor.shape, tensor.dtype.as_numpy_dtype)
-    for region, shard in zip(local, shards, strict=True):
-        whole[regions.slices(region)] = shard
-    return whole
-
-
-def regions_of(
-    layout: dtensor.Layout, shape: regions.Shape, *, everywhere: bool = False
-) -> list[Region]:
-    """Returns the part of an array that each device of this process holds, or each of the mesh."""
-    mesh = layout.mesh
-
-    def extent(location: Sequence[int], axis: str, size: int) -> range:
-        if axis == dtensor.UNSHARDED:
-            return range(size)
-        length = size // mesh.dim_size(axis)
-        start = location[mesh.dim_names.index(axis)] * length
-        return range(start, start + length)
-
-    locations = map(
-        mesh.device_location, range(mesh.size) if everywhere else mesh.local_device_ids()
-    )
-    return [
-        regions.region_of(map(functools.partial(extent, at), layout.sharding_specs, shape), shape)
-        for at in locations
-    ]
-
-
-def exchange(mesh: dtensor.Mesh, value: Json) -> list[Json]:
-    """Returns the small JSON value that each process of the mesh passed, in their order."""
-    text = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
-    longest = int(_from_each_device(mesh, np.array([len(text)], np.int32)).max())
-    # DTensor compiles for each shape, so lengths are rounded up. JSON ignores the spaces.
-    length = max(256, 1 << longest.bit_length())
-    texts = _from_each_device(mesh, np.pad(text, (0, length - len(text)), constant_values=ord(" ")))
-    return [
-        json.loads(row.astype(np.uint8).tobytes()) for row in texts[:: mesh.num_local_devices()]
-    ]
-
-
-def _from_each_device(mesh: dtensor.Mesh, row: np.ndarray) -> np.ndarray:
-    """Returns a row for each device of the mesh, in the order of their ids."""
-    host = mesh.host_mesh()
-    block = tf.constant(row.reshape([1] * len(host.dim_names) + [-1]))
-    layout = dtensor.Layout([*host.dim_names, dtensor.UNSHARDED], host)
-    return gather(dtensor.pack([block] * host.num_local_devices(), layout)).reshape(host.size, -1)

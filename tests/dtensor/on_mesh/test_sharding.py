@@ -23,7 +23,7 @@ from orbitlite.dtensor import (
     lazy_init_scope,
     materialize,
 )
-from orbitlite.dtensor._variables import scatter
+from orbitlite.dtensor._layouts import scatter
 from tests.reporting import runs
 
 pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
