@@ -67,9 +67,3 @@ class HasDiagnostics(Protocol):
 
         `examples_per_step` and `flops_per_step` are reported as rates.
         """
-
-
-class ReportsEndOfData(Protocol):
-    """A trainer whose `train` returns normally when its data ends."""
-
-    data_exhausted: bool  # Whether the data ended in the latest call. The next starts a new pass.

@@ -14,7 +14,7 @@ from orbitlite._base.types import Nest
 from orbitlite._input.own_iterators import OwnIterators
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
-from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
+from orbitlite.utils.loop_fns import END_OF_DATA, fetch_in_order
 
 __all__ = [
     "StandardEvaluator",
@@ -127,7 +127,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
             step_fn = self.train_step
             if options.use_tf_function:
                 step_fn = tf.function(fetch_in_order(step_fn))
-            return loop_fns.create_unguarded_loop_fn(step_fn)
+            return functools.partial(loop_fns.repeat_step, step_fn)
         loop_fn = loop_fns.create_tf_while_loop_fn(self.train_step)
         if options.use_tpu_summary_optimization:
             return loop_fns.LoopFnWithSummaries(loop_fn)
@@ -172,7 +172,6 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     def train_loop_end(self) -> Output | None:
         """Runs eagerly after each loop, and returns the loop's output."""
-        return None
 
 
 class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
@@ -257,7 +256,6 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
     def eval_begin(self) -> Nest:
         """Runs eagerly before each evaluation, and returns the first state for `eval_reduce`."""
-        return None
 
     @abc.abstractmethod
     def eval_step(self, iterator: Any) -> Nest:
@@ -271,11 +269,9 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
     def eval_reduce(self, state: Nest = None, step_outputs: Nest = None) -> Nest:
         """Returns the state after one more step. It is traced only in an in-graph loop."""
-        return None
 
     def eval_end(self, *args: Nest) -> Output | None:
         """Runs eagerly, with the last state unless that is None, and returns the output."""
-        return None
 
 
 def _run_graph_loop_to_end(

@@ -17,15 +17,12 @@ _T = TypeVar("_T")
 class Stateful(Protocol):
     """An object with state on the host: JSON values, which may contain arrays and tensors."""
 
-    def get_state(self) -> Any:
-        """Returns the state."""
+    def get_state(self) -> Any: ...
 
-    def set_state(self, state: Any, /) -> None:
-        """Restores a state that `get_state` returned."""
+    def set_state(self, state: Any, /) -> None: ...
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:
-    """Whether `value` has `get_state` and `set_state`."""
     return all(callable(getattr(value, name, None)) for name in ("get_state", "set_state"))
 
 

@@ -22,8 +22,6 @@ from orbitlite._engine.plans.inner_loop import check_plan
 from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._graph import rewriting
 from orbitlite._input import conversion, kinds, shards
-from orbitlite._input.conversion import unpacked
-from orbitlite._input.source import Source
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite.data._array_source import ArraySource
 
@@ -78,7 +76,8 @@ def _predict(
     """Replaces Keras's `predict`, with its arguments, below a model's override of it."""
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
-    source = _source_of(model, x, batch_size or default_size, placement)
+    data = x if kinds.kind_of(x) else _batched(model, x, batch_size or default_size)
+    source = kinds.source_of(data, placement, model)
     if not steps and source.length == math.inf:
         raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
     batches = -1 if source.length is None else int(min(source.length, steps or math.inf))
@@ -117,7 +116,7 @@ def _compiled(
             return tf.nest.map_structure(tf.identity, outputs)
 
     def forward(jit_compile: bool, batch: Nest) -> Nest:
-        x, y, _ = unpacked(batch)
+        x, y, _ = conversion.unpacked(batch)
         # An own step gets the whole batch, in the packing that Keras would give it.
         x = batch if has_own_step and (y is not None or isinstance(x, tuple)) else x
         rows = shards.count_rows(x)
@@ -156,21 +155,19 @@ def _joined(*batches: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTen
 
 def _padding(forward: Callable[[Nest], Nest], multiple: int, batch: Nest) -> Nest:
     """Pads a batch to a `multiple` of rows, calls `forward`, and drops the padding's outputs."""
-    x = unpacked(batch)[0]
+    x = conversion.unpacked(batch)[0]
     rows = shards.count_rows(x)
     full = shards.padded(shards.split(x, 0, 1), rows + -rows % multiple, x)
     return tf.nest.map_structure(lambda output: output[:rows], forward((full.batch,)))
 
 
-def _source_of(model: Model, inputs: Nest, batch_size: int, placement: Placement) -> Source:
-    if not kinds.kind_of(inputs):
-        if callable(inputs):
-            raise ValueError(
-                "`inputs` is a function, whose batches have no order across replicas. Pass arrays "
-                "or a dataset of global batches."
-            )
-        if hasattr(inputs, "tocoo") or hasattr(inputs, "columns"):  # Of SciPy or pandas.
-            inputs = conversion.to_array(inputs)
-        is_raw = compiled.preprocessing_of(model) is not None
-        inputs = ArraySource((conversion.like_keras_hub(inputs) if is_raw else inputs,), batch_size)
-    return kinds.source_of(inputs, placement, model)
+def _batched(model: Model, arrays: Nest, batch_size: int) -> ArraySource:
+    if callable(arrays):
+        raise ValueError(
+            "`inputs` is a function, whose batches have no order across replicas. Pass arrays or "
+            "a dataset of global batches."
+        )
+    if hasattr(arrays, "tocoo") or hasattr(arrays, "columns"):  # Of SciPy or pandas.
+        arrays = conversion.to_array(arrays)
+    is_raw = compiled.preprocessing_of(model) is not None
+    return ArraySource((conversion.like_keras_hub(arrays) if is_raw else arrays,), batch_size)

@@ -19,7 +19,6 @@ spec_of_replica = input_lib._replace_per_replica_spec
 
 
 def inputs_of(stage: Any) -> list[tf.data.Dataset]:
-    """Returns the datasets that a stage reads."""
     return stage._inputs()
 
 
@@ -60,14 +59,8 @@ def replica_counts(distributed: Any) -> tuple[int, int]:
     return distributed._strategy.num_replicas_in_sync, len(local)
 
 
-def iterator_spec_arguments(distributed: Any) -> list[Any]:
-    """Returns the arguments of `DistributedIteratorSpec` for a distributed dataset's iterators."""
-    return [
-        distributed._input_workers,
-        distributed._element_spec,
-        distributed._strategy,
-        distributed._options,
-        distributed._cardinality,
-        distributed._enable_get_next_as_optional,
-        distributed._replica_order,
-    ]
+def iterator_arguments(distributed: Any) -> dict[str, Any]:
+    """Returns the arguments that a distributed dataset shares with its iterators and their spec."""
+    names = ["input_workers", "element_spec", "strategy", "options", "cardinality"]
+    names += ["enable_get_next_as_optional", "replica_order"]
+    return {name: argument_of(distributed, name) for name in names}

@@ -28,12 +28,8 @@ def map_arrays(
 ) -> Nest:
     """Converts each array in nested data, and returns them in the dicts and tuples of `tf.data`.
 
-    Args:
-        convert: Takes an array in any form, and its path for error messages.
-        value: The data. A None in it stays None.
-        is_array: Takes a list or a tuple and its path. Returns whether it is one array, rather
-            than several. Keras, keras-hub and Hugging Face each have their own rule.
-        path: The path of `value`.
+    `is_array` says whether a list or a tuple is one array, for which Keras, keras-hub and Hugging
+    Face each have a rule. Both functions also get the path of their argument. None stays None.
     """
 
     def child(key: object, item: object) -> Nest:
@@ -60,10 +56,8 @@ def to_array(value: Any, floatx: str | None = None) -> Any:
 def from_batch(batch: Any, floatx: str | None, has_columns: bool) -> Nest:
     """Converts a batch that Python made. The result shares no memory with it.
 
-    Args:
-        batch: A list in it is one array if it holds only Python's values.
-        floatx: The dtype for all floats. With None, only Python's floats change, to float32.
-        has_columns: Whether a list of arrays, too, holds the rows of one array.
+    A list is one array if it holds only Python's values, or with `has_columns` also arrays. All
+    floats become `floatx`; if that is None, only Python's floats change, to float32.
     """
 
     def is_array(items: Any, path: str) -> bool:
@@ -189,8 +183,7 @@ def _dense_copy(value: object, name: str) -> np.ndarray:
 
 
 def _common_spec(*arrays: Any) -> tf.TypeSpec | None:
-    first = arrays[0]
-    if first is None:
+    if (first := arrays[0]) is None:
         return None
     sizes = zip(*(array.shape for array in arrays), strict=True)
     shape = [s[0] if axis and len(set(s)) == 1 else None for axis, s in enumerate(sizes)]
@@ -210,18 +203,12 @@ def _fitted(leaf: Any, spec: tf.TypeSpec | None) -> Any:
     if isinstance(spec, tf.TensorSpec) and isinstance(leaf, np.ndarray):
         cast = leaf.astype(spec.dtype.as_numpy_dtype, copy=False)
         is_whole = cast is leaf or spec.dtype.is_floating or np.array_equal(cast, leaf)
-        is_text = spec.dtype == tf.string
-        if is_whole and is_text == (leaf.dtype == object) and _fits(leaf.shape, spec.shape):
+        keeps_text = (spec.dtype == tf.string) == (leaf.dtype == object)
+        if is_whole and keeps_text and spec.shape.is_compatible_with(leaf.shape):
             return cast
     elif leaf is spec or (isinstance(leaf, _COMPOSITES) and spec and spec.is_compatible_with(leaf)):
         return leaf
     raise ValueError(f"{_describe(leaf)} is no {_describe(spec)}")
-
-
-def _fits(shape: tuple[int, ...], wanted: tf.TensorShape) -> bool:
-    if wanted.rank is None:
-        return True
-    return len(shape) == wanted.rank and all(map(lambda a, b: b in (a, None), shape, wanted))
 
 
 def _describe(leaf: Any) -> str | None:

@@ -108,10 +108,8 @@ class DatasetSource(Source):
         if reason := pipelines.outside_state(dataset):
             self._fall_back_to_count(f"it uses {reason}")
         if pipelines.has_mixture_that_runs_dry(dataset):
-            self._fall_back_to_count(
-                "it mixes datasets that may all end, which TensorFlow restores wrongly",
-                cure="repeat them, or pass `stop_on_empty_dataset=True`",
-            )
+            reason = "it mixes datasets that may all end, which TensorFlow restores wrongly"
+            self._fall_back_to_count(reason, "repeat them, or pass `stop_on_empty_dataset=True`")
 
     def _start_pass(self) -> tf.data.Iterator:
         if "_epoch_counts" in vars(self):  # Only runs that are saved pay for them.
@@ -120,17 +118,15 @@ class DatasetSource(Source):
 
     def _iterator_state(self, iterator: Any) -> dict[str, Json]:
         """Returns the entries of a bookmark that restore `iterator`, or none if it has no state."""
-        counts = self._epoch_counts
         while not self.needs_count:
             try:
-                before = counts.get(beside_iterator=True)
+                before = self._epoch_counts.get(beside_iterator=True)
                 state = iterators.serialize(iterator)
+                # A thread that prefetches may just have begun an epoch.
+                if self._epoch_counts.get(beside_iterator=True) == before:
+                    return {"counts": before, "iterator": state}
             except tf.errors.OpError as error:
                 self._fall_back_to_count(iterators.gist(error))
-                break
-            # A thread that prefetches may just have begun an epoch.
-            if counts.get(beside_iterator=True) == before:
-                return {"counts": before, "iterator": state}
         return {}
 
     def _resume(self, position: InputPosition) -> tf.data.Iterator:

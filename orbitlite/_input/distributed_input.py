@@ -4,6 +4,8 @@ TensorFlow's distributed iterator prefetches into a buffer on each device, which
 hold. The sharding, the rebatching and the agreement on the end of the data stay TensorFlow's.
 """
 
+import functools
+import types
 from typing import Any
 
 import tensorflow as tf
@@ -11,44 +13,21 @@ from tensorflow.python.distribute import input_lib
 
 from orbitlite._input import _private, pipelines
 
+undistributed = _private.origin_of
+
 
 def local_dataset(distributed: Any) -> tf.data.Dataset:
     """Returns this worker's dataset, which has one batch for each local replica in turn."""
     dataset, device = _private.worker_dataset(distributed)
     with tf.device(device):
         local = dataset.with_options(tf.data.Options())
-    origin = _private.origin_of(distributed)  # Sharding rebuilds a dataset from its graph.
+    origin = undistributed(distributed)  # Sharding rebuilds a dataset from its graph.
     return pipelines.rebuilt_from(local, origin) if isinstance(origin, tf.data.Dataset) else local
-
-
-def undistributed(distributed: Any) -> Any:
-    """Returns the dataset or the dataset function that a distributed dataset was made of."""
-    return _private.origin_of(distributed)
 
 
 def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:
     """Returns an iterator like `iter(distributed)` that reads from one over `local_dataset`."""
-    return _Spec(*_private.iterator_spec_arguments(distributed)).wrap(iterator)
-
-
-class _OpenedOptional:
-    """An optional that is opened at once, since that works only on its iterator's device."""
-
-    def __init__(self, optional: tf.experimental.Optional) -> None:
-        self.element_spec = spec = optional.element_spec
-        self._has_value = optional.has_value()
-        self._value = tf.compat.v1.cond(
-            self._has_value,
-            optional.get_value,
-            lambda: _private.dummy_batch(spec),
-            strict=True,
-        )
-
-    def has_value(self) -> tf.Tensor:
-        return self._has_value
-
-    def get_value(self) -> Any:
-        return self._value
+    return _Spec(**_private.iterator_arguments(distributed)).wrap(iterator)
 
 
 class _WorkerIterator:
@@ -60,8 +39,16 @@ class _WorkerIterator:
     def get_next_as_list(self, name: str | None = None) -> list[Any]:
         return [self._iterator.get_next() for _ in range(self._count)]
 
-    def get_next_as_optional_list(self) -> list[_OpenedOptional]:
-        return [_OpenedOptional(self._iterator.get_next_as_optional()) for _ in range(self._count)]
+    def get_next_as_optional_list(self) -> list[Any]:
+        return [_opened(self._iterator.get_next_as_optional()) for _ in range(self._count)]
+
+
+def _opened(optional: tf.experimental.Optional) -> Any:
+    """Returns a stand-in for an optional, opened now: that works only on its iterator's device."""
+    spec, flag = optional.element_spec, optional.has_value()
+    dummy = functools.partial(_private.dummy_batch, spec)
+    batch = tf.compat.v1.cond(flag, optional.get_value, dummy, strict=True)
+    return types.SimpleNamespace(element_spec=spec, has_value=lambda: flag, get_value=lambda: batch)
 
 
 class _Iterator(input_lib.DistributedIterator):
@@ -71,9 +58,7 @@ class _Iterator(input_lib.DistributedIterator):
 
 
 class _Spec(input_lib.DistributedIteratorSpec):
-    @property
-    def value_type(self) -> type:
-        return _Iterator
+    value_type = _Iterator
 
     @property
     def _component_specs(self) -> list[tf.data.IteratorSpec]:
@@ -87,17 +72,7 @@ class _Spec(input_lib.DistributedIteratorSpec):
         return self.wrap(components[0])
 
     def wrap(self, local: tf.data.Iterator) -> _Iterator:
-        """Returns the distributed iterator that reads from `local`."""
-        devices = self._input_workers.compute_devices_for_worker(0)
-        iterator = _Iterator(
-            input_workers=self._input_workers,
-            components=[_WorkerIterator(local, len(devices))],
-            element_spec=self._element_spec,
-            strategy=self._strategy,
-            cardinality=self._cardinality,
-            enable_get_next_as_optional=self._enable_get_next_as_optional,
-            options=self._options,
-            replica_order=self._replica_order,
-        )
+        worker = _WorkerIterator(local, len(self._input_workers.compute_devices_for_worker(0)))
+        iterator = _Iterator(components=[worker], **_private.iterator_arguments(self))
         iterator.spec, iterator.local = self, local
         return iterator

@@ -13,8 +13,9 @@ from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
-from orbitlite._input import kinds, pipelines, shards
+from orbitlite._input import kinds, shards
 from orbitlite._input.iterators import discard
+from orbitlite._input.pipelines import holding
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import InputPosition, PassProgress
 from orbitlite._input.windows import Window, WindowPacker
@@ -32,12 +33,8 @@ class Feed:
     """Feeds this worker's replicas from a `Source`, and knows how much of it steps have used.
 
     Each replica takes its rows of a global batch. If the source's batches are not global, the
-    local replicas take one each in turn, as they do in `tf.distribute`.
-
-    Args:
-        data: A source, or any data that `kinds.source_of` takes.
-        placement: Where the steps run.
-        window: The number of batches that each replica takes in one step.
+    local replicas take one each in turn, as they do in `tf.distribute`. In one step, each replica
+    takes a `window` of batches. `data` is a source, or anything that `kinds.source_of` takes.
 
     Attributes:
         element_spec: The spec of a batch. It is replaced if an axis turns out to vary.
@@ -47,10 +44,8 @@ class Feed:
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
         self.source = source = kinds.source_of(data, placement)
-        self._placement = placement
-        self.window_size = window
-        self.is_global = source.is_global
-        self.element_spec = source.spec
+        self._placement, self.window_size = placement, window
+        self.is_global, self.element_spec = source.is_global, source.spec
         self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
         source.batches_per_step = self._batches_per_step
         self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
@@ -60,14 +55,12 @@ class Feed:
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Nest] = []
         self._resume_at: InputPosition | None = None  # Opened late: an evaluation job never is.
-        self.is_exhausted = False
-        self.steps_run = 0
+        self.is_exhausted, self.steps_run = False, 0
 
     # On the host.
 
     @property
     def iterator(self) -> tf.data.Iterator:
-        """The iterator of the current pass."""
         if self._iterator is None:
             self._iterator = self.source.open(self._resume_at, self._placement.input_context)
             self._resume_at = None
@@ -78,8 +71,7 @@ class Feed:
 
         The loop takes fewer steps if the data ends, or if a batch needs another `element_spec`.
         """
-        if self.is_exhausted:
-            self._next_pass()
+        self._next_pass_if_ended()
         if self._placement.static_shapes:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
         if steps:
@@ -88,22 +80,23 @@ class Feed:
         done = 0
         if self._ahead:
             ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
-            done = self._count(loop(iter(self.replay()), ahead))
+            done = self._count(loop(iter(holding(self._ahead, self.element_spec)), ahead))
         if done < steps:
             self._taken, self._lost = self._taken + (self._lost or 0), None
             done += self._count(loop(self.iterator, steps - done))
         self.source.raise_deferred()
-        self.is_exhausted = done < steps and not self._relax_spec()
+        if is_relaxed := done < steps and self.source.relax_spec():
+            self.element_spec, self._iterator = self.source.spec, None
+            vars(self).pop("_packer", None)
+        self.is_exhausted = done < steps and not is_relaxed
         return done
 
     def record_failure(self, error: BaseException, steps: int) -> bool:
         """Updates the position after `error` ended a `run` that had completed `steps` steps.
 
         A run that is saved now resumes with the next step's batches. A run that continues in this
-        process starts after all that was read, and so skips a bad batch.
-
-        Returns:
-            Whether the input raised the error, in which case no step is half done.
+        process starts after all that was read, and so skips a bad batch. Returns whether the input
+        raised the error, in which case no step is half done.
         """
         self._count(steps)
         is_read = isinstance(error, Exception) and not (self.source.defers_errors or self._ahead)
@@ -123,8 +116,7 @@ class Feed:
 
     def look_ahead(self, steps: int) -> Sequence[Nest]:
         """Returns the batches of the next `steps` steps, up to 32 MiB, and keeps them for `run`."""
-        if self.is_exhausted:
-            self._next_pass()
+        self._next_pass_if_ended()
         while len(self._ahead) < steps * self._batches_per_step:
             with timing.phase("input"):
                 batches = list(itertools.islice(self.iterator, self._batches_per_step))
@@ -149,10 +141,6 @@ class Feed:
         """Returns the most rows that a replica's shard can have, or 0 if the source cannot tell."""
         return -(-(self.source.max_rows or 0) // self._parts)
 
-    def replay(self) -> tf.data.Dataset:
-        """Returns the batches that `look_ahead` kept, as a dataset of the same element spec."""
-        return pipelines.holding(self._ahead, self.element_spec)
-
     def steps_left(self) -> int | None:
         """Returns how many steps this pass has left, or None if it is endless or unknown."""
         if (batches := self.source.length) is None or math.isinf(batches):
@@ -170,19 +158,13 @@ class Feed:
         source = self.source
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
-    def _relax_spec(self) -> bool:
-        if not self.source.relax_spec():
-            return False
-        self.element_spec, self._iterator = self.source.spec, None
-        vars(self).pop("_packer", None)
-        return True
-
     def _progress(self) -> PassProgress:
         unused = len(self._ahead) if self._lost is None else None
         return PassProgress(self._iterator, self._taken, unused, self.is_exhausted)
 
-    def _next_pass(self) -> None:
-        """Starts the next pass. A shuffled source takes its next order."""
+    def _next_pass_if_ended(self) -> None:
+        if not self.is_exhausted:
+            return
         # A pass that had ended when it was saved left the position of the next.
         if (resume_at := self._resume_at) is None:
             self.source.next_pass(self._progress())
@@ -190,7 +172,6 @@ class Feed:
         self._resume_at = resume_at and {**resume_at, "batches": 0}
 
     def rewind(self) -> None:
-        """Goes back to the start of this pass."""
         self._close()
         self.source.rewind()
 
@@ -218,7 +199,6 @@ class Feed:
     # For checkpoints.
 
     def prepare_to_save(self) -> None:
-        """Starts to track the position, and warns of what a resumed run will not repeat."""
         self.source.prepare_to_save()
         self._waits_for_steps = self.source.may_fail_in_graph
 
@@ -243,7 +223,6 @@ class Feed:
     # Traced.
 
     def pull(self, iterator: tf.data.Iterator) -> Pulled:
-        """Reads the batches of one step."""
         if (packer := self._packer) is None:
             return _read(iterator, self._batches_per_step)
 
@@ -301,21 +280,18 @@ class Feed:
         return packer if packer.is_static or not placement.static_shapes else None
 
     def _cut(self, pulled: Pulled, has_data: bool) -> list[list[Shard]]:
-        batches = [self._opened(batch, has_data and i == 0) for i, batch in enumerate(pulled)]
+        def opened(box: tf.experimental.Optional, is_full: bool) -> tuple[Nest, tf.Tensor | None]:
+            if is_full:
+                return box.get_value(), None
+            present = box.has_value()
+            return tf.cond(present, box.get_value, lambda: shards.blank(self.element_spec)), present
+
+        batches = [opened(box, has_data and i == 0) for i, box in enumerate(pulled)]
         replicas = self._placement.local_replicas
         if self.is_global:
             return [[self._shard(*batch, r) for batch in batches] for r in replicas]
-        return [
-            [self._shard(*batch, 0) for batch in batches[i :: len(replicas)]]
-            for i in range(len(replicas))
-        ]
-
-    def _opened(self, box: tf.experimental.Optional, full: bool) -> tuple[Nest, tf.Tensor | None]:
-        if full:
-            return box.get_value(), None
-        present = box.has_value()
-        blank = functools.partial(shards.blank, self.element_spec)
-        return tf.cond(present, box.get_value, blank), present
+        whole = [self._shard(*batch, 0) for batch in batches]
+        return [whole[i :: len(replicas)] for i in range(len(replicas))]
 
     def _shard(self, batch: Nest, present: tf.Tensor | None, index: int) -> Shard:
         shard = shards.split(batch, index, self._parts)

@@ -125,13 +125,9 @@ def _code(graph: tf.Graph) -> Iterator[object]:
             for name, value in sorted(op.node_def.attr.items()):
                 if not (_IGNORED_IN_OPS.fullmatch(name) or value.func.name or value.list.func):
                     yield value.SerializeToString(deterministic=True)
-        elif not _is_a_message(op.outputs[0]):
+        # The text of an assertion contains tensors' names.
+        elif any(reader.type != "Assert" for reader in op.outputs[0].consumers()):
             yield tf.constant(tf.make_ndarray(op.get_attr("value")))
-
-
-def _is_a_message(constant: tf.Tensor) -> bool:
-    """Whether a constant is only the text of an assertion, which contains tensors' names."""
-    return all(op.type == "Assert" for op in constant.consumers())
 
 
 def _spread(texts: tf.Tensor) -> list[bytes]:

@@ -2,11 +2,12 @@
 
 import collections
 import concurrent.futures
-import itertools
+import functools
 import math
 import multiprocessing
 import random
 import signal
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,26 +28,19 @@ class LoaderOptions(NamedTuple):
     @classmethod
     def of(cls, source: object) -> "LoaderOptions":
         """Returns the settings that a `PyDataset` has as attributes, or else the defaults."""
-        return cls._make(
-            getattr(source, name, default) for name, default in cls()._asdict().items()
-        )
+        return cls(**{name: getattr(source, name) for name in cls._fields if hasattr(source, name)})
 
 
-class IndexedIterator:
-    """One pass over data that gives batches by index. Its position is the number taken.
-
-    With a `seed` the batches come in a random order, unless the data is endless.
-    """
+class IndexedIterator(Iterator[object]):
+    """One pass over data that gives batches by index, shuffled by `seed` unless it is endless."""
 
     def __init__(self, source: Any, seed: Sequence[int] | None, loading: LoaderOptions) -> None:
-        self._loading = loading
-        self._source = source
-        self._seed = seed
-        self._length = length_of(source) or 0
-        self._move_to(0)
-
-    def __iter__(self) -> "IndexedIterator":
-        return self
+        self._length = length = length_of(source) or 0
+        self._order: Sequence[int] = range(int(min(length, sys.maxsize)))
+        if seed is not None and length < math.inf:
+            self._order = np.random.default_rng(seed).permutation(int(length)).tolist()
+        self._fetch = functools.partial(_fetched, source, loading)
+        self._taken, self._batches = 0, self._fetch(self._order)
 
     def __next__(self) -> object:
         batch = next(self._batches)
@@ -54,28 +48,15 @@ class IndexedIterator:
         return batch
 
     def get_state(self) -> dict[str, int | str]:
-        """Returns how many batches were taken, and of how many."""
         return {"taken": self._taken, "of": str(self._length)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Resumes from a state that `get_state` returned, if the length is unchanged."""
         if state["of"] != str(self._length):
             raise ValueError(f"it had {state['of']} batches, and now has {self._length}")
-        self._move_to(state["taken"])
-
-    def _move_to(self, taken: int) -> None:
-        indices: Iterable[int]
-        if math.isinf(self._length):
-            indices = itertools.count(taken)
-        elif self._seed is None:
-            indices = range(taken, int(self._length))
-        else:
-            order = np.random.default_rng(self._seed).permutation(int(self._length))
-            indices = order[taken:].tolist()
-        self._taken, self._batches = taken, _fetched(self._source, indices, self._loading)
+        self._taken, self._batches = state["taken"], self._fetch(self._order[state["taken"] :])
 
 
-def _fetched(source: Any, indices: Iterable[int], loading: LoaderOptions) -> Iterator[object]:
+def _fetched(source: Any, loading: LoaderOptions, indices: Iterable[int]) -> Iterator[object]:
     pool: concurrent.futures.Executor
     if loading.use_multiprocessing and loading.workers:
         # Forked for each pass, so that the workers see what the source's hooks have changed.

@@ -16,9 +16,7 @@ class IteratorState:
     """Adds `get_state` and `set_state` to a `tf.data` iterator that the user reads."""
 
     def __init__(self, iterator: tf.data.Iterator, name: str) -> None:
-        self._iterator = iterator
-        self._name = name
-        self._can_save = True
+        self._iterator, self._name, self._can_save = iterator, name, True
 
     def get_state(self) -> tf.Tensor | None:
         """Returns the iterator's position, or None if it cannot be saved."""
@@ -34,7 +32,6 @@ class IteratorState:
             return None
 
     def set_state(self, state: tf.Tensor | None) -> None:
-        """Moves the iterator to a position that `get_state` returned."""
         if state is None:
             logging.warning("The checkpoint has no position for the iterator `%s`.", self._name)
             return
@@ -61,7 +58,6 @@ def serialize(iterator: Any) -> tf.Tensor:
 
 
 def restore(iterator: tf.data.Iterator, state: tf.Tensor) -> None:
-    """Moves the iterator to a serialized state."""
     with tf.device("CPU:0"):
         tf.raw_ops.DeserializeIterator(resource_handle=handle_of(iterator), serialized=state)
 

@@ -1,6 +1,5 @@
 """The one place that tells kinds of input apart, and makes the `Source` for the user's data."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -8,41 +7,32 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
+from orbitlite._compat import compiled
 from orbitlite._input import python_data
 from orbitlite._input.array_source import InMemorySource
 from orbitlite._input.dataset_source import DatasetSource, IteratorSource
-from orbitlite._input.preprocessing import Preprocessor
 from orbitlite._input.python_source import PythonSource
 from orbitlite._input.source import ReadOptions, Source
 from orbitlite._placement.placement import Placement
 from orbitlite.data import ArraySource, Batches
 from orbitlite.utils import common
 
-# The first class that accepts the data reads it.
-KINDS: list[type[Source]] = [
-    InMemorySource,
-    DatasetSource,
-    IteratorSource,
-    PythonSource,  # Last, since it takes almost any iterable.
-]
+# The first class that accepts the data reads it. `PythonSource` takes almost any iterable.
+KINDS: list[type[Source]] = [InMemorySource, DatasetSource, IteratorSource, PythonSource]
 
 _Batched: TypeAlias = tf.data.Dataset | Batches | Iterable[Nest]
 # What a Trainer or an Evaluator takes as its input.
 Data: TypeAlias = _Batched | ArraySource | Source | Callable[..., _Batched]
+_DEFAULTS = ReadOptions()
 
-_DEFAULT_OPTIONS = ReadOptions()
 
-
-def kind_of(data: object, options: ReadOptions = _DEFAULT_OPTIONS) -> type[Source] | None:
+def kind_of(data: object, options: ReadOptions = _DEFAULTS) -> type[Source] | None:
     """Returns the class that reads `data`. Bare arrays, lists and functions have none."""
     return next((kind for kind in KINDS if kind.accepts(data, options)), None)
 
 
 def source_of(
-    data: Any,
-    placement: Placement,
-    model: Model | None = None,
-    options: ReadOptions = _DEFAULT_OPTIONS,
+    data: Any, placement: Placement, model: Model | None = None, options: ReadOptions = _DEFAULTS
 ) -> Source:
     """Returns the source that this worker reads `data` through. All workers must call this.
 
@@ -51,7 +41,7 @@ def source_of(
     if isinstance(data, Source):
         return data
     if callable(data) and not kind_of(data, options):
-        options = dataclasses.replace(options, context=placement.input_context)
+        options = options._replace(context=placement.input_context)
         data = _call_dataset_function(data, placement.input_context)
     if python_data.is_list_of_batches(data):
         data = Batches(data)
@@ -66,8 +56,8 @@ def source_of(
             "`tf.data.Dataset`, or an iterable of batches."
         )
     source = kind(data, options)
-    if preprocessor := Preprocessor.of(model):
-        source.add_preprocessor(preprocessor)
+    if model is not None and compiled.preprocessing_of(model):
+        source.add_preprocessor(model)
     # The processes of a mesh each run a copy of one pipeline, even of a dataset function's.
     if options.context is None or options.context.num_input_pipelines == 1:
         source.synchronize(placement.workers)

@@ -1,6 +1,5 @@
 """The iterators that a `StandardTrainer`'s step reads, opened so that they can be saved."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +8,7 @@ from absl import logging
 
 from orbitlite._base.types import Json, Nest
 from orbitlite._input import kinds
-from orbitlite._input.source import InputPosition, PassProgress, ReadOptions
+from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.replicas import outside_strategy
 
 
@@ -24,24 +23,20 @@ class OwnIterators:
     """
 
     def __init__(self) -> None:
-        self._is_saved = self._is_eager = False
-        self._data: list[object] = []
-        self._inputs: list[_OwnInput] | None = None
+        self._is_saved = self._is_eager = self.is_open = self.was_moved = False
+        self._inputs: list[_OwnInput] = []
         self._resume_at: list[Json] | None = None
-        self.is_open = self.was_moved = False
 
     def use(self, data: Nest) -> None:
         """Makes the next iterators start a new pass over `data`, and drops a restored position."""
-        self._set_data(data)
         self._resume_at, self.is_open = None, False
-        if not all(isinstance(leaf, Iterable) for leaf in self._data):
-            self._inputs = None  # The next pass of an `ArraySource` would start at its cursor.
+        if not (self._reads(data) and all(isinstance(x.data, Iterable) for x in self._inputs)):
+            self._inputs = []  # The next pass of an `ArraySource` would start at its cursor.
 
     def open(self, data: Nest) -> Nest:
         """Returns iterators nested as `data` is: at the restored position, or for a new pass."""
-        self._set_data(data)
         self.is_open, self.was_moved = True, False
-        inputs, saved, self._resume_at = self._made_inputs(), self._resume_at, None
+        inputs, saved, self._resume_at = self._inputs_for(data), self._resume_at, None
         identities = [each.identity for each in inputs]
         if saved is not None and (before := [entry["kind"] for entry in saved]) != identities:
             message = "`train_dataset` was %s and is now %s, so it starts from its beginning."
@@ -58,31 +53,26 @@ class OwnIterators:
                 "position in this pass over `train_dataset`. To cure this, make the manager first."
             )
         if not self._is_saved:
-            self._inputs = None
+            self._inputs = []
         self._is_saved, self._is_eager = True, not is_traced
-        self._set_data(data)
         if not self.is_open and data is not None:
-            self._made_inputs()
+            self._inputs_for(data)
 
     def get_state(self) -> list[Json] | None:
-        """Returns the position of each iterator."""
-        if self._resume_at is not None or self._inputs is None:
+        if self._resume_at is not None or not self._inputs:
             return self._resume_at
         return [{"kind": each.identity, **each.position(self.is_open)} for each in self._inputs]
 
     def set_state(self, state: list[Json] | None) -> None:
-        """Makes the next iterators resume from what `get_state` returned."""
         self._resume_at, self.is_open, self.was_moved = state, False, True
 
-    def _set_data(self, data: Nest) -> None:
-        leaves = tf.nest.flatten(data)
-        if [*map(id, leaves)] != [*map(id, self._data)]:
-            self._data, self._inputs = leaves, None
+    def _reads(self, data: Nest) -> bool:
+        return [*map(id, tf.nest.flatten(data))] == [id(each.data) for each in self._inputs]
 
-    def _made_inputs(self) -> list["_OwnInput"]:
-        if self._inputs is None:
+    def _inputs_for(self, data: Nest) -> list["_OwnInput"]:
+        if not self._reads(data):
             options = ReadOptions(for_own_step=True, is_eager=self._is_eager)
-            self._inputs = [_OwnInput(data, options, self._is_saved) for data in self._data]
+            self._inputs = [_OwnInput(x, options, self._is_saved) for x in tf.nest.flatten(data)]
         return self._inputs
 
 
@@ -91,12 +81,11 @@ class _OwnInput:
 
     def __init__(self, data: Any, options: ReadOptions, is_saved: bool) -> None:
         kind = kinds.kind_of(data, options) if is_saved or not isinstance(data, Iterable) else None
-        self._data, self._source = data, kind(data, options) if kind else None
-        self.identity = self._source.identity if self._source else f"a {type(data).__name__}"
+        self._source = source = kind(data, options) if kind else None
+        self.data, self.identity = data, source.identity if source else f"a {type(data).__name__}"
         self._iterator: object = None
-        self._count: tf.Variable | None = None
-        if is_saved and self._source:
-            self._source.prepare_to_save()
+        if is_saved and source:
+            source.prepare_to_save()
         elif is_saved:
             logging.warning(
                 "`train_dataset` has %s, whose position cannot be saved, so a resumed run takes it "
@@ -104,14 +93,12 @@ class _OwnInput:
                 "of it. On TPUs and parameter servers, use `orbitlite.Trainer`.",
                 self.identity,
             )
-        if self._source and self._source.needs_count:
-            self._count = outside_strategy(_new_count)
-            self._source.add_stage(functools.partial(_counted, self._count))
+        self._count = _count_batches(source) if source and source.needs_count else None
 
     def open(self, position: InputPosition | None) -> object:
         """Returns an iterator at `position`, or with None an iterator over the next pass."""
         if self._source is None:
-            return iter(self._data)
+            return iter(self.data)
         if position is not None:
             self._source.prepare_to_restore(position)
         elif self._iterator is not None:
@@ -132,19 +119,19 @@ class _OwnInput:
         return PassProgress(self._iterator, batches, has_ended=has_ended)
 
 
-def _new_count() -> tf.Variable:
-    with tf.device("CPU:0"):
-        return tf.Variable(0, dtype=tf.int64, trainable=False, name="batches_taken")
+def _count_batches(source: Source) -> tf.Variable:
+    """Adds a last stage to `source` that counts the batches taken, and returns that count."""
 
-
-def _counted(count: tf.Variable, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Returns the dataset with a last stage that adds 1 to `count` for each element taken."""
+    def new_count() -> tf.Variable:
+        with tf.device("CPU:0"):
+            return tf.Variable(0, dtype=tf.int64, trainable=False, name="batches_taken")
 
     @tf.autograph.experimental.do_not_convert
     def add(*parts: Nest) -> Nest:
         count.assign_add(1)
-        return tf.nest.pack_sequence_as(dataset.element_spec, tf.nest.flatten(parts))
+        return tf.nest.pack_sequence_as(spec, tf.nest.flatten(parts))
 
-    options = tf.data.Options()
+    count, spec, options = outside_strategy(new_count), source.spec, tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
-    return dataset.map(add).with_options(options)
+    source.add_stage(lambda dataset: dataset.map(add).with_options(options))
+    return count

@@ -12,12 +12,7 @@ from orbitlite._input import _private, iterators
 from orbitlite._input._private import argument_of
 
 # The random ops of `tf.data`, with the place of the first of their two seeds among their inputs.
-_SEED_INPUT = {
-    "ShuffleDataset": 2,
-    "ShuffleDatasetV3": 2,
-    "RandomDataset": 0,
-    "RandomDatasetV2": 0,
-}
+_SEED_INPUT = {"ShuffleDataset": 2, "ShuffleDatasetV3": 2, "RandomDataset": 0, "RandomDatasetV2": 0}
 _COUNT_KEY = b"::Shuffle@@epoch_num_random_samples@@"
 _DRAWS_PER_EPOCH = 2
 
@@ -44,6 +39,15 @@ def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
     return dataset.map(unbox).with_options(options)
 
 
+def on_demand() -> tf.data.Options:
+    """Returns options under which a pipeline is not rewritten, and nothing is read ahead."""
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_warm_start = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    return options
+
+
 def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
     """Returns each stage of the pipeline that is an instance of `kind`, once, in a stable order."""
     inputs = [*_private.inputs_of(dataset), *origins_of(dataset)]
@@ -58,7 +62,6 @@ def rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data
 
 
 def origins_of(dataset: tf.data.Dataset) -> Sequence[tf.data.Dataset]:
-    """Returns the datasets that `rebuilt_from` has recorded, if any."""
     return getattr(dataset, "orbitlite_origins", ())
 
 
@@ -108,10 +111,8 @@ def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
     """
     for stage in _stages(dataset, _private.MIXTURE):
         sizes = (source.cardinality() for source in argument_of(stage, "data_inputs"))
-        if (
-            not argument_of(stage, "stop_on_empty_dataset")
-            and tf.data.INFINITE_CARDINALITY not in sizes
-        ):
+        stops_early = argument_of(stage, "stop_on_empty_dataset")
+        if not stops_early and tf.data.INFINITE_CARDINALITY not in sizes:
             return True
     mixtures = (op for op in _function_ops(dataset) if op.type == "DirectedInterleaveDataset")
     return not all(op.get_attr("stop_on_empty_dataset") for op in mixtures)
@@ -140,9 +141,8 @@ def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
-    variant = tf.data.experimental.to_variant(dataset)
     text = tf.raw_ops.DatasetToGraphV2(
-        input_dataset=variant,
+        input_dataset=tf.data.experimental.to_variant(dataset),
         external_state_policy=1,  # Ignore it: the graph stays in this process.
         strip_device_assignment=True,
     )
@@ -177,10 +177,7 @@ class EpochCounts:
     def __init__(self, dataset: tf.data.Dataset) -> None:
         endless = [s for s in _stages(dataset, _private.REPEAT) if argument_of(s, "count") < 0]
         never_empty = {id(_private.inputs_of(stage)[0]) for stage in endless}
-        options = tf.data.Options()
-        options.autotune.enabled = options.experimental_warm_start = False
-        options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_optimization.inject_prefetch = False
+        options = on_demand()
         options.experimental_symbolic_checkpoint = False
         shuffles = _stages(dataset, _private.SHUFFLES)
         stages = [stage for stage in shuffles if argument_of(stage, "reshuffle_each_iteration")]

@@ -1,7 +1,6 @@
 """Applies a model's own preprocessor to raw batches, as the `fit` of a keras-hub task does."""
 
 import contextlib
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -24,37 +23,34 @@ _BATCHES_AHEAD = 2
 _ROWS_SAMPLED = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Preprocessor:
-    """A model's `preprocess_samples`, for any source. Preprocessed data is left as it is."""
+def in_python(model: Any, batch: Nest) -> Nest:
+    """Preprocesses one batch of NumPy arrays, unless it is preprocessed already."""
+    with _unless_preprocessed(model, batch):
+        return _call_in_python(model, batch)
+    return batch
 
-    model: Model
-    function: Callable[..., Nest]
 
-    @classmethod
-    def of(cls, model: Model | None) -> "Preprocessor | None":
-        """Returns the model's preprocessor, or None if the model takes batches as they are."""
-        function = compiled.preprocessing_of(model)
-        return None if model is None or function is None else cls(model, function)
+def stage_for(model: Any, dataset: tf.data.Dataset, *, may_sample: bool) -> Stage:
+    """Returns a stage that preprocesses: traced, or failing that in Python if `may_sample`."""
 
-    def in_python(self, batch: Nest) -> Nest:
-        """Preprocesses one batch of NumPy arrays."""
-        with _unless_preprocessed(self.model, batch):
-            return _call_in_python(self.function, batch)
-        return batch
+    def preprocess(batch: Nest) -> Nest:
+        return model.preprocess_samples(*unpacked(batch))
 
-    def stage_for(self, dataset: tf.data.Dataset, *, may_sample: bool) -> Stage:
-        """Returns a traced stage. Failing that, and if `may_sample`, one that runs in Python."""
-        if not _maps_preprocessor(self.model, dataset):
-            with _unless_preprocessed(self.model, dataset.element_spec):
-                try:
-                    return _graph_stage(self.function, dataset)
-                except Exception:
-                    if not may_sample:  # Only a sample tells what Python code returns.
-                        raise
-                logging.info("The model's preprocessor cannot be traced, so it runs in Python.")
-                return _python_stage(self.function, dataset)
-        return lambda dataset: dataset
+    own = model.preprocess_samples, getattr(model, "preprocessor", None)
+    mapped = pipelines.functions_in(dataset)
+    if not any(f in own or _has_ops_of_preprocessor(model, graph) for f, graph in mapped):
+        with _unless_preprocessed(model, dataset.element_spec):
+            try:
+                traced = tf.function(preprocess, input_signature=[dataset.element_spec])
+                with tf.device("CPU:0"):
+                    traced.get_concrete_function()  # Once, for the datasets of all epochs.
+                return functools.partial(_mapped, traced)
+            except Exception:
+                if not may_sample:  # Only a sample tells what Python code returns.
+                    raise
+            logging.info("The model's preprocessor cannot be traced, so it runs in Python.")
+            return _python_stage(model, dataset)
+    return lambda dataset: dataset  # The user has preprocessed it already.
 
 
 def check_unused_in(step: tf.Graph, model: Model) -> None:
@@ -66,13 +62,6 @@ def check_unused_in(step: tf.Graph, model: Model) -> None:
         )
 
 
-def _maps_preprocessor(model: Any, dataset: tf.data.Dataset) -> bool:
-    """Whether the user has already mapped the model's preprocessor over the dataset."""
-    own = model.preprocess_samples, getattr(model, "preprocessor", None)
-    functions = pipelines.functions_in(dataset)
-    return any(f in own or _has_ops_of_preprocessor(model, graph) for f, graph in functions)
-
-
 def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
     """Whether a layer of the preprocessor made ops in `graph`. Keras names ops after layers."""
     layers = models.outermost_layers(getattr(model, "preprocessor", None))
@@ -80,27 +69,15 @@ def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
     return any(scope.search(op.name) for scope in scopes for op in graphs.ops_in(graph))
 
 
-def _graph_stage(preprocess: Callable[..., Nest], dataset: tf.data.Dataset) -> Stage:
-    """Returns a stage with the preprocessor traced once, for the datasets of all epochs."""
-
-    @tf.function(input_signature=[dataset.element_spec])
-    def traced(batch: Nest) -> Nest:
-        return preprocess(*unpacked(batch))
-
-    with tf.device("CPU:0"):
-        traced.get_concrete_function()
-    return functools.partial(_mapped, traced)
-
-
-def _python_stage(preprocess: Callable[..., Nest], raw: tf.data.Dataset) -> Stage:
+def _python_stage(model: Any, raw: tf.data.Dataset) -> Stage:
     """Returns a `py_function` stage. An axis is fixed if it has one size in a sample of `raw`."""
     rows = raw.unbatch().take(_ROWS_SAMPLED).batch(1)
-    spec = conversion.spec_of([_call_in_python(preprocess, b) for b in (*raw.take(1), *rows)])
+    spec = conversion.spec_of([_call_in_python(model, b) for b in (*raw.take(1), *rows)])
     specs = tf.nest.flatten(spec)
 
     def run(*leaves: Nest) -> list[Nest]:
         batch = tf.nest.pack_sequence_as(raw.element_spec, leaves)
-        results = tf.nest.flatten(_call_in_python(preprocess, batch))
+        results = tf.nest.flatten(_call_in_python(model, batch))
         for result, expected in zip(results, specs, strict=True):
             if not expected.shape.is_compatible_with(result.shape):
                 raise ValueError(
@@ -144,8 +121,8 @@ def _unless_preprocessed(model: Model, batch: Nest) -> Iterator[None]:
         logging.log_first_n(logging.INFO, message, 1)
 
 
-def _call_in_python(preprocess: Callable[..., Nest], batch: Nest) -> Nest:
-    results = preprocess(*unpacked(tf.nest.map_structure(_as_python, batch)))
+def _call_in_python(model: Any, batch: Nest) -> Nest:
+    results = model.preprocess_samples(*unpacked(tf.nest.map_structure(_as_python, batch)))
     return tf.nest.map_structure(tf.convert_to_tensor, conversion.like_keras_hub(results))
 
 

@@ -78,7 +78,6 @@ class StateMethods(NamedTuple):
 
     @classmethod
     def of(cls, value: object) -> "StateMethods | None":
-        """Returns the pair of methods that `value` has, or None."""
         for names in _POSITION_METHODS:
             if all(callable(getattr(value, name, None)) for name in names):
                 return cls(*(getattr(value, name) for name in names))

@@ -1,19 +1,18 @@
 """The source for batches that Python makes: any iterable, or an object that has indices."""
 
-import dataclasses
 import functools
+import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.types import Nest
-from orbitlite._input import conversion, python_data
-from orbitlite._input.preprocessing import Preprocessor
+from orbitlite._base.types import Model, Nest
+from orbitlite._input import conversion, pipelines, preprocessing, python_data
 from orbitlite._input.reader import PassReader, digest_of
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
@@ -37,8 +36,8 @@ class PythonSource(Source):
     def __init__(self, data: Any, options: ReadOptions) -> None:
         given = data if isinstance(data, Batches) else Batches(data)
         super().__init__(given.source, options)
-        self._converter = _Converter(given, options)
-        self._reader = PassReader(self.data, self._converter, options.shuffle_seed, options.loading)
+        convert = functools.partial(_converted, given, options)
+        self._reader = PassReader(self.data, convert, options.shuffle_seed, options.loading)
         self._raw_spec = given.element_spec  # Before any stage.
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
@@ -74,8 +73,8 @@ class PythonSource(Source):
             unused = max(reader.count - progress.batches, 0)
         return {"bookmark": reader.mark_next_pass() if progress.has_ended else reader.mark(unused)}
 
-    def add_preprocessor(self, preprocessor: Preprocessor) -> None:
-        self._converter.preprocessor = preprocessor
+    def add_preprocessor(self, model: Model) -> None:
+        self._reader.convert = functools.partial(self._reader.convert, raw_for=model)
 
     def synchronize(self, workers: Workers) -> None:
         """Warns unless all workers have the same first batch."""
@@ -120,9 +119,12 @@ class PythonSource(Source):
         """Takes the element spec from a sample of the batches, unless it is known."""
         if self._raw_spec is not None:
             return
-        batches: Iterable[Nest] = self._reader.peek()
-        if python_data.is_indexed(self.data):
-            batches = (self._converter(self.data[index]) for index in _spread(self.length or 0))
+        batches = self._reader.peek()
+        if python_data.is_indexed(self.data) and (count := self.length):
+            last = _SAMPLED - 1 if math.isinf(count) else int(count) - 1
+            others = np.linspace(0, last, _SAMPLED, dtype=int).tolist()
+            indices = dict.fromkeys([0, last, last // 2, *others])  # The ends differ most often.
+            batches = (self._reader.convert(self.data[index]) for index in indices)
         sample, size = [], 0
         for batch in batches:
             sample.append(batch)
@@ -131,14 +133,20 @@ class PythonSource(Source):
                 break
         if not sample:
             raise ValueError("The data has no batch. Check its length, and its batch size.")
-        self._raw_spec, self._first_digest = conversion.spec_of(sample), digest_of(sample[0])
-        _check_batched(self.data, self._raw_spec)
+        spec = conversion.spec_of(sample)
+        scalars = [leaf.shape.rank == 0 for leaf in tf.nest.flatten(spec) if leaf is not None]
+        if all(scalars) or (any(scalars) and python_data.is_from(self.data, "datasets", "grain")):
+            raise ValueError(
+                f"The data, a {type(self.data).__name__}, gives single examples: {spec}. Batch it "
+                "first, with `.batch(32)` say."
+            )
+        self._raw_spec, self._first_digest = spec, digest_of(sample[0])
 
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:
         """The rest of the reader's pass. Only one of its iterators may be in use at a time.
 
-        It avoids `Dataset.from_generator`, which slows every later step; see `pipelines.holding`.
+        It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.holding`.
         """
         self._infer_spec()
         spec, fetch = self._raw_spec, weakref.WeakMethod(self._fetch)
@@ -153,24 +161,18 @@ class PythonSource(Source):
         def read(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
             return tuple(tf.numpy_function(next_arrays, [], [tf.bool, *(p.dtype for p in parts)]))
 
-        def has_batch(flag: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(flag, [])
-
         def assemble(_: tf.Tensor, *tensors: tf.Tensor) -> Nest:
             shaped = map(tf.ensure_shape, tensors, (part.shape for part in parts))
             return tf.nest.map_structure(
                 lambda part: None if part is None else next(shaped), spec, expand_composites=True
             )
 
-        options = tf.data.Options()
-        options.autotune.enabled = options.experimental_warm_start = False
-        options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_optimization.inject_prefetch = False
         plain = tf.autograph.experimental.do_not_convert
+        has_batch = plain(lambda flag, *_: tf.reshape(flag, []))
         with tf.device("CPU:0"):
             reads = tf.data.Dataset.from_tensors(0).repeat().map(plain(read))
-            batches = reads.take_while(plain(has_batch)).map(plain(assemble))
-            return self._staged(batches).with_options(options)
+            batches = reads.take_while(has_batch).map(plain(assemble))
+            return self._staged(batches).with_options(pipelines.on_demand())
 
     def _fetch(self) -> list[np.ndarray] | None:
         """Defers an error and ends the data, so steps stay whole and the error keeps its type."""
@@ -189,7 +191,7 @@ class PythonSource(Source):
     def _next_step(self) -> list[list[np.ndarray]]:
         """Returns the arrays of each batch of the next step, or nothing if it has another spec."""
         reader = self._reader
-        batches = reader.upcoming(self.batches_per_step)
+        batches = list(itertools.islice(reader.peek(), self.batches_per_step))
         if self._may_relax and self._varying == reader.varying:
             for batch in batches:
                 reader.varying = reader.varying + conversion.varying_axes(batch, self._raw_spec)
@@ -198,36 +200,12 @@ class PythonSource(Source):
         return [conversion.components(batch, self._raw_spec) for batch in batches]
 
 
-@dataclasses.dataclass
-class _Converter:
-    """Turns what the user's data yields into a batch of arrays."""
-
-    given: Batches
-    options: ReadOptions
-    preprocessor: Preprocessor | None = None
-
-    def __call__(self, batch: Any) -> Nest:
-        batch = self.given.transform(batch) if self.given.transform else batch
-        if self.options.for_own_step:
-            return batch
-        has_columns = python_data.is_from(self.given.source, "datasets")
-        if self.preprocessor:
-            batch = self.preprocessor.in_python(conversion.from_batch(batch, None, has_columns))
-        return conversion.from_batch(batch, self.options.floatx, has_columns)
-
-
-def _spread(count: int | float) -> Iterator[int]:
-    """Yields indices from all over a source, its ends first, which are the likeliest to differ."""
-    last = _SAMPLED - 1 if math.isinf(count) else int(count) - 1
-    others = np.linspace(0, last, _SAMPLED, dtype=int).tolist()
-    yield from dict.fromkeys([0, last, last // 2, *others] if count else [])
-
-
-def _check_batched(source: object, spec: Nest) -> None:
-    """Raises if there is no array, or if a library's dataset has a column of single values."""
-    are_single = [leaf.shape.rank == 0 for leaf in tf.nest.flatten(spec) if leaf is not None]
-    if all(are_single) or (any(are_single) and python_data.is_from(source, "datasets", "grain")):
-        raise ValueError(
-            f"The data, a {type(source).__name__}, gives single examples: {spec}. Batch it first, "
-            "with `.batch(32)` say."
-        )
+def _converted(given: Batches, options: ReadOptions, batch: Any, raw_for: Any = None) -> Nest:
+    """Turns what the data yields into arrays, preprocessed for the model `raw_for`, if any."""
+    batch = given.transform(batch) if given.transform else batch
+    if options.for_own_step:
+        return batch
+    has_columns = python_data.is_from(given.source, "datasets")
+    if raw_for is not None:
+        batch = preprocessing.in_python(raw_for, conversion.from_batch(batch, None, has_columns))
+    return conversion.from_batch(batch, options.floatx, has_columns)

@@ -1,6 +1,7 @@
 """Reads Python data pass by pass, and seeks to a saved position in it."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,7 +35,7 @@ class _Read(NamedTuple):
     place: Json  # The data's own state just before this batch, or None.
 
 
-class PassReader:
+class PassReader(Iterator[Nest]):
     """An iterator over the current pass of Python data, whose position can be bookmarked.
 
     A bookmark has the data's own state from before the last batch that was used, and a digest of
@@ -42,11 +43,8 @@ class PassReader:
     Hugging Face stream's state omits the shuffle buffer. After an error in the middle of a loop, a
     bookmark is that of an earlier batch, and says how many batches `further` to read.
 
-    Args:
-        source: An iterable, an object that gives batches by index, or a function for each pass.
-        convert: Is applied to each batch.
-        seed: Shuffles the batches of indexed data. None keeps their order.
-        loading: How indexed data is loaded; by default, as the data asks.
+    The data is an iterable, an object that gives batches by index, or a function for each pass.
+    `seed` and `loading` apply to indexed data, and `convert` to each batch.
 
     Attributes:
         varying: The `[array, axis]` pairs found to vary after the spec was inferred.
@@ -62,26 +60,22 @@ class PassReader:
     def __init__(
         self,
         source: Any,
-        convert: Callable[[Any], Nest] = lambda x: x,
+        convert: Callable[..., Nest] = lambda x: x,
         seed: int | None = None,
         loading: LoaderOptions | None = None,
     ) -> None:
-        self._source, self._convert, self._seed = source, convert, seed
+        self._source, self.convert, self._seed, self._loading = source, convert, seed, loading
         self._is_indexed = python_data.is_indexed(source)
-        self._loading = loading
         self.varying: list[list[int]] = []
         self._own_state = None if self._is_indexed else StateMethods.of(source)
         # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
         self._is_stream = python_data.is_from(source, "datasets") and self._own_state is not None
         self._unsavable: str | None = None  # Why the state cannot be saved.
-        self._peeked: collections.deque[_Read] = collections.deque()
+        self._peeked: list[_Read] = []
         self._begin(0)
 
-    def __iter__(self) -> "PassReader":
-        return self
-
     def __next__(self) -> Nest:
-        read = self._peeked.popleft() if self._peeked else self._read()
+        read = self._peeked.pop(0) if self._peeked else self._read()
         if self.count == 0:
             self._first = self._digest(read.batch)
         if self.count >= self._keep_from:
@@ -90,18 +84,12 @@ class PassReader:
         return read.batch
 
     def peek(self) -> Iterator[Nest]:
-        """Reads and yields further batches, which `next` will still return."""
-        while True:
-            try:
-                self._peeked.append(self._read())
-            except StopIteration:
-                return
-            yield self._peeked[-1].batch
-
-    def upcoming(self, count: int) -> list[Nest]:
-        """Returns the next `count` batches, or all that are left, and uses none up."""
-        collections.deque(itertools.islice(self.peek(), max(count - len(self._peeked), 0)), 0)
-        return [read.batch for read in itertools.islice(self._peeked, count)]
+        """Yields the coming batches, which `next` will still return."""
+        with contextlib.suppress(StopIteration):
+            for index in itertools.count():
+                if index == len(self._peeked):
+                    self._peeked.append(self._read())
+                yield self._peeked[index].batch
 
     def keep_from(self, index: int) -> None:
         """Stops recording the data's state until batch `index`, where the next bookmark is due.
@@ -119,7 +107,6 @@ class PassReader:
             self._begin(self.passes, self._start)
 
     def next_pass(self) -> None:
-        """Starts the pass after this one."""
         self._begin(self.passes + 1)
 
     # For checkpoints.
@@ -146,7 +133,6 @@ class PassReader:
         return bookmark | ({"further": further} if (further := count - index - 1) else {})
 
     def mark_next_pass(self) -> dict[str, Json]:
-        """Returns the bookmark at which `next_pass` would start."""
         start = self._start_here()
         return {"pass": self.passes + 1, "start": start, "count": 0, "varying": self.varying}
 
@@ -262,9 +248,8 @@ class PassReader:
             seed = None if self._seed is None else [self._seed, self.passes]
             iterator = IndexedIterator(source, seed, self._loading or LoaderOptions.of(source))
         else:
-            iterator = iter(
-                source() if callable(source) and not isinstance(source, Iterable) else source
-            )
+            is_function = callable(source) and not isinstance(source, Iterable)
+            iterator = iter(source() if is_function else source)
         self._position = self._own_state or StateMethods.of(iterator)
         if place is not None and not is_early:
             if self._position is None:
@@ -293,7 +278,7 @@ class PassReader:
                 raise
             self._reopen()
             return self._read()
-        return _Read(self._convert(batch), place)
+        return _Read(self.convert(batch), place)
 
     def _reopen(self) -> None:
         """Replaces an iterator whose worker processes a signal killed, so the loop can finish."""
@@ -305,8 +290,7 @@ class PassReader:
             self.seek(bookmark)
         finally:  # If this fails too, the run is saved with the bookmark that it had.
             self.count, self._keep_from, self._kept, self._first = handed_out
-            self._peeked.clear()
-            self._peeked.extend(peeked)
+            self._peeked[:] = peeked
 
     def _start_here(self) -> Json:
         return None if self._is_stream else self._place(self._own_state)

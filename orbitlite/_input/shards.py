@@ -30,7 +30,6 @@ def count_rows(batch: Nest) -> int | tf.Tensor:
 
 
 def count_bytes(batches: Nest) -> int:
-    """Returns the memory that eager batches take."""
     leaves = (leaf for leaf in tf.nest.flatten(batches, expand_composites=True) if leaf is not None)
     return sum(
         int(tf.reduce_sum(tf.strings.length(leaf)))

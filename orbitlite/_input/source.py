@@ -3,23 +3,21 @@
 # ruff: noqa: B027 (the optional hooks are empty on purpose)
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from orbitlite._base.types import Json, Nest
+from orbitlite._base.types import Json, Model, Nest
 from orbitlite._input.indexed import LoaderOptions
-from orbitlite._input.preprocessing import Preprocessor, Stage
+from orbitlite._input.preprocessing import Stage, stage_for
 from orbitlite._placement.workers import Workers
 
 InputPosition: TypeAlias = Mapping[str, Json]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(NamedTuple):
     """How data is to be read. A source ignores the options that do not apply to its kind."""
 
     context: tf.distribute.InputContext | None = None  # Of the dataset function that made the data.
@@ -63,8 +61,7 @@ class Source(abc.ABC):
     defers_errors = False  # Whether an error only ends the iterator, until `raise_deferred`.
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
-        self.data = data
-        self.options = options
+        self.data, self.options = data, options
         self.is_global = options.context is None
         self._stages: list[Stage] = []
 
@@ -75,7 +72,6 @@ class Source(abc.ABC):
 
     @property
     def spec(self) -> Nest:
-        """The element spec of a batch."""
         return self.dataset.element_spec
 
     @property
@@ -106,9 +102,9 @@ class Source(abc.ABC):
         with tf.device("CPU:0"):
             self.dataset = stage(dataset)
 
-    def add_preprocessor(self, preprocessor: Preprocessor) -> None:
-        """Passes all batches through a model's preprocessor."""
-        self.add_stage(preprocessor.stage_for(self.dataset, may_sample=self.may_sample))
+    def add_preprocessor(self, model: Model) -> None:
+        """Passes all batches through the preprocessor of `model`, a keras-hub task."""
+        self.add_stage(stage_for(model, self.dataset, may_sample=self.may_sample))
 
     def synchronize(self, workers: Workers) -> None:
         """Makes all workers read the same batches, or says why they do not. A collective."""
@@ -120,10 +116,7 @@ class Source(abc.ABC):
         """Goes back to the start of the current pass."""
 
     def relax_spec(self) -> bool:
-        """Generalizes `spec` if the iterator ended at a batch that does not fit; returns if it did.
-
-        A new iterator then continues with that batch.
-        """
+        """Widens `spec` to fit a batch that ended the iterator. If True, reopen for that batch."""
         return False
 
     def raise_deferred(self) -> None:

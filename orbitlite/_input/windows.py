@@ -10,27 +10,18 @@ from orbitlite._input.shards import Shard, microbatch
 
 
 class Window(NamedTuple):
-    """One replica's shards of the batches that one step accumulates.
+    """One replica's shards of the batches that one step accumulates."""
 
-    Attributes:
-        size: The number of shards. Those past the end of the data have no rows.
-        rows: The number of real rows in all shards.
-        shard: Takes an index, and returns that shard.
-        is_packed: Whether `shard` accepts a tensor as the index, so that a graph can loop.
-        origin: Takes a micro-batch's index, and returns its batch's index and its first row.
-        num_microbatches: Into how many shards each batch has been cut.
-    """
-
-    size: int
-    rows: tf.Tensor
-    shard: Callable[[int | tf.Tensor], Shard]
-    is_packed: bool = False
+    size: int  # The number of shards. Those past the end of the data have no rows.
+    rows: tf.Tensor  # The number of real rows in all shards.
+    shard: Callable[[int | tf.Tensor], Shard]  # Returns the shard at an index.
+    is_packed: bool = False  # Whether that index may be a tensor, so that a graph can loop.
+    # Takes a micro-batch's index, and returns its batch's index and its first row.
     origin: Callable[[int | tf.Tensor], tuple[int | tf.Tensor, tf.Tensor]] | None = None
-    num_microbatches: int = 1
+    num_microbatches: int = 1  # Into how many shards each batch has been cut.
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> "Window":
-        """Returns the unpacked window of a list of shards."""
         return cls(len(shards), tf.add_n([shard.rows for shard in shards]), shards.__getitem__)
 
     def in_microbatches(self, count: int, groups: int, may_loop: bool) -> "Window":
@@ -42,22 +33,17 @@ class Window(NamedTuple):
             whole = self.shard(index // count if self.size > 1 else 0)
             return microbatch(whole, index % count, count, groups)
 
-        def origin(index: int | tf.Tensor) -> tuple[int | tf.Tensor, tf.Tensor]:
-            return index // count, cut(index)[1]
-
         loops = may_loop and (self.is_packed or self.size == 1)
-        origin_of = origin if groups == 1 else None  # On a mesh, the rows are not contiguous.
-        return Window(self.size * count, self.rows, lambda i: cut(i)[0], loops, origin_of, count)
+        # On a mesh, the rows of a micro-batch are not contiguous.
+        origin = (lambda index: (index // count, cut(index)[1])) if groups == 1 else None
+        return Window(self.size * count, self.rows, lambda i: cut(i)[0], loops, origin, count)
 
 
 class WindowPacker:
     """Packs a window into one shard, whose number of tensors does not grow with the window.
 
     A tensor of static shape is stacked. Any other is flattened, and comes with a table of shapes.
-
-    Args:
-        size: The number of shards in a window.
-        like: For each local replica, a shard with the structure and static shapes of its shards.
+    `like` has, for each local replica, an example of the `size` shards in its window.
 
     Attributes:
         specs: The type of each replica's packed shard.
@@ -65,8 +51,7 @@ class WindowPacker:
     """
 
     def __init__(self, size: int, like: Sequence[Shard]) -> None:
-        self._size = size
-        self._structure = like[0].batch
+        self._size, self._structure = size, like[0].batch
         tensors = [_tensors(shard.batch) for shard in like]
         columns = [[tensor.shape for tensor in column] for column in zip(*tensors, strict=True)]
         self._shapes = [c[0].most_specific_common_supertype(c[1:]) for c in columns]
@@ -82,9 +67,8 @@ class WindowPacker:
 
         def add(index: tf.Tensor, has_data: tf.Tensor, arrays: list[tf.TensorArray]) -> Nest:
             is_there, shards = read()
-            pairs = zip(
-                arrays, tf.nest.flatten([*map(_rows_to_append, shards, self.specs)]), strict=True
-            )
+            parts = tf.nest.flatten([*map(_rows_to_append, shards, self.specs)])
+            pairs = zip(arrays, parts, strict=True)
             return index + 1, has_data | is_there, [a.write(index, part) for a, part in pairs]
 
         specs = tf.nest.flatten(self.specs)

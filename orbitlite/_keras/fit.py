@@ -16,7 +16,7 @@ from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
-from orbitlite._keras import arguments, arrays, inputs, stages
+from orbitlite._keras import arguments, inputs, stages
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
@@ -251,4 +251,4 @@ def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) ->
     if inputs.is_batched(x):
         why = f"the data is a {type(x).__name__}, which makes its own batches"
         arguments.check_absent(why, validation_split=share or None)
-    return arrays.split(arrays.of_data(data, model), share) if share else (data, None)
+    return inputs.split(model, data, share) if share else (data, None)

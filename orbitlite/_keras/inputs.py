@@ -4,23 +4,24 @@ import dataclasses
 import functools
 import inspect
 import math
-from typing import Any
+import numbers
+from typing import Any, cast
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._input import distributed_input, kinds, python_data
-from orbitlite._input.conversion import unpacked
+from orbitlite._input import conversion, distributed_input, kinds, python_data
 from orbitlite._input.indexed import LoaderOptions
 from orbitlite._input.source import PassProgress, ReadOptions, Source
-from orbitlite._keras import arrays
 from orbitlite._keras.refusals import Refusal
 from orbitlite._keras.weights import with_weights
 from orbitlite._placement.placement import Placement
 from orbitlite.data import ArraySource, Batches
+from orbitlite.keras_utils import slice_arrays
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -51,7 +52,6 @@ class Input:
         return self.source.position(PassProgress())["bookmark"] if is_iterator else None
 
     def set_state(self, state: Json) -> None:
-        """Moves an iterator to the position that `get_state` returned."""
         if state and python_data.is_iterator(self.source.data):
             self.source.open({"bookmark": state}, tf.distribute.InputContext())
 
@@ -63,8 +63,7 @@ class Input:
     def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
         """Raises ValueError if the data is a generator that the first of several passes uses up."""
         if inspect.isgenerator(self.source.data) and repeats and steps in (None, -1):
-            case = f"The data is a generator, and `{setting}` is {steps}"
-            raise Refusal.ONE_PASS.error(case)
+            raise Refusal.ONE_PASS.error(f"The data is a generator, and `{setting}` is {steps}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,8 @@ class Batching:
 
 def is_batched(x: object) -> bool:
     """Whether `x` gives batches, as opposed to being arrays."""
-    if kinds.kind_of(x) or isinstance(x, tf.distribute.DistributedDataset) or _is_creator(x):
+    is_creator = flavour_of(x) is Flavour.TF_KERAS and hasattr(x, "dataset_fn")  # `DatasetCreator`
+    if kinds.kind_of(x) or isinstance(x, tf.distribute.DistributedDataset) or is_creator:
         return True
     if callable(x):
         raise ValueError(
@@ -102,7 +102,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     """Returns the input for `(x, y, sample_weight)`, preprocessed and with class weights."""
     x, y, sample_weight = data
     if not is_batched(x):
-        return _from_arrays(model, arrays.of_data(data, model), how, placement)
+        return _from_arrays(model, as_arrays(model, data), how, placement)
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise ValueError(
@@ -116,12 +116,42 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
         x = distributed_input.undistributed(x)
     shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
     seed = how.seed if shuffles else None
-    options = ReadOptions(floatx=arrays.floatx_of(model), shuffle_seed=seed, loading=how.loading)
+    options = ReadOptions(floatx=_floatx(model), shuffle_seed=seed, loading=how.loading)
     # A dataset function for Keras may call its parameter anything.
     data = x if kinds.kind_of(x) else lambda input_context: x(input_context)
     source = kinds.source_of(data, placement, model, options)
     source.add_stage(functools.partial(_weighted, model, how.class_weight))
     return Input(source)
+
+
+def as_arrays(model: Model, value: Nest) -> Nest:
+    """Returns nested data as NumPy arrays and tensors, with floats in Keras's `floatx`."""
+
+    def is_one_array(items: Any, path: str) -> bool:
+        """Whether a list holds scalars, or rows that cannot be the model's several inputs."""
+        if all(map(np.isscalar, items)):
+            return True
+        is_rows = isinstance(items, list) and all(isinstance(item, list) for item in items)
+        counts = [len(getattr(model, side, None) or ()) for side in ("inputs", "outputs")]
+        is_nested = is_rows and all(map(np.isscalar, tf.nest.flatten(items)))
+        return is_nested and (len(items) == 1 or len(items) not in counts)
+
+    if compiled.preprocessing_of(model) is not None:
+        value = conversion.like_keras_hub(value)
+    floatx = _floatx(model)
+    return conversion.map_arrays(lambda x, _: conversion.to_array(x, floatx), value, is_one_array)
+
+
+def split(model: Model, data: Nest, share: float) -> tuple[Nest, Nest]:
+    """Splits arrays into the rows to train on, and the last `share` of the rows."""
+    length = _count_rows(arrays := as_arrays(model, data))
+    cut = math.floor(length * (1 - share)) if isinstance(share, numbers.Real) else 0
+    if not 0 < cut < length:
+        raise ValueError(
+            f"`validation_split` is {share!r}, for {length} examples. Use a share between 0 and 1 "
+            "that leaves some on each side."
+        )
+    return slice_arrays(arrays, np.arange(cut)), slice_arrays(arrays, np.arange(cut, length))
 
 
 def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement) -> Input:
@@ -139,7 +169,7 @@ def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement)
         batch = (x,) if isinstance(x, tuple) else x  # Or several inputs would pass for `(x, y)`.
     size = how.batch_size or _DEFAULT_BATCH_SIZE
     if not how.batch_size and how.steps not in (None, -1):  # Then that many steps make one pass.
-        size = max(math.ceil(arrays.count_rows(x) / (how.steps or 1)), 1)
+        size = max(math.ceil(_count_rows(x) / (how.steps or 1)), 1)
     data = ArraySource(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
     source = kinds.source_of(data, placement, model)
     if is_raw:
@@ -147,8 +177,17 @@ def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement)
     return Input(source)
 
 
+def _floatx(model: Model) -> str:
+    return cast(Flavour, flavour_of(model)).module.backend.floatx()
+
+
+def _count_rows(arrays: Nest) -> int:
+    first = next((leaf for leaf in tf.nest.flatten(arrays) if leaf is not None), None)
+    return first.shape[0] if first is not None and len(first.shape) else 0
+
+
 def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    _, y, weights = unpacked(dataset.element_spec)
+    _, y, weights = conversion.unpacked(dataset.element_spec)
     if class_weight is None and (y is None or not tf.nest.is_nested(weights)):
         return dataset
     if y is None:
@@ -159,8 +198,3 @@ def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.d
         return with_weights(model, x, y, weights, class_weight)
 
     return dataset.map(weigh)
-
-
-def _is_creator(x: object) -> bool:
-    """Whether it is tf_keras's `DatasetCreator`, a function of an input context."""
-    return flavour_of(x) is Flavour.TF_KERAS and hasattr(x, "dataset_fn")

@@ -62,7 +62,10 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
         own = per_output(y, losses, "loss")
         each = {key: _by_class(y[key], tables[key], given[key], own[key]) for key in tables}
         return each if isinstance(y, Mapping) else tuple(each.values())
-    is_sparse = _takes_class_numbers(losses)
+    leaves = tf.nest.flatten(losses)
+    names = (x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in leaves)
+    # Such a loss takes class numbers as labels, and not a score for each class.
+    is_sparse = any(word in name.lower() for name in names for word in ("sparse", "chunked"))
     if isinstance(y, tf.RaggedTensor) or not isinstance(table, Mapping):
         is_hot = None if isinstance(y, tf.RaggedTensor) else _has_scores(y, is_sparse)
         return class_weights_to_sample_weights(y, table, weights, one_hot=is_hot)
@@ -75,13 +78,6 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
     classes = tf.maximum(_classes(y, is_sparse) - below, 0)[..., None]
     table = {key - below: weight for key, weight in table.items()}
     return class_weights_to_sample_weights(classes, table, weights, one_hot=False)
-
-
-def _takes_class_numbers(losses: Nest) -> bool:
-    """Whether any of `losses` takes class numbers as labels, and not a score for each class."""
-    leaves = tf.nest.flatten(losses)
-    names = (x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in leaves)
-    return any(word in name.lower() for name in names for word in ("sparse", "chunked"))
 
 
 def _classes(y: Nest, is_sparse: bool) -> tf.Tensor:

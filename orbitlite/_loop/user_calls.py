@@ -17,7 +17,7 @@ from orbitlite.actions.conditional_action import unwrap_actions
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.standard_runner import StandardTrainer
 from orbitlite.utils import get_value
-from orbitlite.utils._end_of_data import END_OF_DATA
+from orbitlite.utils.loop_fns import END_OF_DATA
 
 _Context = contextlib.AbstractContextManager[None]
 

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from orbitlite._base.checks import check_count, require
 from orbitlite._base.runtime import graph_function
-from orbitlite._base.seeds import repeatable_seed
+from orbitlite._base.seeds import Seed, repeatable_seed
 from orbitlite._base.types import Nest
+from orbitlite._compat import seeds
 from orbitlite._input import conversion, pipelines
-from orbitlite.data._shuffle_seed import ShuffleSeed
 from orbitlite.keras_utils import slice_arrays
 
 _NO_END = 2**62
@@ -65,14 +65,17 @@ class ArraySource:
         self.num_examples: int = leaves[0].shape[0] if leaves else 0
         if not self.num_examples:
             raise ValueError("`arrays` holds no example. Give arrays of at least one row.")
+        dense = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
+        num_bytes = sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in dense)
         if repeat:
-            most = min(_MAX_ROWS, _MAX_BYTES * self.num_examples // max(_dense_bytes(leaves), 1))
+            most = min(_MAX_ROWS, _MAX_BYTES * self.num_examples // max(num_bytes, 1))
             check_count("batch_size", batch_size, most=max(most, self.num_examples))
-        self.batch_size = int(batch_size)
-        self.shuffle = shuffle
-        self.repeat = repeat
+        self.batch_size, self.shuffle, self.repeat = int(batch_size), shuffle, repeat
+        numeric = [leaf for leaf in dense if leaf.dtype != tf.string]
+        is_numeric = len(numeric) == len(tf.nest.flatten(self._tensors))
+        self._may_copy = is_numeric and num_bytes <= _MAX_BYTES_COPIED  # In each epoch's order.
         # Without a shuffle, there is nothing for workers to agree on or for a checkpoint to hold.
-        self.shuffle_seed = ShuffleSeed(int(seed or 0) if seed is not None or not shuffle else None)
+        self.shuffle_seed = _ShuffleSeed(None if shuffle and seed is None else int(seed or 0))
 
     @property
     def seed(self) -> int:
@@ -114,7 +117,7 @@ class ArraySource:
             return rows[tf.where(epoch == first, offset, tf.zeros_like(offset)) :]
 
         size = self.batch_size if self.repeat else min(self.batch_size, self.num_examples)
-        if not self.repeat and seed is not None and _is_small(self._tensors):
+        if not self.repeat and seed is not None and self._may_copy:
             # Starting a `map` takes 10 ms, which would be much of so short an epoch.
             epoch = _taken(self._tensors, order(first))
             return tf.data.Dataset.from_tensors(epoch).rebatch(size)
@@ -128,28 +131,61 @@ class ArraySource:
         return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
 
 
+class _ShuffleSeed(Seed):
+    """The seed of an `ArraySource`, which also reaches pipelines that the user builds on it.
+
+    A Trainer agrees on the seed with the other workers, and makes a new dataset after a restore.
+    Neither happens for `source.dataset().map(...)`, so that pipeline looks its seed up in a table.
+
+    Attributes:
+        is_settled: Whether a dataset may hold the seed as a constant.
+    """
+
+    def __init__(self, given: int | None) -> None:
+        super().__init__(given, on_change=self._update_table)
+        self.is_settled = self.is_given
+
+    def agree(self, exchange: Callable[[int], list[int]]) -> None:
+        super().agree(exchange)
+        self.is_settled = True
+
+    def fixed(self) -> int | None:
+        """Returns the seed for a new dataset, or None if the dataset has to `look_up` its seed."""
+        if self.is_settled:
+            return self.value
+        if seeds.has_peers() or not tf.executing_eagerly():
+            # Other processes make this dataset too, or it is out of any checkpoint's reach.
+            return repeatable_seed()
+        return None
+
+    def look_up(self) -> tf.Tensor:
+        """Returns the seed inside a traced pipeline, where it follows a later `restore`."""
+        return self._table.lookup(tf.constant(0, tf.int64))
+
+    @functools.cached_property
+    def _table(self) -> tf.lookup.experimental.MutableHashTable:
+        """`tf.data` refuses to save an iterator that reads a variable, but allows a table."""
+        with tf.init_scope(), tf.device("CPU:0"):
+            table = tf.lookup.experimental.MutableHashTable(
+                tf.int64, tf.int64, default_value=0, experimental_is_anonymous=True
+            )
+            table.insert(tf.constant(0, tf.int64), tf.constant(self.value, tf.int64))
+        return table
+
+    def _update_table(self, value: int) -> None:
+        if "_table" in vars(self):
+            self._table.insert(tf.constant(0, tf.int64), tf.constant(value, tf.int64))
+
+
 def in_a_repeatable_order(source: ArraySource) -> ArraySource:
     """Returns `source`, or a copy that draws no seed, so that all jobs get the same order."""
     if source.shuffle_seed.is_given:
         return source
     twin = copy.copy(source)
-    twin.shuffle_seed = ShuffleSeed(None)
+    twin.shuffle_seed = _ShuffleSeed(None)
     twin.shuffle_seed.restore(repeatable_seed())
     twin.shuffle_seed.is_settled = True
     return twin
-
-
-def _is_small(tensors: Nest) -> bool:
-    """Whether the tensors are dense numbers, and small enough to copy in each epoch's order."""
-    leaves = tf.nest.flatten(tensors)
-    if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in leaves):
-        return False
-    return _dense_bytes(leaves) <= _MAX_BYTES_COPIED
-
-
-def _dense_bytes(leaves: list[Nest]) -> int:
-    dense = (leaf for leaf in leaves if isinstance(leaf, tf.Tensor))
-    return sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in dense)
 
 
 def _taken(tensors: Nest, rows: tf.Tensor) -> Nest:

@@ -1,13 +1,13 @@
 """Turns a function that takes one step into one that takes many."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite.utils._end_of_data import END_OF_DATA, fetch_in_order
+from orbitlite.utils import _private
 from orbitlite.utils.tpu_summaries import OptionalSummariesFunction
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "create_tf_while_loop_fn",
     "create_tf_while_loop_fn_with_state",
 ]
+
+END_OF_DATA = (tf.errors.OutOfRangeError, StopIteration)
 
 # A step takes an iterator, or a nest of them.
 StepFn = Callable[[Any], Nest]
@@ -33,12 +35,14 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Nest]:
     def loop_fn(
         iterator: object, num_steps: int, state: Nest = None, reduce_fn: ReduceFn | None = None
     ) -> Nest:
+        def step(iterator: object) -> None:
+            nonlocal state
+            outputs = step_fn(iterator)
+            if reduce_fn is not None:
+                state = reduce_fn(state, outputs)
+
         try:
-            with tf.experimental.async_scope():  # Remote devices need not finish each step first.
-                for _ in _steps(num_steps):
-                    outputs = step_fn(iterator)
-                    if reduce_fn is not None:
-                        state = reduce_fn(state, outputs)
+            repeat_step(step, iterator, num_steps)
         except END_OF_DATA:
             tf.experimental.async_clear_error()
         return state
@@ -46,15 +50,11 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Nest]:
     return loop_fn
 
 
-def create_unguarded_loop_fn(step_fn: StepFn) -> Callable[..., None]:
-    """Returns `loop_fn(iterator, num_steps)`, a loop in Python that raises at the end of data."""
-
-    def loop_fn(iterator: object, num_steps: int) -> None:
-        with tf.experimental.async_scope():
-            for _ in _steps(num_steps):
-                step_fn(iterator)
-
-    return loop_fn
+def repeat_step(step_fn: StepFn, iterator: object, num_steps: int) -> None:
+    """Calls `step_fn` `num_steps` times in Python, or for ever if -1. The end of data raises."""
+    with tf.experimental.async_scope():  # Remote devices need not finish each step first.
+        for _ in itertools.count() if num_steps == -1 else range(int(num_steps)):
+            step_fn(iterator)
 
 
 def create_tf_while_loop_fn(step_fn: StepFn) -> Callable[..., None]:
@@ -110,8 +110,52 @@ class LoopFnWithSummaries(OptionalSummariesFunction):
         return output
 
 
-def _steps(num_steps: int) -> Iterable[int]:
-    return itertools.count() if num_steps == -1 else range(int(num_steps))
+def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
+    """Wraps a step so that, when traced, no update or summary moves across `next(iterator)`.
+
+    TensorFlow orders only operations that share a tensor or a resource. Counting the step or
+    decaying a weight needs no batch, so it could run although `next(iterator)` then fails.
+    """
+    inlined_fn = step_fn
+    is_function = isinstance(step_fn, tf.types.experimental.PolymorphicFunction)
+    if is_function and not _private.is_jit_compiled(step_fn):
+        inlined_fn = step_fn.python_function  # A graph of its own could not be given more edges.
+
+    def ordered_step(iterator: Any) -> Any:
+        if tf.executing_eagerly():
+            return step_fn(iterator)
+        graph = tf.compat.v1.get_default_graph()
+        start = len(graph.get_operations())
+        outputs = inlined_fn(iterator)
+        _order(graph, start, iterator)
+        return outputs
+
+    return ordered_step
+
+
+@tf.autograph.experimental.do_not_convert
+def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
+    """Adds control edges, in program order, between the fetches and writes from op `start` on."""
+    handles = {
+        graph.capture(part).ref()
+        for part in tf.nest.flatten(iterator, expand_composites=True)
+        if isinstance(part, tf.Tensor) and part.dtype == tf.resource
+    }
+    fetches: list[tf.Operation] = []
+    effects: list[tf.Operation] = []  # Since the latest fetch.
+    for op in graph.get_operations()[start:]:
+        resources = {tensor.ref() for tensor in op.inputs if tensor.dtype == tf.resource}
+        # Random operations stay free: one may be an initialiser, which gets lifted out of the step.
+        if not resources or not op.op_def.is_stateful or op.type == "ReadVariableOp":
+            continue
+        # A distributed iterator fails inside a `cond`, which is known only by taking its handle.
+        if op.type == "IteratorGetNext" or resources & handles:
+            _private.add_control_inputs(op, effects)
+            fetches.append(op)
+            effects = []
+        else:
+            _private.add_control_inputs(op, fetches)
+            effects.append(op)
 
 
 def _any_size(value: tf.Tensor) -> tf.TensorShape:

@@ -30,28 +30,22 @@ class SummaryManager(SummaryManagerInterface):
     ) -> None:
         if summary_dir is not None:
             files.checked("summary_dir", summary_dir)
-        if global_step is None:
-            global_step = tf.summary.experimental.get_step()
+        step = tf.summary.experimental.get_step() if global_step is None else global_step
         # Subclasses written for Orbit, the Model Garden's among them, set these names.
         self._enabled = summary_dir is not None
         self._summary_dir = summary_dir
         self._summary_fn = summary_fn
         self._summary_writers: dict[str, tf.summary.SummaryWriter] = {}
-        self._global_step = (
-            backing_variable(global_step) if is_variable(global_step) else global_step
-        )
+        self._global_step = backing_variable(step) if is_variable(step) else step
 
     def summary_writer(self, relative_path: str = "") -> tf.summary.SummaryWriter:
         """Returns the writer of the subfolder `relative_path`, which is created once."""
         if relative_path not in self._summary_writers:
-            with summaries.writing(self._summary_dir):
-                self._summary_writers[relative_path] = (
-                    tf.summary.create_noop_writer()
-                    if self._summary_dir is None
-                    else tf.summary.create_file_writer(
-                        os.path.join(self._summary_dir, relative_path)
-                    )
-                )
+            writer = tf.summary.create_noop_writer()
+            if (folder := self._summary_dir) is not None:
+                with summaries.writing(folder):
+                    writer = tf.summary.create_file_writer(os.path.join(folder, relative_path))
+            self._summary_writers[relative_path] = writer
         return self._summary_writers[relative_path]
 
     def flush(self) -> None:

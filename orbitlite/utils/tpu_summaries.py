@@ -27,7 +27,6 @@ class OptionalSummariesFunction:
     """
 
     def __init__(self, function: Callable[..., object], **tf_function_kwargs: object) -> None:
-
         def traced_within(context: Callable[[], Any]) -> Any:
             @functools.wraps(function)
             def wrapper(*args: object, **kwargs: object) -> object:

@@ -13,7 +13,8 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._keras import arrays, weights
+from orbitlite._keras import weights
+from orbitlite._keras.inputs import as_arrays
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests._keras.test_like_keras import both
@@ -45,14 +46,14 @@ def numbered(keras, count, item=lambda index: index, **settings):
 def test_tables_and_sparse_matrices_are_converted():
     model = models.classifier(keras_3)
     frame = pd.DataFrame({"flag": [True, False], "count": pd.array([1, None]), "size": [0.5, 2]})
-    np.testing.assert_equal(arrays.converted(frame, model), [[1, 1, 0.5], [0, np.nan, 2]])
-    assert arrays.converted(frame, model).dtype == np.float32
-    assert arrays.converted(pd.Series(["a", "b"]), model).tolist() == [["a"], ["b"]]
-    assert arrays.converted([[1, 2], [3, 4]], model).shape == (2, 2)
+    np.testing.assert_equal(as_arrays(model, frame), [[1, 1, 0.5], [0, np.nan, 2]])
+    assert as_arrays(model, frame).dtype == np.float32
+    assert as_arrays(model, pd.Series(["a", "b"])).tolist() == [["a"], ["b"]]
+    assert as_arrays(model, [[1, 2], [3, 4]]).shape == (2, 2)
     pair = collections.namedtuple("Pair", "a b")(X, X)
-    assert arrays.converted(pair, model).b.dtype == np.float32
+    assert as_arrays(model, pair).b.dtype == np.float32
     twice = scipy.sparse.coo_matrix(([1.0, 2.0, 3.0], ([1, 0, 1], [0, 1, 0])))
-    assert tf.sparse.to_dense(arrays.converted(twice, model)).numpy().tolist() == [[0, 2], [4, 0]]
+    assert tf.sparse.to_dense(as_arrays(model, twice)).numpy().tolist() == [[0, 2], [4, 0]]
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, pee
     for index in range(12):
         if index % 5 == 0:
             reader.keep_from(index + 4)
-        reader.upcoming(peeks)
+        list(itertools.islice(reader.peek(), peeks))
         got.append(next(reader))
     np.testing.assert_equal(got, [*itertools.islice(Rows(), 12)])
 
