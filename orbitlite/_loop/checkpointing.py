@@ -20,7 +20,7 @@ from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights
-from orbitlite.reporting._values import flatten
+from orbitlite.reporting._reporter import flatten
 from orbitlite.runner import Output
 from orbitlite.standard_runner import StandardTrainer
 

@@ -18,8 +18,7 @@ class TrackerError(ValueError):
 class FailureLog:
     """Logs each kind of failure at most once in ten minutes, and without credentials.
 
-    Args:
-        conceal: Removes further secrets from a message. Credentials in URLs always go.
+    `conceal` removes further secrets from a message. Credentials in URLs always go.
     """
 
     def __init__(self, conceal: Callable[[str], str] = str) -> None:

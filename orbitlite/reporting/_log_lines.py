@@ -4,8 +4,7 @@ import reprlib
 from collections.abc import Mapping
 
 from orbitlite._base.types import Nest
-from orbitlite.reporting._reporter import Reporter, Totals, describe_rates
-from orbitlite.reporting._values import flatten, readings
+from orbitlite.reporting._reporter import Reporter, Totals, describe_rates, flatten, readings
 
 
 class ClosingLine(Reporter):

@@ -12,10 +12,10 @@ from orbitlite._base import files
 from orbitlite._base.types import Json, Nest
 from orbitlite._placement.destinations import Destination
 from orbitlite.checkpoint._errors import CannotWrite
-from orbitlite.reporting._reporter import Reporter, Totals
-from orbitlite.reporting._values import flatten
+from orbitlite.reporting._reporter import Reporter, Totals, flatten
 
-# The most that a training loop's line costs to upload, but for a merge each time that this fills.
+# An object store uploads a whole file to append to it. Once the metrics file is longer than this,
+# training's lines wait in the `.recent` file, which is merged in when it reaches this size.
 _UPLOAD_BYTES = 64 << 10
 
 
@@ -27,10 +27,6 @@ class MetricsFile(Reporter):
     JSON lacks, are written as null. Of workers that name the same file, only the first writes.
     Lines for steps that a resumed run repeats move to a file whose name ends in `.superseded`.
 
-    An object store uploads a whole file to append to it. So once that is long, training's lines
-    wait in a file whose name ends in `.recent`, up to the next save or evaluation. Lines that
-    cannot be written, as on a full disk, are written with the next one that can.
-
     Args:
         path: The file, on any file system that `tf.io.gfile` knows. If it is unwritable from the
             start, the job stops.
@@ -40,7 +36,7 @@ class MetricsFile(Reporter):
         self.destination = Destination(files.checked("path", path))
         self._diagnostics: Mapping[str, float] = {}
         self._recent = f"{self.destination.prefix}.recent"
-        self._waiting = ""  # What is in that file, or could not be written.
+        self._waiting = ""  # The lines in the `.recent` file, and those that failed to write.
         self._is_long = False
         self._is_torn = False  # Whether a write has failed, perhaps halfway.
         self._is_checked = False

@@ -31,11 +31,6 @@ _WORDS = str.maketrans({"<": "_lt_", ">": "_gt_", "=": "_eq_", "@": "_at_"})
 class MLflowTracker(Tracker):
     """Records a run in MLflow. It leaves MLflow's active run and its global settings alone.
 
-    MLflow lets no parameter change, so a resumed job's new value goes to the tag `changed.NAME`.
-    If the run has been deleted, a new one takes its place. An error marks the run `FAILED`, and a
-    signal `KILLED`. A name that MLflow refuses is respelled: `error<1` becomes `error_lt_1-HASH`.
-    The `mlflow` extra is a thin client: `sqlite:///mlflow.db` also needs sqlalchemy and alembic.
-
     Args:
         experiment: The experiment's name. It is created if need be. By default it is the one that
             `mlflow.set_experiment`, `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME` chose, or
@@ -68,21 +63,26 @@ class MLflowTracker(Tracker):
         self._experiment = experiment
         self._name = name
         self._tracking_uri = tracking_uri
-        self._tags = {
-            _valid_name(str(key)): redact(str(value)) for key, value in (tags or {}).items()
-        }
+        self._tags = {_valid_name(str(k)): redact(str(v)) for k, v in (tags or {}).items()}
         self._half_opened: str | None = None  # A new run whose config is yet to be sent.
 
     def open(self, run_id: str | None, config: Mapping[str, Json]) -> str:
-        with self._naming_wrong_settings():
+        invalid_url = self._mlflow.exceptions.InvalidUrlException
+        unusable: Any = (invalid_url, ImportError, PermissionError, NotADirectoryError)
+        try:
             self._client = self._mlflow.MlflowClient(self._tracking_uri)
-            run = self._resume(self._half_opened or run_id)
-            if run is None:
-                run = self._client.create_run(
-                    self._experiment_id(), tags=self._tags, run_name=self._name
-                )
+            if (run := self._resume(self._half_opened or run_id)) is None:
+                experiment = self._experiment_id()
+                run = self._client.create_run(experiment, tags=self._tags, run_name=self._name)
                 self._half_opened = run.info.run_id
             self._log_config(run, config)
+        except (self._mlflow.MlflowException, *unusable) as error:
+            if not (isinstance(error, unusable) or error.get_http_status_code() in _WRONG_SETTING):
+                raise
+            raise TrackerError(
+                f"MLflow cannot record this run: {str(error).rstrip('.')}. Check `tracking_uri`, "
+                "the credentials and `experiment`."
+            ) from error
         self._half_opened = None
         return run.info.run_id
 
@@ -91,9 +91,16 @@ class MLflowTracker(Tracker):
 
     def close(self, outcome: Outcome) -> None:
         # MLflow prints links to the run, with any password that the address holds.
-        hides_links = redact(self._uri()) != self._uri()
-        with _setting_variable(_NO_LINKS, "true") if hides_links else contextlib.nullcontext():
+        is_hiding, earlier = redact(self._uri()) != self._uri(), os.environ.get(_NO_LINKS)
+        if is_hiding:
+            os.environ[_NO_LINKS] = "true"
+        try:
             self._client.set_terminated(self.run_id, _STATUSES[outcome])
+        finally:
+            if earlier is not None:
+                os.environ[_NO_LINKS] = earlier
+            elif is_hiding:
+                os.environ.pop(_NO_LINKS, None)
 
     def _write_rows(self, rows: Sequence[Row]) -> int:
         if type(self).write is not MLflowTracker.write:  # A subclass wants to see each row.
@@ -103,10 +110,9 @@ class MLflowTracker(Tracker):
 
     def _log_rows(self, rows: Sequence[Row]) -> None:
         """Sends rows with their original timestamps, by which MLflow drops duplicates."""
+        metric = self._mlflow.entities.Metric
         metrics = [
-            self._mlflow.entities.Metric(
-                _valid_name(name), number, int(row.timestamp * 1000), row.step
-            )
+            metric(_valid_name(name), number, int(row.timestamp * 1000), row.step)
             for row in rows
             for name, number in row.numbers.items()
         ]
@@ -169,20 +175,6 @@ class MLflowTracker(Tracker):
             if error.error_code != error_code:
                 raise
 
-    @contextlib.contextmanager
-    def _naming_wrong_settings(self) -> Iterator[None]:
-        invalid_url = self._mlflow.exceptions.InvalidUrlException
-        unusable: Any = (invalid_url, ImportError, PermissionError, NotADirectoryError)
-        try:
-            yield
-        except (self._mlflow.MlflowException, *unusable) as error:
-            if not (isinstance(error, unusable) or error.get_http_status_code() in _WRONG_SETTING):
-                raise
-            raise TrackerError(
-                f"MLflow cannot record this run: {str(error).rstrip('.')}. Check `tracking_uri`, "
-                "the credentials and `experiment`."
-            ) from error
-
     def _uri(self) -> str:
         return self._tracking_uri or self._mlflow.get_tracking_uri()
 
@@ -201,16 +193,3 @@ def _valid_name(name: str) -> str:
         return name
     suffix = "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return legal[: _LONGEST_NAME - len(suffix)] + suffix
-
-
-@contextlib.contextmanager
-def _setting_variable(name: str, value: str) -> Iterator[None]:
-    earlier = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if earlier is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = earlier

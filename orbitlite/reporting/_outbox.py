@@ -21,17 +21,12 @@ _MAX_ROWS_IN_MEMORY = 200_000
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    """The numbers of one training loop or evaluation.
-
-    Attributes:
-        timestamp: The `time.time()` at which they were reported.
-        file: The file that holds them until they are delivered, if any does.
-    """
+    """The numbers of one training loop or evaluation."""
 
     step: int
     numbers: Mapping[str, float]
-    timestamp: float
-    file: str | None = None
+    timestamp: float  # The `time.time()` at which they were reported.
+    file: str | None = None  # The file that holds them until they are delivered, if any.
 
 
 class Outbox:
@@ -43,14 +38,11 @@ class Outbox:
     Args:
         key: The tracker's name in the folder, such as `MLflowTracker/0`.
         run_id: The run to continue, unless the folder names one.
-
-    Attributes:
-        folder: Where the rows are stored, or None.
     """
 
     def __init__(self, key: str, run_id: str | None = None) -> None:
         self.run_id = run_id
-        self.folder: str | None = None
+        self.folder: str | None = None  # Where the rows are stored.
         self._key = key
         self._ids_path: str | None = None
         self._stored_id: str | None = None
@@ -90,13 +82,21 @@ class Outbox:
 
     def add(self, row: Row) -> None:
         """Stores a row. Past the limit in memory it goes only to disk, for the next job to send."""
-        with self._lock:
-            self._store(row)
+        with self._lock, self._writing():
             if len(self._rows) < _MAX_ROWS_IN_MEMORY:
                 self._rows[row] = None
+            if self.folder is None:
+                return
+            path, self._open_file = self._open_file, None  # A failed write may tear its last line.
+            if path is None or self._counts[path] >= _ROWS_PER_FILE:
+                files.make_folder(self.folder)
+                path = _new_file(self.folder)
+            files.append(path, _line(row).encode())
+            self._counts[path] += 1
+            self._open_file = row.file = path
 
     def rows(self) -> list[Row]:
-        """Returns the rows, oldest first."""
+        """Returns the undelivered rows, oldest first."""
         with self._lock:
             return list(self._rows)
 
@@ -135,18 +135,6 @@ class Outbox:
         self._rows.update(dict.fromkeys(rows))
         self._counts[path] = len(rows) + 1
         self._release(path)
-
-    def _store(self, row: Row) -> None:
-        if self.folder is None:
-            return
-        with self._writing():
-            path, self._open_file = self._open_file, None  # A failed write may tear its last line.
-            if path is None or self._counts[path] >= _ROWS_PER_FILE:
-                files.make_folder(self.folder)
-                path = _new_file(self.folder)
-            files.append(path, _line(row).encode())
-            self._counts[path] += 1
-            self._open_file = row.file = path
 
     def _release(self, path: str | None) -> None:
         if path is None:

@@ -15,8 +15,8 @@ from rich.text import Text
 
 from orbitlite._base import streams
 from orbitlite._base.types import Nest
-from orbitlite.reporting._reporter import Reporter, Totals, describe_rate, describe_rates
-from orbitlite.reporting._values import flatten, readings
+from orbitlite.reporting import _reporter
+from orbitlite.reporting._reporter import Reporter, Totals, flatten, readings
 
 _NARROWEST_BAR = 10
 
@@ -75,9 +75,8 @@ class ProgressBar(Reporter):
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
         self._step = step
         self._steps_per_second = steps_per_second
-        self._metrics["train"] = "  ".join(
-            _scalars({**output, **readings(self._diagnostics), **output})
-        )
+        values = {**output, **readings(self._diagnostics), **output}
+        self._metrics["train"] = "  ".join(_scalars(values))
 
     def evaluated(self, step: int, output: Mapping[str, Nest], seconds: float) -> None:
         self._metrics["eval"] = "  ".join([*_scalars(output), f"(step {step:,})"])
@@ -101,7 +100,7 @@ class ProgressBar(Reporter):
         status = f"{self._step:,}/{self._train_steps:,}  "
         if rate := self._steps_per_second:
             left = _clock(max(self._train_steps - self._step, 0) / rate)
-            status += f"{describe_rate(rate, 'steps')}  {left} left"
+            status += f"{_reporter.describe_rate(rate, 'steps')}  {left} left"
         else:
             status += "compiling"
 
@@ -115,7 +114,8 @@ class ProgressBar(Reporter):
         if self._first_step is not None and self._step > self._first_step:
             elapsed = _clock(time.monotonic() - self._start)
             rows["steps"] = f"{self._first_step:,} to {self._step:,} in {elapsed}"
-            rows["last loop"] = ", ".join(describe_rates(self._steps_per_second, self._diagnostics))
+            rates = _reporter.describe_rates(self._steps_per_second, self._diagnostics)
+            rows["last loop"] = ", ".join(rates)
         if self._totals:
             rows["time"] = ", ".join(self._totals.shares())
         return _table({**rows, **self._metrics, "checkpoint": self._checkpoint})

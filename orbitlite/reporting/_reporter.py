@@ -1,10 +1,12 @@
-"""The events that a Controller reports."""
+"""The events that a Controller reports, and the helpers with which reporters format them."""
 
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
+
 from orbitlite._base.timing import Phase
-from orbitlite._base.types import Nest
+from orbitlite._base.types import Json, Nest
 
 
 @dataclasses.dataclass
@@ -34,22 +36,6 @@ class Totals:
         return [f"{name} {s / total:.1%}" for name, s in phases if s > total / 1000]
 
 
-def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) -> list[str]:
-    """Describes the speed of one loop in each unit that is known."""
-    rates = [describe_rate(steps_per_second, "steps")]
-    if examples := diagnostics.get("examples_per_second"):
-        rates.append(describe_rate(examples, "examples"))
-    if flops := diagnostics.get("flops_per_second"):
-        scale, prefix = (1e12, "T") if flops >= 1e12 else (1e9, "G")
-        rates.append(describe_rate(flops / scale, f"{prefix}FLOP"))
-    return rates
-
-
-def describe_rate(rate: float, unit: str) -> str:
-    """Formats a rate, as in `1,250 steps/s`."""
-    return f"{rate:,.0f} {unit}/s" if rate >= 100 else f"{rate:.3g} {unit}/s"
-
-
 class Reporter:
     """The base class for observers of a run. Override the events that you need.
 
@@ -58,10 +44,6 @@ class Reporter:
     The methods are called in order, on a thread that serves this reporter alone. A quick one
     returns before the run moves on, and a slow one falls behind. An error is logged, and the run
     goes on. Work that needs the model as it is at that step belongs in an action.
-
-    A reporter may fall 10,000 events behind. The run waits for it at most 1 s in all plus 20 ms an
-    event, and at the end of a call 20 s (3 s after a signal). Each kind of error is logged at most
-    once in ten minutes.
     """
 
     def restored(self, step: int, path: str) -> None:
@@ -96,3 +78,49 @@ class Reporter:
 
     def preempted(self, step: int) -> None:
         """A signal asked the job to end, and the run is saved."""
+
+
+def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) -> list[str]:
+    """Describes the speed of one loop in each unit that is known."""
+    rates = [describe_rate(steps_per_second, "steps")]
+    if examples := diagnostics.get("examples_per_second"):
+        rates.append(describe_rate(examples, "examples"))
+    if flops := diagnostics.get("flops_per_second"):
+        scale, prefix = (1e12, "T") if flops >= 1e12 else (1e9, "G")
+        rates.append(describe_rate(flops / scale, f"{prefix}FLOP"))
+    return rates
+
+
+def describe_rate(rate: float, unit: str) -> str:
+    """Formats a rate, as in `1,250 steps/s`."""
+    return f"{rate:,.0f} {unit}/s" if rate >= 100 else f"{rate:.3g} {unit}/s"
+
+
+def flatten(output: Mapping[str, Nest], prefix: str = "") -> dict[str, Json]:
+    """Joins nested names with "/", and turns NumPy values into numbers, strings and lists."""
+    flat = {}
+    for name, value in output.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}/"))
+        else:
+            flat[f"{prefix}{name}"] = _plain(value)
+    return flat
+
+
+def readings(diagnostics: Mapping[str, float]) -> dict[str, float]:
+    """Returns the diagnostics that are neither rates nor times, such as the gradient norm."""
+    return {
+        name: value
+        for name, value in diagnostics.items()
+        if not name.endswith("_per_second") and not name.startswith("seconds/")
+    }
+
+
+def _plain(value: object) -> Json:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, int | float | str) else str(value)

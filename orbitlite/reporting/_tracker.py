@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
@@ -12,11 +11,12 @@ from orbitlite._base import streams
 from orbitlite._base.checks import require
 from orbitlite._base.redaction import HIDDEN, redact, redact_config
 from orbitlite._base.types import Json, Nest
-from orbitlite.reporting._failures import TrackerError
+from orbitlite.reporting._failures import FailureLog, TrackerError
 from orbitlite.reporting._outbox import Outbox, Row
-from orbitlite.reporting._reporter import Reporter
-from orbitlite.reporting._sender import Outcome, Sender, Service
-from orbitlite.reporting._values import flatten
+from orbitlite.reporting._reporter import Reporter, flatten
+from orbitlite.reporting._sender import Outcome, Sender
+
+_SCALAR = str | float | int
 
 
 class Tracker(Reporter, abc.ABC):
@@ -31,10 +31,6 @@ class Tracker(Reporter, abc.ABC):
     resumed job sends what this one could not. Retries back off to 30 s. Numbers that the service
     refuses while it takes later ones are retried at the end, and by the next job.
 
-    The run waits at most 10 s for `open`. At the end of a call it waits 20 s without an answer and
-    600 s in all (5 s after a signal). Text and arrays are not sent, steps that a resume repeats
-    have both values, and a job that only evaluates makes its own run.
-
     Args:
         config: Settings to record, which may be nested. The trainer's options join them.
 
@@ -42,7 +38,7 @@ class Tracker(Reporter, abc.ABC):
         run_id: The id of the run that was opened last, or None.
     """
 
-    _reopens = False  # These two are described in `Service`.
+    _reopens = False  # These two are described in `Sender`.
     _buffer_seconds = 0.0
 
     def __init__(self, config: Mapping[str, object] | None = None) -> None:
@@ -97,8 +93,9 @@ class Tracker(Reporter, abc.ABC):
         self._holders -= 1
         if not self._holders and (sender := self._active_sender):
             self._active_sender = None
+            ended: Outcome = "failed" if kind and issubclass(kind, Exception) else "interrupted"
             with streams.protected():
-                sender.finish(_outcome(kind))
+                sender.finish(ended if kind else "finished")
 
     def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
         self._diagnostics = diagnostics
@@ -117,29 +114,27 @@ class Tracker(Reporter, abc.ABC):
             sender.add(Row(int(step), numbers, time.time()))
 
     def _start_sender(self, outbox: Outbox, config: Mapping[str, Json]) -> None:
-        sender = Sender(self._as_service(config), outbox, self._last_sender)
-        self._active_sender = self._last_sender = sender
+        def open_run(run_id: str | None) -> str:
+            self.run_id = self.open(run_id, config)
+            return self.run_id
+
+        previous = self._last_sender
+        self._active_sender = self._last_sender = sender = Sender(
+            name=type(self).__name__,
+            open=open_run,
+            write=self._write_rows,
+            close=self.close,
+            failures=FailureLog(self._conceal),
+            reopens=self._reopens,
+            buffer_seconds=self._buffer_seconds,
+            outboxes=[outbox],
+        )
         try:
             with streams.protected():
-                sender.start()
+                sender.start(previous)
         except TrackerError as error:
             self._active_sender = None
             raise TrackerError(self._conceal(str(error))) from None  # Its cause may show secrets.
-
-    def _as_service(self, config: Mapping[str, Json]) -> Service:
-        return Service(
-            name=type(self).__name__,
-            open=functools.partial(self._open_run, config=config),
-            write=self._write_rows,
-            close=self.close,
-            conceal=self._conceal,
-            reopens=self._reopens,
-            buffer_seconds=self._buffer_seconds,
-        )
-
-    def _open_run(self, run_id: str | None, config: Mapping[str, Json]) -> str:
-        self.run_id = self.open(run_id, config)
-        return self.run_id
 
     def _write_rows(self, rows: Sequence[Row]) -> int:
         """Sends the first row, or more if the service takes several at once. Returns how many."""
@@ -157,21 +152,13 @@ class Tracker(Reporter, abc.ABC):
         return text
 
 
-def _outcome(error: type[BaseException] | None) -> Outcome:
-    if error is None:
-        return "finished"
-    return "failed" if issubclass(error, Exception) else "interrupted"
-
-
 def _settings(value: object, name: str = "") -> dict[str, Json]:
     """Flattens nested settings, dataclasses and `get_config` objects to redacted dotted keys."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "get_config") and not isinstance(value, type):
         value = {"class_name": type(value).__name__, "config": value.get_config()}
-    elif isinstance(value, list | tuple) and not all(
-        isinstance(v, str | float | int) for v in value
-    ):
+    elif isinstance(value, list | tuple) and not all(isinstance(v, _SCALAR) for v in value):
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
         return redact_config(flatten({name: value}))

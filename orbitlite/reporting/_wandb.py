@@ -37,14 +37,6 @@ _OUTAGE = re.compile("retrying|giving up|timed out|deadline|context canceled", r
 class WandbTracker(Tracker):
     """Records a run in Weights & Biases, against `global_step`. It leaves `wandb.run` alone.
 
-    If the run has been deleted, a new one takes its place. A changed setting replaces the old one.
-    The exit code is 1 after an error and 255 after a signal. Offline, each job writes a folder with
-    the same id. W&B's metadata is off if the command line has credentials or sets trackers.
-
-    The last upload delays Python's exit by up to 15 s, or `finish_timeout`. If it fails or W&B's
-    process dies, the last 10 minutes (up to 1,000 loops) are sent again, so some may appear twice.
-    After a longer outage, `wandb sync` uploads the rest.
-
     Args:
         project: The project's name; by default, the one that W&B is set to use.
         config: Settings to record, as for `Tracker`.
@@ -65,9 +57,8 @@ class WandbTracker(Tracker):
     ) -> None:
         super().__init__(config)
         self._wandb = import_extra("wandb")
-        known = [
-            n for n in inspect.signature(self._wandb.init).parameters if n not in _DECIDED_HERE
-        ]
+        parameters = inspect.signature(self._wandb.init).parameters
+        known = [name for name in parameters if name not in _DECIDED_HERE]
         for name in arguments:  # The errors here show no values, which may be keys.
             if name not in known:
                 remedy = f"Leave it out, or use one of {', '.join(known)}"
@@ -119,19 +110,16 @@ class WandbTracker(Tracker):
             is_usage = isinstance(error, self._wandb.errors.UsageError | ValueError)
             if not is_usage and "is in use" not in str(error):
                 self._release(run_id)
-            if not self._is_wrong_setting(error):
+            # A CommError that W&B did not retry is a refusal by its server.
+            may_pass = _OUTAGE.search(str(error)) or _DELETED.search(str(error))
+            if not (is_usage or (isinstance(error, self._wandb.errors.CommError) and not may_pass)):
                 raise
+            # Without the values that pydantic quotes, which may be keys.
+            cause = re.sub(r" \[type=.*", "", str(error)).rstrip(".")
             raise TrackerError(
-                f"W&B cannot record this run: {_describe(error)}. Check the tracker's arguments "
-                "and the login."
+                f"W&B cannot record this run: {cause}. Check the tracker's arguments and the login."
             ) from error
         self._run = run
-
-    def _is_wrong_setting(self, error: Exception) -> bool:
-        errors = self._wandb.errors
-        if isinstance(error, errors.CommError):  # What W&B did not retry, its server refused.
-            return not (_OUTAGE.search(str(error)) or _DELETED.search(str(error)))
-        return isinstance(error, errors.UsageError | ValueError)
 
     def _release(self, run_id: str) -> None:
         """Lets a run that failed be opened again. `wandb-core` would say that its id is in use."""
@@ -160,8 +148,3 @@ def _default_settings() -> dict[str, object]:
 
 def _new_id() -> str:
     return uuid.uuid4().hex[:12]
-
-
-def _describe(error: Exception) -> str:
-    """Returns a W&B error's message without the values that pydantic quotes, such as keys."""
-    return re.sub(r" \[type=.*", "", str(error)).rstrip(".")
