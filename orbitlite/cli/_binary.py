@@ -8,7 +8,7 @@ from typing import Any
 from absl import app, flags
 
 from orbitlite._base import streams
-from orbitlite.cli import _console, _errors, _secrets
+from orbitlite.cli import _console, _secrets
 from orbitlite.cli._commands import COMMANDS, run_command
 from orbitlite.cli._config import Config
 from orbitlite.cli._errors import UsageError, suggest
@@ -27,11 +27,6 @@ _FLAGS = {
     "tpu": "A TPU's name, its grpc:// address, or local.",
     "dry_run": "Prints the config, the devices, the parameter count and the memory, and exits.",
 }
-_FLAG_KINDS: dict[str, Any] = {
-    "config_file": flags.DEFINE_multi_string,
-    "dry_run": flags.DEFINE_boolean,
-}
-_FLAG_DEFAULTS = {"mode": "train_and_eval", "dry_run": False}
 
 
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
@@ -43,9 +38,11 @@ def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
     Args:
         flag_values: Where to define them. Pass the same object to `main`.
     """
+    kinds: Any = {"config_file": flags.DEFINE_multi_string, "dry_run": flags.DEFINE_boolean}
+    defaults = {"mode": "train_and_eval", "dry_run": False}
     for name, text in _FLAGS.items():
         if name not in flag_values:
-            define, default = _FLAG_KINDS.get(name, flags.DEFINE_string), _FLAG_DEFAULTS.get(name)
+            define, default = kinds.get(name, flags.DEFINE_string), defaults.get(name)
             # absl's `--help` lists only the flags that belong to the main module.
             define(name, default, text, flag_values=flag_values, module_name=sys.argv[0])
 
@@ -60,39 +57,32 @@ def main(argv: Sequence[str] | None = None, flag_values: flags.FlagValues = flag
     """
     if argv is None and sys.argv[1:] and sys.argv[1] in COMMANDS:
         run_command(sys.argv[1:])
-        return
-    if argv is None:
+    elif argv is None:
         define_flags()
         app.run(main, flags_parser=_parse_flags)
-        return
-    _console.set_up_logging()
-    # Training survives a closed stdout. A dry run only prints, so it exits.
-    output = _errors.exit_on_closed_stdout if flag_values.dry_run else streams.protected
-    with _errors.exit_on_error(), output():
-        if argv[1:]:
-            raise UsageError(f"Unexpected argument {argv[1]!r}. Write flags as --name=value.")
-        _run_flags(flag_values)
+    else:
+        with _console.command(only_prints=flag_values.dry_run):
+            if argv[1:]:
+                raise UsageError(f"Unexpected argument {argv[1]!r}. Write flags as --name=value.")
+            _run_flags(flag_values)
 
 
-def _run_flags(flag_values: flags.FlagValues) -> None:
-    if not flag_values.experiment:
+def _run_flags(given: flags.FlagValues) -> None:
+    if not given.experiment:
         raise UsageError(f"--experiment is missing. Use one of {', '.join(experiment_names())}.")
-    if not (flag_values.model_dir or flag_values.dry_run):
+    if not (given.model_dir or given.dry_run):
         raise UsageError("--model_dir is missing. Name a folder for the run, such as runs/a.")
-    settings: dict[str, Any] = {
-        "config_files": flag_values.config_file or (),
-        "params_override": flag_values.params_override or "",
-        "tpu": flag_values.tpu,
-    }
-    if flag_values.dry_run:
-        found, config = _prepare(flag_values.experiment, flag_values.mode, **settings)
+    files, override = given.config_file or (), given.params_override or ""
+    if given.dry_run:
+        found, config = _prepare(given.experiment, given.mode, files, override, given.tpu)
         from orbitlite.cli._dry_run import dry_run
 
         with _secrets.hidden_in_errors(config.unresolved):
             dry_run(found, config)
     else:
-        folder, settings["eval_checkpoint"] = flag_values.model_dir, flag_values.eval_checkpoint
-        run_experiment(flag_values.experiment, flag_values.mode, folder, **settings)
+        settings = {"config_files": files, "params_override": override, "tpu": given.tpu}
+        settings["eval_checkpoint"] = given.eval_checkpoint
+        run_experiment(given.experiment, given.mode, given.model_dir, **settings)
 
 
 def run_experiment(
@@ -133,7 +123,7 @@ def run_experiment(
     from orbitlite.cli import _modes
 
     with streams.protected(), _secrets.hidden_in_errors(config.unresolved, config.trainer.trackers):
-        return _modes.run(found, config, mode, _path(model_dir), choice)
+        return _modes.run(found, config, mode, os.path.expanduser(model_dir), choice)
 
 
 def _prepare(
@@ -149,29 +139,22 @@ def _prepare(
         raise UsageError(f"There is no mode {mode!r}. {suggest(mode, _MODES)}")
     if isinstance(config_files, str):
         raise UsageError(f"`config_files` is {config_files!r}. Pass a list of paths.")
-    config = resolve_config(found, [_path(file) for file in config_files], params_override, tpu)
+    # Shells leave the tilde in `--config_file=~/a.yaml` alone.
+    config = resolve_config(found, [*map(os.path.expanduser, config_files)], params_override, tpu)
     _console.start_tensorflow()
     return found, config
-
-
-def _path(path: str | os.PathLike[str]) -> str:
-    return os.path.expanduser(path)  # Shells leave the tilde in `--model_dir=~/run` alone.
 
 
 def _parse_flags(argv: list[str]) -> list[str]:
     """Parses as absl does, but `--help` also names the experiments, and is no failure."""
     if {"-h", "--help"}.isdisjoint(argv):
         return app.parse_flags_with_usage(argv)
-    with _errors.exit_on_closed_stdout():
-        _print_help()
+    with _console.exit_on_closed_stdout():
+        print("Trains or evaluates an experiment.\n")
+        print("  orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits\n")
+        print(f"Experiments: {', '.join(experiment_names())}\n")
+        print(flags.FLAGS.main_module_help().lstrip().partition("\n")[2])
+        print("\nOn a checkpoint, each with a --help of its own:\n")
+        for name, text in COMMANDS.items():
+            print(f"  orbitlite {name:7} {text}")
     sys.exit(0)
-
-
-def _print_help() -> None:
-    print("Trains or evaluates an experiment.\n")
-    print("  orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits\n")
-    print(f"Experiments: {', '.join(experiment_names())}\n")
-    print(flags.FLAGS.main_module_help().lstrip().partition("\n")[2])
-    print("\nOn a checkpoint, each with a --help of its own:\n")
-    for name, text in COMMANDS.items():
-        print(f"  orbitlite {name:7} {text}")

@@ -24,9 +24,7 @@ def run_command(arguments: Sequence[str]) -> None:
     with streams.protected():  # For --help.
         given = vars(_parser().parse_args(arguments))
     flags.FLAGS.mark_as_parsed()
-    _console.set_up_logging()
-    output = _errors.exit_on_closed_stdout if given["command"] == "list" else streams.protected
-    with _errors.exit_on_error(), output():
+    with _console.command(only_prints=given["command"] == "list"):
         _run(given)
 
 

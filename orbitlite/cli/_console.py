@@ -1,6 +1,7 @@
-"""Sets up the binary's logging: filters TensorFlow's noise, and redacts credentials."""
+"""The binary's console: logs without noise or credentials, and exit messages and statuses."""
 
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -13,8 +14,12 @@ from typing import TextIO
 from absl import flags
 from absl import logging as absl_logging
 
+from orbitlite._base import streams
 from orbitlite._base.redaction import redact
+from orbitlite.cli._errors import UsageError
 
+_STATUS_OF_CTRL_C = 130
+_STATUS_OF_SIGPIPE = 141
 _CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
 # What TensorFlow logs whatever the level: a banner, notes made before it has read that level, and
 # an error on every machine that has no NVIDIA driver, or no GPU.
@@ -24,6 +29,38 @@ _START_UP_NOISE = (
     rb"|.*cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE).*\n"
     rb"(=== Source Location Trace.*\n(\S+:\d+\n)*\n)?"
 )
+
+
+@contextlib.contextmanager
+def command(only_prints: bool) -> Iterator[None]:
+    """Sets up logging, and exits with one line for an error that is no fault of the code.
+
+    A command that `only_prints` exits if stdout is closed. Any other, such as training, survives.
+    """
+    set_up_logging()
+    try:
+        with exit_on_closed_stdout() if only_prints else streams.protected():
+            yield
+    except (UsageError, FloatingPointError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(_STATUS_OF_CTRL_C)
+    except Exception as error:
+        if absl_logging.level_debug() or (cause := _outside_cause(error)) is None:
+            raise
+        sys.exit(f"Error: {cause} --verbosity=1 shows the traceback.")
+
+
+@contextlib.contextmanager
+def exit_on_closed_stdout() -> Iterator[None]:
+    """Exits quietly with SIGPIPE's status if stdout is closed, as `cat` does."""
+    try:
+        yield
+        print(end="", flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
+        sys.exit(_STATUS_OF_SIGPIPE)
 
 
 def set_up_logging() -> None:
@@ -100,3 +137,18 @@ def _stderr_without(noise: bytes) -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
             with contextlib.suppress(subprocess.TimeoutExpired):  # A child may still hold the pipe.
                 holder.wait(timeout=5)
+
+
+def _outside_cause(error: Exception) -> str | None:
+    """Describes a disk, network or out-of-memory error. Returns None for any other."""
+    tf = sys.modules.get("tensorflow")  # Its errors come only once it is loaded.
+    if tf and isinstance(error, tf.errors.ResourceExhaustedError):
+        text = error.message.rpartition("}} ")[2].strip().partition("\n")[0]
+    elif isinstance(error, OSError | MemoryError):
+        text = str(error) or type(error).__name__
+    else:
+        return None
+    text = text.rstrip(".") + "."
+    if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
+        return text if "Free some" in text else f"{text} Free some space, and start again."
+    return text if isinstance(error, OSError) else f"{text} If memory ran out, use a smaller batch."

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -36,36 +36,46 @@ _FEW_ELEMENTS = 4
 def dry_run(experiment: Experiment, config: Config) -> None:
     """Prints the config, the devices, the parameter count, the plan and the memory it needs."""
     print(to_yaml(config))
+    runtime = config.runtime
     with as_usage_error(ValueError):
-        counts = _count_devices(config.runtime)
+        replicas, host_devices = _count_devices(runtime)
     with contextlib.suppress(RuntimeError):  # Or building would take the memory of each GPU.
         tf.config.set_visible_devices([], "GPU")
-    _modes.set_precision(config.runtime.mixed_precision_dtype)
+    _modes.set_precision(runtime.mixed_precision_dtype)
 
     trainer = _built(experiment, config, placement := _DryRunPlacement())
     parts = parts_of(trainer).items()
     models = {n: p for n, p in parts if not (is_metric(p) or optimizers.is_optimizer(p))}
     with as_usage_error(ValueError):
-        weights = _layouts(models, config.runtime)
+        batch_axis = runtime.batch_axis if runtime.mesh else None
+        rules = MeshRules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)
+        weights = _layouts(models, rules)
     trainable = [v for model in models.values() for v in variables_of(model, trainable_only=True)]
     trained = {id(stored_variable(variable)) for variable in trainable}
     sizes = {key: math.prod(layout.shape) for key, layout in weights.items()}
     num_trained = sum(size for key, size in sizes.items() if key in trained)
     print(f"Parameters: {sum(sizes.values()):,}, of which {num_trained:,} are trainable")
-    placement.rows_multiple, placement.host_devices = counts
+
+    def bytes_per_device(variable: tf.Variable, owner: table.VariableInfo | None) -> int:
+        """A slot is split like the weight that owns it, and further under `shard_optimizer`."""
+        weight, size = stored_variable(owner.variable) if owner else variable, bytes_of(variable)
+        if not size or variable.shape != weight.shape or id(weight) not in weights:
+            return size
+        layout = weights[id(weight)]
+        if not (config.trainer.shard_optimizer and owner):
+            return size // layout.num_shards
+        if runtime.mesh is not None:
+            return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
+        share = Share.of(layout.shape, 0, replicas)
+        return size * share.size // share.length if share else size
+
+    placement.rows_multiple, placement.host_devices = replicas, host_devices
     for info in trainer.checkpointed_variables().entries():
-        key = id(stored_variable(info.variable))
-        placement.bytes_by_id[key] = _bytes_per_device(info, weights, counts, config)
+        variable = stored_variable(info.variable)
+        placement.bytes_by_id[id(variable)] = bytes_per_device(variable, info.owner)
     with as_usage_error(ValueError):
         memory = trainer.describe_memory()
     print(f"Plan: {_plan(trainer, config)}\n\n{memory}")
-
-
-class _DeviceCounts(NamedTuple):
-    """How many of the real run's devices share a batch, and how many share the host's memory."""
-
-    replicas: int
-    host_devices: int
 
 
 class _DryRunPlacement(Placement, OwnPlacement):
@@ -127,8 +137,8 @@ def _plan(trainer: Trainer, config: Config) -> str:
     return trainer.describe_plan(config.trainer.train_steps)
 
 
-def _count_devices(runtime: RuntimeConfig) -> _DeviceCounts:
-    """Prints the devices that the run would use, and returns their counts."""
+def _count_devices(runtime: RuntimeConfig) -> tuple[int, int]:
+    """Prints the run's devices. Returns how many share a batch, and how many the host's memory."""
     kinds = collections.Counter(device.device_type for device in tf.config.list_physical_devices())
     print(f"This machine: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
     workers = 1
@@ -139,24 +149,21 @@ def _count_devices(runtime: RuntimeConfig) -> _DeviceCounts:
     if (mesh := runtime.mesh) is not None:
         axes, count = ", ".join(f"{a}={size}" for a, size in mesh.items()), math.prod(mesh.values())
         print(f"Devices: a mesh of {count} ({axes})")
-        return _DeviceCounts(
-            mesh.get(runtime.batch_axis or "", 1), 0 if kinds["GPU"] else count // workers
-        )
+        return mesh.get(runtime.batch_axis or "", 1), 0 if kinds["GPU"] else count // workers
     name, local = runtime.distribution_strategy, devices.prepare_devices(runtime)
     name = _strategies.choose(runtime, cluster, local) if name == "auto" else name
     if name == "tpu":
         print("Devices: a TPU (not contacted, so counted as one core), with the strategy tpu")
-        return _DeviceCounts(1, 0)
+        return 1, 0
     used = local[:1] if name in ("off", "one_device") else local
     names = ", ".join(device.removeprefix("/device:") for device in used)
     print(f"Devices: {names}, with the strategy {name}")
     replicas = len(used) * (workers if name == "multi_worker_mirrored" else 1)
-    return _DeviceCounts(replicas, len(used) if "CPU" in used[0] else 0)
+    return replicas, len(used) if "CPU" in used[0] else 0
 
 
-def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, Assignment]:
+def _layouts(models: Mapping[str, object], rules: MeshRules) -> dict[int, Assignment]:
     """Returns the layout of each weight, by its id. Seeds and counters are no weights."""
-    rules = _rules(runtime)
     assignments = rules.assign(named_variables(models.items()))
     if unused := rules.unused(assignments):
         raise ValueError(
@@ -165,28 +172,3 @@ def _layouts(models: Mapping[str, object], runtime: RuntimeConfig) -> dict[int, 
         )
     pairs = ((stored_variable(one.variable), one) for one in assignments)
     return {id(variable): one for variable, one in pairs if not variable.dtype.is_integer}
-
-
-def _bytes_per_device(
-    entry: table.VariableInfo,
-    weights: dict[int, Assignment],
-    counts: _DeviceCounts,
-    config: Config,
-) -> int:
-    """Returns a variable's bytes on a device. A slot is split like its weight."""
-    variable, weight = (stored_variable(each.variable) for each in (entry, entry.owner or entry))
-    size = bytes_of(variable)
-    if not size or variable.shape != weight.shape or id(weight) not in weights:
-        return size
-    layout, rules = weights[id(weight)], _rules(config.runtime)
-    if not (config.trainer.shard_optimizer and entry.owner):
-        return size // layout.num_shards
-    if config.runtime.mesh is not None:
-        return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
-    share = Share.of(layout.shape, 0, counts.replicas)
-    return size * share.size // share.length if share else size
-
-
-def _rules(runtime: RuntimeConfig) -> MeshRules:
-    batch_axis = runtime.batch_axis if runtime.mesh else None
-    return MeshRules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)

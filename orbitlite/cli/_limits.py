@@ -22,10 +22,8 @@ def size_of(text: str = "") -> Size:
 
 def references_in(text: str) -> Size:
     """Counts the `${...}` references in a string, and the characters around them."""
-    count = text.count("${")
-    return Size(
-        {"`${...}` references": count, "characters around references": len(text) if count else 0}
-    )
+    around = len(text) if "${" in text else 0
+    return Size({"`${...}` references": text.count("${"), "characters around references": around})
 
 
 def excess(size: Size) -> str | None:

@@ -6,7 +6,7 @@ import importlib
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import rich.console
@@ -16,20 +16,18 @@ from rich.text import Text
 
 from orbitlite import dtensor, reporting
 from orbitlite._base import files
-from orbitlite._base.types import Strategy
+from orbitlite._base.types import Nest, Strategy
 from orbitlite.actions import Profile
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
 from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.cli import _checkpoints, _secrets
 from orbitlite.cli._config import Config, RuntimeConfig, TrainerConfig
 from orbitlite.cli._errors import UsageError, as_usage_error
-from orbitlite.cli._params_file import ParamsFile
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
 from orbitlite.controller import Controller
 from orbitlite.distribute import get_strategy, is_chief
 from orbitlite.dtensor._rules import RuleError
-from orbitlite.reporting import LogLines, MetricsFile, ProgressBar, Reporter, Tracker
 from orbitlite.runner import Output
 
 _TRACKERS: dict[str, Any] = {"mlflow": reporting.MLflowTracker, "wandb": reporting.WandbTracker}
@@ -67,15 +65,21 @@ def run(
             "`trainer.best_checkpoint_metric_comp` to higher or lower."
         )
     _make_folder(model_dir)
-    params = [ParamsFile(model_dir, to_yaml(config))] if trains and is_chief(strategy) else []
+    params = [_ParamsFile(model_dir, to_yaml(config))] if trains and is_chief(strategy) else []
     console, summary_dir = rich.console.Console(), os.path.join(model_dir, "train")
     profiles = [Profile(summary_dir, schedule.profile_steps)] if schedule.profile_steps else []
 
     with (
         as_usage_error(*_USER_ERRORS),
         _checkpoint_manager(trainer, model_dir, config, better, read_only=not trains) as manager,
-        _reporters(console, model_dir, schedule.train_steps, trackers) as reporters,
+        contextlib.ExitStack() as stack,
     ):
+        for tracker in trackers:  # Each keeps one run open over all the Controller's calls.
+            stack.enter_context(tracker)
+        display: reporting.Reporter = reporting.LogLines()
+        if console.is_interactive:
+            display = stack.enter_context(reporting.ProgressBar(schedule.train_steps, console))
+        history = reporting.MetricsFile(os.path.join(model_dir, "metrics.jsonl"))
         controller = Controller(
             global_step=trainer.global_step,
             trainer=trainer if trains else None,
@@ -87,7 +91,7 @@ def run(
             summary_interval=schedule.summary_interval,
             summary_dir=summary_dir,
             eval_summary_dir=os.path.join(model_dir, "validation"),
-            reporters=[*params, *reporters],
+            reporters=[*params, display, history, *trackers],
             watchdog_secs=schedule.watchdog_secs,
         )
         if checkpoint is not None:  # The newest may be damaged, or of another model.
@@ -102,19 +106,15 @@ def run(
 
 
 def _drive(controller: Controller, mode: str, schedule: TrainerConfig) -> Output | None:
+    steps, eval_steps = schedule.train_steps, schedule.validation_steps
     if mode == "train_and_eval":
-        return controller.train_and_evaluate(
-            schedule.train_steps, schedule.validation_steps, schedule.validation_interval
-        )
+        return controller.train_and_evaluate(steps, eval_steps, schedule.validation_interval)
     if mode == "continuous_eval":
-        return controller.evaluate_continuously(
-            schedule.validation_steps,
-            schedule.continuous_eval_timeout,
-            last_step=schedule.train_steps,
-        )
+        timeout = schedule.continuous_eval_timeout
+        return controller.evaluate_continuously(eval_steps, timeout, last_step=steps)
     if mode != "eval":
-        controller.train(schedule.train_steps)
-    return None if mode == "train" else controller.evaluate(schedule.validation_steps)
+        controller.train(steps)
+    return None if mode == "train" else controller.evaluate(eval_steps)
 
 
 def _require_checkpoint(model_dir: str, timeout: float) -> None:
@@ -130,31 +130,21 @@ def _require_checkpoint(model_dir: str, timeout: float) -> None:
         time.sleep(min(left, 1.0))
 
 
+@as_usage_error(ValueError, OSError)
 def _strategy(runtime: RuntimeConfig) -> Strategy:
-    with as_usage_error(ValueError, OSError):
-        if runtime.mesh is not None:
-            return _sharding(runtime, runtime.mesh)
-        return get_strategy(
-            runtime.distribution_strategy,
-            num_gpus=runtime.num_gpus,
-            num_cpus=runtime.num_cpus,
-            all_reduce_alg=runtime.all_reduce_alg,
-            num_packs=runtime.num_packs,
-            tpu_address=runtime.tpu,
-            connect_timeout=runtime.connect_timeout,
-            allow_hosts=runtime.allow_hosts,
-        )
-
-
-def _sharding(runtime: RuntimeConfig, axes: Mapping[str, int]) -> dtensor.Sharding:
-    mesh = dtensor.create_mesh(
-        axes,
-        device_type=runtime.mesh_device_type,
-        connect_timeout=runtime.connect_timeout,
-        allow_hosts=runtime.allow_hosts,
-    )
-    return dtensor.Sharding(
-        mesh, runtime.sharding_rules, batch_axis=runtime.batch_axis, fsdp=runtime.fsdp, strict=True
+    cluster: Any = {"connect_timeout": runtime.connect_timeout, "allow_hosts": runtime.allow_hosts}
+    if runtime.mesh is not None:
+        mesh = dtensor.create_mesh(runtime.mesh, device_type=runtime.mesh_device_type, **cluster)
+        rules, axis = runtime.sharding_rules, runtime.batch_axis
+        return dtensor.Sharding(mesh, rules, batch_axis=axis, fsdp=runtime.fsdp, strict=True)
+    return get_strategy(
+        runtime.distribution_strategy,
+        num_gpus=runtime.num_gpus,
+        num_cpus=runtime.num_cpus,
+        all_reduce_alg=runtime.all_reduce_alg,
+        num_packs=runtime.num_packs,
+        tpu_address=runtime.tpu,
+        **cluster,
     )
 
 
@@ -198,21 +188,20 @@ def _checkpoint_manager(
     )
 
 
+@as_usage_error(CheckpointError, ImportError, ValueError, setting="trainer.init_checkpoint")
 def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
-    kinds = (CheckpointError, ImportError, ValueError)
-    with as_usage_error(*kinds, setting="trainer.init_checkpoint"):
-        warm_start(
-            trainer,
-            os.path.expanduser(schedule.init_checkpoint or ""),
-            rename=schedule.init_rename,
-            skip=schedule.init_skip or (),
-            strict=schedule.init_strict,
-            transpose=schedule.init_transpose or (),
-            lora_alpha=schedule.init_lora_alpha,
-        )
+    warm_start(
+        trainer,
+        os.path.expanduser(schedule.init_checkpoint or ""),
+        rename=schedule.init_rename,
+        skip=schedule.init_skip or (),
+        strict=schedule.init_strict,
+        transpose=schedule.init_transpose or (),
+        lora_alpha=schedule.init_lora_alpha,
+    )
 
 
-def _trackers(config: Config) -> list[Tracker]:
+def _trackers(config: Config) -> list[reporting.Tracker]:
     """Builds the trackers of `trainer.trackers`, each with the redacted config to record."""
     settings, trackers = _secrets.recorded(config), []
     settings["trainer"]["trackers"] = None
@@ -224,22 +213,42 @@ def _trackers(config: Config) -> list[Tracker]:
     return trackers
 
 
-@contextlib.contextmanager
-def _reporters(
-    console: rich.console.Console, model_dir: str, train_steps: int, trackers: list[Tracker]
-) -> Iterator[list[Reporter]]:
-    metrics_file = MetricsFile(os.path.join(model_dir, "metrics.jsonl"))
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(tracker) for tracker in trackers]
-        if console.is_interactive:
-            yield [stack.enter_context(ProgressBar(train_steps, console)), metrics_file, *held]
-        else:
-            yield [LogLines(), metrics_file, *held]
-
-
 def _print_closing(console: rich.console.Console, model_dir: str, checkpoints: list[str]) -> None:
     """Prints the checkpoints and the TensorBoard command, unwrapped so that paths can be copied."""
     names = ", ".join(map(os.path.basename, checkpoints))
     console.print(Text(f"Checkpoints are in {model_dir}: {names}"), soft_wrap=True)
     command = f"tensorboard --logdir={shlex.quote(model_dir)}"
     console.print(Text.assemble("To see all curves: ", (command, "bold")), soft_wrap=True)
+
+
+class _ParamsFile(reporting.Reporter):
+    """A reporter that keeps `params.yaml` in step with the newest checkpoint.
+
+    A job that resumes replaces it once a step of its own is saved. So one that is refused, has
+    nothing left to train, or dies before that save leaves the record of the earlier job. A job that
+    starts from step 0 writes it after its first loop already, for those who evaluate beside it.
+    """
+
+    def __init__(self, model_dir: str, text: str) -> None:
+        self._path = os.path.join(model_dir, "params.yaml")
+        self._text = text
+        self._first_step = 0
+        self._has_trained = self._is_written = False
+
+    def restored(self, step: int, path: str) -> None:
+        if not self._has_trained:  # Or it is a rollback.
+            self._first_step = step
+
+    def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
+        self._has_trained = True
+        if not self._first_step:
+            self._write()
+
+    def saved(self, step: int, path: str) -> None:
+        if step > self._first_step or not self._first_step:
+            self._write()
+
+    def _write(self) -> None:
+        if not self._is_written:
+            files.replace(self._path, self._text)
+            self._is_written = True

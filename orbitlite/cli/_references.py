@@ -36,7 +36,8 @@ def to_environment(tree: DictConfig) -> dict[Path, str]:
         return {}
     _check(sum(map(_limits.references_in, texts.values()), _limits.Size()))
     _unresolvable(settings, texts, withheld=())
-    direct = [path for path, text in texts.items() if _reads_environment(text)]
+    unescaped = {path: re.sub(r"\\[\\$]", "", text) for path, text in texts.items()}
+    direct = [path for path, text in unescaped.items() if _ENVIRONMENT.search(text)]
     return _unresolvable(settings, texts, withheld=direct) if direct else {}
 
 
@@ -44,10 +45,6 @@ def variables_in(texts: Iterable[str]) -> dict[str, str]:
     """Maps the value of each environment variable that `texts` read to its `${oc.env:...}`."""
     names = (name for text in texts for name in _ENVIRONMENT.findall(text))
     return {os.environ[name]: f"${{oc.env:{name}}}" for name in names if os.environ.get(name)}
-
-
-def _reads_environment(text: str) -> bool:
-    return bool(_ENVIRONMENT.search(re.sub(r"\\[\\$]", "", text)))
 
 
 def _unresolvable(

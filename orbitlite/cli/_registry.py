@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orbitlite.cli._errors import UsageError, suggest
 
@@ -13,8 +13,7 @@ _Build = TypeVar("_Build", bound=Callable[..., object])
 _BUNDLED = ("digits", "text_lm")
 
 
-@dataclasses.dataclass(frozen=True)
-class Experiment:
+class Experiment(NamedTuple):
     """A registered experiment: its build function, `task` dataclass and default settings."""
 
     build: Callable[..., Any]

@@ -32,8 +32,22 @@ def resolve_config(
     tpu: str | None = None,
 ) -> Config:
     """Returns the checked config. Later sources win, in the order of the arguments."""
+    types = {"runtime": RuntimeConfig, "trainer": TrainerConfig, "task": experiment.task}
     with _secrets.hidden_in_errors({}):
-        tree = _merged(experiment, config_files, params_override, tpu)
+        schema, tree = dataclasses.make_dataclass("Schema", types.items()), _defaults(types)
+        is_text = isinstance(params_override, str)
+        if isinstance(params_override, str):
+            params_override = _sources.read_override(params_override, schema)
+        for source, layer, was_read in [
+            ("The experiment's defaults", experiment.defaults, False),
+            *((path, _sources.read_file(path, schema), True) for path in config_files),
+            ("--params_override", params_override, is_text),
+            ("--tpu", {"runtime.tpu": tpu} if tpu else {}, False),
+        ]:
+            try:
+                _assign_all(layer, tree, types, was_read)
+            except UsageError as error:
+                raise UsageError(f"{source}: {error}") from None
     _secrets.leave_out_incomplete_trackers(tree)
     references = _references.to_environment(tree)
     with _secrets.hidden_in_errors(references):
@@ -49,32 +63,6 @@ def resolve_config(
 def to_yaml(config: Config) -> str:
     """Returns `config` as the text of a config file, without its secrets."""
     return _yaml.dump(_secrets.recorded(config))
-
-
-def _merged(
-    experiment: Experiment,
-    config_files: Sequence[str],
-    params_override: str | Mapping[str, object],
-    tpu: str | None,
-) -> DictConfig:
-    sections = {"runtime": RuntimeConfig, "trainer": TrainerConfig, "task": experiment.task}
-    schema = dataclasses.make_dataclass("Schema", sections.items())
-    is_text = isinstance(params_override, str)
-    if isinstance(params_override, str):
-        params_override = _sources.read_override(params_override, schema)
-    layers = [
-        ("The experiment's defaults", experiment.defaults, False),
-        *((path, _sources.read_file(path, schema), True) for path in config_files),
-        ("--params_override", params_override, is_text),
-        ("--tpu", {"runtime.tpu": tpu} if tpu else {}, False),
-    ]
-    tree = _defaults(sections)
-    for source, settings, was_read in layers:
-        try:
-            _assign_all(settings, tree, sections, was_read)
-        except UsageError as error:
-            raise UsageError(f"{source}: {error}") from None
-    return tree
 
 
 def _defaults(sections: Mapping[str, type]) -> DictConfig:

@@ -39,7 +39,8 @@ def recorded(config: Config) -> dict[str, Any]:
             return _yaml.Unresolved(redact(references[path]))
         if isinstance(value, dict):
             return {redact(key) if type(key) is str else key: item for key, item in value.items()}
-        if _is_tracker_argument(path) and value is not None and not isinstance(value, list | tuple):
+        is_tracker_argument = path[:2] == _TRACKERS and len(path) > 3
+        if is_tracker_argument and value is not None and not isinstance(value, list | tuple):
             return HIDDEN
         return redact(value) if type(value) is str else value
 
@@ -51,10 +52,7 @@ def derived_references(
 ) -> dict[Path, str]:
     """Finds strings that a `__post_init__` built from an environment variable, as references.
 
-    Args:
-        settings: The values in the config's dataclasses.
-        given: Those that the dataclasses were given.
-        references: The settings that were given as references to the environment.
+    Those are among the strings in which the dataclasses' `settings` differ from what was `given`.
     """
     variables = _references.variables_in(references.values())
     before = _nests.texts(given)
@@ -110,10 +108,6 @@ def warn_of_hidden_credentials(settings: object) -> None:
     for path, text in _nests.texts(settings).items():
         if _HIDDEN_IN_URL.search(text):
             logging.warning("`%s` lacks its credentials. %s", ".".join(map(str, path)), _REMEDY)
-
-
-def _is_tracker_argument(path: Path) -> bool:
-    return path[:2] == _TRACKERS and len(path) > 3
 
 
 def _without(text: str, secrets: Mapping[str, str], shortest: int = _SHORTEST_SECRET) -> str:

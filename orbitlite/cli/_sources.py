@@ -53,7 +53,10 @@ def read_override(text: str, schema: type) -> dict[str, object]:
 def _parse(text: str | bytes, source: str, schema: type, size: _limits.Size) -> dict[str, object]:
     """Returns the settings in a YAML document, or raises a UsageError that names the line."""
     try:
-        return _yaml.load(text, schema) if _scan(text, source, size) else {}
+        if not _scan(text, source, size):
+            return {}
+        loader: Any = _yaml.Loader(text)
+        return loader.value_of(loader.get_single_node(), schema, depth=0)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         kind = "" if isinstance(error, _yaml.InvalidConfig) else "invalid YAML: "

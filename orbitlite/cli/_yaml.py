@@ -36,15 +36,8 @@ class Unresolved(str):
     """Text whose `${...}` references `dump` writes as references, and not as plain text."""
 
 
-def load(text: str | bytes, hint: object) -> Any:
-    """Parses a YAML document as a value of the type `hint`."""
-    loader = Loader(text)
-    node = loader.get_single_node()
-    return None if node is None else loader.value_of(node, hint, depth=0)
-
-
 def dump(value: object) -> str:
-    """Returns YAML that `load` and OmegaConf read back as `value`."""
+    """Returns YAML that `Loader` and OmegaConf read back as `value`."""
     options: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": math.inf}
     return yaml.dump(escaped(value), Dumper=_Dumper, **options)
 
