@@ -67,13 +67,8 @@ class _Task:
             # Otherwise Ctrl-C would arrive twice: from the terminal, and from the launcher.
             start_new_session=True,
         )
-        self._relays = [
-            threading.Thread(target=self._relay, args=pair, daemon=True)
-            for pair in [
-                (self._process.stdout, sys.stdout.buffer),
-                (self._process.stderr, sys.stderr.buffer),
-            ]
-        ]
+        pipes = (self._process.stdout, sys.stdout.buffer), (self._process.stderr, sys.stderr.buffer)
+        self._relays = [threading.Thread(target=self._relay, args=p, daemon=True) for p in pipes]
         for relay in self._relays:
             relay.start()
 
@@ -119,7 +114,7 @@ def _run_job(
         for task in tasks:
             task.send(signal.SIGTERM)
         deadline = time.monotonic() + grace_period
-        while _running(tasks) and time.monotonic() < deadline and not signals:
+        while any(t.status is None for t in tasks) and time.monotonic() < deadline and not signals:
             time.sleep(_POLL_SECONDS)
         return status
 
@@ -136,7 +131,7 @@ def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> i
             deadline = min(deadline, time.monotonic() + grace_period)
             for task in programs:
                 task.send(signal_number)
-        finished = not _running(programs)
+        finished = all(task.status is not None for task in programs)
         failed = next((task for task in tasks if task.status), None)
         # After a signal, the first to exit does not cut short the others' saving.
         if failed and (finished or not forwarded):
@@ -148,10 +143,6 @@ def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> i
             _say(f"Tasks still run {grace_period:g} s after the signal. Killing them.")
             return 128 + signals[0]
         time.sleep(_POLL_SECONDS)
-
-
-def _running(tasks: list[_Task]) -> bool:
-    return any(task.status is None for task in tasks)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ is an error that asks for `higher_is_better`.
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 from orbitlite._compat import compiled, metrics
 from orbitlite._compat.detect import is_keras
@@ -34,14 +34,6 @@ _DOUBTFUL = re.compile(
 )
 
 
-@runtime_checkable
-class HasMetrics(Protocol):
-    """A trainer or an evaluator that knows which metric is behind each of its results."""
-
-    def metric_objects(self) -> Mapping[str, object]:
-        """Returns the metric objects and functions, by the names of their results."""
-
-
 def higher_is_better(name: str, evaluator: object = None) -> bool:
     """Returns whether a higher value of the result `name` is the better one.
 
@@ -50,12 +42,13 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
 
     Args:
         name: A key of the results, with or without `val_` before it.
-        evaluator: The evaluator or trainer that reports it, asked for its `metric_objects()`.
+        evaluator: The evaluator or trainer that reports it. Its `metric_objects()`, if it has
+            that method, maps the names of its results to metric objects and functions.
 
     Raises:
         ValueError: If neither the metric nor its name shows the direction.
     """
-    known = evaluator.metric_objects() if isinstance(evaluator, HasMetrics) else {}
+    known = evaluator.metric_objects() if hasattr(evaluator, "metric_objects") else {}
     metric = look_up(name, known, None)
     for description in itertools.chain(_kinds_of(metric), [name]):
         if (is_higher := _direction_of(description)) is not None:

@@ -10,9 +10,7 @@ def on_first_use(
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """Returns a `__getattr__` and a `__dir__` for a package that should not wait for TensorFlow.
 
-    Args:
-        package: Its `__name__`.
-        homes: The names of its `__all__` that each module defines. The others are submodules.
+    `homes` maps each module to the names of `__all__` that it defines. The others are submodules.
     """
     namespace = vars(sys.modules[package])
     modules = {name: home for home, names in homes.items() for name in names.split()}

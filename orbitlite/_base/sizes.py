@@ -16,12 +16,10 @@ def in_bytes(setting: str, value: object) -> int:
     size = value if is_count(value) else 0
     if match := isinstance(value, str) and _SIZE.fullmatch(value):
         number, prefix, is_binary = match.groups()
-        size = int(
-            float(number) * (1024 if is_binary else 1000) ** (1 + "KMGT".index(prefix.upper()))
-        )
-    require(
-        setting, value, size >= _LEAST, "Use a size of 1 MiB or more with its unit, such as '6GiB'"
-    )
+        power = 1 + "KMGT".index(prefix.upper())
+        size = int(float(number) * (1024 if is_binary else 1000) ** power)
+    remedy = "Use a size of 1 MiB or more with its unit, such as '6GiB'"
+    require(setting, value, size >= _LEAST, remedy)
     return size
 
 

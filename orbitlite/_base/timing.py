@@ -10,23 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Literal, get_args
 
 Phase = Literal["compiling", "input", "step", "evaluation", "saving", "actions", "other"]
-PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _running: contextvars.ContextVar["Stopwatch | None"] = contextvars.ContextVar("watch", default=None)
 
 
 class Stopwatch:
-    """Adds up a run's wall time by phase. Where phases nest, the innermost gets the time.
-
-    Attributes:
-        seconds: The total of each phase, up to the latest change of phase.
-        current: The phase that the code has named.
-        is_starved: If set, tells another thread whether a running graph is waiting for input.
-    """
+    """Adds up a run's wall time by phase. Where phases nest, the innermost gets the time."""
 
     def __init__(self) -> None:
-        self.seconds = dict.fromkeys(PHASES, 0.0)
-        self.is_starved: Callable[[], bool] | None = None
+        # The totals up to the latest change of phase.
+        self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)
+        self.is_starved: Callable[[], bool] | None = None  # See `set_starvation_probe`.
         self.current: Phase = "other"
         self._since = 0.0
 

@@ -1,33 +1,31 @@
 """The trigger for periodic checkpoints."""
 
+import dataclasses
 from collections.abc import Callable
 
 from orbitlite._base.checks import MAX_INT64, check_count, check_positive
 
 
+@dataclasses.dataclass(eq=False)
 class Trigger:
     """Fires after `every_secs`, or on crossing a multiple of `every_steps`, as loops skip steps."""
 
-    def __init__(
-        self,
-        every_steps: int | None,
-        every_secs: float | None,
-        clock: Callable[[], float],
-        step: int,
-    ) -> None:
-        check_count("every_steps", every_steps, most=MAX_INT64, or_none="no such interval")
-        check_positive("every_secs", every_secs, or_none="no such interval")
-        self._every_steps = every_steps
-        self._every_secs = every_secs
-        self._clock = clock
-        self.restart(step)
+    every_steps: int | None
+    every_secs: float | None
+    clock: Callable[[], float]
+    step: int
+
+    def __post_init__(self) -> None:
+        check_count("every_steps", self.every_steps, most=MAX_INT64, or_none="no such interval")
+        check_positive("every_secs", self.every_secs, or_none="no such interval")
+        self.restart(self.step)
 
     def restart(self, step: int) -> None:
         """Starts both intervals again, from `step` and the present time."""
-        self._step, self._time = step, self._clock()
+        self.step, self._time = step, self.clock()
 
     def has_passed(self, step: int) -> bool:
         """Whether the step interval or the time interval has passed since the last `restart`."""
-        if self._every_steps and step // self._every_steps > self._step // self._every_steps:
+        if self.every_steps and step // self.every_steps > self.step // self.every_steps:
             return True
-        return self._every_secs is not None and self._clock() - self._time >= self._every_secs
+        return self.every_secs is not None and self.clock() - self._time >= self.every_secs

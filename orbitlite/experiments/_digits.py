@@ -18,9 +18,15 @@ from orbitlite.cli import register_experiment
 from orbitlite.cli._config import Config
 
 if TYPE_CHECKING:  # It would load TensorFlow before the config is checked.
-    from orbitlite._base.types import Model, Strategy
+    from orbitlite._base.types import Strategy
 
 _HELD_OUT = 360  # A fifth of the 1,797 images.
+_SCHEDULE = {
+    "train_steps": 30_000,
+    "steps_per_loop": 2_000,
+    "validation_interval": 10_000,
+    "checkpoint_interval": 10_000,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,27 +53,23 @@ class DigitsTask:
             )
 
 
-@register_experiment(
-    "digits",
-    task=DigitsTask,
-    defaults={
-        "trainer": {
-            "train_steps": 30_000,
-            "steps_per_loop": 2_000,
-            "validation_interval": 10_000,
-            "checkpoint_interval": 10_000,
-        }
-    },
-)
+@register_experiment("digits", task=DigitsTask, defaults={"trainer": _SCHEDULE})
 def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orbitlite.Evaluator]":
     """Returns the trainer, and an evaluator on images that the trainer never sees."""
     import keras
+    from keras import layers
 
     from orbitlite.experiments import _common
 
     task, options = config.task, config.trainer
     _common.set_global_seed(options.seed, strategy)
-    model = _model(task)
+    if task.model == "mlp":
+        body = [layers.Dense(task.width, activation="relu") for _ in range(2)]
+    else:
+        convolutions = [layers.Conv2D(task.width, 3, activation="relu") for _ in range(2)]
+        body = [layers.Reshape((8, 8, 1)), *convolutions, layers.Flatten()]
+    # The logits stay in float32 under mixed precision, for a stable loss.
+    model = keras.Sequential([keras.Input((64,)), *body, layers.Dense(10, dtype="float32")])
     schedule = keras.optimizers.schedules.CosineDecay(task.learning_rate, options.train_steps)
     accuracy = functools.partial(keras.metrics.SparseCategoricalAccuracy, name="accuracy")
     return _common.classification_loops(config, strategy, model, schedule, accuracy, load_digits())
@@ -81,16 +83,3 @@ def load_digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.n
     images, labels = (pixels / 16).astype(np.float32), labels.astype(np.int32)
     held_out, train = np.split(np.random.default_rng(0).permutation(len(labels)), [_HELD_OUT])
     return (images[train], labels[train]), (images[held_out], labels[held_out])
-
-
-def _model(task: DigitsTask) -> "Model":
-    import keras
-    from keras import layers
-
-    if task.model == "mlp":
-        body = [layers.Dense(task.width, activation="relu") for _ in range(2)]
-    else:
-        convolutions = [layers.Conv2D(task.width, 3, activation="relu") for _ in range(2)]
-        body = [layers.Reshape((8, 8, 1)), *convolutions, layers.Flatten()]
-    # The logits stay in float32 under mixed precision, for a stable loss.
-    return keras.Sequential([keras.Input((64,)), *body, layers.Dense(10, dtype="float32")])
