@@ -47,8 +47,9 @@ class MeshPlacement(Placement):
 
     def __init__(self, owner: Strategy, mesh: dtensor.Mesh, rules: MeshRules, strict: bool) -> None:
         self.strategy, self._mesh, self._rules, self._strict = owner, mesh, rules, strict
-        local, talk = mesh.num_local_devices(), functools.partial(exchange, mesh)
-        self.workers = Workers(min(mesh.local_device_ids()) // local, mesh.size // local, talk)
+        local = mesh.num_local_devices()
+        index, count = min(mesh.local_device_ids()) // local, mesh.size // local
+        self.workers = Workers(index, count, functools.partial(exchange, mesh))
         self.initializers = _variables.DeferredInitializers(self.workers)
         self._batch_axis = rules.batch_axis
         self._layouts = TensorLayouts(mesh, self._batch_axis)
@@ -158,7 +159,7 @@ class MeshPlacement(Placement):
         models.unfuse_normalization(*owners)  # DTensor lacks the fused op.
         for path, variable, layout in sorted(moves, key=lambda move: lazy.creation_order(move[1])):
             self._move(variable, layout, path)
-        self.initializers.compare_checksums({path for path, _, _ in moves})
+        self.initializers.compare_checksums({id(variable) for _, variable, _ in moves})
 
     def _move(self, variable: tf.Variable, layout: dtensor.Layout, path: str = "") -> None:
         """Shards a variable. A lazy one's initializer is deferred, as a restore may come first."""
@@ -172,7 +173,7 @@ class MeshPlacement(Placement):
             shard(variable, zeros, layout, self)
             self.initializers.deferred[id(variable)] = deferred
         else:
-            self.initializers.record_checksum(path, value := lazy.value_of(variable))
+            self.initializers.record_checksum(variable, path, value := lazy.value_of(variable))
             shard(variable, value, layout, self)
 
     def initialize_deferred(self) -> None:

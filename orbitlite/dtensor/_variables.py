@@ -47,30 +47,29 @@ class DeferredInitializers:
     def __init__(self, workers: Workers) -> None:
         self.deferred: dict[int, DeferredVariable] = {}
         self._workers = workers
-        self._unchecked: dict[str, int] = {}
+        self._unchecked: dict[int, tuple[str, int]] = {}  # By id, as two models may share a path.
 
     def run(self) -> None:
         """Runs the initializers, one at a time. This is not a collective."""
         with tf.init_scope():
             for _, path, variable, initializer in sorted(self.deferred.values()):
                 value = initializer()
-                self.record_checksum(path, value)
+                self.record_checksum(variable, path, value)
                 if dtensor.is_dtensor(value):
                     value = dtensor.relayout(value, variable.layout)
                 variable.assign(value)
                 del value  # Before the next is computed.
 
-    def record_checksum(self, path: str, value: tf.Tensor) -> None:
+    def record_checksum(self, variable: tf.Variable, path: str, value: tf.Tensor) -> None:
         """Hashes a weight's whole value, of which each process is about to keep its own part."""
         if path and self._workers.count > 1 and not dtensor.is_dtensor(value):
-            self._unchecked[path] = zlib.crc32(np.ravel(value).view(np.uint8).data)
+            self._unchecked[id(variable)] = path, zlib.crc32(np.ravel(value).view(np.uint8).data)
 
-    def compare_checksums(self, paths: Container[str] | None = None) -> None:
-        """Raises ValueError if processes have different values at `paths`. It is a collective."""
-        noted = sorted(path for path in self._unchecked if paths is None or path in paths)
-        own = {path: self._unchecked.pop(path) for path in noted}
-        everyone = self._workers.exchange([*own.values()]) if own else []
-        for path, *sums in zip(own, *everyone, strict=True):
+    def compare_checksums(self, ids: Container[int] | None = None) -> None:
+        """Raises ValueError if the processes disagree on those variables. It is a collective."""
+        own = sorted(self._unchecked.pop(i) for i in [*self._unchecked] if ids is None or i in ids)
+        everyone = self._workers.exchange([checksum for _, checksum in own]) if own else []
+        for (path, _), *sums in zip(own, *everyone, strict=True):
             if len(set(sums)) > 1:
                 raise ValueError(
                     f"The processes of the mesh have different values for {path!r}. Give all the "

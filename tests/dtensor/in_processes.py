@@ -54,6 +54,10 @@ def run_text_lm(send, folder):
     with pytest.raises(ValueError) as refusal:
         dtensor.materialize(module, sharding)
     send(str(refusal.value))
+    differing, equal = tf.Module(), tf.Module()  # The second has the same path, and hides nothing.
+    differing.v, equal.v = tf.Variable([float(is_chief(sharding))]), tf.Variable([1.0])
+    with pytest.raises(ValueError, match="different values for 'v'"):
+        placement_of(sharding).adopt([differing, equal])
     shuffled = tf.data.Dataset.range(20).shuffle(20).batch(20)
     feeds = [Feed(data, placement_of(sharding)) for data in (shuffled, lambda: shuffled)]
     send([next(iter(feed.look_ahead(1))).numpy().tolist() for feed in feeds])
