@@ -19,8 +19,8 @@ from orbitlite._loop.recording import Records, SummaryFolder
 from orbitlite._loop.user_calls import UserCalls
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
-from orbitlite.actions._calling import Action, LoopAware, StopTraining, bind_metrics
-from orbitlite.actions.conditional_action import unwrap_actions
+from orbitlite.actions._calling import Action, LoopAware, StopTraining
+from orbitlite.actions.conditional_action import bind_metrics, unwrap_actions
 from orbitlite.checkpoint import CheckpointManager
 from orbitlite.reporting import LogLines, Reporter, Totals
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, ExpectsSteps, Output
@@ -64,7 +64,7 @@ class Controller:
         watchdog_secs: If no loop or evaluation ends for this long, logs the run's phase and all
             stacks, once for each stall. Training continues. Allow for the first compilation.
 
-    Example:
+    Examples:
         >>> step = orbitlite.utils.create_global_step()
         >>> class Counter(orbitlite.AbstractTrainer):
         ...     def train(self, num_steps):
@@ -112,8 +112,8 @@ class Controller:
         self.strategy = strategy or tf.distribute.get_strategy()
         self.train_actions = tuple(train_actions or ())
         self.eval_actions = tuple(eval_actions or ())
-        bind_metrics(unwrap_actions(self.train_actions), trainer)
-        bind_metrics(unwrap_actions(self.eval_actions), evaluator)
+        bind_metrics(self.train_actions, trainer)
+        bind_metrics(self.eval_actions, evaluator)
         self.summary_interval = summary_interval
         self.step_timer: StepTimer | None = None
         self._steps_per_loop = cast(int | Callable[[int], int], steps_per_loop)
@@ -378,9 +378,8 @@ class Controller:
         self._stop(stop_reason)
 
     def _train_until(self, until: int | None, saves_final: bool) -> None:
-        progress = self._progress
+        progress, last_step = self._progress, self._progress.last_step
         if progress.should_train(until):
-            last_step = progress.last_step
             if isinstance(self.trainer, ExpectsSteps):
                 self.trainer.expect_steps(None if last_step is None else last_step - progress.step)
             self._records.report("training", last_step)
@@ -391,13 +390,18 @@ class Controller:
                 self._maybe_save_checkpoint()
                 self._checkpointing.save_if_preempted(self._save_and_wait)
 
-        early_end = progress.early_end_error()
-        if saves_final or early_end or self.stop_reason is not None:
+        has_stopped = self.stop_reason is not None
+        is_cut_short = progress.data_ended and progress.step < (last_step or 0)
+        if saves_final or is_cut_short or has_stopped:
             self._save_final()
         elif not self._checkpointing.exact:  # An evaluation's actions may read its files.
             self._sync_on_async_checkpointing()
-        if early_end:
-            raise early_end
+        if is_cut_short and not has_stopped:
+            message = (
+                f"The training data ended at step {progress.step}, before step {last_step}. "
+                "Repeat the dataset, or ask for -1 steps to train until it ends."
+            )
+            raise tf.errors.OutOfRangeError(None, None, message)
 
     def _plan_loop(self, until: int | None) -> int:
         """Returns the length of the loop that is about to start."""

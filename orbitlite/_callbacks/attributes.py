@@ -48,9 +48,7 @@ def has_own_attributes(owner: object) -> bool:
 class PlainAttributes:
     """Saves and restores the changes to an object's plain attributes since construction.
 
-    Args:
-        owner: The callback or action. Attributes that a library's base class sets are ignored.
-        is_state: Returns True for a value that is to be saved even if training never changes it.
+    A value for which `is_state` returns True is saved even if training never changes it.
     """
 
     def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
@@ -112,9 +110,8 @@ class PlainAttributes:
                 if _outline(savable) != _outline([change]):
                     unsaved.append(change["key"])
         if unsaved:  # A flag may say that such an object has been made, as `is_open` does.
-            flags = [change for change in changes if isinstance(change.get("value"), bool)]
-            changes = [change for change in changes if not isinstance(change.get("value"), bool)]
-            unsaved += [change["key"] for change in flags]
+            unsaved += [c["key"] for c in changes if isinstance(c.get("value"), bool)]
+            changes = [c for c in changes if not isinstance(c.get("value"), bool)]
         return changes, unsaved
 
     def _savable(self, changes: list[_Change]) -> list[_Change]:
@@ -126,16 +123,13 @@ class PlainAttributes:
             has_secret = any(secret in leaf for secret in self._secrets)
             return has_secret or _is_secret(name, leaf) or redact(leaf) != leaf
 
-        return [
-            change | {"entries": self._savable(change["entries"])}
-            if "entries" in change
-            else change
-            for change in changes
-            if not any(
-                is_refused(change["key"], leaf)
-                for leaf in (*leaves(change["key"]), *leaves(change.get("value")))
-            )
-        ]
+        savable = []
+        for change in changes:
+            found = (*leaves(change["key"]), *leaves(change.get("value")))
+            if not any(is_refused(change["key"], leaf) for leaf in found):
+                inner = {"entries": self._savable(change["entries"])} if "entries" in change else {}
+                savable.append(change | inner)
+        return savable
 
 
 class _Baseline:

@@ -30,11 +30,7 @@ class CallbackRunner:
     is_running = False
 
     def __init__(
-        self,
-        model: CompiledModel,
-        callbacks: object,
-        workers: Workers,
-        directory: str | None = None,
+        self, model: CompiledModel, callbacks: object, workers: Workers, folder: str | None = None
     ) -> None:
         self._given = as_list(callbacks)
         for callback in self._given:
@@ -42,7 +38,7 @@ class CallbackRunner:
                 raise ValueError(f"`callbacks` holds {callback!r}, which cannot run: {reason}.")
         self.model = model
         self._workers = workers
-        self._directory = directory
+        self._folder = folder
         self._saved: Mapping[str, Any] = {}
         self._given_rates: list[tuple[_hyperparameters.Hyperparameter, float]] = []
         self._first_rates: list[float] = []  # The learning rates after `on_train_begin`.
@@ -50,11 +46,9 @@ class CallbackRunner:
     @contextlib.contextmanager
     def opened(self, *, history: bool, verbose: int, **params: int | None) -> Iterator[None]:
         """Inside, the callbacks can be called. With `history`, a History is among them."""
+        params["verbose"] = verbose if self._workers.is_chief else 0
         with self._redirect_non_chief_files(_redirect_files):
-            verbose = verbose if self._workers.is_chief else 0
-            self.callback_list = new_list(
-                self.model, self._given, history, verbose=verbose, **params
-            )
+            self.callback_list = new_list(self.model, self._given, history, **params)
             yield
 
     @contextlib.contextmanager
@@ -63,7 +57,7 @@ class CallbackRunner:
         with self.opened(history=True, verbose=verbose, epochs=epochs, steps=steps):
             self.model.stop_training = False
             callbacks = self.callback_list.callbacks
-            self.states = CallbackStates(callbacks, self.model, self._workers, self._directory)
+            self.states = CallbackStates(callbacks, self.model, self._workers, self._folder)
             self.is_running = True
             try:
                 with self._at_given_rates():
@@ -77,13 +71,10 @@ class CallbackRunner:
 
     def record_rates(self, optimizers: Iterable[Optimizer]) -> None:
         """Records the learning rates that the program set. Call it before any restore."""
-        found = (
-            pair for optimizer in optimizers for pair in _hyperparameters.in_variables(optimizer)
-        )
+        found = (pair for one in optimizers for pair in _hyperparameters.in_variables(one))
         self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 
     def call(self, hook: str, *args: object) -> None:
-        """Calls the method named `hook` of every callback."""
         with timing.phase("actions"):
             getattr(self.callback_list, hook)(*args)
         if self.is_running:

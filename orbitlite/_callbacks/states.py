@@ -17,16 +17,11 @@ from orbitlite._base.types import CompiledModel, Optimizer, Variable
 from orbitlite._callbacks.attributes import has_own_attributes
 from orbitlite._callbacks.logs import as_logs
 from orbitlite._callbacks.user_state import UserState
-from orbitlite._compat import compiled, models
+from orbitlite._compat import compiled, models, variables
 from orbitlite._compat.callbacks import EMA_SWAPPED, private_state
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import (
-    backing_variable,
-    components_of,
-    recurrent_states,
-    variables_of,
-)
+from orbitlite._compat.variables import backing_variable, components_of, variables_of
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.queries import is_sum
 
@@ -50,11 +45,7 @@ class CallbackStates:
     """
 
     def __init__(
-        self,
-        callbacks: Iterable[Any],
-        model: CompiledModel,
-        workers: Workers,
-        directory: str | None,
+        self, callbacks: Iterable[Any], model: CompiledModel, workers: Workers, folder: str | None
     ) -> None:
         self._model = model
         self.callbacks = by_class(callbacks)
@@ -64,8 +55,8 @@ class CallbackStates:
             for key, callback in self.callbacks.items()
             if is_keras(callback, "callbacks.ModelCheckpoint") and callback.save_best_only
         }
-        path = directory and os.path.join(directory, "best_scores.json")
-        self._path = path = path if workers.is_chief else None
+        path = os.path.join(folder, "best_scores.json") if folder and workers.is_chief else None
+        self._path = path
         scores = json.loads(files.read(path)) if path and tf.io.gfile.exists(path) else {}
         self._scores: dict[str, float] = workers.exchange(scores)[0]
         self._apply_scores()
@@ -115,7 +106,7 @@ class CallbackStates:
             own.pop(EMA_SWAPPED, None)
         owned = (v for owner in (self._model, *optimizers) for v in variables_of(owner))
         scalars = [v for v in map(backing_variable, owned) if v.shape.rank == 0 and not is_sum(v)]
-        kept = [*scalars, *recurrent_states(models.all_layers(self._model)), *others]
+        kept = [*scalars, *variables.recurrent_states(models.all_layers(self._model)), *others]
         values = [(copy, copy.read_value()) for v in kept for copy in components_of(v)]
 
         def undo() -> None:

@@ -23,6 +23,7 @@ from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 
 # Returns the variables that a checkpoint holds already, or the models and optimizers with them.
 RunParts = Callable[[], Iterable[object]]
+_Runner = AbstractTrainer | AbstractEvaluator
 
 
 def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "UserState"]:
@@ -44,9 +45,7 @@ class UserState(PlainAttributes):
                 continue
             if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
                 self._held[path] = _RandomState(value)
-            elif has_variables(value) and not isinstance(
-                value, AbstractTrainer | AbstractEvaluator
-            ):
+            elif has_variables(value) and not isinstance(value, _Runner):
                 self._held[path] = _Variables(value, run_parts)
             elif _is_helper(value, owner):
                 self._held[path] = PlainAttributes(value)

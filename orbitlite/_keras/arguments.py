@@ -14,7 +14,6 @@ from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input.indexed import LoaderOptions
-from orbitlite._keras import trainable
 from orbitlite._placement.placement import Placement
 
 
@@ -84,20 +83,6 @@ def compiled_plan(model: CompiledModel, placement: Placement) -> str:
         return "eager"
     plan = {None: "auto", True: "xla_step", False: "graph"}[compiled.wish_for_xla(model)]
     return plan if plan in placement.plans else "auto"
-
-
-def read_trainable(model: CompiledModel) -> None:
-    """Applies changes of `trainable` since `compile` where `model.fit` would, or else warns."""
-    if not (late := trainable.late_changes(model)):
-        return
-    if model.run_eagerly or not trainable.is_settled(model):
-        trainable.count_as_compiled(model)
-        return
-    logging.warning(
-        "`trainable` of %s was set after the model had trained. As in `model.fit`, it counts only "
-        "after you call `compile` again.",
-        ", ".join(layer.name for layer in late[:3]) + (" and others" if late[3:] else ""),
-    )
 
 
 def warn_of_unused(why: str, **arguments: object) -> None:

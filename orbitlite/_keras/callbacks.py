@@ -23,36 +23,25 @@ from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.placement import Placement
 
 _LONGEST_LOOP = 100
-_KEEP_METRICS = "orbitlite_keep_metrics"  # A method that a model has only during a hook.
-
-
-def before_evaluating(model: CompiledModel) -> None:
-    """Saves the model's metrics until the end of the hook, if a callback is evaluating it."""
-    getattr(model, _KEEP_METRICS, lambda: None)()
+# A method that a model has only during a hook. It saves the metrics until the end of the hook.
+KEEP_METRICS = "orbitlite_keep_metrics"
 
 
 class FitCallbacks(CallbackRunner):
     """The callbacks of one call of `fit` or `evaluate`."""
 
     def __init__(
-        self,
-        model: CompiledModel,
-        callbacks: object,
-        placement: Placement,
-        directory: str | None = None,
+        self, model: CompiledModel, callbacks: Any, placement: Placement, folder: str | None = None
     ) -> None:
         given = as_list(callbacks)
-        if directory is not None and any(map(_is_backup, given)):
+        if folder is not None and any(map(_is_backup, given)):
             logging.warning("`BackupAndRestore` is left out, since `model_dir` resumes the run.")
             given = [callback for callback in given if not _is_backup(callback)]
         for callback in given:
             if getattr(callback, "steers_fit", False):
                 raise Refusal.RESUME.error(f"`callbacks` holds {callback!r}")
-            if (other := flavour_of(callback)) not in (None, own := flavour_of(model)):
-                case = f"`callbacks` holds {callback!r}, from {other}, but the model is from {own}"
-                raise Refusal.OTHER_KERAS.error(case)
-        super().__init__(model, given, placement.workers, directory)
-        self.is_saved = directory is not None
+        super().__init__(model, given, placement.workers, folder)
+        self.is_saved = folder is not None
         self.save_on_error = SaveOnError(None)
         self._as_given = callbacks
         self._before_epoch_end: dict[str, Any] | None = None  # The state after the last batch.
@@ -66,9 +55,8 @@ class FitCallbacks(CallbackRunner):
     @property
     def is_recompiled(self) -> bool:
         """Whether a callback has done what makes Keras trace its step again."""
-        stamp, optimizer = self._accepted
-        is_compiled_again = compiled.trainable_state(self.model) is not stamp
-        return is_compiled_again or self.model.optimizer is not optimizer
+        model, (stamp, optimizer) = self.model, self._accepted
+        return compiled.trainable_state(model) is not stamp or model.optimizer is not optimizer
 
     def accept_model(self) -> None:
         """Resets `is_recompiled`, as a new step is being built from the model."""
@@ -176,7 +164,7 @@ class FitCallbacks(CallbackRunner):
             "train_on_batch": _preceded(_preceded(model.train_on_batch, keep_metrics), make),
             "make_train_function": remake,
             compiled.TRAINABLE_STATE_CHECK: lambda: None,
-            _KEEP_METRICS: keep_metrics,
+            KEEP_METRICS: keep_metrics,
         }
         try:
             with override_attributes(model, **stand_ins), _strategy_scope(model):

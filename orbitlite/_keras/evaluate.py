@@ -20,7 +20,7 @@ from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_code, own_function
-from orbitlite._keras.callbacks import FitCallbacks, before_evaluating
+from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
@@ -74,7 +74,7 @@ def evaluate(
     how = Batching(batch_size=batch_size, steps=steps, loading=loading)
     found = inputs.input_of(model, (x, y, sample_weight), how, placement)
     found.check_ends("steps", steps)
-    before_evaluating(model)
+    getattr(model, KEEP_METRICS, lambda: None)()  # If a callback is the caller.
     evaluator = CompiledEvaluator(found, hooks, plan)
     with hooks.evaluating(level, evaluator.length(steps or -1)):
         return _as_asked(model, evaluator.evaluate(steps or -1), return_dict)

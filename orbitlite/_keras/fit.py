@@ -16,7 +16,7 @@ from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
-from orbitlite._keras import arguments, inputs, stages
+from orbitlite._keras import arguments, inputs, stages, trainable
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.epochs import Epochs
 from orbitlite._keras.evaluate import Validation
@@ -111,7 +111,7 @@ def fit(
         FloatingPointError: If a loss or a gradient is not finite; see `options.non_finite`.
         Preempted: After SIGTERM or Ctrl-C, with a `model_dir`. The run is saved first.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         >>> model.compile("sgd", "mse")
         >>> orbitlite.fit(model, np.ones((8, 1)), np.ones(8), epochs=2, verbose=0).epoch
@@ -155,7 +155,7 @@ def fit(
                 '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
             )
 
-    arguments.read_trainable(model)
+    trainable.count_late_changes(model)
     stage = None if model_dir is None else stages.begin(model, model_dir)
     hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
     if (seed := options.seed) is None:
@@ -188,11 +188,8 @@ def fit(
             validation_freq=None if validation_freq == 1 else validation_freq,
         )
     if inputs.is_batched(data[0]) and (held_out is None or inputs.is_batched(held_out[0])):
-        sizes = {
-            "batch_size": batch_size,
-            "validation_batch_size": held_out and validation_batch_size,
-        }
-        arguments.warn_of_unused("the data makes its own batches", **sizes)
+        why, unused = "the data makes its own batches", held_out and validation_batch_size
+        arguments.warn_of_unused(why, batch_size=batch_size, validation_batch_size=unused)
 
     length = None if steps_per_epoch == -1 else steps_per_epoch
     validated = validated if validation else ()

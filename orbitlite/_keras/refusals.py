@@ -29,7 +29,6 @@ class Refusal(enum.Enum):
         "Set `steps_per_loop`, the most steps between two calls of its hooks",
     )
     RESUME = ("The callback `orbitlite.callbacks.Resume`", "Pass a `model_dir`")
-    OTHER_KERAS = ("A callback of the other Keras", "Take both from one Keras")
     OPTIONS = (
         "`options` that change the step, or another `strategy` than the model's, with a model "
         "that only its own train function can run",

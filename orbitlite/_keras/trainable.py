@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from absl import logging
+
 from orbitlite._compat import compiled, models
 from orbitlite._compat.detect import Flavour, flavour_of
 
@@ -24,7 +26,6 @@ def changed_since_compile(model: Any) -> list[Any]:
 
 
 def flags_of(model: Any) -> dict[Any, bool]:
-    """Returns each layer's `trainable`."""
     return {layer: layer.trainable for layer in models.all_layers(model)}
 
 
@@ -44,10 +45,19 @@ def settle(model: Any) -> None:
     _trained[model] = weakref.ref(compiled.loss_tracker(model))
 
 
-def late_changes(model: Any) -> list[Any]:
-    """Returns the layers whose new flags Keras 3 would read in a new trace."""
-    is_keras_3 = flavour_of(model) is Flavour.KERAS_3
-    return _unless_all_frozen(model, changed_since_compile(model)) if is_keras_3 else []
+def count_late_changes(model: Any) -> None:
+    """Applies changes of `trainable` since `compile` where `model.fit` would, or else warns."""
+    if flavour_of(model) is Flavour.TF_KERAS:
+        return
+    late = _unless_all_frozen(model, changed_since_compile(model))
+    if late and (model.run_eagerly or not is_settled(model)):
+        count_as_compiled(model)
+    elif late:
+        logging.warning(
+            "`trainable` of %s was set after the model had trained. As in `model.fit`, it counts "
+            "only after you call `compile` again.",
+            ", ".join(layer.name for layer in late[:3]) + (" and others" if late[3:] else ""),
+        )
 
 
 def count_changes_by_callbacks(model: Any, before: Mapping[Any, bool]) -> None:

@@ -13,6 +13,7 @@ from absl import logging
 
 from orbitlite._base.checks import check_positive
 from orbitlite._base.timing import Phase, Stopwatch
+from orbitlite._compat.patches import override_attributes
 from orbitlite.reporting._reporter import Totals
 from orbitlite.runner import HasDiagnostics
 
@@ -78,22 +79,17 @@ class Monitor:
         if self._is_running:
             yield
             return
-        self._is_running, is_over, watchdog = True, threading.Event(), None
+        is_over = threading.Event()
         self.record_progress()
-        if self._watchdog_secs:
-            args = (self._watchdog_secs, is_over, threading.get_ident())
-            watchdog = threading.Thread(
-                target=self._run_watchdog, args=args, name="watchdog", daemon=True
-            )
-            watchdog.start()
-        try:
-            with self._watch.running():
+        with contextlib.ExitStack() as stack:
+            if self._watchdog_secs:
+                args = self._watchdog_secs, is_over, threading.get_ident()
+                watchdog = threading.Thread(None, self._run_watchdog, "watchdog", args, daemon=True)
+                watchdog.start()
+                stack.callback(watchdog.join, timeout=1)
+                stack.callback(is_over.set)
+            with override_attributes(self, _is_running=True), self._watch.running():
                 yield
-        finally:
-            self._is_running = False
-            is_over.set()
-            if watchdog:
-                watchdog.join(timeout=1)
 
     def record_progress(self) -> None:
         """Resets the watchdog, because a training loop or an evaluation has ended."""

@@ -26,26 +26,15 @@ class Schedule(LoopAware, Protocol):
     A schedule handles the end of the data, so it is also called after a loop that found no batch.
     """
 
-    def use_guard(self, save_on_error: SaveOnError) -> None:
-        """Receives the guard for the schedule's own calls of user code."""
+    is_over: bool  # Whether training has ended.
+    is_evaluation_due: bool  # Whether an evaluation must come before any more training.
+    can_save: bool  # Whether this is a good point for a periodic checkpoint.
+    forbids_saves: bool  # Whether no checkpoint from now on could be resumed, even a final one.
 
     def __call__(self, output: Output, /) -> None: ...
 
-    @property
-    def is_over(self) -> bool:
-        """Whether training has ended."""
-
-    @property
-    def is_evaluation_due(self) -> bool:
-        """Whether an evaluation must come before any more training."""
-
-    @property
-    def can_save(self) -> bool:
-        """Whether this is a good point for a periodic checkpoint."""
-
-    @property
-    def forbids_saves(self) -> bool:
-        """Whether a resumed run could not use any checkpoint from now on, even a final one."""
+    def use_guard(self, save_on_error: SaveOnError) -> None:
+        """Receives the guard for the schedule's own calls of user code."""
 
     def interrupt(self) -> bool:
         """Records an error between steps or in an evaluation. Returns whether it can be retried."""
@@ -86,7 +75,6 @@ class Progress:
 
     @property
     def can_save(self) -> bool:
-        """Whether this is a good point for a checkpoint."""
         return self.schedule is None or self.schedule.can_save
 
     def get_state(self) -> dict[str, Json]:
@@ -174,14 +162,3 @@ class Progress:
         if taken != asked and not data_ended:
             message = "A training loop of %d steps moved `global_step` by %d."
             logging.log_every_n_seconds(logging.WARNING, message, 60, asked, taken)
-
-    def early_end_error(self) -> tf.errors.OutOfRangeError | None:
-        """Returns the error to raise if the data ended before the run's last step."""
-        is_early = self.data_ended and self.step < (self.last_step or 0)
-        if not is_early or self.stop_reason is not None:
-            return None
-        message = (
-            f"The training data ended at step {self.step}, before step {self.last_step}. "
-            "Repeat the dataset, or ask for -1 steps to train until it ends."
-        )
-        return tf.errors.OutOfRangeError(None, None, message)

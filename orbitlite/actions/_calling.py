@@ -36,13 +36,6 @@ class LoopAware(Protocol):
         """Called when training ends, also after an error."""
 
 
-def bind_metrics(actions: Iterable[object], runner: object) -> None:
-    """Tells each action with `use_metrics_of` which trainer or evaluator makes its outputs."""
-    for action in actions:
-        if runner is not None and hasattr(action, "use_metrics_of"):
-            action.use_metrics_of(runner)
-
-
 def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
     """Calls every action, and returns the first request to stop that any of them raised."""
     first = None

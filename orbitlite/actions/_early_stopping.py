@@ -52,8 +52,9 @@ class EarlyStopping:
         self._is_higher_better(runner)
 
     def __call__(self, output: Output) -> None:
-        value = read_metric(self.metric, output)
-        if self._improves(value):
+        value, sign = read_metric(self.metric, output), 1 if self._is_higher_better() else -1
+        gain = math.inf if self.best_value is None else sign * (value - self.best_value)
+        if math.isfinite(value) and gain > self.min_delta:
             self.best_value, self._misses = value, 0
             return
         self._misses += 1
@@ -76,9 +77,3 @@ class EarlyStopping:
         if self.higher_is_better is None:
             self.higher_is_better = direction.higher_is_better(str(self.metric), runner)
         return self.higher_is_better
-
-    def _improves(self, value: float) -> bool:
-        sign = 1 if self._is_higher_better() else -1
-        if not math.isfinite(value):
-            return False
-        return self.best_value is None or sign * (value - self.best_value) > self.min_delta

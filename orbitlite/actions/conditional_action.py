@@ -19,7 +19,7 @@ class ConditionalAction:
         condition: A function of the output, such as a `NewBestMetric`.
         action: An action, or a list of actions.
 
-    Example:
+    Examples:
         >>> report = orbitlite.actions.ConditionalAction(lambda output: output["loss"] < 1, print)
         >>> report({"loss": 2.0})
         >>> report({"loss": 0.5})
@@ -42,3 +42,10 @@ def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
         yield owner
         if isinstance(owner, ConditionalAction):
             yield from unwrap_actions([owner.condition, *tf.nest.flatten(owner.action)])
+
+
+def bind_metrics(actions: Iterable[object], runner: object) -> None:
+    """Tells each action with `use_metrics_of` which trainer or evaluator makes its outputs."""
+    for action in unwrap_actions(actions):
+        if runner is not None and hasattr(action, "use_metrics_of"):
+            action.use_metrics_of(runner)

@@ -32,7 +32,7 @@ class NewBestMetric:
         filename: A file that keeps the best value across restarts. It is read now, if it exists.
         write_metric: False to read the file but never write it.
 
-    Example:
+    Examples:
         >>> best = orbitlite.actions.NewBestMetric("loss", higher_is_better=False)
         >>> [best({"loss": loss}) for loss in (0.5, 0.7, 0.25)], best.best_value
         ([True, False, True], 0.25)
@@ -70,8 +70,7 @@ class NewBestMetric:
 
     def commit(self, output: Output) -> bool:
         """Returns whether `output` is a new best, and records it if so."""
-        is_best = self.test(output)
-        if is_best:
+        if is_best := self.test(output):
             self._best_value.write(self.metric_value(output))
         return is_best
 

@@ -43,7 +43,7 @@ class Resume(StepCallback):
         every_steps: Also saves when the count of steps reaches or passes a multiple of this.
         max_to_keep: How many checkpoints to keep; None keeps all.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         >>> model.compile("sgd", "mse")
         >>> x, resume = np.ones((4, 1)), orbitlite.callbacks.Resume("run")
@@ -91,11 +91,9 @@ class Resume(StepCallback):
     def _start(self, callbacks: Iterable[object]) -> None:
         model, stack, position = self.model, self._stack, EpochState()
         strategy, optimizers = model.distribute_strategy, compiled.optimizers_of(model)
+        saved = {"model": model, "optimizers": optimizers}
         self._manager = manager = CheckpointManager(
-            self.directory,
-            {"model": model, "optimizers": optimizers},
-            max_to_keep=self._max_to_keep,
-            strategy=strategy,
+            self.directory, saved, max_to_keep=self._max_to_keep, strategy=strategy
         )
         stack.callback(manager.close)
         self._position = position
@@ -116,12 +114,10 @@ class Resume(StepCallback):
     def on_epoch_begin(self, epoch: int, logs: Output | None = None) -> None:
         position, self._in_epoch = self._position, True
         position.epoch = epoch
-        if self._undo_epoch_begin is not None:
-            self._undo_epoch_begin()
-            self._catching_up.callback(
-                self._undo_epoch_begin
-            )  # Building the metrics runs the model.
-            self._undo_epoch_begin = None
+        undo, self._undo_epoch_begin = self._undo_epoch_begin, None
+        if undo is not None:
+            undo()
+            self._catching_up.callback(undo)  # Building the metrics runs the model.
             calling = calling_list(self)
             self._catching_up.enter_context(patched(self.model, train_function=self._skip_step))
             self._catching_up.enter_context(

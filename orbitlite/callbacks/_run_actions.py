@@ -15,8 +15,8 @@ from orbitlite._callbacks.user_state import states_of_actions
 from orbitlite._compat import metrics as keras_metrics
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
-from orbitlite.actions._calling import Action, bind_metrics, first_stop_reason, run_actions
-from orbitlite.actions.conditional_action import unwrap_actions
+from orbitlite.actions._calling import Action, first_stop_reason, run_actions
+from orbitlite.actions.conditional_action import bind_metrics, unwrap_actions
 from orbitlite.runner import Output
 
 
@@ -37,19 +37,16 @@ class RunActions(StepCallback):
         if not self._actions or not all(map(callable, self._actions)):
             raise ValueError(f"`actions` is {actions!r}. Pass functions of one argument, the logs.")
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
-        self._stateful: dict[str, Stateful] = by_class(
-            filter(is_stateful, unwrap_actions(self._actions))
-        )
+        self._parts = list(unwrap_actions(self._actions))
+        self._stateful: dict[str, Stateful] = by_class(filter(is_stateful, self._parts))
         self._has_run = False
         self.needs_each_batch = self._has_interval = every_steps is not None
         self.step = 0
 
     def on_train_begin(self, logs: Output | None = None) -> None:
-        assign_writers(workers_of(self.model.distribute_strategy), unwrap_actions(self._actions))
-        bind_metrics(unwrap_actions(self._actions), self)
-        self._stateful |= states_of_actions(
-            unwrap_actions(self._actions), lambda: parts_of_run(self.model)
-        )
+        assign_writers(workers_of(self.model.distribute_strategy), self._parts)
+        bind_metrics(self._actions, self)
+        self._stateful |= states_of_actions(self._parts, lambda: parts_of_run(self.model))
 
     def metric_objects(self) -> dict[str, object]:
         """Returns the model's metrics, by the names of their results."""
@@ -67,9 +64,7 @@ class RunActions(StepCallback):
 
     def on_train_end(self, logs: Output | None = None) -> None:
         if logs and not (self._has_run or self._has_interval):
-            logging.warning(
-                "RunActions never ran. Give `fit` validation data, or it `every_steps`."
-            )
+            logging.warning("RunActions never ran. Set `every_steps`, or pass validation data.")
 
     def get_state(self) -> dict[str, Any]:
         """Returns the step, and the state of each action that has any."""
