@@ -15,7 +15,7 @@ from orbitlite._loop import recording
 from orbitlite._loop.checkpointing import Checkpointing, Manager, SaveReason
 from orbitlite._loop.monitor import Monitor, StepTimer, has_diagnostics
 from orbitlite._loop.progress import Progress, Schedule
-from orbitlite._loop.recording import Records, SummaryFolder
+from orbitlite._loop.recording import Recorder, SummaryFolder
 from orbitlite._loop.user_calls import UserCalls
 from orbitlite._placement.destinations import assign_writers
 from orbitlite._placement.workers import workers_of
@@ -54,7 +54,7 @@ class Controller:
         steps_per_loop: The length of a training loop, or a function of the step that gives it.
         checkpoint_manager: orbitlite's or TensorFlow's. Checkpoints are numbered by step.
         enable_async_checkpointing: Whether TensorFlow's manager saves in the background.
-        summary_interval: Records `tf.summary` calls inside the trainer at multiples of this step;
+        summary_interval: Recorder `tf.summary` calls inside the trainer at multiples of this step;
             by default, never. A loop's output and the evaluator's calls are always recorded.
         summary_dir: The folder for training summaries. A nested dict goes to a subfolder.
         eval_summary_dir: The folder for evaluation summaries; by default, `summary_dir`.
@@ -126,16 +126,16 @@ class Controller:
         self._progress = Progress(step := self.global_step, next(schedules, None))
         reporters = (LogLines(),) if reporters is None else tuple(reporters)
         folders = SummaryFolder(summary_dir), SummaryFolder(eval_summary_dir or summary_dir)
-        workers, has_interval = workers_of(self.strategy), summary_interval is not None
-        self._records = Records(self._progress, reporters, trainer, workers, *folders, has_interval)
+        workers, in_steps = workers_of(self.strategy), summary_interval is not None
+        self._recorder = Recorder(self._progress, reporters, trainer, workers, *folders, in_steps)
         self._actions = list(unwrap_actions(self.train_actions + self.eval_actions))
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *folders, *reporters, *self._actions])
 
-        self.summary_manager = summary_manager or self._records.train_folder.open(step)
+        self.summary_manager = summary_manager or self._recorder.train_folder.open(step)
         if trainer is not None and eval_summary_dir in (None, summary_dir):
             eval_summary_manager = eval_summary_manager or self.summary_manager
-        self.eval_summary_manager = eval_summary_manager or self._records.eval_folder.open(step)
+        self.eval_summary_manager = eval_summary_manager or self._recorder.eval_folder.open(step)
         tf.summary.experimental.set_step(step)
 
         if checkpoint_manager is not None:
@@ -152,9 +152,9 @@ class Controller:
             manager.settle_direction(self.evaluator)
         for_tf = self.strategy, self._checkpoint_options
         self._checkpointing = Checkpointing(
-            manager, self.trainer, self._actions, self._records, *for_tf
+            manager, self.trainer, self._actions, self._recorder, *for_tf
         )
-        self._calls = UserCalls(self._progress, self._records.workers, self._checkpointing)
+        self._calls = UserCalls(self._progress, self._recorder.workers, self._checkpointing)
 
     @property
     def stop_reason(self) -> str | None:
@@ -200,7 +200,7 @@ class Controller:
         """
         self._require("evaluator", for_method="evaluate")
         checks.check_eval_steps("steps", steps)
-        with self._records.running(self.checkpoint_manager), self._monitor.running():
+        with self._recorder.running(self.checkpoint_manager), self._monitor.running():
             return self._evaluate(steps)
 
     def train_and_evaluate(
@@ -264,7 +264,7 @@ class Controller:
             self._require(attribute, for_method="evaluate_continuously")
         checks.check_eval_steps("steps", steps)
         output = None
-        with self._records.running(self.checkpoint_manager):
+        with self._recorder.running(self.checkpoint_manager):
             for _ in self._checkpointing.follow(timeout, timeout_fn, last_step):
                 earlier_reason = self.stop_reason
                 output = self.evaluate(steps)
@@ -317,8 +317,8 @@ class Controller:
             numbers = {**diagnostics, "steps_per_second": rate}
             recording.write(self.summary_manager, output, **numbers)
         if diagnostics:
-            self._records.report("measured", diagnostics)
-        self._records.report("trained", output, rate)
+            self._recorder.report("measured", diagnostics)
+        self._recorder.report("trained", output, rate)
         self._stop(stop_reason)
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
@@ -332,7 +332,6 @@ class Controller:
         self._checkpointing.sync()
 
     def _require(self, attribute: str, for_method: str) -> None:
-        """Raises ValueError if the Controller lacks what a method needs."""
         if getattr(self, attribute, None) is None:
             raise ValueError(f"`{for_method}` needs `{attribute}`. Pass one to the Controller.")
 
@@ -342,7 +341,7 @@ class Controller:
             return work()
         steps_before, checkpointing = self.totals.steps, self._checkpointing
         with (
-            self._records.running(self.checkpoint_manager),
+            self._recorder.running(self.checkpoint_manager),
             self._monitor.running(),
             self._progress.running(last_step),
             checkpointing.running(),
@@ -364,7 +363,7 @@ class Controller:
             self._sync_on_async_checkpointing()
             checkpointing.save_if_preempted(self._save_and_wait)
         if self.totals.steps > steps_before and has_diagnostics(self.trainer):
-            self._records.report("finished", self.totals)
+            self._recorder.report("finished", self.totals)
 
     def _finish_pending_actions(self) -> None:
         """After a restart, runs the training actions that an error had prevented."""
@@ -374,7 +373,7 @@ class Controller:
         rate = pending.get("steps_per_second", 0.0)
         with self._calls.acting("train", self.train_actions, {}, rate) as (output, stop_reason):
             recording.write(self.summary_manager, output, steps_per_second=rate)
-        self._records.report("trained", output, rate)
+        self._recorder.report("trained", output, rate)
         self._stop(stop_reason)
 
     def _train_until(self, until: int | None, saves_final: bool) -> None:
@@ -382,7 +381,7 @@ class Controller:
         if progress.should_train(until):
             if isinstance(self.trainer, ExpectsSteps):
                 self.trainer.expect_steps(None if last_step is None else last_step - progress.step)
-            self._records.report("training", last_step)
+            self._recorder.report("training", last_step)
             self.step_timer = StepTimer(self.global_step)
         while progress.should_train(until):
             self._train_n_steps(self._plan_loop(until))
@@ -404,7 +403,6 @@ class Controller:
             raise tf.errors.OutOfRangeError(None, None, message)
 
     def _plan_loop(self, until: int | None) -> int:
-        """Returns the length of the loop that is about to start."""
         step, steps = self._progress.step, int(self.steps_per_loop)
         if steps < 1:
             raise ValueError(f"`steps_per_loop` at step {step} is {steps}. Return 1 or more.")
@@ -426,7 +424,7 @@ class Controller:
         with self._calls.acting("eval", self.eval_actions, output) as (output, stop_reason):
             rate = {} if steps == -1 else {"steps_per_second": steps / seconds}
             recording.write(self.eval_summary_manager, {**output, **rate})
-        self._records.report("evaluated", output, seconds)
+        self._recorder.report("evaluated", output, seconds)
         output = {**output, **rate}
         is_among_best = self._checkpointing.record_evaluation(output)
         # A job that only evaluates must not write into the folder of the one that trains.
@@ -441,7 +439,7 @@ class Controller:
         if reason is None or self.stop_reason is not None:
             return False
         self.stop_reason = reason
-        self._records.report("stopped", reason)
+        self._recorder.report("stopped", reason)
         return True
 
     def _save_final(self) -> None:

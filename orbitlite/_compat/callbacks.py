@@ -62,7 +62,6 @@ def is_profiling(board: Any) -> bool:
 
 
 def train_writer(board: Any) -> Any:
-    """Returns the summary writer that a TensorBoard callback has for training."""
     return board._train_writer
 
 

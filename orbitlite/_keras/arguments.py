@@ -18,7 +18,6 @@ from orbitlite._placement.placement import Placement
 
 
 def check_model_and_data(model: object, x: object) -> None:
-    """Raises ValueError unless there are a compiled model and data."""
     if not is_keras(model, "models.Model") or not compiled.is_compiled(model):
         raise ValueError(f"`model` is {model!r}. Pass a Keras model, after its `compile`.")
     if x is None:
@@ -36,7 +35,6 @@ def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> i
 
 
 def level_of(verbose: int | str) -> int:
-    """Returns `verbose` as a number."""
     is_sound = verbose in ("auto", False, True) or is_count(verbose)
     require("verbose", verbose, is_sound, "Use 'auto', 0, 1 or 2")
     return 1 if verbose == "auto" else int(verbose)

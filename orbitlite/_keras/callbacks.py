@@ -80,7 +80,7 @@ class FitCallbacks(CallbackRunner):
                     if not callback.save_freq:
                         raise Refusal.ONLY_ON_PREEMPTION.error("`save_freq` is False")
                     logging.warning("`save_before_preemption` is not used. Pass a `model_dir`.")
-                    # It would ask a metadata server.
+                    # With this flag, tf_keras would ask a cloud metadata server where it runs.
                     stack.enter_context(patched(callback, save_before_preemption=False))
             with self._hook_scope():
                 stack.enter_context(super().running(**params))
@@ -120,7 +120,7 @@ class FitCallbacks(CallbackRunner):
             raise
 
     def end_epoch(self, epoch: int, logs: dict[str, Any], done: list[str]) -> None:
-        if self._before_epoch_end is None:  # No validation has taken it.
+        if self._before_epoch_end is None:  # The epoch had no validation.
             self._before_epoch_end = self._saved_state()
         try:
             with self._hook_scope():

@@ -117,7 +117,7 @@ class Epochs:
         if not at.has_begun:
             self._begin_epoch()
             if self.hooks.wants_to_stop():  # Keras looks only after the next execution.
-                num_steps = compiled.steps_per_execution(self.hooks.model)
+                num_steps = compiled.steps_per_execution(model)
         steps = min(num_steps, self.next_loop_length(step))
         if not at.open_batches:
             at.begin_batches(self.hooks, steps)
@@ -152,7 +152,6 @@ class Epochs:
             self._finish_batches(reads_again=taken > 0)
 
     def after_validation(self, output: Output) -> None:
-        """Ends the epoch, with the validation's results in its logs."""
         self.at.logs |= {f"val_{name}": value for name, value in _take_logs(output).items()}
         self._end_epoch()
 
@@ -162,7 +161,7 @@ class Epochs:
     def _begin_epoch(self) -> None:
         at = self.at
         at.has_begun = True
-        # After a restart, its hooks for the earlier epochs bring the source to where it was.
+        # After a restart, the input's hooks for the earlier epochs bring it to where it was.
         for _ in range(self._input_epoch, at.epoch):
             self.input.notify("on_epoch_begin")
             self.input.notify("on_epoch_end")
@@ -198,7 +197,7 @@ class Epochs:
         at, trainer = self.at, self._trainer
         has_failed = np.isnan(at.logs.get("loss", 0)).any()  # The metric leaves such a batch out.
         if reads_again and not (has_failed or self.hooks.is_recompiled):
-            at.logs |= as_logs(self._body.logs())  # The last batch hook may have changed them.
+            at.logs |= as_logs(self._body.logs())  # The last batch hook may have changed metrics.
         if self.input.restarts and not trainer.data_exhausted:
             trainer.checkpointed_input().is_exhausted, at.passes = True, at.passes + 1
         self.input.notify("on_epoch_end")

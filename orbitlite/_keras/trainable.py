@@ -20,7 +20,6 @@ _trained: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDict
 
 
 def changed_since_compile(model: Any) -> list[Any]:
-    """Returns the layers that have been frozen or unfrozen since `compile`."""
     flags = compiled.trainable_state(model)
     return [layer for layer, trainable in flags.items() if layer.trainable != trainable]
 

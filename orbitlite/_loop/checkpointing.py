@@ -12,7 +12,7 @@ from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._loop.recording import Records
+from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._loop.tf_manager import TfManager
 from orbitlite._placement.destinations import Destination
@@ -37,14 +37,14 @@ class Checkpointing:
         manager: Manager | None,
         trainer: Any,
         actions: Sequence[object],
-        records: Records,
+        recorder: Recorder,
         strategy: Strategy,
         options: tf.train.CheckpointOptions,
     ) -> None:
         self.manager = manager
         self.save_reason: SaveReason | None = None  # Of the save in progress.
-        self._trainer, self._records = trainer, records
-        self._progress, self._workers = records.progress, records.workers
+        self._trainer, self._recorder = trainer, recorder
+        self._progress, self._workers = recorder.progress, recorder.workers
         self.destination: Destination | None = None  # For `assign_writers`.
         self._store: Any = manager  # Or the `TfManager` around it.
         self.exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
@@ -91,7 +91,6 @@ class Checkpointing:
                 self._survives_signals |= saver.keep_running_after_save
 
     def holds_state_of(self, action: object) -> bool:
-        """Whether a checkpoint would hold any state of `action`."""
         own = (state for state in self._action_states.values() if state.owner is action)
         return is_stateful(action) or any(state.get_state() for state in own)
 
@@ -105,8 +104,8 @@ class Checkpointing:
         with signals, self.save_on_error.running():
             may_roll_back = self.rollback_errors()
             self._first_step = self._progress.step
-            if self._records.is_ahead:
-                self._records.rewind()
+            if self._recorder.is_ahead:
+                self._recorder.rewind()
             if may_roll_back:
                 self.save(check_interval=False)  # Something to go back to.
             yield
@@ -114,17 +113,17 @@ class Checkpointing:
     def restore(self, path: str | None) -> str | None:
         """Loads `path`, or else the newest checkpoint, and returns the path of what it loaded."""
         path = self._store.restore_or_initialize() if path is None else self._store.restore(path)
-        self._records.is_ahead = self.exact is not None
+        self._recorder.is_ahead = self.exact is not None
         self.mark_unsaved()
         if path is None:
             return None
-        self._records.report("restored", path)
+        self._recorder.report("restored", path)
         if self.exact:
             if path == self.exact.latest_checkpoint:
                 self._saved_step = self._progress.step
             self._is_foreign = path not in self.exact.checkpoints
             if self._progress.stop_reason is not None:
-                self._records.report("stopped", self._progress.stop_reason)
+                self._recorder.report("stopped", self._progress.stop_reason)
         return path
 
     def follow(
@@ -132,7 +131,7 @@ class Checkpointing:
     ) -> Iterator[str]:
         """Loads each newest checkpoint that another job writes, and yields its path."""
         for path in self._store.follow(timeout, timeout_fn, last_step):
-            self._records.report("restored", path)
+            self._recorder.report("restored", path)
             yield path
 
     def mark_unsaved(self) -> None:
@@ -189,7 +188,7 @@ class Checkpointing:
         if exact.is_preempted() and not self._survives_signals:
             # The signal may well be the cause of the error.
             logging.error("After a signal, %s: %s", type(error).__name__, error)
-            self._records.report("preempted")
+            self._recorder.report("preempted")
             raise Preempted(exact.latest_checkpoint) from error
 
     def save_if_preempted(self, save: Callable[[], None]) -> None:
@@ -197,7 +196,7 @@ class Checkpointing:
         if self.exact and self.exact.is_preempted():
             save()
             if not self._survives_signals:
-                self._records.report("preempted")
+                self._recorder.report("preempted")
                 raise Preempted(self.exact.latest_checkpoint)
 
     def rollback_errors(self) -> tuple[type[FloatingPointError], ...]:
@@ -238,7 +237,7 @@ class Checkpointing:
             "the batches of the %d steps between.",
             *(bad_step, count, limit, step, bad_step - step),
         )
-        self._records.rewind()
+        self._recorder.rewind()
         self.mark_unsaved()
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
 
@@ -251,4 +250,4 @@ class Checkpointing:
     def _report_saved(self) -> None:
         if self._unreported:
             (step, path), self._unreported = self._unreported, None
-            self._records.report("saved", path, step=step)
+            self._recorder.report("saved", path, step=step)

@@ -36,7 +36,7 @@ _SCALAR = tf.compat.v1.Summary.Value(
 
 
 @dataclasses.dataclass(eq=False)
-class Records:
+class Recorder:
     """Sends a run's events to its reporters, and on the chief opens the runs of its trackers."""
 
     progress: Progress
@@ -185,20 +185,20 @@ def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> 
         event = tf.compat.v1.Event.FromString(record)
         return event.HasField("summary") and is_repeated(event)
 
-    if not any(map(is_moved, _records(path))):
+    if not any(map(is_moved, _read_events(path))):
         return
     folder, name = os.path.split(path)
     aside = os.path.join(folder, f"superseded.{name.removeprefix(_PREFIX)}")
-    earlier = list(_records(aside)) if tf.io.gfile.exists(aside) else []
+    earlier = list(_read_events(aside)) if tf.io.gfile.exists(aside) else []
     files.unshare(aside)
     with tf.io.TFRecordWriter(aside) as gone, tf.io.TFRecordWriter(f"{aside}.partial") as kept:
         for record in earlier:
             gone.write(record)
-        for record in _records(path):
+        for record in _read_events(path):
             (gone if is_moved(record) else kept).write(record)
     tf.io.gfile.rename(f"{aside}.partial", path, overwrite=True)
 
 
-def _records(path: str) -> Iterator[bytes]:
+def _read_events(path: str) -> Iterator[bytes]:
     with contextlib.suppress(tf.errors.DataLossError):  # A kill may have torn the last.
         yield from tf.data.TFRecordDataset(path).as_numpy_iterator()

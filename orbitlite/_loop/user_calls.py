@@ -53,7 +53,6 @@ class UserCalls:
                 return (trainer.train_loop_end() or {}) if has_output else None, True
 
     def evaluate(self, evaluator: AbstractEvaluator, steps: int, summaries: _Context) -> Output:
-        """Runs one evaluation, and returns its output."""
         guard = self.checkpointing.save_on_error.guard(lambda _: self.progress.interrupt())
         with guard, summaries, timing.phase("evaluation", whole=True):
             return evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32)) or {}
@@ -95,9 +94,10 @@ class UserCalls:
             return progress.can_save
 
         for action in actions[done:]:
+            # A schedule guards each of its own calls of user code.
             is_schedule = getattr(action, "__self__", action) is progress.schedule
             retry = functools.partial(prepare_retry, action)
-            with contextlib.nullcontext() if is_schedule else guard(retry):  # It has its own.
+            with contextlib.nullcontext() if is_schedule else guard(retry):
                 stop = run_actions([action], output)
             done += 1
             if stop and stop_reason is None:

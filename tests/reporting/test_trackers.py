@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import orbitlite
 from orbitlite import cli
-from orbitlite._loop.recording import Records
+from orbitlite._loop.recording import Recorder
 from orbitlite._placement.workers import Workers
 from orbitlite.cli import _registry
 from orbitlite.reporting import MLflowTracker, Tracker, WandbTracker, _mlflow
@@ -145,7 +145,7 @@ def test_each_fit_is_a_run_unless_a_block_holds_them_together(keras, tmp_path):
 def test_only_the_chief_writes():
     for index, calls in enumerate([["open None", 7, "finished"], []]):
         tracker = Notebook()
-        with Records(None, (tracker,), None, Workers(index, 2), None, None).running(None):
+        with Recorder(None, (tracker,), None, Workers(index, 2), None, None).running(None):
             tracker.evaluated(7, {"a": {"b": np.float32(2)}, "text": b"x", "row": np.ones(2)}, 1.0)
         assert tracker.calls == calls
         assert not calls or tracker.numbers == {"eval/a/b": 2}
