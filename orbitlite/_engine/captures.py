@@ -13,29 +13,24 @@ from orbitlite._base.types import Json
 from orbitlite._compat.variables import has_nan, is_variable, stored_variable
 from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._graph import graphs
-from orbitlite._graph.eager_writes import EagerWrites
-from orbitlite._graph.traced_step import TracedStep
+from orbitlite._graph.traced_step import EagerWrites, TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
 from orbitlite._variables.queries import is_seed, is_sum
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._hyperparameters import Hyperparameter
 
-# Ops that keep state where no checkpoint can reach it, each with the cure.
-_UNSAVED_OPS = {
-    graphs.KERNEL_RANDOM_OPS: (
-        "call it outside any `tf.function` of your own, or use a stateless random op with "
-        "`trainer.step_seed()`, or a `tf.random.Generator`"
-    ),
-    re.compile(r"LookupTable(Insert|Remove)\w*"): "keep the table's contents in a variable",
-}
+_TABLE_WRITES = re.compile(r"LookupTable(Insert|Remove)\w*")
+_RANDOM_CURE = (
+    "call it outside any `tf.function` of your own, or use a stateless random op with "
+    "`trainer.step_seed()`, or a `tf.random.Generator`"
+)
 
 
 class Captures:
     """The variables that a Trainer's step captures. They are looked for only if a run is saved.
 
     Args:
-        analyzer: Traces the Trainer's step.
         known: Returns the variables that the Trainer checkpoints.
         on_enable: Makes the Trainer call `find`, now or as soon as it is built.
 
@@ -45,10 +40,7 @@ class Captures:
     """
 
     def __init__(
-        self,
-        analyzer: StepAnalyzer,
-        known: Callable[[], VariableTable],
-        on_enable: Callable[[], None],
+        self, analyzer: StepAnalyzer, known: Callable[[], VariableTable], on_enable: Callable
     ) -> None:
         self._analyzer, self._known, self._on_enable = analyzer, known, on_enable
         self._learner, self._placement = analyzer.learner, analyzer.learner.placement
@@ -116,9 +108,11 @@ class Captures:
         return [*learner.layer_seeds.counters, *gauges, *seeds, *learner.statistics]
 
     def _note_unsaved(self, op_types: Iterable[str]) -> None:
-        for pattern, cure in _UNSAVED_OPS.items():
-            if pattern is graphs.KERNEL_RANDOM_OPS and self._placement.scheduler:
-                continue  # Asynchronous steps never repeat anyway.
+        """Notes the ops that keep state where no checkpoint can reach it."""
+        # Asynchronous steps never repeat anyway.
+        cures = {} if self._placement.scheduler else {graphs.KERNEL_RANDOM_OPS: _RANDOM_CURE}
+        cures[_TABLE_WRITES] = "keep the table's contents in a variable"
+        for pattern, cure in cures.items():
             if found := sorted(filter(pattern.fullmatch, op_types)):
                 self._lost_by_step.append(
                     f"The step uses {', '.join(found)}, whose state no checkpoint can hold. To "
@@ -132,21 +126,18 @@ class Captures:
             for updater in self._learner.updaters.values():
                 updater.rules.rates()
 
-        replicas = self._placement.local_replicas
-        on_replicas = graph_function(lambda: self._placement.run(rates, replicas))
-        return TracedStep.of(on_replicas.get_concrete_function())
+        traced = graph_function(lambda: self._placement.run(rates, self._placement.local_replicas))
+        return TracedStep.of(traced.get_concrete_function())
 
     def _classify(self, step: TracedStep, table: VariableTable) -> None:
         managed = {id(v): v for v in map(stored_variable, self._managed())}
         found = step.captured_variables([*map(stored_variable, table.values()), *managed.values()])
         used = [v for v in found if id(v) not in managed and not _is_metric_state(v)]
-
-        def is_trained(variable: tf.Variable) -> bool:  # The trace has no updates.
-            return any(updater.trains(variable) for updater in self._learner.updaters.values())
-
         table.add_captured(used)
         self.variables = [*table.captured.values()]
-        read_only = {id(v) for v in used if not (step.writes(v) or is_trained(v))}
+        updaters = self._learner.updaters.values()  # The trace has no updates, so ask them too.
+        unwritten = (v for v in used if not step.writes(v))
+        read_only = {id(v) for v in unwritten if not any(one.trains(v) for one in updaters)}
         for name, part in {**table.parts, **table.captured}.items():
             if not is_variable(part) or id(variable := stored_variable(part)) not in read_only:
                 continue
@@ -157,7 +148,9 @@ class Captures:
                 self._read_only[name] = variable
                 self._first[name] = fingerprints.of_variable(variable)
         if self._placement.num_replicas > 1:  # A checkpoint's variables are the first replica's.
-            self._diverging = [v for v in used if _may_diverge(v) and step.writes(v)]
+            mirrored = (v for v in used if isinstance(v, tf.distribute.DistributedValues))
+            written = filter(step.writes, mirrored)
+            self._diverging = [v for v in written if not (v.trainable or is_seed(v))]
         self._note_unsaved(step.op_types)
 
     def get_state(self) -> dict[str, Json] | None:
@@ -167,13 +160,9 @@ class Captures:
         """
         if not (self.variables or self._diverging):
             return None
-        copies = [self._placement.copies(variable) for variable in self._diverging]
-        values = [[copy.read_value() for copy in each] for each in copies]
-        return {
-            "replicas": self._placement.num_replicas,
-            "values": values,
-            "first": {**self._first},
-        }
+        replicas, copies = self._placement.num_replicas, self._placement.copies
+        values = [[copy.read_value() for copy in copies(v)] for v in self._diverging]
+        return {"replicas": replicas, "values": values, "first": {**self._first}}
 
     def set_state(self, state: Mapping[str, Json] | None) -> None:
         """Keeps a checkpoint's state for `finish_restore`, with the values changed since then."""
@@ -196,10 +185,8 @@ class Captures:
 
     def _restore_replicas(self, saved: Mapping[str, Json], restores_nan: bool) -> None:
         copies = [self._placement.copies(variable) for variable in self._diverging]
-        shapes = [
-            [[one.shape for one in each] for each in side] for side in (copies, saved["values"])
-        ]
-        if saved["replicas"] != self._placement.num_replicas or shapes[0] != shapes[1]:
+        own, stored = ([[t.shape for t in each] for each in x] for x in (copies, saved["values"]))
+        if saved["replicas"] != self._placement.num_replicas or own != stored:
             self._lost_by_restore.append(
                 f"Each of the run's {saved['replicas']} replicas had its own state, as in a "
                 "stateful RNN. Now that they or their state differ, all would go on from the first "
@@ -214,8 +201,3 @@ class Captures:
 
 def _is_metric_state(variable: tf.Variable) -> bool:
     return is_sum(variable) and variable.synchronization == tf.VariableSynchronization.ON_READ
-
-
-def _may_diverge(variable: tf.Variable) -> bool:
-    is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
-    return is_mirrored and not (variable.trainable or is_seed(variable))

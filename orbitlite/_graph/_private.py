@@ -17,7 +17,6 @@ __all__ = ["specialized_graph", "value_container"]
 
 _trace_graph = func_graph.func_graph_from_py_func
 _variable_accessed = resource_variable_ops.variable_accessed
-_graph_callback: PerThread[Callable[[tf.Graph], None] | None] = PerThread(None)
 
 
 def function_graphs(graph: tf.Graph) -> dict[str, tf.Graph]:
@@ -77,27 +76,22 @@ def on_each_op(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
         op_callbacks.remove_op_callback(on_op)
 
 
-@contextlib.contextmanager
-def on_each_graph(callback: Callable[[tf.Graph], None]) -> Iterator[None]:
-    """Calls `callback` with each function, loop body or branch that this thread has just traced.
+def on_each_graph(callback: Callable[[tf.Graph], None]) -> contextlib.AbstractContextManager:
+    """Returns a context that calls `callback` with each function, loop body or branch just traced.
 
-    TensorFlow has not serialized the graph yet, so the callback can still edit it.
+    TensorFlow has not serialized the graph yet, so the callback can still edit it. The graphs of
+    all threads are passed, each in its own thread.
     """
-    with _graph_callback.set_to(callback), patched(func_graph, func_graph_from_py_func=_trace):
-        yield
 
-
-def _trace(*args: Any, **kwargs: Any) -> tf.Graph:
-    graph = _trace_graph(*args, **kwargs)
-    if callback := _graph_callback.value:
-        with graph.as_default():
+    def trace(*args: Any, **kwargs: Any) -> tf.Graph:
+        with (graph := _trace_graph(*args, **kwargs)).as_default():
             callback(graph)
-    return graph
+        return graph
+
+    return patched(func_graph, func_graph_from_py_func=trace)
 
 
-def on_each_variable(
-    callback: Callable[[tf.Variable], None],
-) -> contextlib.AbstractContextManager[None]:
+def on_each_variable(callback: Callable[[tf.Variable], Any]) -> contextlib.AbstractContextManager:
     """Returns a context that calls `callback` before each use of a variable."""
 
     def accessed(variable: tf.Variable) -> None:

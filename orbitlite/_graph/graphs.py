@@ -24,9 +24,6 @@ _READ_ONLY = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableS
 _BODIES = ("body", "f", "then_branch", "else_branch", "branches")
 
 
-# Walking.
-
-
 def graphs_in(graph: tf.Graph) -> Iterator[tf.Graph]:
     """Yields a graph, and depth first its functions, loop bodies and branches, some repeatedly."""
     yield graph
@@ -34,10 +31,9 @@ def graphs_in(graph: tf.Graph) -> Iterator[tf.Graph]:
         yield from graphs_in(inner)
 
 
-def ops_in(*graphs: tf.Graph) -> Iterator[tf.Operation]:
-    """Yields each op of the graphs once, and each op of their functions, loops and branches."""
-    for graph in dict.fromkeys(inner for outer in graphs for inner in graphs_in(outer)):
-        yield from graph.get_operations()
+def ops_in(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """Yields each op of a graph once, and each op of its functions, loops and branches."""
+    return (op for inner in dict.fromkeys(graphs_in(graph)) for op in inner.get_operations())
 
 
 def called_by(op: tf.Operation) -> list[tf.Graph]:
@@ -52,9 +48,9 @@ def bodies_with_shapes(op: tf.Operation) -> list[tf.Graph]:
     return [_private.specialized_graph(op, shapes, name) for name in _function_names(op, _BODIES)]
 
 
-def _function_names(op: tf.Operation, only: Iterable[str] | None = None) -> list[str]:
+def _function_names(op: tf.Operation, keys: Iterable[str] = ()) -> list[str]:
     attributes = op.node_def.attr
-    values = [attributes[name] for name in only or attributes if name in attributes]
+    values = [attributes[key] for key in keys or attributes if key in attributes]
     return [f.name for value in values for f in (value.func, *value.list.func) if f.name]
 
 
@@ -68,9 +64,6 @@ def ancestors(*results: tf.Tensor) -> set[tf.Operation]:
     return found
 
 
-# Queries.
-
-
 def has_collective(graph: tf.Graph) -> bool:
     """Whether a graph, or a function that it calls, waits for other replicas."""
     return any(op.type.startswith(COLLECTIVE_OPS) for op in ops_in(graph))
@@ -79,6 +72,12 @@ def has_collective(graph: tf.Graph) -> bool:
 def may_write(op: tf.Operation) -> bool:
     """Whether an op writes a variable, or is a stateful call, loop or branch."""
     return op.type.startswith(WRITING_OPS) or op.type in _STATEFUL_CALLS
+
+
+def is_plain_convolution(op: tf.Operation) -> bool:
+    """Whether a convolution has channels last, no dilation, and no explicit padding."""
+    is_channels_last, padding = op.get_attr("data_format") == b"NHWC", op.get_attr("padding")
+    return is_channels_last and set(op.get_attr("dilations")) == {1} and padding != b"EXPLICIT"
 
 
 def is_pure(op: tf.Operation) -> bool:
@@ -96,9 +95,6 @@ def is_repeatable(result: tf.Tensor) -> bool:
 def depends_on(result: tf.Tensor, source: tf.Tensor) -> bool:
     """Whether `source` has to be computed for `result`."""
     return tf.is_symbolic_tensor(result) and source.op in ancestors(result)
-
-
-# Editing.
 
 
 def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:

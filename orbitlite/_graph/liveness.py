@@ -15,6 +15,7 @@ _ALIASES |= {"EnsureShape", "PreventGradient", "Bitcast", "TensorListStack"}
 _FREE = {"Const", "Placeholder", "ReadVariableOp", "TensorListPopBack", "TensorListGetItem"}
 # These read their input while they write, so their output never takes its place.
 _NOT_IN_PLACE = ("MatMul", "BatchMatMul", "Einsum", "Conv", "Depthwise", "Transpose", "Gather")
+_LOOPS = {"While", "StatelessWhile"}
 _LIST_WRITERS = {"TensorListPushBack", "TensorListSetItem"}
 _CROSSENTROPIES = {"SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits"}
 
@@ -43,7 +44,6 @@ class Peak:
 
     @property
     def size(self) -> int:
-        """The bytes of the buffers."""
         return sum(buffer.size for buffer in self.buffers)
 
 
@@ -77,7 +77,7 @@ def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
             sizes = {buffer.size for buffer in new}
             live -= {next((buffer for buffer in done if buffer.size in sizes), None)}
         # A call's own peak has its results in it. A loop's has those of one iteration.
-        is_call = inside[op].buffers and not _is_loop(op)
+        is_call = inside[op].buffers and op.type not in _LOOPS
         held = [*live, *(() if is_call else new), *inside[op].buffers]
         if (size := sum(buffer.size for buffer in held)) > most:
             most, peak.buffers = size, held
@@ -108,15 +108,15 @@ def _buffer_of(tensor: tf.Tensor, behind: dict[object, Buffer], bodies: list[tf.
         return buffer
     if op.type in _FREE or tensor.dtype in (tf.resource, tf.string):
         return Buffer(0)
-    if _is_loop(op):
+    if op.type in _LOOPS:
         return _carried(tensor, bodies[0], behind[op.inputs[tensor.value_index].ref()])
     if tensor.dtype == tf.variant and not bodies:
         return Buffer(0)
     if bodies and (returned := bodies[0].outputs[tensor.value_index :]):  # A call or a branch.
-        source = next(t for t in _through_aliases(returned[0]) if t.op.type not in _ALIASES)
+        *_, source = _through_aliases(returned[0])
         if source.op.type in _FREE:
             return Buffer(0)
-        if _is_loop(source.op):
+        if source.op.type in _LOOPS:
             return _carried(source, graphs.bodies_with_shapes(source.op)[0], Buffer(0))
     return own or Buffer(max((behind[t.ref()].size for t in op.inputs), default=0))
 
@@ -163,7 +163,3 @@ def _own_buffer(tensor: tf.Tensor) -> Buffer | None:
     if not tensor.shape.is_fully_defined() or tensor.dtype in (tf.variant, tf.resource, tf.string):
         return None
     return Buffer(tensor.shape.num_elements() * tensor.dtype.size, tuple(tensor.shape))
-
-
-def _is_loop(op: tf.Operation) -> bool:
-    return op.type in ("While", "StatelessWhile")

@@ -8,7 +8,6 @@ from absl import logging
 
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import layer_calls, models, tf_private
-from orbitlite._compat.layer_calls import Call
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import LayerSpan
 from orbitlite._variables.paths import named_layers
@@ -26,7 +25,7 @@ class Recomputation:
     """
 
     def __init__(self, parts: Mapping[str, object], setting: str | Sequence[str] | None) -> None:
-        self.layers = _chosen(parts, setting)
+        self.layers = _chosen(parts, setting) if setting is not None else []
         self._has_warned = False
 
     @contextlib.contextmanager
@@ -50,8 +49,8 @@ class Recomputation:
                 "own `tf.function` or loop, or are differentiated without `Trainer.minimize`."
             )
 
-    def _record(self, call: Call) -> Nest:
-        context, graph = rewriting.current(), tf.compat.v1.get_default_graph()
+    def _record(self, call: layer_calls.Call) -> Nest:
+        context, graph = rewriting.current.value, tf.compat.v1.get_default_graph()
         start, outputs = graph.num_operations(), call.run()
         if context is None or (spans := context.layer_spans) is None:
             return outputs
@@ -78,14 +77,11 @@ class Recomputation:
         return outputs
 
 
-def _chosen(parts: Mapping[str, object], setting: str | Sequence[str] | None) -> list[Model]:
-    if setting is None:
-        return []
+def _chosen(parts: Mapping[str, object], setting: str | Sequence[str]) -> list[Model]:
     if setting == "auto":
         roots = [layer for part in parts.values() for layer in models.outermost_layers(part)]
         most = min(_MOST_IN_A_BLOCK, len(models.all_layers(*roots)) // 2)
-        found = [block for root in roots for block in _blocks(root, most)]
-        if not found:
+        if not (found := [block for root in roots for block in _blocks(root, most)]):
             raise ValueError(
                 "`recompute` is 'auto', but the model has no Keras layers. Build its blocks as "
                 "layers, or leave the option out."
@@ -95,13 +91,12 @@ def _chosen(parts: Mapping[str, object], setting: str | Sequence[str] | None) ->
     return list({id(layer): layer for layer in found}.values())
 
 
-def _blocks(layer: Model, most: int) -> Iterator[Model]:
-    """Yields the outermost layers that hold at most `most` layers. `Recompute` joins small ones."""
+def _blocks(layer: Model, most: int) -> list[Model]:
+    """Lists the outermost layers that hold at most `most` layers. `Recompute` joins small ones."""
     inner = layer_calls.inner_layers(layer)
     if not inner or len(models.all_layers(layer)) <= most:
-        yield layer
-    else:
-        yield from (block for one in inner for block in _blocks(one, most))
+        return [layer]
+    return [block for one in inner for block in _blocks(one, most)]
 
 
 def _matched(parts: Mapping[str, object], patterns: Sequence[str]) -> list[Model]:

@@ -12,22 +12,22 @@ from orbitlite._graph import _private
 from orbitlite._graph.passes import PASSES
 from orbitlite._graph.passes.interface import Context
 
-_context: PerThread[Context | None] = PerThread(None)  # Each mirrored replica has a thread.
+# The context of the innermost `scope`. Each mirrored replica has a thread.
+current: PerThread[Context | None] = PerThread(None)
 
 
 @contextlib.contextmanager
 def scope(**settings: Any) -> Iterator[None]:
     """Applies the passes to what this thread traces inside. Eager code is left alone.
 
-    Args:
-        **settings: Fields of `Context`. A nested scope inherits the other fields, and makes the
-            current default graph the `Context.graph`.
+    `settings` are fields of `Context`. A nested scope inherits the other fields, and makes the
+    current default graph the `Context.graph`.
     """
     if tf.executing_eagerly():
         yield
         return
-    graph, outer = tf.compat.v1.get_default_graph(), _context.value
-    with _context.set_to(dataclasses.replace(outer or Context(graph), graph=graph, **settings)):
+    graph, outer = tf.compat.v1.get_default_graph(), current.value
+    with current.set_to(dataclasses.replace(outer or Context(graph), graph=graph, **settings)):
         if outer:
             yield
             return
@@ -36,26 +36,21 @@ def scope(**settings: Any) -> Iterator[None]:
             _rewrite_graph(graph)
 
 
-def current() -> Context | None:
-    """Returns the context of this thread's innermost `scope`."""
-    return _context.value
-
-
 def after_backward() -> None:
     """Runs the passes' `after_backward` hooks. Call it between the gradients and the update."""
-    if context := _context.value:
+    if context := current.value:
         for graph_pass in PASSES:
             graph_pass.after_backward(tf.compat.v1.get_default_graph(), context)
 
 
 def _rewrite_graph(graph: tf.Graph) -> None:
-    if context := _context.value:
+    if context := current.value:
         for graph_pass in PASSES:
             graph_pass.rewrite_graph(graph, context)
 
 
 def _rewrite_op(_: str, __: object, outputs: Sequence[tf.Tensor] | None) -> list[tf.Tensor] | None:
-    context = _context.value
+    context = current.value
     if context and outputs and len(outputs) == 1 and tf.is_symbolic_tensor(old := outputs[0]):
         for graph_pass in PASSES:
             if (new := graph_pass.rewrite_op(old.op, context)) is not None:

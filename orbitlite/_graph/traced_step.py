@@ -1,8 +1,9 @@
-"""What a traced step computes, captures, writes, exchanges and holds."""
+"""What a step computes, captures, writes and holds: read from its trace, or seen as it runs."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -64,13 +65,7 @@ class TracedStep:
 
     @property
     def op_types(self) -> set[str]:
-        """The types of all ops."""
         return {kind.type for kind in self.op_counts}
-
-    @property
-    def collectives(self) -> set[str]:
-        """The types of the ops that exchange tensors with other replicas."""
-        return {name for name in self.op_types if name.startswith(graphs.COLLECTIVE_OPS)}
 
     def writes(self, variable: tf.Variable) -> bool:
         """Whether the step may write a variable, or any replica's copy of it."""
@@ -87,6 +82,32 @@ class TracedStep:
         copies = sorted(used.values(), key=_private.creation_order)
         whole = (stored_variable(_private.value_container(copy)) for copy in copies)
         return list({id(variable): variable for variable in whole}.values())
+
+
+class EagerWrites:
+    """The types of the ops that an untraceable step has run, and the variables that they wrote."""
+
+    def __init__(self) -> None:
+        self.op_types: set[str] = set()
+        self._written: dict[int, tf.Tensor] = {}  # Handles, by their ids.
+        self._used: dict[int, tf.Variable] = {}  # An op sees only a variable's handle.
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Records the ops that this thread runs."""
+
+        def on_op(op_type: str, inputs: Sequence[tf.Tensor], _: object) -> None:
+            self.op_types.add(op_type)
+            if op_type.startswith(graphs.WRITING_OPS):
+                self._written[id(inputs[0])] = inputs[0]
+
+        uses = _private.on_each_variable(lambda v: self._used.setdefault(id(v.handle), v))
+        with _private.on_each_op(on_op), uses:
+            yield
+
+    def variables(self) -> list[tf.Variable]:
+        """Returns the variables that were written. A replica's copy stands for all copies."""
+        return [_private.value_container(v) for i, v in self._used.items() if i in self._written]
 
 
 def _kind_of(op: tf.Operation) -> OpKind:

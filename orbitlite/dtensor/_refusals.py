@@ -72,10 +72,8 @@ def _users_of(op: str, graph: tf.Graph, layers: Iterable[Model]) -> str:
         for path in paths
         if (layer := _innermost_layer(path, by_name)) is not None
     }
-    where = " and ".join(culprits) or "the loss, a metric or the optimizer"
-    if paths and not culprits:
-        where += f" (at {'/'.join(paths[0][-3:])})"
-    return where
+    scope = f" (at {'/'.join(paths[0][-3:])})" if paths else ""
+    return " and ".join(culprits) or f"the loss, a metric or the optimizer{scope}"
 
 
 def _paths_to(op_type: str, graph: tf.Graph) -> Iterator[list[str]]:

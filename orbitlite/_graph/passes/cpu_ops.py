@@ -1,10 +1,9 @@
 """Restates ops that run slowly on a CPU as others that give the same numbers, within rounding."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
+from orbitlite._graph import graphs
 from orbitlite._graph.passes.interface import Context, Pass
 
 
@@ -85,15 +84,9 @@ def _image_gradient(op: tf.Operation) -> tf.Tensor | None:
 
 def _padding(op: tf.Operation, images: tf.TensorShape, kernel: tf.TensorShape) -> list | None:
     """Returns the padding of rows and columns, or None for a convolution that is not plain."""
-    is_plain = (
-        op.get_attr("data_format") == b"NHWC"
-        and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
-        and op.get_attr("padding") != b"EXPLICIT"
-        and kernel.is_fully_defined()
-        and images.rank == 4
-        and images[3] == kernel[2]  # Not in groups.
-    )
-    if not is_plain:
+    is_plain = graphs.is_plain_convolution(op) and set(op.get_attr("strides")) == {1}
+    is_ungrouped = kernel.is_fully_defined() and images.rank == 4 and images[3] == kernel[2]
+    if not (is_plain and is_ungrouped):
         return None
     is_padded = op.get_attr("padding") == b"SAME"
     return [[(size - 1) // 2, size // 2] if is_padded else [0, 0] for size in kernel[:2]]
@@ -109,10 +102,5 @@ def _laid_out(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
     return tf_private.optimization_barrier(tf.transpose(tensor, order))
 
 
-_Rules = dict[str, Callable[[tf.Operation], tf.Tensor | None]]
-
-_RULES: _Rules = {"BatchMatMulV2": _shared_product, "Sum": _matrix_gradient}
-_XLA_RULES: _Rules = {
-    "Conv2DBackpropFilter": _kernel_gradient,
-    "Conv2DBackpropInput": _image_gradient,
-}
+_RULES = {"BatchMatMulV2": _shared_product, "Sum": _matrix_gradient}
+_XLA_RULES = {"Conv2DBackpropFilter": _kernel_gradient, "Conv2DBackpropInput": _image_gradient}

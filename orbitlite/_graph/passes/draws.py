@@ -24,12 +24,11 @@ class MicrobatchDraws(Pass):
         if op.type in _BY_POSITION and op.inputs[0].shape.num_elements():
             return _from_row(op, start, rows)
         # Any other draw is only made to differ from that of the other micro-batches.
-        inputs = [
-            _advanced(given, start * _FAR) if argument.name == "counter" else given
-            for argument, given in zip(op.op_def.input_arg, op.inputs, strict=False)
-        ]
-        is_moved = any(argument.name == "counter" for argument in op.op_def.input_arg)
-        return graphs.copy_op(op, inputs).outputs[0] if is_moved else None
+        names, inputs = [argument.name for argument in op.op_def.input_arg], list(op.inputs)
+        if "counter" not in names:
+            return None
+        inputs[names.index("counter")] = _advanced(inputs[names.index("counter")], start * _FAR)
+        return graphs.copy_op(op, inputs).outputs[0]
 
 
 def _from_row(op: tf.Operation, start: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -38,13 +37,9 @@ def _from_row(op: tf.Operation, start: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     count, rows, group = tf.reduce_prod(sizes), tf.maximum(rows, 1), 2 if dtype.size == 8 else 4
     # Noise that all rows share, as with a `noise_shape`, stays where it is.
     skipped = tf.where(sizes[0] % rows == 0, start * (count // rows), tf.zeros_like(start))
-    values = getattr(tf.raw_ops, op.type)(
-        shape=[count + group],
-        key=key,
-        counter=_advanced(counter, skipped // group),
-        alg=algorithm,
-        dtype=dtype,
-        name="moved",
+    draw, moved = getattr(tf.raw_ops, op.type), _advanced(counter, skipped // group)
+    values = draw(
+        shape=[count + group], key=key, counter=moved, alg=algorithm, dtype=dtype, name="moved"
     )
     return tf.reshape(tf.slice(values, [skipped % group], [count]), shape)
 

@@ -9,6 +9,8 @@ import tensorflow as tf
 from orbitlite._graph import graphs
 from orbitlite._graph.passes.interface import Context, MeshLayouts, Pass
 
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
+
 
 class MeshOps(Pass):
     """Restates a step that runs on a mesh, in its functions, loops and branches too."""
@@ -27,13 +29,11 @@ class MeshOps(Pass):
         if context.layouts is None or graph is not context.graph:
             return  # An inner graph has yet to be differentiated, and needs the op for that.
         for op in graph.get_operations():
-            if op.type == "IdentityN" and any(map(_is_constant, op.inputs)):
+            if op.type == "IdentityN" and any(
+                tf.get_static_value(t) is not None for t in op.inputs
+            ):
                 for given, output in zip(op.inputs, op.outputs, strict=True):
                     graphs.replace_uses(output, given)
-
-
-def _is_constant(tensor: tf.Tensor) -> bool:
-    return tf.get_static_value(tensor) is not None
 
 
 # DTensor's rule for a slice writes out of bounds if the slice adds an axis, as `x[:, None]` does.
@@ -56,9 +56,7 @@ def _slice_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
     return tf.raw_ops.StridedSliceGrad(shape=shape, dy=tf.squeeze(upstream, new_axes), **arguments)
 
 
-def _without_new_axes(
-    op: tf.Operation, rank: int | None
-) -> tuple[dict[str, object], list[int]] | None:
+def _without_new_axes(op: tf.Operation, rank: int | None) -> tuple[dict, list[int]] | None:
     """Returns the arguments of a slice less its new axes, and where those are in its result."""
     if not (new := op.get_attr("new_axis_mask")) or rank is None:
         return None
@@ -72,7 +70,7 @@ def _without_new_axes(
             axis += rank - len(kept) + 1
         elif not masks["shrink_axis_mask"] >> i & 1:
             axis += 1
-    arguments: dict[str, object] = {
+    arguments = {
         name: sum((mask >> old & 1) << i for i, old in enumerate(kept))
         for name, mask in masks.items()
     }
@@ -82,9 +80,6 @@ def _without_new_axes(
             tf.gather(bounds, tf.constant(kept, tf.int32)) if known is None else known[kept]
         )
     return arguments, new_axes
-
-
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
 
 
 def _reverse(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
@@ -112,25 +107,14 @@ def _select(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
     return tf.identity(if_true if known else if_false)
 
 
-def _softplus_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor:
-    return op.inputs[0] * tf.sigmoid(op.inputs[1])
-
-
-def _softsign_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor:
-    return op.inputs[0] / tf.square(1 + tf.abs(op.inputs[1]))
-
-
 # DTensor has a depthwise convolution, if only the batch is split, but neither of its gradients.
 
 
 def _depthwise(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
-    images, kernel = op.inputs
+    images, kernel = layouts.by_rows(op.inputs[0]), layouts.whole(op.inputs[1])
     names = ("strides", "padding", "explicit_paddings", "data_format", "dilations")
-    result = tf.raw_ops.DepthwiseConv2dNative(
-        input=layouts.by_rows(images),
-        filter=layouts.whole(kernel),
-        **{name: op.get_attr(name) for name in names},
-    )
+    settings = {name: op.get_attr(name) for name in names}
+    result = tf.raw_ops.DepthwiseConv2dNative(input=images, filter=kernel, **settings)
     return layouts.by_rows(result)
 
 
@@ -147,15 +131,12 @@ def _depthwise_image_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tens
         shape[axis] = images[axis] + kernel.shape[axis - 1] - 1
         begin[axis] = kernel.shape[axis - 1] - 1 - before
         end[axis] = begin[axis] + (upstream.shape[axis] - 1) * strides[axis] + 1
-    spread = tf.raw_ops.StridedSliceGrad(
-        shape=shape,
-        **{"begin": begin, "end": end, "strides": strides, "dy": layouts.by_rows(upstream)},
-        **{"begin_mask": 0b1001, "end_mask": 0b1001},
-    )
+    bounds = {"begin": begin, "end": end, "begin_mask": 0b1001, "end_mask": 0b1001}
+    upstream = layouts.by_rows(upstream)
+    spread = tf.raw_ops.StridedSliceGrad(shape=shape, strides=strides, dy=upstream, **bounds)
     turned = tf.reshape(_reversed(layouts.whole(kernel), 0, 1), [height, width, -1, 1])
-    result = layouts.by_rows(
-        tf.nn.depthwise_conv2d(layouts.by_rows(spread), layouts.whole(turned), [1] * 4, "VALID")
-    )
+    spread, turned = layouts.by_rows(spread), layouts.whole(turned)
+    result = layouts.by_rows(tf.nn.depthwise_conv2d(spread, turned, [1] * 4, "VALID"))
     if multiplier == 1:
         return result
     return tf.reduce_sum(tf.reshape(result, [*images[:3], channels, multiplier]), axis=-1)
@@ -180,19 +161,11 @@ def _depthwise_kernel_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Ten
     return tf.reshape(tf.reduce_sum(layouts.by_rows(tf.stack(cells, axis=1)), axis=0), kernel)
 
 
-def _padding(
-    op: tf.Operation, images: tf.TensorShape, kernel: tf.TensorShape, output: tf.TensorShape
-) -> list[list[int]] | None:
-    """Returns the padding of rows and columns, or None for a convolution that is not plain."""
-    is_plain = (
-        op.get_attr("data_format") == b"NHWC"
-        and set(op.get_attr("dilations")) == {1}
-        and op.get_attr("padding") != b"EXPLICIT"
-        and all(shape.is_fully_defined() for shape in (images, kernel, output))
-    )
-    if not is_plain:
+def _padding(op: tf.Operation, *shapes: tf.TensorShape) -> list[list[int]] | None:
+    """Returns the padding of rows and columns, from the shapes of images, kernel and output."""
+    if not (graphs.is_plain_convolution(op) and all(one.is_fully_defined() for one in shapes)):
         return None
-    strides = op.get_attr("strides")
+    (images, kernel, output), strides = shapes, op.get_attr("strides")
     totals = [max((output[i] - 1) * strides[i] + kernel[i - 1] - images[i], 0) for i in (1, 2)]
     return [[total // 2, total - total // 2] for total in totals]
 
@@ -203,8 +176,8 @@ _RULES: dict[str, Callable[[tf.Operation, MeshLayouts], tf.Tensor | None]] = {
     "DepthwiseConv2dNativeBackpropInput": _depthwise_image_gradient,
     "ReverseV2": _reverse,
     "SelectV2": _select,
-    "SoftplusGrad": _softplus_gradient,
-    "SoftsignGrad": _softsign_gradient,
+    "SoftplusGrad": lambda op, _: op.inputs[0] * tf.sigmoid(op.inputs[1]),
+    "SoftsignGrad": lambda op, _: op.inputs[0] / tf.square(1 + tf.abs(op.inputs[1])),
     "StridedSlice": _slice,
     "StridedSliceGrad": _slice_gradient,
     "Where": _where,

@@ -4,6 +4,7 @@ A copy is the same op on the same inputs, so the gradients stay what they were. 
 never copied, and their results are kept: so are masks, indices and whatever is small.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -27,7 +28,7 @@ class Recompute(Pass):
         ops = _Ops(spans)
         readers: list[tf.Operation] = []
         for segment in reversed([*ops.segments()]):
-            readers = _Replay(ops, segment, after=readers).rewire() or readers
+            readers = _replay(ops, segment, after=readers) or readers
         for span in spans:
             span.is_recomputed = True
 
@@ -43,31 +44,22 @@ class _Ops:
 
     def of(self, segment: Sequence[LayerSpan]) -> list[tf.Operation]:
         """Returns a segment's ops, without those of other replicas that a layer waited for."""
-        return [
-            op
-            for op in self._all[segment[0].start : segment[-1].stop]
-            if op.device == segment[0].device
-        ]
+        traced = self._all[segment[0].start : segment[-1].stop]
+        return [op for op in traced if op.device == segment[0].device]
 
     def is_read_later(self, tensor: tf.Tensor, segment: Sequence[LayerSpan]) -> bool:
         """Whether the forward pass reads `tensor` after the segment."""
-        stop = segment[-1].stop
-        return any(
-            self.position.get(op, -1) >= stop and self._is_forward(op) for op in _readers(tensor)
-        )
-
-    def _is_forward(self, op: tf.Operation) -> bool:
         # The gradients of the losses come before any layer's, and only their names tell them.
-        return self.position[op] < self.turn and "gradient_tape/" not in op.name
+        readers = (op for op in _readers(tensor) if "gradient_tape/" not in op.name)
+        return any(segment[-1].stop <= self.position.get(op, -1) < self.turn for op in readers)
 
     def segments(self) -> Iterator[list[LayerSpan]]:
         """Joins calls that follow each other, as the layers of a flat model's block do."""
         segment: list[LayerSpan] = []
         for span in self._spans:
             between = self._all[segment[-1].stop : span.start] if segment else ()
-            if any(op.type == "ReadVariableOp" for op in between) or (
-                segment and self._is_enough(segment)
-            ):
+            is_apart = any(op.type == "ReadVariableOp" for op in between)
+            if is_apart or (segment and self._is_enough(segment)):
                 yield segment
                 segment = []
             segment.append(span)
@@ -85,80 +77,61 @@ class _Ops:
         return freed > 0 and freed >= _WORTH_A_CUT * kept
 
 
-class _Replay:
-    """The copies of one segment's ops. They wait for its gradient, and for the ops `after`."""
+def _replay(ops: _Ops, segment: list[LayerSpan], after: list[tf.Operation]) -> list[tf.Operation]:
+    """Gives the backward pass copies of a segment's ops, and returns the ops that read a copy.
 
-    def __init__(self, ops: _Ops, segment: Sequence[LayerSpan], after: list[tf.Operation]) -> None:
-        self._ops = ops
-        self._segment = segment
-        self._own = ops.of(segment)
-        self._arrival = min(segment, key=lambda span: span.gradient_position)
-        self._after = [op for op in after if ops.position[op] < self._arrival.gradient_position]
-        self._copies: dict[tf.Operation, tf.Operation] = {}
-        self._delayed: dict[object, tf.Tensor] = {}
+    The copies wait for the segment's gradient, and for the ops `after`.
+    """
+    own, arrival = ops.of(segment), min(segment, key=lambda span: span.gradient_position)
+    start = arrival.gradient_position
+    outputs = (tensor for op in own for tensor in op.outputs if _is_worth_freeing(tensor))
+    freed = {tensor.ref(): tensor for tensor in outputs if not ops.is_read_later(tensor, segment)}
+    reads = [
+        (reader, tensor)
+        for tensor in freed.values()
+        for reader in _readers(tensor, or_late=True)
+        if ops.position.get(reader, -1) >= start
+    ]
+    needed = {tensor.op for _, tensor in reads}
+    for op in reversed(own):
+        if op in needed:
+            needed.update(tensor.op for tensor in op.inputs if tensor.ref() in freed)
 
-    def rewire(self) -> list[tf.Operation]:
-        """Gives the backward pass the copies. Returns the ops that read one."""
-        position, start = self._ops.position, self._arrival.gradient_position
-        again = {t.ref() for op in self._own for t in op.outputs if self._is_repeated(t)}
-        reads = [
-            (reader, tensor)
-            for tensor in (t for op in self._own for t in op.outputs if t.ref() in again)
-            for reader in _readers(tensor, or_late=True)
-            if position.get(reader, -1) >= start
-        ]
-        needed = {tensor.op for _, tensor in reads}
-        for op in reversed(self._own):
-            if op in needed:
-                needed.update(tensor.op for tensor in op.inputs if tensor.ref() in again)
-        with tf.name_scope("recomputed"), tf.device(self._segment[0].device):
-            for op in filter(needed.__contains__, self._own):
-                self._copy(op, again)
-        for reader, tensor in reads:
-            graphs.replace_input(reader, tensor, self._copy_of(tensor))
-        return [reader for reader, _ in reads]
+    @functools.cache
+    def late_false() -> tf.Tensor:
+        with tf.control_dependencies([op for op in after if ops.position[op] < start]):
+            peak = tf.cast(tf.reduce_max(arrival.gradient), tf.float32)
+        return peak > peak + 1
 
-    def _is_repeated(self, tensor: tf.Tensor) -> bool:
-        op = tensor.op
-        # What a loop stores for its own gradient is of the type `variant`.
-        is_large = _is_activation(tensor) or tensor.dtype == tf.variant
-        if not is_large or not any(given.dtype.is_floating for given in op.inputs):
-            return False
-        return graphs.is_pure(op) and not self._ops.is_read_later(tensor, self._segment)
+    # Grappler and XLA would merge the copies with the originals, or run them as early. So an input
+    # gets a zero added that comes from the gradient. Neither can tell that it is zero.
+    delayed = functools.cache(lambda ref: ref.deref() + tf.cast(late_false(), ref.deref().dtype))
+    copies: dict[object, tf.Tensor] = {}
+    with tf.name_scope("recomputed"), tf.device(segment[0].device):
+        for op in filter(needed.__contains__, own):
+            inputs = [copies[t.ref()] if t.ref() in freed else t for t in op.inputs]
+            if not any(tensor.ref() in freed for tensor in op.inputs):
+                floats = [i for i, tensor in enumerate(inputs) if tensor.dtype.is_floating]
+                first = max(floats, key=lambda i: (not _is_weight(inputs[i]), _size(inputs[i])))
+                inputs[first] = delayed(inputs[first].ref())
+            pairs = zip(op.outputs, graphs.copy_op(op, inputs).outputs, strict=True)
+            copies |= {old.ref(): new for old, new in pairs}
+    for reader, tensor in reads:
+        graphs.replace_input(reader, tensor, copies[tensor.ref()])
+    return [reader for reader, _ in reads]
 
-    def _copy(self, op: tf.Operation, again: set[object]) -> None:
-        inputs = [self._copy_of(t) if t.ref() in again else t for t in op.inputs]
-        if not any(tensor.ref() in again for tensor in op.inputs):
-            floats = [i for i, tensor in enumerate(inputs) if tensor.dtype.is_floating]
-            first = max(floats, key=lambda i: (not _is_weight(inputs[i]), _size(inputs[i])))
-            inputs[first] = self._delay(inputs[first])
-        self._copies[op] = graphs.copy_op(op, inputs)
 
-    def _copy_of(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._copies[tensor.op].outputs[tensor.value_index]
-
-    def _delay(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Adds a zero that comes from the gradient.
-
-        Grappler and XLA would otherwise merge the copies with the originals, or run them as early.
-        Neither can tell that it is zero.
-        """
-        if not self._delayed:
-            with tf.control_dependencies(self._after):
-                peak = tf.cast(tf.reduce_max(self._arrival.gradient), tf.float32)
-            self._delayed[None] = peak > peak + 1
-        if tensor.ref() not in self._delayed:
-            self._delayed[tensor.ref()] = tensor + tf.cast(self._delayed[None], tensor.dtype)
-        return self._delayed[tensor.ref()]
+def _is_worth_freeing(tensor: tf.Tensor) -> bool:
+    # What a loop stores for its own gradient is of the type `variant`.
+    is_large = _is_activation(tensor) or tensor.dtype == tf.variant
+    has_float_input = any(given.dtype.is_floating for given in tensor.op.inputs)
+    return is_large and has_float_input and graphs.is_pure(tensor.op)
 
 
 def _readers(tensor: tf.Tensor, or_late: bool = False) -> list[tf.Operation]:
     """Returns the ops that need a tensor's values, and with `or_late` delayed shape readers."""
-    return [
-        op
-        for op in dict.fromkeys(tensor.consumers())
-        if op.type not in graphs.SHAPE_READERS or (or_late and op.control_inputs)
-    ]
+    ops, of_shapes = dict.fromkeys(tensor.consumers()), graphs.SHAPE_READERS
+    return [op for op in ops if op.type not in of_shapes or (or_late and op.control_inputs)]
 
 
 def _is_activation(tensor: tf.Tensor) -> bool:
