@@ -17,7 +17,6 @@ from orbitlite._graph import graphs, rewriting
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input import shards
 from orbitlite._input.feed import Feed
-from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._update import gradients
 from orbitlite._update.intercept import ApplyCall
@@ -36,20 +35,15 @@ class StepAnalyzer:
 
     A trace that is made to build the models, to check the loss or to fit a memory limit fills the
     cache too, so the step is traced for `analysis` only if none of these has happened.
-
-    Attributes:
-        body: The Trainer's step body.
-        run_body: Calls `body` as a training step does.
     """
 
     learner: Learner
     feed: Feed
     body: StepBody
-    run_body: Body
+    run_body: Body  # Calls `body` as a training step does.
     _cached: tuple[object, Analysis] | None = None
 
     def analysis(self) -> Analysis:
-        """Returns the analysis of the step as it is now."""
         if self._cached and self._cached[0] == self._cache_key():
             return self._cached[1]
         return self.trace_forward()[0]
@@ -59,7 +53,7 @@ class StepAnalyzer:
         learner, feed, model = self.learner, self.feed, self.body.model
         traces: list[tuple[VariablesByOptimizer, int]] = []
 
-        def on_replica(local: list[Shard]) -> None:
+        def on_replica(local: list[shards.Shard]) -> None:
             step = BuildOnlyStep(learner, feed.window(local), traces[-1][0])
             with rewriting.scope():
                 step.run(self._with_seeds if learner.is_prepared else self.run_body)
@@ -109,14 +103,13 @@ class StepAnalyzer:
         """Draws as training does, since a `tf.function` of the model's own keeps this trace."""
         seeds = self.learner.layer_seeds
         with seeds.in_use():
-            return seeds.repeatable(self.run_body)(
-                step, seeds.table(self.learner.run_seed.for_batch())
-            )
+            body = seeds.repeatable(self.run_body)
+            return body(step, seeds.table(self.learner.run_seed.for_batch()))
 
     def _remember(self, step: TracedStep, trained: VariablesByOptimizer) -> Analysis:
         # Training replaces stateful random ops with seeded ones, once the models are built.
-        draws = any(map(graphs.KERNEL_RANDOM_OPS.fullmatch, step.op_types))
-        draws |= "RngReadAndSkip" in step.op_types
+        types = step.op_types
+        draws = "RngReadAndSkip" in types or any(map(graphs.KERNEL_RANDOM_OPS.fullmatch, types))
         is_as_in_training = self.learner.is_prepared or not draws
         is_lasting = not self.learner.placement.is_mesh  # A mesh replaces the variables' handles.
         analysis = Analysis(step, trained)
@@ -144,7 +137,7 @@ class GradientsOnlyStep(Step):
         self.scalar_losses = 0
 
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
-        def counting_scalars(shard: Shard) -> Sequence[Term]:
+        def counting_scalars(shard: shards.Shard) -> Sequence[Term]:
             terms, leaves = measure(shard), tf.nest.flatten(shard.batch, expand_composites=True)
             inputs = {leaf.op for leaf in leaves if tf.is_symbolic_tensor(leaf)}
             scalars = (term.total for term in terms if term.was_scalar)

@@ -1,21 +1,19 @@
 """Chooses the cheapest micro-batches and recomputation with which a step fits `memory_limit`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from absl import logging
 
-from orbitlite._base import sizes
-from orbitlite._base.sizes import in_units
+from orbitlite._base.sizes import in_bytes, in_units
 from orbitlite._base.types import Json, Nest
+from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._engine.memory import footprint
 from orbitlite._engine.memory.footprint import StepMemory
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import shards
-from orbitlite._input.shards import Shard
 from orbitlite._variables.table import VariableTable
 
 # The executor's order and the allocator's gaps add to the estimate.
@@ -41,23 +39,15 @@ class MemoryPlan(NamedTuple):
 
 
 class Budget:
-    """Fits one Trainer's step into its `memory_limit`, and describes the step's memory.
-
-    Args:
-        analyzer: Traces the Trainer's step.
-        options: The Trainer's options.
-        variables: Returns the Trainer's variables.
-    """
+    """Fits one Trainer's step into its `memory_limit`, and describes the step's memory."""
 
     def __init__(
-        self,
-        analyzer: StepAnalyzer,
-        options: TrainerOptions,
-        variables: Callable[[], VariableTable],
+        self, analyzer: StepAnalyzer, options: TrainerOptions, table: Callable[[], VariableTable]
     ) -> None:
-        self._analyzer, self._options, self._variables = analyzer, options, variables
+        self._analyzer, self._options, self._table = analyzer, options, table
         self._learner, self._feed = analyzer.learner, analyzer.feed
         self._placement = analyzer.learner.placement
+        self._limit = in_bytes("memory_limit", options.memory_limit) if options.memory_limit else 0
         self._plan: MemoryPlan | None = None
         self._rows = 0  # Of the largest batch that has been seen, on a replica.
         self._is_applied = False
@@ -71,7 +61,7 @@ class Budget:
 
     def set_state(self, state: Json) -> None:
         """Restores a checkpoint's memory plan, if it was chosen for the same settings."""
-        state = state if self._options.memory_limit else None
+        state = state if self._limit else None
         has_same_input = state and state["for"]["input"] == self._settings()["input"]
         is_same = state and state["for"] == self._settings()
         self._plan = MemoryPlan(state["pieces"], state["recomputes"]) if is_same else None
@@ -84,7 +74,7 @@ class Budget:
     @property
     def is_applied(self) -> bool:
         """Whether the step is set up for the memory limit, or there is no limit."""
-        return self._options.memory_limit is None or self._is_applied
+        return self._is_applied or not self._limit
 
     def apply(self) -> bool:
         """Sets the step up to fit, and returns whether XLA has room too. All workers must call it.
@@ -131,14 +121,13 @@ class Budget:
         return f"Try {', '.join(name for name, helps in remedies.items() if helps)}, or a mesh."
 
     def _choose(self, batch: Nest) -> tuple[MemoryPlan, bool]:
-        limit, placement = self._limit(), self._placement
+        limit, placement = self._limit, self._placement
         exchange, devices = placement.workers.exchange, max(placement.host_devices, 1)
         base = max(exchange(placement.bytes_in_use(sum(self._of_variables().values()))))
 
         @functools.cache
         def measured(plan: MemoryPlan) -> StepMemory:
-            each = exchange(dataclasses.astuple(self._measure(batch, plan)))
-            return StepMemory(*map(max, zip(*each, strict=True)))
+            return StepMemory(*map(max, zip(*exchange(self._measure(batch, plan)), strict=True)))
 
         def estimated(plan: MemoryPlan) -> dict[str, int]:
             """Memory is convex in the rows, so the line between two traces is on the safe side."""
@@ -146,7 +135,8 @@ class Budget:
             if count > 1:
                 most, own, least = (-(-self._rows // k) for k in (1, count, counts[-1]))
                 smallest = measured(MemoryPlan(counts[-1], plan.recomputes))
-                memory = memory.interpolate(smallest, (most - own) / (most - least))
+                share, pairs = (most - own) / (most - least), zip(memory, smallest, strict=True)
+                memory = StepMemory(*(round(big + share * (small - big)) for big, small in pairs))
             return self._by_category(memory, plan)
 
         counts, needs = [*self._microbatch_counts()], dict[MemoryPlan, int]()
@@ -187,9 +177,7 @@ class Budget:
         if self._learner.statistics:
             return "BatchNorm now takes its statistics over a micro-batch"
         if memory.scalar_losses:
-            return (
-                "a scalar loss, as from `add_loss`, keeps its value only if it is a mean over rows"
-            )
+            return "a scalar loss, as from `add_loss`, is unchanged only if it is a mean over rows"
         if self._analyzer.body.objective.has_custom_loss():
             return "if your own loss compares examples, it now sees fewer"
         return None
@@ -205,15 +193,12 @@ class Budget:
         self._learner.recompute("auto" if plan.recomputes else self._options.recompute)
 
     def _measure(self, batch: Nest, plan: MemoryPlan) -> StepMemory:
-        before = self._learner.recomputation
-        self._set_recomputation(plan)
-        try:
+        with override_attributes(self._learner, recomputation=None):  # Restored on exit.
+            self._set_recomputation(plan)
             microbatch = shards.split(batch, 0, plan.num_microbatches).batch
             return footprint.of_step(self._analyzer, microbatch)
-        finally:
-            self._learner.recomputation = before
 
-    def _largest_shard(self) -> Shard:
+    def _largest_shard(self) -> shards.Shard:
         """Returns the next shard, padded to the most rows known: it may be a short last one."""
         shard = self._feed.largest_shard()
         if (rows := max(self._rows, self._feed.known_rows())) > shards.count_rows(shard.batch):
@@ -221,27 +206,22 @@ class Budget:
         return shard
 
     def _by_category(self, memory: StepMemory, plan: MemoryPlan) -> dict[str, int]:
+        """Accumulation holds the sum of the gradients beside each batch's."""
         is_accumulated = plan.num_microbatches * self._options.accumulation_steps > 1
-        return memory.by_category(is_accumulated, bool(self._placement.host_devices))
+        held = {"gradients": memory.gradients * (2 if is_accumulated else 1)}
+        held |= {"activations": memory.activations, "logits": memory.logits}
+        return held | ({"runtime": memory.runtime} if self._placement.host_devices else {})
 
     def _of_variables(self) -> dict[str, int]:
-        return footprint.of_variables(self._variables().entries(), self._placement)
-
-    def _limit(self) -> int:
-        return sizes.in_bytes("memory_limit", self._options.memory_limit)
+        return footprint.of_variables(self._table().entries(), self._placement)
 
     def _settings(self) -> Mapping[str, Json]:
-        options, placement = self._options, self._placement
+        options, placement, feed = self._options, self._placement, self._feed
+        chosen = [options.recompute, options.shard_optimizer, options.accumulation_steps]
+        devices = placement.num_replicas, placement.rows_multiple
         return {
-            "limit": self._limit(),
-            "options": repr(
-                [options.recompute, options.shard_optimizer, options.accumulation_steps]
-            ),
+            "limit": self._limit,
+            "options": repr(chosen),
             "host_devices": placement.host_devices,
-            "input": [
-                str(self._feed.element_spec),
-                self._feed.known_rows(),
-                placement.num_replicas,
-                placement.rows_multiple,
-            ],
+            "input": [str(feed.element_spec), feed.known_rows(), *devices],
         }
