@@ -19,9 +19,6 @@ class Blocks:
 
     A block's length depends on the shape of its batches alone, and what is not filled is zeros.
     So XLA compiles once for each shape of batch, however many steps a loop has.
-
-    Attributes:
-        spec: The type of the blocks that `take` returns.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -35,7 +32,7 @@ class Blocks:
         )
         block = self._take.structured_outputs[0]
         specs = (tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in shapes.leaves(block))
-        self.spec = shapes.packed_like(block, specs)
+        self.spec = shapes.packed_like(block, specs)  # Of the blocks that `take` returns.
 
     def take(
         self, iterator: tf.data.Iterator, held: Pulled | None, steps: int

@@ -54,11 +54,9 @@ def store(key: Json, decision: Decision) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.replace(str(path), json.dumps(decision._asdict()), f"{path}.{uuid.uuid4().hex}")
     except (OSError, tf.errors.OpError) as error:
-        logging.info(
-            "The next run will tune again, as %s cannot be written (%s). Set %s to another folder, "
-            "or to `off`.",
-            *(path.parent, type(error).__name__, _VARIABLE),
-        )
+        cause = f"{path.parent} cannot be written ({type(error).__name__})"
+        remedy = f"Set {_VARIABLE} to another folder, or to `off`"
+        logging.info("The next run will tune again, as %s. %s.", cause, remedy)
 
 
 def _path_of(key: Json) -> pathlib.Path | None:

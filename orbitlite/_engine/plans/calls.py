@@ -1,7 +1,6 @@
 """The tuner of `predict`, which times real batches, since predicting changes no state."""
 
 import collections
-import time
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -13,8 +12,6 @@ from orbitlite._graph.traced_step import TracedStep
 
 _RACED_CALLS = 6
 
-clock = time.perf_counter
-
 
 class TunedCall:
     """A function of a batch that starts as a graph, tries XLA if that pays, and keeps the faster.
@@ -24,11 +21,8 @@ class TunedCall:
         batches: The number of batches, or a negative number if it is unknown.
     """
 
-    def __init__(
-        self, trace: Callable[[bool], tf.types.experimental.ConcreteFunction], batches: int
-    ) -> None:
-        self._trace = trace
-        self._batches = batches
+    def __init__(self, trace: Callable[[bool], Callable[[Nest], Nest]], batches: int) -> None:
+        self._trace, self._batches = trace, batches
         self._plan, self._functions = "graph", {"graph": trace(False)}
         self._is_tuning = True
         self._calls = 0
@@ -38,7 +32,7 @@ class TunedCall:
     def __call__(self, batch: Nest) -> Nest:
         if self._is_tuning or self._plan != "graph":
             self._reconsider(batch)
-        start, plan = clock(), self._plan
+        start, plan = choice.clock(), self._plan
         try:
             result = self._functions[plan](batch)
         except tf.errors.OpError as error:
@@ -48,7 +42,7 @@ class TunedCall:
             return self(batch)
         if self._is_tuning:
             tf.nest.flatten(result)[0].numpy()  # Waits for a GPU, which runs behind the host.
-            self._secs[plan].append((shapes.of(batch), clock() - start))
+            self._secs[plan].append((shapes.of(batch), choice.clock() - start))
         self._calls += 1
         return result
 

@@ -1,6 +1,7 @@
 """The tuners' arithmetic: what trials cost, what they could save, and which plan wins."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ _TRIAL_STEPS = 12
 _COMPILER_START_SECS = 0.5
 # XLA takes memory that it never gives back, so a tie goes to the graph.
 _WORTH_A_CHANGE = 0.97
+
+clock = time.perf_counter  # All timings of plans use this.
 
 
 class Pace(NamedTuple):
@@ -57,8 +60,3 @@ def fastest(estimates: Mapping[str, float]) -> str:
     """Returns the plan with the lowest estimate, or `graph` unless that is clearly slower."""
     best = min(estimates, key=estimates.__getitem__)
     return best if estimates[best] < _WORTH_A_CHANGE * estimates["graph"] else "graph"
-
-
-def repays_from(pace: Pace, saved_secs: float, shapes: int) -> int:
-    """Returns after how many steps a plan that saves `saved_secs` a step repays its compiling."""
-    return math.ceil(pace.trial_secs(shapes) / saved_secs) if saved_secs > 0 else 0

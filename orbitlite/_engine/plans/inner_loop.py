@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import platform
-import time
 from collections.abc import Mapping
 from typing import cast
 
@@ -13,16 +12,12 @@ from absl import logging
 
 from orbitlite._base import runtime, timing
 from orbitlite._base.types import Json, Nest
-from orbitlite._engine.plans import obstacles, shapes, tuner
+from orbitlite._engine.plans import choice, obstacles, shapes, tuner
 from orbitlite._engine.plans.choice import BUDGET, FIRST_STEPS, MIN_STEPS, Pace
 from orbitlite._engine.plans.loops import GraphLoop, Plan, Program, build_plan
-from orbitlite._engine.plans.shapes import SeenShapes
-from orbitlite._engine.plans.tuner import Choice, Tuner
 from orbitlite._placement.placement import Placement
 
 _STEPS_AT_A_TIME = 1000  # Of a loop that runs to the end of the data.
-
-clock = time.perf_counter
 
 
 class InnerLoop:
@@ -35,41 +30,35 @@ class InnerLoop:
     """
 
     def __init__(self, program: Program, plan: str) -> None:
-        placement = program.placement
-        self._program = program
-        self._is_auto = plan == "auto"
-        self.plan = placement.plans[0] if self._is_auto and not placement.tunable else plan
-        self._retune_at = 0 if self.plan == "auto" else math.inf  # A length of run.
+        self._program, placement = program, program.placement
+        self._is_tuned = plan == "auto" and placement.tunable
+        self.plan = placement.plans[0] if plan == "auto" and not self._is_tuned else plan
+        self._retune_at = 0 if self._is_tuned else math.inf  # A length of run.
         self.steps_done = 0
         self._pace = Pace(0, 0)
-        self._shapes: SeenShapes | None = None
-        self._warm: Plan | None = None
+        self._shapes: shapes.SeenShapes | None = None
+        self._is_warm = False
         self.expected_steps: int | None = None
         self._use(self.plan)
 
     def get_state(self) -> dict[str, Json]:
         """Returns the plan, the hardware that it was chosen on, and the tuner's progress."""
-        is_open = math.isfinite(self._retune_at)
-        state = {
-            "name": self.plan,
-            "retune_at": self._retune_at if is_open else None,
-            "hardware": self._hardware(),
-        }
-        if is_open:
-            return {**state, "steps": self.steps_done, "pace": list(self._pace)}
+        state = {"name": self.plan, "retune_at": None, "hardware": self._hardware()}
+        if math.isfinite(self._retune_at):
+            progress = {"steps": self.steps_done, "pace": list(self._pace)}
+            return {**state, "retune_at": self._retune_at, **progress}
         if self._shapes:
             return {**state, "steps": self.steps_done, "shapes": self._shapes.read()}
         return state
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Restores a tuned plan on the same hardware, since another would round differently."""
-        if not (self._is_auto and self._program.placement.tunable):
-            return
-        if all(self._program.placement.workers.exchange(state["hardware"] == self._hardware())):
+        exchange = self._program.placement.workers.exchange
+        if self._is_tuned and all(exchange(state["hardware"] == self._hardware())):
             self._retune_at = math.inf if state["retune_at"] is None else state["retune_at"]
             self.steps_done, self._pace = state.get("steps", 0), Pace(*state.get("pace", (0, 0)))
             if state["name"] != self.plan or "shapes" in state:
-                self._shapes = SeenShapes(state["shapes"]) if "shapes" in state else None
+                self._shapes = shapes.SeenShapes(state["shapes"]) if "shapes" in state else None
                 self._use(state["name"])
                 logging.info("Plan: %s, as in the checkpoint.", self.plan)
 
@@ -80,7 +69,7 @@ class InnerLoop:
 
     def rule_out_xla(self, obstacle: str) -> None:
         """Makes `"auto"` choose `graph` for good, with `obstacle` as the reason."""
-        if self._is_auto and self._program.placement.tunable:
+        if self._is_tuned:
             self._adopt(tuner.ruled_out(obstacle))
 
     def outlook(self, run_steps: int | None) -> str:
@@ -119,7 +108,7 @@ class InnerLoop:
             run_steps = self.steps_done + (0 if steps == -1 else wanted)
             if self.expected_steps is not None and self.expected_steps > 0:
                 run_steps = self.expected_steps
-            self._reconsider(wanted, wanted + done, run_steps)
+            self._change_plan_if_due(wanted, wanted + done, run_steps)
             burst = min(wanted, self._steps_to_next_check(run_steps))
             done += (taken := self._take(burst))
             self.steps_done += taken
@@ -133,18 +122,18 @@ class InnerLoop:
         feed, done = self._program.feed, 0
         if feed.element_spec is not self._spec:
             self._use(self.plan)
-        if self._plan is not self._warm and self.plan != "eager":
+        if not self._is_warm and self.plan != "eager":
             # A plan compiles in its first step. Taken alone, that can be timed apart from the rest.
             with timing.phase("compiling"):
-                start, done = clock(), feed.run(self._plan, 1)
-                self._pace = self._pace._replace(first_secs=clock() - start)
+                start, done = choice.clock(), feed.run(self._plan, 1)
+                self._pace = self._pace._replace(first_secs=choice.clock() - start)
                 runtime.release_freed_memory()
-            self._warm = self._plan
+            self._is_warm = True
             if not done or steps == 1:
                 return done
-        start, more = clock(), feed.run(self._plan, steps - done)
+        start, more = choice.clock(), feed.run(self._plan, steps - done)
         if more:
-            self._pace = self._pace._replace(step_secs=(clock() - start) / more)
+            self._pace = self._pace._replace(step_secs=(choice.clock() - start) / more)
         return done + more
 
     def _steps_to_next_check(self, run_steps: int) -> int:
@@ -154,52 +143,46 @@ class InnerLoop:
             return FIRST_STEPS - self.steps_done
         return 2**31 - 1
 
-    def _reconsider(self, steps_ahead: int, loop_steps: int, run_steps: int) -> None:
-        """Changes the plan, if it is time to."""
+    def _change_plan_if_due(self, steps_ahead: int, loop_steps: int, run_steps: int) -> None:
         if self.plan == "auto":
             self.plan = "graph"
         workers = self._program.placement.workers
         counts = workers.exchange(len(self._shapes.read())) if self._shapes else []
         if (count := max(counts, default=0)) > shapes.MAX_SHAPES:
-            self._adopt(Choice("graph", f"Batches have come in {count} shapes, each compiled."))
+            reason = f"Batches have come in {count} shapes, each compiled."
+            self._adopt(tuner.Choice("graph", reason))
         if run_steps < self._retune_at:
             return
         if run_steps < MIN_STEPS:
             self._adopt(tuner.too_short(run_steps, MIN_STEPS))
         elif self.steps_done >= FIRST_STEPS and self._pace.step_secs:
             graph = cast(GraphLoop, self._plan)  # No other plan is ever tuned again.
-            tuning = Tuner(
-                self._program,
-                graph,
-                self._pace,
-                loop_steps=loop_steps,
-                run_steps=run_steps,
-                is_guessed=run_steps != self.expected_steps,
-                clock=clock,
-            )
+            is_guessed = run_steps != self.expected_steps
+            tuning = tuner.Tuner(graph, self._pace, loop_steps, run_steps, is_guessed)
             with timing.phase("compiling"):
-                if choice := tuning.choose(steps_ahead):
-                    self._adopt(choice)
+                if chosen := tuning.choose(steps_ahead):
+                    self._adopt(chosen)
 
-    def _adopt(self, choice: Choice) -> None:
-        was_open, self._retune_at = self._retune_at == 0, choice.retune_at
-        if choice.name != self.plan:
-            self._shapes = None if choice.name == "graph" else choice.seen
-            self._use(choice.name, choice.plan)
-        if choice.plan:  # Traced functions are cycles, so those that lost need the collector.
+    def _adopt(self, chosen: tuner.Choice) -> None:
+        was_open, self._retune_at = self._retune_at == 0, chosen.retune_at
+        if chosen.name != self.plan:
+            self._shapes = None if chosen.name == "graph" else chosen.seen
+            self._use(chosen.name, chosen.plan)
+        if chosen.plan:  # Traced functions are cycles, so those that lost need the collector.
             gc.collect()
             runtime.release_freed_memory()
-        updates, is_final = self._program.updates, math.isinf(choice.retune_at)
+        updates, is_final = self._program.updates, math.isinf(chosen.retune_at)
         if updates and (was_open or is_final):
-            logging.info("Plan: %s. %s %s", choice.name, choice.reason, updates.describe())
+            logging.info("Plan: %s. %s %s", chosen.name, chosen.reason, updates.describe())
         elif is_final:
-            logging.info("Plan for evaluation: %s. %s", choice.name, choice.reason)
+            logging.info("Plan for evaluation: %s. %s", chosen.name, chosen.reason)
 
     def _use(self, name: str, plan: Plan | None = None) -> None:
         """Switches to a plan, or raises ValueError if that cannot work here."""
         check_plan(name, self._program.placement, self._program.feed.element_spec)
         self._plan = plan or build_plan(name, self._program, self._shapes)
-        self.plan, self._warm, self._spec = name, plan, self._program.feed.element_spec
+        self.plan, self._spec = name, self._program.feed.element_spec
+        self._is_warm = plan is not None  # Trials have compiled it.
 
     def _hardware(self) -> str:
         devices = ",".join(device.device_type for device in tf.config.list_logical_devices())

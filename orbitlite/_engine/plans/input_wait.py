@@ -13,29 +13,25 @@ from orbitlite._placement.replicas import outside_strategy
 
 
 class InputTimer:
-    """Times the reads of a loop that Python runs. In a graph it times nothing."""
+    """Counts as input the time by which a read outlasts the step before it.
 
-    def read(self, pull: Callable[[], Pulled]) -> Pulled:
-        """Calls `pull`, and counts as input the time by which it outlasts the step before it."""
-        with timing.phase("input") if tf.executing_eagerly() else contextlib.nullcontext():
-            return pull()
+    A graph subtracts the time of day from a total when a wait begins, and adds it when the wait
+    ends. So the total is negative for as long as the graph waits, which a watchdog can see.
 
-    def counting(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the context in which to run the loop."""
-        return contextlib.nullcontext()
-
-
-class GraphInputTimer(InputTimer):
-    """Subtracts the time of day from a total when a wait begins, and adds it when the wait ends.
-
-    So the total is negative for as long as the graph waits, which a watchdog can see.
+    Args:
+        times_graphs: Whether to time the reads of a graph too, or only those that run eagerly.
     """
 
-    def __init__(self) -> None:
-        self._total = outside_strategy(_new_total)
+    def __init__(self, times_graphs: bool) -> None:
+        is_timed = times_graphs and _has_graph_clock()
+        self._total: tf.Variable = outside_strategy(_new_total) if is_timed else None
         self._counted = 0.0
 
     def read(self, pull: Callable[[], Pulled]) -> Pulled:
+        """Calls `pull`, and times it."""
+        if self._total is None:
+            with timing.phase("input") if tf.executing_eagerly() else contextlib.nullcontext():
+                return pull()
         # A step is over when its writes are. Waiting for all of its ops would run unneeded ones.
         writes = [*filter(graphs.may_write, tf.compat.v1.get_default_graph().get_operations())]
         begin = self._stamp(tf.raw_ops.AssignSubVariableOp, writes)
@@ -47,6 +43,10 @@ class GraphInputTimer(InputTimer):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
+        """Returns the context in which to run a graph that has timed reads."""
+        if self._total is None:
+            yield
+            return
         timing.set_starvation_probe(lambda: self._total.numpy() < 0)
         try:
             yield
@@ -64,15 +64,14 @@ class GraphInputTimer(InputTimer):
             return assign(resource=self._total.handle, value=tf.timestamp())
 
 
-def graph_timer() -> InputTimer:
-    """Returns a `GraphInputTimer`, if TensorFlow lets a graph read the clock."""
+def _has_graph_clock() -> bool:
     try:
         tf.timestamp()
     except tf.errors.FailedPreconditionError:
         message = "With op determinism on, a graph's wait for input is timed as part of the step."
         logging.log_first_n(logging.INFO, message, 1)
-        return InputTimer()
-    return GraphInputTimer()
+        return False
+    return True
 
 
 def _new_total() -> tf.Variable:

@@ -5,22 +5,21 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._engine.plans import input_wait
 from orbitlite._engine.plans.blocks import Blocks, for_each_step
-from orbitlite._engine.plans.carriers import Carrier
 from orbitlite._engine.plans.input_wait import InputTimer
-from orbitlite._engine.plans.shapes import SeenShapes, are_fixed
+from orbitlite._engine.plans.shapes import SeenShapes, are_fixed, leaves, packed_like
 from orbitlite._engine.suspension import LearnerUpdates
 from orbitlite._graph import rewriting
 from orbitlite._graph.traced_step import TracedStep
-from orbitlite._input.feed import Feed
-from orbitlite._input.shards import Shard
+from orbitlite._input.feed import Feed, Pulled
+from orbitlite._input.shards import Shard, blank
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement, Scheduler, join_scheduled
 
@@ -49,19 +48,16 @@ class Program:
     updates: LearnerUpdates | None = None
     splits: bool = False
 
-    def plain_step(self, shards: list[Shard]) -> Nest:
-        """Runs the step op by op."""
-        return self._step_with_passes(shards, jit_compile=False)
+    def plain_step(self, shards: list[Shard], compiles_parts: bool = False) -> Nest:
+        """Runs the step op by op, or with XLA for each batch's passes and for the update."""
+        with rewriting.scope(is_on_cpu=self.placement.is_on_cpu):
+            return self.step(self.feed.window(shards), compiles_parts)
 
     def xla_step(self, shards: list[Shard]) -> Nest:
         """Runs the step with as much of it compiled as the placement allows."""
         if self.is_one_program:
             return self._compiled(shards)
-        return self._step_with_passes(shards, jit_compile=True)
-
-    def _step_with_passes(self, shards: list[Shard], jit_compile: bool) -> Nest:
-        with rewriting.scope(is_on_cpu=self.placement.is_on_cpu):
-            return self.step(self.feed.window(shards), jit_compile)
+        return self.plain_step(shards, compiles_parts=True)
 
     @property
     def is_one_program(self) -> bool:
@@ -80,7 +76,7 @@ class Program:
         return graph_function(self.plain_step, jit_compile=True)
 
 
-def build_plan(name: str, program: Program, shapes: SeenShapes | None = None) -> Plan:
+def build_plan(name: str, program: Program, seen: SeenShapes | None = None) -> Plan:
     """Returns the plan called `name`. It is traced and compiled when it is first called."""
     program = dataclasses.replace(program)  # A copy has its own traces, which end with the plan.
     if program.updates and program.placement.scheduler:
@@ -88,92 +84,123 @@ def build_plan(name: str, program: Program, shapes: SeenShapes | None = None) ->
     if program.placement.is_mesh:
         return HostFedLoop(program)
     if name == "eager":
-        loop = functools.partial(_loop, program, program.plain_step, InputTimer(), None)
-        return lambda iterator, steps: int(loop(iterator, steps))
+        loop, timer = GraphLoop(program, program.plain_step).loop, InputTimer(times_graphs=False)
+        return lambda iterator, steps: int(loop(timer, iterator, steps))
     if name == "xla_loop" and program.is_one_program:
-        return BlockLoop(program, shapes)
-    return GraphLoop(program, name.startswith("xla"), shapes)
+        return BlockLoop(program, seen)
+    return GraphLoop(program, program.xla_step if "xla" in name else program.plain_step, seen)
 
 
+@dataclasses.dataclass(eq=False)
 class GraphLoop:
     """`graph` and `xla_step`: one graph reads a batch and runs a step, again and again."""
 
-    def __init__(self, program: Program, compiles_step: bool, shapes: SeenShapes | None) -> None:
-        self._program = program
-        self._shapes = shapes
-        self._step = program.xla_step if compiles_step else program.plain_step
+    program: Program
+    step: Callable[[list[Shard]], Nest]
+    seen: SeenShapes | None = None
 
-    @functools.cached_property
-    def _timer(self) -> InputTimer:
-        return input_wait.graph_timer() if self._program.updates else InputTimer()
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        def run(count: int) -> int:
+            loop = self.traced
+            with self._timer.counting():
+                return int(loop(iterator, tf.constant(count)))
+
+        # Within one call a collective must keep its shape, which sparse gradients do not.
+        if self._gathers:
+            return next((done for done in range(steps) if not run(1)), steps)
+        return run(steps)
+
+    def loop(self, timer: InputTimer, iterator: tf.data.Iterator, steps: Nest) -> tf.Tensor:
+        """Runs up to `steps` steps and returns how many ran. The `eager` plan calls it untraced."""
+        program, feed, placement = self.program, self.program.feed, self.program.placement
+        ends_together = bool(program.updates) and placement.input_context.num_input_pipelines > 1
+        carrier = _Carrier(placement.is_on_cpu, timer)
+
+        def body(done: tf.Tensor, _: tf.Tensor, carried: Nest) -> Nest:
+            shards = feed.shards(carrier.pulled(carried), has_data=not ends_together)
+            if self.seen:
+                self.seen.note(shards)
+            result = placement.run(self.step, shards)
+            carried = carrier.take(functools.partial(feed.pull_if, done + 1 < steps, iterator))
+            if not ends_together:
+                return done + 1, carrier.pulled(carried)[0].has_value(), carried
+            had_data = placement.first(result)
+            return done + tf.cast(had_data, tf.int32), had_data & (done + 1 < steps), carried
+
+        first = carrier.take(lambda: feed.pull(iterator))
+        more = tf.constant(True) if ends_together else carrier.pulled(first)[0].has_value()
+        return tf.while_loop(lambda _, more, __: more, body, (tf.constant(0), more, first))[0]
 
     @functools.cached_property
     def traced(self) -> tf.types.experimental.ConcreteFunction:
-        """The loop, as a concrete function."""
-        loop = functools.partial(_loop, self._program, self._step, self._timer, self._shapes)
-        iterator = tf.data.IteratorSpec(self._program.feed.element_spec)
-        return graph_function(loop).get_concrete_function(iterator, _COUNT)
+        loop = graph_function(functools.partial(self.loop, self._timer))
+        iterator = tf.data.IteratorSpec(self.program.feed.element_spec)
+        return loop.get_concrete_function(iterator, _COUNT)
 
     @functools.cached_property
     def analysis(self) -> TracedStep:
-        """What the loop computes, writes and exchanges."""
         return TracedStep.of(self.traced)
 
     @functools.cached_property
+    def _timer(self) -> InputTimer:
+        return InputTimer(times_graphs=self.program.updates is not None)
+
+    @functools.cached_property
     def _gathers(self) -> bool:
-        is_shared = self._program.placement.num_replicas > 1
-        return is_shared and "CollectiveGatherV2" in self.analysis.collectives
-
-    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        # Within one call a collective must keep its shape, which sparse gradients do not.
-        if self._gathers:
-            return next((done for done in range(steps) if not self._run(iterator, 1)), steps)
-        return self._run(iterator, steps)
-
-    def _run(self, iterator: tf.data.Iterator, steps: int) -> int:
-        loop = self.traced
-        with self._timer.counting():
-            return int(loop(iterator, tf.constant(steps)))
+        is_shared = self.program.placement.num_replicas > 1
+        return is_shared and "CollectiveGatherV2" in self.analysis.op_types
 
 
-def _loop(
-    program: Program,
-    step: Callable[..., Nest],
-    timer: InputTimer,
-    shapes: SeenShapes | None,
-    iterator: tf.data.Iterator,
-    steps: tf.Tensor | int,
-) -> tf.Tensor:
-    feed, placement = program.feed, program.placement
-    ends_together = bool(program.updates) and placement.input_context.num_input_pipelines > 1
-    carrier = Carrier(placement.is_on_cpu)
+@dataclasses.dataclass
+class _Carrier:
+    """Carries the batches that one iteration of a graph loop has read to the next iteration.
 
-    def body(done: tf.Tensor, _: tf.Tensor, carried: Nest) -> Nest:
-        shards = feed.shards(carrier.pulled(carried), has_data=not ends_together)
-        if shapes:
-            shapes.note(shards)
-        result = placement.run(step, shards)
-        pull = functools.partial(feed.pull_if, done + 1 < steps, iterator)
-        carried = carrier.take(lambda: timer.read(pull))
-        if not ends_together:
-            return done + 1, carrier.pulled(carried)[0].has_value(), carried
-        had_data = placement.first(result)
-        return done + tf.cast(had_data, tf.int32), had_data & (done + 1 < steps), carried
+    On a CPU the loop carries the feed's optionals. A GPU loop's variables live on the GPU, but the
+    kernels that open an optional prefer the CPU, so a batch inside one would cross over three
+    times. There the loop carries plain tensors.
+    """
 
-    first = carrier.take(lambda: timer.read(lambda: feed.pull(iterator)))
-    goes_on = tf.constant(True) if ends_together else carrier.pulled(first)[0].has_value()
-    return tf.while_loop(lambda _, goes_on, __: goes_on, body, (tf.constant(0), goes_on, first))[0]
+    is_on_cpu: bool
+    timer: InputTimer
+
+    def take(self, pull: Callable[[], Pulled]) -> Nest:
+        """Calls `pull`, and returns its batches as loop variables."""
+        if self.is_on_cpu:
+            return self.timer.read(pull)
+        with tf.device("CPU:0"):
+            self._opened = [*map(_opened, self.timer.read(pull))]
+        return leaves(self._opened)
+
+    def pulled(self, carried: Nest) -> Pulled:
+        """Returns the optionals that the loop variables from `take` stand for."""
+        return carried if self.is_on_cpu else packed_like(self._opened, carried)
 
 
+class _OpenedOptional(NamedTuple):
+    is_there: tf.Tensor
+    batch: Nest
+
+    def has_value(self) -> tf.Tensor:
+        return self.is_there
+
+    def get_value(self) -> Nest:
+        return self.batch
+
+
+def _opened(optional: tf.experimental.Optional) -> _OpenedOptional:
+    is_there, spec = optional.has_value(), optional.element_spec
+    return _OpenedOptional(is_there, tf.cond(is_there, optional.get_value, lambda: blank(spec)))
+
+
+@dataclasses.dataclass(eq=False)
 class BlockLoop:
     """`xla_loop`: runs the steps of a block of batches as one program, while it reads the next."""
 
-    def __init__(self, program: Program, shapes: SeenShapes | None) -> None:
-        self._program = program
-        self._shapes = shapes
+    program: Program
+    seen: SeenShapes | None
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
-        done, take = 0, functools.partial(self._program.blocks.take, iterator)
+        done, take = 0, functools.partial(self.program.blocks.take, iterator)
         with timing.phase("input"):
             block, count, held = take(None, min(steps, _FIRST_BLOCK_STEPS))
         run = self._traced
@@ -189,17 +216,17 @@ class BlockLoop:
     @functools.cached_property
     def _traced(self) -> tf.types.experimental.ConcreteFunction:
         def on_replica(block: list[Shard], count: tf.Tensor) -> None:
-            for_each_step(self._program.plain_step, block, count)
+            for_each_step(self.program.plain_step, block, count)
 
         compiled = graph_function(on_replica, jit_compile=True)
 
         def run(block: list[list[Shard]], count: tf.Tensor) -> None:
-            if self._shapes:
-                self._shapes.note(block)
+            if self.seen:
+                self.seen.note(block)
             inputs = [(shards, count) for shards in block]
-            self._program.placement.run(lambda pair: compiled(*pair), inputs)
+            self.program.placement.run(lambda pair: compiled(*pair), inputs)
 
-        return graph_function(run).get_concrete_function(self._program.blocks.spec, _COUNT)
+        return graph_function(run).get_concrete_function(self.program.blocks.spec, _COUNT)
 
 
 class HostFedLoop:
@@ -235,9 +262,8 @@ class ScheduledLoop:
             pulled = feed.pull(iterator)
             return pulled[0].has_value(), feed.shards(pulled, has_data=False)
 
-        self._read = graph_function(read).get_concrete_function(
-            tf.data.IteratorSpec(feed.element_spec)
-        )
+        iterator = tf.data.IteratorSpec(feed.element_spec)
+        self._read = graph_function(read).get_concrete_function(iterator)
         self._step = graph_function(functools.partial(program.placement.run, program.plain_step))
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:

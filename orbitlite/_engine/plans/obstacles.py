@@ -1,6 +1,7 @@
 """Finds reasons not to try XLA that show without compiling or running anything."""
 
 import re
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -21,6 +22,13 @@ def in_input(element_spec: Nest) -> str | None:
         if getattr(spec, "dtype", None) == tf.string:
             return "the batches hold strings"
     return None
+
+
+def in_shapes(shapes: Sequence[tuple]) -> str | None:
+    """Returns why XLA would keep compiling in a run whose first batches have `shapes`, if so."""
+    if (count := len(set(shapes))) <= max(2, len(shapes) // 3):
+        return None
+    return f"{len(shapes)} batches have {count} shapes, each to be compiled by itself"
 
 
 def in_step(step: TracedStep) -> str | None:

@@ -1,6 +1,6 @@
 """Counts the shapes of batches, since XLA compiles a step once for each shape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -27,7 +27,6 @@ def packed_like(structure: Nest, new_leaves: Iterable[tf.Tensor]) -> Nest:
 
 
 def of(batch: Nest) -> Shape:
-    """Returns the shapes of a batch's tensors."""
     return tuple(tuple(leaf.shape) for leaf in leaves(batch))
 
 
@@ -40,13 +39,6 @@ def may_vary(element_spec: Nest) -> bool:
     """Whether batches can differ in more than their number of rows."""
     specs = _tensor_specs(element_spec)
     return not all(spec.shape[1:].is_fully_defined() for spec in specs if spec.shape.rank != 0)
-
-
-def are_too_many(shapes: Sequence[Shape]) -> str | None:
-    """Returns why XLA would keep compiling in a run whose first batches have `shapes`, if so."""
-    if (count := len(set(shapes))) <= max(2, len(shapes) // 3):
-        return None
-    return f"{len(shapes)} batches have {count} shapes, each to be compiled by itself"
 
 
 def _tensor_specs(element_spec: Nest) -> list[tf.TensorSpec]:
@@ -64,11 +56,9 @@ class SeenShapes:
         self._hashes = outside_strategy(create)
 
     def read(self) -> list[int]:
-        """Returns the hashes."""
         return self._hashes.numpy().tolist()
 
     def clear(self) -> None:
-        """Removes all hashes."""
         self._hashes.assign(tf.zeros([0], tf.int64))
 
     def note(self, inputs: Nest) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from orbitlite._base import runtime
-from orbitlite._engine.plans import obstacles
-from orbitlite._engine.plans.loops import GraphLoop, Plan, Program, build_plan
+from orbitlite._engine.plans import choice, obstacles
+from orbitlite._engine.plans.loops import GraphLoop, Plan, build_plan
 from orbitlite._engine.plans.shapes import SeenShapes
 
 _ROUND_SECS = 0.06
@@ -23,7 +23,7 @@ class Trials:
     """Times candidate plans against `graph`. All workers use the slowest one's timings.
 
     Attributes:
-        graph: The program's `graph` plan, which has run before.
+        graph: The `graph` plan, which has run before.
         seen: Where a candidate records the shapes of its batches, if they can differ.
         sample: A few batches, repeated for ever.
         loop_steps: The most steps that the run takes in one call.
@@ -31,14 +31,13 @@ class Trials:
         secs: The best time of a step on each of them: noise only ever adds time.
     """
 
-    program: Program
     graph: GraphLoop
     seen: SeenShapes | None
     sample: tf.data.Dataset
     loop_steps: int
-    clock: Callable[[], float]
 
     def __post_init__(self) -> None:
+        self.program = self.graph.program
         self.plans: dict[str, Plan] = {"graph": self.graph}
         self.secs: dict[str, float] = {}
 
@@ -57,7 +56,7 @@ class Trials:
         try:
             if updates:
                 updates.suspend()
-            self.secs["graph"] = self._time("graph", 1)
+            self.secs["graph"] = self._time(self.graph, 1, iter(self.sample))
             self.run_a_round()
             yield
         finally:
@@ -67,21 +66,9 @@ class Trials:
     def admit(self, name: str) -> str | None:
         """Compiles a candidate plan and times a few steps. Returns why it is dropped, if it is."""
         runtime.release_freed_memory()
-        self.plans[name] = build_plan(name, self.program, self.seen)
-        if reason := self._first_look(name):
-            del self.plans[name]
-        return reason
-
-    def run_a_round(self) -> None:
-        """Gives each candidate one more turn. Taking turns spreads the machine's noise evenly."""
-        steps = min(self.loop_steps, math.ceil(_ROUND_SECS / min(self.secs.values())))
-        for name, best in self.secs.items():
-            self.secs[name] = min(best, self._time(name, steps))
-
-    def _first_look(self, name: str) -> str | None:
-        iterator = iter(self.sample)
+        plan, iterator = build_plan(name, self.program, self.seen), iter(self.sample)
         try:
-            self.plans[name](iterator, 1)
+            plan(iterator, 1)
             failure = None
         except Exception as error:  # The graph plan ran, so compiling is to blame.
             failure = f"it does not compile ({obstacles.gist(error)})"
@@ -91,17 +78,22 @@ class Trials:
         # which the rounds would not see: they repeat their batches.
         best = min(self.secs.values())
         limit = _HOPELESS * best + _ROUND_SECS / 2  # One step bears a whole call's cost.
-        looks = [self._time(name, 1, iterator) for _ in range(2)]
+        looks = [self._time(plan, 1, iterator) for _ in range(2)]
         if min(looks) <= limit < max(looks):
-            looks.append(self._time(name, 1, iterator))
+            looks.append(self._time(plan, 1, iterator))
         if (secs := statistics.median(looks)) > limit:
             return f"it is {secs / best:.0f} times slower"
-        self.secs[name] = secs
+        self.plans[name], self.secs[name] = plan, secs
         return None
 
-    def _time(self, name: str, steps: int, iterator: tf.data.Iterator | None = None) -> float:
-        iterator = iter(self.sample) if iterator is None else iterator
-        start = self.clock()
-        self.plans[name](iterator, steps)
+    def run_a_round(self) -> None:
+        """Gives each candidate one more turn. Taking turns spreads the machine's noise evenly."""
+        steps = min(self.loop_steps, math.ceil(_ROUND_SECS / min(self.secs.values())))
+        for name, plan in self.plans.items():
+            self.secs[name] = min(self.secs[name], self._time(plan, steps, iter(self.sample)))
+
+    def _time(self, plan: Plan, steps: int, iterator: tf.data.Iterator) -> float:
+        start = choice.clock()
+        plan(iterator, steps)
         self._written.numpy()  # Waits for a GPU, which runs behind the host.
-        return max(self.program.placement.workers.exchange(self.clock() - start)) / steps
+        return max(self.program.placement.workers.exchange(choice.clock() - start)) / steps

@@ -2,15 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 from orbitlite._base import timing
 from orbitlite._base.types import Json
 from orbitlite._compat import tf_private
 from orbitlite._engine.plans import cache, choice, obstacles, shapes
-from orbitlite._engine.plans.choice import Pace
-from orbitlite._engine.plans.loops import GraphLoop, Plan, Program
-from orbitlite._engine.plans.shapes import SeenShapes
+from orbitlite._engine.plans.loops import GraphLoop, Plan
 from orbitlite._engine.plans.trials import Trials
 from orbitlite._input import pipelines
 from orbitlite._variables.queries import bytes_of
@@ -30,31 +27,21 @@ _KERNEL_BOUND_SECS = 0.02
 
 @dataclasses.dataclass
 class Choice:
-    """The tuner's choice of a plan.
-
-    Attributes:
-        name: The name of the plan to continue with.
-        reason: Why, in a sentence or more.
-        plan: The plan itself, if trials have compiled it.
-        seen: Where a compiled plan records the shapes of its batches, if they can differ.
-        retune_at: The length of run from which it would pay to choose again.
-    """
+    """The name of the plan to continue with, and the reason for it in a sentence or more."""
 
     name: str
     reason: str
-    plan: Plan | None = None
-    seen: SeenShapes | None = None
-    retune_at: float = math.inf
+    plan: Plan | None = None  # The plan itself, if trials have compiled it.
+    seen: shapes.SeenShapes | None = None  # Where a compiled plan records its batches' shapes.
+    retune_at: float = math.inf  # The length of run from which it would pay to choose again.
 
 
 def too_short(run_steps: int, retune_at: float) -> Choice:
-    """Returns the choice for a run that cannot repay trials."""
     run = f"A run of {run_steps} steps is" if run_steps else "A run of unknown length begins as"
     return Choice("graph", f"{run} too short to tune.", retune_at=retune_at)
 
 
 def ruled_out(obstacle: str) -> Choice:
-    """Returns the choice for a step that XLA is no use for."""
     return Choice("graph", f"No other was tried, as {obstacle}.")
 
 
@@ -63,25 +50,23 @@ class Tuner:
     """Chooses the plan of a training or evaluation loop, once. All workers choose alike.
 
     Attributes:
-        graph: The program's `graph` plan.
-        pace: How fast `graph` has run.
+        pace: How fast the `graph` plan has run.
         loop_steps: The length of the current loop.
         run_steps: The number of steps left in the run.
         is_guessed: Whether `run_steps` is a guess: the number of steps taken so far.
     """
 
-    program: Program
     graph: GraphLoop
-    pace: Pace
+    pace: choice.Pace
     loop_steps: int
     run_steps: int
     is_guessed: bool
-    clock: Callable[[], float]
 
     def __post_init__(self) -> None:
-        self._workers = self.program.placement.workers
-        self.pace = Pace(*(max(self._workers.exchange(secs)) for secs in self.pace))
-        self._seen = None if shapes.are_fixed(self.program.feed.element_spec) else SeenShapes()
+        self.program, self._workers = self.graph.program, self.graph.program.placement.workers
+        self.pace = choice.Pace(*(max(self._workers.exchange(secs)) for secs in self.pace))
+        is_fixed = shapes.are_fixed(self.program.feed.element_spec)
+        self._seen = None if is_fixed else shapes.SeenShapes()
 
     def choose(self, steps_ahead: int) -> Choice | None:
         """Returns the choice, or None if the data has ended. Reads at most `steps_ahead` steps."""
@@ -89,7 +74,7 @@ class Tuner:
             return ruled_out(obstacle)
         if not self._take_sample(min(steps_ahead, _SAMPLE_STEPS)):
             return None
-        if found := [*filter(None, self._workers.exchange(shapes.are_too_many(self._shapes)))]:
+        if found := [*filter(None, self._workers.exchange(obstacles.in_shapes(self._shapes)))]:
             return ruled_out(found[0])
         # So that runs choose alike, the cache comes first, and holds all that a timing decides.
         return self._from_cache() or self._from_pace() or self._from_trials()
@@ -106,9 +91,9 @@ class Tuner:
         """Reads the next batches, which the feed then replays. Returns whether there are any."""
         feed = self.program.feed
         first = feed.look_ahead(1)
-        start = self.clock()
+        start = choice.clock()
         batches = feed.look_ahead(steps)
-        wait = (self.clock() - start) * len(first) / max(len(batches) - len(first), 1)
+        wait = (choice.clock() - start) * len(first) / max(len(batches) - len(first), 1)
         wait = max(self._workers.exchange(wait))
         self._wait_secs = wait if wait > _MIN_WAIT_SECS else 0.0
         self._shapes = [*map(shapes.of, batches)]
@@ -161,18 +146,17 @@ class Tuner:
         return chosen
 
     def _from_trials(self) -> Choice:
-        start, pace = self.clock(), self.pace
+        start, pace = choice.clock(), self.pace
         cost = pace.trial_secs(self._shape_count)
         if (affords_from := pace.affords_from(cost)) > self.run_steps:
             return self._cached(too_short(self.run_steps, affords_from))
         sample = pipelines.holding(self._alike, self.program.feed.element_spec).cache()
         sample.reduce(0, lambda count, _: count)  # Fills the cache.
-        setting = self._seen, sample.repeat(), self.loop_steps, self.clock
-        trials = Trials(self.program, self.graph, *setting)
+        trials = Trials(self.graph, self._seen, sample.repeat(), self.loop_steps)
         dropped: dict[str, str | None] = {}
         with timing.phase("compiling", whole=True), trials.running():
             for name in self._candidates():
-                spent = max(self._workers.exchange(self.clock() - start)) if dropped else 0
+                spent = max(self._workers.exchange(choice.clock() - start)) if dropped else 0
                 if self._is_xla_loop_far_ahead(trials):
                     break
                 if pace.affords_from(spent + cost) > self.run_steps:
@@ -188,10 +172,10 @@ class Tuner:
         name = choice.fastest(estimates)
         saved = estimates["graph"] - estimates[name]
         timings = ", ".join(f"{plan} {secs * 1e3:.3g} ms" for plan, secs in estimates.items())
-        reason = f"A step takes: {timings}. Tuned in {self.clock() - start:.1f} s."
+        reason = f"A step takes: {timings}. Tuned in {choice.clock() - start:.1f} s."
         reason += "".join(f" Dropped {plan}: {why}." for plan, why in dropped.items() if why)
         chosen = Choice(name, reason, trials.plans[name], self._seen)
-        return self._cached(chosen, choice.repays_from(pace, saved, self._shape_count))
+        return self._cached(chosen, math.ceil(cost / saved) if saved > 0 else 0)
 
     def _candidates(self) -> list[str]:
         program = self.program

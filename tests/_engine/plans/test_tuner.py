@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._engine.plans import calls, choice, inner_loop, loops, trials, tuner
+from orbitlite._engine.plans import calls, choice, loops, trials, tuner
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import Placement
 from tests.conformance.scenarios import FEATURES, TARGETS, seeded
@@ -26,7 +26,7 @@ def speeds(monkeypatch, caplog):
     def timed(call):
         def run(plan, iterator, steps):
             name = "xla_loop" if isinstance(plan, loops.BlockLoop) else "graph"
-            if name == "graph" and plan._step.__name__ == "xla_step":
+            if name == "graph" and plan.step.__name__ == "xla_step":
                 name = "xla_step"
             done = call(plan, iterator, steps)
             now[0] += seconds[name] * done
@@ -36,7 +36,7 @@ def speeds(monkeypatch, caplog):
 
     for plan in (loops.GraphLoop, loops.BlockLoop):
         monkeypatch.setattr(plan, "__call__", timed(plan.__call__))
-    monkeypatch.setattr(inner_loop, "clock", lambda: now[0])
+    monkeypatch.setattr(choice, "clock", lambda: now[0])
     caplog.set_level(logging.INFO, "absl")
     return seconds
 
@@ -170,7 +170,7 @@ def test_trials_take_about_a_twentieth_of_the_run_at_most(speeds, caplog, steps)
     speeds.update(xla_loop=1.0, xla_step=1.0)
     trainer = trainer_for(dense(), endless(), steps=steps)
     trainer.train(17)
-    assert 0 < inner_loop.clock() - 17 < 0.055 * steps
+    assert 0 < choice.clock() - 17 < 0.055 * steps
     assert ("the run is too short to try it too" in caplog.text) == (steps == 330)
 
 
@@ -203,10 +203,10 @@ def test_a_resumed_run_changes_plan_where_the_unbroken_one_does(speeds, tmp_path
 @contextlib.contextmanager
 def stalling(monkeypatch, secs):
     """Has each of the tuner's looks at the input seem to take that long."""
-    look_ahead, clock, lost = Feed.look_ahead, inner_loop.clock, []
+    look_ahead, clock, lost = Feed.look_ahead, choice.clock, []
     with monkeypatch.context() as patch:
         patch.setattr(Feed, "look_ahead", lambda *args: lost.append(secs) or look_ahead(*args))
-        patch.setattr(inner_loop, "clock", lambda: clock() + sum(lost))
+        patch.setattr(choice, "clock", lambda: clock() + sum(lost))
         yield
 
 
@@ -375,7 +375,7 @@ def test_a_long_prediction_keeps_the_faster_plan(monkeypatch, caplog, xla_secs, 
             now[0] += 1.0 if tuned._plan == "graph" else xla_secs
             return now[0]
 
-        monkeypatch.setattr(calls, "clock", clock)
+        monkeypatch.setattr(choice, "clock", clock)
         return call(tuned, batch)
 
     class Doubling(tf.Module):
