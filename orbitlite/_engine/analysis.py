@@ -34,7 +34,8 @@ class StepAnalyzer:
     """Keeps the analysis of a Trainer's step, for the search for captured state and for the tuner.
 
     A trace that is made to build the models, to check the loss or to fit a memory limit fills the
-    cache too, so the step is traced for `analysis` only if none of these has happened.
+    cache too, so the step is traced for `analysis` only if none of these has happened. The cache
+    does not notice later changes to the Python code that the step runs.
     """
 
     learner: Learner
