@@ -21,7 +21,6 @@ class ScaleState(NamedTuple):
 
 
 def is_optimizer(value: object) -> bool:
-    """Whether `value` is an optimizer of either Keras."""
     return flavour_of(value) is not None and hasattr(type(value), "apply_gradients")
 
 

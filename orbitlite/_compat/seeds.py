@@ -25,6 +25,7 @@ def has_peers() -> bool:
 
 def generators_of(*models: Any) -> list[Any]:
     """Returns the seed generators of the models' layers, in a stable order."""
+    # The order decides each layer's masks, so another filter would change resumed runs.
     layers = [layer for layer in all_layers(*models) if not _is_idle_dropout(layer)]
     return [*{id(one): one for layer in layers for one in _generators(layer)}.values()]
 

@@ -22,9 +22,9 @@ from orbitlite._engine.objective.seeds import LayerSeeds
 from orbitlite._graph import graphs, rewriting
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window
-from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
-from orbitlite._update.gradients import Gradient, GradientSums
+from orbitlite._update.gradients import GradientSums
+from orbitlite._update.updater import Updater
 
 Measure: TypeAlias = Callable[[Shard], Sequence[Term]]  # A forward pass, to the loss's terms.
 SeedTable: TypeAlias = tf.Tensor | None  # The random layers' seeds for one batch.
@@ -37,20 +37,20 @@ class Backward:
     """Computes one replica's loss and gradients over the batches of a step. Traced.
 
     Attributes:
-        loss_scale: Returns the loss scale, if any. The gradients come back unscaled.
+        updater: Supplies the placement and any loss scale. The gradients come back unscaled.
         statistics: The BatchNorm variables that the forward pass may write.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
     """
 
     measure: Measure
     variables: Sequence[Variable]
-    loss_scale: Callable[[], tf.Tensor | None]
+    updater: Updater
     seeds: LayerSeeds
     statistics: Sequence[tf.Variable]
-    placement: Placement
     jit_compile: bool
 
     def __post_init__(self) -> None:
+        self.placement = self.updater.placement
         self._seeded_measure = self.seeds.repeatable(self.measure)
         self._weights = [backing_variable(variable) for variable in self.variables]
         self._function = graph_function(self._on_shard, jit_compile=self.jit_compile)
@@ -104,7 +104,9 @@ class Backward:
         return self._backward(tape, terms, _divisors(terms, counts)), _counts_of(terms)
 
     def _divides_last(self, terms: Sequence[Term]) -> bool:
-        return _share_a_count(terms) and not any(map(gradients.is_replaced, self.variables))
+        are_alike = all(t.by_rows for t in terms) or all(t.divisor is None for t in terms)
+        share_a_count = len(terms) == 1 or are_alike
+        return share_a_count and not any(map(gradients.is_replaced, self.variables))
 
     def _traced(self, shard: Shard, table: SeedTable) -> tf.types.experimental.ConcreteFunction:
         return self._function.get_concrete_function(shard, table, _COUNTS)
@@ -149,7 +151,7 @@ class Backward:
         later = terms[0].divisor if divisors is None else None
         pairs = list(zip(terms, divisors or [None] * len(terms), strict=True))
         # The scale applies to the mean, so that what overflows does not depend on the batch size.
-        scale = None if (value := self.loss_scale()) is None else divided(value, later)
+        scale = None if (value := self.updater.loss_scale()) is None else divided(value, later)
         top = tf.constant(1.0) if scale is None else scale
         factors = [divided(tf.cast(top, term.total.dtype), divisor) for term, divisor in pairs]
         with rewriting.scope():
@@ -169,10 +171,6 @@ def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
     """Whether the counts can be computed twice. A mask from a stateful op would differ."""
     counts = traced.structured_outputs[1]
     return counts is None or graphs.is_repeatable(counts)
-
-
-def _share_a_count(terms: Sequence[Term]) -> bool:
-    return len(terms) == 1 or all(t.by_rows for t in terms) or all(t.divisor is None for t in terms)
 
 
 def _counts_of(terms: Sequence[Term]) -> tf.Tensor:
@@ -199,17 +197,14 @@ def sum_over_window(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: W
                 total = gradients.add(total, at(index))
         return total
 
-    kinds = [gradients.kind_of(leaf) for leaf in _leaves(like)]
+    def leaves(structure: Nest) -> list[Nest]:
+        return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
     def add(index: tf.Tensor, states: list[Nest]) -> Nest:
-        triples = zip(kinds, states, _leaves(at(index)), strict=True)
+        triples = zip(map(gradients.kind_of, leaves(like)), states, leaves(at(index)), strict=True)
         return index + 1, [kind.add_to_sum(state, index, leaf) for kind, state, leaf in triples]
 
-    empty = [gradients.kind_of(leaf).start_sum(leaf, window.size) for leaf in _leaves(like)]
+    empty = [gradients.kind_of(leaf).start_sum(leaf, window.size) for leaf in leaves(like)]
     _, states = tf.while_loop(lambda i, _: i < window.size, add, (tf.constant(0), empty), None, 1)
     totals = iter(states)
     return gradients.map_by_kind(lambda kind, _: kind.finish_sum(next(totals)), like)
-
-
-def _leaves(structure: Nest) -> list[Gradient]:
-    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]

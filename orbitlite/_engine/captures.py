@@ -124,7 +124,7 @@ class Captures:
 
         def rates(_: int) -> None:
             for updater in self._learner.updaters.values():
-                updater.rules.rates()
+                updater.gauges.rates()
 
         traced = graph_function(lambda: self._placement.run(rates, self._placement.local_replicas))
         return TracedStep.of(traced.get_concrete_function())

@@ -16,7 +16,6 @@ from orbitlite._update.options import UpdateOptions
 
 
 def checked_options(options: object) -> TrainerOptions:
-    """Returns `options`, or for None the defaults."""
     if isinstance(options, TrainerOptions):
         return options
     require("options", options, options is None, "Use `orbitlite.TrainerOptions(...)`")
@@ -24,7 +23,6 @@ def checked_options(options: object) -> TrainerOptions:
 
 
 def check_model(model: object) -> None:
-    """Raises ValueError unless `model` is a Keras layer or a `tf.Module`."""
     is_model = isinstance(model, tf.Module) or models.outermost_layers(model)
     require("model", model, is_model, "Use a Keras model or a `tf.Module`")
 

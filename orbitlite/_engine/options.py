@@ -73,7 +73,7 @@ class TrainerOptions:
             such as a lookup table that the step writes. False accepts that a resumed run differs,
             and resets captured state that holds NaN.
 
-    Example:
+    Examples:
         >>> options = orbitlite.TrainerOptions(accumulation_steps=4, clip_norm=1.0)
         >>> options.plan
         'auto'

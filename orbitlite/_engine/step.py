@@ -1,8 +1,8 @@
 """One training step on one replica: objective > gradients > update."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Metric, Model, Nest, Optimizer, Variable
@@ -22,6 +22,7 @@ from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
 from orbitlite._update.averages import Averages
 from orbitlite._update.exchange import exchange_for
+from orbitlite._update.gauges import LoopCounter
 from orbitlite._update.gradients import GradientSums
 from orbitlite._update.groups import members_of
 from orbitlite._update.intercept import ApplyCall
@@ -32,39 +33,6 @@ from orbitlite._update.updater import Updater, UpdateResult
 Body = Callable[["Step"], Mapping[str, tf.Tensor]]
 
 _current: "PerThread[Step | None]" = PerThread(None)  # Each mirrored replica has a thread.
-
-
-class LoopCounter:
-    """Counts the steps and the examples of one inner loop, on the devices.
-
-    Attributes:
-        counts: The steps, the examples, and 1 while the plan tuner is only timing steps.
-    """
-
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
-        with placement.scope():
-            self.counts = tf.Variable(
-                [0, 0, 0], dtype=tf.int64, trainable=False, name="loop_counter"
-            )
-
-    def start(self, is_trial: bool = False) -> None:
-        """Begins a loop. The steps of a trial apply no update."""
-        for copy in self._placement.copies(self.counts):
-            copy.assign(np.array([0, 0, is_trial], np.int64), read_value=False)
-
-    def examples(self) -> int:
-        """Returns the number of examples in the loop, over all replicas."""
-        return int(self.counts.numpy()[1])
-
-    def advance(self, rows: tf.Tensor) -> None:
-        """Counts a step on `rows` examples, unless there were none. Traced."""
-        rows = tf.cast(rows, tf.int64)
-        self.counts.assign_add([tf.minimum(rows, 1), rows, tf.zeros_like(rows)])
-
-    def is_trial(self) -> tf.Tensor:
-        """Whether this step is only being timed. Traced."""
-        return tf.unstack(self.counts.read_value())[2] > 0
 
 
 class Learner:
@@ -86,12 +54,10 @@ class Learner:
         groups: Sequence[ParameterGroup],
         global_step: tf.Variable,
     ) -> None:
-        self.placement = placement
-        self._options = options
-        self._update_options = update_options(options, groups)
-        self.global_step = global_step
+        self.placement, self.global_step = placement, global_step
+        self._options, self._update_options = options, update_options(options, groups)
         self.means = Means(placement)
-        self.loop_counter = LoopCounter(placement)
+        self.loop_counter = LoopCounter(placement, global_step)
         self.run_seed = RunSeed(options.seed, placement, global_step)
         self.updaters: dict[int, Updater] = {}
         self.num_microbatches = 1
@@ -131,6 +97,7 @@ class Learner:
             self.updaters[id(optimizer)] = Updater(
                 *(optimizer, variables, self.placement, self._update_options),
                 group_of=self._group_of,
+                counter=self.loop_counter,
                 computes_in_float16=models.computes_in_float16(*self._models),
             )
         return self.updaters[id(optimizer)]
@@ -158,10 +125,9 @@ class Learner:
         # A skipped batch must not stay in BatchNorm's statistics either. Other modes end the loop.
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
-        groups, may_loop = self.placement.rows_multiple, not self.placement.is_mesh
-        step = Step(
-            self, window.in_microbatches(self.num_microbatches, groups, may_loop), jit_compile
-        )
+        multiple, may_loop = self.placement.rows_multiple, not self.placement.is_mesh
+        microbatches = window.in_microbatches(self.num_microbatches, multiple, may_loop)
+        step = Step(self, microbatches, jit_compile)
         with self.recomputation.step():
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)
@@ -177,14 +143,12 @@ class Learner:
         weight = tf.where(applied, rows, 0.0)
         for name, value in scalars.items():
             self.means.add(name, tf.math.multiply_no_nan(value, weight), weight)
-        state = [self.global_step, self.loop_counter.counts]
-        state += [variable for pair in self.averages or () for variable in pair]
+        state = [*self.loop_counter.variables, *itertools.chain(*self.averages or ())]
         compiles = jit_compile and bool(self.averages)  # Two counters are not worth a launch.
         self.placement.update(self._finish, all_rows, applied, variables=state, jit=compiles)
         return all_rows > 0
 
     def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
-        self.global_step.assign_add(tf.cast(rows > 0, tf.int64))
         self.loop_counter.advance(rows)
         if self.averages:
             self.averages.update(applied)
@@ -235,9 +199,8 @@ class Step:
     @tf.autograph.experimental.do_not_convert  # The user's `step` may call it.
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
         """Makes one update from the loss that `measure` gives on the window, and returns it."""
-        sums = self._backward(measure, optimizer, variables).on_window(
-            self.window, self._seed_table
-        )
+        backward = self._backward(measure, optimizer, variables)
+        sums = backward.on_window(self.window, self._seed_table)
         self.results.append(self.apply_sums(optimizer, variables, sums))
         return self.results[-1].loss
 
@@ -255,27 +218,15 @@ class Step:
         self, optimizer: Optimizer, variables: list[Variable], sums: GradientSums
     ) -> UpdateResult:
         """Makes one update from this replica's sums over the whole window."""
-        learner = self._learner
-        return learner.updater(optimizer, variables).apply(
-            *(sums, variables, self.window.rows),
-            step=learner.global_step + 1,
-            dry_run=learner.loop_counter.is_trial(),
-            jit_compile=self._jit_compile,
-        )
+        updater = self._learner.updater(optimizer, variables)
+        return updater.apply(sums, variables, self.window.rows, jit_compile=self._jit_compile)
 
     def _backward(
         self, measure: Measure, optimizer: Optimizer, variables: list[Variable]
     ) -> Backward:
         learner = self._learner
-        return Backward(
-            measure,
-            variables,
-            learner.updater(optimizer, variables).loss_scale,
-            seeds=learner.layer_seeds,
-            statistics=learner.statistics,
-            placement=self.placement,
-            jit_compile=self._jit_compile,
-        )
+        updater, seeds = learner.updater(optimizer, variables), learner.layer_seeds
+        return Backward(measure, variables, updater, seeds, learner.statistics, self._jit_compile)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         """Calls `function`, in which random layers draw this step's seeds, also outside `learn`."""
@@ -297,7 +248,6 @@ class VariablesByOptimizer:
         self._found: dict[int, tuple[Optimizer, dict[int, Variable]]] = {}
 
     def add(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-        """Records that `optimizer` trains `variables`."""
         _, known = self._found.setdefault(id(optimizer), (optimizer, {}))
         known.update({id(variable): variable for variable in variables})
 

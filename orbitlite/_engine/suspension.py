@@ -1,7 +1,6 @@
-"""Lets the tuner run a Trainer's steps without their updates, so that it need not copy a model."""
+"""Lets the plan tuner time a Trainer's steps without their updates, and so copy no weights."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 
 from orbitlite._compat import optimizers
@@ -23,7 +22,7 @@ class LearnerUpdates:
     analysis: Callable[[], tuple[TracedStep, VariablesByOptimizer]]
 
     def suspend(self) -> None:
-        """Makes steps apply no update, until the variables that they write are put back."""
+        """Makes steps apply no update, until the tuner restores the loop counter."""
         self.learner.loop_counter.start(is_trial=True)
 
     def untouched(self) -> set[int]:
@@ -35,7 +34,7 @@ class LearnerUpdates:
             for rule in self.learner.updater(optimizer, variables).rules:
                 updated += [slot for *_, slot in optimizers.slots_of(rule.optimizer, weights)]
         # Spectral normalisation, for one, writes a weight in the forward pass.
-        kept = itertools.filterfalse(forward.writes, map(backing_variable, updated))
+        kept = (v for v in map(backing_variable, updated) if not forward.writes(v))
         return {id(copy.handle) for v in kept for copy in self.learner.placement.copies(v)}
 
     def are_fused(self) -> bool:

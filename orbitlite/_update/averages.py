@@ -34,7 +34,10 @@ class Averages:
         for variable in map(backing_variable, variables):
             if id(variable) not in known:
                 with self._exchange.placement.colocate_with(variable):
-                    self._pairs.append((variable, average := _copy_of(variable)))
+                    # Through a callable, so that a dry run need not read the variable.
+                    like = {"shape": variable.shape, "dtype": variable.dtype, "trainable": False}
+                    average = tf.Variable(lambda v=variable: v.read_value(), name="average", **like)
+                self._pairs.append((variable, average))
                 self._exchange.place_slot(average)
 
     def __iter__(self) -> Iterator[tuple[tf.Variable, tf.Variable]]:
@@ -49,12 +52,6 @@ class Averages:
                 average.assign(target)
             else:
                 average.assign_add((target - average) * tf.cast(rate, average.dtype))
-
-
-def _copy_of(variable: tf.Variable) -> tf.Variable:
-    # Through a callable, so that a dry run need not read it.
-    like = {"shape": variable.shape, "dtype": variable.dtype}
-    return tf.Variable(lambda: variable.read_value(), trainable=False, name="average", **like)
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ class Formula(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sgd(Formula):
+class SGD(Formula):
     momentum: float
     nesterov: bool
 
@@ -103,7 +103,7 @@ class Adam(Formula):
 
 
 @dataclasses.dataclass(frozen=True)
-class RmsProp(Formula):
+class RMSprop(Formula):
     rho: float
     momentum: float
     epsilon: float
@@ -111,11 +111,8 @@ class RmsProp(Formula):
 
     @property
     def kinds(self) -> dict[str, object]:
-        return {
-            "velocities": True,
-            "momentums": self.momentum > 0,
-            "average_gradients": self.centered,
-        }
+        has_momentum = self.momentum > 0
+        return {"velocities": True, "momentums": has_momentum, "average_gradients": self.centered}
 
     def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
         def averaged(kind: str, value: tf.Tensor) -> tf.Tensor:
@@ -147,14 +144,8 @@ class Lion(Formula):
 
 
 # By the name of the class in either Keras. The rule applies weight decay, not the formula.
-_BY_NAME: dict[str, Any] = {
-    "SGD": Sgd,
-    "Adagrad": Adagrad,
-    "Adam": Adam,
-    "AdamW": Adam,
-    "RMSprop": RmsProp,
-    "Lion": Lion,
-}
+_BY_NAME: dict[str, Any] = {f.__name__: f for f in (SGD, Adagrad, Adam, RMSprop, Lion)}
+_BY_NAME["AdamW"] = Adam
 
 
 def of(optimizer: Optimizer) -> Formula | None:

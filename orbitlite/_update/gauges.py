@@ -1,32 +1,79 @@
-"""Values that an update records for the logs. They are not saved, and do not affect training."""
+"""Counts and readings that steps record on the device for the host. They are not saved."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import tensorflow as tf
 
-from orbitlite._update.groups import RuleSet
-from orbitlite._update.loss_scale import LossScale
+from orbitlite._base.types import Optimizer
+from orbitlite._compat.optimizers import learning_rate
+from orbitlite._placement.placement import Placement
+from orbitlite._update.groups import optimizer_of
+from orbitlite._update.guard import LossScale
+from orbitlite._update.options import ParameterGroup
+
+
+class LoopCounter:
+    """Counts the steps and the examples of one inner loop, and advances the run's global step.
+
+    Attributes:
+        counts: The steps, the examples, and 1 while the plan tuner is only timing steps.
+    """
+
+    def __init__(self, placement: Placement, global_step: tf.Variable) -> None:
+        self._placement, self.global_step = placement, global_step
+        with placement.scope():
+            self.counts = tf.Variable([0, 0, 0], False, dtype=tf.int64, name="loop_counter")
+        self.variables = [global_step, self.counts]
+
+    def start(self, is_trial: bool = False) -> None:
+        """Begins a loop. The steps of a trial apply no update."""
+        for copy in self._placement.copies(self.counts):
+            copy.assign(np.array([0, 0, is_trial], np.int64), read_value=False)
+
+    def examples(self) -> int:
+        """Returns the number of examples in the loop, over all replicas."""
+        return int(self.counts.numpy()[1])
+
+    def advance(self, rows: tf.Tensor) -> None:
+        """Counts a step on `rows` examples, unless there were none. Traced."""
+        steps = tf.minimum(rows := tf.cast(rows, tf.int64), 1)
+        self.global_step.assign_add(steps)
+        self.counts.assign_add([steps, rows, tf.zeros_like(rows)])
+
+    def is_trial(self) -> tf.Tensor:
+        """Whether this step is only being timed. Traced."""
+        return tf.unstack(self.counts.read_value())[2] > 0
 
 
 class Gauges:
     """The learning rates, gradient norm and loss scale of one optimizer's latest update."""
 
-    def __init__(self, rules: RuleSet, scale: LossScale | None) -> None:
-        self._rules = rules
-        self._scale = scale
-        self._names = (*rules.rate_names, "gradient_norm", *(["loss_scale"] if scale else []))
+    def __init__(
+        self, optimizer: Optimizer, groups: Sequence[ParameterGroup], scale: LossScale | None
+    ) -> None:
+        self._optimizer, self._groups, self._scale = optimizer, groups, scale
+        rates = ["learning_rate", *(f"learning_rate/{group.label}" for group in groups)]
+        self._names = (*rates, "gradient_norm", *(["loss_scale"] if scale else []))
         self._readings = tf.Variable([0.0] * len(self._names), trainable=False, name="gauges")
         self.variables = [self._readings, *([scale.overflows] if scale else [])]
 
+    def rates(self) -> list[tf.Tensor]:
+        """Returns the next update's main learning rate, and then each group's. Traced."""
+        return [learning_rate(self._optimizer)] + [
+            learning_rate(optimizer_of(group, self._optimizer)) * group.learning_rate_scale
+            for group in self._groups
+        ]
+
     def record(self, gradient_norm: tf.Tensor, had_data: tf.Tensor) -> None:
         """Records the readings of the update that is about to be applied. Traced."""
-        values = [*self._rules.rates(), gradient_norm]
-        values += [self._scale.value()] if self._scale else []
+        values = [*self.rates(), gradient_norm, *([self._scale.value()] if self._scale else [])]
         # One by one, since DTensor crashes on a scalar condition beside vectors.
         values = [tf.cast(value, tf.float32) for value in values]
         pairs = zip(values, tf.unstack(self._readings.read_value()), strict=True)
         self._readings.assign([tf.where(had_data, new, old) for new, old in pairs])
 
     def read(self) -> dict[str, float]:
-        """Returns the latest readings."""
         values = dict(zip(self._names, self._readings.numpy().tolist(), strict=True))
         if self._scale:
             values["loss_scale_overflows"] = int(self._scale.overflows.numpy())

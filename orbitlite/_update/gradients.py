@@ -5,7 +5,6 @@ returns the object that knows how to add, scale and zero one.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -186,7 +185,6 @@ DENSE, SPARSE, REPLACEMENT = DenseKind(), SparseKind(), ReplacementKind()
 
 
 def kind_of(gradient: Gradient) -> DenseKind:
-    """Returns the arithmetic for a gradient of this type."""
     if isinstance(gradient, tf.IndexedSlices):
         return SPARSE
     return REPLACEMENT if isinstance(gradient, Replacement) else DENSE
@@ -217,7 +215,6 @@ def is_replaced(variable: Variable) -> bool:
 
 
 def values_of(gradient: Gradient) -> tf.Tensor:
-    """Returns the tensor that holds a gradient's numbers."""
     return kind_of(gradient).values(gradient)
 
 
@@ -253,18 +250,14 @@ def divide(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gra
 def global_norm(gradients: Sequence[Gradient]) -> tf.Tensor:
     """Returns the L2 norm of all gradients, which is finite only if they are. Reads each once."""
     used = sorted((g for g in gradients if g is not None), key=lambda g: kind_of(g) is REPLACEMENT)
-    values = _join_small([tf.cast(kind_of(g).norm_values(g), tf.float32) for g in used])
+    values = [tf.cast(kind_of(g).norm_values(g), tf.float32) for g in used]
+    small = [value for value in values if _is_small(value)]
+    if len(small) > 1 and tf_private.is_in_xla():  # XLA would compile a reduction for each.
+        joined = tf.concat([tf.reshape(value, [-1]) for value in small], axis=0)
+        large = [value for value in values if not _is_small(value)]
+        values = [tf_private.optimization_barrier(joined), *large]
     return tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(value) for value in values]))
 
 
-def _join_small(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Concatenates the small tensors under XLA, which would else compile a reduction for each."""
-
-    def is_small(tensor: tf.Tensor) -> bool:
-        return 0 < (tensor.shape.num_elements() or 0) < _SMALL
-
-    small = list(filter(is_small, tensors))
-    if len(small) < 2 or not tf_private.is_in_xla():
-        return list(tensors)
-    joined = tf.concat([tf.reshape(tensor, [-1]) for tensor in small], axis=0)
-    return [tf_private.optimization_barrier(joined), *itertools.filterfalse(is_small, tensors)]
+def _is_small(tensor: tf.Tensor) -> bool:
+    return 0 < (tensor.shape.num_elements() or 0) < _SMALL

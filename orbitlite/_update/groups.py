@@ -1,20 +1,15 @@
-"""Matches variables to each `ParameterGroup`, and to the update rule of its optimizer."""
+"""Matches variables to each `ParameterGroup`, and creates and checks the groups' optimizers."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from orbitlite._base.types import Model, Optimizer, Variable
+from orbitlite._base.types import Model, Optimizer
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.models import outermost_layers
 from orbitlite._compat.variables import backing_variable
-from orbitlite._update.exchange import Exchange
-from orbitlite._update.options import ParameterGroup, UpdateOptions
-from orbitlite._update.rules import rule_class_for
-from orbitlite._update.rules.base import UpdateRule
+from orbitlite._update.options import ParameterGroup
 from orbitlite._variables.paths import named_variables
 from orbitlite._variables.patterns import select_or_raise
 
@@ -46,9 +41,8 @@ def _optimizer_from_config(description: Any, model: Model) -> Optimizer:
         ) from None
 
 
-def distinct_optimizers(main: Optimizer, groups: Sequence[ParameterGroup]) -> list[Optimizer]:
-    """Returns `main` and then the groups' own optimizers, each once."""
-    return [*{id(o): o for o in (main, *(g.optimizer for g in groups)) if o is not None}.values()]
+def optimizer_of(group: ParameterGroup | None, main: Optimizer) -> Optimizer:
+    return main if group is None or group.optimizer is None else group.optimizer
 
 
 def members_of(
@@ -78,7 +72,7 @@ def members_of(
 def check(main: Optimizer, groups: Sequence[ParameterGroup]) -> None:
     """Raises ValueError if an optimizer has a setting that cannot work with the groups."""
     for group in groups:
-        own = main if group.optimizer is None else group.optimizer
+        own = optimizer_of(group, main)
         if not optimizers.is_optimizer(own) or flavour_of(own) is not flavour_of(main):
             fault = f"its `optimizer` is {own!r}. Use an optimizer of {flavour_of(main)}"
         elif group.is_adjusted and not hasattr(optimizers.unwrapped(own), "update_step"):
@@ -98,48 +92,3 @@ def check(main: Optimizer, groups: Sequence[ParameterGroup]) -> None:
 def _global_setting(optimizer: Optimizer) -> str | None:
     members = optimizers.members(optimizer)
     return next((n for n in _GLOBAL_SETTINGS for one in members if getattr(one, n, None)), None)
-
-
-class RuleSet:
-    """The update rule of the main optimizer, and those of the groups that have their own."""
-
-    def __init__(
-        self,
-        main: Optimizer,
-        group_of: Mapping[int, ParameterGroup],
-        options: UpdateOptions,
-        exchange: Exchange,
-    ) -> None:
-        check(main, options.groups)
-        self._groups, self._group_of = options.groups, group_of
-        settings = exchange.placement, group_of, options.lazy_rows, exchange.extent_of
-        self._rules = {
-            id(optimizer): rule_class_for(optimizer, exchange.placement)(optimizer, *settings)
-            for optimizer in distinct_optimizers(main, options.groups)
-        }
-        self.main = self._rules[id(main)]
-
-    def __iter__(self) -> Iterator[UpdateRule]:
-        return iter(self._rules.values())
-
-    def partition(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
-        """Yields each rule with the positions of the `variables` that it updates, if any."""
-        owners = [self._rule_of(self._group_of.get(id(backing_variable(v)))) for v in variables]
-        for rule in self:
-            yield rule, [i for i, owner in enumerate(owners) if owner is rule]
-
-    @property
-    def rate_names(self) -> list[str]:
-        """The name in the logs of each of `rates`."""
-        return ["learning_rate", *(f"learning_rate/{group.label}" for group in self._groups)]
-
-    def rates(self) -> list[tf.Tensor]:
-        """Returns the next update's main learning rate, and then each group's. Traced."""
-        return [optimizers.learning_rate(self.main.optimizer)] + [
-            optimizers.learning_rate(self._rule_of(group).optimizer) * group.learning_rate_scale
-            for group in self._groups
-        ]
-
-    def _rule_of(self, group: ParameterGroup | None) -> UpdateRule:
-        own = None if group is None else group.optimizer
-        return self.main if own is None else self._rules[id(own)]

@@ -84,7 +84,7 @@ class Interceptor:
 
     def _wrap(self, optimizer: Optimizer, name: str) -> Callable[..., object]:
         original = getattr(optimizer, name)
-        parse: Callable[..., ApplyCall] = _parse_lists if name == "apply" else _parse_pairs
+        parse: Callable[..., ApplyCall] = _parse_apply if name == "apply" else _parse_pairs
 
         @tf.autograph.experimental.do_not_convert
         def intercept(*args: Any, **kwargs: Any) -> object:
@@ -102,14 +102,12 @@ class Interceptor:
 def _parse_pairs(optimizer: Optimizer, grads_and_vars: Any, *_: Any, **flags: Any) -> ApplyCall:
     """Reads the arguments of `apply_gradients`."""
     pairs = list(grads_and_vars)
-    is_summed = flags.get("skip_gradients_aggregation", False) or not flags.get(
-        "experimental_aggregate_gradients", True
-    )
+    is_summed = flags.get("skip_gradients_aggregation", False)
+    is_summed = is_summed or not flags.get("experimental_aggregate_gradients", True)
     return ApplyCall(optimizer, [g for g, _ in pairs], [v for _, v in pairs], is_summed)
 
 
-def _parse_lists(optimizer: Optimizer, grads: Any, trainable_variables: Any = None) -> ApplyCall:
-    """Reads the arguments of Keras 3's `apply`."""
+def _parse_apply(optimizer: Optimizer, grads: Any, trainable_variables: Any = None) -> ApplyCall:
     if trainable_variables is None:
         trainable_variables = _private.variables_built_for(optimizer)
     return ApplyCall(optimizer, [*grads], [*trainable_variables])

@@ -27,7 +27,7 @@ class ParameterGroup:
             `global_clipnorm` or `use_ema`: use the options `clip_norm` and `ema_decay`.
         name: The logs report the group's rate as `learning_rate/<name>`. By default the pattern.
 
-    Example:
+    Examples:
         >>> groups = [
         ...     orbitlite.ParameterGroup("bias", weight_decay=0.0),
         ...     orbitlite.ParameterGroup("^backbone/", learning_rate_scale=0.1, name="backbone"),

@@ -22,7 +22,6 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, slices: tf.IndexedSlices) -> "Rows":
-        """Finds the rows of a sparse gradient."""
         if not tf_private.is_in_xla():
             return cls(*tf.unique(slices.indices))
         order = tf.argsort(slices.indices)

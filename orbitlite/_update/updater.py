@@ -1,7 +1,7 @@
 """Turns one optimizer's gradients into new weights: exchange > finite check > clip > rule."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,14 +10,13 @@ from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._placement.placement import Placement
-from orbitlite._update import _private, gradients
+from orbitlite._update import _private, gradients, groups
 from orbitlite._update.exchange import exchange_for
-from orbitlite._update.gauges import Gauges
+from orbitlite._update.gauges import Gauges, LoopCounter
 from orbitlite._update.gradients import GradientSums
-from orbitlite._update.groups import RuleSet, distinct_optimizers
-from orbitlite._update.guard import Guard
-from orbitlite._update.loss_scale import LossScale
+from orbitlite._update.guard import Guard, LossScale
 from orbitlite._update.options import ParameterGroup, UpdateOptions
+from orbitlite._update.rules import UpdateRule, rule_class_for
 
 
 class UpdateResult(NamedTuple):
@@ -34,6 +33,7 @@ class Updater:
     Args:
         optimizer: A Keras optimizer. It is built for `variables`, unless it is built already.
         group_of: What `groups.members_of` returned for `options.groups`.
+        counter: Numbers the steps for the guard's error, and marks those that are only timed.
         computes_in_float16: Whether to scale the loss even if the optimizer does not.
     """
 
@@ -45,24 +45,28 @@ class Updater:
         options: UpdateOptions,
         *,
         group_of: Mapping[int, ParameterGroup] | None = None,
+        counter: LoopCounter | None = None,
         computes_in_float16: bool = False,
     ) -> None:
-        self.placement = placement
-        self._clip_norm = options.clip_norm
-        used = distinct_optimizers(optimizer, options.groups)
+        groups.check(optimizer, options.groups)
+        self.placement, self._main, self._counter = placement, optimizer, counter
+        self._clip_norm, self._group_of = options.clip_norm, group_of or {}
+        own_optimizers = (groups.optimizer_of(group, optimizer) for group in options.groups)
+        used = {id(one): one for one in (optimizer, *own_optimizers)}.values()
         self._exchange = exchange_for(placement, options, used)
-        self.rules = RuleSet(optimizer, group_of or {}, options, self._exchange)
+        settings = placement, self._group_of, options.lazy_rows, self._exchange.extent_of
+        self.rules = [rule_class_for(one, placement)(one, *settings) for one in used]
+        for one in used:
+            self._exchange.check(one)
         self._trained: set[int] = set()
-        for rule in self.rules:
-            self._exchange.check(rule.optimizer)
-        for rule, own in self.rules.partition(variables):
+        for rule, own in self._partition(variables):
             # Another Updater may have built a group's optimizer for other variables.
-            extends = rule is not self.rules.main
+            extends = rule.optimizer is not optimizer
             self._create_slots(rule.optimizer, [variables[i] for i in own], extends)
         with placement.scope():
             self._scale = LossScale.of(optimizer, computes_in_float16)
             self.guard = Guard(options.max_skips_in_a_row)
-            self.gauges = Gauges(self.rules, self._scale)
+            self.gauges = Gauges(optimizer, options.groups, self._scale)
 
     # On the host.
 
@@ -73,12 +77,19 @@ class Updater:
 
     def extend(self, variables: Sequence[Variable]) -> None:
         """Creates slots for any of `variables` that has none, such as an unfrozen one."""
-        for rule, own in self.rules.partition(variables):
+        for rule, own in self._partition(variables):
             self._create_slots(rule.optimizer, [variables[i] for i in own], extends=True)
 
     def trains(self, variable: tf.Variable) -> bool:
         """Whether the Updater was built or extended for `variable`."""
         return id(stored_variable(variable)) in self._trained
+
+    def _partition(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
+        """Yields each rule with the positions of the `variables` that it updates, if any."""
+        found = (self._group_of.get(id(backing_variable(variable))) for variable in variables)
+        owners = [groups.optimizer_of(group, self._main) for group in found]
+        for rule in self.rules:
+            yield rule, [i for i, owner in enumerate(owners) if owner is rule.optimizer]
 
     def _create_slots(self, optimizer: Optimizer, variables: list[Variable], extends: bool) -> None:
         """Places each slot as soon as it is created, since all of them may not fit whole."""
@@ -100,7 +111,6 @@ class Updater:
     # Traced, on every replica.
 
     def loss_scale(self) -> tf.Tensor | None:
-        """Returns what to multiply the loss by, if anything."""
         return self._scale.value() if self._scale else None
 
     def apply(
@@ -109,8 +119,6 @@ class Updater:
         variables: Sequence[Variable],
         num_examples: tf.Tensor | int = 1,
         *,
-        step: tf.Tensor | int = 1,
-        dry_run: tf.Tensor | bool = False,
         jit_compile: bool = False,
     ) -> UpdateResult:
         """Updates `variables` from the sums of all replicas, unless they are not finite.
@@ -118,8 +126,6 @@ class Updater:
         Args:
             sums: This replica's loss and its unscaled gradients, one for each variable.
             num_examples: This replica's examples. If no replica has any, nothing is updated.
-            step: The number, from 1, by which the guard's error names this update.
-            dry_run: Whether to run all but the update rule, as when a step is only timed.
             jit_compile: Whether XLA compiles what lies between the exchanges.
         """
         for rule in self.rules:
@@ -130,31 +136,26 @@ class Updater:
             sums = gradients.map_by_kind(lambda kind, leaf: kind.pad_for_xla(leaf), sums)
         state = [variable for rule in self.rules for variable in variables_of(rule.optimizer)]
         state += [*variables, *self.variables, *self.gauges.variables]
-        result = self.placement.update(
-            functools.partial(self._apply_if_finite, variables),
-            *(sums, num_examples, tf.cast(step, tf.int64), tf.convert_to_tensor(dry_run)),
-            variables=[backing_variable(variable) for variable in state],
-            jit=jit_compile,
-        )
-        for rule, own in self.rules.partition(variables):
+        state += self._counter.variables if self._counter else []
+        state = [backing_variable(variable) for variable in state]
+        update = functools.partial(self._apply_if_finite, variables)
+        result = self.placement.update(update, sums, num_examples, variables=state, jit=jit_compile)
+        for rule, own in self._partition(variables):
             reduced, weights = [sums.gradients[i] for i in own], [variables[i] for i in own]
             self._exchange.sync_weights(rule, reduced, weights)
         return result
 
     def _apply_if_finite(
-        self,
-        variables: Sequence[Variable],
-        sums: GradientSums,
-        num_examples: tf.Tensor,
-        step: tf.Tensor,
-        dry_run: tf.Tensor,
+        self, variables: Sequence[Variable], sums: GradientSums, num_examples: tf.Tensor
     ) -> UpdateResult:
         """The part of an update that each replica runs alone, on its copies of the variables."""
         # One read of the gradients serves the finite check, the clip and the logs.
         loss, norm = sums.mean(sums.loss), self._exchange.global_norm(sums.gradients)
         had_data, finite = num_examples > 0, tf.math.is_finite(loss + norm)
         norm = tf.abs(sums.mean(norm))
-        applied, failed = had_data & finite & ~dry_run, had_data & ~finite
+        applied, failed, step = had_data & finite, had_data & ~finite, tf.constant(1, tf.int64)
+        if self._counter:  # Read here and not passed in, which would cost each replica more ops.
+            applied, step = applied & ~self._counter.is_trial(), self._counter.global_step + 1
         self.gauges.record(norm, had_data)
         tf.cond(applied, lambda: self._clip_and_apply(variables, sums, norm), lambda: None)
         if self._scale:
@@ -171,8 +172,8 @@ class Updater:
             divisor = excess if divisor is None else tf.cast(excess, divisor.dtype) * divisor
         pairs = zip(gradients.divide(sums.gradients, divisor), variables, strict=True)
         used = [(gradients.kind_of(g).for_optimizer(g, v), v) for g, v in pairs if g is not None]
-        for rule, own in self.rules.partition([variable for _, variable in used]):
+        for rule, own in self._partition([variable for _, variable in used]):
             if own:
                 rule.apply(*zip(*(used[i] for i in own), strict=True))
-            elif rule is self.rules.main:  # Schedules and callbacks go by its count.
+            elif rule.optimizer is self._main:  # Schedules and callbacks go by its count.
                 _private.count_update(rule.optimizer)

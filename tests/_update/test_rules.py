@@ -13,8 +13,6 @@ import orbitlite
 from orbitlite._placement.placement import placement_of
 from orbitlite._update import rules
 from orbitlite._update.exchange import Exchange
-from orbitlite._update.groups import RuleSet
-from orbitlite._update.options import UpdateOptions
 from orbitlite._update.rules import fused
 from orbitlite._update.rules.base import UpdateRule
 from tests.conformance import scenarios
@@ -32,8 +30,10 @@ CLIPS = [{}, {"clipnorm": 0.7}, {"global_clipnorm": 0.9}, {"clipvalue": 0.4}]
 AVERAGING = [{}, {"use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 2}]
 
 
-def rule_for(optimizer, **options):
-    return RuleSet(optimizer, {}, UpdateOptions(**options), Exchange(placement_of(None))).main
+def rule_for(optimizer, lazy_rows=False):
+    placement = placement_of(None)
+    settings = placement, {}, lazy_rows, Exchange(placement).extent_of
+    return rules.rule_class_for(optimizer, placement)(optimizer, *settings)
 
 
 class Problem:

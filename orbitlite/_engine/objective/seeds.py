@@ -49,7 +49,6 @@ class RunSeed(tf.train.experimental.PythonState):
 
     @property
     def value(self) -> int:
-        """The seed in use."""
         return int(self._seed.value)
 
     def restore(self, saved: int) -> None:

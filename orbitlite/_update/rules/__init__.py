@@ -3,11 +3,10 @@
 from orbitlite._base.types import Optimizer
 from orbitlite._placement.placement import Placement
 from orbitlite._update.rules.base import UpdateRule
-from orbitlite._update.rules.fused import FusedMeshRule, FusedRule
+from orbitlite._update.rules.fused import FusedRule
 
-RULES: list[type[UpdateRule]] = [FusedMeshRule, FusedRule, UpdateRule]
+RULES: list[type[UpdateRule]] = [FusedRule, UpdateRule]
 
 
 def rule_class_for(optimizer: Optimizer, placement: Placement) -> type[UpdateRule]:
-    """Returns the first of `RULES` that supports the optimizer on this placement."""
     return next(rule for rule in RULES if rule.supports(optimizer, placement))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -52,7 +52,6 @@ class UpdateRule:
         extent_of: Given this replica's copies of a weight's slots, returns the part they cover.
         is_fused: Whether the rule makes one pass over a weight.
         supports_extents: Whether the rule can update a part of a weight.
-        lazy_rows_fault: Why the rule refuses `lazy_rows`, or None if it does not.
     """
 
     optimizer: Optimizer
@@ -63,22 +62,25 @@ class UpdateRule:
 
     is_fused = False
     supports_extents = False
-    lazy_rows_fault: ClassVar[str | None] = (
-        "on {} this {} runs Keras's own update. Use False, or Keras's SGD, Adagrad, Adam, AdamW, "
-        "RMSprop or Lion itself, with numbers as its settings, and neither a mesh nor parameter "
-        "servers"
-    )
 
     def __post_init__(self) -> None:
-        if self.lazy_rows and self.lazy_rows_fault:
-            parts = self.placement.strategy, optimizers.unwrapped(self.optimizer)
-            fault = self.lazy_rows_fault.format(*(type(part).__name__ for part in parts))
-            raise ValueError(f"`lazy_rows` is True, but {fault}.")
+        if self.lazy_rows:
+            self.check_lazy_rows()
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
         """Whether the rule covers the optimizer's class and hyperparameters on this placement."""
         return True
+
+    def check_lazy_rows(self) -> None:
+        """Raises ValueError if the rule cannot update only the rows of a sparse gradient."""
+        parts = self.placement.strategy, optimizers.unwrapped(self.optimizer)
+        strategy, optimizer = (type(part).__name__ for part in parts)
+        raise ValueError(
+            f"`lazy_rows` is True, but on {strategy} this {optimizer} runs Keras's own update. Use "
+            "False, or Keras's SGD, Adagrad, Adam, AdamW, RMSprop or Lion itself, with numbers as "
+            "its settings, and neither a mesh nor parameter servers."
+        )
 
     def apply(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> None:
         """Updates the variables, their slots and the optimizer's count of iterations.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
@@ -40,13 +40,18 @@ class FusedRule(UpdateRule):
 
     is_fused = True
     supports_extents = True
-    lazy_rows_fault: ClassVar[str | None] = None
     _has_advised = False
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
-        has_plain_variables = not (placement.is_mesh or placement.scheduler)
-        return has_plain_variables and formulas.of(optimizer) is not None
+        return not placement.scheduler and formulas.of(optimizer) is not None
+
+    def check_lazy_rows(self) -> None:
+        if self.placement.is_mesh:
+            raise ValueError(
+                "`lazy_rows` is True, but on a mesh an embedding's gradient is dense, and names no "
+                "rows. Use False, or a `tf.distribute` strategy."
+            )
 
     def apply(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> None:
         optimizer = self.optimizer
@@ -91,16 +96,18 @@ class FusedRule(UpdateRule):
     def _update_dense(
         self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
     ) -> None:
-        is_large = state[_WEIGHT].shape.num_elements() >= _COMPILED_FROM
-        compiles = is_large and not tf.executing_eagerly() and not tf_private.is_in_xla()
-        (self._write_compiled if compiles else write_step)(formula, extent, gradient, rates, state)
-
-    def _write_compiled(
-        self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
-    ) -> None:
-        specs = tf.nest.map_structure(spec_of, (gradient, rates))
-        variables = tuple((kind, spec_of(variable)) for kind, variable in state.items())
-        _program(formula, extent, *specs, variables)(gradient, rates, state)
+        is_small = state[_WEIGHT].shape.num_elements() < _COMPILED_FROM
+        if is_small or tf.executing_eagerly() or tf_private.is_in_xla():
+            write_step(formula, extent, gradient, rates, state)
+        elif self.placement.is_mesh:
+            # DTensor would inline a function with `jit_compile`, and run it op by op. Ops that are
+            # marked like this are compiled once DTensor has split them.
+            with tf.xla.experimental.jit_scope():
+                write_step(formula, extent, gradient, rates, state)
+        else:
+            specs = tf.nest.map_structure(spec_of, (gradient, rates))
+            variables = tuple((kind, spec_of(variable)) for kind, variable in state.items())
+            _program(formula, extent, *specs, variables)(gradient, rates, state)
 
     def _update_rows(
         self,
@@ -158,25 +165,6 @@ class FusedRule(UpdateRule):
                 "moves only the batch's rows, which is far faster and gives other numbers.",
                 *(type(optimizers.unwrapped(self.optimizer)).__name__, f"{in_tables:,}"),
             )
-
-
-class FusedMeshRule(FusedRule):
-    """The fused update on a DTensor mesh, where each device runs it on its own part of a weight."""
-
-    lazy_rows_fault = (
-        "on a mesh an embedding's gradient is dense, and names no rows. Use False, or a "
-        "`tf.distribute` strategy"
-    )
-
-    @staticmethod
-    def supports(optimizer: Optimizer, placement: Placement) -> bool:
-        return placement.is_mesh and formulas.of(optimizer) is not None
-
-    def _write_compiled(self, *arguments: Any) -> None:
-        # DTensor would inline a function with `jit_compile`, and run it op by op. Ops that are
-        # marked like this are compiled once DTensor has split them.
-        with tf.xla.experimental.jit_scope():
-            write_step(*arguments)
 
 
 def write_step(
