@@ -11,6 +11,7 @@ import orbitlite
 from benchmarks import forked
 from orbitlite import CheckpointManager
 from orbitlite._base import seeds
+from orbitlite.checkpoint import _migrate
 from orbitlite.data import ArraySource
 from tests.checkpoint.small_runs import X, Y, bits, trainer_of
 from tests.released import programs, record
@@ -175,7 +176,8 @@ def test_a_released_run_resumes_with_the_default_seed_of_its_time(release, tmp_p
     np.testing.assert_allclose(weights, expected["weights"], rtol=1e-5, atol=2e-6)
 
     trainer = Recorder()
-    trainer.set_state({key: v for key, v in trainer.get_state().items() if key != "seed"})
+    old_state = {key: value for key, value in trainer.get_state().items() if key != "seed"}
+    trainer.set_state(_migrate.upgrade_state(trainer, old_state, {}))
     assert trainer.options.seed == 0
 
 
