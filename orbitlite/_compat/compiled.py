@@ -33,7 +33,6 @@ class LossCall(NamedTuple):
 
 
 def is_compiled(model: Any) -> bool:
-    """Whether the model's `compile` has run."""
     return bool(getattr(model, "compiled" if _is_keras_3(model) else "_is_compiled", False))
 
 
@@ -66,13 +65,10 @@ def set_trainable_state(model: Any, flags: Mapping[Any, bool]) -> None:
 
 def in_order(model: Any, logs: Mapping[str, Any]) -> list[Any]:
     """Returns the values of `logs` in the order in which `model.evaluate` lists them."""
-    names = [metric.name for outer in model.metrics for metric in _members(model, outer)]
+    compiled = model._compile_metrics if _is_keras_3(model) else None
+    names = [m.name for one in model.metrics for m in (one.metrics if one is compiled else [one])]
     known = [name for name in names if name in logs]
     return [logs[name] for name in (*known, *sorted(logs.keys() - set(known)))]
-
-
-def _members(model: Any, metric: Any) -> list[Any]:
-    return metric.metrics if _is_keras_3(model) and metric is model._compile_metrics else [metric]
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -140,7 +136,6 @@ def all_metrics(model: Any) -> list[Any]:
 
 
 def losses_of(model: Any) -> list[Any]:
-    """Returns the losses that `compile` was given."""
     return tf.nest.flatten(getattr(model, "loss", None))
 
 
@@ -161,8 +156,7 @@ def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[LossCall]:
     def build(*args: Any) -> None:
         if not container.built:
             container.build(*args)
-        recorders = _keras_3_recorders if _is_keras_3(model) else _tf_keras_recorders
-        vars(probe).update(vars(container), **recorders(container, found.append))
+        vars(probe).update(vars(container), **_with_recorders(container, found))
 
     vars(probe).update(vars(container), build=build)
     if container.built:
@@ -171,39 +165,30 @@ def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[LossCall]:
     return found
 
 
-class _Recorder:
-    reduction = "none"
+def _with_recorders(container: Any, found: list[LossCall]) -> dict[str, Any]:
+    """Returns the attributes by which a loss container appends to `found`, and tracks nothing."""
 
-    def __init__(self, note: Callable[..., None], loss: Any, factor: Any, tracker: Any) -> None:
-        self._note = lambda y, y_pred, w: note(LossCall(loss, y, y_pred, w, factor, tracker))
+    def recorder(loss: Any, factor: Any, tracker: Any) -> Any:
+        def record(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+            found.append(LossCall(loss, y_true, y_pred, sample_weight, factor, tracker))
+            return tf.constant(0.0)
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        self._note(y_true, y_pred, sample_weight)
-        return tf.constant(0.0)
+        vars(record)["reduction"] = "none"
+        return None if loss is None else record
 
-
-def _keras_3_recorders(container: Any, note: Callable[..., None]) -> dict[str, Any]:
-    entries = container._flat_losses
-    untracked = [None] * len(entries)
-    recorders = [
-        entry._replace(
-            loss=_Recorder(note, entry.loss, entry.loss_weights, tracker), loss_weights=None
-        )
-        for entry, tracker in zip(entries, container.metrics or untracked, strict=True)
-    ]
-    return {"_flat_losses": recorders, "_metrics": untracked}
-
-
-def _tf_keras_recorders(container: Any, note: Callable[..., None]) -> dict[str, Any]:
+    if _is_keras_3(container):
+        entries = container._flat_losses
+        untracked = [None] * len(entries)
+        entries = [
+            entry._replace(loss=recorder(entry.loss, entry.loss_weights, metric), loss_weights=None)
+            for entry, metric in zip(entries, container.metrics or untracked, strict=True)
+        ]
+        return {"_flat_losses": entries, "_metrics": untracked}
     lists = container._losses, container._loss_weights, container._per_output_metrics
-    recorders = [
-        None if loss is None else _Recorder(note, loss, factor, tracker)
-        for loss, factor, tracker in zip(*lists, strict=False)
-    ]
     return {
-        "_losses": recorders,
-        "_loss_weights": [None] * len(recorders),
-        "_per_output_metrics": [None] * len(recorders),
+        "_losses": [*map(recorder, *lists)],
+        "_loss_weights": [None] * len(container._losses),
+        "_per_output_metrics": [None] * len(container._losses),
         "_total_loss_mean": types.SimpleNamespace(update_state=lambda *_, **__: None),
     }
 

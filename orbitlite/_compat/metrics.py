@@ -1,7 +1,7 @@
 """Reads the function inside a metric, and which metrics a compiled model reports."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,23 +14,15 @@ def wrapped_function(metric: Any) -> Any:
     return metric._fn if is_keras(metric, "metrics.MeanMetricWrapper") else None
 
 
-class FunctionSlot(NamedTuple):
-    """The object and attribute that hold a metric's per-element function, and its keywords."""
-
-    owner: Any
-    name: str
-    kwargs: Mapping[str, Any]
-
-
-def function_slot(metric: Any) -> FunctionSlot | None:
-    """Returns where a metric keeps the function whose mean it is, or None for any other metric."""
+def function_slot(metric: Any) -> tuple[Any, str, Mapping[str, Any]] | None:
+    """For a metric that is a function's mean: that function's owner, attribute and keywords."""
     if (flavour := flavour_of(metric)) is None or not is_keras(metric, "metrics.Metric"):
         return None
     update = type(metric).update_state
     if update is flavour.module.metrics.MeanMetricWrapper.update_state:
-        return FunctionSlot(metric, "_fn", metric._fn_kwargs)
+        return metric, "_fn", metric._fn_kwargs
     if update.__module__ == "keras_hub.src.metrics.perplexity":
-        return FunctionSlot(metric._crossentropy, "fn", metric._crossentropy._fn_kwargs)
+        return metric._crossentropy, "fn", metric._crossentropy._fn_kwargs
     return None
 
 

@@ -14,7 +14,6 @@ from orbitlite._compat.variables import backing_variable, parts_of
 
 
 def takes_training(model: Any) -> bool:
-    """Whether the model can be called with a `training` argument."""
     if is_keras(model, "layers.Layer"):
         return True
     parameters = inspect.signature(model).parameters.values()

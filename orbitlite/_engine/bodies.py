@@ -18,26 +18,31 @@ from orbitlite.runner import Output
 
 @dataclasses.dataclass(eq=False)
 class StepBody:
-    """The default training step: one update of the whole model, to lower an objective.
+    """A training step: by default one update of the whole model, to lower an objective.
 
     A Trainer supplies the input, the plan, the updates and the checkpointed state, and leaves to
     its body whatever depends on the kind of step. Other kinds override the methods below.
 
     Attributes:
-        is_custom: Whether the user's code makes the updates. Only a trace then shows which
-            variables are trained, and a batch cannot be split into micro-batches.
+        custom_step: The `step` of a subclass of Trainer, which then runs in place of the default.
         follows_trainable: Whether a `trainable` flag set between two loops takes effect.
     """
 
     model: Model
     optimizer: Optimizer
     objective: Objective
-
-    is_custom = False
+    custom_step: Callable[[Nest], Mapping[str, Nest]] | None = None
     follows_trainable = True
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the user's code makes the updates, so that only a trace shows what they train."""
+        return self.custom_step is not None
 
     def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
         """Runs one step on a replica, and returns scalars to be averaged over the loop."""
+        if self.custom_step is not None:
+            return step.run_own(self.custom_step)
         measure = functools.partial(self.objective.measure, training=True)
         return step.train_model(measure, self.model, self.optimizer)
 
@@ -58,13 +63,6 @@ class StepBody:
         has_own_code = self.is_custom or self.objective.has_custom_forward
         return has_own_code or not models.is_built(self.model)
 
-    def may_lack_slots(self) -> bool:
-        """Whether an optimizer may have been built earlier, for fewer variables than now."""
-        return False
-
-    def after_build(self) -> None:
-        """Called once the models have all their variables."""
-
     def prepare_to_restore(self) -> None:
         """Creates the variables that a checkpoint holds, but that building has not created."""
 
@@ -74,15 +72,3 @@ class StepBody:
 
     def add_variables(self, table: VariableTable) -> None:
         """Adds to `table` the variables to checkpoint that belong to no model or optimizer."""
-
-
-@dataclasses.dataclass(eq=False)
-class CustomStepBody(StepBody):
-    """The body of a Trainer whose subclass overrides `step` with `function`."""
-
-    function: Callable[[Nest], Mapping[str, Nest]]
-
-    is_custom = True
-
-    def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
-        return step.run_own(self.function)

@@ -9,10 +9,10 @@ import tensorflow as tf
 from orbitlite import runner
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest, Strategy, Variable
+from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
-from orbitlite._engine.freezing import TrainableFlags
-from orbitlite._engine.objective.metrics import Means, Metrics
+from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.plans.inner_loop import InnerLoop
 from orbitlite._engine.plans.loops import Program
@@ -77,21 +77,19 @@ class Evaluator(runner.AbstractEvaluator):
         self.model = model
         placement.adopt(parts_of(self).values())
         checks.check_placed(parts_of(self), placement)
-        metrics, is_given = Metrics(metrics, placement), isinstance(loss, Objective)
-        # `orbitlite.evaluate` gives an objective, and neither overrides nor calls `compute_loss`.
-        self._objective: ModelObjective = (
-            loss if is_given else ModelObjective(model, loss, metrics, placement)
-        )
+        # `orbitlite.evaluate` gives an objective and preprocessed data, and no `compute_loss`.
+        is_given = isinstance(loss, Objective)
+        self._objective = loss if is_given else ModelObjective(model, loss, metrics, placement)
         self._terms = Means(placement)
         # A Trainer's averages grow when it unfreezes a layer.
         pairs = weights if isinstance(weights, Averages) else list(weights or ())
         self._with_weights = functools.partial(substituted, pairs)
         self.steps_taken = 0
-        raw_for = None if is_given else model  # `orbitlite.evaluate` has preprocessed its data.
+        raw_for = None if is_given else model
         source = source_of(eval_data, placement, raw_for, ReadOptions(is_repeatable=True))
         self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
-        self._traced_model: TrainableFlags | None = None
+        self._num_weights: int | None = None  # Of the model, when it was traced.
         # Workers evaluate different numbers of batches, so they could not tune in step.
         is_untuned = plan == "auto" and placement.workers.count > 1
         self._loop = InnerLoop(self._program, placement.plans[0] if is_untuned else plan)
@@ -107,13 +105,14 @@ class Evaluator(runner.AbstractEvaluator):
         self._terms.reset()
         self._objective.metrics.reset()
         self._feed.rewind()
-        self._loop.expected_steps = self._expected(int(num_steps))
-        if self._traced_model and self._traced_model.grown():  # As by `enable_lora`.
-            self._traced_model = None
+        length = self._feed.steps_left() if int(num_steps) == -1 else int(num_steps)
+        # The tuner takes all evaluations so far for its run, unless this one is longer.
+        self._loop.expected_steps = length if length and length > self._loop.steps_done else None
+        if self._num_weights not in (None, self._count_weights()):  # As after `enable_lora`.
             self._loop.retrace(self._program)
         with self._with_weights():
             self.steps_taken = done = self._run(int(num_steps))
-        self._traced_model = self._traced_model or TrainableFlags([self.model])
+        self._num_weights = self._count_weights()
         self._feed.rewind()  # Frees the pipeline's buffers until next time.
         if not any(self._placement.workers.exchange(done)):
             raise NothingToEvaluate(
@@ -130,10 +129,8 @@ class Evaluator(runner.AbstractEvaluator):
     def _run(self, steps: int) -> int:
         return self._loop.run(steps)
 
-    def _expected(self, num_steps: int) -> int | None:
-        """Returns the length of this evaluation, if it exceeds that of all earlier ones."""
-        steps = self._feed.steps_left() if num_steps == -1 else num_steps
-        return steps if steps and steps > self._loop.steps_done else None
+    def _count_weights(self) -> int:
+        return sum(map(models.count_own_weights, models.all_layers(self.model)))
 
     def _loop_result(self) -> runner.Output:
         # A term that is a plain sum has no count.

@@ -1,10 +1,11 @@
 """Detects and records the freezing and unfreezing of layers, for a resumed run to replay."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from orbitlite._base.checks import require
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import models
 from orbitlite._variables.paths import nodes_of
@@ -24,136 +25,98 @@ class TrainableChange(NamedTuple):
     paths: Sequence[str] = ()
     is_shallow: bool = False
 
-    @classmethod
-    def of(
-        cls, layers: Nest, trainable: bool, parts: Mapping[str, object], is_shallow: bool = False
-    ) -> "TrainableChange":
-        """Returns the change for `layers`, or raises ValueError if one is not inside `parts`."""
-        if not isinstance(trainable, bool):
-            raise ValueError(f"`trainable` is {trainable!r}. Use True or False.")
-        places = {id(one): place for place, one in enumerate(models.freezable(*parts.values()))}
-        paths = {id(one): path for path, one in _by_path(parts).items()}
-        for layer in (layers := tf.nest.flatten(layers)):
-            if id(layer) not in places:
-                raise ValueError(f"`layers` holds {layer!r}. Use layers of the Trainer's models.")
-        named = [paths.get(id(layer), "") for layer in layers]
-        return cls([places[id(layer)] for layer in layers], trainable, named, is_shallow)
-
-    def apply(self, parts: Mapping[str, object]) -> None:
-        """Sets the flags. A model that has too few layers will be refused by its checkpoint."""
-        known, everyone = _by_path(parts), models.freezable(*parts.values())
-        chosen = [everyone[place] for place in sorted(self.places) if place < len(everyone)]
-        if self.paths and known.keys() >= set(self.paths):
-            chosen = [known[path] for path in self.paths]
-        for one in chosen:
-            if self.is_shallow:
-                models.set_own_trainable(one, self.trainable)
-            else:
-                one.trainable = self.trainable
-
     def to_json(self) -> list[Json]:
         """Returns the constructor's arguments, as a checkpoint stores them."""
         return [[*self.places], self.trainable, [*self.paths], *[True] * self.is_shallow]
 
 
-def _appended(
-    history: Sequence[TrainableChange], change: TrainableChange
-) -> tuple[TrainableChange, ...]:
-    """Appends `change`, but drops a repeated cycle, so that alternating phases add nothing."""
-    longer = (*history, change)
-    for period in range(1, len(longer) // 2 + 1):
-        cycle = longer[-period:]
-        if cycle == longer[-2 * period : -period] and all(one.is_shallow for one in cycle):
-            return longer[:-period]
-    return longer
-
-
-class TrainableFlags:
-    """A snapshot of the `trainable` flags of some models, and of the number of their weights.
-
-    Comparing with the snapshot walks no model, so it is cheap enough for each loop.
-    """
-
-    def __init__(self, owners: Iterable[object]) -> None:
-        self._owners = [*owners]
-        self._list()
-        self.accept()
-
-    def accept(self) -> None:
-        """Takes a new snapshot."""
-        if self.grown():
-            self._list()
-        self._seen = [one.trainable for one in self._freezable]
-
-    def grown(self) -> list[Model]:
-        """Returns the layers that have gained weights since the snapshot."""
-        counts = zip(self._layers, self._counts, strict=True)
-        return [layer for layer, count in counts if models.count_own_weights(layer) != count]
-
-    def changed(self) -> list[Any]:
-        """Returns the layers and variables that have been frozen or unfrozen since the snapshot."""
-        pairs = zip(self._freezable, self._seen, strict=True)
-        return [one for one, seen in pairs if one.trainable != seen]
-
-    def _list(self) -> None:
-        self._layers = models.all_layers(*self._owners)
-        self._counts = [models.count_own_weights(layer) for layer in self._layers]
-        self._freezable = models.freezable(*self._owners)
-
-
 class FreezingHistory:
     """The changes of `trainable` during one Trainer's run.
 
+    It finds those that the program makes directly by a snapshot of the flags. Comparing with the
+    snapshot walks no model, so it is cheap enough for each loop.
+
     Args:
         parts: Returns the Trainer's models and other parts, by attribute path.
-
-    Attributes:
-        changes: The changes so far, oldest first. Checkpoints hold them.
     """
 
     def __init__(self, parts: Callable[[], Mapping[str, object]]) -> None:
+        self.changes: tuple[TrainableChange, ...] = ()  # Oldest first. Checkpoints hold them.
         self._parts = parts
-        self._flags = TrainableFlags(())
-        self.changes: tuple[TrainableChange, ...] = ()
+        self._flags: list[tuple[Any, bool]] = []
+        self._weight_counts: list[tuple[Model, int]] = []
 
     def watch(self) -> None:
         """Starts to look for flags that the program sets directly."""
-        self._flags = TrainableFlags(self._parts().values())
+        layers = models.all_layers(*self._parts().values())
+        self._weight_counts = [(layer, models.count_own_weights(layer)) for layer in layers]
+        self._flags = [(one, one.trainable) for one in self._freezable()]
 
     def accept_flags(self) -> None:
-        """Takes the flags as they are now, without recording a change."""
-        self._flags.accept()
+        """Takes the flags and the weights as they are now, without recording a change."""
+        if self._grown():
+            self.watch()
+        self._flags = [(one, one.trainable) for one, _ in self._flags]
+
+    def change_of(self, layers: Nest, trainable: bool, is_shallow: bool = False) -> TrainableChange:
+        """Returns the change for `layers`, or raises ValueError if one is not the Trainer's."""
+        require("trainable", trainable, isinstance(trainable, bool), "Use True or False")
+        places = {id(one): place for place, one in enumerate(self._freezable())}
+        paths = {id(one): path for path, one in self._by_path().items()}
+        for layer in (layers := tf.nest.flatten(layers)):
+            if id(layer) not in places:
+                raise ValueError(f"`layers` holds {layer!r}. Use layers of the Trainer's models.")
+        named = [paths.get(id(layer), "") for layer in layers]
+        return TrainableChange([places[id(x)] for x in layers], trainable, named, is_shallow)
 
     def apply(self, change: TrainableChange) -> None:
-        """Sets the flags that `change` names, and records it."""
-        change.apply(self._parts())
+        """Makes and records `change`. A model with too few layers is refused by its checkpoint."""
+        known, everyone = self._by_path(), self._freezable()
+        chosen = [everyone[place] for place in sorted(change.places) if place < len(everyone)]
+        if change.paths and known.keys() >= set(change.paths):
+            chosen = [known[path] for path in change.paths]
+        for one in chosen:
+            if change.is_shallow:
+                models.set_own_trainable(one, change.trainable)
+            else:
+                one.trainable = change.trainable
         self.accept_flags()
-        self.changes = _appended(self.changes, change)
+        self.changes = _without_repeat((*self.changes, change))
 
     def unrecorded(self) -> list[TrainableChange]:
         """Returns the changes that the program has made directly. Raises if a layer has grown."""
-        if grown := self._flags.grown():
+        if grown := self._grown():
             raise ValueError(
                 f"The layer {grown[0].name!r} has got new weights since the Trainer was built, as "
                 "from `enable_lora`, and a resumed run could not add them again. Do that before "
                 "you make the Trainer, or make a new Trainer with a new optimizer and folder."
             )
-        changed = self._flags.changed()
+        changed = [one for one, seen in self._flags if one.trainable != seen]
         return [
-            TrainableChange.of(layers, flag, self._parts(), is_shallow=True)
+            self.change_of(layers, flag, is_shallow=True)
             for flag in (False, True)
             if (layers := [one for one in changed if one.trainable == flag])
         ]
 
+    def _grown(self) -> list[Model]:
+        return [layer for layer, n in self._weight_counts if models.count_own_weights(layer) != n]
 
-def _by_path(parts: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the layers and variables of `parts` by path, without any ambiguous path."""
-    pairs = [
-        (f"{name}/{node.path}", node.value)
-        for name, part in parts.items()
-        if models.outermost_layers(part)
-        for node in nodes_of(part)
-    ]
-    found = dict(pairs)
-    shared = {path for path, one in pairs if found[path] is not one}
-    return {path: one for path, one in found.items() if path not in shared}
+    def _freezable(self) -> list[Any]:
+        return models.freezable(*self._parts().values())
+
+    def _by_path(self) -> dict[str, Any]:
+        """Returns the Trainer's layers and variables by path, without any ambiguous path."""
+        owners = ((name, x) for name, x in self._parts().items() if models.outermost_layers(x))
+        pairs = [(f"{name}/{n.path}", n.value) for name, owner in owners for n in nodes_of(owner)]
+        found = dict(pairs)
+        shared = {path for path, one in pairs if found[path] is not one}
+        return {path: one for path, one in found.items() if path not in shared}
+
+
+def _without_repeat(changes: tuple[TrainableChange, ...]) -> tuple[TrainableChange, ...]:
+    """Drops a repeated cycle at the end, so that alternating phases add nothing to a history."""
+    for period in range(1, len(changes) // 2 + 1):
+        cycle = changes[-period:]
+        if cycle == changes[-2 * period : -period] and all(one.is_shallow for one in cycle):
+            return changes[:-period]
+    return changes

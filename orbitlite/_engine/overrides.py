@@ -37,7 +37,7 @@ def honoured(function: F) -> F:
     @functools.wraps(function)
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         own = {key: kwargs.pop(key) for key in own_names & kwargs.keys()}
-        if own and is_keras(model, "models.Model") and not _may_reach_keras(model, name):
+        if own and not _may_reach_keras(model, name):
             raise ValueError(
                 f"The `{name}` of {type(model).__name__} does not call that of Keras, so it would "
                 f"ignore {', '.join(f'`{key}`' for key in sorted(own))}. Pass orbitlite the model "
@@ -56,11 +56,9 @@ def call_around(
     Without an override it calls `ours` directly. Other models, other threads, and the calls that
     callbacks make from inside `ours` still get Keras's method.
     """
-    if not is_keras(model, "models.Model"):
+    if (base := _overridden_base(model, name)) is None:
         return ours(model, *args, **kwargs)
-    base, key = _base(model, name), (threading.get_ident(), id(model), name)
-    if _definers(model, name)[0] is base:
-        return ours(model, *args, **kwargs)
+    key = threading.get_ident(), id(model), name
     if _is_calling(model, name):  # The override itself has called orbitlite.
         return _replacements.get(key, ours)(model, *args, **ours.keywords | kwargs)
     has_run = False
@@ -115,8 +113,8 @@ def _dispatching(base: Any, name: str) -> Iterator[None]:
 
 def _may_reach_keras(model: Any, name: str) -> bool:
     """False only if the model overrides the method with code that calls neither Keras nor us."""
-    classes, base = type(model).__mro__, _base(model, name)
-    if _definers(model, name)[0] is base:
+    classes = type(model).__mro__
+    if (base := _overridden_base(model, name)) is None:
         return True
     ways = {"super", "orbitlite", *(cls.__name__ for cls in classes)}
     members = (member for cls in classes[: classes.index(base)] for member in vars(cls).values())
@@ -139,9 +137,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 def _is_calling(model: Any, name: str) -> bool:
     """Whether the model's override of the method `name` is on this thread's stack."""
     methods = (inspect.unwrap(vars(cls)[name]) for cls in _definers(model, name))
-    codes = {
-        getattr(method, "__code__", None) for method in methods if not compiled.is_stock(method)
-    }
+    codes = {getattr(one, "__code__", None) for one in methods if not compiled.is_stock(one)}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code in codes and frame.f_locals.get(frame.f_code.co_varnames[0]) is model:
@@ -153,8 +149,11 @@ def _definers(model: Any, name: str) -> list[type]:
     return [cls for cls in type(model).__mro__ if name in vars(cls)]
 
 
-def _base(model: Any, name: str) -> type:
-    """Returns the class whose method is replaced: Keras's, or a keras-hub task's base class."""
+def _overridden_base(model: Any, name: str) -> type | None:
+    """Returns Keras's class, or keras-hub's task class, if the model overrides its method."""
+    if not is_keras(model, "models.Model"):
+        return None
     classes = _definers(model, name)
     stock = next(i for i, cls in enumerate(classes) if compiled.is_stock(vars(cls)[name]))
-    return classes[stock - 1] if stock and compiled.is_task(model) else classes[stock]
+    index = stock - 1 if stock and compiled.is_task(model) else stock
+    return classes[index] if index else None

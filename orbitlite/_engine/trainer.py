@@ -15,13 +15,13 @@ from orbitlite._compat.tracking import CheckpointedByName
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks
 from orbitlite._engine.analysis import StepAnalyzer
-from orbitlite._engine.bodies import CustomStepBody, StepBody
+from orbitlite._engine.bodies import StepBody
 from orbitlite._engine.building import Builder
 from orbitlite._engine.captures import Captures
 from orbitlite._engine.freezing import FreezingHistory, TrainableChange
 from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, to_loss_term
-from orbitlite._engine.objective.metrics import Metrics, is_metric
+from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.objective.objective import ModelObjective
 from orbitlite._engine.options import TrainerOptions, groups_of, update_options
 from orbitlite._engine.plans.inner_loop import InnerLoop
@@ -110,9 +110,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             self.global_step = create_global_step()
 
         if body is None:
-            metrics = Metrics(metrics, placement, may_copy=not has_own_step)
-            common = model, self.optimizer, ModelObjective(model, loss, metrics, placement)
-            body = CustomStepBody(*common, self.step) if has_own_step else StepBody(*common)
+            objective = ModelObjective(model, loss, metrics, placement, may_copy=not has_own_step)
+            body = StepBody(model, self.optimizer, objective, self.step if has_own_step else None)
         self._step_body, self._feed = body, cast(Feed, train_data)
         if is_raw := not isinstance(train_data, Feed):
             source = source_of(train_data, placement, model)
@@ -302,7 +301,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         the change, and restoring it repeats that.
         """
         self._bring_up_to_date()
-        self._change_trainable([TrainableChange.of(layers, trainable, self._parts())])
+        self._change_trainable([self._freezing.change_of(layers, trainable)])
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
         """Creates the variables that the saved run had gained. `state` is from its `get_state`."""
@@ -425,6 +424,5 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def _program(self) -> Program:
         step = functools.partial(self._learner.run, self._run_body)
-        return Program(
-            step, self._feed, self._placement, self._updates, self._learner.num_microbatches > 1
-        )
+        is_split = self._learner.num_microbatches > 1
+        return Program(step, self._feed, self._placement, self._updates, is_split)

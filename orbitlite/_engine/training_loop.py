@@ -1,6 +1,7 @@
 """The host's side of one `Trainer.train` call: runs the steps, and keeps what they reported."""
 
 import contextlib
+import dataclasses
 
 import tensorflow as tf
 
@@ -11,33 +12,26 @@ from orbitlite._input.feed import Feed
 from orbitlite.runner import Output
 
 
+@dataclasses.dataclass
 class TrainingLoop:
-    """Runs a Trainer's compiled steps, and tells whether an error left a step half done.
+    """Runs a Trainer's compiled steps, and tells whether an error left a step half done."""
 
-    Attributes:
-        global_step: The Trainer's step counter.
-        skipped_updates: How many updates have been dropped because they were not finite.
-        examples_per_step: The mean global batch size of the latest run that took a step.
-        interrupted_by: The name of the exception that interrupted a step, until the next run.
-    """
-
-    def __init__(self, inner_loop: InnerLoop, learner: Learner, feed: Feed) -> None:
-        self._inner_loop, self._learner, self._feed = inner_loop, learner, feed
-        self._placement = learner.placement
-        self.global_step = learner.global_step
-        self.skipped_updates = 0
-        self.examples_per_step = 0.0
-        self.interrupted_by: str | None = None
+    inner_loop: InnerLoop
+    learner: Learner
+    feed: Feed
+    skipped_updates: int = 0  # Dropped because they were not finite.
+    examples_per_step: float = 0.0  # The mean global batch size of the latest run that took a step.
+    interrupted_by: str | None = None  # The exception that interrupted a step, until the next run.
 
     def expect_steps(self, steps: int | None) -> None:
         """Tells the tuner how many steps are left. None means all that the data has."""
         if steps is None:
-            steps = max(self._placement.workers.exchange(self._feed.steps_left() or 0))
-        self._inner_loop.expected_steps = steps
+            steps = max(self.learner.placement.workers.exchange(self.feed.steps_left() or 0))
+        self.inner_loop.expected_steps = steps
 
     def run(self, steps: int) -> int:
         """Takes `steps` steps, or with -1 all that the data has left, and returns how many ran."""
-        learner = self._learner
+        learner = self.learner
         if steps == -1:
             self.expect_steps(None)
         learner.means.reset()
@@ -46,7 +40,7 @@ class TrainingLoop:
         learner.loop_counter.start()
         with learner.layer_seeds.in_use(), learner.recomputation.in_use():
             done = self._run_recording_failure(steps)
-        self._placement.average_across_replicas(learner.statistics)
+        learner.placement.average_across_replicas(learner.statistics)
         self.skipped_updates = sum(updater.guard.check() for updater in learner.updaters.values())
         if done:
             self.examples_per_step = learner.loop_counter.examples() / done
@@ -54,26 +48,26 @@ class TrainingLoop:
 
     def results(self) -> Output:
         """Returns the means of the steps' scalars, and the metrics that the Trainer holds."""
-        return {**self._learner.means.results(), **results_of(self._learner.own_metrics)}
+        return {**self.learner.means.results(), **results_of(self.learner.own_metrics)}
 
     def _run_recording_failure(self, steps: int) -> int:
         """An error loses the loop's result, but the steps before the error have been taken."""
-        feed, learner, before = self._feed, self._learner, self._feed.steps_run
+        feed, learner, before = self.feed, self.learner, self.feed.steps_run
         self.interrupted_by = None
         try:
-            return self._inner_loop.run(steps)
+            return self.inner_loop.run(steps)
         except BaseException as error:
             with contextlib.suppress(tf.errors.OpError):  # The devices may be what has failed.
                 uncounted = int(learner.loop_counter.counts.numpy()[0]) - (feed.steps_run - before)
                 if not (feed.record_failure(error, uncounted) or self._is_from_host(error)):
                     self.interrupted_by = type(error).__name__
-                if self._placement.workers.count == 1:  # Other workers would not join in.
-                    self._placement.average_across_replicas(learner.statistics)
+                if learner.placement.workers.count == 1:  # Other workers would not join in.
+                    learner.placement.average_across_replicas(learner.statistics)
             raise
 
     def _is_from_host(self, error: BaseException) -> bool:
         """Whether Python raised `error` between two runs of a graph, as when a retrace fails."""
-        is_eager = self._inner_loop.plan == "eager" or tf.config.functions_run_eagerly()
+        is_eager = self.inner_loop.plan == "eager" or tf.config.functions_run_eagerly()
         is_from_graph = any(isinstance(e, tf.errors.OpError) for e in (error, error.__cause__))
         is_python = isinstance(error, Exception) and not is_from_graph
-        return is_python and not is_eager and self._placement.scheduler is None
+        return is_python and not is_eager and self.learner.placement.scheduler is None

@@ -12,9 +12,9 @@ from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled
 from orbitlite._compat.layer_calls import mask_of
 from orbitlite._compat.patches import patched
-from orbitlite._engine.objective import chunks, loss_functions
-from orbitlite._engine.objective.chunks import ChunkedOutput
-from orbitlite._engine.objective.losses import Term, divided, metric_weights
+from orbitlite._engine.objective.chunks import ChunkedOutput, update_metric
+from orbitlite._engine.objective.losses import Term, divided, is_stock_loss, metric_weights
+from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
 from orbitlite._engine.step import current_step
 from orbitlite._engine.tracing import call_user_code, create_now
@@ -24,7 +24,7 @@ from orbitlite._keras.refusals import Refused
 from orbitlite._placement.placement import Placement
 
 
-class ModelMetrics:
+class ModelMetrics(Metrics):
     """Resets and reads a compiled model's metrics, in one graph call each where it can.
 
     Op by op, either costs several small steps. Custom metrics stay eager, since they may use NumPy
@@ -32,7 +32,7 @@ class ModelMetrics:
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
-        self.by_name: Mapping[str, object] = {}
+        super().__init__((), placement)  # The model holds the metrics, and updates them.
         self._model = model
         self._may_trace = plan != "eager" and not placement.is_mesh
         self._metrics: list[Metric] | None = None
@@ -40,12 +40,10 @@ class ModelMetrics:
         self._methods: dict[str, Callable[[], Nest]] = {}
 
     def reset(self) -> None:
-        """Calls `model.reset_metrics`, or its trace."""
         self._is_settled = False
         self._call("reset_metrics")
 
-    def results(self) -> Mapping[str, Nest]:
-        """Calls `model.get_metrics_result`, or its trace, and flattens the result."""
+    def results(self) -> dict[str, Nest]:
         results = unnested(self._call("get_metrics_result"))
         self._is_settled = True
         return results
@@ -99,12 +97,20 @@ class CompiledObjective(Objective):
             raise Refused("The model has a compiled loss, but the data has no `y`. Pass labels.")
         found = []
         for loss, labels, output, weights, factor, tracker in calls:
-            values = self._chunked_model.losses_of(loss, labels, output, outputs.head_calls)
+            values = self._unreduced(loss, labels, output, outputs)
             if isinstance(values, tf.Tensor) and values.shape.rank == 0 and weights is not None:
                 values = tf.fill(tf.shape(weights), values)  # Keras broadcasts a scalar.
-            is_stock = loss_functions.is_stock(loss)
+            is_stock = is_stock_loss(loss)
             found.append(OutputLosses(values, output, weights, loss, is_stock, factor, tracker))
         return found
+
+    def _reduce(self, losses: OutputLosses, shard: Shard, training: bool, track: bool) -> Term:
+        term = super()._reduce(losses, shard, training, track)
+        if track:
+            self._track_loss(losses.tracker, [term], shard, training)
+        if losses.factor is None:
+            return term
+        return term._replace(total=term.total * tf.cast(losses.factor, term.total.dtype))
 
     def _update_metrics(
         self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
@@ -117,10 +123,22 @@ class CompiledObjective(Objective):
         if container is None:
             return
         padding = self.padding_mask(shard)
+
+        @tf.autograph.experimental.do_not_convert
+        def guarded_update(
+            metric: Metric, own: Nest, y_true: Nest, y_pred: Nest, sample_weight: Nest = None
+        ) -> None:
+            """Keeps padding and chunked logits out of a metric's `own` update, weighted or not."""
+            if padding is not None:  # Keras applies the output's mask. Only its shape matters here.
+                like_mask = None if (mask := mask_of(y_pred)) is None else tf.ones_like(mask)
+                sample_weight = metric_weights(sample_weight, [padding, like_mask])
+            add = functools.partial(own, y_true, sample_weight=sample_weight)
+            update_metric(chunked, metric.name, metric, y_pred, lambda _, p: call_user_code(add, p))
+
         with contextlib.ExitStack() as stack:
             for metric in container.metrics if padding is not None or chunked else ():
-                update = functools.partial(_update, metric, metric.update_state, padding, chunked)
-                stack.enter_context(patched(metric, update_state=update))
+                guarded = functools.partial(guarded_update, metric, metric.update_state)
+                stack.enter_context(patched(metric, update_state=guarded))
             call_user_code(container.update_state, y, predictions, weights)
 
     def _track_loss(
@@ -143,27 +161,6 @@ class CompiledObjective(Objective):
     def _labels_and_weights(self, batch: Nest, predictions: Nest) -> tuple[Nest, Nest]:
         _, y, weights = unpacked(batch)
         if isinstance(weights, Mapping) and not isinstance(predictions, Mapping):
-            by_position = self._per_output(predictions, weights, "sample_weight")
+            by_position = [one for _, one in self._by_output(predictions, sample_weight=weights)]
             weights = tf.nest.pack_sequence_as(predictions, by_position)
         return y, weights
-
-
-@tf.autograph.experimental.do_not_convert
-def _update(
-    metric: Metric,
-    update_state: Callable[..., Nest],
-    padding_mask: tf.Tensor | None,
-    chunked: Sequence[ChunkedOutput],
-    y_true: Nest,
-    y_pred: Nest,
-    sample_weight: Nest = None,
-) -> None:
-    """Replaces `metric.update_state`, to keep out padding and chunked logits, weighted or not."""
-    if padding_mask is not None:  # Keras applies the output's mask. Only its shape matters here.
-        like_mask = None if (mask := mask_of(y_pred)) is None else tf.ones_like(mask)
-        sample_weight = metric_weights(sample_weight, [padding_mask, like_mask])
-
-    def update(_: Metric, output: Nest) -> None:
-        call_user_code(functools.partial(update_state, y_true, output, sample_weight=sample_weight))
-
-    chunks.update_metric(chunked, metric.name, metric, y_pred, update)

@@ -51,7 +51,7 @@ class FitRun:
         hooks = self.epochs.hooks
         hooks.accept_model()
         options = arguments.options_for(hooks.model, self.options, hooks.placement)
-        trainer, body = trainer_of(hooks.model, self.feed, hooks.placement, options, hooks)
+        trainer, body = trainer_of(self.feed, options, hooks)
         self.epochs.use_trainer(trainer, body)
         if self.validation:
             self.validation.use_trainer(trainer, body)

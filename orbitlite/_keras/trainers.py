@@ -8,7 +8,7 @@ compiled losses. `TrainStepBody` runs the model's own `train_step`, and takes ov
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import cast
 
 import tensorflow as tf
 
@@ -29,7 +29,6 @@ from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
-from orbitlite._placement.placement import Placement
 from orbitlite._update.guard import NonFiniteError
 from orbitlite._variables.table import VariableTable
 from orbitlite.keras_utils import RespectCompiledTrainableState
@@ -37,13 +36,10 @@ from orbitlite.runner import Output
 
 
 def trainer_of(
-    model: CompiledModel,
-    feed: Feed,
-    placement: Placement,
-    options: TrainerOptions,
-    hooks: FitCallbacks,
+    feed: Feed, options: TrainerOptions, hooks: FitCallbacks
 ) -> tuple[Trainer, "CompiledBody"]:
-    """Returns a built Trainer for `model`, and its step body."""
+    """Returns a built Trainer for the callbacks' model, and its step body."""
+    model, placement = hooks.model, hooks.placement
 
     def built(body: CompiledBody) -> tuple[Trainer, CompiledBody]:
         optimizer = None if body.is_custom else model.optimizer
@@ -52,27 +48,29 @@ def trainer_of(
         )
         body.place_metrics()
         trainer.build()
+        body.after_build()
         return trainer, body
 
-    setting = model, placement, options, hooks
     may_fall_back = own_function.can_run(model, feed, placement, options)
     reason = own_code.reason_for_own_function(model, "train")
     if reason and not may_fall_back:
         raise Refusal.OPTIONS.error(reason.capitalize())
     own_step = own_code.reason_for_own_step(model, "train_step")
-    if may_fall_back and not (reason or own_step) and _is_frozen(model):
-        reason = "the model has no trainable weights"
+    if may_fall_back and not (reason or own_step) and models.is_built(model):
+        with _as_compiled(model):
+            if not variables_of(model, trainable_only=True):
+                reason = "the model has no trainable weights"
     if reason is None:
         check_own_step(own_step, model, feed, placement)
         try:
-            return built((TrainStepBody if own_step else CompiledBody)(*setting))
+            return built((TrainStepBody if own_step else CompiledBody)(options, hooks))
         except Exception as error:  # If the fault is the model's, Keras raises it again.
             if isinstance(error, Refused) or not may_fall_back:
                 raise
             reason = own_function.reason_from(error)
     if hooks.is_saved and options.exact_resume:
         own_function.check_resumes_exactly(model, reason)
-    return built(TrainFunctionBody(*setting, function=OwnFunction(model, "train", feed, reason)))
+    return built(TrainFunctionBody(options, hooks, OwnFunction(model, "train", feed, reason)))
 
 
 def finalize_weights(trainer: Trainer) -> None:
@@ -95,11 +93,6 @@ def continue_from(trainer: Trainer, earlier: Trainer) -> None:
             average.assign(known[id(variable)].read_value())
 
 
-def _is_frozen(model: CompiledModel) -> bool:
-    with _as_compiled(model):
-        return models.is_built(model) and not variables_of(model, trainable_only=True)
-
-
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
     """Returns `RespectCompiledTrainableState` only if needed, as it walks every variable."""
     is_changed = trainable.changed_since_compile(model)
@@ -107,24 +100,15 @@ def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[obje
 
 
 class CompiledBody(StepBody):
-    """Minimizes the compiled losses, over the layers that `model.fit` would train.
-
-    Attributes:
-        metrics: The model's metrics, which accumulate across loops until an epoch resets them.
-    """
+    """Minimizes the compiled losses, over the layers that `model.fit` would train."""
 
     model: CompiledModel
     follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
 
-    def __init__(
-        self,
-        model: CompiledModel,
-        placement: Placement,
-        options: TrainerOptions,
-        hooks: FitCallbacks,
-    ) -> None:
+    def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
+        model, placement = hooks.model, hooks.placement
         super().__init__(model, model.optimizer, CompiledObjective(model, placement, options.plan))
-        self.metrics = self.objective.metrics
+        self.metrics = self.objective.metrics  # They accumulate until an epoch resets them.
         self._placement, self._options, self._hooks = placement, options, hooks
         self._optimizers: list[Optimizer] = []
 
@@ -144,7 +128,7 @@ class CompiledBody(StepBody):
 
     def train(self, loop: TrainingLoop, steps: int) -> Output:
         non_finite = self._options.non_finite
-        with self._hooks.summaries(loop.global_step):
+        with self._hooks.summaries(loop.learner.global_step):
             try:
                 self._run(loop, steps)
             except NonFiniteError:
@@ -161,9 +145,6 @@ class CompiledBody(StepBody):
         # Tracing would run an eager model's Python once more. Only a restore cannot do without.
         is_alone = self._placement.num_replicas == 1 and not self._hooks.is_saved
         return not (self._options.plan == "eager" and is_alone and models.is_built(self.model))
-
-    def may_lack_slots(self) -> bool:
-        return any(map(optimizers.is_built, compiled.optimizers_of(self.model)))
 
     def after_build(self) -> None:
         self.place_metrics()  # The first trace has created the remaining metrics.
@@ -183,16 +164,10 @@ class TrainStepBody(CompiledBody):
 
     is_custom = True
 
-    def __init__(
-        self,
-        model: CompiledModel,
-        placement: Placement,
-        options: TrainerOptions,
-        hooks: FitCallbacks,
-    ) -> None:
-        super().__init__(model, placement, options, hooks)
-        self._interceptor = TrainStepInterceptor(model, placement, options)
-        self._own_step = OwnStep(model, "train_step", placement)
+    def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
+        super().__init__(options, hooks)
+        self._interceptor = TrainStepInterceptor(self.model, self._placement, options)
+        self._own_step = OwnStep(self.model, "train_step", self._placement)
 
     def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
         @tf.autograph.experimental.do_not_convert
@@ -229,10 +204,9 @@ class TrainFunctionBody(CompiledBody):
 
     is_custom = True
 
-    def __init__(self, model: CompiledModel, *setting: Any, function: OwnFunction) -> None:
-        super().__init__(model, *setting)
-        self._function = function
-        self._optimizers = compiled.optimizers_of(model)
+    def __init__(self, options: TrainerOptions, hooks: FitCallbacks, function: OwnFunction) -> None:
+        super().__init__(options, hooks)
+        self._function, self._optimizers = function, compiled.optimizers_of(self.model)
 
     def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
         return {}
@@ -249,5 +223,5 @@ class TrainFunctionBody(CompiledBody):
         table.add_captured(recurrent_states(models.all_layers(self.model)))
 
     def _run(self, loop: TrainingLoop, steps: int) -> None:
-        loop.global_step.assign_add(self._function.run(steps))
+        loop.learner.global_step.assign_add(self._function.run(steps))
         loop.examples_per_step = self._function.rows

@@ -41,7 +41,9 @@ def slice_arrays(arrays: Nest, indices: Any, contiguous: bool = True) -> Nest:
         raise ValueError(f"All arrays must have the same length, but their lengths are {found}.")
 
     if known and isinstance(rows, np.ndarray):
-        rows = _checked_now(rows, known[0])
+        if (outside := rows[(rows < -known[0]) | (rows >= known[0])]).size:
+            raise IndexError(f"Index {outside[0]} is out of range for arrays of {known[0]} rows.")
+        rows = np.where(rows < 0, rows + known[0], rows)
     checked = span = None
     if len(known) < len(leaves) or (leaves and tf.is_tensor(rows)):
         checked = _checked_in_graph(rows, leaves)
@@ -68,20 +70,15 @@ def _as_rows(indices: Any) -> np.ndarray | tf.Tensor:
     items = indices if isinstance(indices, list | tuple) else [indices]
     if any(map(tf.is_tensor, {type(item): item for item in items}.values())):
         indices = tf.convert_to_tensor(indices)
-        static = tf.get_static_value(indices)
-        if static is None:
-            if not indices.dtype.is_integer or indices.shape.rank not in (1, None):
-                raise _not_a_vector(indices)
+        indices = indices if (static := tf.get_static_value(indices)) is None else static
+    if tf.is_tensor(indices):
+        if indices.dtype.is_integer and indices.shape.rank in (1, None):
             return tf.ensure_shape(tf.cast(indices, tf.int64), [None])
-        indices = static
-    rows = np.asarray(indices)
-    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-        raise _not_a_vector(rows)
-    return rows.astype(np.int64, copy=False)
-
-
-def _not_a_vector(indices: np.ndarray | tf.Tensor) -> ValueError:
-    return ValueError(
+    else:
+        indices = np.asarray(indices)
+        if indices.ndim == 1 and (indices.dtype.kind in "iu" or not indices.size):
+            return indices.astype(np.int64, copy=False)
+    raise ValueError(
         f"indices must be a vector of integers, but have shape {indices.shape} and dtype "
         f"{indices.dtype.name}. For a boolean mask, pass np.flatnonzero(mask)."
     )
@@ -99,37 +96,19 @@ def _static_length(leaf: object) -> int | None:
     return shape[0]
 
 
-def _checked_now(rows: np.ndarray, length: int) -> np.ndarray:
-    outside = rows[(rows < -length) | (rows >= length)]
-    if outside.size:
-        raise IndexError(f"Index {outside[0]} is out of range for arrays of {length} rows.")
-    return np.where(rows < 0, rows + length, rows)
-
-
 def _checked_in_graph(rows: np.ndarray | tf.Tensor, leaves: list[tf.Tensor]) -> tf.Tensor:
     # A gather alone is no check: on a GPU it fills rows that are out of range with zeros.
-    lengths = tf.stack([_dynamic_length(leaf) for leaf in leaves])
-    rows, length = tf.convert_to_tensor(rows), lengths[0]
+    sizes = [tf.shape(x, tf.int64)[0] if (n := _static_length(x)) is None else n for x in leaves]
+    rows, lengths = tf.convert_to_tensor(rows), tf.convert_to_tensor(sizes, tf.int64)
+    length = lengths[0]
+    unequal = ["All arrays must have the same length, but their lengths are", lengths]
+    outside = ["An index in", rows, "is out of range for arrays of length", length]
     checks = [
-        tf.debugging.Assert(
-            tf.reduce_all(tf.equal(lengths, length)),
-            ["All arrays must have the same length, but their lengths are", lengths],
-        ),
-        tf.debugging.Assert(
-            tf.reduce_all((rows >= -length) & (rows < length)),
-            ["An index in", rows, "is out of range for arrays of length", length],
-        ),
+        tf.debugging.Assert(tf.reduce_all(tf.equal(lengths, length)), unequal),
+        tf.debugging.Assert(tf.reduce_all((rows >= -length) & (rows < length)), outside),
     ]
     with tf.control_dependencies(checks):
         return tf.where(rows < 0, rows + length, rows)
-
-
-def _dynamic_length(leaf: tf.Tensor) -> tf.Tensor:
-    if (length := _static_length(leaf)) is not None:
-        return tf.constant(length, tf.int64)
-    if isinstance(leaf, tf.RaggedTensor):
-        return leaf.nrows(tf.int64)
-    return tf.shape(leaf, tf.int64)[0]
 
 
 def _gather_sparse(sparse: tf.SparseTensor, rows: np.ndarray | tf.Tensor) -> tf.SparseTensor:

@@ -69,13 +69,12 @@ def per_output(outputs: Nest, values: Any, setting: str) -> dict[Any, Any]:
 
 
 def _check_flat(setting: str, structure: Nest) -> None:
-    if tf.nest.is_nested(structure):
-        entries = structure.values() if isinstance(structure, Mapping) else structure
-        if any(tf.nest.is_nested(entry) for entry in entries):
-            raise ValueError(
-                f"{setting} is nested, but check_all_flat=True allows only a flat list, tuple or "
-                "dict. Flatten it with tf.nest.flatten."
-            )
+    entries = structure.values() if isinstance(structure, Mapping) else structure
+    if tf.nest.is_nested(structure) and any(map(tf.nest.is_nested, entries)):
+        raise ValueError(
+            f"{setting} is nested, but check_all_flat=True allows only a flat list, tuple or dict. "
+            "Flatten it with tf.nest.flatten."
+        )
 
 
 def _fill(outputs: Nest, weights: Nest, modes: Any, path: str) -> Nest:
@@ -203,9 +202,8 @@ def _weigh(
         weights = _look_up(classes, table, complete, ignore_label)
     if given is not None:
         weights = _multiply(weights, given if tf.is_tensor(given) else np.asarray(given))
-    if tf.is_tensor(labels) or tf.is_tensor(given) or not tf.executing_eagerly():
-        return weights
-    return weights.numpy()
+    is_numpy = tf.executing_eagerly() and not (tf.is_tensor(labels) or tf.is_tensor(given))
+    return weights.numpy() if is_numpy else weights
 
 
 def _table(class_weights: Any) -> tuple[np.ndarray, bool]:

@@ -67,7 +67,7 @@ class ChunkedCrossentropy:
         """Returns the loss of each position, with a mask that leaves out `ignore_class`."""
         logits = tf.convert_to_tensor(y_pred)
         logits = tf.cast(logits, tf.float64 if logits.dtype == tf.float64 else tf.float32)
-        labels, mask = labels_of(self, y_true, logits.shape)
+        labels, mask = labels_of(y_true, logits.shape, self.ignore_class)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         if self.label_smoothing:
             right = tf.gather(logits, labels, batch_dims=labels.shape.rank)
@@ -85,10 +85,8 @@ class ChunkedCrossentropy:
         return cls(**config)
 
 
-def labels_of(
-    loss: ChunkedCrossentropy, y_true: Nest, logits: tf.TensorShape
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """Returns a valid class for each position of the logits, and which positions count."""
+def labels_of(y_true: Nest, logits: tf.TensorShape, ignore_class: int | None) -> tuple[Nest, Nest]:
+    """Returns a valid class for each position of the logits, and a mask of those that count."""
     labels = tf.convert_to_tensor(y_true)
     if labels.shape.rank == logits.rank and labels.shape[-1] == 1:
         labels = tf.squeeze(labels, -1)
@@ -99,7 +97,7 @@ def labels_of(
         )
     labels.set_shape(logits[:-1])
     labels = tf.cast(labels, tf.int32)
-    if loss.ignore_class is None:
+    if ignore_class is None:
         return labels, None
-    mask = tf.not_equal(labels, loss.ignore_class)
+    mask = tf.not_equal(labels, ignore_class)
     return labels * tf.cast(mask, tf.int32), mask

@@ -15,6 +15,7 @@ from orbitlite._compat import layer_calls, models
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import Call
 from orbitlite._engine.tracing import call_user_code
+from orbitlite._graph import graphs
 
 _SAME_VALUES = ("Identity", "Cast", "EnsureShape")
 _REMEDY = (
@@ -40,11 +41,8 @@ class HeadCall(NamedTuple):
 def candidates(model: Model, head: Model | str | None) -> list[Model]:
     """Returns the layers that may be the head, or raises ValueError if there is none."""
     layers = models.all_layers(model)
-    if head is None:
-        found = list(filter(_can_be_a_head, layers))
-    else:
-        found = [layer for layer in layers if layer is head or layer.name == head]
-    if not found:
+    named = (layer for layer in layers if layer is head or layer.name == head)
+    if not (found := list(filter(_can_be_a_head, layers) if head is None else named)):
         raise ValueError(f"`head` is {head!r}, and the model has no such layer. {_REMEDY}")
     return found
 
@@ -73,7 +71,7 @@ def recording(layers: Sequence[Model]) -> Iterator[list[HeadCall]]:
         yield heads
 
 
-def producer_of(output: tf.Tensor, heads: Sequence[HeadCall]) -> HeadCall:
+def producer_of(output: tf.Tensor, heads: Sequence[HeadCall], model: Model) -> HeadCall:
     """Returns the call among `heads` that produced `output`, or raises ValueError."""
     by_logits, tensor = {head.logits.ref(): head for head in heads}, output
     head = by_logits.get(tensor.ref())
@@ -90,5 +88,10 @@ def producer_of(output: tf.Tensor, heads: Sequence[HeadCall]) -> HeadCall:
         raise ValueError(
             f"The head {head.call.layer.name!r} turns the shape {hidden} into {logits}, so it "
             f"cannot be computed in chunks. {_REMEDY}"
+        )
+    if any(graphs.depends_on(loss, head.logits) for loss in models.added_losses(model)):
+        raise ValueError(
+            f"The model adds a loss on the output of {head.call.layer.name!r}, which needs the "
+            "whole logits. Drop it, or use SparseCategoricalCrossentropy."
         )
     return head

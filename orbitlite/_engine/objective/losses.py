@@ -1,15 +1,17 @@
-"""Reduces losses as Keras does, but keeps sum and divisor apart, so that batches can be added."""
+"""Computes losses as Keras does, but keeps sum and divisor apart, so that batches add up."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._compat.layer_calls import mask_of
+from orbitlite._compat import compiled
+from orbitlite._compat.detect import Flavour, flavour_of, is_keras
+from orbitlite._compat.layer_calls import mask_of, to_float32
+from orbitlite._engine.tracing import call_user_code
 
-# What a weighted sum of losses is divided by: their number, the sum of their weights, or nothing.
-Divisor = Literal["elements", "weights", "none"]
+Masks: TypeAlias = Sequence[tf.Tensor | None]  # Each tells which elements count, by leading axes.
 
 
 class Term(NamedTuple):
@@ -33,13 +35,41 @@ def divided(total: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
     return total if count is None else tf.math.divide_no_nan(total, tf.cast(count, total.dtype))
 
 
+def is_stock_loss(loss: Any) -> bool:
+    """Whether Keras's own code computes `loss`, which then returns a row for each example."""
+    while is_keras(loss, "losses.Loss") and hasattr(loss, "fn"):
+        if not compiled.is_stock(type(loss).call):
+            return False
+        loss = loss.fn
+    return compiled.is_stock(loss)
+
+
+def unreduced(loss: Any, y_true: Nest, y_pred: Nest) -> Nest:
+    """Calls a Keras loss without its reduction, or a function, after the casts that Keras makes."""
+    if isinstance(y_pred, tf.Tensor) and y_pred.dtype in (tf.float16, tf.bfloat16):
+        y_pred = to_float32(y_pred)
+    if isinstance(y_true, tf.Tensor) and isinstance(y_pred, tf.Tensor):
+        if y_true.shape.rank == 1 and y_pred.shape.rank == 2 and y_pred.shape[1] == 1:
+            y_true = y_true[:, None]  # Left alone, the two would broadcast to a square.
+        if y_true.dtype.is_floating and y_pred.dtype.is_floating:
+            y_true = tf.cast(y_true, y_pred.dtype)
+    if not is_keras(loss, "losses.Loss"):
+        return call_user_code(loss, y_true, y_pred)
+    if flavour_of(loss) is Flavour.KERAS_3:
+        y_true, y_pred = tf.nest.map_structure(
+            lambda y: y if y.dtype in (loss.dtype, tf.string) else tf.cast(y, loss.dtype),
+            (y_true, y_pred),
+        )
+    return call_user_code(loss.call, y_true, y_pred)
+
+
 def to_loss_term(
     losses: Nest,
     rows: tf.Tensor,
     *,
     weights: tf.Tensor | None = None,
-    masks: Sequence[tf.Tensor | None] = (),
-    divisor: Divisor = "elements",
+    masks: Masks = (),
+    reduction: str | None = None,
     one_row_each: bool = False,
 ) -> Term:
     """Masks, weights and reduces one array of losses to a `Term`.
@@ -48,12 +78,12 @@ def to_loss_term(
         losses: Unreduced losses. A scalar counts as the mean over the examples.
         rows: The number of real examples.
         weights: Sample weights for the leading axes of `losses`.
-        masks: Each tells which elements count, again by the leading axes.
-        divisor: What the weighted sum is to be divided by.
+        reduction: That of a Keras loss. By default, the divisor is the number of losses.
         one_row_each: Whether the first axis of `losses` is known to be that of the examples.
     """
     masks = [mask for mask in (*masks, mask_of(losses)) if _fits(mask, losses)]
-    losses = _as_float(losses)
+    losses = losses if isinstance(losses, tf.RaggedTensor) else tf.convert_to_tensor(losses)
+    losses = losses if losses.dtype == tf.float64 else tf.cast(losses, tf.float32)
     examples = tf.cast(rows, losses.dtype)
     if losses.shape.rank == 0:
         if weights is not None:
@@ -75,18 +105,16 @@ def to_loss_term(
     weighted = losses if weights is None else losses * combined_weights(losses, weights, ())
     total = tf.reduce_sum(weighted)
 
-    if divisor == "none":
+    if reduction == "sum":
         return Term(total, None)
-    if divisor == "weights" and weights is not None:
+    if reduction == "mean_with_sample_weight" and weights is not None:
         return Term(total, tf.reduce_sum(combined_weights(losses, weights, masks)))
     if one_row_each and not masks and losses.shape[1:].is_fully_defined():
         return Term(total * divided(examples, count), examples, by_rows=True)
     return Term(total, count)
 
 
-def combined_weights(
-    values: tf.Tensor, weights: tf.Tensor | None, masks: Sequence[tf.Tensor | None]
-) -> tf.Tensor:
+def combined_weights(values: tf.Tensor, weights: tf.Tensor | None, masks: Masks) -> tf.Tensor:
     """Multiplies weights and masks into one array that broadcasts against `values`, or None."""
     product = None
     for factor in (weights, *masks):
@@ -96,18 +124,12 @@ def combined_weights(
     return product
 
 
-def metric_weights(weights: Nest, masks: Sequence[tf.Tensor | None]) -> tf.Tensor | None:
+def metric_weights(weights: Nest, masks: Masks) -> tf.Tensor | None:
     """Multiplies sample weights and masks into a metric's `sample_weight`, or returns None."""
     if not (factors := [factor for factor in (weights, *masks) if factor is not None]):
         return None
     widest = tf.cast(max(factors, key=lambda factor: factor.shape.rank or 0), tf.float32)
     return widest if len(factors) == 1 else combined_weights(widest, weights, masks)
-
-
-def _as_float(losses: Nest) -> tf.Tensor:
-    if not isinstance(losses, tf.RaggedTensor):
-        losses = tf.convert_to_tensor(losses)
-    return losses if losses.dtype == tf.float64 else tf.cast(losses, tf.float32)
 
 
 def _fits(mask: tf.Tensor, losses: Nest) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Mapping
-from typing import Protocol, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,7 @@ import tensorflow as tf
 from orbitlite._base.types import Metric, Nest
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._engine.objective import loss_functions
-from orbitlite._engine.objective.losses import combined_weights, metric_weights
+from orbitlite._engine.objective.losses import Masks, combined_weights, metric_weights, unreduced
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
 from orbitlite.utils.common import get_value
@@ -42,58 +41,31 @@ class Means:
         self.declare(name).assign_add([tf.cast(total, tf.float32), tf.cast(count, tf.float32)])
 
     def sums(self) -> dict[str, np.ndarray]:
-        """Returns each total and count."""
         return {name: variable.numpy() for name, variable in self._sums.items()}
 
     def results(self) -> dict[str, np.float32]:
         """Returns each mean, or NaN where the count is 0."""
-        nan = np.float32("nan")
-        return {
-            name: total / count if count else nan for name, (total, count) in self.sums().items()
-        }
+        sums, nan = self.sums().items(), np.float32("nan")
+        return {name: total / count if count else nan for name, (total, count) in sums}
 
     def reset(self) -> None:
-        """Sets all totals and counts to zero."""
         for variable in self._sums.values():
             for copy in self._placement.copies(variable):
                 copy.assign(np.zeros(2, np.float32))
 
 
-class MetricSet(Protocol):
-    """The metrics of an objective, as the host sees them."""
-
-    by_name: Mapping[str, object]  # The metric behind each result, as far as it is known.
-
-    def reset(self) -> None: ...
-    def results(self) -> Mapping[str, Nest]: ...
-
-
 class Metrics:
-    """The `metrics` of a Trainer or an Evaluator, each under a name of its own.
-
-    Attributes:
-        names: The names, nested as the metrics were given.
-    """
+    """The `metrics` of a Trainer or an Evaluator, each under a name of its own."""
 
     def __init__(self, metrics: Nest, placement: Placement, *, may_copy: bool = True) -> None:
         self._means = Means(placement)
-        given = tf.nest.flatten(metrics)
         names = _names(metrics)
-        self.names = tf.nest.pack_sequence_as(metrics, names)
-        self.by_name: Mapping[str, Nest] = {
-            name: _placed(metric, placement, may_copy)
-            for name, metric in zip(names, given, strict=True)
-            if name is not None
-        }
+        self.names = tf.nest.pack_sequence_as(metrics, names)  # Nested as the metrics were given.
+        named = zip(names, tf.nest.flatten(metrics), strict=True)
+        self.by_name = {name: _placed(one, placement, may_copy) for name, one in named if name}
 
     def update(
-        self,
-        name: str,
-        y_true: Nest,
-        weights: Nest,
-        masks: list[tf.Tensor | None],
-        metric: Nest,
-        y_pred: Nest,
+        self, name: str, y_true: Nest, weights: Nest, masks: Masks, metric: Nest, y_pred: Nest
     ) -> None:
         """Adds one output of one batch to `metric`, called `name`. Traced, on a replica."""
         if is_metric(metric):
@@ -101,12 +73,10 @@ class Metrics:
             update = functools.partial(metric.update_state, y_true, y_pred, sample_weight=weights)
             call_user_code(update)
             return
-        values = tf.cast(loss_functions.unreduced(metric, y_true, y_pred), tf.float32)
+        values = tf.cast(unreduced(metric, y_true, y_pred), tf.float32)
         if values.shape.rank == 0:  # The mean of the batch, which stands for each example.
             values = tf.fill(tf.shape(y_pred)[:1], values)
-        fitting = [
-            mask for mask in masks if mask is not None and mask.shape.rank <= values.shape.rank
-        ]
+        fitting = [m for m in masks if m is not None and m.shape.rank <= values.shape.rank]
         weights = combined_weights(values, 1.0 if weights is None else weights, fitting)
         weights *= tf.ones_like(values)
         self._means.add(name, tf.reduce_sum(values * weights), tf.reduce_sum(weights))
@@ -117,14 +87,12 @@ class Metrics:
         return {**results_of(objects), **self._means.results()}
 
     def reset(self) -> None:
-        """Sets all totals and counts to zero."""
         self._means.reset()
         for metric in filter(is_metric, self.by_name.values()):
             metric.reset_state()
 
 
 def is_metric(value: object) -> TypeGuard[Metric]:
-    """Whether `value` is a metric object of either Keras."""
     return is_keras(value, "metrics.Metric")
 
 
@@ -148,16 +116,13 @@ def widened(value: Nest) -> Nest:
 
 def _names(metrics: Nest) -> list[str | None]:
     """Names each metric by itself, or by its output too where that is not enough."""
-    paths, names = [], []
-    for output, group in metrics.items() if isinstance(metrics, Mapping) else enumerate(metrics):
-        paths += [(output, metric) for metric in tf.nest.flatten(group)]
-    paths.sort(key=lambda path: path[0])  # The order of `tf.nest`.
-    uses = collections.Counter(_name(metric) for _, metric in paths)
-    for output, metric in paths:
-        name = _name(metric)
-        is_grouped = isinstance(metrics, Mapping) or tf.nest.is_nested(metrics[output])
+    is_dict, names = isinstance(metrics, Mapping), []
+    uses = collections.Counter(map(_name, tf.nest.flatten(metrics)))
+    for output in sorted(metrics) if is_dict else range(len(metrics)):  # The order of `tf.nest`.
+        is_grouped = is_dict or tf.nest.is_nested(metrics[output])
         prefix = output if isinstance(output, str) else f"output_{output + 1}"
-        names.append(f"{prefix}_{name}" if name and uses[name] > 1 and is_grouped else name)
+        for name in map(_name, tf.nest.flatten(metrics[output])):
+            names.append(f"{prefix}_{name}" if name and uses[name] > 1 and is_grouped else name)
     for name, count in collections.Counter(["loss", *filter(None, names)]).items():
         if count > 1:
             raise ValueError(f"Two results would be called {name!r}. Give the metric another name.")

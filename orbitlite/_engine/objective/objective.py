@@ -6,7 +6,7 @@ metrics belong to each output: `ModelObjective` here, and `CompiledObjective` fo
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -14,55 +14,38 @@ import tensorflow as tf
 from orbitlite._base.checks import require
 from orbitlite._base.types import Metric, Model, Nest
 from orbitlite._compat import models
+from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import mask_of
-from orbitlite._engine.objective import chunks, loss_functions
-from orbitlite._engine.objective.chunks import ChunkedModel, ChunkedOutput
+from orbitlite._engine.objective import heads
+from orbitlite._engine.objective.chunks import ChunkedOutput, update_metric
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
-from orbitlite._engine.objective.heads import HeadCall
-from orbitlite._engine.objective.losses import Term, to_loss_term
-from orbitlite._engine.objective.metrics import Metrics, MetricSet
-from orbitlite._engine.tracing import call_user_code
+from orbitlite._engine.objective.losses import Term, is_stock_loss, to_loss_term, unreduced
+from orbitlite._engine.objective.metrics import Metrics
+from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard, count_rows
 from orbitlite._placement.placement import Placement
 from orbitlite.keras_utils._sample_weights import per_output
 
-# Takes a batch and `training`. Returns the unreduced losses and the predictions, nested alike.
-ComputeLoss = Callable[[Nest, bool], tuple[Nest, Nest]]
-
 
 class ModelOutputs(NamedTuple):
-    """The result of one forward pass.
-
-    Attributes:
-        head_calls: The calls of the layers that a chunked loss may repeat, or None for no chunks.
-        losses: The unreduced losses, if the user's `compute_loss` has computed them already.
-    """
+    """The result of one forward pass."""
 
     predictions: Nest
-    head_calls: Sequence[HeadCall] | None = None
-    losses: Nest = None
+    head_calls: Sequence[heads.HeadCall] | None = None  # For a chunked loss to repeat, if any.
+    losses: Nest = None  # Unreduced, if the user's `compute_loss` has computed them already.
 
 
 class OutputLosses(NamedTuple):
-    """The unreduced losses of one output, with all that reducing them needs.
+    """The unreduced losses of one output, with all that reducing them needs."""
 
-    Attributes:
-        values: An array of losses, or a `ChunkedOutput` that computes them.
-        output: The model's output, whose mask applies, or None.
-        loss: The loss object or function, whose `reduction` applies.
-        one_row_each: Whether `values` is known to have one row for each example.
-        factor: The output's entry in the `loss_weights` of `compile`.
-        tracker: The metric that reports this output's loss.
-    """
-
-    values: Nest
-    output: Nest
+    values: Nest  # An array, or a `ChunkedOutput` that computes it.
+    output: Nest  # The model's output, whose mask applies, or None.
     sample_weight: Nest
-    loss: object
-    one_row_each: bool
-    factor: Nest = None
-    tracker: Metric | None = None
+    loss: Nest  # The loss object, whose `reduction` applies, or a function.
+    one_row_each: bool  # Whether `values` is known to have one row for each example.
+    factor: Nest = None  # The output's entry in the `loss_weights` of `compile`.
+    tracker: Metric | None = None  # The metric that reports this output's loss.
 
 
 class Objective(abc.ABC):
@@ -71,17 +54,17 @@ class Objective(abc.ABC):
     `forward` runs the model, and `loss_terms` compares its outputs with the labels. Both run
     traced on a replica. Metrics change only where `loss_terms` is asked to update them, so either
     phase may run more than once on a batch.
-
-    Attributes:
-        has_custom_forward: Whether the user's code, and not the objective, calls the model.
     """
 
-    metrics: MetricSet
-    has_custom_forward = False
+    metrics: Metrics
+    has_custom_forward = False  # Whether the user's code, and not the objective, calls the model.
 
     def __init__(self, model: Model, losses: Sequence[object], placement: Placement) -> None:
         self._model, self._losses, self._placement = model, losses, placement
-        self._chunked_model = ChunkedModel(model, losses, placement)
+        self._heads = [loss.head for loss in losses if isinstance(loss, ChunkedCrossentropy)]
+        self.is_chunked = bool(self._heads)
+        if self.is_chunked and models.is_built(model):
+            self._head_layers()  # Refuses a wrong `head` before anything is traced.
 
     def measure(self, shard: Shard, training: bool) -> list[Term]:
         """Runs both phases on a shard, and updates the metrics."""
@@ -90,7 +73,13 @@ class Objective(abc.ABC):
 
     def forward(self, batch: Nest, training: bool) -> ModelOutputs:
         """Calls the model on the inputs of `batch`."""
-        return ModelOutputs(*self._chunked_model(unpacked(batch)[0], training))
+        model, x = self._model, unpacked(batch)[0]
+        if not self.is_chunked or tf.executing_eagerly():  # Eagerly, the logits exist at once.
+            return ModelOutputs(call_model(model, x, training))
+        if not models.is_built(model):  # Its `build` may create the head.
+            call_model(model, x, training=False)
+        with heads.recording(self._head_layers()) as calls:
+            return ModelOutputs(call_model(model, x, training), calls)
 
     def loss_terms(
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
@@ -100,14 +89,7 @@ class Objective(abc.ABC):
         if update_metrics:  # First, as a chunked loss computes its metrics while it is reduced.
             chunked = [one.values for one in output_losses if isinstance(one.values, ChunkedOutput)]
             self._update_metrics(outputs.predictions, shard, chunked)
-        terms = []
-        for one in output_losses:
-            term = self._reduce(one, shard, training)
-            if update_metrics:
-                self._track_loss(one.tracker, [term], shard, training)
-            if one.factor is not None:
-                term = term._replace(total=term.total * tf.cast(one.factor, term.total.dtype))
-            terms.append(term)
+        terms = [self._reduce(one, shard, training, update_metrics) for one in output_losses]
         added = [tf.reduce_sum(loss) for loss in models.added_losses(self._model)]
         return terms + [to_loss_term(loss, shard.rows) for loss in added]
 
@@ -116,36 +98,48 @@ class Objective(abc.ABC):
         is_padded = self._placement.static_shapes
         return tf.range(count_rows(shard.batch)) < shard.rows if is_padded else None
 
-    @property
-    def is_chunked(self) -> bool:
-        """Whether any loss is a `ChunkedCrossentropy`."""
-        return bool(self._chunked_model.losses)
-
     def has_custom_loss(self) -> bool:
         """Whether the user's code computes a loss, which may then compare the rows of a batch."""
         named = (type(None), str, ChunkedCrossentropy)
-        are_stock = (isinstance(x, named) or loss_functions.is_stock(x) for x in self._losses)
+        are_stock = (isinstance(x, named) or is_stock_loss(x) for x in self._losses)
         return self.has_custom_forward or not all(are_stock)
 
-    def _per_output(self, outputs: Nest, values: Nest, setting: str) -> list[Nest]:
-        """Returns the entry of `values` for each of `tf.nest.flatten(outputs)`, or None.
+    def _head_layers(self) -> list[Model]:
+        return [layer for head in self._heads for layer in heads.candidates(self._model, head)]
 
-        A value that is no list, tuple or dict serves all outputs. A dict may use the output names
+    def _unreduced(self, loss: Nest, labels: Nest, output: Nest, outputs: ModelOutputs) -> Nest:
+        """Returns the losses of one of the `outputs`, or a `ChunkedOutput` that computes them."""
+        # `compile` wraps a function in a loss object.
+        inner = getattr(loss, "fn", loss) if is_keras(loss, "losses.Loss") else loss
+        if outputs.head_calls is None or not isinstance(inner, ChunkedCrossentropy):
+            return unreduced(loss, labels, output)
+        head = heads.producer_of(output, outputs.head_calls, self._model)
+        return ChunkedOutput(inner, labels, output, head, self._placement)
+
+    def _by_output(self, outputs: Nest, **settings: Nest) -> Iterator[tuple[Nest, ...]]:
+        """Zips `tf.nest.flatten(outputs)` with each setting's entries, which may be None.
+
+        A setting that is no list, tuple or dict serves all outputs. A dict may use the output names
         of a functional model that returns a tensor or a list.
         """
         names = getattr(self._model, "output_names", None)
-        if isinstance(values, Mapping) and not isinstance(outputs, Mapping) and names:
-            values = list(per_output(dict.fromkeys(names), values, setting).values())
-            outputs = tf.nest.flatten(outputs)
-        return _matched(outputs, values, setting)
+        flat, columns = tf.nest.flatten(outputs), []
+        for setting, values in settings.items():
+            if names and isinstance(values, Mapping) and not isinstance(outputs, Mapping):
+                in_order = [*per_output(dict.fromkeys(names), values, setting).values()]
+                columns.append(_matched(flat, in_order, setting))
+            else:
+                columns.append(_matched(outputs, values, setting))
+        return zip(flat, *columns, strict=True)
 
-    def _reduce(self, losses: OutputLosses, shard: Shard, training: bool) -> Term:
+    def _reduce(self, losses: OutputLosses, shard: Shard, training: bool, track: bool) -> Term:
+        """Reduces one output's losses. With `track`, an adapter may add them to a metric."""
         reduce = functools.partial(
             to_loss_term,
             rows=shard.rows,
             weights=losses.sample_weight,
             masks=(self.padding_mask(shard), mask_of(losses.output)),
-            divisor=loss_functions.divisor_of(losses.loss),
+            reduction=losses.loss.reduction if is_keras(losses.loss, "losses.Loss") else None,
             one_row_each=training and losses.one_row_each,
         )
         values = losses.values
@@ -161,28 +155,23 @@ class Objective(abc.ABC):
     def _update_metrics(
         self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
     ) -> None:
-        """Matches the metrics with the outputs, and passes each to `chunks.update_metric`."""
-
-    def _track_loss(  # noqa: B027
-        self, tracker: Metric | None, terms: Sequence[Term], shard: Shard, training: bool
-    ) -> None:
-        """Adds the sum of `terms` to the metric `tracker`."""
+        """Matches the metrics with the outputs, and passes each to `update_metric`."""
 
 
 class ModelObjective(Objective):
     """The `loss` and the `metrics` that a Trainer or an Evaluator was given."""
 
-    metrics: Metrics
-
-    def __init__(self, model: Model, loss: Nest, metrics: Metrics, placement: Placement) -> None:
+    def __init__(
+        self, model: Model, loss: Nest, metrics: Nest, placement: Placement, may_copy: bool = True
+    ) -> None:
         remedy = "Use a loss object, such as `keras.losses.Huber()`, or a function of `(y, y_pred)`"
         for one in tf.nest.flatten(loss):
             is_loss = one is None or (callable(one) and not isinstance(one, type))
             require("loss", loss, is_loss, remedy)
         super().__init__(model, tf.nest.flatten(loss), placement)
-        self._loss, self.metrics = loss, metrics
+        self._loss, self.metrics = loss, Metrics(metrics, placement, may_copy=may_copy)
 
-    def override_compute_loss(self, compute_loss: ComputeLoss) -> None:
+    def override_compute_loss(self, compute_loss: Callable[[Nest, bool], Nest]) -> None:
         """Uses the user's `compute_loss` as the forward pass. Raises ValueError with chunks."""
         if self.is_chunked:
             raise ValueError(
@@ -194,7 +183,7 @@ class ModelObjective(Objective):
 
     @tf.autograph.experimental.do_not_convert
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
-        """The default `ComputeLoss`, which the user's override may call."""
+        """The default `Trainer.compute_loss`, which the user's override may call."""
         outputs = self._default_forward(batch, training)
         return self._nested_losses(outputs, batch), outputs.predictions
 
@@ -219,40 +208,30 @@ class ModelObjective(Objective):
 
     def _nested_losses(self, outputs: ModelOutputs, batch: Nest) -> Nest:
         """Returns the unreduced losses, nested as the predictions are."""
-        predictions, losses_of = outputs.predictions, self._chunked_model.losses_of
+        matched = self._by_output(outputs.predictions, loss=self._loss, y=unpacked(batch)[1])
         losses = [
-            None if loss is None else losses_of(loss, labels, output, outputs.head_calls)
-            for loss, labels, output in zip(
-                self._per_output(predictions, self._loss, "loss"),
-                self._per_output(predictions, unpacked(batch)[1], "y"),
-                tf.nest.flatten(predictions),
-                strict=True,
-            )
+            None if loss is None else self._unreduced(loss, labels, output, outputs)
+            for output, loss, labels in matched
         ]
-        return tf.nest.pack_sequence_as(predictions, losses)
+        return tf.nest.pack_sequence_as(outputs.predictions, losses)
 
     def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
         predictions, is_custom = outputs.predictions, self.has_custom_forward
         losses = outputs.losses if is_custom else self._nested_losses(outputs, batch)
-        flat_outputs, flat_losses = tf.nest.flatten(predictions), tf.nest.flatten(losses)
-        matches_outputs = len(flat_losses) == len(flat_outputs) and predictions is not None
-        like = predictions if matches_outputs else losses
+        flat = tf.nest.flatten(losses)
+        are_paired = predictions is not None and len(flat) == len(tf.nest.flatten(predictions))
+        like = predictions if are_paired else losses
+        matched = self._by_output(like, sample_weight=unpacked(batch)[2], loss=self._loss)
         return [
-            OutputLosses(values, output, weights, loss, one_row_each=not is_custom)
-            for values, output, weights, loss in zip(
-                flat_losses,
-                flat_outputs if matches_outputs else [None] * len(flat_losses),
-                self._per_output(like, unpacked(batch)[2], "sample_weight"),
-                self._per_output(like, self._loss, "loss"),
-                strict=True,
-            )
+            OutputLosses(values, output if are_paired else None, weights, loss, not is_custom)
+            for values, (output, weights, loss) in zip(flat, matched, strict=True)
             if values is not None
         ]
 
     def _update_metrics(
         self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
     ) -> None:
-        metrics, (_, y, sample_weight) = self.metrics, unpacked(shard.batch)
+        metrics, (_, y, given) = self.metrics, unpacked(shard.batch)
         if not metrics.by_name:
             return
         if y is None or predictions is None:
@@ -260,17 +239,12 @@ class ModelObjective(Objective):
                 "`metrics` compare labels with predictions, but one of the two is missing. Use "
                 "batches of `(x, y)`, and return the predictions from `compute_loss`."
             )
-        for names, labels, output, weights in zip(
-            self._per_output(predictions, metrics.names, "metrics"),
-            self._per_output(predictions, y, "y"),
-            tf.nest.flatten(predictions),
-            self._per_output(predictions, sample_weight, "sample_weight"),
-            strict=True,
-        ):
+        matched = self._by_output(predictions, metrics=metrics.names, y=y, sample_weight=given)
+        for output, names, labels, weights in matched:
             masks = [self.padding_mask(shard), mask_of(output)]
             for name in filter(None, tf.nest.flatten(names)):
                 update = functools.partial(metrics.update, name, labels, weights, masks)
-                chunks.update_metric(chunked, name, metrics.by_name[name], output, update)
+                update_metric(chunked, name, metrics.by_name[name], output, update)
 
 
 def _matched(outputs: Nest, values: Nest, setting: str) -> list[Nest]:

@@ -6,7 +6,6 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._engine.bodies import StepBody
-from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.objective.objective import ModelObjective, Objective, OutputLosses
 from orbitlite._input.shards import Shard
 from orbitlite._keras.objective import CompiledObjective
@@ -28,7 +27,7 @@ def test_the_phases_run_again_without_updating_a_metric(keras, is_compiled):
         model.compile(loss=loss, metrics=[Rows(name="rows")])
         objective = CompiledObjective(model, placement, "eager")
     else:
-        objective = ModelObjective(model, loss, Metrics([Rows(name="rows")], placement), placement)
+        objective = ModelObjective(model, loss, [Rows(name="rows")], placement)
     first, second = (
         Shard((tf.constant(FEATURES[rows]), tf.constant(TARGETS[rows])), tf.constant(8))
         for rows in (slice(8), slice(8, 16))
