@@ -7,7 +7,7 @@ form of `loss` and `metrics` that a flavour accepts means here what it means the
 import contextlib
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,17 +19,6 @@ from orbitlite._compat.patches import patched
 GRADIENT_METHODS = ("minimize", "compute_gradients", "_compute_gradients", "_get_gradients")
 # The method by which Keras 3's `evaluate` replaces a model's `trainable_state`.
 TRAINABLE_STATE_CHECK = "_warn_if_trainable_state_changed"
-
-
-class LossCall(NamedTuple):
-    """One compiled loss, with its arguments, its loss weight and the metric that reports it."""
-
-    loss: Any
-    y_true: Any
-    y_pred: Any
-    weights: Any
-    factor: Any
-    tracker: Any
 
 
 def is_compiled(model: Any) -> bool:
@@ -65,8 +54,8 @@ def set_trainable_state(model: Any, flags: Mapping[Any, bool]) -> None:
 
 def in_order(model: Any, logs: Mapping[str, Any]) -> list[Any]:
     """Returns the values of `logs` in the order in which `model.evaluate` lists them."""
-    compiled = model._compile_metrics if _is_keras_3(model) else None
-    names = [m.name for one in model.metrics for m in (one.metrics if one is compiled else [one])]
+    outer: Any = model._compile_metrics if _is_keras_3(model) else None
+    names = [m.name for one in model.metrics for m in (one.metrics if one is outer else [one])]
     known = [name for name in names if name in logs]
     return [logs[name] for name in (*known, *sorted(logs.keys() - set(known)))]
 
@@ -144,12 +133,12 @@ def loss_tracker(model: Any) -> Any:
     return model._loss_tracker if _is_keras_3(model) else model.compiled_loss._total_loss_mean
 
 
-def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[LossCall]:
-    """Returns the compiled losses with their arguments, without computing any. Traced."""
+def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any, ...]]:
+    """Returns each `(loss, y, y_pred, sample_weight, loss weight, tracker)`, computing no loss."""
     container = model._compile_loss if _is_keras_3(model) else model.compiled_loss
     if container is None:
         return []
-    found: list[LossCall] = []
+    found: list[tuple[Any, ...]] = []
     # A copy of the container does the matching, with recorders where the losses were.
     probe = object.__new__(type(container))
 
@@ -165,12 +154,12 @@ def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[LossCall]:
     return found
 
 
-def _with_recorders(container: Any, found: list[LossCall]) -> dict[str, Any]:
+def _with_recorders(container: Any, found: list[tuple[Any, ...]]) -> dict[str, Any]:
     """Returns the attributes by which a loss container appends to `found`, and tracks nothing."""
 
     def recorder(loss: Any, factor: Any, tracker: Any) -> Any:
         def record(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-            found.append(LossCall(loss, y_true, y_pred, sample_weight, factor, tracker))
+            found.append((loss, y_true, y_pred, sample_weight, factor, tracker))
             return tf.constant(0.0)
 
         vars(record)["reduction"] = "none"

@@ -22,17 +22,13 @@ class StepBody:
 
     A Trainer supplies the input, the plan, the updates and the checkpointed state, and leaves to
     its body whatever depends on the kind of step. Other kinds override the methods below.
-
-    Attributes:
-        custom_step: The `step` of a subclass of Trainer, which then runs in place of the default.
-        follows_trainable: Whether a `trainable` flag set between two loops takes effect.
     """
 
     model: Model
     optimizer: Optimizer
     objective: Objective
-    custom_step: Callable[[Nest], Mapping[str, Nest]] | None = None
-    follows_trainable = True
+    custom_step: Callable[[Nest], object] | None = None  # Takes a batch, and replaces the default.
+    follows_trainable = True  # Whether a `trainable` flag set between two loops takes effect.
 
     @property
     def is_custom(self) -> bool:

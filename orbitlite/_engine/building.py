@@ -20,18 +20,12 @@ _UNTRACEABLE = (
 
 @dataclasses.dataclass
 class Builder:
-    """Builds a Trainer's models and optimizers, tracing the forward pass where it has to.
-
-    Attributes:
-        parts: Returns the models, optimizers, metrics and variables that the Trainer holds.
-        is_eager: Whether the plan is `"eager"`, whose step is allowed to fail to trace.
-        is_preprocessed: Whether the input has been through the model's preprocessor.
-    """
+    """Builds a Trainer's models and optimizers, tracing the forward pass where it has to."""
 
     analyzer: StepAnalyzer
-    parts: Callable[[], Mapping[str, object]]
-    is_eager: bool
-    is_preprocessed: bool
+    parts: Callable[[], Mapping[str, object]]  # The Trainer's models, optimizers and variables.
+    is_eager: bool  # The step of the `"eager"` plan is allowed to fail to trace.
+    is_preprocessed: bool  # Whether the input has been through the model's preprocessor.
 
     def build(self) -> None:
         """Creates and places the variables of the models, and the slots of the optimizers."""

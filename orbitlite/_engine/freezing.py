@@ -12,18 +12,12 @@ from orbitlite._variables.paths import nodes_of
 
 
 class TrainableChange(NamedTuple):
-    """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3.
+    """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3."""
 
-    Attributes:
-        places: The layers' indices in `models.freezable`. Checkpoints of format 1 have only these.
-        paths: The layers' paths, which hold even if the layers are created in another order.
-        is_shallow: Whether a layer's sublayers and variables keep their own flags.
-    """
-
-    places: Sequence[int]
+    places: Sequence[int]  # Indices in `models.freezable`. Checkpoints of format 1 have no paths.
     trainable: bool
-    paths: Sequence[str] = ()
-    is_shallow: bool = False
+    paths: Sequence[str] = ()  # They hold even if the layers are created in another order.
+    is_shallow: bool = False  # Whether a layer's sublayers and variables keep their own flags.
 
     def to_json(self) -> list[Json]:
         """Returns the constructor's arguments, as a checkpoint stores them."""
@@ -31,13 +25,10 @@ class TrainableChange(NamedTuple):
 
 
 class FreezingHistory:
-    """The changes of `trainable` during one Trainer's run.
+    """The changes of `trainable` in one run, among the Trainer's `parts` by attribute path.
 
     It finds those that the program makes directly by a snapshot of the flags. Comparing with the
     snapshot walks no model, so it is cheap enough for each loop.
-
-    Args:
-        parts: Returns the Trainer's models and other parts, by attribute path.
     """
 
     def __init__(self, parts: Callable[[], Mapping[str, object]]) -> None:

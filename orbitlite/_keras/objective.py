@@ -93,7 +93,7 @@ class CompiledObjective(Objective):
         y, weights = self._labels_and_weights(batch, outputs.predictions)
         with tf.variable_creator_scope(create_now):  # The first call makes each output's tracker.
             calls = compiled.loss_calls(self._model, y, outputs.predictions, weights)
-        if any(call.y_true is None for call in calls):
+        if any(labels is None for _, labels, *_ in calls):
             raise Refused("The model has a compiled loss, but the data has no `y`. Pass labels.")
         found = []
         for loss, labels, output, weights, factor, tracker in calls:

@@ -30,9 +30,8 @@ def can_run(
     """Whether Keras's own function can honour `options`, `placement` and `feed`."""
     plain = TrainerOptions(plan=compiled_plan(model, placement))
     of_the_step = dataclasses.replace(options, seed=None, flops_per_example=None, exact_resume=True)
-    is_plain = of_the_step == plain
     is_at_home = placement.strategy is model.distribute_strategy and not placement.scheduler
-    return is_plain and is_at_home and (feed.is_global or placement.num_replicas == 1)
+    return of_the_step == plain and is_at_home and (feed.is_global or placement.num_replicas == 1)
 
 
 def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
@@ -49,35 +48,28 @@ def reason_from(error: Exception) -> str:
     return f"the engine cannot trace its step ({type(error).__name__}: {gist:.300})"
 
 
+@dataclasses.dataclass
 class OwnFunction:
-    """Runs a model's `train_function` or `test_function`, and warns once of what that loses.
+    """Runs a model's `train_function` or `test_function`, and warns once of what that loses."""
 
-    Args:
-        model: A compiled model, which runs in the strategy that it was created in.
-        kind: `"train"` or `"test"`.
-        reason: Why the engine does not run the step, or None for no warning.
-
-    Attributes:
-        has_run: Whether a step has run, and so has created its variables.
-        rows: The length of the latest batch.
-    """
-
-    def __init__(self, model: CompiledModel, kind: str, feed: Feed, reason: str | None) -> None:
-        self._model, self._kind, self._feed, self._reason = model, kind, feed, reason
-        self._latest: Mapping[str, Nest] = {}
-        self.has_run = False
-        self.rows = 0
+    model: CompiledModel  # It runs in the strategy that it was created in.
+    kind: str  # "train" or "test".
+    feed: Feed
+    reason: str | None  # Why the engine does not run the step, or None for no warning.
+    latest: Nest = None  # The logs of the latest step.
+    has_run: bool = False  # Whether a step has run, and so has created its variables.
+    rows: int = 0  # The length of the latest batch.
 
     def run(self, steps: int) -> int:
         """Takes `steps` steps, or fewer if the data ends, and returns how many."""
-        done = self._feed.run(self._loop, steps)
-        while done < steps and not self._feed.is_exhausted:
-            done += self._feed.run(self._loop, steps - done)
+        done = self.feed.run(self._loop, steps)
+        while done < steps and not self.feed.is_exhausted:
+            done += self.feed.run(self._loop, steps - done)
         return done
 
     def create_variables(self) -> None:
         """Takes a step, unless one has run: only a step creates all that a restore overwrites."""
-        if not self.has_run and (batches := self._feed.look_ahead(1)):
+        if not self.has_run and (batches := self.feed.look_ahead(1)):
             self._run_on(batches)
 
     def _loop(self, iterator: tf.data.Iterator, steps: int) -> int:
@@ -88,23 +80,22 @@ class OwnFunction:
         return done
 
     def _run_on(self, batches: Sequence[Nest]) -> None:
-        model, options = self._model, tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
-        dataset = pipelines.holding(batches, self._feed.element_spec).with_options(options)
+        model, options = self.model, tf.data.Options()
+        by_data = tf.data.experimental.AutoShardPolicy.DATA
+        options.experimental_distribute.auto_shard_policy = by_data
+        dataset = pipelines.holding(batches, self.feed.element_spec).with_options(options)
         strategy = cast(tf.distribute.Strategy, model.distribute_strategy)
         iterator = iter(strategy.experimental_distribute_dataset(dataset))
-        with compiled.own_function(model, self._kind, batches[0]) as function:
+        with compiled.own_function(model, self.kind, batches[0]) as function:
             for _ in batches:
-                self._latest = function(iterator)
+                self.latest = function(iterator)
         # Only now is it clear that the fault was not in the model.
-        if self._reason and not self.has_run:
+        if self.reason and not self.has_run:
             message = "The model's own %s function runs, since %s. That loses %s."
-            logging.warning(message, self._kind, self._reason, _LOST[self._kind])
+            logging.warning(message, self.kind, self.reason, _LOST[self.kind])
         self.has_run, self.rows = True, int(shards.count_rows(batches[-1]))
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
         """Returns the metrics' `results` if the step returns just those, else its latest values."""
-        latest = unnested(self._latest or results)
+        latest = unnested(self.latest or results)
         return results if latest.keys() == results.keys() else latest

@@ -18,7 +18,7 @@ from orbitlite._compat.variables import recurrent_states, variables_of
 from orbitlite._engine import checks
 from orbitlite._engine.bodies import StepBody
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._engine.step import BuildOnlyStep, Step
+from orbitlite._engine.step import BuildOnlyStep, Step, current_step
 from orbitlite._engine.trainer import Trainer
 from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._input.feed import Feed
@@ -39,13 +39,11 @@ def trainer_of(
     feed: Feed, options: TrainerOptions, hooks: FitCallbacks
 ) -> tuple[Trainer, "CompiledBody"]:
     """Returns a built Trainer for the callbacks' model, and its step body."""
-    model, placement = hooks.model, hooks.placement
+    model, placement, strategy = hooks.model, hooks.placement, hooks.placement.strategy
 
     def built(body: CompiledBody) -> tuple[Trainer, CompiledBody]:
         optimizer = None if body.is_custom else model.optimizer
-        trainer = Trainer(
-            model, optimizer, body, feed, strategy=placement.strategy, options=options
-        )
+        trainer = Trainer(model, optimizer, body, feed, strategy=strategy, options=options)
         body.place_metrics()
         trainer.build()
         body.after_build()
@@ -147,6 +145,7 @@ class CompiledBody(StepBody):
         return not (self._options.plan == "eager" and is_alone and models.is_built(self.model))
 
     def after_build(self) -> None:
+        """Called once the Trainer is built."""
         self.place_metrics()  # The first trace has created the remaining metrics.
 
     def parts(self) -> Mapping[str, object]:
@@ -162,26 +161,21 @@ class CompiledBody(StepBody):
 class TrainStepBody(CompiledBody):
     """Runs the model's own `train_step`, and sends its updates through the engine."""
 
-    is_custom = True
-
     def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
         super().__init__(options, hooks)
         self._interceptor = TrainStepInterceptor(self.model, self._placement, options)
         self._own_step = OwnStep(self.model, "train_step", self._placement)
+        self.custom_step = self._train_step
 
-    def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
-        @tf.autograph.experimental.do_not_convert
-        def train_step(batch: Nest) -> None:
-            if step.window.size > 1 and not isinstance(step, BuildOnlyStep):
-                self._interceptor.accumulate(step, self._own_step)
-            else:
-                with self._interceptor.redirect_to(step.apply):
-                    self._own_step(Shard(batch, step.window.shard(0).rows))
-
-        scalars = step.run_own(train_step)
+    @tf.autograph.experimental.do_not_convert
+    def _train_step(self, batch: Nest) -> None:
+        step = current_step()
+        if step.window.size > 1 and not isinstance(step, BuildOnlyStep):
+            return self._interceptor.accumulate(step, self._own_step)
+        with self._interceptor.redirect_to(step.apply):
+            self._own_step(Shard(batch, step.window.shard(0).rows))
         if isinstance(step, BuildOnlyStep):
             self._list_optimizers()
-        return scalars
 
     def logs(self) -> Mapping[str, Nest]:
         return self._own_step.logs(super().logs())

@@ -25,17 +25,15 @@ def _sample_shape(shape: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
     return tf.concat([shape, tf.shape(parameters, shape.dtype)], axis=0)
 
 
+def _seed_first(sample: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    return lambda seed, shape, dtype: sample(shape, seed, dtype=dtype)
+
+
 # By the name of TensorFlow's function. Each takes a seed, and then that function's arguments.
 _STATELESS: dict[str, Callable[..., tf.Tensor]] = {
-    "random_standard_normal": lambda seed, shape, dtype: tf.random.stateless_normal(
-        shape, seed, dtype=dtype
-    ),
-    "truncated_normal": lambda seed, shape, dtype: tf.random.stateless_truncated_normal(
-        shape, seed, dtype=dtype
-    ),
-    "random_uniform": lambda seed, shape, dtype: tf.random.stateless_uniform(
-        shape, seed, dtype=dtype
-    ),
+    "random_standard_normal": _seed_first(tf.random.stateless_normal),
+    "truncated_normal": _seed_first(tf.random.stateless_truncated_normal),
+    "random_uniform": _seed_first(tf.random.stateless_uniform),
     "random_uniform_int": lambda seed, shape, minval, maxval: tf.random.stateless_uniform(
         shape, seed, minval, maxval, minval.dtype
     ),

@@ -1,26 +1,31 @@
 """Computes a head, its loss, its metrics and their gradients, a chunk of tokens at a time.
 
+The head is the layer that makes the logits. The model is traced whole, head included, and the
+head's call is recorded to be repeated. Nothing reads the whole logits, so they are never computed.
+
 A loss is a weighted sum over the tokens, whose weights are known before the head runs. So each
 chunk is differentiated while its logits exist, and the backward pass only scales the results.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from orbitlite._base.types import Nest
-from orbitlite._compat import metrics, tf_private
+from orbitlite._base.types import Model, Nest
+from orbitlite._compat import metrics, models, tf_private
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.layer_calls import mask_of, masked
+from orbitlite._compat.layer_calls import Call, intercepting, mask_of, masked
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy, labels_of
-from orbitlite._engine.objective.heads import HeadCall
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.tracing import call_user_code
+from orbitlite._graph import graphs
 from orbitlite._placement.chunk_loop import Tensors
 from orbitlite._placement.placement import Placement
 
@@ -29,6 +34,84 @@ UpdateMetric: TypeAlias = Callable[[Nest, Nest], None]  # Takes a metric and the
 # Each chunk reads the kernel and adds to its gradient. At 256 tokens a step is a third slower.
 _LEAST_TOKENS = 1024
 _LEAST_LOGITS = 1 << 23
+_SAME_VALUES = ("Identity", "Cast", "EnsureShape")
+_REMEDY = (
+    "Let the model end in a Dense layer without an activation or in a tied embedding, or pass as "
+    "`head` a layer that makes the logits from each position by itself."
+)
+
+
+class HeadCall(NamedTuple):
+    """One call of a layer that may be the model's head, with its input and its output."""
+
+    call: Call
+    hidden: tf.Tensor
+    logits: tf.Tensor
+
+    def __call__(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Calls the layer again, with the same arguments but on `hidden`."""
+        layer, (_, *args), kwargs, _ = self.call
+        kwargs = {name: value for name, value in kwargs.items() if name != "mask"}
+        return call_user_code(lambda: layer(hidden, *args, **kwargs))
+
+
+def possible_heads(model: Model, head: Model | str | None) -> list[Model]:
+    """Returns the layers that may be the head, or raises ValueError if there is none."""
+    layers = models.all_layers(model)
+    named = (layer for layer in layers if layer is head or layer.name == head)
+    if not (found := list(filter(_can_be_a_head, layers) if head is None else named)):
+        raise ValueError(f"`head` is {head!r}, and the model has no such layer. {_REMEDY}")
+    return found
+
+
+def _can_be_a_head(layer: Any) -> bool:
+    """Whether `layer` is of a kind that makes logits from each position by itself."""
+    if is_keras(layer, "layers.Embedding"):
+        return "reverse" in inspect.signature(type(layer).call).parameters
+    return is_keras(layer, "layers.Dense") or is_keras(layer, "layers.EinsumDense")
+
+
+@contextlib.contextmanager
+def recording_calls(layers: Sequence[Model]) -> Iterator[list[HeadCall]]:
+    """Yields a list, to which each call of one of `layers` is appended."""
+    heads: list[HeadCall] = []
+
+    def record(call: Call) -> Nest:
+        output = call.run()
+        if call.args and isinstance(call.args[0], tf.Tensor) and isinstance(output, tf.Tensor):
+            heads.append(HeadCall(call, call.args[0], output))
+        return output
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(intercepting(layer, record))
+        yield heads
+
+
+def head_of(output: tf.Tensor, heads: Sequence[HeadCall], model: Model) -> HeadCall:
+    """Returns the call among `heads` that produced `output`, or raises ValueError."""
+    by_logits, tensor = {head.logits.ref(): head for head in heads}, output
+    head = by_logits.get(tensor.ref())
+    while tensor.op.type in _SAME_VALUES:
+        tensor = tensor.op.inputs[0]
+        head = head or by_logits.get(tensor.ref())
+    if head is None or tensor.op.type == "Softmax":
+        raise ValueError(
+            f"ChunkedCrossentropy needs logits that come straight from the head, but the model's "
+            f"output comes from the op {tensor.op.name!r}. {_REMEDY}"
+        )
+    hidden, logits = head.hidden.shape, head.logits.shape
+    if not (hidden.rank and hidden[-1] and hidden[:-1].is_compatible_with(logits[:-1])):
+        raise ValueError(
+            f"The head {head.call.layer.name!r} turns the shape {hidden} into {logits}, so it "
+            f"cannot be computed in chunks. {_REMEDY}"
+        )
+    if any(graphs.depends_on(loss, head.logits) for loss in models.added_losses(model)):
+        raise ValueError(
+            f"The model adds a loss on the output of {head.call.layer.name!r}, which needs the "
+            "whole logits. Drop it, or use SparseCategoricalCrossentropy."
+        )
+    return head
 
 
 def update_metric(

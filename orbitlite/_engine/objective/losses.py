@@ -15,19 +15,12 @@ Masks: TypeAlias = Sequence[tf.Tensor | None]  # Each tells which elements count
 
 
 class Term(NamedTuple):
-    """One loss over some examples, as a sum and a divisor.
-
-    Attributes:
-        total: The weighted sum.
-        divisor: What to divide `total` by, or None for a plain sum.
-        by_rows: Whether `divisor` is the number of examples, which terms can share.
-        was_scalar: Whether the loss returned a scalar, assumed to be a mean over the examples.
-    """
+    """One loss over some examples, as a weighted sum and a divisor."""
 
     total: tf.Tensor
-    divisor: tf.Tensor | None
-    by_rows: bool = False
-    was_scalar: bool = False
+    divisor: tf.Tensor | None  # None for a plain sum.
+    by_rows: bool = False  # Whether `divisor` is the number of examples, which terms can share.
+    was_scalar: bool = False  # Whether the loss returned a scalar, taken as a mean over examples.
 
 
 def divided(total: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:

@@ -16,8 +16,8 @@ from orbitlite._base.types import Metric, Model, Nest
 from orbitlite._compat import models
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import mask_of
-from orbitlite._engine.objective import heads
-from orbitlite._engine.objective.chunks import ChunkedOutput, update_metric
+from orbitlite._engine.objective import chunks
+from orbitlite._engine.objective.chunks import ChunkedOutput, HeadCall
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.losses import Term, is_stock_loss, to_loss_term, unreduced
 from orbitlite._engine.objective.metrics import Metrics
@@ -32,7 +32,7 @@ class ModelOutputs(NamedTuple):
     """The result of one forward pass."""
 
     predictions: Nest
-    head_calls: Sequence[heads.HeadCall] | None = None  # For a chunked loss to repeat, if any.
+    head_calls: Sequence[HeadCall] | None = None  # For a chunked loss to repeat, if any.
     losses: Nest = None  # Unreduced, if the user's `compute_loss` has computed them already.
 
 
@@ -78,7 +78,7 @@ class Objective(abc.ABC):
             return ModelOutputs(call_model(model, x, training))
         if not models.is_built(model):  # Its `build` may create the head.
             call_model(model, x, training=False)
-        with heads.recording(self._head_layers()) as calls:
+        with chunks.recording_calls(self._head_layers()) as calls:
             return ModelOutputs(call_model(model, x, training), calls)
 
     def loss_terms(
@@ -105,7 +105,7 @@ class Objective(abc.ABC):
         return self.has_custom_forward or not all(are_stock)
 
     def _head_layers(self) -> list[Model]:
-        return [layer for head in self._heads for layer in heads.candidates(self._model, head)]
+        return [layer for head in self._heads for layer in chunks.possible_heads(self._model, head)]
 
     def _unreduced(self, loss: Nest, labels: Nest, output: Nest, outputs: ModelOutputs) -> Nest:
         """Returns the losses of one of the `outputs`, or a `ChunkedOutput` that computes them."""
@@ -113,7 +113,7 @@ class Objective(abc.ABC):
         inner = getattr(loss, "fn", loss) if is_keras(loss, "losses.Loss") else loss
         if outputs.head_calls is None or not isinstance(inner, ChunkedCrossentropy):
             return unreduced(loss, labels, output)
-        head = heads.producer_of(output, outputs.head_calls, self._model)
+        head = chunks.head_of(output, outputs.head_calls, self._model)
         return ChunkedOutput(inner, labels, output, head, self._placement)
 
     def _by_output(self, outputs: Nest, **settings: Nest) -> Iterator[tuple[Nest, ...]]:
@@ -155,7 +155,7 @@ class Objective(abc.ABC):
     def _update_metrics(
         self, predictions: Nest, shard: Shard, chunked: Sequence[ChunkedOutput]
     ) -> None:
-        """Matches the metrics with the outputs, and passes each to `update_metric`."""
+        """Matches the metrics with the outputs, and passes each to `chunks.update_metric`."""
 
 
 class ModelObjective(Objective):
@@ -244,7 +244,7 @@ class ModelObjective(Objective):
             masks = [self.padding_mask(shard), mask_of(output)]
             for name in filter(None, tf.nest.flatten(names)):
                 update = functools.partial(metrics.update, name, labels, weights, masks)
-                update_metric(chunked, name, metrics.by_name[name], output, update)
+                chunks.update_metric(chunked, name, metrics.by_name[name], output, update)
 
 
 def _matched(outputs: Nest, values: Nest, setting: str) -> list[Nest]:
