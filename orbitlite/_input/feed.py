@@ -15,7 +15,7 @@ from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
 from orbitlite._input import kinds, shards
 from orbitlite._input.iterators import discard
-from orbitlite._input.pipelines import holding
+from orbitlite._input.pipelines import dataset_of
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import InputPosition, PassProgress
 from orbitlite._input.windows import Window, WindowPacker
@@ -80,7 +80,7 @@ class Feed:
         done = 0
         if self._ahead:
             ahead = min(steps, -(-len(self._ahead) // self._batches_per_step))
-            done = self._count(loop(iter(holding(self._ahead, self.element_spec)), ahead))
+            done = self._count(loop(iter(dataset_of(self._ahead, self.element_spec)), ahead))
         if done < steps:
             self._taken, self._lost = self._taken + (self._lost or 0), None
             done += self._count(loop(self.iterator, steps - done))

@@ -17,7 +17,7 @@ _COUNT_KEY = b"::Shuffle@@epoch_num_random_samples@@"
 _DRAWS_PER_EPOCH = 2
 
 
-def holding(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
+def dataset_of(elements: Sequence[Any], spec: Any) -> tf.data.Dataset:
     """Returns a dataset of `elements`, which may differ in shape, with the element spec `spec`.
 
     `Dataset.from_generator` would do, but it makes glibc map and unmap every buffer of 128 KiB or

@@ -146,7 +146,7 @@ class PythonSource(Source):
     def dataset(self) -> tf.data.Dataset:
         """The rest of the reader's pass. Only one of its iterators may be in use at a time.
 
-        It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.holding`.
+        It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.dataset_of`.
         """
         self._infer_spec()
         spec, fetch = self._raw_spec, weakref.WeakMethod(self._fetch)

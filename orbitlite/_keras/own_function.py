@@ -83,7 +83,7 @@ class OwnFunction:
         model, options = self.model, tf.data.Options()
         by_data = tf.data.experimental.AutoShardPolicy.DATA
         options.experimental_distribute.auto_shard_policy = by_data
-        dataset = pipelines.holding(batches, self.feed.element_spec).with_options(options)
+        dataset = pipelines.dataset_of(batches, self.feed.element_spec).with_options(options)
         strategy = cast(tf.distribute.Strategy, model.distribute_strategy)
         iterator = iter(strategy.experimental_distribute_dataset(dataset))
         with compiled.own_function(model, self.kind, batches[0]) as function:

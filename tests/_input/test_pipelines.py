@@ -18,6 +18,6 @@ ELEMENTS = {
 @pytest.mark.parametrize("element", ELEMENTS.values(), ids=ELEMENTS)
 def test_a_dataset_of_given_elements_keeps_their_values_and_spec(element, count):
     dataset = tf.data.Dataset.range(count).map(element)
-    held = pipelines.holding(list(dataset), dataset.element_spec)
+    held = pipelines.dataset_of(list(dataset), dataset.element_spec)
     assert held.element_spec == dataset.element_spec
     assert repr(list(held)) == repr(list(dataset))

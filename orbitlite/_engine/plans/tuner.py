@@ -150,7 +150,7 @@ class Tuner:
         cost = pace.trial_secs(self._shape_count)
         if (affords_from := pace.affords_from(cost)) > self.run_steps:
             return self._cached(too_short(self.run_steps, affords_from))
-        sample = pipelines.holding(self._alike, self.program.feed.element_spec).cache()
+        sample = pipelines.dataset_of(self._alike, self.program.feed.element_spec).cache()
         sample.reduce(0, lambda count, _: count)  # Fills the cache.
         trials = Trials(self.graph, self._seen, sample.repeat(), self.loop_steps)
         dropped: dict[str, str | None] = {}
