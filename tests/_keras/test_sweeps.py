@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._compat.variables import stored_variable
-from orbitlite._keras import run
+from orbitlite._keras import fit
 from orbitlite._update.rules import fused
 
 X = np.ones((4, 256), "float32")  # A kernel of 256 x 256 has its update compiled.
@@ -44,7 +44,7 @@ def test_a_fit_in_a_sweep_leaks_no_objects(keras, first_is_pruned, tmp_path, mon
     def watch(**objects):
         watched.update({name: weakref.ref(value) for name, value in objects.items()})
 
-    monkeypatch.setattr(run, "trainer_of", spied_on(run.trainer_of, lambda t: watch(trainer=t[0])))
+    monkeypatch.setattr(fit, "trainer_of", spied_on(fit.trainer_of, lambda t: watch(trainer=t[0])))
     monkeypatch.setattr(fused, "write_step", spied_on(fused.write_step, traces.append))
     fused._program.cache_clear()
 
