@@ -39,11 +39,7 @@ def checked(setting: str, path: str | os.PathLike[str]) -> str:
 
 
 def local_path(path: str) -> str | None:
-    """Returns the path as the operating system takes it, or None for an object store's.
-
-    Raises:
-        UnknownScheme: If it is neither.
-    """
+    """Returns a local path for `os`, or None for an object store's, or raises UnknownScheme."""
     if "://" not in (path := os.fspath(path).removeprefix("file://")):
         return path
     _check_scheme("A path", path)
@@ -59,14 +55,16 @@ def inside(folder: str, name: object) -> str:
     Raises:
         OutsideFolder: If the name is absolute, has `..`, or leads out of the folder by a link.
     """
-    is_text = isinstance(name, str) and "\0" not in name
-    if not is_text or {"", ".."} & {*str(name).split("/")}:
+    if not isinstance(name, str) or "\0" in name or {"", ".."} & {*name.split("/")}:
         raise OutsideFolder(f"{name!r:.200} is not the name of a file inside {folder or '.'}.")
-    path = os.path.join(folder, str(name))
+    path = os.path.join(folder, name)
     if (local := local_path(folder)) is not None:
         root = pathlib.Path(os.path.realpath(local))
-        target = pathlib.Path(os.path.realpath(root / str(name)))
-        if not any(map(target.is_relative_to, [root, *_blob_stores(root)])):
+        target = pathlib.Path(os.path.realpath(root / name))
+        # Hugging Face links CACHE/REPO/snapshots/* to CACHE/REPO/blobs, and those to CACHE/blobs.
+        repos = [parent.parent for parent in root.parents if parent.name == "snapshots"]
+        blobs = [top / "blobs" for repo in repos for top in (repo, repo.parent)]
+        if not any(map(target.is_relative_to, [root, *blobs])):
             raise OutsideFolder(
                 f"{path} is a link to {target}, outside its folder. If you trust that file, put a "
                 "copy in the place of the link."
@@ -106,12 +104,6 @@ def is_link(path: str) -> bool:
     """Whether the last name in the path is a symbolic link."""
     local = local_path(path.rstrip("/"))
     return local is not None and os.path.islink(local)
-
-
-def has_link(folder: str, name: str) -> bool:
-    """Whether a folder has a symbolic link `name`. It lists first, since NFS caches a miss."""
-    is_there = local_path(folder) is not None and name in names_in(folder)
-    return is_there and is_link(os.path.join(folder, name))
 
 
 def read(path: str) -> bytes:
@@ -184,10 +176,8 @@ def unshare(path: str) -> None:
 
 def hard_link(source: str, target: str) -> bool:
     """Hard-links `target` to `source`, replacing any file. Returns False if links are refused."""
-    source, target = (
-        os.path.realpath(source.removeprefix("file://")),
-        target.removeprefix("file://"),
-    )
+    source = os.path.realpath(source.removeprefix("file://"))
+    target = target.removeprefix("file://")
     with contextlib.suppress(FileNotFoundError):
         if not os.path.samestat(os.stat(source), os.lstat(target)):
             os.unlink(target)
@@ -252,9 +242,8 @@ def sync(path: str) -> None:
 
 
 def _check_scheme(subject: str, path: str) -> None:
-    if (match := _SCHEME.match(path)) is None:
-        return
-    if match[1] not in (schemes := tf.io.gfile.get_registered_schemes()):
+    match = _SCHEME.match(path)
+    if match and match[1] not in (schemes := tf.io.gfile.get_registered_schemes()):
         known = ", ".join(f"{scheme}://" for scheme in sorted(schemes) if scheme)
         # The rest of the path is left out, since it may hold credentials.
         raise UnknownScheme(
@@ -262,12 +251,6 @@ def _check_scheme(subject: str, path: str) -> None:
             f"only for {known}. Mount the store and use a local path, or first import a plugin "
             "that registers the scheme, such as `tensorflow_io`."
         )
-
-
-def _blob_stores(folder: pathlib.Path) -> list[pathlib.Path]:
-    """Hugging Face links CACHE/REPO/snapshots/* to CACHE/REPO/blobs, and those to CACHE/blobs."""
-    repos = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
-    return [top / "blobs" for repo in repos for top in (repo, repo.parent)]
 
 
 def _open(path: str, mode: str) -> IO[bytes]:

@@ -14,8 +14,7 @@ from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.paths import joined
 from orbitlite._variables.table import VariableTable
-from orbitlite.checkpoint import _hyperparameters
-from orbitlite.checkpoint._hyperparameters import Hyperparameter
+from orbitlite.checkpoint._hyperparameters import Hyperparameter, constants_of, in_variables
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
 from orbitlite.checkpoint._variable_index import VariableIndex
@@ -25,7 +24,7 @@ class Contents:
     """The variables and objects in a manager's `state`, whose entries `_saveable.py` describes.
 
     Attributes:
-        trainer: The Trainer, if `state` is one or holds exactly one.
+        trainers: The Trainers in `state`, by key. `trainer` is the only one, or else None.
         objects: The `Stateful` entries of `state`, by key.
         tracked: The objects that were given to `track`, which a checkpoint may lack.
     """
@@ -37,8 +36,9 @@ class Contents:
                 '`{"model": model, "optimizer": optimizer}`.'
             )
         self._entries = dict(_entries(state, ""))
-        self._trainers = trainers = [*filter(is_trainer, self._entries.values())]
-        self.trainer = trainers[0] if len(trainers) == 1 else None
+        self.trainers = {key: entry for key, entry in self._entries.items() if is_trainer(entry)}
+        self._others = {k: entry for k, entry in self._entries.items() if k not in self.trainers}
+        self.trainer = next(iter(self.trainers.values())) if len(self.trainers) == 1 else None
         self._index: VariableIndex | None = None
         self.objects: dict[str, Stateful] = {}
         self.tracked: dict[str, Stateful] = {}
@@ -60,10 +60,7 @@ class Contents:
         self._strategy = strategy = strategy or strategy_of(self.table().values())
         self.workers = workers_of(strategy)
         if isinstance(strategy, OwnPlacement):  # So that all is restored straight into shards.
-            parts = self._entries.items()
-            strategy.placement.adopt(
-                {k: p for k, p in parts if has_variables(p) and not is_trainer(p)}
-            )
+            strategy.placement.adopt({k: v for k, v in self._others.items() if has_variables(v)})
 
     @property
     def trained_model(self) -> object:
@@ -76,11 +73,11 @@ class Contents:
     @property
     def is_exact(self) -> bool:
         """Whether a resumed run has to repeat an unbroken one. A Trainer can waive that."""
-        return all(trainer.options.exact_resume for trainer in self._trainers)
+        return all(trainer.options.exact_resume for trainer in self.trainers.values())
 
     def prepare_to_save(self) -> None:
         """Tells each Trainer and input that it will be saved, so that problems show early."""
-        for trainer in self._trainers:
+        for trainer in self.trainers.values():
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
         for value in self.objects.values():
@@ -109,30 +106,13 @@ class Contents:
 
     def settings(self) -> dict[str, Hyperparameter]:
         """Returns the hyperparameters that live in variables, by name."""
-        found: dict[str, Hyperparameter] = {}
-        for key, optimizer in self._optimizers().items():
-            own = _hyperparameters.in_variables(optimizer)
-            found |= {f"{key}/{name}": one for name, one in own}
-        for key, entry in self._entries.items():
-            if is_trainer(entry):
-                lone = entry.checkpointed_captures().settings
-                found |= {joined(key, name): one for name, one in lone.items()}
-        return found
+        owners = [(key, dict(in_variables(one))) for key, one in self._optimizers().items()]
+        owners += [(k, t.checkpointed_captures().settings) for k, t in self.trainers.items()]
+        return {joined(key, name): one for key, own in owners for name, one in own.items()}
 
     def optimizer_constants(self) -> dict[str, dict[str, Json]]:
         """Returns the class and the constant hyperparameters of each optimizer."""
-        return {key: _hyperparameters.constants_of(one) for key, one in self._optimizers().items()}
-
-    def finish_restore(self) -> None:
-        """Tells each Trainer that its variables have been loaded."""
-        for trainer in self._trainers:
-            trainer.checkpointed_captures().finish_restore(restores_nan=self.is_exact)
-
-    def prepare_trainers(self, states: Mapping[str, Json]) -> None:
-        """Shows each Trainer its saved state before the restore, to create missing variables."""
-        for key, entry in self.objects.items():
-            if key in states and is_trainer(entry):
-                entry.prepare_to_restore(states[key])
+        return {key: constants_of(one) for key, one in self._optimizers().items()}
 
     def build_optimizers(self, trained_by: Mapping[str, list[str]]) -> None:
         """Builds each unbuilt optimizer for the weights that it trained when it was saved."""
@@ -163,8 +143,7 @@ class Contents:
                 is_built = optimizers.is_optimizer(entry) and optimizers.is_built(entry)
                 scale: Any = is_built and optimizers.scale_state(entry)
                 table.add_part(name, entry, filter(is_variable, scale or ()))
-        others = (entry for entry in self._entries.values() if not is_trainer(entry))
-        table.add_captured(recurrent_states(models.all_layers(*others)))
+        table.add_captured(recurrent_states(models.all_layers(*self._others.values())))
         return table
 
 

@@ -10,16 +10,12 @@ from orbitlite._base import files
 from orbitlite._placement.workers import Workers
 
 _MAX_LISTED = 8
-_MAX_CAUSE = 1000  # Characters. An error may quote all of the state.
 _READ_REMEDY = "Check that it is within reach and may be read, and start again."
 _WRITE_REMEDY = (
     "Earlier checkpoints are intact. Free some space or make the folder writable. A job that only "
     "evaluates can pass `read_only=True`."
 )
-_OF_BAD_VALUES = (
-    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
-    tf.errors.InvalidArgumentError,
-)
+_OF_BAD_VALUES = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class CheckpointError(RuntimeError):
@@ -101,8 +97,8 @@ def restoring_state(path: str, owner: str) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except _OF_BAD_VALUES as error:
-        cause = f"{type(error).__name__}: {error}"[:_MAX_CAUSE].rstrip(".")
+    except (*_OF_BAD_VALUES, tf.errors.InvalidArgumentError) as error:
+        cause = f"{type(error).__name__}: {error}"[:1000].rstrip(".")  # It may quote all the state.
         raise Mismatch(
             f"{owner} cannot go on from its state in {path}: {cause}. Run the program that saved "
             "it, or use a new folder."

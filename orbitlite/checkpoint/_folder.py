@@ -26,9 +26,7 @@ _BESIDE_A_LINK = ".replacement"
 class Retention:
     """Keeps the last `max_to_keep` checkpoints, and the `keep_best` best by `best_metric`.
 
-    Attributes:
-        higher_is_better: None while the direction is unknown. Until then no checkpoint is the
-            best, and all that have a score are kept.
+    While `higher_is_better` is None, no checkpoint is the best, and all with a score are kept.
     """
 
     max_to_keep: int | None
@@ -65,17 +63,13 @@ class Retention:
 
 
 class _Summary(NamedTuple):
-    """What pruning needs to know of one `ckpt-N` folder.
+    """What pruning needs to know of one `ckpt-N` folder."""
 
-    Attributes:
-        kind: `unfinished` is what a killed job has left, and `other` holds only the user's files.
-        shared: The names of the frozen files that the checkpoint uses.
-    """
-
+    # `unfinished` is what a killed job has left, and `other` holds only the user's files.
     kind: Literal["own", "link", "unreadable", "unfinished", "other"]
     bundle: str = ""
     metrics: Mapping[str, float] = {}
-    shared: frozenset[str] = frozenset()
+    shared: frozenset[str] = frozenset()  # The names of the frozen files that it uses.
 
 
 class RunFolder:
@@ -138,14 +132,6 @@ class RunFolder:
         """Returns the metrics of each of the run's own checkpoints whose manifest can be read."""
         return {step: of.metrics for step, of in self._summaries().items() if of.kind == "own"}
 
-    def was_used(self) -> bool:
-        """Whether a save has ever been completed in this folder."""
-        return _format.POINTER in files.names_in(self.directory)
-
-    def has_plain_checkpoints(self) -> bool:
-        """Whether the folder has files of `tf.train.Checkpoint`, as an Orbit program writes."""
-        return any(name.endswith(".index") for name in files.names_in(self.directory))
-
     def _named(self) -> list[int]:
         with reading_from(self.directory):
             found = map(_format.step_of, files.names_in(self.directory))
@@ -202,8 +188,10 @@ class RunFolder:
 
     def save_path(self, step: int) -> str:
         """Returns where to save a step: a temporary name, if a link has the step's own name."""
-        is_taken = files.has_link(self.directory, f"ckpt-{step}")
-        return self.path(step) + _BESIDE_A_LINK * is_taken
+        path = self.path(step)
+        # It lists the folder before it asks for the name, since NFS caches a miss.
+        is_there = files.local_path(path) and f"ckpt-{step}" in files.names_in(self.directory)
+        return path + _BESIDE_A_LINK if is_there and files.is_link(path) else path
 
     def replace_links(self) -> None:
         """Renames each checkpoint that was saved beside a link, so that it replaces the link."""
@@ -213,14 +201,13 @@ class RunFolder:
                 continue
             if files.is_link(beside := os.path.join(self.directory, name)):  # No save made that.
                 files.remove(beside)
-                continue
-            if not _format.exists(beside):
+            elif not _format.exists(beside):
                 _format.remove(beside)
-                continue
-            if files.is_link(self.path(step)):
-                self.set_aside(step, f"Step {step} is saved again, in the place of a link.")
-            files.rename(beside, self.path(step))
-            files.sync(self.directory)
+            else:
+                if files.is_link(self.path(step)):
+                    self.set_aside(step, f"Step {step} is saved again, in the place of a link.")
+                files.rename(beside, self.path(step))
+                files.sync(self.directory)
 
     def prune(self, newest: int, retention: Retention) -> None:
         """Prunes the checkpoints and leftovers, once the checkpoint of step `newest` is on disk."""
@@ -282,7 +269,6 @@ class RunFolder:
 
 
 def _move(source: str, target: str) -> None:
-    """Moves a checkpoint, or a link to one."""
     if (local := files.local_path(source)) is None:  # Object stores cannot rename a folder.
         for file in files.below(source):
             files.make_folder(os.path.dirname(moved := target + file.removeprefix(source)))

@@ -55,12 +55,11 @@ def fault_of_file(folder: str, name: str) -> str | None:
 
     It may be missing, or be a link to the same file of another checkpoint, as after `cp -as`.
     """
-    local = files.local_path(os.path.join(folder, name))
+    if (local := files.local_path(os.path.join(folder, name))) is None:
+        return None
     try:
-        status = os.stat(local) if local else None
+        status = os.stat(local)
     except OSError:  # Reading it will say why.
-        status = None
-    if local is None or status is None:
         return None
     if not stat.S_ISREG(status.st_mode):
         return f"{name} is not a regular file."
@@ -75,7 +74,6 @@ def fault_of_file(folder: str, name: str) -> str | None:
 
 
 def step_of(name: str) -> int | None:
-    """Returns the step in a checkpoint's name, or None for another name."""
     match = re.fullmatch(r"ckpt-(0|[1-9][0-9]*)", name)
     return int(match[1]) if match else None
 
@@ -144,12 +142,6 @@ def manifest_text(manifest: Manifest) -> str:
 def checksum(stored: dict[str, Json]) -> int:
     """Returns the `crc32` of a manifest, given the JSON of all its other keys."""
     return zlib.crc32(json.dumps(stored).encode())
-
-
-def require_unchanged(path: str, manifest: Manifest) -> None:
-    """Raises Gone if the job that owns a checkpoint has removed or replaced it."""
-    if read_manifest(path).bundle != manifest.bundle:
-        raise Gone(f"{path} was replaced while it was being read.")
 
 
 def begin(path: str) -> None:

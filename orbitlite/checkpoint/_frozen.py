@@ -95,7 +95,9 @@ class ProgramWeights:
                 continue
             whole = layout_of(index.variables[own]).read_whole()
             for piece in left.pop(path, ()):
-                value = _part_of(whole, piece.region)
+                with tf.device("CPU:0"):  # A slice would keep all of a gathered variable alive.
+                    value = regions.cut(whole, piece.region)
+                    value = tf.raw_ops.DeepCopy(x=value) if piece.region else tf.identity(value)
                 if digest(value) == piece.sha256:
                     checkpoint.substitutes[piece] = value
                 else:
@@ -104,10 +106,7 @@ class ProgramWeights:
 
 
 def verify_frozen(
-    checkpoint: CheckpointReader,
-    bundles: Iterable[str],
-    workers: Workers,
-    own: ProgramWeights | None,
+    checkpoint: CheckpointReader, bundles: set[str], workers: Workers, own: ProgramWeights | None
 ) -> None:
     """Raises Damaged unless each piece of the `bundles` is readable or supplied. A collective."""
     faults: dict[str, str] = {}
@@ -186,12 +185,6 @@ def _lost_in(checkpoint: CheckpointReader, bundles: Container[str]) -> _Lost:
                     continue
             lost.setdefault(name, []).append(piece)
     return lost
-
-
-def _part_of(whole: tf.Tensor, region: regions.Region) -> tf.Tensor:
-    """Copies a region of a value. A slice would keep all of a gathered variable alive."""
-    with tf.device("CPU:0"):
-        return tf.raw_ops.DeepCopy(x=regions.cut(whole, region)) if region else tf.identity(whole)
 
 
 def _are_intact(folder: str, marks: Fingerprints) -> bool:

@@ -3,6 +3,7 @@
 A learning rate is a variable, so a checkpoint has its value, which a callback may have lowered. The
 checkpoint therefore also records the value that the program gave. If the program gives the same
 value again, the run resumes with the checkpoint's. If it gives another, the new value wins.
+Constants cannot change during a run, so those and the config are only compared.
 """
 
 import collections
@@ -16,11 +17,16 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from orbitlite._base.redaction import hide_resolved, redact_config
 from orbitlite._base.types import Json
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._variables import lazy
 from orbitlite.checkpoint import _private
+from orbitlite.checkpoint._errors import Mismatch
+
+# An optimizer's state starts from these, or is counted in them, so a run cannot change them.
+_FIXED = ("initial_accumulator_value", "initial_scale", "gradient_accumulation_steps")
 
 
 class Hyperparameter(NamedTuple):
@@ -38,7 +44,6 @@ class Hyperparameter(NamedTuple):
 
     @classmethod
     def in_variable(cls, variable: tf.Variable) -> Self:
-        """Wraps a scalar variable."""
         return cls(variable, lambda: float(lazy.value_of(variable).numpy()), variable.assign)
 
 
@@ -119,10 +124,7 @@ _histories: weakref.WeakKeyDictionary[object, dict[str, _History]] = weakref.Wea
 class HyperparameterReplay:
     """Records the hyperparameters that a program gives, and decides their values on restore.
 
-    Args:
-        find: Returns the run's hyperparameters by name.
-        model: What is being trained. The managers of one model and folder share a history.
-        directory: The run's folder.
+    `find` returns them by name. All managers of one `model` and `directory` share a history.
     """
 
     def __init__(
@@ -203,3 +205,54 @@ class HyperparameterReplay:
                 first = setting.get() if setting.first is None else setting.first
                 self._history.note_given(name, setting.holder, first)
         return settings
+
+
+def changed_values(old: Mapping[str, Json], new: Mapping[str, Json]) -> dict[str, Json]:
+    """Returns both values under each path, such as `a/b`, at which two nested dicts differ.
+
+    Keys that only one dict has are left out.
+    """
+    before, after = dict(_flattened(old, "/")), dict(_flattened(new, "/"))
+    return {k: (was, after[k]) for k, was in before.items() if k in after and after[k] != was}
+
+
+def log_config_changes(old: Mapping[str, Json], new: Mapping[str, Json]) -> None:
+    """Warns of the settings that differ between two configs, and shows no credentials."""
+    old, new = redact_config(old), redact_config(new)
+    before, after = (
+        {key: repr(value) for key, value in _flattened(config, ".")}
+        for config in (hide_resolved(old, new), new)
+    )
+    changes = [
+        f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
+        for key in {**before, **after}
+        if before.get(key, "None") != after.get(key, "None")
+    ]
+    if changes:
+        logging.warning("The config differs from the checkpoint's. %s.", "; ".join(changes))
+
+
+def check_optimizers(path: str, saved: Mapping[str, Json], live: Mapping[str, Json]) -> str:
+    """Returns a sentence that lists the optimizers' changed arguments, or "" if there are none.
+
+    Raises:
+        Mismatch: If the saved slots depend on one of the changed arguments.
+    """
+    found = []
+    for name, (old, new) in changed_values(saved, live).items():
+        if name.rpartition("/")[2] in _FIXED:
+            raise Mismatch(
+                f"`{name}` is {new}, but {path} was trained with {old}, on which the optimizer's "
+                "state rests. Nothing was loaded. Set it back, or use a new folder. "
+                "`orbitlite.warm_start` loads a model's weights alone."
+            )
+        found.append(f"`{name}` was {old} and is {new}")
+    return f" Since that run, {', '.join(found)}." if found else ""
+
+
+def _flattened(nest: Mapping[str, Json], separator: str) -> Iterator[tuple[str, Json]]:
+    for name, value in nest.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{name}{separator}{k}", v) for k, v in _flattened(value, separator))
+        else:
+            yield name, value

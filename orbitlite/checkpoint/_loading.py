@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterator
 
 from absl import logging
 
@@ -11,24 +13,18 @@ from orbitlite._base import host_state
 from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
-from orbitlite.checkpoint import _format, _matching, _migrate
+from orbitlite.checkpoint import _errors, _format, _matching, _migrate
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import (
-    Damaged,
-    Gone,
-    Mismatch,
-    listed,
-    restoring_state,
-    together,
-    writing_to,
-)
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, restoring_state, together
 from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.checkpoint._frozen import ProgramWeights, verify_frozen
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
 from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
+from orbitlite.checkpoint._saveable import is_trainer
 
 # How often to look again when a run's own job removes its checkpoints faster than they are read.
 ATTEMPTS = 10
+_POLL_SECONDS = 1.0
 # What becomes of a captured variable that was saved with NaN, by whether the resume is exact.
 _OF_NAN = {
     True: "It is restored as it was. If a bad batch has spoilt it, assign it after the restore, "
@@ -99,7 +95,7 @@ class CheckpointFinder:
                     faults[step] = str(error)
                     continue
                 # Only now: were all set aside, the next start would find nothing and begin afresh.
-                with together(self.workers), writing_to(folder.directory):
+                with together(self.workers), _errors.writing_to(folder.directory):
                     for bad, fault in faults.items():
                         logging.warning("%s Falling back to ckpt-%d.", fault, step)
                         if sets_aside and _format.exists(folder.path(bad)):
@@ -115,6 +111,28 @@ class CheckpointFinder:
                     "Repair one from a copy, or remove them all to start afresh."
                 )
         raise overtaken_error(folder)
+
+    def saves(
+        self, folder: RunFolder, timeout: float | None, timeout_fn: Callable[[], bool] | None
+    ) -> Iterator[str]:
+        """Yields an id for each newest save, until a wait times out. The chief's view decides."""
+        seen, start, has_said = None, time.monotonic(), False
+        while True:
+            left = math.inf if timeout is None else start + timeout - time.monotonic()
+            newest, left = self.workers.exchange([folder.newest_save(), left])[0]
+            if newest not in (None, seen):
+                yield newest
+                seen, start, has_said = newest, time.monotonic(), False
+            elif left > 0:
+                if not has_said:
+                    limit, has_said = "" if timeout is None else f" up to {timeout:g} s", True
+                    logging.info("Waiting%s for a new checkpoint in %s.", limit, folder.directory)
+                time.sleep(min(left, _POLL_SECONDS))
+            elif timeout_fn is None or self.workers.exchange(bool(timeout_fn()))[0]:
+                logging.info("No new checkpoint came within %g s.", timeout)
+                return
+            else:
+                start = time.monotonic()
 
 
 def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
@@ -140,7 +158,9 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     path, manifest, workers = checkpoint.path, checkpoint.manifest, contents.workers
     part = manifest.part_of(workers.index)
     with restoring_state(path, "The Trainer"):
-        contents.prepare_trainers(part.objects)
+        for key, entry in contents.objects.items():
+            if key in part.objects and is_trainer(entry):  # It may have to create variables.
+                entry.prepare_to_restore(part.objects[key])
     contents.build_optimizers(_trained_by(manifest, contents))
     index = contents.variable_index()
     saved = _migrate.upgrade_variables(manifest, index.records).variables
@@ -178,6 +198,9 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
                     continue
             layout_of(variable).fill(read)
     index.refresh(match.pairs)
+    with restoring_state(path, "The Trainer"):
+        for trainer in contents.trainers.values():
+            trainer.checkpointed_captures().finish_restore(restores_nan=contents.is_exact)
 
 
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:

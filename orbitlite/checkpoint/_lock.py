@@ -20,9 +20,6 @@ class FolderLock:
     """A lock on a folder that ends with its process, and that forked children do not inherit.
 
     Object stores have no locks, so there it does nothing.
-
-    Attributes:
-        folder: Identifies the folder among its copies, on any host. It ends the lock file's text.
     """
 
     def __init__(self, directory: str) -> None:
@@ -30,6 +27,7 @@ class FolderLock:
         if (folder := files.local_path(directory)) is None:
             return
         path = os.path.join(folder, ".lock")
+        # This tells the folder from its copies, on any host, and ends the lock file's text.
         self.folder = f"in folder {os.stat(folder).st_ino}"
         if _is_another_folders(path, self.folder):
             os.unlink(path)
@@ -78,9 +76,8 @@ def _is_another_folders(path: str, folder: str) -> bool:
     with contextlib.suppress(FileNotFoundError):
         if os.stat(path).st_nlink > 1:
             holder = _held.get(_identity(path))  # To read its file would end its lock.
-            return not (holder.folder.encode() if holder else files.read(path)).endswith(
-                folder.encode()
-            )
+            text = holder.folder.encode() if holder else files.read(path)
+            return not text.endswith(folder.encode())
     return False
 
 

@@ -20,17 +20,15 @@ from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
-from orbitlite.checkpoint import _changes, _loading, _migrate
+from orbitlite.checkpoint import _format, _hyperparameters, _loading, _migrate
 from orbitlite.checkpoint._contents import Contents
-from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, restoring_state, together
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, reading_from, together
 from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.checkpoint._frozen import ProgramWeights
-from orbitlite.checkpoint._hyperparameters import HyperparameterReplay
 from orbitlite.checkpoint._reading import CheckpointReader
 from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 
-_POLL_SECONDS = 1.0
 _DEFAULT_SECS = 60.0
 
 
@@ -120,9 +118,8 @@ class CheckpointManager:
         self._init_fn = init_fn
         self._workers = contents.workers
         needs = functools.partial(_loading.needs_of, contents)
-        self._finder = _loading.CheckpointFinder(
-            self._workers, needs, ProgramWeights(contents, init_fn)
-        )
+        own = ProgramWeights(contents, init_fn)
+        self._finder = _loading.CheckpointFinder(self._workers, needs, own)
         self._signals = Signals()
         self._saved_step: int | None = None  # Of the last save or restore.
         self._metrics: tuple[int | None, dict[str, float]] = None, {}
@@ -131,7 +128,7 @@ class CheckpointManager:
         if not read_only:
             self._saver = Saver(self._folder, self._retention, self._workers)
             contents.prepare_to_save()
-        self._replay = HyperparameterReplay(
+        self._replay = _hyperparameters.HyperparameterReplay(
             contents.settings, contents.trained_model, os.path.normpath(self.directory)
         )
         self._untrained_at: object = self._count()  # The count, until the next step or save.
@@ -177,11 +174,9 @@ class CheckpointManager:
         Raises:
             ValueError: If neither the evaluator's metric nor the name `best_metric` tells.
         """
-        retention = self._retention
-        if retention.best_metric is not None and retention.higher_is_better is None:
-            retention.higher_is_better = direction.higher_is_better(
-                retention.best_metric, evaluator
-            )
+        retention, name = self._retention, self._retention.best_metric
+        if name is not None and retention.higher_is_better is None:
+            retention.higher_is_better = direction.higher_is_better(name, evaluator)
 
     # Saving.
 
@@ -212,8 +207,8 @@ class CheckpointManager:
             final: `"finished"` or `"stopped"` tells the jobs that `follow` the run that it is over.
         """
         saver = self._require_saver()
-        has_interval = self._has_interval and self._saved_step is not None
-        if check_interval and has_interval and not self.is_due():
+        may_wait = check_interval and self._has_interval and self._saved_step is not None
+        if may_wait and not self.is_due():
             return None
         step = self._count() if checkpoint_number is None else int(np.asarray(checkpoint_number))
         if step is None:
@@ -292,10 +287,9 @@ class CheckpointManager:
 
     def is_preempted(self) -> bool:
         """Whether any worker has had a signal since the last call."""
-        if not any(self._workers.exchange(self._signals.received)):
-            return False
-        self._signals.received = False
-        return True
+        if has_signal := any(self._workers.exchange(self._signals.received)):
+            self._signals.received = False
+        return has_signal
 
     def save_if_preempted(
         self, checkpoint_number: int | tf.Variable | None = None, *, exits: bool = True
@@ -328,14 +322,15 @@ class CheckpointManager:
             self._init_fn()
             self._trigger.restart(self._count() or 0)
             return None
-        with together(self._workers):
-            if self._folder.has_plain_checkpoints():
+        with together(self._workers), reading_from(self.directory):
+            names = files.names_in(self.directory)
+            if any(name.endswith(".index") for name in names):  # As an Orbit program writes.
                 raise Mismatch(
                     f"{self.directory} holds checkpoints of `tf.train.Checkpoint`. Use "
                     "`tf.train.CheckpointManager` for them, restore one in `init_fn`, or choose a "
                     "new folder."
                 )
-        if self._folder.was_used() and not self.read_only:
+        if _format.POINTER in names and not self.read_only:  # Only a complete save writes it.
             logging.warning("The checkpoints of %s were removed. Starting afresh.", self.directory)
         return None
 
@@ -360,8 +355,8 @@ class CheckpointManager:
             last_step: The step to end at, unless the run stops early. By default, it ends at
                 whichever checkpoint is marked as final.
         """
-        seen, loaded = None, None
-        while seen := self._next_save(seen, timeout, timeout_fn):
+        loaded = None
+        for _ in self._finder.saves(self._folder, timeout, timeout_fn):
             try:
                 if (found := self._newest()) is None:
                     continue
@@ -380,28 +375,6 @@ class CheckpointManager:
             if manifest.final:
                 logging.info("Training ended at %s, but was to reach step %d.", path, last_step)
 
-    def _next_save(
-        self, seen: str | None, timeout: float | None, timeout_fn: Callable[[], bool] | None
-    ) -> str | None:
-        """Waits for a save other than `seen`. The chief polls, and its clock decides."""
-        start, has_said = time.monotonic(), False
-        while True:
-            left = math.inf if timeout is None else start + timeout - time.monotonic()
-            newest, left = self._workers.exchange([self._folder.newest_save(), left])[0]
-            if newest not in (None, seen):
-                return newest
-            if left <= 0:
-                if timeout_fn is None or self._workers.exchange(bool(timeout_fn()))[0]:
-                    logging.info("No new checkpoint came within %g s.", timeout)
-                    return None
-                start = time.monotonic()
-                continue
-            if not has_said:
-                limit = "" if timeout is None else f" up to {timeout:g} s"
-                logging.info("Waiting%s for a new checkpoint in %s.", limit, self._folder.directory)
-                has_said = True
-            time.sleep(min(left, _POLL_SECONDS))
-
     def _newest(self) -> CheckpointReader | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine
         return self._finder.newest(self._folder, sets_aside=is_writer)
@@ -414,20 +387,17 @@ class CheckpointManager:
     def _load(self, checkpoint: CheckpointReader) -> str:
         path, manifest = checkpoint.path, checkpoint.manifest
         if self._config is not None and manifest.config is not None:
-            _changes.log_config_changes(manifest.config, self._config)
+            _hyperparameters.log_config_changes(manifest.config, self._config)
         optimizers = self._contents.optimizer_constants()
         with together(self._workers):
-            differences = _changes.check_optimizers(path, manifest.optimizers, optimizers)
+            differences = _hyperparameters.check_optimizers(path, manifest.optimizers, optimizers)
         try:
             _loading.load(checkpoint, self._contents, ignores_others=self.read_only)
         except Mismatch as error:
             raise Mismatch(f"{error}{differences}") from error.__cause__
-        with restoring_state(path, "The Trainer"):
-            self._contents.finish_restore()
         values = self._replay.values()
-        self._replay.restore(
-            path, _migrate.hyperparameter_histories(path, manifest, self._config, values)
-        )
+        saved = _migrate.hyperparameter_histories(path, manifest, self._config, values)
+        self._replay.restore(path, saved)
         if self._counter is not None and manifest.counter not in (None, self._count()):
             self._counter.assign(manifest.counter)  # It is not part of `state`.
         self._saved_step, self.final = manifest.step, manifest.final

@@ -6,11 +6,11 @@ a save would give it, and every variable for pieces that add up to its shape.
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Self
 
 import tensorflow as tf
@@ -65,6 +65,7 @@ _Dtype = Annotated[str, where("a dtype", lambda name: isinstance(name, str) and 
 _Shape = Annotated[Json, where("a shape", _is_shape)]
 _OwnBundle = Annotated[str, matching(_OWN_NAME, BUNDLE)]
 _FileName = Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}{SUFFIX}")]
+_Fingerprint = Annotated[dict[str, int], record({"bytes": _Count, "crc32": _Count})]
 _State = Annotated[Json, _check_state]
 _Array = Annotated[Json, record({"dtype": str, "shape": _Shape, "data": str})]
 _ByTurn = dict[Annotated[str, matching("the number of a turn", "[0-9]{1,18}")], float]
@@ -73,12 +74,10 @@ _region = matching("a region", r"[0-9]{1,18}:[0-9]{1,18}( [0-9]{1,18}:[0-9]{1,18
 _tensor = record({"__tensor__": _Key, "dtype": _Dtype, "numpy": bool})
 
 # The length and checksum of each file, by its name.
-Fingerprints = dict[
-    _FileName, Annotated[dict[str, int], record({"bytes": _Count, "crc32": _Count})]
-]
+Fingerprints = dict[_FileName, _Fingerprint]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Piece:
     """One region of a saved variable: the tensor `key` in `bundle`. Frozen ones have a hash."""
 
@@ -92,7 +91,7 @@ class Piece:
         return _without_empty({**vars(self), "region": region})
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class VariableRecord:
     """The description of one variable, saved or live.
 
@@ -120,7 +119,6 @@ class VariableRecord:
         return f"{self.dtype} of shape {self.shape}"
 
     def fits(self, other: Self) -> bool:
-        """Whether two variables have the same dtype and shape."""
         return (self.dtype, self.shape) == (other.dtype, other.shape)
 
     def to_json(self) -> Json:
@@ -132,7 +130,7 @@ class VariableRecord:
 Records = Mapping[str, VariableRecord]
 
 
-@dataclasses.dataclass
+@dataclass
 class WorkerRecord:
     """The files that one worker wrote or reused, and the host state that it saved."""
 
@@ -143,7 +141,7 @@ class WorkerRecord:
     tracked: dict[str, _State]
 
 
-@dataclasses.dataclass
+@dataclass
 class Manifest:
     """The contents of `manifest.json`, whose keys docs/checkpoint-format.md describes.
 
@@ -159,14 +157,12 @@ class Manifest:
     trained_by: dict[str, list[str]]
     config: Annotated[dict[str, Json] | None, any_json]
     final: Annotated[str | None, any_json]
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    infinite: list[str] = dataclasses.field(default_factory=list)
-    parts: list[WorkerRecord] = dataclasses.field(default_factory=list)
-    keras_layers: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
-    keras_extras: dict[str, dict[str, dict[str, _Array] | None]] = dataclasses.field(
-        default_factory=dict
-    )
-    optimizers: dict[str, dict[str, Json]] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    infinite: list[str] = field(default_factory=list)
+    parts: list[WorkerRecord] = field(default_factory=list)
+    keras_layers: dict[str, dict[str, str]] = field(default_factory=dict)
+    keras_extras: dict[str, dict[str, dict[str, _Array] | None]] = field(default_factory=dict)
+    optimizers: dict[str, dict[str, Json]] = field(default_factory=dict)
     settings: dict[str, _History] | None = None
     format: int = FORMAT
 
@@ -175,7 +171,6 @@ class Manifest:
 
     @property
     def files(self) -> Fingerprints:
-        """The fingerprint of every file of the checkpoint."""
         return {name: mark for part in self.parts for name, mark in part.files.items()}
 
     @property
@@ -185,7 +180,6 @@ class Manifest:
         return [mark for name, mark in self.files.items() if bundle_of(name) not in others]
 
     def files_of(self, bundles: Container[str]) -> Fingerprints:
-        """Returns the fingerprints of the files of some bundles."""
         return {name: mark for name, mark in self.files.items() if bundle_of(name) in bundles}
 
     def part_of(self, worker: int) -> WorkerRecord:
@@ -195,10 +189,10 @@ class Manifest:
     def with_pieces(self, pieces_of: Callable[[str, VariableRecord], Iterable[Piece]]) -> Self:
         """Returns a copy in which each variable has the pieces `pieces_of(path, record)`."""
         variables = {
-            path: dataclasses.replace(stored, pieces=tuple(pieces_of(path, stored)))
+            path: replace(stored, pieces=tuple(pieces_of(path, stored)))
             for path, stored in self.variables.items()
         }
-        return dataclasses.replace(self, variables=variables)
+        return replace(self, variables=variables)
 
     def to_json(self) -> dict[str, Json]:
         """Returns the manifest as it is stored, without a checksum."""
@@ -224,7 +218,6 @@ class Manifest:
 
 
 def bundle_of(file: str) -> str:
-    """Returns the name of the bundle that a file belongs to."""
     return file.rpartition(".")[0]
 
 
@@ -242,7 +235,7 @@ def _problem_of(variable: VariableRecord, files: Container[str], paths: Containe
     return ""
 
 
-def _tile(regions: list[Region], shape: list[int | None] | None) -> bool:
+def _tile(regions: list[Region], shape: Json) -> bool:
     """Whether the regions cover each element exactly once, in time linear in their number.
 
     Give the corners of each region alternating signs. The regions tile the array if, and only if,
@@ -250,22 +243,18 @@ def _tile(regions: list[Region], shape: list[int | None] | None) -> bool:
     """
     if regions == [WHOLE]:
         return True
-    if not regions or shape is None or any(len(region) != len(shape) for region in regions):
+    if not regions or shape is None or None in shape or {*map(len, regions)} != {len(shape)}:
         return False
-    whole = tuple(range(size) for size in shape if size is not None)
-    if len(whole) != len(shape) or not all(
-        axis.start <= axis.stop <= outer.stop
-        for region in regions
-        for axis, outer in zip(region, whole, strict=True)
-    ):
+    whole = tuple(map(range, shape))
+    axes = (pair for region in regions for pair in zip(region, whole, strict=True))
+    if not all(axis.start <= axis.stop <= outer.stop for axis, outer in axes):
         return False
     split = [i for i, outer in enumerate(whole) if any(region[i] != outer for region in regions)]
     if len(split) > _MAX_SPLIT_AXES:
         return False
     corners: collections.Counter[tuple[int, ...]] = collections.Counter()
     for region, sign in [*zip(regions, itertools.repeat(1)), (whole, -1)]:
-        for ends in itertools.product((0, 1), repeat=len(split)):
-            axes = zip((region[i] for i in split), ends, strict=True)
-            corner = tuple(axis.stop if end else axis.start for axis, end in axes)
-            corners[corner] += sign * (-1) ** sum(ends)
+        signed_ends = ([(region[i].start, 1), (region[i].stop, -1)] for i in split)
+        for ends in itertools.product(*signed_ends):
+            corners[tuple(at for at, _ in ends)] += sign * math.prod(side for _, side in ends)
     return not any(corners.values())

@@ -7,7 +7,8 @@
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
 | 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
-Upgrades happen in memory. The stored files stay readable by the release that wrote them.
+Upgrades happen in memory. The stored files stay readable by the release that wrote them. Two
+gaps only their owners can fill: an action's `goal`, and the `seeds` of a dataset not yet opened.
 """
 
 import dataclasses
@@ -22,9 +23,9 @@ from orbitlite._base.types import Json
 from orbitlite._input.feed import Feed
 from orbitlite._input.own_iterators import OwnIterators
 from orbitlite._variables.paths import stem_of
-from orbitlite.checkpoint._ambiguity import grouped, without_numbers
-from orbitlite.checkpoint._changes import changed_values
+from orbitlite.checkpoint._hyperparameters import changed_values
 from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
+from orbitlite.checkpoint._matching import grouped, without_numbers
 from orbitlite.checkpoint._saveable import is_trainer
 
 _FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
@@ -81,6 +82,14 @@ def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
         trained_by={name: [*map(path_of, each)] for name, each in manifest.trained_by.items()},
         infinite=[*map(path_of, manifest.infinite)],
     )
+
+
+def pairs_by_position(manifest: Manifest, live: Records, saved: Records) -> dict[str, str] | None:
+    """For a warm start from format 1, pairs `live` paths with `saved` names. None for any other."""
+    if has_paths(manifest):
+        return None
+    names = {record.key: name for name, record in saved.items()}
+    return {path: names[record.key] for path, record in live.items() if record.key in names}
 
 
 def ambiguous_weights(

@@ -40,9 +40,8 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
             "to. Give a `destination`, or name that checkpoint itself."
         )
     names = files.names_in(target)
-    if destination is not None and (
-        _format.exists(target) or (names and _format.MARKER not in names)
-    ):
+    is_taken = _format.exists(target) or (names and _format.MARKER not in names)
+    if destination is not None and is_taken:
         raise CheckpointError(f"`destination` is {target!r}, which has files. Name a new folder.")
     token = uuid.uuid4().hex[:8]
     with writing_to(target):

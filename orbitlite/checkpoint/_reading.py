@@ -14,7 +14,7 @@ from orbitlite._base.regions import RegionReader
 from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._bundles import Bundle, SliceRequest, suffixes_of
-from orbitlite.checkpoint._errors import Damaged, reading_from
+from orbitlite.checkpoint._errors import Damaged, Gone, reading_from
 from orbitlite.checkpoint._manifest import Piece, Records, VariableRecord, bundle_of
 
 # Small tensors are read together, up to this much, which then waits in memory.
@@ -39,17 +39,12 @@ def pieces_for(
 
 
 class CheckpointReader:
-    """The checkpoint at `path`, opened for reading.
-
-    Attributes:
-        bundles: The bundles of which `verify` has found all files, and the index intact.
-        substitutes: Values to return in place of pieces whose files are damaged.
-    """
+    """The checkpoint at `path`, opened for reading."""
 
     def __init__(self, path: str) -> None:
         self.path, self.manifest = path, _format.read_manifest(path)
-        self.bundles: dict[str, Bundle] = {}
-        self.substitutes: dict[Piece, tf.Tensor] = {}
+        self.bundles: dict[str, Bundle] = {}  # Verified to have all files and an intact index.
+        self.substitutes: dict[Piece, tf.Tensor] = {}  # For pieces whose files are damaged.
         self._expected: dict[str, dict[Piece, VariableRecord]] = collections.defaultdict(dict)
         self._ahead: dict[str, dict[Piece, tf.Tensor]] = collections.defaultdict(dict)
 
@@ -68,7 +63,7 @@ class CheckpointReader:
                 faults.append(fault)
                 _open.pop(os.path.join(folder, bundle), None)  # It may be repaired.
             else:
-                _format.require_unchanged(self.path, self.manifest)
+                self._require_unchanged()
                 fault = min(faults, key=lambda fault: fault.endswith(_MISSING))
                 if is_shared and fault.endswith(_MISSING):
                     fault += (
@@ -93,7 +88,6 @@ class CheckpointReader:
         return self._read(bundle, [SliceRequest(key, dtype)])[0]
 
     def piece(self, stored: VariableRecord, piece: Piece) -> tf.Tensor:
-        """Reads one piece of a variable."""
         if piece in self.substitutes:
             return self.substitutes[piece]
         if piece in self._ahead[piece.bundle]:
@@ -130,11 +124,16 @@ class CheckpointReader:
                 return self.bundles[bundle].read(requests)
             except tf.errors.OpError as error:
                 # Its code cannot tell whether a file is gone: on NFS that is `UnknownError`.
-                _format.require_unchanged(self.path, self.manifest)
+                self._require_unchanged()
                 if not isinstance(error, tf.errors.DataLossError | tf.errors.InvalidArgumentError):
                     raise
                 message = f"{self.path} is damaged: {bundle} is not as its manifest says."
                 raise Damaged(message) from error
+
+    def _require_unchanged(self) -> None:
+        """Raises Gone if the job that owns the checkpoint has removed or replaced it."""
+        if _format.read_manifest(self.path).bundle != self.manifest.bundle:
+            raise Gone(f"{self.path} was replaced while it was being read.")
 
     def _fault_in(self, folder: str, bundle: str) -> str | None:
         """Opens one copy of a bundle, and returns what is wrong with it, if anything."""

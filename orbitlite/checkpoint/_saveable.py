@@ -6,7 +6,7 @@ An entry of a manager's `state` is one of three things:
 - A `Stateful`, which has `get_state` and `set_state`.
 - A `SaveableTrainer`: a `Stateful` that also has variables, an input and captured state.
 
-A manager that writes calls `prepare_to_save` and `want` once, when it is created. A save calls
+A manager that writes calls `prepare_to_save` and `enable` once, when it is created. A save calls
 `checkpointed_variables` and then `get_state`. A restore calls `prepare_to_restore`, checks that
 `checkpointed_variables` fit, calls `set_state`, loads the variables, and calls `finish_restore`.
 """

@@ -20,7 +20,7 @@ from orbitlite.checkpoint._errors import CannotWrite, together, writing_to
 from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.checkpoint._lock import FolderLock
 from orbitlite.checkpoint._manifest import Manifest
-from orbitlite.checkpoint._snapshot import Receipt, Snapshot, with_receipts
+from orbitlite.checkpoint._snapshot import Receipt, Snapshot
 
 # How long the writer waits for the other workers' files, once its own are on disk.
 _PEER_SECONDS = 600.0
@@ -37,9 +37,7 @@ class Saver:
     """
 
     def __init__(self, folder: RunFolder, retention: Retention, workers: Workers) -> None:
-        self._folder = folder
-        self._retention = retention
-        self._workers = workers
+        self._folder, self._retention, self._workers = folder, retention, workers
         self.destination = Destination(os.path.join(folder.directory, _format.POINTER))
         assign_writers(workers, [self])
         self._lock: FolderLock | None = None
@@ -164,7 +162,7 @@ class Saver:
             if len(self.destination.workers) == 1:  # Else others may still be writing there.
                 _format.abandon(path, token)
             raise
-        manifest = with_receipts(snapshot.manifest, receipts)
+        manifest = snapshot.manifest_with(receipts)
         try:
             # First, so that after a kill the newest checkpoint still shows what is left to repair.
             if previous is not None:

@@ -7,7 +7,6 @@ dropped, and a field without a default is required.
 import collections
 import dataclasses
 import functools
-import itertools
 import re
 import types
 import typing
@@ -85,7 +84,6 @@ def where(expected: str, holds: Callable[[Json], object]) -> Check:
 
 
 def matching(expected: str, pattern: str) -> Check:
-    """Returns the check for a string that matches a regular expression."""
     matches = re.compile(pattern).fullmatch
     return where(expected, lambda value: isinstance(value, str) and matches(value))
 
@@ -100,10 +98,9 @@ def nested_objects(value: Json) -> Iterator[dict[str, Json]]:
     level = [value]
     for _ in range(MAX_DEPTH):
         yield from (item for item in level if isinstance(item, dict))
-        holders = (
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
-        )
-        if not (level := [*itertools.chain.from_iterable(holders)]):
+        nests = (item for item in level if type(item) in (dict, list))
+        level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
+        if not level:
             return
     raise Malformed(f"is nested more than {MAX_DEPTH} deep")
 

@@ -30,14 +30,10 @@ class Preempted(SystemExit):
 
 
 class Signals:
-    """Records a signal for the training loop to act on. A second Ctrl-C stops at once.
-
-    Attributes:
-        received: Whether a signal has come, and has not been handled yet.
-    """
+    """Records a signal for the training loop to act on. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
-        self.received = False
+        self.received = False  # Whether a signal has come, and has not been handled yet.
         self._interrupted = self._is_watching = False
         self._earlier: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         self._answered = threading.Event()

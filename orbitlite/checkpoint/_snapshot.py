@@ -57,25 +57,12 @@ class Receipt:
         return cls(WorkerRecord(**part), pieces, infinite)
 
 
-def with_receipts(manifest: Manifest, receipts: Sequence[Receipt]) -> Manifest:
-    """Returns the manifest with the files and pieces from all workers' receipts."""
-    manifest = manifest.with_pieces(
-        lambda path, _: (piece for receipt in receipts for piece in receipt.pieces.get(path, ()))
-    )
-    infinite = sorted({path for receipt in receipts for path in receipt.infinite})
-    parts = [receipt.part for receipt in receipts]
-    return dataclasses.replace(manifest, parts=parts, infinite=infinite)
-
-
 class Snapshot:
     """The values and host state that this worker will write. Creating one is a collective.
 
-    Args:
-        contents: What to save.
-        sharers: The workers that write to this same folder. If some write elsewhere, the first
-            gathers each variable, so that every folder is complete.
-        token: The random id in the names of this save's files.
-        fields: Further fields of the manifest.
+    `sharers` are the workers that write to this same folder. If others write elsewhere, the first
+    gathers each variable, so that every folder is complete. `token` is the random id in the names
+    of this save's files, and `fields` go to the manifest.
     """
 
     def __init__(
@@ -135,6 +122,14 @@ class Snapshot:
             self._blocks.clear()
             self._tensors.clear()
 
+    def manifest_with(self, receipts: Sequence[Receipt]) -> Manifest:
+        """Returns the complete manifest, with the files and pieces from all workers' receipts."""
+        manifest = self.manifest.with_pieces(
+            lambda path, _: (piece for of in receipts for piece in of.pieces.get(path, ()))
+        )
+        infinite = sorted({path for of in receipts for path in of.infinite})
+        return dataclasses.replace(manifest, parts=[of.part for of in receipts], infinite=infinite)
+
     def _write(self, path: str, previous: Manifest | None) -> Receipt:
         receipt = Receipt(self._part, collections.defaultdict(list), [])
         bundles: dict[str, list[TensorSlice]] = collections.defaultdict(list)
@@ -142,12 +137,9 @@ class Snapshot:
             receipt.pieces[block.path].append(piece)
             if piece.bundle.endswith(self.token):
                 shape = self.manifest.variables[block.path].shape
-                bundles[piece.bundle].append(
-                    TensorSlice(piece.key, block.value, piece.region, shape)
-                )
-        bundles[self._part.bundle] = [
-            TensorSlice(key, value) for key, value in self._tensors.items()
-        ]
+                written = TensorSlice(piece.key, block.value, piece.region, shape)
+                bundles[piece.bundle].append(written)
+        bundles[self._part.bundle] = [TensorSlice(*pair) for pair in self._tensors.items()]
         for bundle, slices in bundles.items():
             self._part.files |= _bundles.write(path, bundle, slices)
         _frozen.link_into(path, self._part.files)

@@ -11,19 +11,14 @@ from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._variables.paths import joined, variable_nodes_of
-from orbitlite._variables.table import VariableInfo, VariableTable
+from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.dtensor._variables import gathered
 
 
 class VariableIndex:
-    """The live variables of a run, by path.
-
-    Attributes:
-        variables: The variable at each path.
-        records: The record of each variable, which a restore compares with the manifest's.
-    """
+    """A run's live `variables` by path, and the `records` that are compared with a manifest's."""
 
     def __init__(self, table: VariableTable) -> None:
         self._table = table
@@ -44,10 +39,18 @@ class VariableIndex:
             for member in optimizers.members(optimizer)
             for variable in variables_of(member)
         }
-        self.records = {
-            entry.path: _described(entry, names.get(entry.path), kinds.get(entry.path))
-            for entry in entries
-        }
+        self.records: dict[str, VariableRecord] = {}
+        for entry in entries:
+            variable = stored_variable(entry.variable)
+            self.records[entry.path] = VariableRecord(
+                key=entry.key,
+                name=names.get(entry.path) or variable.name.removesuffix(":0"),
+                dtype=variable.dtype.base_dtype.name,
+                shape=None if variable.shape.rank is None else variable.shape.as_list(),
+                role=entry.role,
+                owner=entry.owner.path if entry.owner else None,
+                made_by=kinds.get(entry.path) if entry.role == "slot" else None,
+            )
 
     def is_of(self, table: VariableTable) -> bool:
         """Whether this index was built from the same variables as a table has."""
@@ -78,17 +81,12 @@ class VariableIndex:
 
     def keras_layers(self) -> dict[str, dict[str, str]]:
         """Returns, for each model, the name of the layer in each group of a Keras file."""
-        return {
-            name: {group: layer.name for group, layer in groups}
-            for name, groups in self._groups.items()
-            if groups
-        }
+        return {n: {group: x.name for group, x in groups} for n, groups in self._groups.items()}
 
     def keras_extras(self) -> dict[str, dict[str, Json]]:
         """Returns, for each model that has any, what a Keras file holds beside its variables."""
-        found = {
-            n: keras_layout.extras_to_json(self._models[n], g) for n, g in self._groups.items() if g
-        }
+        groups = self._groups.items()
+        found = {name: keras_layout.extras_to_json(self._models[name], of) for name, of in groups}
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, VariableRecord]:
@@ -110,7 +108,7 @@ class VariableIndex:
                 if path := self.path_of(base):
                     lora = {"a": self.path_of(a), "b": self.path_of(b), "scale": scale}
                     records[path] = dataclasses.replace(records[path], lora=lora)
-            for group, layer in self._groups[name]:
+            for group, layer in self._groups.get(name, ()):
                 for key, variable in (keras_layout.saved_variables_of(layer) or {}).items():
                     if (path := self.path_of(variable)).startswith(f"{name}/"):
                         places = [*records[path].keras, keras_layout.address_of(group, key)]
@@ -119,26 +117,14 @@ class VariableIndex:
 
     @functools.cached_property
     def _groups(self) -> dict[str, list[tuple[str, Model]]]:
-        found: dict[str, list[tuple[str, Model]]] = {name: [] for name in self._models}
+        found = {}
         for name, model in self._models.items():
             try:
-                found[name] = keras_layout.groups_of(model)
+                if groups := keras_layout.groups_of(model):
+                    found[name] = groups
             except Exception as error:  # A model that Keras cannot save must still be saved here.
                 logging.info("`%s` cannot be exported as Keras weights: %r", name, error)
         return found
-
-
-def _described(entry: VariableInfo, name: str | None, kind: str | None) -> VariableRecord:
-    variable = stored_variable(entry.variable)
-    return VariableRecord(
-        key=entry.key,
-        name=name or variable.name.removesuffix(":0"),
-        dtype=variable.dtype.base_dtype.name,
-        shape=None if variable.shape.rank is None else variable.shape.as_list(),
-        role=entry.role,
-        owner=entry.owner.path if entry.owner else None,
-        made_by=kind if entry.role == "slot" else None,
-    )
 
 
 def _kind_of(optimizer: object) -> str:

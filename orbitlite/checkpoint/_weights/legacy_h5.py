@@ -12,7 +12,7 @@ import tensorflow as tf
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
 from orbitlite._variables.paths import is_unnamed, stem_of, variable_nodes_of
-from orbitlite.checkpoint import _ambiguity, _private
+from orbitlite.checkpoint import _matching, _private
 from orbitlite.checkpoint._weights import hdf5
 from orbitlite.checkpoint._weights.stored import LiveModel, StoredWeights
 
@@ -42,7 +42,7 @@ def open_weights(path: str, file: h5py.File, live: LiveModel, may_guess: bool) -
             offered.add_alias(own := live.path_of(variable), named(group, weight))
             if group != _OWN_WEIGHTS:
                 layer_names[own] = group, layer.name
-    offered.renamed = _ambiguity.renamed_layers(layer_names, live.layer_classes)
+    offered.renamed = _matching.renamed_layers(layer_names, live.layer_classes)
     scales = dict(_lora_scales(json.loads(file.attrs.get("model_config", "{}"))))
     for name in arrays:
         if (layer_name := name.split("/")[-2]) in scales:

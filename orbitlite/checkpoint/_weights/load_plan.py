@@ -7,7 +7,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from orbitlite._base.checks import unmatched
-from orbitlite.checkpoint import _ambiguity, _private
+from orbitlite.checkpoint import _matching, _private
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._weights import keras_layout, torch_layout
@@ -201,7 +201,7 @@ class LoadPlan:
             if path in self._pairs and not self._matches(self._rename, None, self._pairs[path])
         ]
         renamed = {path: source.renamed[path] for path in by_default if path in source.renamed}
-        if twins := _ambiguity.twin_layers({path: ours[path].shape for path in renamed}):
+        if twins := _matching.twin_layers({path: ours[path].shape for path in renamed}):
             were = [f"`{path}` has the place of `{renamed[path]}`" for path in twins]
             raise Mismatch(
                 f"{source.path} has other names for layers of the same shapes, so they may have "
@@ -216,7 +216,7 @@ class LoadPlan:
             return None if source.is_by_position else path
 
         missing = [path for path in self.report.missing if path in self._sought]
-        if spare := _ambiguity.rival_layers(
+        if spare := _matching.rival_layers(
             {name: ours[path].shape for path in by_default for name in (path, self._pairs[path])},
             [
                 {name: (self._new_names[name], source.arrays[name].shape) for name in unused},

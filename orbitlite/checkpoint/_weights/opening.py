@@ -70,14 +70,12 @@ def _of_checkpoint(checkpoint: CheckpointReader, live: LiveModel, may_guess: boo
     source = StoredWeights(
         checkpoint.path, arrays, optional=optional, lora_scales=within(scales, live.name)
     )
-    if _migrate.has_paths(checkpoint.manifest):
+    if (pairs := _migrate.pairs_by_position(checkpoint.manifest, ours, saved)) is None:
         may_guess &= not any(nesting(ours, saved, len(ours)))
         match = _matching.match(ours, saved, may_guess=may_guess)
         match.warn(checkpoint.path)
         pairs, source.renamed = match.pairs, match.ambiguous
     else:
-        names = {stored.key: name for name, stored in saved.items()}
-        pairs = {own: names[stored.key] for own, stored in ours.items() if stored.key in names}
         source.is_by_position = True
         source.renamed = live.renamed_layers({own: saved[name].name for own, name in pairs.items()})
     source.aliases = {own: name for own, name in pairs.items() if own != name}

@@ -17,7 +17,7 @@ from orbitlite._compat import models
 from orbitlite._compat.variables import stored_variable
 from orbitlite._placement.workers import Workers, workers_of
 from orbitlite._variables.table import VariableTable
-from orbitlite.checkpoint import _ambiguity
+from orbitlite.checkpoint import _matching
 from orbitlite.checkpoint._contents import strategy_of
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
@@ -148,7 +148,7 @@ class LiveModel:
             for path, then in were_called.items()
             if "/" in then and "/" in (now := stored_variable(self.variables[path]).name)
         }
-        return _ambiguity.renamed_layers(names, self.layer_classes)
+        return _matching.renamed_layers(names, self.layer_classes)
 
 
 def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:

@@ -14,7 +14,7 @@ from orbitlite._compat import tf_checkpoints
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.optimizers import is_optimizer
 from orbitlite._compat.variables import is_variable, variables_of
-from orbitlite.checkpoint import _ambiguity, _bundles, _format
+from orbitlite.checkpoint import _bundles, _format, _matching
 from orbitlite.checkpoint._errors import Damaged, reading_from
 from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights
 
@@ -46,7 +46,7 @@ def open_weights(prefix: str, live: LiveModel) -> StoredWeights:
         source.arrays[name] = LazyArray.of_whole(shapes[key], dtypes[key], load)
     for variable, name, called in found:
         source.add_alias(path := live.path_of(variable), name)
-        if path and _ambiguity.has_index(name):
+        if path and _matching.has_index(name):
             were_called[path] = called
     source.is_by_position = bool(were_called)
     source.renamed = live.renamed_layers(were_called)

@@ -8,7 +8,7 @@ import h5py
 
 from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
-from orbitlite.checkpoint import _ambiguity
+from orbitlite.checkpoint import _matching
 from orbitlite.checkpoint._weights import hdf5, keras_layout
 from orbitlite.checkpoint._weights.stored import LiveModel, StoredWeights
 
@@ -59,7 +59,7 @@ def open_weights(
             offered.add_alias(own := live.path_of(variable), labels[group] + key)
             if id(layer) in spellings:
                 layer_names[own] = spellings[id(layer)]
-    offered.renamed = _ambiguity.renamed_layers(layer_names, classes)
+    offered.renamed = _matching.renamed_layers(layer_names, classes)
     return offered
 
 
