@@ -101,7 +101,6 @@ def below(folder: str) -> list[str]:
 
 
 def is_link(path: str) -> bool:
-    """Whether the last name in the path is a symbolic link."""
     local = local_path(path.rstrip("/"))
     return local is not None and os.path.islink(local)
 

@@ -23,10 +23,8 @@ from orbitlite.checkpoint._variable_index import VariableIndex
 class Contents:
     """The variables and objects in a manager's `state`, whose entries `_saveable.py` describes.
 
-    Attributes:
-        trainers: The Trainers in `state`, by key. `trainer` is the only one, or else None.
-        objects: The `Stateful` entries of `state`, by key.
-        tracked: The objects that were given to `track`, which a checkpoint may lack.
+    `objects` has the `Stateful` entries by key, and `tracked` the objects that were given to
+    `track`, which a checkpoint may lack. `trainer` is None unless there is exactly one Trainer.
     """
 
     def __init__(self, state: object, strategy: Strategy | None = None) -> None:
@@ -111,7 +109,6 @@ class Contents:
         return {joined(key, name): one for key, own in owners for name, one in own.items()}
 
     def optimizer_constants(self) -> dict[str, dict[str, Json]]:
-        """Returns the class and the constant hyperparameters of each optimizer."""
         return {key: constants_of(one) for key, one in self._optimizers().items()}
 
     def build_optimizers(self, trained_by: Mapping[str, list[str]]) -> None:

@@ -51,7 +51,6 @@ class NonFiniteWeights(CheckpointError, FloatingPointError):
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:
-    """Joins the first few items for a message, and gives the count of the rest."""
     more = [f"and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
     return separator.join([*items[:_MAX_LISTED], *more])
 

@@ -44,7 +44,6 @@ class Retention:
             )
 
     def kept(self, metrics: Mapping[int, Mapping[str, float]]) -> set[int]:
-        """Returns the steps to keep, given the metrics of each."""
         is_ranked = self.higher_is_better is not None
         for_score = self.best(metrics) if is_ranked else self._scores(metrics)
         return {*sorted(metrics)[-(self.max_to_keep or 0) :], *for_score}
@@ -114,7 +113,6 @@ class RunFolder:
         return next((step for step in named if _format.exists(self.path(step))), None)
 
     def manifest(self, step: int) -> Manifest | None:
-        """Returns a step's manifest, or None if there is none that can be read."""
         return _readable(self.path(step))
 
     def own_manifest(self, step: int) -> Manifest | None:
@@ -138,7 +136,6 @@ class RunFolder:
         return sorted(step for step in found if step is not None)
 
     def _summaries(self) -> dict[int, _Summary]:
-        """Lists the folder, and reads the manifests that are not cached."""
         # What was unfinished may be a save that has been committed since.
         known = {s: of for s, of in (self._remembered or {}).items() if of.kind != "unfinished"}
         found = {step: known.get(step) or self._summary(step) for step in self._named()}

@@ -39,7 +39,6 @@ def is_shared(name: str) -> bool:
 
 
 def run_of(path: str) -> str:
-    """Returns the folder of the run that the checkpoint at `path` is in."""
     local = files.local_path(path)
     run = os.path.dirname(path if local is None else os.path.realpath(local))
     return os.path.dirname(run) if os.path.basename(run) == ASIDE else run
@@ -109,7 +108,6 @@ def read_manifest(path: str) -> Manifest:
 
 
 def parse_manifest(text: bytes, path: str) -> Manifest:
-    """Parses the manifest of the checkpoint at `path`, or raises Damaged or Mismatch."""
     try:
         stored = json.loads(text)
         version, expected = stored["format"], stored.pop("crc32", None)
@@ -194,7 +192,6 @@ def abandon(path: str, token: str) -> None:
 
 
 def _unlink_frozen(path: str, keep: Container[str] = ()) -> None:
-    """Removes a checkpoint's own links to shared files."""
     if files.is_link(folder := os.path.join(path, FROZEN)):
         if not keep:
             files.remove(folder)

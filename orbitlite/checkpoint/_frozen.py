@@ -162,7 +162,6 @@ def repoint(folder: RunFolder, previous: Manifest, newest: Manifest) -> None:
 
 
 def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Manifest) -> Manifest:
-    """Returns a manifest with some pieces replaced by those of `source`, and their files."""
     manifest = manifest.with_pieces(lambda _, stored: (changes.get(p, p) for p in stored.pieces))
     bundles = (piece.bundle for stored in manifest.variables.values() for piece in stored.pieces)
     used = set(filter(_format.is_shared, bundles))

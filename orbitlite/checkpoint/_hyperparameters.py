@@ -30,17 +30,12 @@ _FIXED = ("initial_accumulator_value", "initial_scale", "gradient_accumulation_s
 
 
 class Hyperparameter(NamedTuple):
-    """A scalar, such as the learning rate, that a program sets and a callback may change.
+    """A scalar, such as the learning rate, that a program sets and a callback may change."""
 
-    Attributes:
-        holder: The optimizer or the variable that the scalar belongs to.
-        first: The value before the first step, for a scalar that only tracing the step revealed.
-    """
-
-    holder: object
+    holder: object  # The optimizer or the variable that the scalar belongs to.
     get: Callable[[], float]
     set: Callable[[float], object]
-    first: float | None = None
+    first: float | None = None  # Its value before the first step, if only tracing revealed it.
 
     @classmethod
     def in_variable(cls, variable: tf.Variable) -> Self:
@@ -55,11 +50,9 @@ def in_variables(optimizer: Any) -> Iterator[tuple[str, Hyperparameter]]:
                 wrapped = Hyperparameter.in_variable(backing_variable(value))
                 yield prefix + name, wrapped._replace(holder=member)
             # A legacy optimizer's numbers become variables when it is built.
-            elif isinstance(value, int | float) and (
-                setter := _private.legacy_setter(member, name)
-            ):
-                getter = functools.partial(float, np.float32(value))
-                yield prefix + name, Hyperparameter(member, getter, setter)
+            elif isinstance(value, int | float) and (set_ := _private.legacy_setter(member, name)):
+                get = functools.partial(float, np.float32(value))
+                yield prefix + name, Hyperparameter(member, get, set_)
 
 
 def constants_of(optimizer: Any) -> dict[str, Json]:
@@ -165,7 +158,6 @@ class HyperparameterReplay:
         return {name: (one.get(), self._history.latest(name)) for name, one in self._all().items()}
 
     def to_json(self) -> dict[str, Json]:
-        """Returns the `settings` of a manifest."""
         self.note_run_values()
         return {
             name: {

@@ -35,16 +35,12 @@ _OF_NAN = {
 
 @dataclasses.dataclass
 class CheckpointFinder:
-    """Finds and verifies checkpoints. Every worker must call the same methods in turn.
-
-    Attributes:
-        needs: Returns the bundles of a manifest that this worker will read. By default, all.
-        own: Stands in for frozen weights whose files are damaged.
-    """
+    """Finds and verifies checkpoints. Every worker must call the same methods in turn."""
 
     workers: Workers = dataclasses.field(default_factory=Workers)
+    # Returns the bundles of a manifest that this worker will read. By default, all.
     needs: Callable[[Manifest], set[str]] = lambda manifest: {*map(bundle_of, manifest.files)}
-    own: ProgramWeights | None = None
+    own: ProgramWeights | None = None  # Stands in for frozen weights whose files are damaged.
 
     def find(self, path: str) -> CheckpointReader:
         """Opens the checkpoint at `path`, or the newest intact one if `path` is a run's folder."""
@@ -143,7 +139,6 @@ def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
 
 
 def overtaken_error(folder: RunFolder) -> Gone:
-    """Returns the error for a reader whose checkpoint was removed `ATTEMPTS` times in a row."""
     return Gone(
         f"{ATTEMPTS} times in a row, a checkpoint in {folder.directory} was removed while it was "
         "being read. Have the job that trains there keep more, or save less often."
@@ -166,8 +161,8 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     saved = _migrate.upgrade_variables(manifest, index.records).variables
     saved = contents.owned(saved) if ignores_others else saved
     match = _matching.match(index.records, saved)
-    faults = match.faults
-    faults += [f"`{key}` is not in it" for key in contents.objects if key not in part.objects]
+    lacking = [f"`{key}` is not in it" for key in contents.objects if key not in part.objects]
+    faults = match.faults + lacking
     if not ignores_others:
         faults += [f"`{key}` is only in it" for key in part.objects if key not in contents.objects]
     by_position = _migrate.ambiguous_weights(manifest, index.records, index.variables)

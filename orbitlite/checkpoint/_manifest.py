@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Self
+from typing import Annotated, Self, TypeVar
 
 import tensorflow as tf
 
@@ -28,6 +28,7 @@ BUNDLE = r"(variables|shards|worker)-([0-9]+-)?[0-9a-f]{8}"
 SUFFIX = r"\.(index|data-[0-9]{5}-of-[0-9]{5})"
 _MAX_RANK = 254  # TensorFlow's.
 _MAX_SPLIT_AXES = 8
+_T = TypeVar("_T")
 
 
 def _is_shape(value: Json) -> bool:
@@ -187,7 +188,6 @@ class Manifest:
         return next((part for part in self.parts if part.worker == worker), self.parts[0])
 
     def with_pieces(self, pieces_of: Callable[[str, VariableRecord], Iterable[Piece]]) -> Self:
-        """Returns a copy in which each variable has the pieces `pieces_of(path, record)`."""
         variables = {
             path: replace(stored, pieces=tuple(pieces_of(path, stored)))
             for path, stored in self.variables.items()
@@ -215,6 +215,12 @@ class Manifest:
             if problem := _problem_of(variable, files, variables):
                 raise Malformed(problem, "variables", path)
         return manifest
+
+
+def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
+    """Returns the variables under `name`, such as `"model"`, by their paths relative to it."""
+    inside = (path for path in variables if path == name or path.startswith(f"{name}/"))
+    return {path[len(name) + 1 :]: variables[path] for path in inside}
 
 
 def bundle_of(file: str) -> str:

@@ -6,10 +6,9 @@ which shifts the numbers in Keras's names.
 """
 
 import collections
-import dataclasses
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from absl import logging
 
@@ -24,27 +23,24 @@ _NUMBER = re.compile(r"_?(\d{1,18})")
 _INDEX = re.compile(r"([-_]|(?<![^/]))\d+(?![^/])")
 
 
-@dataclasses.dataclass
-class VariableMatch:
+class VariableMatch(NamedTuple):
     """How the live variables pair up with a checkpoint's.
 
     Attributes:
         pairs: For each live path, the saved path.
         faults: A message for each variable without a partner, or with another dtype or shape.
-        guessed: The renamed weights that were paired by position, since no other pairing fits.
         ambiguous: The variables whose shapes allow another pairing, each with the name saved in its
             position. They must not be loaded by position.
-        new_captures: The captured variables that have no partner, and keep their current values.
     """
 
     pairs: dict[str, str]
     faults: list[str]
-    guessed: list[str]
     ambiguous: dict[str, str]
+    guessed: list[str]
     new_captures: list[str]
 
     def warn(self, checkpoint: str) -> None:
-        """Logs the weights that were renamed, and the captured variables that are new."""
+        """Logs the captured variables that are new, and the renamed weights that were `guessed`."""
         if self.new_captures:
             logging.warning(
                 f"The step uses variables that {checkpoint} lacks, or has in another shape, and "
@@ -95,11 +91,10 @@ def match(ours: Records, saved: Records, *, may_guess: bool = True) -> VariableM
         if not ours[path].fits(saved[theirs])
     ]
     guessed = [f"`{ours[path].name}` from `{saved[old].name}`" for path, old in renamed.items()]
-    return VariableMatch(pairs, faults, guessed, ambiguous, new_captures)
+    return VariableMatch(pairs, faults, ambiguous, guessed, new_captures)
 
 
 def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> Mismatch:
-    """Returns the error for variables of equal shapes that may have swapped positions."""
     if weights := [own for own in ambiguous if ours[own].role != "captured"]:
         found = [f"`{ours[own].name}` has the place of `{ambiguous[own]}`" for own in weights]
         remedy = "Give the layers the names that they had, and make unnamed ones in the same order"

@@ -52,19 +52,13 @@ def pack(source: str | os.PathLike[str], destination: str | os.PathLike[str] | N
             _format.abandon(target, token)
             raise
         _format.commit(target, packed)
-        if destination is None:
-            _repoint_run(path, checkpoint.manifest.bundle, packed.bundle)
+        run, name = os.path.split(path)
+        if destination is None and not _format.fault_of_file(run, _format.POINTER):
+            with contextlib.suppress(tf.errors.NotFoundError):
+                pointer = files.read(os.path.join(run, _format.POINTER))
+                if checkpoint.manifest.bundle.encode() in pointer:  # Packing has replaced it.
+                    _format.write_pointer(run, f"{name}/{packed.bundle}")
     return target
-
-
-def _repoint_run(path: str, old_bundle: str, bundle: str) -> None:
-    """Updates the run's `checkpoint` file, if it names the bundle that packing replaced."""
-    run, name = os.path.split(path)
-    if _format.fault_of_file(run, _format.POINTER):
-        return
-    with contextlib.suppress(tf.errors.NotFoundError):
-        if old_bundle.encode() in files.read(os.path.join(run, _format.POINTER)):
-            _format.write_pointer(run, f"{name}/{bundle}")
 
 
 def _copied(checkpoint: CheckpointReader, target: str, bundle: str) -> Manifest:

@@ -29,7 +29,6 @@ def legacy_setter(optimizer: Any, name: str) -> Callable[[float], object] | None
 
 
 def legacy_initial_accumulator(optimizer: Any) -> Any:
-    """Returns the `initial_accumulator_value` of a legacy optimizer, if it has one."""
     return getattr(optimizer, "_initial_accumulator_value", None)
 
 
@@ -41,7 +40,6 @@ def own_variables_of(layer: Any) -> list[Any]:
 
 
 def lookup_layer_of(text_vectorization: Any) -> Any:
-    """Returns the StringLookup inside a TextVectorization layer."""
     return text_vectorization._lookup_layer
 
 

@@ -14,8 +14,8 @@ from orbitlite._base.regions import RegionReader
 from orbitlite._variables.layouts import layout_of
 from orbitlite.checkpoint import _format
 from orbitlite.checkpoint._bundles import Bundle, SliceRequest, suffixes_of
-from orbitlite.checkpoint._errors import Damaged, Gone, reading_from
-from orbitlite.checkpoint._manifest import Piece, Records, VariableRecord, bundle_of
+from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, reading_from
+from orbitlite.checkpoint._manifest import Piece, Records, VariableRecord, bundle_of, within
 
 # Small tensors are read together, up to this much, which then waits in memory.
 AHEAD_BYTES = 32 << 20
@@ -72,6 +72,14 @@ class CheckpointReader:
                     )
                 raise Damaged(f"{self.path} is damaged: {fault}")
 
+    def records_of(self, name: str) -> dict[str, VariableRecord]:
+        """Returns the variables under `name` by relative path, or raises Mismatch."""
+        if found := within(self.manifest.variables, name):
+            return found
+        weights = (v.key for v in self.manifest.variables.values() if v.role == "weight")
+        known = listed([*dict.fromkeys(key.rpartition("/")[0] for key in weights)])
+        raise Mismatch(f"`name` is {name!r}, which {self.path} does not hold. Use one of {known}.")
+
     def expect(self, saved: Records, variables: Mapping[str, tf.Variable]) -> None:
         """Announces the variables that will be read next, so that small ones are prefetched."""
         for stored, piece in pieces_for(saved, variables):
@@ -79,7 +87,6 @@ class CheckpointReader:
                 self._expected[piece.bundle][piece] = stored
 
     def reader(self, stored: VariableRecord) -> RegionReader:
-        """Returns a function that reads any regions of a saved variable."""
         pieces = [(p.region, functools.partial(self.piece, stored, p)) for p in stored.pieces]
         return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
 

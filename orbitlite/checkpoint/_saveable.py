@@ -58,12 +58,10 @@ class SaveableTrainer(Stateful, Protocol):
 
 
 def is_trainer(value: object) -> TypeGuard[SaveableTrainer]:
-    """Whether a value is an `orbitlite.Trainer`."""
     return hasattr(value, "checkpointed_variables")
 
 
 def has_variables(value: object) -> bool:
-    """Whether a value is a model, an optimizer, a metric, a random generator or a variable."""
     return (
         is_variable(value)
         or isinstance(value, tf.Module | tf.random.Generator)

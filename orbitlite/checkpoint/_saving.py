@@ -147,7 +147,6 @@ class Saver:
         return None if earlier is None else self._folder.manifest(earlier)
 
     def _write_with_receipt(self, path: str, snapshot: Snapshot) -> None:
-        """Writes this worker's files, then a receipt that the committing worker waits for."""
         text = snapshot.write(path, self._previous(snapshot)).to_text()
         receipt = os.path.join(path, _receipt_of(self._workers.index, snapshot.token))
         files.create(f"{receipt}.partial", text)

@@ -89,7 +89,6 @@ def matching(expected: str, pattern: str) -> Check:
 
 
 def is_int(value: Json, least: int = -MAX_INT) -> bool:
-    """Whether a value is an integer that fits int64, is no bool, and is at least `least`."""
     return type(value) is int and least <= value <= MAX_INT
 
 
@@ -106,7 +105,6 @@ def nested_objects(value: Json) -> Iterator[dict[str, Json]]:
 
 
 def any_json(value: Json) -> Json:
-    """The check that accepts any value of limited depth."""
     collections.deque(nested_objects(value), maxlen=0)
     return value
 

@@ -115,12 +115,25 @@ class Snapshot:
 
     def write(self, path: str, previous: Manifest | None) -> Receipt:
         """Writes this worker's files, and frees the snapshot's tensors."""
+        receipt = Receipt(self._part, collections.defaultdict(list), [])
+        bundles: dict[str, list[TensorSlice]] = collections.defaultdict(list)
         try:
-            live = self.manifest.variables
-            return self._write(path, previous and _migrate.upgrade_variables(previous, live))
+            previous = previous and _migrate.upgrade_variables(previous, self.manifest.variables)
+            blocks = self._checked(receipt, previous)
+            for block, piece in self._with_bundles(blocks, path, previous):
+                receipt.pieces[block.path].append(piece)
+                if piece.bundle.endswith(self.token):
+                    shape = self.manifest.variables[block.path].shape
+                    written = TensorSlice(piece.key, block.value, piece.region, shape)
+                    bundles[piece.bundle].append(written)
+            bundles[self._part.bundle] = [TensorSlice(*pair) for pair in self._tensors.items()]
+            for bundle, slices in bundles.items():
+                self._part.files |= _bundles.write(path, bundle, slices)
+            _frozen.link_into(path, self._part.files)
         finally:
             self._blocks.clear()
             self._tensors.clear()
+        return receipt
 
     def manifest_with(self, receipts: Sequence[Receipt]) -> Manifest:
         """Returns the complete manifest, with the files and pieces from all workers' receipts."""
@@ -129,21 +142,6 @@ class Snapshot:
         )
         infinite = sorted({path for of in receipts for path in of.infinite})
         return dataclasses.replace(manifest, parts=[of.part for of in receipts], infinite=infinite)
-
-    def _write(self, path: str, previous: Manifest | None) -> Receipt:
-        receipt = Receipt(self._part, collections.defaultdict(list), [])
-        bundles: dict[str, list[TensorSlice]] = collections.defaultdict(list)
-        for block, piece in self._with_bundles(self._checked(receipt, previous), path, previous):
-            receipt.pieces[block.path].append(piece)
-            if piece.bundle.endswith(self.token):
-                shape = self.manifest.variables[block.path].shape
-                written = TensorSlice(piece.key, block.value, piece.region, shape)
-                bundles[piece.bundle].append(written)
-        bundles[self._part.bundle] = [TensorSlice(*pair) for pair in self._tensors.items()]
-        for bundle, slices in bundles.items():
-            self._part.files |= _bundles.write(path, bundle, slices)
-        _frozen.link_into(path, self._part.files)
-        return receipt
 
     def _checked(self, receipt: Receipt, previous: Manifest | None) -> Iterator[_Block]:
         """Yields the values on the host in blocks, or raises NonFiniteWeights."""
@@ -181,7 +179,9 @@ class Snapshot:
             bundle = f"{'shards' if block.is_shard else 'variables'}-{self._rank}-{self.token}"
             digest = _frozen.digest(block.value) if stored.frozen and _is_plain(stored) else None
             piece = Piece(bundle, stored.key, block.region, digest)
-            before = _same_region(previous, block, stored) if digest else None
+            earlier = previous.variables.get(block.path) if previous and digest else None
+            pieces = earlier.pieces if earlier and earlier.fits(stored) else ()
+            before = next((old for old in pieces if old.region == block.region), None)
             if digest is None or (before and before.sha256 not in (None, digest)):
                 yield block, piece  # It changes, as the statistics of BatchNorm do.
             elif before and before.sha256 == digest and (found := reusable_files(before.bundle)):
@@ -212,9 +212,3 @@ def _is_finite(value: tf.Tensor, variable: tf.Variable) -> bool:
     with tf.device("CPU:0"):
         # A sum needs no array of flags, and is finite only if every term is.
         return math.isfinite(tf.reduce_sum(value)) or bool(tf.reduce_all(tf.math.is_finite(value)))
-
-
-def _same_region(previous: Manifest | None, block: _Block, stored: VariableRecord) -> Piece | None:
-    before = previous.variables.get(block.path) if previous else None
-    pieces = before.pieces if before and before.fits(stored) else ()
-    return next((piece for piece in pieces if piece.region == block.region), None)

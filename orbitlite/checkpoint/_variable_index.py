@@ -53,7 +53,6 @@ class VariableIndex:
             )
 
     def is_of(self, table: VariableTable) -> bool:
-        """Whether this index was built from the same variables as a table has."""
         return table.keys() == self._table.keys() and all(
             variable is self._table[key] for key, variable in table.items()
         )

@@ -19,10 +19,10 @@ from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.paths import joined
 from orbitlite.checkpoint import _loading, _private
 from orbitlite.checkpoint._errors import Mismatch, listed, together, writing_to
-from orbitlite.checkpoint._manifest import Records, VariableRecord
+from orbitlite.checkpoint._manifest import Records, within
 from orbitlite.checkpoint._weights import hdf5, keras_layout, safetensors_files
 from orbitlite.checkpoint._weights.keras_layout import Extras
-from orbitlite.checkpoint._weights.stored import LiveModel, saved_model, within
+from orbitlite.checkpoint._weights.stored import LiveModel
 
 _KERAS, _ONE_FILE, _SET = ".weights.h5", ".safetensors", ".safetensors.index.json"
 FILE_BYTES = 2 << 30  # Of each file of a set, which is in memory while it is written.
@@ -75,12 +75,17 @@ def export_weights(
     if isinstance(source, str | os.PathLike):
         live, checkpoint = None, _loading.CheckpointFinder().find(files.checked("source", source))
         variables, layers = checkpoint.manifest.variables, checkpoint.manifest.keras_layers
-        checkpoint.expect(saved_model(checkpoint, name), {})
+        checkpoint.expect(checkpoint.records_of(name), {})
     else:
         live = LiveModel(source, name, "source")
         variables, layers = live.index.for_saving(), live.index.keras_layers()
     workers = live.workers if live else Workers()
-    replaced = _averages_in(variables) if averages else {}
+    replaced = {v.owner: p for p, v in variables.items() if averages and v.role == "average"}
+    if averages and not replaced:
+        raise Mismatch(
+            "`averages` is True, but there are none. Train with `ema_decay`, and export the "
+            "Trainer or a checkpoint of format 2."
+        )
 
     def read(full_path: str) -> tf.Tensor:
         full_path = replaced.get(full_path, full_path)
@@ -88,7 +93,9 @@ def export_weights(
             return layout_of(live.index.variables[full_path]).read_whole()
         return checkpoint.reader(variables[full_path])([WHOLE])[0]
 
-    chosen = {p: v for p, v in within(variables, name).items() if v.role == "weight" or v.keras}
+    own = within(variables, name)
+    lora_scales = within({v.lora["b"]: v.lora["scale"] for v in own.values() if v.lora}, name)
+    chosen: Records = {p: v for p, v in own.items() if v.role == "weight" or v.keras}
     if trainable_only:
         chosen = {p: v for p, v in chosen.items() if v.role == "weight" and not v.frozen}
         require("trainable_only", True, bool(chosen), "No weight is trainable. Leave it out")
@@ -102,16 +109,14 @@ def export_weights(
             record = checkpoint.manifest.keras_extras.get(name, {})
             found, covered = keras_layout.extras_from_json(record, checkpoint.path), set()
         chosen, extras = _for_keras(chosen, found, covered, name, is_averaged=averages)
-    adapters = (stored.lora for stored in within(variables, name).values() if stored.lora)
-    lora_scales = within({str(lora["b"]): lora["scale"] for lora in adapters}, name)
 
     def arrays() -> Arrays:
-        for own, stored in chosen.items():
-            value = read(joined(name, own))
+        for weight, stored in chosen.items():
+            value = read(joined(name, weight))
             if merges and (lora := stored.lora):
                 a, b = (tf.cast(read(lora[side]), tf.float32) for side in "ab")
                 value = tf.cast(tf.cast(value, tf.float32) + lora["scale"] * (a @ b), value.dtype)
-            yield from ((at, np.asarray(value)) for at in (stored.keras if is_keras else [own]))
+            yield from ((at, np.asarray(value)) for at in (stored.keras if is_keras else [weight]))
         yield from extras.items()
 
     if not is_keras:
@@ -136,7 +141,7 @@ def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
 
 def _for_keras(
     weights: Records, extras: Extras, covered: set[str], name: str, is_averaged: bool
-) -> tuple[dict[str, VariableRecord], dict[str, np.ndarray]]:
+) -> tuple[Records, dict[str, np.ndarray]]:
     """Returns the weights that have an address in a Keras file, and the file's other arrays."""
     lost = [
         path
@@ -161,17 +166,7 @@ def _for_keras(
     return {path: stored for path, stored in weights.items() if stored.keras}, others
 
 
-def _averages_in(variables: Records) -> dict[str | None, str]:
-    averages = {v.owner: path for path, v in variables.items() if v.role == "average"}
-    if not averages:
-        raise Mismatch(
-            "`averages` is True, but there are none. Train with `ema_decay`, and export the "
-            "Trainer or a checkpoint of format 2."
-        )
-    return averages
-
-
-def _without_adapters(weights: Records, name: str, is_required: bool) -> dict[str, VariableRecord]:
+def _without_adapters(weights: Records, name: str, is_required: bool) -> Records:
     adapted = {path: stored.lora for path, stored in weights.items() if stored.lora}
     if is_required and not adapted:
         raise Mismatch("`merge_lora` is True, but no layer has an adapter. Leave it out.")

@@ -30,15 +30,13 @@ Adapter = tuple[Any, Any, Any, float]
 
 
 def adapters_of(model: Any) -> Iterator[Adapter]:
-    """Yields the adapter of each layer that has one."""
     return filter(None, map(_adapter_of, models.all_layers(model)))
 
 
 def groups_of(model: Any) -> list[tuple[str, Any]]:
     """Returns each layer that `save_weights` reaches, with its group. tf_keras's metrics count."""
-    if (flavour := flavour_of(model)) is None or not is_keras(model, "layers.Layer"):
-        return []
-    if is_metric(model):
+    flavour = flavour_of(model)
+    if flavour is None or not is_keras(model, "layers.Layer") or is_metric(model):
         return []
     visited = _private.saved_objects_of(model, flavour)
     return [(group, found) for group, found in visited if is_keras(found, "layers.Layer")]
@@ -50,7 +48,6 @@ def is_metric(layer: Any) -> bool:
 
 
 def address_of(group: str, key: str) -> str:
-    """Returns the HDF5 address of the value that the layer in `group` saves under `key`."""
     return f"{group}/vars/{key}".lstrip("/")
 
 
@@ -150,7 +147,6 @@ def _adapter_of(layer: Any) -> Adapter | None:
 
 
 def _lookup_in(layer: Any) -> Any:
-    """Returns the layer itself if it is a lookup, the lookup in a TextVectorization, or None."""
     if is_keras(layer, "layers.TextVectorization"):
         return _private.lookup_layer_of(layer)
     is_lookup = is_keras(layer, "layers.StringLookup") or is_keras(layer, "layers.IntegerLookup")

@@ -22,7 +22,6 @@ _NUMBER = re.compile(r"_(\d+)")  # As in `dense_3`, and in `block_3_query` that 
 
 
 def is_legacy(file: h5py.File) -> bool:
-    """Whether an HDF5 file has Keras's legacy layout."""
     return bool({"layer_names", "layer_names0"} & {*_root_of(file).attrs})
 
 
@@ -55,7 +54,6 @@ def _root_of(file: h5py.File) -> h5py.Group:
 
 
 def _lora_scales(config: Json) -> Iterator[tuple[str, float]]:
-    """Yields the name of each layer whose config has LoRA, with the scale of its adapter."""
     if isinstance(config, dict):
         if rank := config.get("lora_rank"):
             yield config.get("name", ""), (config.get("lora_alpha") or rank) / rank
@@ -87,8 +85,7 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
     own = _private.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
     by_layers = as_saved if is_own else [(n.live_path, n.value) for n in variable_nodes_of(layer)]
-    spellings = [(0, as_saved), (2, by_layers), (1, as_saved)]
-    for depth, spelled in spellings:
+    for depth, spelled in [(0, as_saved), (2, by_layers), (1, as_saved)]:
         theirs = {_end(name, depth): name for name in names}
         ours = {_end(name, depth): variable for name, variable in spelled}
         if len(theirs) == len(names):
@@ -123,7 +120,6 @@ def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
 
 def _listed(group: h5py.Group, attribute: str) -> list[str]:
     """Returns a list of names. Keras cuts a long one into `names0`, `names1` and so on."""
-    keys = sorted(
-        filter(re.compile(rf"{attribute}\d*").fullmatch, group.attrs), key=lambda k: (len(k), k)
-    )
+    keys = [key for key in group.attrs if re.fullmatch(rf"{attribute}\d*", key)]
+    keys.sort(key=lambda key: (len(key), key))
     return [tf.compat.as_str(name) for key in keys for name in group.attrs[key]]

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import tensorflow as tf
 
+from orbitlite._base import regions
 from orbitlite._base.checks import unmatched
+from orbitlite._base.types import Json
 from orbitlite.checkpoint import _matching, _private
 from orbitlite.checkpoint._errors import Mismatch, listed
 from orbitlite.checkpoint._manifest import VariableRecord
-from orbitlite.checkpoint._weights import keras_layout, torch_layout
+from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights, nesting
 
 
@@ -25,22 +27,16 @@ class LoadReport(str):
         reset: The LoRA factors that were set to zero, since their kernel came without an adapter.
     """
 
-    loaded: list[str]
-    skipped: list[str]
-    missing: list[str]
-    unused: list[str]
-    reset: list[str]
-
-    def __new__(cls, path: str) -> Self:
-        report = super().__new__(cls, path)
-        report.loaded, report.skipped, report.missing, report.unused = [], [], [], []
-        report.reset = []
-        return report
+    def __init__(self, path: str) -> None:
+        self.loaded: list[str] = []
+        self.skipped: list[str] = []
+        self.missing: list[str] = []
+        self.unused: list[str] = []
+        self.reset: list[str] = []
 
     def __repr__(self) -> str:
-        others = {"Skipped": self.skipped, "Missing": self.missing, "Unused": self.unused}
-        others["Reset"] = self.reset
-        lines = [f"{label}: {listed(names)}." for label, names in others.items() if names]
+        others = {kind: getattr(self, kind) for kind in ("skipped", "missing", "unused", "reset")}
+        lines = [f"{kind.title()}: {listed(names)}." for kind, names in others.items() if names]
         return " ".join([f"Loaded {len(self.loaded)} weights from {self}.", *lines])
 
 
@@ -48,12 +44,8 @@ class LoadPlan:
     """The stored array that each of a model's variables will get from `warm_start`.
 
     A *path* is that of a variable of the model, and a *name* is that of an array of the source.
-
-    Attributes:
-        adapters: The paths of each adapted kernel and of its two factors, and their scale.
-        arrays: The array for each variable's path.
-        loaders: Each layer that loads itself, with the arrays to give it.
-        left_to_loaders: The paths of the variables that the `loaders` set.
+    `arrays` has the array for each path. `loaders` has each layer that loads itself, with the
+    arrays to give it, and `left_to_loaders` the paths of the variables that those layers set.
     """
 
     def __init__(
@@ -73,7 +65,7 @@ class LoadPlan:
         ]
         renamed = _renamed(source.arrays, rename)
         self._new_names = {name: new for new, name in renamed.items()}
-        for setting, patterns in {"skip": skip, "transpose": [*transpose]}.items():
+        for setting, patterns in {"skip": skip, "transpose": transpose}.items():
             _check_found(setting, patterns, [*self._ours, *source.arrays, *renamed])
 
         self.arrays: dict[str, LazyArray] = {}
@@ -154,7 +146,7 @@ class LoadPlan:
             elif is_weight or _fits(source.arrays[name], stored):
                 array, patterns = source.arrays[name], self._matches(self._transpose, path, name)
                 if patterns and self._transpose[patterns[0]]:
-                    array = torch_layout.transposed(array, stored.shape)
+                    array = _transposed(array, stored.shape)
                 self.arrays[path] = array
                 report.loaded += [path] * is_weight
         settled = {*self._pairs.values(), *source.optional}
@@ -184,7 +176,7 @@ class LoadPlan:
                 if (saved := self._source.lora_scales.get(self._pairs[b], given)) is None:
                     self._of_unknown_alpha.append(b)
                 elif scale and saved != scale and _fits(self.arrays[b], self._ours[b]):
-                    self.arrays[b] = _scaled(self.arrays[b].cast(tf.float64), saved / scale)
+                    self.arrays[b] = self.arrays[b].cast(tf.float64).scaled(saved / scale)
             elif base in self.arrays and a in report.missing and b in report.missing:
                 # Keras zeroes both factors, after which neither ever gets a gradient.
                 zeros = tf.zeros(self._ours[b].shape, self._ours[b].dtype)
@@ -239,14 +231,14 @@ class LoadPlan:
             if path in self.arrays
             and name in self._source.from_torch
             and not self._matches(self._transpose, path, name)
-            and torch_layout.fits_either_way(path, self.arrays[path].shape)
+            and "embedding" not in path.rpartition("/")[2]  # They have one order in both libraries.
+            and _fits_either_way(self.arrays[path].shape)
         ]:
             raise Mismatch(
                 f"{self._source.path} is from PyTorch, and {listed(square)} would fit with the "
                 "axes in either order. Nothing was loaded. Name the kernels of `nn.Linear` and of "
                 'convolutions in `transpose`, as in `transpose=["kernel$"]`. For those that have '
-                "Keras's order, as GPT-2's do, pass a dict: "
-                '`transpose={"kernel$": False}`.'
+                "Keras's order, as GPT-2's do, pass a dict: `transpose={\"kernel$\": False}`."
             )
 
     def _matches(self, patterns: Iterable[str], path: str | None, name: str | None) -> list[str]:
@@ -257,7 +249,7 @@ class LoadPlan:
 
 def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str]:
     """Maps each new name to its old one. All patterns apply in one pass."""
-    _check_found("rename", [*rename], names)
+    _check_found("rename", rename, names)
     patterns = {re.compile(pattern): new for pattern, new in rename.items()}
     renamed: dict[str, str] = {}
     for name in names:
@@ -268,10 +260,8 @@ def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str
                 new, done = new + name[done : match.start()] + match.expand(template), match.end()
         new += name[done:]
         if renamed.setdefault(new, name) != name:
-            raise Mismatch(
-                f"`rename` turns both {renamed[new]!r} and {name!r} into {new!r}. "
-                "Rename the other too."
-            )
+            both = f"{renamed[new]!r} and {name!r}"
+            raise Mismatch(f"`rename` turns both {both} into {new!r}. Rename the other too.")
     return renamed
 
 
@@ -281,12 +271,40 @@ def _fits(array: LazyArray, stored: VariableRecord) -> bool:
     return is_castable and tf.TensorShape(stored.shape).is_compatible_with(array.shape)
 
 
-def _scaled(array: LazyArray, factor: float) -> LazyArray:
-    return array._replace(read=lambda wanted: [value * factor for value in array.read(wanted)])
-
-
-def _check_found(setting: str, patterns: Sequence[str], names: Collection[str]) -> None:
+def _check_found(setting: str, patterns: Iterable[str], names: Collection[str]) -> None:
     for pattern in patterns:
         if not any(re.search(pattern, name) for name in names):
             known = dict.fromkeys(names)
             raise unmatched(setting, pattern, "weight", known, "Correct it, or drop it")
+
+
+def _transposed(array: LazyArray, target: Json) -> LazyArray:
+    """Turns PyTorch's `[out, in, *window]` into `[*window, in, out]`, for the shape `target`.
+
+    A depthwise kernel is `[in * multiplier, 1, *window]`, and becomes `[*window, in, multiplier]`.
+    """
+    if len(array.shape) < 2:
+        return array
+    order = _keras_order(array.shape)
+
+    def read(wanted: Sequence[regions.Region]) -> list[tf.Tensor]:
+        there = [tuple(at[order.index(axis)] for axis in range(len(at))) for at in wanted]
+        return [tf.transpose(value, order) for value in array.read(there)]
+
+    shape = [array.shape[axis] for axis in order]
+    is_kernel = target and len(target) >= 3 and None not in target and target[-2] != 1
+    if is_kernel and shape == [*target[:-2], 1, target[-2] * target[-1]]:  # A depthwise one.
+        return LazyArray.of_whole(
+            target, array.dtype, lambda: tf.reshape(read([regions.WHOLE])[0], target)
+        )
+    return array._replace(shape=shape, read=read)
+
+
+def _fits_either_way(shape: Json) -> bool:
+    """Whether transposing would change a weight's values but not its shape."""
+    has_two_axes = sum(size > 1 for size in shape) > 1
+    return has_two_axes and [shape[axis] for axis in _keras_order(shape)] == [*shape]
+
+
+def _keras_order(shape: Json) -> list[int]:
+    return [*range(2, len(shape)), 1, 0]

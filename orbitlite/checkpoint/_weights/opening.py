@@ -12,23 +12,10 @@ import tensorflow as tf
 from orbitlite._base import files
 from orbitlite.checkpoint import _loading, _matching, _migrate
 from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, together
-from orbitlite.checkpoint._manifest import Manifest
+from orbitlite.checkpoint._manifest import Manifest, within
 from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
-from orbitlite.checkpoint._weights import (
-    hdf5,
-    legacy_h5,
-    safetensors_files,
-    tf_checkpoint,
-    weights_h5,
-)
-from orbitlite.checkpoint._weights.stored import (
-    LazyArray,
-    LiveModel,
-    StoredWeights,
-    nesting,
-    saved_model,
-    within,
-)
+from orbitlite.checkpoint._weights import hdf5, legacy_h5, safetensors_files, tf_checkpoint
+from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights, nesting
 
 # The weights in the folder of a pretrained model or a SavedModel.
 _IN_A_FOLDER = (
@@ -59,17 +46,15 @@ def open_weights(
 
 
 def _of_checkpoint(checkpoint: CheckpointReader, live: LiveModel, may_guess: bool) -> StoredWeights:
-    ours, saved = live.records, saved_model(checkpoint, live.name)
+    ours, saved = live.records, checkpoint.records_of(live.name)
     checkpoint.expect(saved, live.variables)
     arrays = {
         name: LazyArray(stored.shape, tf.as_dtype(stored.dtype), checkpoint.reader(stored))
         for name, stored in saved.items()
     }
-    scales = {str(v.lora["b"]): v.lora["scale"] for v in saved.values() if v.lora}
     optional = {name for name, stored in saved.items() if stored.role != "weight"}
-    source = StoredWeights(
-        checkpoint.path, arrays, optional=optional, lora_scales=within(scales, live.name)
-    )
+    scales = within({v.lora["b"]: v.lora["scale"] for v in saved.values() if v.lora}, live.name)
+    source = StoredWeights(checkpoint.path, arrays, optional=optional, lora_scales=scales)
     if (pairs := _migrate.pairs_by_position(checkpoint.manifest, ours, saved)) is None:
         may_guess &= not any(nesting(ours, saved, len(ours)))
         match = _matching.match(ours, saved, may_guess=may_guess)
@@ -101,7 +86,7 @@ def _of_file(
             shards = [hdf5.contents_of(file, path) for file in h5]
             if legacy_h5.is_legacy(h5[0]):
                 return legacy_h5.open_weights(path, h5[0], live, may_guess)
-            return weights_h5.open_weights(path, shards, live, may_guess, config)
+            return hdf5.open_weights(path, shards, live, may_guess, config)
     except (CheckpointError, ImportError):
         raise
     except files.OutsideFolder as error:

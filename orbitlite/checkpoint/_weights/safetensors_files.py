@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,6 @@ _FLOAT8_TYPES = {"F8_E4M3": tf.experimental.float8_e4m3fn, "F8_E5M2": tf.experim
 
 
 def write(path: str, arrays: dict[str, np.ndarray], lora_scales: Mapping[str, float]) -> None:
-    """Writes one safetensors file, with the scale of each LoRA adapter in its metadata."""
     scales = {name: scale for name, scale in lora_scales.items() if name in arrays}
     files.write(path, "")
     usual = os.stat(path).st_mode
@@ -41,7 +40,9 @@ def open_weights(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -
     """Indexes the weights in the local safetensors files `parts`. `path` is for messages."""
     library, offered = import_extra("safetensors"), StoredWeights(path, {})
     opened = {p: stack.enter_context(library.safe_open(p, framework="numpy")) for p in parts}
-    scaled = _with_scales([name for file in opened.values() for name in file.offset_keys()])
+    names = (name for file in opened.values() for name in file.offset_keys())
+    # The modules that have a tensor such as `weight_scale` or `weight_scale_inv`.
+    scaled = {_module_of(name) for name in names if "scale" in name.removeprefix(_module_of(name))}
     for part, file in opened.items():
         metadata = file.metadata() or {}
         scales = json.loads(metadata.get(_LORA_SCALES, "{}"))
@@ -64,11 +65,6 @@ def open_weights(path: str, parts: Sequence[str], stack: contextlib.ExitStack) -
             if metadata.get("format") == "pt" or name.endswith(".weight"):
                 offered.from_torch.add(name)
     return offered
-
-
-def _with_scales(names: Collection[str]) -> set[str]:
-    """Returns the modules that have a tensor such as `weight_scale` or `weight_scale_inv`."""
-    return {_module_of(name) for name in names if "scale" in name.removeprefix(_module_of(name))}
 
 
 def _module_of(name: str) -> str:

@@ -1,32 +1,28 @@
 """The two sides of a warm start or an export: stored weights, and a live model."""
 
 import collections
-import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import regions
-from orbitlite._base.checks import require
+from orbitlite._base.checks import check_choice, require
 from orbitlite._base.regions import Region, RegionReader
 from orbitlite._base.types import Json, Model, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import stored_variable
-from orbitlite._placement.workers import Workers, workers_of
+from orbitlite._placement.workers import workers_of
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint import _matching
 from orbitlite.checkpoint._contents import strategy_of
-from orbitlite.checkpoint._errors import Mismatch, listed
-from orbitlite.checkpoint._manifest import VariableRecord
-from orbitlite.checkpoint._reading import CheckpointReader
+from orbitlite.checkpoint._manifest import within
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
 from orbitlite.checkpoint._variable_index import VariableIndex
 from orbitlite.dtensor._sharding import place_as_meant
-
-_T = TypeVar("_T")
 
 
 class LazyArray(NamedTuple):
@@ -46,7 +42,6 @@ class LazyArray(NamedTuple):
 
     @classmethod
     def of_whole(cls, shape: Json, dtype: tf.DType, load: Callable[[], tf.Tensor]) -> "LazyArray":
-        """Returns an array that can only be read all at once, by `load`."""
         pieces = [(regions.WHOLE, load)]
         return cls(shape, dtype, lambda wanted: regions.assembled(wanted, pieces, shape))
 
@@ -58,8 +53,6 @@ class LazyArray(NamedTuple):
     def of_slices(
         cls, shape: Sequence[int], dtype: object, read: Callable[[tuple[slice, ...]], np.ndarray]
     ) -> "LazyArray":
-        """Returns an array of which `read` can read any slice."""
-
         def read_regions(wanted: Sequence[Region]) -> list[tf.Tensor]:
             with tf.device("CPU:0"):
                 found = {r: tf.constant(read(regions.slices(r))) for r in dict.fromkeys(wanted)}
@@ -71,11 +64,13 @@ class LazyArray(NamedTuple):
         return np.asarray(self.read([regions.WHOLE])[0].numpy(), self.dtype.as_numpy_dtype)
 
     def cast(self, dtype: tf.DType) -> "LazyArray":
-        """Returns the array with another dtype. Each region is cast as it is read."""
         return LazyArray(self.shape, dtype, lambda at: [tf.cast(v, dtype) for v in self.read(at)])
 
+    def scaled(self, factor: float) -> "LazyArray":
+        return self._replace(read=lambda wanted: [value * factor for value in self.read(wanted)])
 
-@dataclasses.dataclass
+
+@dataclass
 class StoredWeights:
     """The arrays in a checkpoint or a weights file, and how to pair them with a model's.
 
@@ -91,13 +86,13 @@ class StoredWeights:
 
     path: str
     arrays: dict[str, LazyArray]
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
-    optional: set[str] = dataclasses.field(default_factory=set)
+    aliases: dict[str, str] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)
     is_by_position: bool = False
-    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
-    from_torch: set[str] = dataclasses.field(default_factory=set)
-    lora_scales: dict[str, float] = dataclasses.field(default_factory=dict)
-    loaders: dict[str, Model] = dataclasses.field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
+    from_torch: set[str] = field(default_factory=set)
+    lora_scales: dict[str, float] = field(default_factory=dict)
+    loaders: dict[str, Model] = field(default_factory=dict)
 
     def add_alias(self, path: str, name: str) -> None:
         """Records a variable's name in the file. A shared variable's further names are optional."""
@@ -108,10 +103,8 @@ class StoredWeights:
 class LiveModel:
     """A model in this process, or a Trainer's model, with the name that it has in checkpoints.
 
-    Attributes:
-        index: The model's variables and a Trainer's averages, by their full paths.
-        variables, records: The model's own variables and their descriptions, by relative path.
-        layer_classes: The class names from which Keras generates the names of its layers.
+    `index` has the model's variables and a Trainer's averages, by their full paths. `variables`
+    and `records` have only the model's own, by relative path.
     """
 
     def __init__(self, owner: object, name: str, setting: str) -> None:
@@ -119,8 +112,7 @@ class LiveModel:
         self.model: Any = owner
         if is_trainer(owner):
             (whole := VariableTable()).add_table("", owner.checkpointed_variables())
-            remedy = f"Use one of {', '.join(whole.parts)}"
-            require("name", name, name in whole.parts, remedy)
+            check_choice("name", name, [*whole.parts])
             self.model = whole.parts[name]
             table.add_part(name, self.model)
             own = set(map(id, table.values()))
@@ -132,13 +124,12 @@ class LiveModel:
             table.add_part(name, owner)
         require(setting, owner, bool(table), "It has no variables yet. Build it, or call it once")
         self.index = VariableIndex(table)
-        self.workers: Workers = workers_of(strategy_of(table.values()))
+        self.workers = workers_of(strategy_of(table.values()))
         self.variables = within(self.index.variables, name)
         self.records = within(self.index.records, name)
         self.layer_classes = {type(layer).__name__ for layer in models.all_layers(self.model)}
 
     def path_of(self, variable: Variable) -> str:
-        """Returns a variable's path within the model."""
         return self.index.path_of(variable)[len(self.name) + 1 :]
 
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
@@ -149,22 +140,6 @@ class LiveModel:
             if "/" in then and "/" in (now := stored_variable(self.variables[path]).name)
         }
         return _matching.renamed_layers(names, self.layer_classes)
-
-
-def within(variables: Mapping[str, _T], name: str) -> dict[str, _T]:
-    """Returns the variables under `name`, such as `"model"`, by their paths relative to it."""
-    inside = (path for path in variables if path == name or path.startswith(f"{name}/"))
-    return {path[len(name) + 1 :]: variables[path] for path in inside}
-
-
-def saved_model(checkpoint: CheckpointReader, name: str) -> dict[str, VariableRecord]:
-    """Returns a checkpoint's variables under `name` by relative path, or raises Mismatch."""
-    variables, path = checkpoint.manifest.variables, checkpoint.path
-    if found := within(variables, name):
-        return found
-    weights = (v.key for v in variables.values() if v.role == "weight")
-    names = [*dict.fromkeys(key.rpartition("/")[0] for key in weights)]
-    raise Mismatch(f"`name` is {name!r}, which {path} does not hold. Use one of {listed(names)}.")
 
 
 def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:

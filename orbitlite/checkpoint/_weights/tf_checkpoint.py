@@ -24,7 +24,6 @@ _NO_WEIGHTS = re.compile(r"\w*(optimizer|metrics|loss_tracker)|keras_api|save_co
 
 
 def open_weights(prefix: str, live: LiveModel) -> StoredWeights:
-    """Opens the checkpoint whose files start with `prefix`."""
     folder, stem = os.path.split(prefix)
     for suffix in (suffixes := _bundles.suffixes_of(prefix)):
         files.inside(folder, stem + suffix)

@@ -82,13 +82,12 @@ def warm_start(
     location = files.checked("path", given or "")
     check_choice("strict", strict, (None, True, False))
     check_positive("lora_alpha", lora_alpha, or_none="what the source records")
-    is_table = isinstance(rename, Mapping | None) and all(
-        isinstance(v, str) for v in (rename or {}).values()
-    )
+    rename = {} if rename is None else rename
+    is_table = isinstance(rename, Mapping) and all(isinstance(v, str) for v in rename.values())
     require("rename", rename, is_table, 'Use a dict such as `{"^encoder/": "backbone/"}`')
-    _check_patterns("rename", [*(rename or ())], rename)
-    _check_patterns("skip", skip)
-    _check_patterns("transpose", [*transpose] if isinstance(transpose, Mapping) else transpose)
+    _check_patterns("rename", [*rename], rename)
+    _check_patterns("skip", skip, {})
+    _check_patterns("transpose", [*transpose] if isinstance(transpose, Mapping) else transpose, {})
     transposes = transpose if isinstance(transpose, Mapping) else dict.fromkeys(transpose, True)
     is_flags = all(isinstance(flag, bool) for flag in transposes.values())
     require("transpose", transpose, is_flags, "Give each pattern True or False")
@@ -98,7 +97,7 @@ def warm_start(
     with contextlib.ExitStack() as stack:
         found = opening.open_weights(location, live, may_guess, stack)
         with together(live.workers):
-            plan = LoadPlan(live, found, rename or {}, skip, transposes, lora_alpha)
+            plan = LoadPlan(live, found, rename, skip, transposes, lora_alpha)
             plan.check(is_strict=strict is not False)
         with together(live.workers):
             _load(live, plan.arrays | _run_loaders(live, plan))
@@ -147,14 +146,12 @@ def _load(live: LiveModel, arrays: Mapping[str, LazyArray]) -> None:
     live.index.refresh({joined(live.name, own) for own in arrays})
 
 
-def _check_patterns(
-    setting: str, patterns: object, rename: Mapping[str, str] | None = None
-) -> None:
+def _check_patterns(setting: str, patterns: object, templates: Mapping[str, str]) -> None:
     is_list = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
     require(setting, patterns, is_list, 'Use a list of regular expressions, such as `["^head/"]`')
     for pattern in tf.nest.flatten(patterns):
         try:
-            re.sub(pattern, (rename or {}).get(pattern, ""), "")
+            re.sub(pattern, templates.get(pattern, ""), "")
         except (re.error, IndexError) as error:
             raise ValueError(
                 f"`{setting}` has {pattern!r}, which Python's `re` refuses: {error}. Correct it."
