@@ -108,12 +108,6 @@ def _variables_of(owner: Any, trainable_only: bool, seen: set[int]) -> Iterable[
         yield from _of_tf_keras_layer(owner)
 
 
-def has_nan(value: tf.Tensor) -> bool:
-    """Whether a tensor of any type has a NaN in it."""
-    with tf.device("CPU:0"):
-        return value.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(value)))
-
-
 def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:
     """Returns what stateful RNNs carry from batch to batch. tf_keras lists it with no weights."""
     stateful = (x for x in layers if vars(x).get("stateful") or vars(x).get("_stateful"))

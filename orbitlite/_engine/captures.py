@@ -10,13 +10,13 @@ from absl import logging
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Json
-from orbitlite._compat.variables import has_nan, is_variable, stored_variable
+from orbitlite._compat.variables import is_variable, stored_variable
 from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._graph import graphs
 from orbitlite._graph.traced_step import EagerWrites, TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
-from orbitlite._variables.queries import is_seed, is_sum
+from orbitlite._variables.queries import has_nan, is_seed, is_sum
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._hyperparameters import Hyperparameter
 

@@ -18,3 +18,9 @@ def is_seed(variable: tf.Variable) -> bool:
 def is_sum(variable: tf.Variable) -> bool:
     """Whether a variable is one of the sums that a metric keeps."""
     return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
+
+
+def has_nan(value: tf.Tensor) -> bool:
+    """Whether a tensor of any type has a NaN in it."""
+    with tf.device("CPU:0"):
+        return value.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(value)))

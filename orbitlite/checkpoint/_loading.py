@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from absl import logging
 
 from orbitlite._base import host_state
-from orbitlite._compat.variables import has_nan
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
+from orbitlite._variables.queries import has_nan
 from orbitlite.checkpoint import _errors, _format, _matching, _migrate
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, listed, restoring_state, together

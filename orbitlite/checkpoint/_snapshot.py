@@ -13,9 +13,9 @@ import tensorflow as tf
 from orbitlite._base import host_state, regions
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
-from orbitlite._compat.variables import has_nan, stored_variable
+from orbitlite._compat.variables import stored_variable
 from orbitlite._variables.layouts import layout_of
-from orbitlite._variables.queries import bytes_of, is_sum
+from orbitlite._variables.queries import bytes_of, has_nan, is_sum
 from orbitlite.checkpoint import _bundles, _frozen, _migrate, _schema
 from orbitlite.checkpoint._bundles import TensorSlice
 from orbitlite.checkpoint._contents import Contents
