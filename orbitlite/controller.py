@@ -54,7 +54,7 @@ class Controller:
         steps_per_loop: The length of a training loop, or a function of the step that gives it.
         checkpoint_manager: orbitlite's or TensorFlow's. Checkpoints are numbered by step.
         enable_async_checkpointing: Whether TensorFlow's manager saves in the background.
-        summary_interval: Recorder `tf.summary` calls inside the trainer at multiples of this step;
+        summary_interval: Records `tf.summary` calls inside the trainer at multiples of this step;
             by default, never. A loop's output and the evaluator's calls are always recorded.
         summary_dir: The folder for training summaries. A nested dict goes to a subfolder.
         eval_summary_dir: The folder for evaluation summaries; by default, `summary_dir`.
