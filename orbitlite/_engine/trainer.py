@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from orbitlite import runner
 from orbitlite._base import timing
+from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json, Model, Nest, Optimizer, Strategy, Variable
 from orbitlite._compat.tracking import CheckpointedByName
 from orbitlite._compat.variables import parts_of
@@ -357,7 +358,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Restores the host's `state`, as `get_state` returned it."""
-        self._learner.run_seed.restore(state["seed"])
+        self._learner.run_seed.restore(state.get("seed", UNRECORDED))
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
         self._captures.set_state(state.get("captures"))

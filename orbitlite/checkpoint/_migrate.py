@@ -7,8 +7,9 @@
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
 | 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
-Upgrades happen in memory. The stored files stay readable by the release that wrote them. Two
-gaps only their owners can fill: an action's `goal`, and the `seeds` of a dataset not yet opened.
+Upgrades happen in memory. The stored files stay readable by the release that wrote them. Some
+gaps only their owners can fill: a Trainer's `seed` and an action's `goal`, since a user's subclass
+may nest those states in its own, and the `seeds` of a dataset that is not open yet.
 """
 
 import dataclasses
@@ -26,7 +27,6 @@ from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint._hyperparameters import changed_values
 from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
 from orbitlite.checkpoint._matching import grouped, without_numbers
-from orbitlite.checkpoint._saveable import is_trainer
 
 _FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
 _KEYS_NEW_IN_FORMAT_2 = ("keras_layers", "optimizers", "settings")
@@ -161,8 +161,6 @@ def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Jso
     This goes by missing keys and not by the format, which stayed 2 while these states grew.
     `states` has all saved states of the checkpoint, by key.
     """
-    if is_trainer(owner):
-        return {"seed": UNRECORDED, **state}
     if isinstance(owner, OwnIterators):
         return state and [*map(_upgrade_position, state)]
     if not isinstance(owner, Feed):

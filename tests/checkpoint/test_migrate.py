@@ -158,13 +158,6 @@ def test_a_mask_that_was_infinite_in_format_1_may_be_saved_again(tmp_path):
     assert _format.read_manifest(saved(tmp_path, model=model)).infinite == ["model/mask"]
 
 
-def test_only_a_trainers_state_gets_the_seed_that_early_releases_used(keras):
-    trainer = trainer_of(keras, source())
-    assert _migrate.upgrade_state(trainer, {}, {}) == {"seed": 0}
-    assert _migrate.upgrade_state(trainer, {"seed": 5}, {}) == {"seed": 5}
-    assert _migrate.upgrade_state(object(), {}, {}) == {}
-
-
 @pytest.mark.parametrize("data", [source, shuffled])
 def test_an_input_position_is_upgraded_only_where_it_lacks_keys(data):
     feed = trainer_of(keras_3, data()).checkpointed_input()

@@ -11,7 +11,6 @@ import orbitlite
 from benchmarks import forked
 from orbitlite import CheckpointManager
 from orbitlite._base import seeds
-from orbitlite.checkpoint import _migrate
 from orbitlite.data import ArraySource
 from tests.checkpoint.small_runs import X, Y, bits, trainer_of
 from tests.released import programs, record
@@ -177,7 +176,7 @@ def test_a_released_run_resumes_with_the_default_seed_of_its_time(release, tmp_p
 
     trainer = Recorder()
     old_state = {key: value for key, value in trainer.get_state().items() if key != "seed"}
-    trainer.set_state(_migrate.upgrade_state(trainer, old_state, {}))
+    trainer.set_state(old_state)
     assert trainer.options.seed == 0
 
 
