@@ -34,19 +34,18 @@ class StepAnalyzer:
     """Keeps the analysis of a Trainer's step, for the search for captured state and for the tuner.
 
     A trace that is made to build the models, to check the loss or to fit a memory limit fills the
-    cache too, so the step is traced for `analysis` only if none of these has happened. The cache
-    does not notice later changes to the Python code that the step runs.
+    cache too, so the step is traced for `analysis` only if none of these has happened.
     """
 
     learner: Learner
     feed: Feed
     body: StepBody
     run_body: Body  # Calls `body` as a training step does.
-    _cached: tuple[object, Analysis] | None = None
+    cached: tuple[object, Analysis] | None = None
 
     def analysis(self) -> Analysis:
-        if self._cached and self._cached[0] == self._cache_key():
-            return self._cached[1]
+        if self.cached and self.cached[0] == self._cache_key():
+            return self.cached[1]
         return self.trace_forward()[0]
 
     def trace_forward(self) -> tuple[Analysis, tf.Graph]:
@@ -114,7 +113,7 @@ class StepAnalyzer:
         is_as_in_training = self.learner.is_prepared or not draws
         is_lasting = not self.learner.placement.is_mesh  # A mesh replaces the variables' handles.
         analysis = Analysis(step, trained)
-        self._cached = (self._cache_key(), analysis) if is_as_in_training and is_lasting else None
+        self.cached = (self._cache_key(), analysis) if is_as_in_training and is_lasting else None
         return analysis
 
     def _cache_key(self) -> object:

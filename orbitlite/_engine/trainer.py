@@ -138,7 +138,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             Recomputation({"model": model}, options.recompute)
             groups.members_of(grouped, {"model": model})
             if self._objective.is_chunked and options.plan != "eager":
-                analyzer.trace_forward()
+                analyzer.trace_forward()  # Raises now if the loss cannot be chunked.
+                analyzer.cached = None  # The program may still change the model.
 
     # What a subclass may override, or call from its `step`. All of it runs traced, on each replica.
 

@@ -58,7 +58,7 @@ def calls_of_the_model(keras, monkeypatch, folder, features):
         ("limit", 2),
         ("auto", 2),
         ("saved auto dropout", 2),
-        ("saved auto chunks", 2),
+        ("saved auto chunks", 3),
         ("limit auto", 2),
         ("saved limit auto", 3),  # Only the budget needs gradients, and a real batch's shapes.
         ("fit", 2),

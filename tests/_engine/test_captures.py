@@ -210,3 +210,23 @@ def test_captured_state_with_nan_is_reset_on_restore_only_if_asked(tmp_path, cap
     assert [start(spoilt), start(SEQUENCES)] == [False, False]
     assert "`TrainerOptions(exact_resume=False)`" in caplog.text
     assert start(SEQUENCES, exact=False)
+
+
+def test_a_variable_that_the_step_gains_after_an_early_trace_is_saved(keras, tmp_path):
+    hooks, calls = [], tf.Variable(0.0, trainable=False)
+
+    def hooked(x):
+        return x + 0 * sum(hook() for hook in hooks)
+
+    layers = [keras.layers.Lambda(hooked, output_shape=(3,)), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    data = tf.data.Dataset.from_tensors((tf.ones([4, 3]), tf.zeros([4], tf.int32))).repeat()
+    loss = orbitlite.losses.ChunkedCrossentropy()  # The constructor traces the step to check it.
+    trainer = orbitlite.Trainer(model, keras.optimizers.SGD(), loss, data)
+    hooks.append(lambda: calls.assign_add(1.0))
+    with orbitlite.CheckpointManager(tmp_path, trainer) as manager:
+        trainer.train(1)
+        manager.save()
+        calls.assign(7.0)
+        manager.restore_or_initialize()
+    assert calls.numpy() == 1
