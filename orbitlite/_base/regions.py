@@ -17,19 +17,19 @@ Shape = Sequence[int]
 
 
 def region_of(ranges: Iterable[range], shape: Shape) -> Region:
-    """Returns the ranges of the first axes as a region, which is `WHOLE` if they cover all."""
+    """Builds a region from ranges on the leading axes. One that covers `shape` becomes `WHOLE`."""
     region = _filled(tuple(ranges), shape)
     return WHOLE if [*map(len, region)] == [*shape] else region
 
 
 def slices(region: Region, within: Region = WHOLE) -> tuple[slice, ...]:
-    """Returns the index that selects `region` from the whole, or from a region that contains it."""
+    """Returns the index that selects `region` from an array that holds the region `within`."""
     pairs = itertools.zip_longest(region, within[: len(region)], fillvalue=range(0))
     return tuple(slice(r.start - outer.start, r.stop - outer.start) for r, outer in pairs)
 
 
 def overlap(first: Region, second: Region) -> Region | None:
-    """Returns what two regions have in common, if anything."""
+    """Returns the intersection of two regions, or None if they are disjoint."""
     if not first or not second:
         return first or second
     pairs = zip(first, second, strict=True)
@@ -55,9 +55,9 @@ def cut(value: tf.Tensor, region: Region, within: Region = WHOLE) -> tf.Tensor:
 def assembled(
     wanted: Sequence[Region], pieces: Iterable[tuple[Region, Callable[[], tf.Tensor]]], shape: Shape
 ) -> list[tf.Tensor]:
-    """Puts regions of an array together from the pieces that it is stored in.
+    """Builds the `wanted` regions of an array of `shape` from stored `(region, load)` pieces.
 
-    It loads only the pieces that it needs, each once, and holds one at a time.
+    Loads only the pieces that overlap a wanted region, each once, and holds one at a time.
     """
     found: dict[Region, tf.Tensor | tf.Variable] = {}
     with tf.device("CPU:0"):

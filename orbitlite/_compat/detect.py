@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class Flavour(enum.Enum):
-    """Keras 3 or tf_keras, by the name of its package."""
+    """Which Keras an object belongs to: Keras 3 or tf_keras. The value is the package's name."""
 
     TF_KERAS = "tf_keras"
     KERAS_3 = "keras"
@@ -17,7 +17,6 @@ class Flavour(enum.Enum):
 
     @property
     def module(self) -> ModuleType:
-        """The imported package."""
         return importlib.import_module(self.value)
 
 
@@ -38,7 +37,7 @@ def flavour_of(value: object) -> Flavour | None:
 
 
 def is_keras(value: object, kind: str) -> bool:
-    """Whether `value` is a `kind`, such as `"layers.Layer"`, of either Keras."""
+    """Whether `value` is an instance of the class `kind`, as `"layers.Layer"`, in either Keras."""
     if (flavour := flavour_of(value)) is None:
         return False
     package, name = kind.split(".")

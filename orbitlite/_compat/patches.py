@@ -1,4 +1,4 @@
-"""Patches single objects: their attributes for the length of a context, or their class."""
+"""Patches one object, not its class: overrides its attributes for a while, or swaps its class."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ def patched(target: Any, **values: Any) -> contextlib.AbstractContextManager[Non
 
 @contextlib.contextmanager
 def override_attributes(target: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes, also new ones, unseen by Keras's tracking, and restores them on exit.
+    """Context manager that sets or adds attributes, bypassing Keras's tracking, until it exits.
 
     Overrides may end in any order, as those of the replicas' threads do. Use `patched` for a name
     that belongs to TensorFlow or Keras.
@@ -62,10 +62,7 @@ def override_attributes(target: Any, **values: Any) -> Iterator[None]:
 def swap_class(
     target: Any, cls: type, attributes: dict[str, Any] | None = None
 ) -> Callable[[], Any]:
-    """Changes an object's class in place, for all who hold a reference to it.
-
-    `attributes` is its new `__dict__`, if that changes too. Returns a function that swaps back.
-    """
+    """Sets `target`'s class, and its `__dict__` to any `attributes`. Returns an undo function."""
     undo = functools.partial(swap_class, target, type(target), vars(target))
     object.__setattr__(target, "__class__", cls)
     if attributes is not None:
@@ -74,11 +71,11 @@ def swap_class(
 
 
 class PerThread(threading.local, Generic[T]):
-    """A value that each thread has for itself, and that starts as `value` in all."""
+    """A thread-local `value`, which starts as the constructor's argument in every thread."""
 
     def __init__(self, value: T) -> None:
         self.value = value
 
     def set_to(self, value: T) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which this thread has another value."""
+        """Returns a context manager that sets this thread's `value`, and restores it on exit."""
         return override_attributes(self, value=value)

@@ -8,12 +8,12 @@ _OPTIONAL_STATE = "host-state"  # No attribute has such a name.
 
 
 class CheckpointedByName:
-    """A base of a `tf.Module`, whose `checkpointed_variables` then are in a `tf.train.Checkpoint`.
+    """A `tf.Module` mixin that makes `tf.train.Checkpoint` save its `checkpointed_variables()`.
 
-    By itself, a checkpoint misses some of the variables of Keras 3. The module also needs a
-    `global_step`, and a method `_optional_state` that returns a `PythonState` with two more
-    methods. `reset` is called as a restore begins. While `is_default` is true, the state is left
-    out, so that a checkpoint from before it existed still passes `assert_consumed`.
+    By itself, a checkpoint misses some Keras 3 variables. The module also needs a `global_step`,
+    and an `_optional_state()` that returns a `PythonState` with two more methods: `reset()`, called
+    as a restore begins, and `is_default()`. While `is_default()` is true that state is not saved,
+    so that a checkpoint written without it still passes `assert_consumed`.
     """
 
     def _lookup_dependency(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -20,19 +20,19 @@ def is_variable(value: object) -> bool:
 
 
 def backing_variable(variable: Any) -> tf.Variable:
-    """Returns the `tf.Variable` that holds the value of a variable of any kind."""
+    """Returns the `tf.Variable` inside a Keras 3 variable. A `tf.Variable` is returned as it is."""
     # The public `.value` gives a cast tensor under mixed precision, and a substitute in a scope.
     return variable if isinstance(variable, tf.Variable) else variable._value
 
 
 def stored_variable(variable: Any) -> tf.Variable:
-    """Like `backing_variable`, but also looks behind tf_keras's wrapper for mixed precision."""
+    """Returns the `tf.Variable` inside a Keras 3 variable or a tf_keras `AutoCastVariable`."""
     variable = backing_variable(variable)
     return variable._variable if flavour_of(variable) is Flavour.TF_KERAS else variable
 
 
 def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
-    """Makes a plain variable use another resource. That resource may have another `shape`."""
+    """Points a non-distributed variable at the resource `handle`, and at any new `shape`."""
     handle._name, handle._unique_id = variable.name, variable._unique_id
     handle._parent_trackable = weakref.ref(variable)
     variable._handle, variable._shape = handle, variable.shape if shape is None else shape
@@ -55,9 +55,9 @@ def draw_initializer_seed(initial_value: Any) -> None:
 
 
 def parts_of(module: tf.Module) -> dict[str, Any]:
-    """Returns the layers, modules, optimizers, metrics and variables that `module` itself holds.
+    """Returns the layers, modules, optimizers, metrics and variables that `module` holds directly.
 
-    The keys are attribute paths, such as `"blocks/0"`. What is held twice comes once.
+    The keys are attribute paths, such as `"blocks/0"`. An object held twice is listed once.
     """
     found: dict[int, tuple[str, Any]] = {}
     for path, part in module._flatten(recursive=False, predicate=_holds_state, with_path=True):
@@ -67,7 +67,7 @@ def parts_of(module: tf.Module) -> dict[str, Any]:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    """Returns the Keras layers that `layer` itself holds. In tf_keras, a metric is a layer too."""
+    """Returns the direct child layers of a Keras layer. In tf_keras, a metric is a layer too."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
@@ -109,7 +109,7 @@ def _variables_of(owner: Any, trainable_only: bool, seen: set[int]) -> Iterable[
 
 
 def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:
-    """Returns what stateful RNNs carry from batch to batch. tf_keras lists it with no weights."""
+    """Returns the state variables of stateful RNN layers, which tf_keras omits from `weights`."""
     stateful = (x for x in layers if vars(x).get("stateful") or vars(x).get("_stateful"))
     states = tf.nest.flatten([getattr(layer, "states", ()) for layer in stateful])
     return [backing_variable(state) for state in states if is_variable(state)]

@@ -11,12 +11,12 @@ from orbitlite._compat.patches import patched, swap_class
 
 
 def device_config() -> tf.compat.v1.ConfigProto:
-    """Returns all that was set through `tf.config`, which a server does not read by itself."""
+    """Returns the `tf.config` settings as a proto, since a `tf.distribute.Server` ignores them."""
     return context.context().config
 
 
 def client_port(port: int) -> contextlib.AbstractContextManager[object]:
-    """Chooses the port of the server that `connect_to_cluster` starts in a process outside it."""
+    """Returns a context manager in which `connect_to_cluster` starts its local server on `port`."""
     return patched(pywrap_tfe, TF_PickUnusedPortOrDie=lambda: port)
 
 
@@ -26,18 +26,18 @@ def publish(key: str, value: str) -> None:
 
 
 def published(key: str, timeout_secs: float) -> str:
-    """Waits for a worker's value, or raises `tf.errors.DeadlineExceededError`."""
+    """Waits for the value that a worker stored under `key`, or raises DeadlineExceededError."""
     return context.context().get_config_key_value(key, max(int(1000 * timeout_secs), 1))
 
 
 def all_reduce_algorithm(strategy: tf.distribute.Strategy) -> str | None:
-    """Returns `nccl` or `hierarchical_copy`, if the strategy was given one of them."""
+    """Returns `"nccl"` or `"hierarchical_copy"` if the strategy was given either, else None."""
     return getattr(getattr(strategy.extended, "_cross_device_ops", None), "_all_reduce_alg", None)
 
 
 @contextlib.contextmanager
 def posing_as(copies: Sequence[tuple[tf.Variable, tf.Variable]]) -> Iterator[None]:
-    """Turns the distributed variable of each `(variable, copy)` into its copy, for a while."""
+    """Context manager in which each `(distributed variable, local copy)` acts as just that copy."""
     with contextlib.ExitStack() as stack:
         for variable, copy in {id(pair[0]): pair for pair in copies}.values():
             if copy is variable:

@@ -1,4 +1,4 @@
-"""A graph loop over chunks of tokens, as a chunked loss runs it."""
+"""The `tf.while_loop` with which a chunked loss processes a batch's tokens a chunk at a time."""
 
 import contextlib
 import math
@@ -82,21 +82,21 @@ class ChunkLoop:
         return tf.reshape(array, shape)
 
     def _to_stack(self, rows: tf.Tensor, shape: Sequence[Size]) -> tf.Tensor:
-        """Turns `[groups, count * size, ...]` into `shape`: `[count, groups, size, ...]`."""
+        """Rearranges `[groups, chunks * size, ...]` to `shape`: `[chunks, groups, size, ...]`."""
         return tf.reshape(rows, shape)
 
     def _from_stack(self, stack: Nest) -> tf.Tensor:
-        """Returns the values that the loop has written, group by group."""
+        """Joins the loop's per-chunk outputs into one tensor, with each group's tokens in order."""
         return stack.stack()
 
     def _body(
         self, function: OnChunk, traced: tf.types.experimental.ConcreteFunction
     ) -> contextlib.AbstractContextManager[OnChunk]:
-        """Returns the context of the loop, which gives what to call: `function` or its trace."""
+        """Returns a context manager to build the loop in. It yields `function` or its trace."""
         return contextlib.nullcontext(traced)
 
     def _initial(self, like: Tensors, count: Size, zeros: Tensors) -> tuple[list[Nest], Tensors]:
-        """Returns the loop's variables: an empty stack for each of `like`, and the sums."""
+        """Returns the initial loop variables: room for `count` of each of `like`, and `zeros`."""
         return [tf.TensorArray(one.dtype, count, element_shape=one.shape) for one in like], zeros
 
     def _read(self, stacks: Tensors, index: tf.Tensor) -> Tensors:

@@ -20,16 +20,15 @@ class Cluster:
 
     @property
     def address(self) -> str:
-        """Where this process listens."""
+        """The `host:port` of this process."""
         return self.jobs[self.task_type][self.task_id]
 
     @property
     def addresses(self) -> list[str]:
-        """Where each process listens, this one included."""
+        """The `host:port` of every process, this one included."""
         return [address for job in self.jobs.values() for address in job]
 
     def to_tf_config(self) -> str:
-        """Returns the value of `TF_CONFIG` for this process."""
         task = {"type": self.task_type, "index": self.task_id}
         return json.dumps({"cluster": self.jobs, "task": task})
 
@@ -79,7 +78,7 @@ def from_tf_config(text: str) -> Cluster | None:
 
 
 def _checked_jobs(jobs: object) -> dict[str, list[str]]:
-    """Returns the jobs that take part in training."""
+    """Validates `TF_CONFIG`'s `cluster`, and returns its non-empty jobs, less the evaluator."""
     if not isinstance(jobs, dict) or not jobs:
         raise _wrong("cluster", jobs, f"List the addresses of each job, as in {_EXAMPLE}")
     fields: dict[tuple[str, int], str] = {}

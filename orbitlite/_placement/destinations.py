@@ -20,17 +20,17 @@ class Destination:
 
     @property
     def is_mine(self) -> bool:
-        """Whether this worker writes here. Until `assign_writers` has run, only the chief does."""
+        """Whether this worker is the path's writer. Before `assign_writers`, only the chief is."""
         return is_chief() if self.is_assigned_here is None else self.is_assigned_here
 
 
 def assign_writers(workers: Workers, owners: Iterable[object]) -> None:
-    """Makes the first worker that shares each owner's `destination` its only writer.
+    """Picks one writer for each owner's `.destination`: the lowest rank that sees the same file.
 
     Paths cannot tell: one path may be a different disk on each host, and two may be one folder.
     So each worker creates a marker file, and looks for the other workers' markers.
 
-    This is a collective. Every worker must call it, though each may bring other destinations.
+    This is a collective. Every worker must call it, though each may pass different `owners`.
     """
     found = (getattr(owner, "destination", None) for owner in owners)
     destinations = [value for value in found if isinstance(value, Destination)]

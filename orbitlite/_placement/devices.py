@@ -11,7 +11,7 @@ from orbitlite._placement.options import StrategyOptions
 
 
 def prepare_devices(options: StrategyOptions) -> list[str]:
-    """Returns the devices for this process's replicas: the GPUs if there are any, else CPUs."""
+    """Sets up and names this process's replica devices: GPUs if `options` allow any, else CPUs."""
     gpus = _prepare_gpus(0 if options.num_cpus else options.num_gpus)
     if options.all_reduce_alg == "nccl" and not gpus:
         raise ValueError("`all_reduce_alg` is 'nccl', which needs GPUs. Leave it out on CPUs.")
@@ -19,7 +19,7 @@ def prepare_devices(options: StrategyOptions) -> list[str]:
 
 
 def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
-    """Returns the config of a parameter-server cluster's task. Each worker takes one GPU."""
+    """Returns the server config of a `ps` or `worker` task. Hides all but one GPU of a worker."""
     cards = tf.config.get_visible_devices("GPU") if cluster.task_type == "worker" else []
     workers = [a for a in cluster.jobs[cluster.task_type] if host_of(a) == host_of(cluster.address)]
     if len(cards) > len(workers):
@@ -34,7 +34,10 @@ def server_config(cluster: Cluster) -> tf.compat.v1.ConfigProto:
 
 
 def can_use_nccl(cluster: Cluster | None) -> bool:
-    """Whether NCCL is sure to work. It refuses two ranks on one card, and in a host needs P2P."""
+    """Whether NCCL is sure to work: there are GPUs, none is split, and no two tasks share a host.
+
+    NCCL refuses two ranks on one card, and needs peer-to-peer access within a host.
+    """
     cards = tf.config.get_visible_devices("GPU")
     is_split = any(map(tf.config.get_logical_device_configuration, cards))
     hosts = [*map(host_of, cluster.addresses)] if cluster else []
@@ -60,7 +63,7 @@ def check_equal_gpu_counts(cluster: Cluster, own: list[str], timeout: float) -> 
 
 
 def check_all_reduce(strategy: tf.distribute.Strategy) -> None:
-    """Raises ValueError if the strategy's sums would leave a replica out."""
+    """Refuses `hierarchical_copy` on an odd number of replicas, where it would leave one out."""
     count = strategy.num_replicas_in_sync
     if count % 2 and count > 1 and _private.all_reduce_algorithm(strategy) == "hierarchical_copy":
         raise ValueError(
@@ -71,7 +74,7 @@ def check_all_reduce(strategy: tf.distribute.Strategy) -> None:
 
 
 def require_fresh_runtime(purpose: str) -> None:
-    """Raises if it is too late to change devices or to join a cluster."""
+    """Raises RuntimeError if TensorFlow's runtime has started: it is too late to do `purpose`."""
     # No public function tells, but this setting refuses to change once the runtime is up.
     threads = tf.config.threading.get_inter_op_parallelism_threads()
     try:

@@ -20,7 +20,6 @@ _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII
 
 
 def check_allow_hosts(allow_hosts: Any) -> None:
-    """Raises ValueError unless `allow_hosts` is None or lists addresses, networks, names or `*`."""
     remedy = "Use a list, such as ['10.0.0.0/16', 'node7'], or ['*'] for everyone"
     require("allow_hosts", allow_hosts, isinstance(allow_hosts, list | tuple | None), remedy)
     remedy = (
@@ -49,15 +48,15 @@ def parse_network(text: str) -> Network | None:
 
 
 def parse_address(text: str) -> Address:
-    """Returns the address of a socket's peer, without its scope, and as IPv4 if it is mapped."""
+    """Parses a socket peer's IP address, dropping any `%scope` and unwrapping IPv4-mapped IPv6."""
     address = ipaddress.ip_address(text.partition("%")[0])
     return getattr(address, "ipv4_mapped", None) or address
 
 
 class AllowedHosts:
-    """The hosts that may connect: loopback, and the given addresses, networks and names.
+    """The hosts that may connect: loopback, and the given addresses, networks and host names.
 
-    `networks` has them all, merged. A name counts with the addresses of its last good look-up.
+    `networks` lists them all, merged. A name stands for the addresses that it last resolved to.
     """
 
     def __init__(self, hosts: Iterable[str]) -> None:
@@ -71,11 +70,10 @@ class AllowedHosts:
 
     @property
     def unresolved(self) -> list[str]:
-        """The names that have had no address so far."""
         return [name for name in self._names if not self._networks_by_host[name]]
 
     def resolve(self) -> bool:
-        """Looks all names up again, and returns whether that changed what is allowed."""
+        """Looks up every host name in DNS again, and returns whether `networks` changed."""
         for name in self._names:
             # A name keeps its addresses while DNS is down. A label that is too long never has any.
             with contextlib.suppress(OSError, UnicodeError):

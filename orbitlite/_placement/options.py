@@ -62,7 +62,7 @@ class StrategyOptions:
 
 
 def check_mesh(axes: object, device_type: object, *, names: tuple[str, str]) -> None:
-    """Raises ValueError for a mesh's bad axes or device type, which it calls by `names`."""
+    """Raises ValueError for bad `axes` or `device_type`. `names` are their names in the message."""
     are_sizes = isinstance(axes, Mapping) and all(
         isinstance(axis, str) and axis.isidentifier() and is_count(size)
         for axis, size in axes.items()

@@ -23,7 +23,10 @@ _SECONDS_BEFORE_NOTICE = 10.0
 
 @contextlib.contextmanager
 def joining(cluster: Cluster, allow_hosts: Sequence[str] | None, timeout: float) -> Iterator[None]:
-    """Waits for the other tasks. The block then starts TensorFlow's server, on a guarded port."""
+    """Context manager that reserves this task's port and waits for its peers, up to `timeout` s.
+
+    Start TensorFlow's server in the block. Only the cluster and `allow_hosts` can then reach it.
+    """
     hosts = [*map(host_of, cluster.addresses), *_own_sources(cluster.address), *(allow_hosts or ())]
     port = ports.hold(split_address(cluster.address)[1], hosts)
     try:
@@ -71,11 +74,11 @@ def wait_for(
 
 
 def _wait_for_turn(cluster: Cluster, port: ports.Port, timeout: float) -> None:
-    """Returns when this task may start its server.
+    """Blocks until this task may start its TensorFlow server.
 
-    While TensorFlow waits for peers it holds the GIL, so our listener cannot admit or answer
-    anybody. Hence each task first has all others admit it, and then shows that it is ready. The
-    leader starts when all are, and the other workers, which connect to it, when it has.
+    While TensorFlow waits for peers it holds the GIL, so `port` cannot admit or answer anybody.
+    Hence each task first waits until all others admit it, and then reports that it is ready. The
+    leader (the chief or worker 0) starts when all are ready, and the other workers after it.
     """
     leader = (cluster.jobs.get("chief") or cluster.jobs["worker"])[0]
     others = [address for address in cluster.addresses if address != cluster.address]
@@ -109,10 +112,7 @@ def _causes(answers: dict[str, PortState]) -> str:
 
 
 def _own_sources(own_address: str) -> list[str]:
-    """Returns the addresses from which this machine connects to itself.
-
-    Where the task's address is a second one of its interface, they are not that address.
-    """
+    """Returns the source IPs of connections to `own_address`, which differ for a secondary IP."""
     sources = []
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:

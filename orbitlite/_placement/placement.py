@@ -55,33 +55,33 @@ class Placement:
 
     @property
     def input_context(self) -> tf.distribute.InputContext:
-        """A worker's input pipeline feeds its own replicas. All processes of a mesh share one."""
+        """This process's input shard: one pipeline per worker, or one for a whole mesh."""
         local = len(self.local_replicas)
         return tf.distribute.InputContext(
             self.num_replicas // local, self.local_replicas[0] // local, self.num_replicas
         )
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Returns the context in which to create variables."""
+        """Returns the context manager in which to create variables, such as `strategy.scope()`."""
         if self.strategy is tf.distribute.get_strategy():
             return contextlib.nullcontext()
         return self.strategy.scope()
 
     def colocate_with(self, variable: tf.Variable) -> contextlib.AbstractContextManager[None]:
-        """Returns the context, within `scope`, in which to create the slots of `variable`."""
+        """Returns a context manager that, on a mesh, gives new slots the layout of `variable`."""
         return contextlib.nullcontext()
 
     def shard_variable(self, variable: tf.Variable) -> None:
-        """Splits a slot or an average among the replicas. The host still reads it whole."""
+        """Shards an optimizer slot or a moving average over replicas. The host reads it whole."""
 
     def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
-        """Moves the variables of models, optimizers and metrics onto the mesh, if this is one.
+        """On a mesh, moves the variables of models, optimizers and metrics onto it. Else a no-op.
 
-        A dict gives each part the name that it has in a checkpoint, which rules can then use.
+        If `parts` is a dict, its keys are the parts' checkpoint names, which rules can match.
         """
 
     def holds(self, variable: tf.Variable) -> bool:
-        """Whether `variable` was created in `scope`, or adopted."""
+        """Whether `variable` lives on these devices: created in `scope`, or moved by `adopt`."""
         return self.strategy.extended.variable_created_in_scope(variable)
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
@@ -89,21 +89,20 @@ class Placement:
         return components_of(variable)
 
     def bytes_held(self, variable: tf.Variable) -> int:
-        """Returns how much of a variable one device holds."""
         layout = layout_of(variable)
         return layout.bytes_in(layout.regions()[0])
 
     def bytes_in_use(self, stored: int) -> int:
-        """Returns the memory in use between steps, given the bytes of a device's variables."""
+        """Estimates the bytes in use between steps. `stored` is one device's variable bytes."""
         return max(resident_bytes(), self.host_devices * stored) if self.host_devices else stored
 
     def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
-        """Sets variables that each replica updated by itself to their mean."""
+        """Sets all copies of each variable, such as a batch norm's moving mean, to their mean."""
         if self.num_replicas > 1:
             replicas.average(self.strategy, statistics)
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
-        """Returns `function` as a graph that takes the host's batches, and returns to the host."""
+        """Wraps `function` in a `tf.function`. A mesh also shards its inputs along `row_axis`."""
         return graph_function(function)
 
     # Traced, across the replicas.
@@ -136,11 +135,10 @@ class Placement:
     # Traced, on one replica.
 
     def replica_id(self) -> tf.Tensor:
-        """Returns this replica's id."""
         return tf.distribute.get_replica_context().replica_id_in_sync_group
 
     def all_sum(self, values: T) -> T:
-        """Adds a structure of tensors over all replicas."""
+        """All-reduces a structure of tensors by summing. Call it on each replica."""
         return values if self.num_replicas == 1 else replicas.all_sum(values)
 
     def all_gather(self, value: tf.Tensor) -> tf.Tensor:
@@ -154,18 +152,17 @@ class Placement:
         return replicas.all_stack(tensors, gather)
 
     def for_shares(self, gradient: T, weight: tf.Variable) -> T:
-        """Returns a weight's summed gradient as the update of a sharded optimizer needs it."""
+        """Gives `weight`'s gradient the layout of its sharded slots. A no-op except on a mesh."""
         return gradient
 
     def own_copy(self, variable: tf.Variable) -> tf.Variable:
-        """Returns this replica's copy of a variable."""
         index = int(tf.get_static_value(self.replica_id())) - self.local_replicas[0]
         return self.copies(variable)[index]
 
     def update(
         self, function: Callable[..., T], *args: Nest, variables: list[tf.Variable], jit: bool
     ) -> T:
-        """Calls `function(*args)`, a program for one device, on this replica's `variables`."""
+        """Calls `function(*args)` with each of `variables` replaced by this replica's copy."""
         if not tf.distribute.has_strategy():
             return (graph_function(function, jit_compile=True) if jit else function)(*args)
         copies = [(variable, self.own_copy(variable)) for variable in variables]
@@ -190,14 +187,14 @@ class Mirrored(Placement):
 
     @functools.cached_property
     def _stack(self) -> tf.types.experimental.PolymorphicFunction:
-        """A gather that is traced once for each shape. An eager one is traced at each call."""
+        """All-gathers local replicas' tensors on a new axis. An eager gather retraces each call."""
         return graph_function(
             lambda parts: self.gather(self._per_replica([p[None] for p in parts]))
         )
 
 
 class Tpu(Placement):
-    """TPU cores. `run` compiles all that it is given, all-reduces included."""
+    """The placement of a `TPUStrategy`. XLA compiles all that `run` gets, all-reduces included."""
 
     plans = ("xla_loop", "xla_step", "graph")
     tunable = False
@@ -237,7 +234,7 @@ class ParameterServers(Placement):
 
 
 def join_scheduled(scheduler: Scheduler) -> None:
-    """Waits for all scheduled steps, and raises the first error of any worker."""
+    """Waits for the steps scheduled on remote workers. Raises their first error, or times out."""
     deadline = time.monotonic() + _JOIN_TIMEOUT_SECS
     while not scheduler.done():  # Its own `join` would wait for ever for lost workers.
         if time.monotonic() > deadline:

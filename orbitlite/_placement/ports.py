@@ -1,8 +1,8 @@
-"""Holds a task's port, and keeps strangers away from the TensorFlow server that listens on it.
+"""Reserves a task's port, and keeps unlisted hosts from the TensorFlow server that listens on it.
 
 That server listens on all interfaces, and runs any graph that it is sent. So we listen on its port
-first, and let it join us there. The kernel then hands it the connections of allowed hosts, and us
-all others, which we reset. No data passes through Python.
+first, and let it share the port. The kernel then hands it the connections of allowed hosts, and us
+those of all others (*strangers*), which we reset. No data passes through Python.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class PortState(enum.Enum):
 
 
 def probe(address: tuple[str, int], timeout: float, source: str | None = None) -> PortState:
-    """Connects to a port, sends nothing, and returns what happens."""
+    """Connects to `address`, from the IP `source` if given, and classifies the response."""
     try:
         with socket.create_connection(address, timeout, (source, 0) if source else None) as link:
             with contextlib.suppress(TimeoutError):
@@ -82,7 +82,7 @@ class Port:
 
     @contextlib.contextmanager
     def starting_server(self) -> Iterator[None]:
-        """Frees the port for the server that the block starts."""
+        """Context manager that frees the port, so that the block can start a server on it."""
         self.close()
         yield
 
@@ -134,9 +134,9 @@ class GuardedPort(Port):
 
     @contextlib.contextmanager
     def starting_server(self) -> Iterator[None]:
-        """Lets the server that the block starts share the port, and then checks that it does.
+        """Context manager in which to start a server on this port. Raises OSError if unguarded.
 
-        From here on the port is guarded until the process ends.
+        The server shares the port with this listener, which guards it until the process ends.
         """
         # If our listener closed, the server's would become the first, and get the strangers. Python
         # closes sockets as it shuts down, but not a bare descriptor.
@@ -181,7 +181,7 @@ class GuardedPort(Port):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
 
     def _keep_resolving(self) -> None:
-        """Looks the names up after a stranger came, and for as long as one has no address."""
+        """Thread that repeats the DNS look-ups after a refusal, or while a name is unresolved."""
         pause = _MIN_PAUSE_SECS
         while not self._closed:
             self._stranger_came.clear()
@@ -257,7 +257,7 @@ def _listen(listener: socket.socket, port: int) -> int:
 
 @contextlib.contextmanager
 def _listeners_on(port: int) -> Iterator[list[socket.socket]]:
-    """Yields a view of each socket of this process that listens on the port, gRPC's included."""
+    """Context manager that yields this process's listening sockets on `port`, gRPC's included."""
     with contextlib.ExitStack() as views:
         listeners = []
         for descriptor in map(int, os.listdir("/proc/self/fd")):

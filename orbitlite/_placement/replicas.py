@@ -19,7 +19,7 @@ _PACK_BELOW = 1 << 17
 
 
 def all_sum(values: Nest) -> Nest:
-    """Adds a structure of tensors over the replicas, in one all-reduce a dtype. None stays None."""
+    """Sums a structure of tensors over the replicas, with one all-reduce per dtype. Skips Nones."""
     leaves = tf.nest.flatten(values)
     all_reduce = functools.partial(tf.distribute.get_replica_context().all_reduce, "SUM")
     for packs in _packs_by_type(leaves):  # Between workers, TensorFlow joins all that it is given.
@@ -49,7 +49,7 @@ def all_stack(
 
 
 def _packs_by_type(leaves: Sequence[Nest]) -> list[list[list[int]]]:
-    """Groups positions by dtype, then by buffer. Small tensors share one; large ones do not."""
+    """Groups the indices of `leaves` by dtype, then by buffer, which only small tensors share."""
     packs: dict[tf.DType, dict[int | None, list[int]]] = {}
     for i, leaf in enumerate(leaves):
         if leaf is not None:
@@ -72,7 +72,7 @@ def _unpack(buffer: tf.Tensor, like: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def average(strategy: tf.distribute.Strategy, variables: Sequence[tf.Variable]) -> None:
-    """Sets every copy of each variable to the mean of all copies. Call it across the replicas."""
+    """Sets every copy of each variable to the mean of all copies. Needs a cross-replica context."""
     if not variables:
         return
     copies = [strategy.experimental_local_results(variable) for variable in variables]
@@ -94,7 +94,7 @@ def call_on_copies(
     copies: Sequence[tuple[tf.Variable, tf.Variable]],
     jit_compile: bool,
 ) -> T:
-    """Calls `function(*args)` as if there were no strategy and each variable were its copy.
+    """Calls `function(*args)` with no strategy, each `(variable, copy)` acting as just that copy.
 
     Under a strategy, an optimizer updates all copies from one cross-replica section, which XLA
     cannot compile and `tf.cond` cannot hold. Shown one device's plain variables, any optimizer
@@ -116,11 +116,10 @@ def call_on_copies(
 
 
 def outside_strategy(function: Callable[[], T]) -> T:
-    """Calls `function` with no strategy in scope. Scopes belong to threads, and cannot be left."""
+    """Calls `function` in a new thread, the only way to get out of an open strategy scope."""
     with concurrent.futures.ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(function).result()
 
 
 def spec_of(value: tf.Tensor | tf.Variable | None) -> tf.TypeSpec | None:
-    """Returns the spec with which to trace a function for `value`. None stays None."""
     return None if value is None else tf.type_spec_from_value(value)

@@ -32,9 +32,9 @@ _Instruction = tuple[int, int, int, int]  # Opcode, steps to skip if true and if
 
 
 def steer(listener: socket.socket, networks: Sequence[Network]) -> None:
-    """Sends connections from `networks` to the group's second listener, and others to its first.
+    """Routes connections from `networks` to the port's second listener, and others to `listener`.
 
-    While the group has one listener, that gets them all. A later call replaces the rule at once.
+    Until a second socket listens, `listener` gets them all. A later call replaces the rule at once.
 
     Raises:
         OSError: If the system cannot do it, or not for so many networks.
@@ -59,7 +59,7 @@ def steer(listener: socket.socket, networks: Sequence[Network]) -> None:
 
 
 def _match_source(version: int, networks: Sequence[Network]) -> list[_Instruction]:
-    """Returns the part of the program for packets of one IP version."""
+    """Returns the BPF code that picks the listener for a packet of IP `version` 4 or 6."""
     program = []
     for slot, offset in enumerate(_SOURCE_OFFSETS[version]):
         program += [(_LOAD_WORD, 0, 0, _IP_HEADER + offset), (_STORE_SLOT, 0, 0, slot)]
@@ -71,7 +71,7 @@ def _match_source(version: int, networks: Sequence[Network]) -> list[_Instructio
 
 
 def _return_if_in(network: Network, listener: int) -> list[_Instruction]:
-    """Compares the source with the network word by word. A mismatch skips the rest of the rule."""
+    """Returns BPF code that picks `listener` if the source is in `network`, else falls through."""
     words, masks = (
         [word for (word,) in struct.iter_unpack("!I", address.packed)]
         for address in (network.network_address, network.netmask)

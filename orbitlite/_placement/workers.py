@@ -28,7 +28,6 @@ class Workers:
 
     @property
     def is_chief(self) -> bool:
-        """Whether this process has rank 0."""
         return self.index == 0
 
     def exchange(self, value: Json) -> list[Json]:
@@ -40,7 +39,7 @@ class Workers:
 
 
 class OwnPlacement:
-    """The base of a substitute for a strategy that brings its own `Placement`, as `Sharding`."""
+    """Base class of objects, such as `Sharding`, that replace a strategy and own a `placement`."""
 
     placement: Any
     scope: Callable[..., contextlib.AbstractContextManager[object]]

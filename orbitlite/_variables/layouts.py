@@ -19,7 +19,7 @@ from orbitlite._variables.queries import bytes_of
 
 
 class HeldRegion(NamedTuple):
-    """A region of a variable, the workers that hold it, and on those a function that reads it."""
+    """A region of a variable, the ranks that hold it, and a `read` that works on those ranks."""
 
     region: Region
     holders: list[int]
@@ -37,11 +37,11 @@ class VariableLayout:
         return [WHOLE]
 
     def fill(self, read: RegionReader) -> None:
-        """Gives the variable a new value, of which this process reads only its `regions`."""
+        """Assigns the variable from `read`, which is asked only for this process's `regions()`."""
         self.variable.assign(read(self.regions())[0])
 
     def partition(self, num_workers: int) -> list[HeldRegion]:
-        """Returns regions that cover the variable once. Every worker must call this, in step."""
+        """Splits the variable into disjoint regions to save. A collective: all workers call it."""
         read: Callable[[], tf.Tensor] = self.read_whole
         if not isinstance(self.variable, tf.distribute.DistributedValues):  # Each has its own.
             return [HeldRegion(WHOLE, [0], read)]
@@ -50,9 +50,9 @@ class VariableLayout:
         return [HeldRegion(WHOLE, [*range(num_workers)], read)]
 
     def read_whole(self) -> tf.Tensor:
-        """Returns the whole value, which later updates leave alone. It may be a collective.
+        """Returns a snapshot of the whole value. It may be a collective.
 
-        Nothing is copied yet: TensorFlow does that at the next update, if the value still lives.
+        Nothing is copied yet: TensorFlow copies at the next update, if the snapshot is still alive.
         """
         variable = self.variable
         if isinstance(variable, tf.experimental.dtensor.DVariable):
@@ -65,20 +65,19 @@ class VariableLayout:
         return value
 
     def bytes_in(self, region: Region) -> int:
-        """Returns the size of a region of the variable."""
         if region == WHOLE:
             return bytes_of(self.variable)
         return math.prod(map(len, region)) * self.variable.dtype.size
 
 
 def layout_of(variable: tf.Variable) -> VariableLayout:
-    """Returns the layout of a variable, in any of Keras's wrappers."""
+    """Returns how a variable, which Keras may wrap, is spread over devices."""
     variable = stored_variable(variable)
     return getattr(type(variable), "layout_class", VariableLayout)(variable)
 
 
 def _without_rounding(mean: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
-    """The mean of three equal copies can differ from them in its last bits."""
+    """Returns replica 0's copy where `mean`, over the copies, differs from it only by rounding."""
     strategy = getattr(variable, "distribute_strategy", None)
     if strategy is None or not mean.dtype.is_floating or mean.dtype == tf.bfloat16:
         return mean

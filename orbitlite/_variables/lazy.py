@@ -165,7 +165,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
         return {key: tf_private.DeferredTensor(checked_read, self.dtype, self.device)}
 
     def _checked(self) -> contextlib.AbstractContextManager[Any]:
-        """Raises if there is no value. In a graph, the ops made in this context will check."""
+        """Raises if the variable is empty. In a graph, returns a context whose ops assert that."""
         if not is_empty(self):
             return contextlib.nullcontext()
         message = f"The lazy variable `{self.name}` has no value yet. {_REMEDY}"
@@ -176,7 +176,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
 
 
 def _guard(name: str) -> None:
-    """Makes a method raise while the variable is empty. TensorFlow would read no elements."""
+    """Makes `LazyInitVariable.<name>` raise while uninitialized. TensorFlow would read no data."""
     method = getattr(tf_private.ResourceVariable, name)
 
     @functools.wraps(method)
@@ -196,7 +196,7 @@ for _name in (*_READS, *_EDITS, *_SCATTERS):
 
 @contextlib.contextmanager
 def lazy_init_scope() -> Iterator[None]:
-    """Makes every variable that this thread creates inside a `LazyInitVariable`.
+    """Context manager that makes each variable that this thread creates a `LazyInitVariable`.
 
     Under a strategy, each copy of a variable is lazy, whichever scope is entered first.
 
@@ -212,13 +212,13 @@ def lazy_init_scope() -> Iterator[None]:
 
 
 def disable_init_variable_creator() -> contextlib.AbstractContextManager[None]:
-    """Suspends `lazy_init_scope` for this thread, so that variables get their values at once."""
+    """Returns a context manager that suspends `lazy_init_scope` for this thread."""
     return _is_lazy.set_to(False)
 
 
 @contextlib.contextmanager
 def tracing_only() -> Iterator[None]:
-    """Inside, ops compute nothing and trigger no initializer, and variables are made as usual."""
+    """Context manager that traces ops into a discarded graph, so that no lazy initializer runs."""
     with tf.__internal__.FuncGraph("discarded").as_default(), needs_no_values.set_to(True):
         yield
 
@@ -234,21 +234,21 @@ def is_empty(variable: tf.Variable) -> bool:
 
 
 def value_of(variable: tf.Variable) -> tf.Tensor:
-    """Returns the value that a variable has, or else the one that it would start with."""
+    """Returns a variable's value. For an empty lazy one, runs the initializer without assigning."""
     if not is_empty(variable):
         return variable.read_value()
     return _first_value(variable.name, variable.pending_value, variable.shape, variable.dtype)
 
 
 def initializer_of(variable: tf.Variable) -> Callable[[], tf.Tensor] | None:
-    """Returns what computes the first value of an empty variable that has an initializer."""
+    """Returns an empty lazy variable's initializer, or None if it is filled or given a tensor."""
     if not is_empty(variable) or not callable(pending := variable.pending_value):
         return None
     return functools.partial(_first_value, variable.name, pending, variable.shape, variable.dtype)
 
 
 def creation_order(variable: tf.Variable) -> int:
-    """Returns a key that sorts lazy variables as they were made, after all others."""
+    """Returns a sort key: ordinary variables first, then lazy ones in order of creation."""
     return variable.serial_number if isinstance(variable, LazyInitVariable) else -1
 
 

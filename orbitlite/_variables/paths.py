@@ -55,7 +55,6 @@ def nodes_of(model: Any) -> list[PathNode]:
 
 
 def variable_nodes_of(model: Any) -> list[PathNode]:
-    """Like `nodes_of`, without the layers."""
     return [node for node in nodes_of(model) if is_variable(node.value)]
 
 
@@ -76,7 +75,7 @@ def named_variables(owners: Iterable[tuple[str, Any]]) -> list[Named]:
 
 
 def named_layers(owners: Iterable[tuple[str, Any]]) -> list[Named]:
-    """Like `named_variables`, for layers. The path of a variable is an alias of its layer."""
+    """Returns each layer of `(checkpoint name, model)` pairs. Its variables' paths are aliases."""
     found: dict[int, Named] = {}
     for name, owner in owners:
         for root in models.outermost_layers(owner):
@@ -93,18 +92,17 @@ def named_layers(owners: Iterable[tuple[str, Any]]) -> list[Named]:
 
 
 def joined(head: str, tail: str) -> str:
-    """Joins two pieces of a path, either of which may be empty."""
     return f"{head}/{tail}" if head and tail else head or tail
 
 
 def numbered(path: str, counts: collections.Counter[str]) -> str:
-    """Counts one more use of a path, and returns it with `#2`, say, if it was in use already."""
+    """Counts a use of `path` in `counts`, and returns it, with `#2`, `#3`... added to repeats."""
     counts[path] += 1
     return path if counts[path] == 1 else f"{path}#{counts[path]}"
 
 
 def lone_names(variables: Iterable[Any]) -> dict[str, Any]:
-    """Names variables that no model lists: by their own names, less the numbers of this process."""
+    """Keys variables by their own names, less per-process numbers: `dense_7/w:0` is `dense/w`."""
     counts: collections.Counter[str] = collections.Counter()
     return {
         numbered("/".join(map(stem_of, v.name.removesuffix(":0").split("/"))), counts): v
@@ -113,7 +111,7 @@ def lone_names(variables: Iterable[Any]) -> dict[str, Any]:
 
 
 def stem_of(name: str) -> str:
-    """Returns a name less the number that Keras appends to tell layers of one class apart."""
+    """Strips the number that Keras appends to a layer's name: `dense_7` becomes `dense`."""
     return re.sub(r"_\d+$", "", name)
 
 
@@ -128,7 +126,7 @@ def is_made_up(name: str, kinds: Iterable[str], siblings: Container[str] = ()) -
 
 
 def is_unnamed(layer: Any, siblings: Container[str] = ()) -> bool:
-    """Whether Keras may have generated the layer's name, given those of its parent's layers."""
+    """Whether Keras may have generated the layer's name. `siblings` are its siblings' names."""
     return is_made_up(layer.name, [type(layer).__name__], siblings)
 
 
@@ -157,7 +155,7 @@ def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
 
 
 def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, str]]:
-    """Yields a Keras object's layers and then its variables, with their `PathNode` names."""
+    """Yields `(value, name, live name, saved name)` for `layers`, then for `parent`'s variables."""
     attributes, siblings = _attributes(parent), {layer.name for layer in layers}
     counts: collections.Counter[str] = collections.Counter()
     # A wrapper names its copies after the layer that it was given, as in `forward_lstm_3`.
@@ -181,14 +179,14 @@ def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, st
 
 
 def _routes(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yields `(live path, layer)` for all inner layers. A shared one comes once per route."""
+    """Yields `(path of Keras names, layer)` for all nested layers, a shared one once per route."""
     for layer in layer_calls.inner_layers(parent):
         yield prefix + layer.name, layer
         yield from _routes(layer, f"{prefix}{layer.name}/")
 
 
 def _attributes(owner: Any) -> dict[int, str]:
-    """Returns the shortest way from `owner` to each thing that it holds, such as `tables/user`."""
+    """Maps the `id` of each object in `owner` to its shortest attribute path, as `tables/user`."""
     found: dict[int, str] = {}
     level = [(n.lstrip("_"), v) for n, v in vars(owner).items() if not _BOOKKEEPING.fullmatch(n)]
     while level:

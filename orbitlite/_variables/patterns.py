@@ -26,7 +26,7 @@ class Named:
     Attributes:
         value: The layer, or the variable as its model holds it.
         paths: The path that checkpoints store, and then any aliases.
-        live_paths: One for each way in which a model reaches `value`.
+        live_paths: Paths of this process's Keras names, as `dense_7/kernel`, one for each route.
     """
 
     value: Any
@@ -37,9 +37,9 @@ class Named:
 def select(pattern: str, candidates: Sequence[Named]) -> list[Named]:
     """Returns the candidates that a regular expression selects.
 
-    The pattern is searched for in the live paths. If it is found in none, and starts with a
-    model's name, it selects each path that it matches whole or up to a slash: `model/dense` selects
-    `model/dense/kernel`, but not `model/dense_1/kernel`.
+    The pattern is searched for in their `live_paths` (Keras's names). If it is found in none, and
+    starts with a model's name, it selects the `paths` (checkpoint names) that it matches whole or
+    up to a slash: `model/dense` selects `model/dense/kernel`, but not `model/dense_1/kernel`.
 
     Both readings can match, as when a nested model is itself named `model`. The live paths then
     win, with a warning if the paths would have selected something else.
@@ -60,7 +60,7 @@ def select(pattern: str, candidates: Sequence[Named]) -> list[Named]:
 def select_or_raise(
     setting: str, pattern: str, kind: str, candidates: Sequence[Named], remedy: str
 ) -> list[Named]:
-    """Like `select`, but raises a ValueError that shows the nearest names if nothing matches."""
+    """Like `select`, but no match is a ValueError that names `setting` and the nearest names."""
     if selected := select(pattern, candidates):
         return selected
     as_path = _from_model_name(pattern, candidates) is not None

@@ -6,21 +6,20 @@ _MAX_SEED_SIZE = 3
 
 
 def bytes_of(array: tf.Variable | tf.Tensor) -> int:
-    """Returns the size of a `tf.Variable` or a tensor, or 0 if its shape is not known."""
+    """Returns the bytes in a `tf.Variable` or a tensor, or 0 if its shape is not known."""
     return (array.shape.num_elements() or 0) * array.dtype.size
 
 
 def is_seed(variable: tf.Variable) -> bool:
-    """Whether a variable is a counter or a random generator's state, not a quantised kernel."""
+    """Whether a variable is a tiny integer one: a counter or RNG state, not a quantised kernel."""
     return variable.dtype.is_integer and (variable.shape.num_elements() or 0) <= _MAX_SEED_SIZE
 
 
 def is_sum(variable: tf.Variable) -> bool:
-    """Whether a variable is one of the sums that a metric keeps."""
+    """Whether a variable looks like a metric's accumulator: non-trainable and aggregated by sum."""
     return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
 
 
 def has_nan(value: tf.Tensor) -> bool:
-    """Whether a tensor of any type has a NaN in it."""
     with tf.device("CPU:0"):
         return value.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(value)))

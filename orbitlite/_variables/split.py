@@ -40,12 +40,11 @@ class Share(NamedTuple):
         return cls(axis, min(replica * size, length - size), size, length)
 
     def region(self, shape: regions.Shape) -> Region:
-        """Returns the share as a region of an array of that shape."""
         along = range(self.start, self.start + self.size)
         return regions.region_of([*map(range, shape[: self.axis]), along], shape)
 
     def cut(self, whole: tf.Tensor) -> tf.Tensor:
-        """Returns this share of a whole array."""
+        """Slices this replica's part out of the full, unsharded array."""
         return whole[(*[slice(None)] * self.axis, slice(self.start, self.start + self.size))]
 
     def joined(self, parts: tf.Tensor) -> tf.Tensor:
@@ -88,7 +87,7 @@ class SplitLayout(VariableLayout):
 
 
 class _SplitVariable:
-    """Lets the host use a split variable as one whole array. All workers must read it together."""
+    """Mixin that reads and assigns a sharded variable whole, eagerly. Reads are collectives."""
 
     layout_class = SplitLayout
     whole_shape: tf.TensorShape
@@ -160,7 +159,7 @@ def split(
 
 
 def share_of(copy: tf.Variable) -> Share | None:
-    """Returns the share that one replica's copy of a variable holds, or None if it holds all."""
+    """Returns the slice of a sharded variable that a replica's `copy` holds. None if unsharded."""
     return vars(copy).get("share")
 
 

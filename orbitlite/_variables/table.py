@@ -40,7 +40,6 @@ class VariableInfo:
 
     @property
     def layout(self) -> VariableLayout:
-        """Which regions of the variable each device holds."""
         return layout_of(self.variable)
 
 
@@ -59,7 +58,7 @@ class VariableTable(dict[str, tf.Variable]):
         self.captured: dict[str, tf.Variable] = {}
 
     def add_part(self, name: str, part: object, others: Iterable[Variable] = ()) -> None:
-        """Adds the variables of a model, an optimizer or a metric, or a lone one, and `others`."""
+        """Adds a model's, optimizer's or metric's variables, then `others`, as `name/0`, ..."""
         self.parts[name] = part
         self.add_counters(name, [*variables_of(part), *others])
 
@@ -78,14 +77,14 @@ class VariableTable(dict[str, tf.Variable]):
         self.add_counters("averages", [average for _, average in self.averages])
 
     def add_captured(self, variables: Iterable[tf.Variable]) -> None:
-        """Adds variables that the step has captured, unless the table has them already."""
+        """Adds variables that the traced step uses, unless the table has them already."""
         known = {id(stored_variable(variable)) for variable in self.values()}
         new = [variable for variable in variables if id(variable) not in known]
         self.captured |= {f"captured/{name}": v for name, v in lone_names(new).items()}
         self.add_counters("captured", new)
 
     def add_counters(self, name: str, variables: Iterable[Variable]) -> None:
-        """Adds variables that are known by their position alone."""
+        """Adds variables of any role under the keys `name/0`, `name/1` and so on."""
         self._add((f"{name}/{index}", variable) for index, variable in enumerate(variables))
 
     def _add(self, keyed: Iterable[tuple[str, Variable]]) -> None:
@@ -96,7 +95,7 @@ class VariableTable(dict[str, tf.Variable]):
                 self[key] = variable
 
     def entries(self) -> list[VariableInfo]:
-        """Describes each variable, in the order of the keys. It walks all models."""
+        """Returns each variable's path and role, in key order. Each call walks all models."""
         keys = {id(variable): key for key, variable in self.items()}
         found: dict[int, VariableInfo] = {}  # By the variable behind all wrappers.
         uses: collections.Counter[str] = collections.Counter()

@@ -124,7 +124,7 @@ def find_cluster() -> Cluster | None:
 
 
 def choose(options: StrategyOptions, cluster: Cluster | None, local_devices: list[str]) -> str:
-    """Returns the name of the strategy that `auto` stands for."""
+    """Resolves `distribution_strategy="auto"` to a strategy's name, such as `"mirrored"`."""
     if options.tpu:
         return "tpu"
     if cluster and len(cluster.addresses) > 1:
@@ -214,7 +214,6 @@ def _parameter_server(options: StrategyOptions, cluster: Cluster | None) -> tf.d
 
 
 def _has_tpu() -> bool:
-    """Whether this machine has TPU chips of its own, as a TPU VM does."""
     return bool(tf.config.list_physical_devices("TPU"))
 
 

@@ -16,7 +16,7 @@ Tensors = list[tf.Tensor]
 
 
 class TensorLayouts:
-    """Pins a traced tensor to one of the two layouts in which DTensor's rules are reliable.
+    """Pins traced tensors to DTensor's two reliable layouts: replicated, or split by batch rows.
 
     DTensor would otherwise guess the layout from the ops around the tensor. It also has no
     `TensorArray`, so a loop writes into a *stack*: a plain tensor with the iterations as its first
@@ -31,12 +31,12 @@ class TensorLayouts:
         return _moved(tensor, dtensor.Layout.replicated(self._mesh, tensor.shape.rank))
 
     def groups_of(self, rows: int) -> int:
-        """Returns into how many parts `by_rows` splits that many rows."""
+        """Returns the size of the mesh's batch axis if that divides `rows`, else 1."""
         size = self._mesh.dim_size(self._batch_axis) if self._batch_axis else 1
         return 1 if rows % size else size
 
     def by_rows(self, tensor: tf.Tensor, row_axis: int = 0) -> tf.Tensor:
-        """Splits a tensor's `row_axis` along the batch axis, if its length divides."""
+        """Shards dimension `row_axis` over the mesh's batch axis, or replicates if indivisible."""
         mesh, axis, rank = self._mesh, self._batch_axis, tensor.shape.rank
         rows = tensor.shape[row_axis] if rank > row_axis else None
         if axis is None or rows is None or rows % mesh.dim_size(axis):
@@ -44,15 +44,15 @@ class TensorLayouts:
         return _moved(tensor, dtensor.Layout.batch_sharded(mesh, axis, rank, row_axis))
 
     def blank(self, slices: Tensors, length: int) -> Tensors:
-        """Returns, for each slice, a stack of `length` zero tensors of its shape."""
+        """Returns zeros of shape `[length, *slice.shape]` for each slice, for a loop to fill."""
         return [self.by_rows(tf.zeros([length, *like.shape], like.dtype), 1) for like in slices]
 
     def read(self, stacks: Tensors, index: tf.Tensor) -> Tensors:
-        """Returns a slice of each stack."""
+        """Returns `stack[index]` for each of `stacks`, sharded by batch rows."""
         return [self.by_rows(tf.gather(self.by_rows(stack, 1), index)) for stack in stacks]
 
     def written(self, stacks: Tensors, index: tf.Tensor, slices: Tensors) -> Tensors:
-        """Returns the stacks with one slice of each replaced."""
+        """Returns copies of `stacks` in which each `stack[index]` is its entry of `slices`."""
 
         def one(stack: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
             place, row = tf.reshape(index, [1, 1]), tf.expand_dims(self.by_rows(new), 0)
@@ -84,7 +84,7 @@ def packed(shards: Iterable[tf.Tensor], layout: dtensor.Layout) -> tf.Tensor:
 
 
 def gather(tensor: tf.Tensor) -> np.ndarray:
-    """Returns all of a DTensor. If other processes hold a part of it, they must call this too."""
+    """Returns a DTensor as one NumPy array. If other processes hold a part, they must call too."""
     layout = dtensor.fetch_layout(tensor)
     local = regions_of(layout, tensor.shape)
     num_shards = np.prod([layout.num_shards(axis) for axis in range(layout.rank)])
@@ -100,7 +100,7 @@ def gather(tensor: tf.Tensor) -> np.ndarray:
 
 
 def regions_of(layout: dtensor.Layout, shape: regions.Shape, ids: range = range(0)) -> list[Region]:
-    """Returns the region of an array on each device with those `ids`, or else on each local one."""
+    """Returns the region of an array of `shape` on each device in `ids`, or on each local one."""
     mesh = layout.mesh
 
     def extent(device: int, axis: str, size: int) -> range:
@@ -117,7 +117,7 @@ def regions_of(layout: dtensor.Layout, shape: regions.Shape, ids: range = range(
 
 
 def exchange(mesh: dtensor.Mesh, value: Json) -> list[Json]:
-    """Returns the small JSON value that each process of the mesh passed, in their order."""
+    """All-gathers a small JSON value over the mesh's processes, in order of rank."""
     text = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
     longest = int(_from_each_device(mesh, np.array([len(text)], np.int32)).max())
     # DTensor compiles for each shape, so lengths are rounded up. JSON ignores the spaces.
@@ -127,7 +127,7 @@ def exchange(mesh: dtensor.Mesh, value: Json) -> list[Json]:
 
 
 def _from_each_device(mesh: dtensor.Mesh, row: np.ndarray) -> np.ndarray:
-    """Returns a row for each device of the mesh, in the order of their ids."""
+    """All-gathers each process's `row`, into a matrix with one row per device, ordered by id."""
     host = mesh.host_mesh()
     block = tf.constant(row.reshape([1] * len(host.dim_names) + [-1]))
     layout = dtensor.Layout([*host.dim_names, dtensor.UNSHARDED], host)

@@ -15,7 +15,7 @@ from orbitlite.dtensor._variables import earlier_reads, whole_reads
 
 
 class MeshChunkLoop(ChunkLoop):
-    """Each device chunks its own rows. DTensor fails to guess layouts, so all are pinned."""
+    """A chunked loss's loop on a mesh. Pins every layout, since DTensor fails to infer them."""
 
     def __init__(self, layouts: TensorLayouts) -> None:
         self._layouts = layouts
@@ -63,7 +63,7 @@ def rnn(
     initial_states: Nest,
     **settings: Any,
 ) -> Nest:
-    """Replaces `keras_rnn`, the `rnn` of Keras's backend, and falls back to it where needed."""
+    """Keras's backend `rnn`, for DTensor. Leaves unrolling and dynamic shapes to `keras_rnn`."""
     shapes = [tensor.shape for tensor in tf.nest.flatten([inputs, initial_states])]
     is_ragged = tf.is_tensor(settings.get("input_length"))
     if settings.get("unroll") or is_ragged or not all(s.is_fully_defined() for s in shapes):
@@ -84,7 +84,7 @@ def rnn(
         return step_function(given, (*tf.nest.pack_sequence_as(initial_states, states), *constants))
 
     def step(carried: Tensors, slices: Tensors) -> Tensors:
-        """The states are carried, and behind them the outputs, which a masked step may repeat."""
+        """Runs one time step. `carried` is the states, then the outputs for masking to repeat."""
         output, new_states = cell(carried[: len(states)], slices)
         new = tf.nest.flatten([new_states, output])
         if not masks:
@@ -126,10 +126,10 @@ def _scan(
     num_states: int,
     wants_all: bool,
 ) -> tuple[Tensors, Tensors]:
-    """Carries tensors through a step for each slice of the sequences. Traced.
+    """Like `tf.scan`: calls `step` on each time slice of `sequences`, in a differentiable loop.
 
-    TensorFlow's gradient of a loop keeps its tensors in lists, which DTensor lacks. This loop
-    writes into stacks, and its backward pass computes each step again from the states before it.
+    TensorFlow's gradient of a loop needs tensor lists, which DTensor lacks. This loop writes each
+    step's states into plain tensors, and its backward pass recomputes each step from them.
 
     Args:
         step: Takes the carried tensors and the slices, and returns the next. It has no state.

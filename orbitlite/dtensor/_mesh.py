@@ -83,7 +83,7 @@ def keep_all_reduces_apart() -> None:
 
 
 def _prepare_devices(device_type: str, count: int) -> list[str] | None:
-    """Returns this process's devices, or None for a TPU, whose cores a mesh takes all of."""
+    """Sets up and names `count` local devices. None for a TPU, as a mesh takes all its cores."""
     if device_type == "TPU":
         if (found := dtensor.num_local_devices("TPU")) != count:
             raise ValueError(
@@ -111,7 +111,7 @@ def _prepare_devices(device_type: str, count: int) -> list[str] | None:
 def _joining(
     cluster: Cluster | None, allow_hosts: list[str] | None, timeout: float
 ) -> Iterator[None]:
-    """Joins a cluster of several processes, if there is one, for the block to start DTensor."""
+    """Context manager in which to start DTensor. First waits for any peers in `cluster`."""
     if cluster is None or len(cluster.addresses) == 1:
         yield
         return

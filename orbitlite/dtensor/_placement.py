@@ -115,9 +115,9 @@ class MeshPlacement(Placement):
                 shard(variable, lazy.value_of(variable), layout, self)
 
     def assignments(self, *owners: object) -> list[Assignment]:
-        """Returns how the rules lay out each variable of some models.
+        """Returns the mesh axes that the sharding rules give each variable of the models `owners`.
 
-        A model that no Trainer or checkpoint has named yet is called `model`, if it comes alone.
+        For matching, a lone model that no Trainer or checkpoint has named yet is called `model`.
         """
         default = ["model" if len(owners) == 1 else "unnamed"]
         variables = named_variables(
@@ -134,10 +134,7 @@ class MeshPlacement(Placement):
         return self._rules.assign(variables)
 
     def place(self, *owners: object, is_whole: bool = True) -> None:
-        """Moves the variables of these models to where the rules want them, one at a time.
-
-        Without `is_whole`, some rules may be meant for other models.
-        """
+        """Shards these models' variables by the rules. `is_whole` reports rules that go unused."""
         assignments, moves = self.assignments(*owners), []
         for assignment in assignments:
             variable = stored_variable(assignment.variable)
@@ -177,7 +174,7 @@ class MeshPlacement(Placement):
             shard(variable, value, layout, self)
 
     def initialize_deferred(self) -> None:
-        """Runs the initializers that were deferred. All processes must call this."""
+        """Runs the pending initializers of lazy variables. All processes must call this."""
         self.initializers.run()
         self.initializers.compare_checksums()
 
@@ -226,7 +223,7 @@ class MeshPlacement(Placement):
             return function(tf.nest.map_structure(pinned, inputs[0]))
 
     def for_shares(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-        """Fixes both layouts, or DTensor would use the slots' in the backward pass, and fail."""
+        """Pins a gradient to `weight`'s layout, then its slots', or DTensor's backprop fails."""
         own = dtensor.relayout(tf.identity(gradient), weight.layout)
         return dtensor.relayout(tf.identity(own), self._slot_layout(weight))
 
@@ -244,12 +241,11 @@ def _recast(leaf: tf.Tensor, old: tf.DType, new: tf.DType) -> tf.Tensor:
 
 
 def _is_model(part: object) -> bool:
-    """Whether the rules apply to an object's variables. A tf_keras metric is a layer too."""
+    """Whether sharding rules apply: to layers and modules, but not to optimizers or metrics."""
     if optimizers.is_optimizer(part) or is_keras(part, "metrics.Metric"):
         return False
     return isinstance(part, tf.Module) or is_keras(part, "layers.Layer")
 
 
 def bytes_a_device(assignment: Assignment) -> int:
-    """Returns how much of a variable one device holds under an assignment."""
     return bytes_of(stored_variable(assignment.variable)) // assignment.num_shards

@@ -23,7 +23,7 @@ _numbers = itertools.count()
 
 @contextlib.contextmanager
 def looping_with(loop: Callable[..., Any], layers: Iterable[Any]) -> Iterator[None]:
-    """Makes recurrent layers that this thread traces call `loop(rnn, ...)`, not Keras's `rnn`."""
+    """Context manager in which RNN layers traced by this thread call `loop(keras_rnn, ...)`."""
     flavours = set()
     with contextlib.ExitStack() as stack:
         for layer in layers:
@@ -52,7 +52,7 @@ def _diverted(rnn: Callable[..., Any], loop: Callable[..., Any]) -> Callable[...
 
 @contextlib.contextmanager
 def renaming_new_loops() -> Iterator[None]:
-    """Gives the loops that are compiled inside names that the compiler will not come up with.
+    """Context manager that, on exit, gives unique names to the loop functions compiled inside.
 
     DTensor's compiler names a loop's functions by a table of addresses that it never clears. So now
     and then a new loop gets the name of an old one, and the runtime refuses the program.

@@ -51,7 +51,7 @@ class MeshRules:
         self._rules = {pattern: _checked(pattern, axes) for pattern, axes in (rules or {}).items()}
 
     def assign(self, variables: Sequence[Named]) -> list[Assignment]:
-        """Lays out each variable by the first rule that selects it, or else as `fsdp` says."""
+        """Picks each variable's mesh axes by the first rule that selects it, or else by `fsdp`."""
         rule_of = {
             named: pattern
             for pattern in reversed(self._rules)
@@ -75,7 +75,7 @@ class MeshRules:
         return Assignment(variable, path, shape, axes, self.num_shards(axes), rule)
 
     def with_batch_axis(self, shape: Sequence[int], axes: Axes) -> Axes:
-        """Adds the batch axis to a layout that lacks it, on a free dimension that divides by it."""
+        """Adds the mesh's batch axis to `axes`, if absent, on an unsplit dimension it divides."""
         if self.batch_axis is None or self.batch_axis in axes:
             return axes
         size = self._sizes[self.batch_axis]
@@ -84,11 +84,9 @@ class MeshRules:
         return tuple(self.batch_axis if [i] == fitting[-1:] else a for i, a in enumerate(axes))
 
     def num_shards(self, axes: Axes) -> int:
-        """Returns into how many parts a layout splits a variable."""
         return math.prod(self._sizes[axis] for axis in axes if axis)
 
     def unused(self, assignments: Sequence[Assignment]) -> list[str]:
-        """Returns the rules that decided the layout of no variable."""
         used = {assignment.rule for assignment in assignments}
         return [pattern for pattern in self._rules if pattern not in used]
 

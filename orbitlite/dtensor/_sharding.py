@@ -62,7 +62,7 @@ class Sharding(OwnPlacement):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Makes new variables lazy, for a Trainer, Evaluator or `warm_start` to put on the mesh."""
+        """Context manager: new variables are lazy, for a Trainer or `warm_start` to shard."""
 
         def marked(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
             variable = create(**arguments)
@@ -73,7 +73,7 @@ class Sharding(OwnPlacement):
             yield
 
     def table(self, model: Model) -> str:
-        """Returns each variable's path, shape, layout and bytes a device, allocating nothing."""
+        """Tabulates each variable's path, shape, layout and per-device bytes, allocating none."""
         assignments = self.placement.assignments(model)
         rows = [("variable", "shape", "layout", "bytes a device")]
         for one in assignments:
@@ -114,7 +114,7 @@ def materialize(model: Model, sharding: Sharding | None = None) -> None:
 
 
 def place_as_meant(model: object) -> None:
-    """Moves a model that was made in `Sharding.scope` onto that mesh, and leaves it lazy."""
+    """Shards a model built in `Sharding.scope` onto that mesh, without running its initializers."""
     for variable in filter(lazy.is_empty, map(stored_variable, variables_of(model))):
         if sharding := getattr(variable, "meant_for", None):
             sharding.placement.place(model, is_whole=False)

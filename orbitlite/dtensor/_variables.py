@@ -29,7 +29,7 @@ earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
 
 
 class DeferredVariable(NamedTuple):
-    """A variable that holds zeros for now. Random initializers must run in their `order`."""
+    """A sharded variable that holds zeros until `initializer` runs. Seeds depend on the `order`."""
 
     order: int
     path: str
@@ -50,7 +50,7 @@ class DeferredInitializers:
         self._unchecked: dict[int, tuple[str, int]] = {}  # By id, as two models may share a path.
 
     def run(self) -> None:
-        """Runs the initializers, one at a time. This is not a collective."""
+        """Initializes the deferred variables one by one, in creation order. Not a collective."""
         with tf.init_scope():
             for _, path, variable, initializer in sorted(self.deferred.values()):
                 value = initializer()
@@ -61,12 +61,12 @@ class DeferredInitializers:
                 del value  # Before the next is computed.
 
     def record_checksum(self, variable: tf.Variable, path: str, value: tf.Tensor) -> None:
-        """Hashes a weight's whole value, of which each process is about to keep its own part."""
+        """Hashes a weight's unsharded `value`, to check later that all processes have the same."""
         if path and self._workers.count > 1 and not dtensor.is_dtensor(value):
             self._unchecked[id(variable)] = path, zlib.crc32(np.ravel(value).view(np.uint8).data)
 
     def compare_checksums(self, ids: Container[int] | None = None) -> None:
-        """Raises ValueError if the processes disagree on those variables. It is a collective."""
+        """Collective that raises ValueError if processes hashed a variable in `ids` differently."""
         own = sorted(self._unchecked.pop(i) for i in [*self._unchecked] if ids is None or i in ids)
         everyone = self._workers.exchange([checksum for _, checksum in own]) if own else []
         for (path, _), *sums in zip(own, *everyone, strict=True):
@@ -115,14 +115,14 @@ class ShardedVariable(dtensor.DVariable):
 
     @property
     def device(self) -> str:
-        """This process's host, since optimizers compute a slot's first value on this device."""
+        """This process's CPU, since optimizers compute a slot's first value on `device`."""
         return self.layout.mesh.host_mesh().local_devices()[0]
 
     def numpy(self) -> np.ndarray:
         return gather(self.read_value())
 
     def value(self) -> tf.Tensor:
-        """Returns a DTensor, but on the host a plain tensor for a counter, which any op accepts."""
+        """Returns a DTensor or, for an eagerly read counter, a tensor that any op accepts."""
         if self.shape.rank == 0 and not self.trainable and tf.executing_eagerly():
             return tf.constant(self.numpy())
         return super().value()
@@ -193,7 +193,7 @@ class ShardedVariable(dtensor.DVariable):
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:
-    """Makes `variable` a `ShardedVariable` of that value in place, on the placement `owner`."""
+    """Makes `variable` a `ShardedVariable` of `value`, in place. `owner` is a `MeshPlacement`."""
     if dtensor.is_dtensor(value) and dtensor.fetch_layout(value) != layout:
         value = gather(value)
     if not dtensor.is_dtensor(value):
@@ -208,7 +208,7 @@ def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner
 
 @contextlib.contextmanager
 def gathered(model: object) -> Iterator[None]:
-    """Makes a sharded model an ordinary one for a while, to export it. It must fit on the host.
+    """Context manager that unshards a model, for example to export it. It must fit on the host.
 
     Every process of the mesh must enter. The shards stay where they are, and what is assigned
     inside is dropped at the end.
@@ -225,7 +225,7 @@ def gathered(model: object) -> Iterator[None]:
 
 
 def _move_to_host(variable: ShardedVariable, undo: contextlib.ExitStack) -> None:
-    """Makes a variable an ordinary one of the same value, until `undo` gives it its shards back."""
+    """Turns a sharded variable into an ordinary CPU variable, until the stack `undo` closes."""
     # One resource serves each time, so that what was traced for one export fits the next.
     with tf.device(variable.device):
         if "host_handle" not in vars(variable):
@@ -241,7 +241,7 @@ def _move_to_host(variable: ShardedVariable, undo: contextlib.ExitStack) -> None
 
 @contextlib.contextmanager
 def sparing_kernels(layers: Iterable[Model], batch_axis: str | None) -> Iterator[None]:
-    """Where a batch is smaller than a fully sharded Dense kernel, moves the batch, not the kernel.
+    """Context manager in which FSDP Dense layers gather the batch, if smaller than their kernel.
 
     DTensor keeps each weight that it gathers until the backward pass is over, so that gathering all
     of them costs every device the memory of the whole model, and again for the gradients.

@@ -28,7 +28,7 @@ class Tracked(TrackableContainer):
 
     @contextlib.contextmanager
     def _changing(self, added: Sequence[T] = (), removed: Sequence[T] = ()) -> Iterator[list[T]]:
-        """Surrounds a mutation. Yields what to insert in place of `added`."""
+        """Context manager around a mutation: tells the tracker, and yields `added` as tracked."""
         if self.tracker is None:
             yield list(added)
         else:
@@ -262,7 +262,7 @@ class TrackedSet(Tracked, set[T]):
     __ixor__ = _in_place(symmetric_difference_update)
 
     def _exchange(self, groups: Iterable[Iterable[T]], unwanted: Iterable[Any]) -> None:
-        """Adds the values in `groups` that are no members, and removes the `unwanted` that are."""
+        """Adds the new values in each of `groups`, and removes the `unwanted`, as one change."""
         arrivals: dict[T, tuple[T, int]] = {}
         for group in groups:
             self._clock += 1
@@ -314,7 +314,7 @@ _TRACKED_FORMS: dict[type, type[Tracked]] = {
 
 
 def empty_like(value: object) -> Tracked | None:
-    """Returns an empty tracked container to stand for `value`, unless it would lose methods."""
+    """Returns an empty tracked container like `value`, or None if that would lose methods."""
     for plain, tracked in _TRACKED_FORMS.items():
         # The subclasses that are Trackable are ours and the wrappers that a tf.Module makes.
         if type(value) is plain or (isinstance(value, plain) and isinstance(value, Trackable)):

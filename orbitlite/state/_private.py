@@ -24,7 +24,7 @@ class TrackableContainer(Trackable):
         raise NotImplementedError
 
     def _restore_late_items(self) -> None:
-        """Gives new items their values from a checkpoint that was restored before they came."""
+        """Applies a checkpoint's deferred restore to items added since `restore` was called."""
         if vars(self).get("_self_unconditional_deferred_dependencies"):  # A restore sets it.
             for name, child in self._trackable_children().items():
                 self._handle_deferred_dependencies(name, child)
@@ -54,7 +54,6 @@ def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
 
 
 def copy_of_this_replica(variable: tf.distribute.DistributedValues) -> tf.Variable:
-    """Returns the copy of a distributed variable that a read on this replica would use."""
     return variable._get()
 
 
@@ -71,12 +70,12 @@ def tape_identity(value: tf.Tensor) -> dict[str, Any]:
 def wrapping_merge_calls(
     replica: tf.distribute.ReplicaContext, wrapper: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Sends a replica's merge calls to `wrapper(merge_call, fn, args, kwargs)`."""
+    """Context manager that sends `replica`'s merge calls to `wrapper(real, fn, args, kwargs)`."""
     return patched(replica, _merge_call=functools.partial(wrapper, replica._merge_call))
 
 
 def keras_3_reporting_to(scope: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes Keras 3 report this thread's losses and assignments to `scope`."""
+    """Context manager that sends this thread's Keras 3 losses and assignments to `scope`."""
     # Any layer may be called in the scope, so there is no object to ask. But without the package
     # there is no such layer.
     return _Listener(scope) if Flavour.KERAS_3.value in sys.modules else contextlib.nullcontext()
@@ -120,7 +119,7 @@ class _Listener:
             variable._value.assign(value)  # Which aggregates over replicas, if it should.
 
     def _create_variables(self) -> None:
-        """Gives values to new variables, which Keras puts off while it is in a stateless scope."""
+        """Initializes new Keras 3 variables, which Keras defers while in a stateless scope."""
         if self._global_state.get_global_attribute("uninitialized_variables"):
             self._global_state.set_global_attribute("stateless_scope", None)
             try:
@@ -131,7 +130,7 @@ class _Listener:
 
 @tf.autograph.experimental.do_not_convert
 def uncollected_losses(layers: Sequence[Any]) -> list[tf.Tensor]:
-    """Returns the losses of the layers' last call that `collect_losses` does not record."""
+    """Returns the losses that a `StatelessScope` misses: Keras 3's regularisers, all tf_keras's."""
     losses = []
     for layer in layers:
         keras_3 = flavour_of(layer) is Flavour.KERAS_3
@@ -141,7 +140,7 @@ def uncollected_losses(layers: Sequence[Any]) -> list[tf.Tensor]:
 
 @contextlib.contextmanager
 def keeping_losses(layers: Sequence[Any]) -> Iterator[None]:
-    """Sets aside the losses of the layers' last call, which the next call would wipe."""
+    """Context manager that restores each `layer.losses` on exit, which a call inside would wipe."""
     with contextlib.ExitStack() as restore:
         for layer in all_layers(*layers):
             if flavour_of(layer) is Flavour.KERAS_3:

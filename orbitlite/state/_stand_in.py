@@ -30,7 +30,7 @@ _twins: dict[int, tf.Variable] = {}
 
 
 def innermost() -> Any:
-    """Returns this thread's scope, or in a replica the one around `strategy.run`, or None."""
+    """Returns this thread's innermost stateless scope, also one around `strategy.run`, or None."""
     if _scope.value is not None:
         return _scope.value
     carriers = [c for c in tf_private.variable_creators() if isinstance(c, _Carrier)]
@@ -39,7 +39,7 @@ def innermost() -> Any:
 
 @contextlib.contextmanager
 def in_force(scope: Any, merged: Callable[[Any], Any]) -> Iterator[None]:
-    """Makes `scope` the innermost, and in a merge call `merged(scopes)`, of all local replicas.
+    """Context manager that activates a stateless `scope`, or in a merge call `merged(all scopes)`.
 
     A mirrored strategy runs each replica in a thread of its own, and runs a `merge_call`, such as
     an optimizer's update, back in the thread that called `run`. A scope has to follow both ways.
@@ -70,7 +70,7 @@ class _Carrier(NamedTuple):
 
 
 def swap(variables: Iterable[tf.Variable], until: contextlib.ExitStack) -> None:
-    """Makes each variable ask the innermost scope for its value, in whichever thread uses it."""
+    """Redirects the variables' reads and writes to each thread's scope, until `until` closes."""
     with _lock:
         for variable in variables:
             if (key := id(variable)) not in _twins:
@@ -92,7 +92,6 @@ def _unswap(variable: tf.Variable) -> None:
 
 
 def current_graph() -> tf.Graph | None:
-    """Returns the graph that is being traced, or None when running eagerly."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
@@ -162,7 +161,7 @@ def fitted(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
 
 
 class StandIn:
-    """A mapped variable's methods inside its scope. Assignments return the new value."""
+    """A variable's methods inside a `StatelessScope`. Assignments return the new mapped value."""
 
     def __init__(self, variable: tf.Variable, scope: Any):
         self._variable = variable
@@ -217,7 +216,7 @@ class StandIn:
     scatter_nd_max = _scatter_nd(tf.tensor_scatter_nd_max)
 
     def _strided_slice_assign(self, value: Any, **where: Any) -> tf.Tensor:
-        """Serves `variable[1:].assign(value)`."""
+        """Implements `variable[1:].assign(value)`."""
         update = tf.raw_ops.TensorStridedSliceUpdate
         return self._write(update(input=self.value(), value=self._converted(value), **where))
 
@@ -237,7 +236,7 @@ class StandIn:
 
 
 class _Handle:
-    """A mapped variable's handle. A tape takes it for the mapped value; any op on it raises."""
+    """Fake `handle` of a variable in a `StatelessScope`. Tapes see the mapped value; ops raise."""
 
     def __init__(self, name: str, value: tf.Tensor):
         self._name = name
@@ -264,9 +263,9 @@ _STAND_IN = frozenset(vars(StandIn)) - {"__init__", "__weakref__"}
 
 
 class Swapped(tf.Variable, tf.__internal__.types.Tensor):
-    """Passes each attribute on to a stand-in, if this thread has one, else to the twin.
+    """A variable's class while a `StatelessScope` maps it. Other threads see the real variable.
 
-    The operators of `tf.Variable` all go through `value()`.
+    Attributes go to a `StandIn` inside the scope. `tf.Variable`'s operators all call `value()`.
     """
 
     def __getattribute__(self, name: str) -> Any:

@@ -61,7 +61,7 @@ class StatelessScope:
 
     @property
     def state_mapping(self) -> Mapping[int, tf.Tensor]:
-        """The present values, by the `id` of their variables. `add_update` changes them."""
+        """The mapped variables' current values, read-only, by the `id` of each variable."""
         frame = self._frame
         return types.MappingProxyType({i: frame.joined(key) for i, key in frame.keys.items()})
 
@@ -83,7 +83,7 @@ class StatelessScope:
 
     @_unconverted
     def add_update(self, update: Pair) -> None:
-        """Records a `(variable, value)` pair. From now on the variable is mapped."""
+        """Records a `(variable, value)` assignment, and maps the variable if it was not mapped."""
         key, values = _checked(update)
         self._frame.check_graph(key.copies[0])
         self._frame.map(key, values)
@@ -195,7 +195,7 @@ class VariableCopies:
         self.copies = _private.copies_of(self._whole)
 
     def read(self) -> list[tf.Tensor]:
-        """Returns the present value for each copy. A replica reads no device but its own."""
+        """Reads the value of each copy. Inside a replica, repeats that replica's own value."""
         if (replica := self._replica()) is None:
             return [copy.read_value() for copy in self.copies]
         return [self.copies[replica].read_value()] * len(self.copies)
@@ -206,7 +206,7 @@ class VariableCopies:
         return [value, *(tf.zeros_like(value) if summed else value for _ in self.copies[1:])]
 
     def join(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Returns what the variable reads as, here, when its copies hold `values`."""
+        """Combines per-copy `values` as a read would: aggregated, or the current replica's."""
         aggregation = self._aggregation_on_read()
         if aggregation is tf.VariableAggregation.SUM:
             return tf.add_n(values)
@@ -228,7 +228,7 @@ class VariableCopies:
 
 
 class ScopeFrame:
-    """The values that one scope gives to plain variables."""
+    """One `StatelessScope`'s state: a substitute value for each replica's copy of a variable."""
 
     def __init__(self) -> None:
         self.keys: dict[int, VariableCopies] = {}  # Mapped variables, by their `id` as given.
@@ -241,7 +241,7 @@ class ScopeFrame:
         self.cleanup = contextlib.ExitStack()  # Closes the scope. The values stay.
 
     def open(self, scope: StatelessScope) -> None:
-        """Makes this the innermost frame until `cleanup`, and its variables ask it for values."""
+        """Activates the scope: mapped variables read from this frame until `cleanup` closes."""
         with contextlib.ExitStack() as stack:
             graph, outer = _stand_in.current_graph(), _stand_in.innermost()
             stack.enter_context(override_attributes(self, scope=scope, graph=graph, _outer=outer))
@@ -255,7 +255,7 @@ class ScopeFrame:
             self.cleanup = stack.pop_all()
 
     def map(self, key: VariableCopies, values: Sequence[tf.Tensor]) -> None:
-        """Gives each copy of a variable its value."""
+        """Maps each per-replica copy of the variable `key` to its entry of `values`."""
         if id(key.variable) not in self.keys:
             self.keys[id(key.variable)] = key
             if self.scope is not None:
@@ -264,11 +264,11 @@ class ScopeFrame:
             self.mapped[id(copy)], self.values[id(copy)] = key, value
 
     def joined(self, key: VariableCopies) -> tf.Tensor:
-        """Returns what a variable that this frame maps reads as."""
+        """Returns the mapped value of the variable `key`, combined over its per-replica copies."""
         return key.join([self.values[id(copy)] for copy in key.copies])
 
     def owner_of(self, copy: tf.Variable) -> "ScopeFrame | None":
-        """Returns the nearest frame that has a value for this plain variable."""
+        """Returns this frame or the nearest enclosing one that maps `copy`, or None."""
         if id(copy) in self.values:
             return self
         return None if self._outer is None else self._outer.owner_of(copy)
@@ -284,7 +284,7 @@ class ScopeFrame:
         self.assigned.add(id(copy))
 
     def check_graph(self, copy: tf.Variable) -> None:
-        """Raises if a value that is made here could not get out to the open scope."""
+        """Refuses to assign `copy` in a `tf.cond`, loop or `tf.function` nested in the scope."""
         if self.scope is not None and _stand_in.current_graph() is not self.graph:
             raise RuntimeError(
                 f"The variable {copy.name!r} was assigned to in a tf.cond, tf.while_loop or "
@@ -294,7 +294,7 @@ class ScopeFrame:
 
 
 class AllReplicas:
-    """The replicas' frames during a merge call. Each serves its own copy of a variable."""
+    """The stateless scope in a `merge_call`: routes each variable copy to its replica's frame."""
 
     def __init__(self, frames: Sequence[ScopeFrame]):
         self.scope = frames[0].scope

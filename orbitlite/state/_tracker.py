@@ -34,7 +34,7 @@ def is_tracking_enabled() -> bool:
 
 
 def no_automatic_dependency_tracking(fn: _F) -> _F:
-    """Makes `fn` run inside a `DoNotTrackScope`."""
+    """Decorator that runs `fn` inside a `DoNotTrackScope`, so that a `Tracker` adds nothing."""
     return DoNotTrackScope()(fn)
 
 
@@ -49,12 +49,11 @@ class Node:
     references: int = 0  # How many references all nodes have to it.
 
     def hold(self, node: "Node") -> None:
-        """Adds a reference to `node`."""
         self.held[node] = self.held.get(node, 0) + 1
         node.references += 1
 
     def release(self, nodes: Iterable["Node"]) -> set["Node"]:
-        """Drops a reference to each of `nodes` that it holds. Returns all that is then garbage."""
+        """Drops one reference to each of `nodes`, and returns the nodes that become unreachable."""
         released = []
         for node in nodes:
             if node in self.held:
@@ -78,7 +77,6 @@ class Node:
 
 
 def reachable(starts: Iterable[Node]) -> set[Node]:
-    """Returns `starts` and the nodes that they hold, at any depth."""
     found = set(starts)
     pending = list(found)
     while pending:
@@ -116,7 +114,7 @@ class Ledger:
             self._register(node)
 
     def adopt(self, container: Tracked) -> None:
-        """Counts a `TrackedList(values, tracker)` as the owner's, until it is put somewhere."""
+        """Counts a new container as held by the tracker's owner, until it is stored somewhere."""
         self._register(node := Node(container))
         self._owner.hold(node)
         self._unplaced.add(node)
@@ -125,9 +123,9 @@ class Ledger:
     def changing(
         self, container: Tracked | None, added: Sequence[_T], removed: Sequence[object] = ()
     ) -> Iterator[list[_T]]:
-        """Yields the tracked forms of `added`, and records the change unless the block raises.
+        """Context manager around a change to `container`, or with None to the owner's attributes.
 
-        The change is to a `container`, or with None to the owner's attributes.
+        Yields the tracked forms of `added`, and updates the stores unless the block raises.
         """
         holder = self._owner if container is None else self._nodes.get(id(container))
         if holder is None:  # The owner no longer reaches this container.
@@ -213,7 +211,7 @@ class Ledger:
             node.value.tracker = self
 
     def _enlist(self, name: str, value: object) -> None:
-        """Adds a reference from the owner to `value`, which the store `name` lists."""
+        """Records that the tracker's owner holds `value`, and that the store `name` lists it."""
         node = self._nodes.get(id(value)) or Node(value)
         if name not in node.stores:
             node.stores += (name,)
@@ -228,7 +226,7 @@ class Ledger:
                 self._owner.release([node])
 
     def _release(self, holder: Node, values: Sequence[object]) -> None:
-        """Drops a reference to each value, and takes what nothing reaches out of the stores."""
+        """Drops `holder`'s reference to each value. Unreachable values leave the stores."""
         garbage = holder.release(self._nodes_in(values))
         self._unplaced -= garbage
         for node in garbage:
@@ -286,7 +284,7 @@ class Tracker(Ledger):
         self._release(self._owner, [value])
 
     def add_to_store(self, name: str, value: object) -> None:
-        """Puts `value` in the store `name`, whatever its predicate says."""
+        """Appends `value` to the list `config[name]`, even if that store's predicate rejects it."""
         if name not in self.config:
             raise ValueError(f"There is no store {name!r}. Use one of {list(self.config)}.")
         if id(value) not in self.stored_ids[name]:
