@@ -1,4 +1,4 @@
-"""Durable files, on any file system that `tf.io.gfile` knows.
+"""File operations that survive a crash, on any file system that `tf.io.gfile` knows.
 
 Nothing here takes a name for a pattern, or removes what a link leads to. Local paths go to the
 operating system, since `gfile` cannot see links and its errors hide their cause.
@@ -33,7 +33,7 @@ class OutsideFolder(ValueError):
 
 
 def checked(setting: str, path: str | os.PathLike[str]) -> str:
-    """Returns a user's path as a string, or raises UnknownScheme. Does no I/O."""
+    """Returns the argument named `setting` as a string, or raises UnknownScheme. Does no I/O."""
     _check_scheme(f"`{setting}`", path := os.fspath(path))
     return path
 
@@ -73,7 +73,7 @@ def inside(folder: str, name: object) -> str:
 
 
 def reason(error: BaseException) -> str:
-    """Returns what the file system said, without TensorFlow's wrapping."""
+    """Returns the message of a file system error, without the prefix that TensorFlow adds."""
     return str(getattr(error, "message", error)).rpartition("}} ")[2].strip().rstrip(".")
 
 
@@ -92,7 +92,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def below(folder: str) -> list[str]:
-    """Returns the paths of the files in a folder and in its subfolders that are no links."""
+    """Returns the paths of all files under a folder. Links to subfolders are not followed."""
     if (local := local_path(folder)) is not None:
         scheme = folder.removesuffix(local)
         return [scheme + os.path.join(top, n) for top, _, names in os.walk(local) for n in names]
@@ -128,7 +128,7 @@ def make_folder(path: str) -> None:
 
 
 def write(path: str, text: str) -> None:
-    """Writes a small file in place."""
+    """Writes a small text file, not atomically. A copy shared with another folder is left alone."""
     unshare(path)
     with _open(path, "wb") as file:
         file.write(text.encode())
@@ -143,14 +143,14 @@ def create(path: str, text: str) -> None:
 
 
 def append(path: str, data: bytes) -> None:
-    """Adds to a file. An object store has to fetch and store all of it for that."""
+    """Appends bytes to a file. An object store has to download and upload the whole file."""
     unshare(path)
     with _open(path, "ab") as file:
         file.write(data)
 
 
 def replace(path: str, text: str, staged: str | None = None) -> None:
-    """Writes a small file that appears whole or not at all, and survives a power cut."""
+    """Writes a small file atomically and durably, by way of the temporary path `staged`."""
     staged = staged or f"{path}.partial"
     create(staged, text)
     sync(staged)
@@ -159,9 +159,9 @@ def replace(path: str, text: str, staged: str | None = None) -> None:
 
 
 def unshare(path: str) -> None:
-    """Replaces a file by a copy if another folder shares it, as after `cp -l` or `cp -s`.
+    """Replaces a file by a private copy if another folder shares it, as after `cp -l` or `cp -s`.
 
-    A symbolic link to a file of another name is no such copy: it says where to write.
+    A symbolic link to a file with a different name is kept: the user is redirecting the output.
     """
     if (local := local_path(path)) is None or not os.path.isfile(local):
         return

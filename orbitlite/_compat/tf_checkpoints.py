@@ -10,13 +10,13 @@ import tensorflow as tf
 
 
 def forget_last_save(manager: tf.train.CheckpointManager) -> None:
-    """Lets the manager save a step that it has saved before, as one without an interval does."""
+    """Lets a manager with a `checkpoint_interval` save the step that it last saved once more."""
     if manager.checkpoint_interval is not None and manager._last_checkpoint_step is not None:
         manager._last_checkpoint_step = None
 
 
 def pretend_to_save(manager: tf.train.CheckpointManager, number: int, check_interval: bool) -> bool:
-    """Returns whether `save` would write a checkpoint, and leaves the manager as if it had."""
+    """Updates `manager` as if it saved checkpoint `number`. Returns False if no save is due."""
     if manager.checkpoint_interval is not None:
         now, last = int(manager._step_counter.numpy()), manager._last_checkpoint_step
         too_soon = last is not None and now < last + manager.checkpoint_interval

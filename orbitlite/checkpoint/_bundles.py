@@ -35,7 +35,7 @@ class TensorSlice(NamedTuple):
 
 
 class SliceRequest(NamedTuple):
-    """A tensor to read: a whole array, or one of the regions that the array was written in."""
+    """A tensor to read: the array `key`, whole or one `region` (slice) that it was written in."""
 
     key: str
     dtype: tf.DType
@@ -44,7 +44,7 @@ class SliceRequest(NamedTuple):
 
 
 def write(path: str, bundle: str, slices: Sequence[TensorSlice]) -> Fingerprints:
-    """Writes a bundle of the checkpoint at `path`, syncs it and returns its files' fingerprints."""
+    """Writes the tensor bundle `bundle` under `path`, and returns its files' sizes and CRCs."""
     if not slices:
         return {}
     prefix, marks = _format.file_path(path, bundle), Fingerprints()
@@ -56,7 +56,7 @@ def write(path: str, bundle: str, slices: Sequence[TensorSlice]) -> Fingerprints
 
 
 def write_in_batches(path: str, bundle: str, batches: Iterator[list[TensorSlice]]) -> Fingerprints:
-    """Writes a bundle that may not fit in memory. Each batch is emptied once it is written."""
+    """Writes a tensor bundle batch by batch, to save memory. Returns its files' sizes and CRCs."""
     marks, staged = Fingerprints(), list[bytes]()
     with _writing(os.path.join(path, bundle), bundle, marks) as local, _on_this_host():
         for slices in batches:
@@ -74,7 +74,7 @@ def write_in_batches(path: str, bundle: str, batches: Iterator[list[TensorSlice]
 
 @contextlib.contextmanager
 def _on_this_host() -> Iterator[None]:
-    """After `experimental_connect_to_cluster`, `CPU:0` alone is another machine's."""
+    """A device scope for the local CPU. In a connected cluster, `CPU:0` alone is a remote one."""
     with tf.device(None), tf.device("CPU:0"):
         yield
 
@@ -90,7 +90,7 @@ def _save(prefix: str, slices: Sequence[TensorSlice]) -> None:
 
 @contextlib.contextmanager
 def _writing(prefix: str, bundle: str, marks: Fingerprints) -> Iterator[str]:
-    """Yields a local prefix to write to, then syncs or uploads the files and fills `marks`."""
+    """A context that yields a local prefix, then syncs or uploads its files and fills `marks`."""
     with contextlib.ExitStack() as stack:
         place = files.local_path(prefix)
         local = place or os.path.join(
@@ -114,7 +114,7 @@ def suffixes_of(prefix: str) -> list[str]:
 
 
 class Bundle:
-    """A tensor bundle that is open for reading. It owns any local copies or links of its files."""
+    """An open tensor bundle (`.index` and `.data` files), which owns any local copies or links."""
 
     def __init__(self, prefix: str, suffixes: Sequence[str]) -> None:
         self._source, self._suffixes = prefix, suffixes
@@ -132,7 +132,7 @@ class Bundle:
         return index.removesuffix(".index")
 
     def file(self, suffix: str) -> str:
-        """Returns the local path of the bundle's file with that suffix, fetching it if needed."""
+        """Returns a local path for the file with `suffix`. A remote file is downloaded once."""
         source = self._source + suffix
         if self._scratch is None:
             return source
@@ -146,7 +146,7 @@ class Bundle:
         return target
 
     def read(self, requests: Sequence[SliceRequest]) -> list[tf.Tensor]:
-        """Reads tensors to the host, and opens the files once for all."""
+        """Reads all the requested tensors into host memory, with a single `RestoreV2` op."""
         with _on_this_host():
             return tf.raw_ops.RestoreV2(
                 prefix=self.prefix,

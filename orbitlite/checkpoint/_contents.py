@@ -1,4 +1,4 @@
-"""Splits a manager's `state` into variables, and objects that have state on the host."""
+"""Sorts a `CheckpointManager`'s `state` into variables, and objects with `get_state`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ from orbitlite.checkpoint._variable_index import VariableIndex
 
 
 class Contents:
-    """The variables and objects in a manager's `state`, whose entries `_saveable.py` describes.
+    """What a `CheckpointManager` saves: the variables and stateful objects in its `state`.
 
     `objects` has the `Stateful` entries by key, and `tracked` the objects that were given to
     `track`, which a checkpoint may lack. `trainer` is None unless there is exactly one Trainer.
@@ -62,7 +62,7 @@ class Contents:
 
     @property
     def trained_model(self) -> object:
-        """The model being trained, which is the same for each manager that a script makes."""
+        """The first model in `state`, which identifies a run across the managers of a script."""
         found = [e.model if is_trainer(e) else e for e in self._entries.values()]
         found.sort(key=optimizers.is_optimizer)
         owners = (e for e in found if has_variables(e) and not is_variable(e))
@@ -70,11 +70,11 @@ class Contents:
 
     @property
     def is_exact(self) -> bool:
-        """Whether a resumed run has to repeat an unbroken one. A Trainer can waive that."""
+        """Whether resuming must match an uninterrupted run: every Trainer has `exact_resume`."""
         return all(trainer.options.exact_resume for trainer in self.trainers.values())
 
     def prepare_to_save(self) -> None:
-        """Tells each Trainer and input that it will be saved, so that problems show early."""
+        """Tells each Trainer and input to expect saves, so that unsavable ones fail early."""
         for trainer in self.trainers.values():
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
@@ -103,7 +103,7 @@ class Contents:
         }
 
     def settings(self) -> dict[str, Hyperparameter]:
-        """Returns the hyperparameters that live in variables, by name."""
+        """Returns, by name, the optimizers' hyperparameters and the steps' captured scalars."""
         owners = [(key, dict(in_variables(one))) for key, one in self._optimizers().items()]
         owners += [(k, t.checkpointed_captures().settings) for k, t in self.trainers.items()]
         return {joined(key, name): one for key, own in owners for name, one in own.items()}

@@ -27,15 +27,15 @@ class CheckpointError(RuntimeError):
 
 
 class Damaged(CheckpointError):
-    """A checkpoint's file is missing, or is not as it was written."""
+    """A file of a checkpoint is missing or corrupt."""
 
 
 class Gone(CheckpointError):
-    """A checkpoint is not there: the job that owns it may have removed it during the read."""
+    """A checkpoint does not exist, perhaps because its training job removed it during the read."""
 
 
 class Mismatch(CheckpointError, ValueError):
-    """The files are intact but do not fit the program: its model, say, or its release."""
+    """The files are intact, but do not fit the program's model, optimizer or orbitlite version."""
 
 
 class CannotRead(CheckpointError, OSError):
@@ -43,11 +43,11 @@ class CannotRead(CheckpointError, OSError):
 
 
 class CannotWrite(CheckpointError, OSError):
-    """The disk is full, read-only or out of reach."""
+    """A write failed because the disk is full, read-only or unreachable."""
 
 
 class NonFiniteWeights(CheckpointError, FloatingPointError):
-    """A save was refused, since it would have put NaN in the place of a good checkpoint."""
+    """A save was refused because a variable holds NaN or an unexpected infinity."""
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:
@@ -57,7 +57,7 @@ def listed(items: Sequence[str], separator: str = ", ") -> str:
 
 @contextlib.contextmanager
 def together(workers: Workers) -> Iterator[None]:
-    """Raises on all workers a CheckpointError that any worker raises in the block. A collective."""
+    """A context that raises one worker's CheckpointError on every worker. All must enter it."""
     own = None
     try:
         yield
@@ -91,7 +91,7 @@ reading_from = functools.partial(_accessing, CannotRead, "read", _READ_REMEDY)
 
 @contextlib.contextmanager
 def restoring_state(path: str, owner: str) -> Iterator[None]:
-    """Turns the errors that `owner` raises over its saved state in the block into Mismatch."""
+    """A context that turns errors over a bad saved state into Mismatch, naming `owner`."""
     try:
         yield
     except CheckpointError:

@@ -49,7 +49,7 @@ class Retention:
         return {*sorted(metrics)[-(self.max_to_keep or 0) :], *for_score}
 
     def best(self, metrics: Mapping[int, Mapping[str, float]]) -> list[int]:
-        """Returns the best steps, the very best first. Of equal ones, the earlier is better."""
+        """Returns the `keep_best` best steps, best first. In a tie, the earlier step wins."""
         if self.higher_is_better is None:
             return []
         sign, scores = -1 if self.higher_is_better else 1, self._scores(metrics)
@@ -62,8 +62,6 @@ class Retention:
 
 
 class _Summary(NamedTuple):
-    """What pruning needs to know of one `ckpt-N` folder."""
-
     # `unfinished` is what a killed job has left, and `other` holds only the user's files.
     kind: Literal["own", "link", "unreadable", "unfinished", "other"]
     bundle: str = ""
@@ -92,19 +90,19 @@ class RunFolder:
         return RunFolder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
     def last_stage(self) -> "RunFolder":
-        """Returns the folder of the last stage that has a checkpoint."""
+        """Returns the folder of the last `fit` stage that has a checkpoint, or else this one."""
         found = (re.fullmatch(r"stage-(\d+)/?", name) for name in files.names_in(self.directory))
         stages = map(self.stage, sorted((int(match[1]) for match in found if match), reverse=True))
         return next((stage for stage in stages if stage.newest() is not None), self)
 
     def survey(self) -> tuple[list[int], list[int]]:
-        """Returns the steps of the checkpoints, damaged or not, and those of unfinished ones."""
+        """Returns the steps of committed checkpoints, even damaged, and those of partial saves."""
         named = self._named()
         steps = [step for step in named if _format.exists(self.path(step))]
         return steps, sorted({*named}.difference(steps))
 
     def steps(self) -> list[int]:
-        """Returns the steps of the checkpoints, oldest first."""
+        """Returns the steps of the committed checkpoints, oldest first."""
         return self.survey()[0]
 
     def newest(self, up_to: float = math.inf) -> int | None:
@@ -127,7 +125,7 @@ class RunFolder:
         return f"{step} {manifest and manifest.bundle}"
 
     def metrics(self) -> dict[int, Mapping[str, float]]:
-        """Returns the metrics of each of the run's own checkpoints whose manifest can be read."""
+        """Returns each checkpoint's metrics by step, leaving out links and unreadable manifests."""
         return {step: of.metrics for step, of in self._summaries().items() if of.kind == "own"}
 
     def _named(self) -> list[int]:
@@ -154,26 +152,26 @@ class RunFolder:
     # For the job that trains.
 
     def open_for_writing(self) -> None:
-        """Finishes a killed job's pending rename, and starts to cache the manifests."""
+        """Finishes any `replace_links` that a killed job left undone, and caches the manifests."""
         self.replace_links()
         self._remembered = {}
         self._summaries()
 
     @contextlib.contextmanager
     def changing(self, step: int) -> Iterator[None]:
-        """Drops a step's checkpoint from the cache after the block, which changes it."""
+        """A context for modifying the checkpoint of `step`, which drops its cache entry on exit."""
         try:
             yield
         finally:
             (self._remembered or {}).pop(step, None)
 
     def sharing(self, bundles: Set[str]) -> list[int]:
-        """Returns the steps of the run's own checkpoints that use any of the frozen `bundles`."""
+        """Returns the steps of the checkpoints, other than links, that use any frozen `bundles`."""
         summaries = self._summaries().items() if bundles else ()
         return [step for step, of in summaries if not bundles.isdisjoint(map(bundle_of, of.shared))]
 
     def refuse_links(self) -> None:
-        """Raises if a folder from which this run would remove files may be another run's."""
+        """Raises if a subfolder that this run prunes is a symlink, perhaps into another run."""
         shared = [os.path.join(self.directory, name) for name in (FROZEN, ASIDE)]
         is_stage = re.fullmatch(r"stage-\d+", os.path.basename(self.directory))
         for path in filter(files.is_link, [self.directory] * bool(is_stage) + shared):
@@ -184,14 +182,14 @@ class RunFolder:
             )
 
     def save_path(self, step: int) -> str:
-        """Returns where to save a step: a temporary name, if a link has the step's own name."""
+        """Returns the folder to save `step` in: `ckpt-N`, or a temporary one if that is a link."""
         path = self.path(step)
         # It lists the folder before it asks for the name, since NFS caches a miss.
         is_there = files.local_path(path) and f"ckpt-{step}" in files.names_in(self.directory)
         return path + _BESIDE_A_LINK if is_there and files.is_link(path) else path
 
     def replace_links(self) -> None:
-        """Renames each checkpoint that was saved beside a link, so that it replaces the link."""
+        """Renames each `ckpt-N.replacement` to `ckpt-N`, and sets aside the link of that name."""
         for name in files.names_in(self.directory):
             step = _format.step_of(name.removesuffix(_BESIDE_A_LINK))
             if step is None or not name.endswith(_BESIDE_A_LINK):
@@ -207,7 +205,7 @@ class RunFolder:
                 files.sync(self.directory)
 
     def prune(self, newest: int, retention: Retention) -> None:
-        """Prunes the checkpoints and leftovers, once the checkpoint of step `newest` is on disk."""
+        """Removes partial saves and what `retention` drops, and sets aside steps after `newest`."""
         summaries = self._summaries()
         for step, summary in [*summaries.items()]:
             if summary.kind == "unfinished":
@@ -255,7 +253,7 @@ class RunFolder:
                         yield path
 
     def set_aside(self, step: int, reason: str) -> None:
-        """Moves a checkpoint to where no restore finds it and no retention removes it."""
+        """Moves a checkpoint to `set-aside/`, which restores and pruning skip. Logs `reason`."""
         source, aside = self.path(step), os.path.join(self.directory, ASIDE)
         files.make_folder(aside)
         taken = files.names_in(aside)

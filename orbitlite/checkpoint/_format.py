@@ -45,14 +45,14 @@ def run_of(path: str) -> str:
 
 
 def file_path(path: str, name: str) -> str:
-    """Returns where a save to `path` writes a file or a bundle."""
+    """Returns the full path of `name`: in the checkpoint `path`, or in its run's `frozen/`."""
     return os.path.join(run_of(path) if is_shared(name) else path, name)
 
 
 def fault_of_file(folder: str, name: str) -> str | None:
-    """Returns why a checkpoint's file must not be read: it is a pipe, say, or a link elsewhere.
+    """Returns why a checkpoint's file is unsafe to read, such as being a pipe, or else None.
 
-    It may be missing, or be a link to the same file of another checkpoint, as after `cp -as`.
+    A missing file passes, as does a link to the same file of another checkpoint (`cp -as`).
     """
     if (local := files.local_path(os.path.join(folder, name))) is None:
         return None
@@ -78,7 +78,7 @@ def step_of(name: str) -> int | None:
 
 
 def save_files(names: Iterable[str]) -> list[str]:
-    """Filters file names for those that a save gives to its bundles and receipts."""
+    """Returns the `names` of files that a save writes: tensor bundles and workers' receipts."""
     return list(filter(_OF_A_SAVE.fullmatch, names))
 
 
@@ -132,7 +132,7 @@ def parse_manifest(text: bytes, path: str) -> Manifest:
 
 
 def manifest_text(manifest: Manifest) -> str:
-    """Returns the text of a manifest's file, in the format that it was read in."""
+    """Serializes a manifest with its checksum, in the format version that it was read in."""
     stored = _migrate.downgrade_json(manifest.to_json())
     return json.dumps({**stored, "crc32": checksum(stored)}, indent=1)
 
@@ -143,7 +143,7 @@ def checksum(stored: dict[str, Json]) -> int:
 
 
 def begin(path: str) -> None:
-    """Starts a save. A checkpoint that is already there stays valid until `commit`."""
+    """Creates a checkpoint's folder, marked unfinished. An old save stays valid until `commit`."""
     files.make_folder(path)
     files.create(os.path.join(path, MARKER), "")
 
@@ -167,7 +167,7 @@ def write_pointer(folder: str, prefix: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Removes a checkpoint or its leftovers, so that at every moment it is whole or marked."""
+    """Removes a checkpoint, first marking it unfinished so that a crash cannot look like damage."""
     if files.is_link(path):
         return
     names = files.names_in(path)
@@ -183,7 +183,7 @@ def remove(path: str) -> None:
 
 
 def abandon(path: str, token: str) -> None:
-    """Removes what it can of a failed save, whose files have `token` in their names."""
+    """Removes a failed save's files, which have `token` in their names. Ignores I/O errors."""
     with contextlib.suppress(*files.ERRORS):
         for folder in (file_path(path, f"{FROZEN}/"), os.path.join(path, FROZEN), path):
             _remove_files(folder, [n for n in save_files(files.names_in(folder)) if token in n])
@@ -207,7 +207,6 @@ def _remove_files(folder: str, names: Iterable[str]) -> None:
 
 
 def _is_of_a_checkpoint(local: str) -> bool:
-    """Whether a path leads to a file of the same name in a checkpoint, or among frozen weights."""
     folder, name = os.path.split(os.path.realpath(local))
     is_ours = os.path.basename(folder) == FROZEN or os.path.isfile(os.path.join(folder, MANIFEST))
     return is_ours and name == os.path.basename(local)

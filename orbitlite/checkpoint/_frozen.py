@@ -40,7 +40,7 @@ def digest(value: tf.Tensor) -> str:
 
 
 def reusable_files(path: str, previous: Manifest | None, bundle: str) -> Fingerprints:
-    """Returns a frozen bundle's fingerprints if a new save can reuse it, and else nothing."""
+    """Returns the sizes and CRCs of a frozen `bundle` of the `previous` save if intact, else {}."""
     if not _format.is_shared(bundle) or _format.file_path(path, bundle) in _damaged:
         return {}
     marks = previous.files_of({bundle}) if previous else {}
@@ -65,16 +65,16 @@ def link_into(path: str, names: Iterable[str]) -> None:
 
 
 class ProgramWeights:
-    """The program's live weights, as a source for frozen pieces whose files are damaged.
+    """The model's live weights, used in place of saved frozen weights whose files are damaged.
 
-    The manager's `init_fn` may be what loads them, so it is called once if they do not match.
+    If their hashes differ from the saved ones, `init_fn` is called once, since it may load them.
     """
 
     def __init__(self, contents: Contents, init_fn: Callable[[], object] | None) -> None:
         self._contents, self._init_fn = contents, init_fn
 
     def supply(self, checkpoint: CheckpointReader, lost: _Lost) -> _Lost:
-        """Substitutes the lost pieces whose hash matches, and returns the rest. A collective."""
+        """Fills `lost` slices from live weights of equal hash; returns the rest. A collective."""
         lost = self._supply(checkpoint, lost)
         if self._init_fn is not None and any(self._contents.workers.exchange(bool(lost))):
             init_fn, self._init_fn = self._init_fn, None
@@ -108,7 +108,7 @@ class ProgramWeights:
 def verify_frozen(
     checkpoint: CheckpointReader, bundles: set[str], workers: Workers, own: ProgramWeights | None
 ) -> None:
-    """Raises Damaged unless each piece of the `bundles` is readable or supplied. A collective."""
+    """Raises Damaged if frozen weights are corrupt on disk and not in `own`. A collective."""
     faults: dict[str, str] = {}
     with together(workers):
         for bundle in sorted(bundles):
@@ -133,7 +133,7 @@ def verify_frozen(
 
 
 def repoint(folder: RunFolder, previous: Manifest, newest: Manifest) -> None:
-    """Points earlier checkpoints to the frozen pieces that the newest save had to write again."""
+    """Repairs older manifests whose frozen files are damaged, to use the `newest` save's copies."""
     sound = {
         (stored.dtype, piece.region, piece.sha256, path): piece
         for path, stored in newest.variables.items()
@@ -174,7 +174,6 @@ def _with_pieces(manifest: Manifest, changes: Mapping[Piece, Piece], source: Man
 
 
 def _lost_in(checkpoint: CheckpointReader, bundles: Container[str]) -> _Lost:
-    """Returns the pieces of damaged bundles that cannot be read with their saved hashes."""
     lost = _Lost()
     for name, stored in checkpoint.manifest.variables.items():
         for piece in (piece for piece in stored.pieces if piece.bundle in bundles):

@@ -43,7 +43,7 @@ class Hyperparameter(NamedTuple):
 
 
 def in_variables(optimizer: Any) -> Iterator[tuple[str, Hyperparameter]]:
-    """Yields an optimizer's hyperparameters that live in variables, by name. Not a schedule."""
+    """Yields the name and accessors of each optimizer hyperparameter that is a scalar variable."""
     for prefix, member in _named_members(optimizer):
         for name, value in _private.hyperparameters_of(member).items():
             if is_variable(value) and not len(value.shape):
@@ -115,9 +115,10 @@ _histories: weakref.WeakKeyDictionary[object, dict[str, _History]] = weakref.Wea
 
 
 class HyperparameterReplay:
-    """Records the hyperparameters that a program gives, and decides their values on restore.
+    """Decides on restore whether each hyperparameter takes the program's value or the saved one.
 
-    `find` returns them by name. All managers of one `model` and `directory` share a history.
+    The program's wins only if the user edited it. `find` returns the hyperparameters by name. All
+    managers of one `model` and `directory` share a history of the values that the program gave.
     """
 
     def __init__(
@@ -131,22 +132,22 @@ class HyperparameterReplay:
         self.note_program_values()
 
     def note_program_values(self) -> None:
-        """Starts a new turn, and records the current values as given by the program."""
+        """Records the hyperparameters' current values as set by the program, not by training."""
         self._history.turn += 1
         for name, setting in self._find().items():
             self._history.note_given(name, setting.holder, setting.get())
             self._seen.add(name)
 
     def note_run_values(self) -> None:
-        """Records the current values as the result of training, not as the program's."""
+        """Records the hyperparameters' current values as set by training, not by the program."""
         for name, setting in self._all().items():
             self._history.last[name] = weakref.ref(setting.holder), setting.get()
 
     def rewind_hyperparameters(self) -> None:
-        """Resets the hyperparameters to the values that they had before the next `fit` call.
+        """Sets each hyperparameter to the value that the original run had after this `fit` call.
 
-        A restarted script has restored a later part of the run, and may derive its next rate from
-        the current one.
+        A restarted script with several `fit` calls may have restored a later call's checkpoint, and
+        may compute its next learning rate from the current one.
         """
         for name, setting in self._all().items():
             found = self._saved_found.get(name, {})
@@ -169,7 +170,7 @@ class HyperparameterReplay:
         }
 
     def restore(self, path: str, histories: Mapping[str, Json]) -> None:
-        """Sets each hyperparameter from its saved history, after the variables were loaded."""
+        """Sets each hyperparameter to its saved value, unless the program now gives a new one."""
         settings = self._all()
         for name, saved in histories.items():
             given, wanted = self._history.given[name], self._history.latest(name)
@@ -190,7 +191,6 @@ class HyperparameterReplay:
         self.note_run_values()
 
     def _all(self) -> Mapping[str, Hyperparameter]:
-        """Returns the hyperparameters, and records the first value of any that is new."""
         for name, setting in (settings := self._find()).items():
             if name not in self._seen:
                 self._seen.add(name)
@@ -200,10 +200,7 @@ class HyperparameterReplay:
 
 
 def changed_values(old: Mapping[str, Json], new: Mapping[str, Json]) -> dict[str, Json]:
-    """Returns both values under each path, such as `a/b`, at which two nested dicts differ.
-
-    Keys that only one dict has are left out.
-    """
+    """Maps each key path (`a/b`) that both nested dicts have to `(old, new)`, if those differ."""
     before, after = dict(_flattened(old, "/")), dict(_flattened(new, "/"))
     return {k: (was, after[k]) for k, was in before.items() if k in after and after[k] != was}
 

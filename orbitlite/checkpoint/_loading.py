@@ -35,7 +35,7 @@ _OF_NAN = {
 
 @dataclasses.dataclass
 class CheckpointFinder:
-    """Finds and verifies checkpoints. Every worker must call the same methods in turn."""
+    """Finds and verifies checkpoints. All workers must make the same calls in the same order."""
 
     workers: Workers = dataclasses.field(default_factory=Workers)
     # Returns the bundles of a manifest that this worker will read. By default, all.
@@ -49,14 +49,14 @@ class CheckpointFinder:
         return found
 
     def look_for(self, path: str) -> CheckpointReader | None:
-        """Opens the checkpoint at `path` or a run's newest, or returns None if it is neither."""
+        """Opens the checkpoint at `path`, or a run folder's newest. None if there is neither."""
         path = path.rstrip("/") or path
         if found := self.newest(RunFolder(path).last_stage()):
             return found
         return self.verified(path) if any(self.workers.exchange(_format.exists(path))) else None
 
     def verified(self, path: str) -> CheckpointReader:
-        """Opens a checkpoint, and checks the files that each worker needs."""
+        """Opens the checkpoint at `path`, and verifies the checksums of the files to be read."""
         with together(self.workers):
             if not _format.exists(path):
                 remedy = "If `tf.train.Checkpoint` wrote it, restore it with that."
@@ -76,7 +76,7 @@ class CheckpointFinder:
     def newest(self, folder: RunFolder, *, sets_aside: bool = False) -> CheckpointReader | None:
         """Opens the newest checkpoint that every worker can read, or returns None if there is none.
 
-        With `sets_aside`, this worker moves the newer, damaged ones of its `folder` out of the way.
+        With `sets_aside`, this worker moves any newer, damaged checkpoints to `set-aside/`.
         """
         surveys = self.workers.exchange(folder.survey())
         for _ in range(ATTEMPTS):
@@ -111,7 +111,10 @@ class CheckpointFinder:
     def saves(
         self, folder: RunFolder, timeout: float | None, timeout_fn: Callable[[], bool] | None
     ) -> Iterator[str]:
-        """Yields an id for each newest save, until a wait times out. The chief's view decides."""
+        """Polls `folder`, and yields an id whenever the chief sees a new checkpoint.
+
+        Ends after `timeout` seconds without one, unless `timeout_fn` is given and returns False.
+        """
         seen, start, has_said = None, time.monotonic(), False
         while True:
             left = math.inf if timeout is None else start + timeout - time.monotonic()
@@ -132,7 +135,7 @@ class CheckpointFinder:
 
 
 def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
-    """Returns the bundles that this worker reads in a restore: not the shards of other workers."""
+    """Returns the tensor bundles that this worker must read to restore, without others' shards."""
     variables = contents.variable_index().variables if contents.workers.count > 1 else {}
     own = manifest.part_of(contents.workers.index)
     return {own.bundle, *(piece.bundle for _, piece in pieces_for(manifest.variables, variables))}
@@ -146,9 +149,9 @@ def overtaken_error(folder: RunFolder) -> Gone:
 
 
 def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bool) -> None:
-    """Loads a verified checkpoint. If it does not fit `contents`, nothing changes.
+    """Restores `contents` from a verified checkpoint, or raises Mismatch and changes nothing.
 
-    With `ignores_others`, saved entries that `contents` lacks altogether are no fault.
+    With `ignores_others`, the checkpoint may have extra objects, such as an optimizer.
     """
     path, manifest, workers = checkpoint.path, checkpoint.manifest, contents.workers
     part = manifest.part_of(workers.index)
@@ -199,7 +202,6 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
 
 
 def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
-    """Returns the weights that each saved optimizer was built for, by their current paths."""
     if not manifest.trained_by:
         return {}
     index = contents.variable_index()
@@ -213,7 +215,7 @@ def _trained_by(manifest: Manifest, contents: Contents) -> dict[str, list[str]]:
 
 
 def _restore_host_state(checkpoint: CheckpointReader, contents: Contents) -> None:
-    """Calls `set_state` on each object. If one raises, the others get their old state back."""
+    """Calls `set_state` on each saved object. If one raises, the earlier ones are rolled back."""
     part = checkpoint.manifest.part_of(contents.workers.index)
     read = functools.partial(checkpoint.tensor, part.bundle)
     found = [(key, value, part.objects[key]) for key, value in contents.objects.items()]

@@ -17,10 +17,7 @@ _held: "weakref.WeakValueDictionary[tuple[int, int], FolderLock]" = weakref.Weak
 
 
 class FolderLock:
-    """A lock on a folder that ends with its process, and that forked children do not inherit.
-
-    Object stores have no locks, so there it does nothing.
-    """
+    """A folder lock that ends with its process. Forks do not inherit it. No-op on object stores."""
 
     def __init__(self, directory: str) -> None:
         self._file = None
@@ -70,7 +67,6 @@ class FolderLock:
 
 
 def _is_another_folders(path: str, folder: str) -> bool:
-    """Whether the lock file is a link to another folder's, as after `cp -al`."""
     if os.path.islink(path):
         return True
     with contextlib.suppress(FileNotFoundError):

@@ -33,7 +33,7 @@ _DEFAULT_SECS = 60.0
 
 
 class CheckpointManager:
-    """Saves a run so that, killed at any moment, it resumes to the same bits.
+    """Saves and restores a run, so that one killed at any moment resumes with identical results.
 
     With several workers, each creates the manager and makes the same calls in the same order.
 
@@ -136,7 +136,7 @@ class CheckpointManager:
 
     @property
     def checkpoints(self) -> list[str]:
-        """The paths of the checkpoints, oldest first, once this worker has finished writing."""
+        """The checkpoints' paths, oldest first. Waits for this worker's background save."""
         return [self._folder.path(step) for step in self._settled().steps()]
 
     @property
@@ -154,7 +154,7 @@ class CheckpointManager:
 
     @property
     def is_saving(self) -> bool:
-        """Whether this worker is still writing in the background."""
+        """Whether this worker is still writing a checkpoint in the background."""
         return self._saver is not None and self._saver.is_busy
 
     def saved_variables(self) -> list[Variable]:
@@ -164,7 +164,7 @@ class CheckpointManager:
     def track(self, name: str, value: Stateful) -> None:
         """Also saves `value`, an object with `get_state` and `set_state`, under `name`.
 
-        Unlike with an entry of `state`, the checkpoint or the restoring program may lack it.
+        Unlike an entry of `state`, it is optional: a restore succeeds if either side lacks `name`.
         """
         self._contents.tracked[name] = value
 
@@ -181,7 +181,7 @@ class CheckpointManager:
     # Saving.
 
     def is_due(self) -> bool:
-        """Whether `every_steps` or `every_secs` has passed. Raises a failed save's error."""
+        """Whether `every_steps` or `every_secs` calls for a save. Raises a failed save's error."""
         saver = self._require_saver()
         if not self._has_interval and saver.is_busy:  # A slow disk must not hold up training.
             self._trigger.restart(self._count() or 0)
@@ -250,12 +250,12 @@ class CheckpointManager:
         return is_wanted
 
     def sync(self) -> None:
-        """Waits until all saves are on disk, and raises the error of one that failed."""
+        """Waits until all background saves are on disk, and raises the error of any that failed."""
         if self._saver is not None:
             self._saver.sync()
 
     def close(self) -> None:
-        """Finishes saving, and frees the folder for another job."""
+        """Waits for any background save, and unlocks the run's folder for another job."""
         saver, self._saver = self._saver, None
         if saver is not None:
             with contextlib.closing(saver):
@@ -278,7 +278,7 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """A context in which SIGTERM, SIGHUP and Ctrl-C wait for `save_if_preempted`."""
+        """A context in which SIGTERM, SIGHUP and Ctrl-C only set a flag for `save_if_preempted`."""
         with self._signals.handling() as is_outermost:
             yield
         if is_outermost and self._signals.received:  # It came too late to be answered.
@@ -286,7 +286,7 @@ class CheckpointManager:
             raise Preempted(self.latest_checkpoint)
 
     def is_preempted(self) -> bool:
-        """Whether any worker has had a signal since the last call."""
+        """Whether any worker has received SIGTERM, SIGHUP or Ctrl-C since the last call."""
         if has_signal := any(self._workers.exchange(self._signals.received)):
             self._signals.received = False
         return has_signal
@@ -294,7 +294,7 @@ class CheckpointManager:
     def save_if_preempted(
         self, checkpoint_number: int | tf.Variable | None = None, *, exits: bool = True
     ) -> None:
-        """After a signal to any worker, all save and, with `exits`, raise `Preempted`."""
+        """Saves if any worker got a termination signal, and then raises `Preempted` if `exits`."""
         if self.is_preempted():
             path = self.save(checkpoint_number, check_interval=False)
             self.sync()
@@ -335,7 +335,7 @@ class CheckpointManager:
         return None
 
     def restore(self, path: str | os.PathLike[str]) -> str:
-        """Loads the checkpoint at `path`, in any folder. If it is missing or damaged, raises."""
+        """Loads the checkpoint at `path`, of any run, or raises `CheckpointError` if unusable."""
         self._prepare_to_restore()
         return self._load(self._finder.verified(files.checked("path", path).rstrip("/")))
 

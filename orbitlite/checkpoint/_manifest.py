@@ -47,12 +47,10 @@ def _is_dtype(name: str) -> bool:
 
 
 def _parse_region(text: Json) -> Region:
-    """Parses a region that is written as `0:512 0:768`."""
     return tuple(range(*map(int, axis.split(":"))) for axis in _region(text).split())
 
 
 def _check_state(value: Json) -> Json:
-    """Checks the references to tensors in what `host_state.encode` returned."""
     for found in _schema.nested_objects(value):
         if "__tensor__" in found and _tensor(found)["numpy"] and found["dtype"] == "variant":
             raise Malformed("has a NumPy array of the dtype `variant`")
@@ -80,7 +78,7 @@ Fingerprints = dict[_FileName, _Fingerprint]
 
 @dataclass(frozen=True)
 class Piece:
-    """One region of a saved variable: the tensor `key` in `bundle`. Frozen ones have a hash."""
+    """A slice (`region`) of a saved variable: the tensor `key` in `bundle`. Hashed if frozen."""
 
     bundle: Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}")]
     key: _Key
@@ -94,7 +92,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class VariableRecord:
-    """The description of one variable, saved or live.
+    """The metadata of one variable, in a checkpoint's manifest or in the running program.
 
     Attributes:
         key: The variable's name by position, such as `model/3`.
@@ -133,7 +131,7 @@ Records = Mapping[str, VariableRecord]
 
 @dataclass
 class WorkerRecord:
-    """The files that one worker wrote or reused, and the host state that it saved."""
+    """The files that one worker wrote or reused in a save, and its objects' `get_state` results."""
 
     worker: _Count
     bundle: _OwnBundle
@@ -176,7 +174,7 @@ class Manifest:
 
     @property
     def weights(self) -> list[dict[str, int]]:
-        """The fingerprints of the files that hold variables, which identify their values."""
+        """The sizes and CRCs of the variables' files, to tell if two saves have equal values."""
         others = {part.bundle for part in self.parts}
         return [mark for name, mark in self.files.items() if bundle_of(name) not in others]
 
@@ -184,7 +182,7 @@ class Manifest:
         return {name: mark for name, mark in self.files.items() if bundle_of(name) in bundles}
 
     def part_of(self, worker: int) -> WorkerRecord:
-        """Returns what a worker saved, or the first worker's record for a worker that is new."""
+        """Returns the record that `worker` saved, or the first worker's if it saved none."""
         return next((part for part in self.parts if part.worker == worker), self.parts[0])
 
     def with_pieces(self, pieces_of: Callable[[str, VariableRecord], Iterable[Piece]]) -> Self:
@@ -195,7 +193,7 @@ class Manifest:
         return replace(self, variables=variables)
 
     def to_json(self) -> dict[str, Json]:
-        """Returns the manifest as it is stored, without a checksum."""
+        """Returns the contents of `manifest.json`, without the checksum."""
         stored = {"format": self.format, **vars(self), "parts": [*map(vars, self.parts)]}
         stored["variables"] = {path: each.to_json() for path, each in self.variables.items()}
         if not self.keras_extras:

@@ -1,8 +1,8 @@
-"""Pairs live variables with saved ones, and finds where a pairing by position is a guess.
+"""Pairs the program's variables with a checkpoint's, by path or else by position.
 
-It is a guess if the shapes allow another pairing, and a restore or a warm start then stops. That
-never happens to an unchanged program, even if it builds its model a second time in one process,
-which shifts the numbers in Keras's names.
+Pairing by position is ambiguous if the shapes allow another pairing, and a restore or a warm start
+then fails. That never happens to an unchanged program, even if it builds its model a second time in
+one process, which shifts the numbers in Keras's names.
 """
 
 import collections
@@ -40,7 +40,7 @@ class VariableMatch(NamedTuple):
     new_captures: list[str]
 
     def warn(self, checkpoint: str) -> None:
-        """Logs the captured variables that are new, and the renamed weights that were `guessed`."""
+        """Warns of captured variables that `checkpoint` lacks, and weights paired by position."""
         if self.new_captures:
             logging.warning(
                 f"The step uses variables that {checkpoint} lacks, or has in another shape, and "
@@ -115,20 +115,17 @@ def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> M
 
 
 def _is_optional(path: str, stored: VariableRecord) -> bool:
-    """Whether a variable may lack a partner. A rate is a variable only if it is no schedule."""
+    """Whether one side may lack a variable: a captured one, or a rate (a schedule has none)."""
     is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
     return is_rate or stored.role == "captured"
 
 
 def _named(path: str, stored: VariableRecord) -> str:
-    """Describes a variable for an error, with its name if its path is only a position."""
     is_nameless = stored.role == "counter" and path == stored.key
     return f"`{path}` ({stored.name}, {stored})" if is_nameless else f"`{path}` ({stored})"
 
 
 def _differ_in_names(ours: Records, saved: Records, by_position: Mapping[str, str]) -> bool:
-    """Whether each pair by position can be one variable under two names."""
-
     def is_alike(path: str, theirs: str) -> bool:
         own, other = ours[path], saved[theirs]
         if own.owner is None:
@@ -144,8 +141,8 @@ def _differ_in_names(ours: Records, saved: Records, by_position: Mapping[str, st
 def _among_renamed(live: Records, pairs: Mapping[str, str]) -> list[str]:
     """Returns the renamed weights whose layer has the same shapes as another renamed layer.
 
-    What was renamed is what the two paths of a pair have before their common end. So the layers in
-    a renamed backbone are told apart by their own names, and those of two equal towers are not.
+    `pairs` maps live paths to saved ones. Only the prefix in which they differ counts as renamed.
+    So a renamed backbone's layers are told apart by their own names, but two equal towers are not.
     """
 
     def renamed_part(path: str) -> tuple[str, str]:
@@ -183,7 +180,7 @@ def _among_unnamed(live: Records, saved: Records, paths: Iterable[str]) -> list[
 
 
 def _among_captured(live: Records, saved: Records) -> dict[str, str]:
-    """Returns the captured variables whose values may be saved under another path, with that path.
+    """Maps each captured variable whose pairing is ambiguous to the saved path that it may have.
 
     A new variable may be a saved one that was renamed. And variables of one name are numbered in
     order, so when one of them is added or removed there is no telling which.
@@ -207,7 +204,7 @@ def _among_captured(live: Records, saved: Records) -> dict[str, str]:
 def renamed_layers(
     names: Mapping[str, tuple[str, str]], classes: Collection[str]
 ) -> dict[str, str]:
-    """Returns the saved name of each weight's layer, where the layer now has another name.
+    """Maps the path of each weight whose layer was renamed to the layer's saved name.
 
     Generated names say nothing. Nor do numbers that have shifted, unless they were only shuffled.
 
@@ -269,7 +266,7 @@ def rival_layers(
 
 
 def has_index(name: str) -> bool:
-    """Whether a name from a file that goes by position has an index in it, or only attributes."""
+    """Whether a saved weight's name has a position in it, as `layer_with_weights-2/kernel` does."""
     return bool(_INDEX.search(name))
 
 
@@ -294,7 +291,7 @@ def _shapes(variables: Records, paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def _keep_order(names: list[tuple[str, str]]) -> bool:
-    """Whether sorting pairs of names by their numbers gives one order for both sides."""
+    """Whether the numbers in `(live, saved)` name pairs, as in `dense_2`, sort both sides alike."""
 
     def numbers(name: str) -> list[list[int]]:
         return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]

@@ -34,7 +34,7 @@ _DATASET, _PYTHON = "a dataset of global batches", "a Python source of global ba
 
 
 def upgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
-    """Gives the JSON of a manifest the current structure. It has not been validated yet."""
+    """Converts a manifest's JSON, not yet validated, from format 1 to the current structure."""
     if stored["format"] > 1 or not isinstance(stored.get("variables"), dict):
         return stored
 
@@ -48,7 +48,7 @@ def upgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
 
 
 def downgrade_json(stored: dict[str, Json]) -> dict[str, Json]:
-    """Undoes `upgrade_json`, for a manifest that is rewritten with new metrics or packed."""
+    """Converts an upgraded manifest's JSON back to format 1, if it was stored in that format."""
     if stored["format"] > 1:
         return stored
     kept = {key: value for key, value in stored.items() if key not in _KEYS_NEW_IN_FORMAT_2}
@@ -61,7 +61,7 @@ def has_paths(manifest: Manifest) -> bool:
 
 
 def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
-    """Returns a manifest in the current form. The `live` variables supply the missing paths."""
+    """Fills in the paths and slot kinds that an old manifest lacks, from the `live` variables."""
     paths = {record.key: path for path, record in live.items()}
 
     def path_of(saved: str) -> str:
@@ -85,7 +85,7 @@ def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
 
 
 def pairs_by_position(manifest: Manifest, live: Records, saved: Records) -> dict[str, str] | None:
-    """For a warm start from format 1, pairs `live` paths with `saved` names. None for any other."""
+    """Maps `live` paths to the `saved` names at the same positions, or None unless in format 1."""
     if has_paths(manifest):
         return None
     names = {record.key: name for name, record in saved.items()}
@@ -127,9 +127,9 @@ def hyperparameter_histories(
 ) -> dict[str, Json]:
     """Returns the saved history, or None, of each hyperparameter that a restore has to set.
 
-    `values` has each one's restored value, and the value that the program gives. A checkpoint
-    without histories cannot tell a rate that the user changed from one that a callback lowered.
-    Its own value stays, with a warning, unless the program's `config` shows the change.
+    `values` maps each name to `(restored value, program's value)`. An old checkpoint without
+    histories cannot tell a rate that the user changed from one that a callback lowered, so the
+    restored value stays, with a warning, unless the program's `config` shows the change.
     """
     if manifest.settings is not None:
         return {name: manifest.settings.get(name) for name in values}
@@ -151,12 +151,12 @@ def hyperparameter_histories(
 
 
 def seed_of_fit(manifest: Manifest) -> int:
-    """Returns the seed of a run of `fit`, which the first release did not put in the config."""
+    """Returns the seed that `fit` saved, or `UNRECORDED` for a checkpoint of the first release."""
     return (manifest.config or {}).get("seed", UNRECORDED)
 
 
 def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Json:
-    """Adds the keys that a saved state lacks, before `owner.set_state` gets it.
+    """Adds the keys that an older release's saved `state` lacks, for `owner.set_state`.
 
     This goes by missing keys and not by the format, which stayed 2 while these states grew.
     `states` has all saved states of the checkpoint, by key.
@@ -175,7 +175,7 @@ def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Jso
 
 
 def _upgrade_position(position: dict[str, Json]) -> dict[str, Json]:
-    """Adds what the position of an `ArraySource` or a dataset lacks. None means not recorded."""
+    """Adds the keys that an older release's input position lacks, each marked as not recorded."""
     if "cursor" in position:
         return {"seed": UNRECORDED, **position}
     if "counts_at_start" in (bookmark := position.get("bookmark") or {}):
@@ -188,7 +188,7 @@ def _as_in_format_1(fields: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def _optimizer_of_slot(saved: VariableRecord, live: VariableRecord) -> str | None:
-    """Infers a slot's `made_by` from its name, which starts with its optimizer or its own kind."""
+    """Infers which optimizer class created a `saved` slot, by comparing its name with `live`'s."""
     one, other = (
         [stem_of(part).lower().replace("adamw", "adam") for part in slot.name.split("/")]
         for slot in (saved, live)

@@ -15,7 +15,7 @@ from orbitlite._variables.lazy import tracing_only
 
 
 def hyperparameters_of(optimizer: Any) -> dict[str, Any]:
-    """Returns what an optimizer holds for each argument: a number, a variable or a schedule."""
+    """Returns an optimizer's constructor arguments by name: numbers, variables or schedules."""
     if hasattr(optimizer, "_hyper"):
         return dict(optimizer._hyper)
     names = inspect.signature(type(optimizer).__init__).parameters
@@ -54,13 +54,13 @@ def saved_objects_of(model: Any, flavour: Flavour) -> list[tuple[str, Any]]:
 
 
 class _Visited(set[int]):
-    """The set to which Keras's walk adds each object's id. It records the walk's current group."""
+    """A stand-in for the visited set of Keras's `_save_state`. Records each object's HDF5 group."""
 
     def __init__(self) -> None:
         self.groups: list[tuple[str, Any]] = []
 
     def __contains__(self, identity: object) -> bool:
-        """Keeps the walk out of optimizers, for which Keras 3 would make one to compare with."""
+        """Reports optimizers as visited, or Keras 3 would create one to compare them with."""
         near = sys._getframe(1).f_locals.values()
         is_optimizer = any(id(each) == identity and optimizers.is_optimizer(each) for each in near)
         return is_optimizer or super().__contains__(identity)

@@ -28,7 +28,7 @@ _open: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
 def pieces_for(
     saved: Records, variables: Mapping[str, tf.Variable]
 ) -> Iterator[tuple[VariableRecord, Piece]]:
-    """Yields the saved pieces that this process needs: all, for a variable not in `variables`."""
+    """Yields the saved slices that overlap this process's shards; all, if not in `variables`."""
     for path, stored in saved.items():
         variable = variables.get(path)
         is_known = variable is not None and variable.shape == stored.shape
@@ -39,7 +39,7 @@ def pieces_for(
 
 
 class CheckpointReader:
-    """The checkpoint at `path`, opened for reading."""
+    """Verifies and reads the tensors of the checkpoint at `path`."""
 
     def __init__(self, path: str) -> None:
         self.path, self.manifest = path, _format.read_manifest(path)
@@ -73,7 +73,7 @@ class CheckpointReader:
                 raise Damaged(f"{self.path} is damaged: {fault}")
 
     def records_of(self, name: str) -> dict[str, VariableRecord]:
-        """Returns the variables under `name` by relative path, or raises Mismatch."""
+        """Returns the saved variables under `name`, such as `"model"`, or raises Mismatch."""
         if found := within(self.manifest.variables, name):
             return found
         weights = (v.key for v in self.manifest.variables.values() if v.role == "weight")
@@ -81,7 +81,7 @@ class CheckpointReader:
         raise Mismatch(f"`name` is {name!r}, which {self.path} does not hold. Use one of {known}.")
 
     def expect(self, saved: Records, variables: Mapping[str, tf.Variable]) -> None:
-        """Announces the variables that will be read next, so that small ones are prefetched."""
+        """Queues `saved` variables for prefetch: only local shards, for those in `variables`."""
         for stored, piece in pieces_for(saved, variables):
             if piece not in self.substitutes:
                 self._expected[piece.bundle][piece] = stored
@@ -91,7 +91,7 @@ class CheckpointReader:
         return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
 
     def tensor(self, bundle: str, key: str, dtype: tf.DType) -> tf.Tensor:
-        """Reads a tensor of an object's host state."""
+        """Reads the tensor `key`, which was part of an object's `get_state` result."""
         return self._read(bundle, [SliceRequest(key, dtype)])[0]
 
     def piece(self, stored: VariableRecord, piece: Piece) -> tf.Tensor:
@@ -110,7 +110,7 @@ class CheckpointReader:
         return first
 
     def _batch(self, stored: VariableRecord, piece: Piece) -> list[tuple[Piece, VariableRecord]]:
-        """Returns a piece, and the next expected ones to prefetch. None is prefetched twice."""
+        """Returns `piece`, and queued slices to prefetch with it. No slice is prefetched twice."""
         expected = self._expected[piece.bundle]
         batch, size = [(piece, stored)], _bytes_of(stored, piece)
         if expected.pop(piece, None) is None:
@@ -138,12 +138,10 @@ class CheckpointReader:
                 raise Damaged(message) from error
 
     def _require_unchanged(self) -> None:
-        """Raises Gone if the job that owns the checkpoint has removed or replaced it."""
         if _format.read_manifest(self.path).bundle != self.manifest.bundle:
             raise Gone(f"{self.path} was replaced while it was being read.")
 
     def _fault_in(self, folder: str, bundle: str) -> str | None:
-        """Opens one copy of a bundle, and returns what is wrong with it, if anything."""
         prefix = os.path.join(folder, bundle)
         marks = {n.removeprefix(bundle): m for n, m in self.manifest.files_of({bundle}).items()}
         # TensorFlow opens the data files that the index names, whether or not the manifest does.

@@ -28,7 +28,7 @@ class SaveableInput(Stateful, Protocol):
     """A Trainer's input, whose state is its position in the data."""
 
     def prepare_to_save(self) -> None:
-        """Starts to track the position, and warns of anything that cannot resume exactly."""
+        """Starts to track the input's position, and warns if the input cannot resume exactly."""
 
 
 class SaveableCaptures(Protocol):
@@ -37,14 +37,17 @@ class SaveableCaptures(Protocol):
     settings: dict[str, Hyperparameter]  # The scalars that the step reads and only the host writes.
 
     def enable(self) -> None:
-        """Turns on the search for captured variables."""
+        """Makes the Trainer find the variables that its step captures, so that they are saved."""
 
     def finish_restore(self, *, restores_nan: bool) -> None:
-        """Puts back the values that the checkpoint must not overwrite, after it was loaded."""
+        """Undoes the restore of captures that the program changed.
+
+        If replicas saved their own copies, restores those too, but NaN only with `restores_nan`.
+        """
 
 
 class SaveableTrainer(Stateful, Protocol):
-    """What checkpoints use of `orbitlite.Trainer`, which is in a higher layer."""
+    """The interface of `orbitlite.Trainer` that checkpoints use, since they cannot import it."""
 
     model: Model
     global_step: tf.Variable

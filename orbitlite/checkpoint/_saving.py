@@ -29,11 +29,11 @@ _LONGEST_POLL_SECONDS = 1.0
 
 
 class Saver:
-    """Writes checkpoints, one at a time. Every worker must call the same methods in turn.
+    """Writes checkpoints, one at a time. All workers must make the same calls in the same order.
 
-    Each worker writes its own part: its share of the variables, the position of its input, and its
-    other state on the host. The first of the workers that share a folder waits for the others'
-    parts, and commits. The background thread never joins a collective.
+    Each worker writes its share of the variables, its input's position and its other Python state.
+    Of the workers that share a folder, the first waits for the others' files and commits. The
+    background thread never joins a collective.
     """
 
     def __init__(self, folder: RunFolder, retention: Retention, workers: Workers) -> None:
@@ -54,7 +54,7 @@ class Saver:
         self._unpruned_step: int | None = None
 
     def save(self, contents: Contents, **fields: Json) -> None:
-        """Starts a save, and returns once the snapshot is taken. `fields` go to the manifest."""
+        """Snapshots `contents`, and writes it in the background. `fields` go to the manifest."""
         self.sync()
         token = self._workers.exchange(uuid.uuid4().hex[:8])[0]
         snapshot = Snapshot(contents, self.destination.workers, token, **fields)
@@ -175,7 +175,6 @@ class Saver:
             self._folder.prune(step, self._retention)
 
     def _collect(self, path: str, token: str) -> list[Receipt]:
-        """Waits for the receipts of the other workers that share the folder."""
         names = {_receipt_of(worker, token): worker for worker in self.destination.workers[1:]}
         start = time.monotonic()
         while names and (missing := names.keys() - files.names_in(path)):

@@ -23,7 +23,7 @@ Check = Callable[[Json], Any]
 
 
 class Malformed(ValueError):
-    """A JSON value has the wrong type or form. The message gives its place, never its content."""
+    """A JSON value has the wrong type or form. The message gives its keys, never its content."""
 
     def __init__(self, problem: str, *keys: object) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def parser(annotation: Any) -> Check:
 
 
 def record(annotations: Mapping[str, Any], optional: Collection[str] = ()) -> Check:
-    """Returns the check for a JSON object with fixed keys, given the annotation of each key."""
+    """Returns a validator for a JSON object with fixed keys, given the type of each key's value."""
     checks = {key: parser(annotation) for key, annotation in annotations.items()}
     required = checks.keys() - optional
 
@@ -73,7 +73,7 @@ def record(annotations: Mapping[str, Any], optional: Collection[str] = ()) -> Ch
 
 
 def where(expected: str, holds: Callable[[Json], object]) -> Check:
-    """Returns the check for a predicate. `expected` completes the message "is not ..."."""
+    """Returns a validator that raises Malformed, "is not `expected`", unless `holds(value)`."""
 
     def check(value: Json) -> Json:
         if not holds(value):
@@ -93,7 +93,7 @@ def is_int(value: Json, least: int = -MAX_INT) -> bool:
 
 
 def nested_objects(value: Json) -> Iterator[dict[str, Json]]:
-    """Yields the dicts in a JSON value. Raises Malformed if recursion could not walk its depth."""
+    """Yields every dict in a JSON value. Raises Malformed if it nests deeper than `MAX_DEPTH`."""
     level = [value]
     for _ in range(MAX_DEPTH):
         yield from (item for item in level if isinstance(item, dict))

@@ -30,7 +30,7 @@ class Preempted(SystemExit):
 
 
 class Signals:
-    """Records a signal for the training loop to act on. A second Ctrl-C stops at once."""
+    """Records SIGTERM, SIGHUP or Ctrl-C, so that the loop can save. A second Ctrl-C aborts."""
 
     def __init__(self) -> None:
         self.received = False  # Whether a signal has come, and has not been handled yet.
@@ -40,7 +40,7 @@ class Signals:
 
     @contextlib.contextmanager
     def handling(self) -> Iterator[bool]:
-        """Installs the handlers, and yields whether it did: not if nested, or on another thread."""
+        """A context that installs signal handlers. Yields False if nested or in another thread."""
         if self._earlier or threading.current_thread() is not threading.main_thread():
             yield False
             return
@@ -59,7 +59,6 @@ class Signals:
             self.release()
 
     def release(self) -> None:
-        """Restores the earlier signal handlers."""
         if self._is_watching:
             signal.set_wakeup_fd(-1)
         for earlier, handler in self._earlier.items():
@@ -120,7 +119,7 @@ _handling: list[Signals] = []
 
 
 def _release_in_child() -> None:
-    """Resets the handlers after a fork, or a data loader would ignore `terminate`."""
+    """Resets signal handlers in a forked child, or a data loader would ignore `terminate`."""
     while _handling:
         _handling[-1].release()
 

@@ -40,7 +40,7 @@ class _Block(NamedTuple):
 
 @dataclasses.dataclass
 class Receipt:
-    """What one worker wrote: its files, each variable's pieces, and the non-finite variables."""
+    """One worker's report of a save: its files, the slices in them, and non-finite variables."""
 
     part: WorkerRecord
     pieces: dict[str, list[Piece]]
@@ -58,11 +58,11 @@ class Receipt:
 
 
 class Snapshot:
-    """The values and host state that this worker will write. Creating one is a collective.
+    """A copy of the variables and object states that this worker saves. Making it is a collective.
 
-    `sharers` are the workers that write to this same folder. If others write elsewhere, the first
-    gathers each variable, so that every folder is complete. `token` is the random id in the names
-    of this save's files, and `fields` go to the manifest.
+    `sharers` are the workers that write to this worker's folder. If other workers write elsewhere,
+    the first sharer gathers each variable, so that every folder is complete. `token` is the random
+    id in the names of this save's files, and `fields` go to the manifest.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Snapshot:
         self._part = WorkerRecord(index, f"worker-{index}-{token}", {}, objects, tracked)
 
     def _assigned(self) -> Iterator[_Block]:
-        """Assigns each region to the least loaded worker that holds it, and yields this one's."""
+        """Assigns each variable slice to its least loaded holder, and yields this worker's."""
         loads = [0] * self._workers.count
         for path, variable in self._variables.items():
             layout = layout_of(variable)
@@ -114,7 +114,7 @@ class Snapshot:
     # In the background.
 
     def write(self, path: str, previous: Manifest | None) -> Receipt:
-        """Writes this worker's files, and frees the snapshot's tensors."""
+        """Writes this worker's files and frees the tensors. Reuses `previous`'s frozen weights."""
         receipt = Receipt(self._part, collections.defaultdict(list), [])
         bundles: dict[str, list[TensorSlice]] = collections.defaultdict(list)
         try:
@@ -144,7 +144,7 @@ class Snapshot:
         return dataclasses.replace(manifest, parts=[of.part for of in receipts], infinite=infinite)
 
     def _checked(self, receipt: Receipt, previous: Manifest | None) -> Iterator[_Block]:
-        """Yields the values on the host in blocks, or raises NonFiniteWeights."""
+        """Yields the variables' values in host blocks. Raises NonFiniteWeights if one diverged."""
         for held in map(_on_host, self._blocks):
             stored = self.manifest.variables[held.path]
             variable = stored_variable(self._variables[held.path])
@@ -171,7 +171,7 @@ class Snapshot:
     def _with_bundles(
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
-        """Assigns each block a bundle: an earlier save's, a new frozen one, or this save's own."""
+        """Picks each block's file: an earlier frozen-weights file, a new one, or this save's."""
         reusable_files = functools.cache(functools.partial(_frozen.reusable_files, path, previous))
         settled = []
         for block in blocks:
@@ -201,7 +201,6 @@ def _on_host(block: _Block) -> _Block:
 
 
 def _is_plain(stored: VariableRecord) -> bool:
-    """Whether a variable is numeric and has a fixed shape."""
     has_shape = stored.shape is not None and None not in stored.shape
     return has_shape and tf.as_dtype(stored.dtype).is_numeric
 

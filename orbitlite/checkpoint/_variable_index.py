@@ -18,7 +18,7 @@ from orbitlite.dtensor._variables import gathered
 
 
 class VariableIndex:
-    """A run's live `variables` by path, and the `records` that are compared with a manifest's."""
+    """The program's `variables` by path, and their metadata (`records`) to match a checkpoint's."""
 
     def __init__(self, table: VariableTable) -> None:
         self._table = table
@@ -62,11 +62,11 @@ class VariableIndex:
         return self._paths.get(id(stored_variable(variable)), "")
 
     def find(self, path: str, saved: VariableRecord) -> str | None:
-        """Returns the path that a saved variable has here: the same, or that of its position."""
+        """Returns the live path for a saved variable: its own, or else the one at its position."""
         return path if path in self.records else self._paths_by_key.get(saved.key)
 
     def held(self, paths: Iterable[str]) -> list[Variable]:
-        """Returns the variables at some paths as their models hold them, for an optimizer."""
+        """Returns the variables at `paths` in their Keras wrappers, to build an optimizer with."""
         return [self._held.get(path, self.variables[path]) for path in paths]
 
     def refresh(self, paths: Container[str]) -> None:
@@ -79,17 +79,17 @@ class VariableIndex:
             keras_layout.refresh_lookups(model)
 
     def keras_layers(self) -> dict[str, dict[str, str]]:
-        """Returns, for each model, the name of the layer in each group of a Keras file."""
+        """Returns, for each model, the layer name of each HDF5 group in its `.weights.h5` file."""
         return {n: {group: x.name for group, x in groups} for n, groups in self._groups.items()}
 
     def keras_extras(self) -> dict[str, dict[str, Json]]:
-        """Returns, for each model that has any, what a Keras file holds beside its variables."""
+        """Returns, by model, the non-variable arrays of its `.weights.h5` file, as JSON."""
         groups = self._groups.items()
         found = {name: keras_layout.extras_to_json(self._models[name], of) for name, of in groups}
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, VariableRecord]:
-        """Returns the records to save: they add what is frozen now, and what an export needs."""
+        """Returns the variables' metadata for a manifest, with frozen flags and export details."""
         owners = self._models.values()
         trained = {self.path_of(v) for m in owners for v in variables_of(m, trainable_only=True)}
         return {

@@ -22,9 +22,9 @@ Nodes = dict[str, h5py.Group | h5py.Dataset]  # By their addresses.
 
 
 def contents_of(file: h5py.File, path: str) -> Nodes:
-    """Returns a file's groups and datasets by address. Call it before any other read of the file.
+    """Returns an HDF5 file's groups and datasets by address. Call this before any other read.
 
-    It raises if any of them is, or takes its values from, another file. `path` is for the message.
+    Raises CheckpointError if the file takes any data from another file. `path` is for the message.
     """
     links: dict[bytes, int] = {}
     file.id.links.visit(lambda address, link: links.update({address: link.type}), info=True)
@@ -131,13 +131,13 @@ class _Labels:
             self._steps |= self._steps_from(parent, groups)
 
     def of(self, group: str) -> str:
-        """Returns `"head/"`, say, for `"layers/dense_1"`."""
+        """Returns an HDF5 group's path of layer names, as `"head/"` for `"layers/dense_1"`."""
         if group not in self._steps:
             return f"{group}/".lstrip("/")
         return f"{self.of(self._parent(group))}{self._steps[group]}/"
 
     def _steps_from(self, parent: str, groups: Sequence[str]) -> dict[str, str]:
-        """Returns each child's name, or its position if the name is generated or not unique."""
+        """Maps each child group to its layer's name, or its position if generated or not unique."""
         places = {group: group.removeprefix(parent).lstrip("/") for group in groups}
         siblings = collections.Counter(self._names[group] for group in groups)
         above = self._names.get(parent, "")
@@ -161,7 +161,6 @@ class _Labels:
 
 
 def _index_of(shards: Sequence[Nodes]) -> tuple[dict[str, str], dict[str, Nodes]]:
-    """Returns the name of the layer in each group, and the datasets of each group by their keys."""
     names, saved = {}, collections.defaultdict[str, Nodes](dict)
     for address, found in (item for shard in shards for item in shard.items()):
         if isinstance(found, h5py.Dataset):
@@ -181,7 +180,7 @@ def _has_step(datasets: Mapping[str, h5py.Dataset]) -> bool:
 def _renamed_only(
     labels: Mapping[str, str], theirs: _Labels, weights: set[str], layers: Mapping[str, Model]
 ) -> list[str]:
-    """Returns the groups whose layers were renamed, if the file and the model differ no further."""
+    """Returns the groups of renamed layers, or [] if file and model differ in more than names."""
     needed = {group for group, layer in layers.items() if keras_layout.saved_variables_of(layer)}
     if not needed <= weights <= layers.keys():
         return []
@@ -191,7 +190,7 @@ def _renamed_only(
 
 
 def _names_in(config: Json, model: Model) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Yields each layer's id, with the name that a saved config has in its position and its own."""
+    """Yields `(id(layer), (saved name, live name))`, pairing a saved `config`'s layers in order."""
     entries = config.get("config", {}).get("layers") if isinstance(config, dict) else None
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
         return

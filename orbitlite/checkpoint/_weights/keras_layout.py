@@ -34,7 +34,7 @@ def adapters_of(model: Any) -> Iterator[Adapter]:
 
 
 def groups_of(model: Any) -> list[tuple[str, Any]]:
-    """Returns each layer that `save_weights` reaches, with its group. tf_keras's metrics count."""
+    """Returns `(HDF5 group, layer)` for each layer, or tf_keras metric, in `save_weights`."""
     flavour = flavour_of(model)
     if flavour is None or not is_keras(model, "layers.Layer") or is_metric(model):
         return []
@@ -52,7 +52,7 @@ def address_of(group: str, key: str) -> str:
 
 
 def saved_variables_of(layer: Any) -> dict[str, Any] | None:
-    """Returns the variables that a layer saves, by key, or None if only its own code can tell."""
+    """Returns a layer's variables by their HDF5 keys, or None if it has custom saving code."""
     if _overrides(layer, "save_own_variables"):
         return None
     if (lookup := _lookup_in(layer)) is not None:
@@ -67,7 +67,7 @@ def saved_variables_of(layer: Any) -> dict[str, Any] | None:
 
 
 def loads_itself(layer: Any) -> bool:
-    """Whether a layer needs its `load_own_variables` called, even if it saves no extras."""
+    """Whether a layer must be loaded by its `load_own_variables`, not by assigning variables."""
     lookup = _lookup_in(layer)
     # Keras 3 makes that variable only when it gets a value.
     is_unadapted = lookup and lookup.output_mode == "tf_idf" and not hasattr(lookup, _IDF)
@@ -75,7 +75,7 @@ def loads_itself(layer: Any) -> bool:
 
 
 def with_extras(model: Any, groups: Groups) -> dict[str, Any]:
-    """Returns the layers, by group, that save anything but variables that the model lists."""
+    """Returns the layers, by HDF5 group, that save more than the variables that `model` lists."""
     listed = {id(stored_variable(variable)) for variable in variables_of(model)}
     return {
         group: layer
@@ -86,7 +86,7 @@ def with_extras(model: Any, groups: Groups) -> dict[str, Any]:
 
 
 def extras_of(layer: Any) -> dict[str, np.ndarray]:
-    """Returns a live layer's extras, calling its `save_own_variables` if needed. A collective."""
+    """Returns the arrays that a layer saves in a Keras file, by any custom code. A collective."""
     if (known := _constants_of(layer)) is not None:
         return known
     store: dict[str, object] = {}
@@ -96,7 +96,7 @@ def extras_of(layer: Any) -> dict[str, np.ndarray]:
 
 
 def extras_to_json(model: Any, groups: Groups) -> dict[str, Json]:
-    """Returns a model's extras for a manifest. It runs none of the layers' own saving code."""
+    """Encodes the non-variable arrays of a model's Keras file. Runs no custom saving code."""
 
     def encoded(array: np.ndarray) -> Json:
         data = base64.b64encode(array.tobytes()).decode()
@@ -126,7 +126,7 @@ def refresh_lookups(model: Any) -> None:
 
 
 def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """Returns the extras that need no saving code. A metric's are zeros, as after a reset."""
+    """Returns the arrays that a metric (zeros) or a `tf_idf` lookup saves, or else None."""
     if is_metric(layer):
         return {
             key: np.zeros([size or 0 for size in v.shape] if v.shape.rank else [], v.dtype.name)

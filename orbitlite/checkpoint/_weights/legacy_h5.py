@@ -63,7 +63,6 @@ def _lora_scales(config: Json) -> Iterator[tuple[str, float]]:
 
 
 def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict[str, Model]:
-    """Pairs the file's groups with layers: by name, and unnamed ones in order within a class."""
     layers = [layer for layer in getattr(model, "layers", ()) if layer.weights]
     given = {x.name: x for x in layers if not is_unnamed(x, {layer.name for layer in layers})}
     pairs = {group: given[group] for group in groups if group in given}
@@ -80,7 +79,7 @@ def _paired_layers(model: Model, groups: Sequence[str], may_guess: bool) -> dict
 
 
 def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[str, Variable]]:
-    """Pairs a group's weights with a layer's, by name if possible: order depends on freezing."""
+    """Pairs saved `names` with a layer's variables, by name if possible: freezing reorders them."""
     is_own = group == _OWN_WEIGHTS
     own = _private.own_variables_of(layer) if is_own else layer.weights
     as_saved = [(getattr(variable, "path", variable.name), variable) for variable in own]
@@ -101,12 +100,12 @@ def _paired_weights(layer: Any, group: str, names: list[str]) -> Iterable[tuple[
 
 
 def _end(name: str, depth: int) -> str:
-    """Returns the last parts of a weight's name, such as `dense_3/kernel` for 2. 0 is all."""
+    """Returns a name's last `depth` parts, such as `dense_3/kernel` for 2, or all parts for 0."""
     return "/".join(name.removesuffix(":0").split("/")[-depth:])
 
 
 def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
-    """Renumbers the layers of each class from 1, in the order in which they were created."""
+    """Rekeys `weights` so that the layers of each class count from 1, in order of creation."""
 
     def numbers(name: str) -> list[list[int]]:
         return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]
@@ -119,7 +118,7 @@ def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
 
 
 def _listed(group: h5py.Group, attribute: str) -> list[str]:
-    """Returns a list of names. Keras cuts a long one into `names0`, `names1` and so on."""
+    """Reads an HDF5 attribute's list of names, which Keras may split into `names0`, `names1`..."""
     keys = [key for key in group.attrs if re.fullmatch(rf"{attribute}\d*", key)]
     keys.sort(key=lambda key: (len(key), key))
     return [tf.compat.as_str(name) for key in keys for name in group.attrs[key]]

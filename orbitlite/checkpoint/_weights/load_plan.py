@@ -78,7 +78,7 @@ class LoadPlan:
         self._fit_adapters(lora_alpha)
 
     def check(self, is_strict: bool) -> None:
-        """Raises Mismatch unless all weights fit, and fit in only one way."""
+        """Raises Mismatch for a misfit, an ambiguous pair or, if `is_strict`, unpaired weights."""
         faults = [
             f"`{path}` is {self._ours[path]} here, but `{self._pairs[path]}` is {array} in it"
             for path, array in self.arrays.items()
@@ -104,7 +104,6 @@ class LoadPlan:
             )
 
     def _pair(self, renamed: Mapping[str, str]) -> None:
-        """Pairs paths with stored names, and collects the arrays of layers that load themselves."""
         ours, source = self._ours, self._source
         wanted = {path: path for path in ours} | {n: path for path, n in source.aliases.items()}
         weights = sum(stored.role == "weight" for stored in ours.values())
@@ -156,7 +155,7 @@ class LoadPlan:
             (report.skipped if is_skipped else report.unused).append(name)
 
     def _choose_loaders(self) -> dict[str, bool]:
-        """Returns, for each variable of a layer that loads itself, whether the layer is loaded."""
+        """Returns whether each variable of a `load_own_variables` layer is loaded or skipped."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
             paths = [*filter(None, map(self._live.path_of, _private.own_variables_of(layer)))]
@@ -202,7 +201,7 @@ class LoadPlan:
             )
 
         def known_as(path: str) -> str | None:
-            """Returns a path's name in the file, or None if a file by position cannot tell."""
+            """Returns a weight's name in the file, or None if its position there is unknown."""
             if path in source.aliases:
                 return self._sought[path]
             return None if source.is_by_position else path
@@ -242,13 +241,12 @@ class LoadPlan:
             )
 
     def _matches(self, patterns: Iterable[str], path: str | None, name: str | None) -> list[str]:
-        """Returns the patterns that are found in the path, the name, or the name after `rename`."""
         names = [*filter(None, [path, name, self._new_names.get(name or "")])]
         return [pattern for pattern in patterns if any(re.search(pattern, each) for each in names)]
 
 
 def _renamed(names: Collection[str], rename: Mapping[str, str]) -> dict[str, str]:
-    """Maps each new name to its old one. All patterns apply in one pass."""
+    """Applies all `rename` patterns to `names` in one pass, and maps each new name to the old."""
     _check_found("rename", rename, names)
     patterns = {re.compile(pattern): new for pattern, new in rename.items()}
     renamed: dict[str, str] = {}
@@ -301,7 +299,6 @@ def _transposed(array: LazyArray, target: Json) -> LazyArray:
 
 
 def _fits_either_way(shape: Json) -> bool:
-    """Whether transposing would change a weight's values but not its shape."""
     has_two_axes = sum(size > 1 for size in shape) > 1
     return has_two_axes and [shape[axis] for axis in _keras_order(shape)] == [*shape]
 

@@ -118,7 +118,6 @@ def _file_at(path: str) -> str:
 
 
 def _local_set(path: str, stack: contextlib.ExitStack) -> list[str]:
-    """Returns local paths for a weights file, or for the shards that a JSON index lists."""
     if not path.endswith(".json"):
         return [_local(path, stack)]
     names = tf.nest.flatten(json.loads(files.read(path))["weight_map"])

@@ -26,10 +26,10 @@ from orbitlite.dtensor._sharding import place_as_meant
 
 
 class LazyArray(NamedTuple):
-    """A stored array whose regions are read on demand.
+    """An array in a checkpoint or a weights file, whose slices are read on demand.
 
-    One of a type that TensorFlow lacks has that type's name in `unreadable`. It fits no variable,
-    and the file's other arrays still load.
+    If TensorFlow lacks its dtype, `unreadable` has the dtype's name. The array then fits no
+    variable, but the file's other arrays still load.
     """
 
     shape: Json
@@ -95,7 +95,7 @@ class StoredWeights:
     loaders: dict[str, Model] = field(default_factory=dict)
 
     def add_alias(self, path: str, name: str) -> None:
-        """Records a variable's name in the file. A shared variable's further names are optional."""
+        """Records the file's `name` for the variable at `path`. Further names become optional."""
         if not path or self.aliases.setdefault(path, name) != name:
             self.optional.add(name)
 
@@ -133,7 +133,7 @@ class LiveModel:
         return self.index.path_of(variable)[len(self.name) + 1 :]
 
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
-        """Finds the renamed layers, given the name of the `tf.Variable` saved for each path."""
+        """Maps each renamed layer's weights to its old name, given the saved variables' names."""
         names = {
             path: (then.split("/")[-2], now.split("/")[-2])
             for path, then in were_called.items()
@@ -143,11 +143,11 @@ class LiveModel:
 
 
 def nesting(ours: Collection[str], theirs: Collection[str], weights: int) -> tuple[str, str]:
-    """Finds one model nested in the other, as a backbone is in its classifier.
+    """Finds whether the live model nests in the saved one or the reverse, as a backbone does.
 
-    Returns:
-        The prefix that our names have before theirs, and theirs before ours. Both are empty, unless
-        one prefix matches more names than any other, and over half of the inner side.
+    Returns the prefixes to strip from the live names `ours` and the saved names `theirs`. Both are
+    empty unless one prefix pairs more names than any other, and over half of the inner model's.
+    `weights` is the number of the live model's weights.
     """
     votes = collections.Counter({("", ""): sum(name in ours for name in theirs)})
     votes.update(("", start) for name in theirs for start, rest in _cuts(name) if rest in ours)

@@ -53,10 +53,10 @@ def open_weights(prefix: str, live: LiveModel) -> StoredWeights:
 
 
 def pointed_at(folder: str) -> list[str]:
-    """Returns the index that TensorFlow's `checkpoint` file names, if the folder has that file.
+    """Returns the `.index` file that a folder's `checkpoint` file names, as a list of one or none.
 
     TensorFlow may write an absolute path there, which still leads to the original once the folder
-    has been copied. So whatever leads out stands for the folder's own file of the same name.
+    has been copied. So a path outside the folder stands for the folder's file of the same name.
     """
     if _format.POINTER not in (present := files.names_in(folder)):
         return []
@@ -79,9 +79,8 @@ def _keys_for(
 ) -> tuple[dict[str, str], list[tuple[Any, str, str]]]:
     """Finds a model among the `keys` of a checkpoint: under `name`, or else wherever it fits best.
 
-    Returns:
-        The key of each weight there by a shorter name. And each variable of the model that
-        TensorFlow's own restore would find, with that name and with the saved variable's own.
+    Returns each saved weight's checkpoint key by its short name, and `(variable, short name, saved
+    variable's name)` for each model variable that TensorFlow's own restore would find.
     """
     if _GRAPH not in keys:
         return {key: key for key in keys}, []
@@ -95,7 +94,7 @@ def _keys_for(
     }
 
     def below(start: int) -> dict[int, Any]:
-        """Returns each value under that node, with its partner in the model if it has one."""
+        """Maps each saved variable's node under `start` to the model's matching object, or None."""
         found: dict[int, Any] = {}
         queue = collections.deque([(start, model)])
         while queue:
@@ -127,7 +126,6 @@ def _keys_for(
 
 
 def _may_hold_weights(edge: str, own: Any) -> bool:
-    """Whether to follow an edge: by the model's attribute if it has one, else by the name."""
     if own is None:
         return not _NO_WEIGHTS.fullmatch(edge)
     if is_optimizer(own) or is_keras(own, "metrics.Metric"):

@@ -136,7 +136,6 @@ def _run_loaders(live: LiveModel, plan: LoadPlan) -> dict[str, LazyArray]:
 
 
 def _load(live: LiveModel, arrays: Mapping[str, LazyArray]) -> None:
-    """Fills the variables one at a time, and the average of each that has one."""
     averages = {stored.owner: path for path, stored in live.index.records.items() if stored.owner}
     for own, array in arrays.items():
         read = array.cast(tf.as_dtype(live.records[own].dtype)).read
