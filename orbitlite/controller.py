@@ -10,6 +10,7 @@ import tensorflow as tf
 from orbitlite._base import checks, files, timing
 from orbitlite._base.checks import MAX_COUNT, MAX_INT64, check_count, require
 from orbitlite._base.types import Strategy
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._loop import recording
 from orbitlite._loop.checkpointing import Checkpointing, Manager, SaveReason
@@ -32,14 +33,10 @@ __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
 class Controller:
     """Runs a trainer's and an evaluator's inner loops, and all that happens between them.
 
-    The constructor restores the newest checkpoint, or else runs the manager's `init_fn`. After each
-    loop come the actions, the summaries, the reporters, and a save if one is due. With several
-    workers, each must make the Controller and call the same methods in the same order.
+    The constructor restores the newest checkpoint, or else runs the manager's `init_fn`.
 
-    As in Orbit, `train_and_evaluate` calls `train` and `evaluate`. A subclass may also call or
-    override `_train_n_steps`, `_maybe_save_checkpoint`, `_sync_on_async_checkpointing` and
-    `_require`, and read `_steps_per_loop`, `_enable_async_checkpoint_saving` and
-    `_checkpoint_options`.
+    As in Orbit, `train_and_evaluate` calls `train` and `evaluate`, and a subclass may read
+    `_steps_per_loop`, `_enable_async_checkpoint_saving` and `_checkpoint_options`.
 
     Args:
         global_step: The integer variable that the trainer advances.
@@ -179,13 +176,11 @@ class Controller:
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
         """Trains until the global step is `steps`, or an action stops it.
 
-        Args:
-            steps: The step to reach, or -1 to train until the data ends.
-            checkpoint_at_completion: Whether to save the last step, as the run's final one.
+        With -1 it trains until the data ends. `checkpoint_at_completion` saves the last step, as
+        the run's final one.
 
         Raises:
             tf.errors.OutOfRangeError: If the data ends before `steps`. The run is saved first.
-            RuntimeError: If the trainer does not advance the global step.
             Preempted: After SIGTERM or Ctrl-C, with orbitlite's manager. The run is saved first.
         """
         self._require("trainer", for_method="train")
@@ -195,8 +190,7 @@ class Controller:
     def evaluate(self, steps: int = -1) -> Output | None:
         """Evaluates for `steps` steps, or with -1 on all the data.
 
-        Returns:
-            The evaluator's output in NumPy, with `steps_per_second` unless `steps` is -1.
+        Returns the evaluator's output in NumPy, with `steps_per_second` unless `steps` is -1.
         """
         self._require("evaluator", for_method="evaluate")
         checks.check_eval_steps("steps", steps)
@@ -206,16 +200,11 @@ class Controller:
     def train_and_evaluate(
         self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
     ) -> Output | None:
-        """Trains as `train` does, and evaluates at intervals and at the end.
+        """Trains as `train(train_steps)` does, and evaluates at intervals and at the end.
 
-        Args:
-            train_steps: The step to reach, or -1 to train until the data ends.
-            eval_steps: The length of each evaluation, or -1 for all of the data.
-            eval_interval: The number of steps between evaluations. It cuts a loop short if it must.
-
-        Returns:
-            The last evaluation's output; None if there was nothing to train, or if an action
-            stopped training before the first evaluation.
+        Each evaluation is `evaluate(eval_steps)`. They are `eval_interval` steps apart, even if
+        that cuts a loop short. Returns the last one's output; None if there was nothing to train,
+        or if an action stopped training before the first evaluation.
         """
         self._require("trainer", for_method="train_and_evaluate")
         self._require("evaluator", for_method="train_and_evaluate")
@@ -251,21 +240,21 @@ class Controller:
     ) -> Output | None:
         """Evaluates the newest checkpoint in the manager's folder, each time there is a new one.
 
+        Returns the last evaluation's output; None if no checkpoint came.
+
         Args:
             steps: The length of each evaluation, or -1 for all of the data.
             timeout: The longest wait for a new checkpoint, in seconds; None for no limit.
             timeout_fn: Called after each such wait. It returns True to end, or False to wait again.
             last_step: The step to end at. By default, orbitlite's manager ends at the final one.
-
-        Returns:
-            The last evaluation's output; None if no checkpoint came.
         """
         for attribute in ("evaluator", "checkpoint_manager"):
             self._require(attribute, for_method="evaluate_continuously")
         checks.check_eval_steps("steps", steps)
         output = None
         with self._recorder.running(self.checkpoint_manager):
-            for _ in self._checkpointing.follow(timeout, timeout_fn, last_step):
+            for path in self._checkpointing.store.follow(timeout, timeout_fn, last_step):
+                self._recorder.report("restored", path)
                 earlier_reason = self.stop_reason
                 output = self.evaluate(steps)
                 if self.stop_reason != earlier_reason:
@@ -447,11 +436,9 @@ class Controller:
 
     def _save_and_wait(self, save_reason: SaveReason | None = None) -> None:
         """Saves whatever the interval, and waits until the checkpoint is written."""
-        self._checkpointing.save_reason = save_reason  # Orbit's signature has no room for it.
-        try:
+        # Orbit's signature of `_maybe_save_checkpoint` has no room for the reason.
+        with override_attributes(self._checkpointing, save_reason=save_reason):
             self._maybe_save_checkpoint(check_interval=False)
-        finally:
-            self._checkpointing.save_reason = None
         self._sync_on_async_checkpointing()
 
 

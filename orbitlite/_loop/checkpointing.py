@@ -1,6 +1,9 @@
 """Saves, restores and rolls back for the Controller, whichever manager it has."""
 
 import contextlib
+import dataclasses
+import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -11,10 +14,10 @@ from orbitlite._base import timing
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import Strategy
 from orbitlite._callbacks.user_state import UserState, states_of_actions
+from orbitlite._compat import tf_checkpoints
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
-from orbitlite._loop.tf_manager import TfManager
 from orbitlite._placement.destinations import Destination
 from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
@@ -27,6 +30,64 @@ from orbitlite.standard_runner import StandardTrainer
 Manager: TypeAlias = CheckpointManager | tf.train.CheckpointManager
 # Why a save cannot wait: the user asked for it, or it is the run's last.
 SaveReason: TypeAlias = Literal["asked", "finished", "stopped"]
+
+
+@dataclasses.dataclass
+class TfManager:
+    """Gives TensorFlow's manager the methods of orbitlite's. Workers may share its folder."""
+
+    manager: tf.train.CheckpointManager
+    strategy: Strategy
+    options: tf.train.CheckpointOptions
+
+    def __post_init__(self) -> None:
+        self.is_saving = self.options.enable_async  # Only `sync` can tell that a save has ended.
+        self.destination = Destination(os.path.join(self.manager.directory, "checkpoint"))
+
+    def restore_or_initialize(self) -> str | None:
+        self.sync()
+        with self.strategy.scope():  # Restoring can create variables, such as optimizer slots.
+            return self.manager.restore_or_initialize()
+
+    def restore(self, path: str) -> str:
+        self.sync()
+        with self.strategy.scope():
+            self.manager.checkpoint.restore(os.fspath(path))
+        return path
+
+    def follow(
+        self, timeout: float | None, timeout_fn: Callable[[], bool] | None, last_step: int | None
+    ) -> Iterator[str]:
+        folder = self.manager.directory
+        for path in tf.train.checkpoints_iterator(folder, timeout=timeout, timeout_fn=timeout_fn):
+            yield self.restore(path)
+            number = path.rpartition("-")[2]
+            if last_step is not None and number.isdecimal() and int(number) >= last_step:
+                return
+
+    def save(self, step: int, check_interval: bool, *, again: bool = False) -> str | None:
+        """Saves under the number of the step. Only with `again` is a step saved twice."""
+        manager = self.manager
+        if again:
+            tf_checkpoints.forget_last_save(manager)
+        elif not manager.checkpoint_interval:
+            return None  # Programs use such a manager to restore from another run's folder.
+        if self.destination.is_mine:
+            return manager.save(
+                checkpoint_number=step, check_interval=check_interval, options=self.options
+            )
+        # Two workers that write one path crash. Yet reading a sync-on-read variable is a
+        # collective, so a worker that saved alone would wait for ever.
+        if not tf_checkpoints.pretend_to_save(manager, step, check_interval):
+            return None
+        with tempfile.TemporaryDirectory(prefix="orbitlite-") as scratch:
+            manager.checkpoint.write(os.path.join(scratch, "ckpt"), self.options)
+            self.sync()
+        return manager.latest_checkpoint
+
+    def sync(self) -> None:
+        if self.options.enable_async:
+            self.manager.sync()
 
 
 class Checkpointing:
@@ -46,7 +107,7 @@ class Checkpointing:
         self._trainer, self._recorder = trainer, recorder
         self._progress, self._workers = recorder.progress, recorder.workers
         self.destination: Destination | None = None  # For `assign_writers`.
-        self._store: Any = manager  # Or the `TfManager` around it.
+        self.store: Any = manager  # Or the `TfManager` around it.
         self.exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
         self._saved_step: int | None = None  # Set while the newest checkpoint is up to date.
         self._is_foreign = False  # Whether the weights came from another folder's checkpoint.
@@ -67,8 +128,8 @@ class Checkpointing:
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
         elif manager is not None:
-            self._store = TfManager(manager, strategy, options)
-            self.destination = self._store.destination
+            self.store = TfManager(manager, strategy, options)
+            self.destination = self.store.destination
             if not manager.checkpoint_interval:
                 self._warning = (
                     "has no interval. Give it `checkpoint_interval` and `step_counter`, or call "
@@ -112,7 +173,7 @@ class Checkpointing:
 
     def restore(self, path: str | None) -> str | None:
         """Loads `path`, or else the newest checkpoint, and returns the path of what it loaded."""
-        path = self._store.restore_or_initialize() if path is None else self._store.restore(path)
+        path = self.store.restore_or_initialize() if path is None else self.store.restore(path)
         self._recorder.is_ahead = self.exact is not None
         self.mark_unsaved()
         if path is None:
@@ -125,14 +186,6 @@ class Checkpointing:
             if self._progress.stop_reason is not None:
                 self._recorder.report("stopped", self._progress.stop_reason)
         return path
-
-    def follow(
-        self, timeout: float | None, timeout_fn: Callable[[], bool] | None, last_step: int | None
-    ) -> Iterator[str]:
-        """Loads each newest checkpoint that another job writes, and yields its path."""
-        for path in self._store.follow(timeout, timeout_fn, last_step):
-            self._recorder.report("restored", path)
-            yield path
 
     def mark_unsaved(self) -> None:
         """Records that training has changed the state since the last save or restore."""
@@ -147,7 +200,7 @@ class Checkpointing:
 
     def save(self, check_interval: bool) -> bool:
         """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
-        store, step, is_asked = self._store, self._progress.step, self.save_reason == "asked"
+        store, step, is_asked = self.store, self._progress.step, self.save_reason == "asked"
         final, path = None if is_asked else self.save_reason, None
         with timing.phase("saving"):
             self._sync_if_written()
@@ -168,16 +221,15 @@ class Checkpointing:
         """Returns when every worker can read what was saved."""
         with timing.phase("saving"):
             unreported, self._unreported = self._unreported, None  # For good, if it has failed.
-            if self._store is not None:
-                self._store.sync()
+            if self.store is not None:
+                self.store.sync()
             self._workers.exchange(None)
         self._unreported = unreported
         self._report_saved()
 
     def save_after_error(self, error: Exception, save: Callable[[], None]) -> None:
         """Calls `save` if the run can resume exactly from where `error` has stopped it."""
-        exact = self.exact
-        if exact is None or not self.save_on_error.allows_save(error):
+        if self.exact is None or not self.save_on_error.allows_save(error):
             return
         try:
             if self._progress.step != self._first_step:
@@ -185,11 +237,11 @@ class Checkpointing:
         except Exception as failure:
             error.add_note(f"The run could not be saved after this error: {failure}")
             return
-        if exact.is_preempted() and not self._survives_signals:
+        if self.exact.is_preempted() and not self._survives_signals:
             # The signal may well be the cause of the error.
             logging.error("After a signal, %s: %s", type(error).__name__, error)
             self._recorder.report("preempted")
-            raise Preempted(exact.latest_checkpoint) from error
+            raise Preempted(self.exact.latest_checkpoint) from error
 
     def save_if_preempted(self, save: Callable[[], None]) -> None:
         """If any worker has had a signal, calls `save` and raises `Preempted`."""
@@ -243,7 +295,7 @@ class Checkpointing:
 
     def _sync_if_written(self) -> None:
         """Reports the latest save, or raises why it failed, once no worker is writing it."""
-        store = self._store
+        store = self.store
         if store and self._unreported and not any(self._workers.exchange(store.is_saving)):
             self.sync()
 

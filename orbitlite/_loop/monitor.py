@@ -33,14 +33,9 @@ _ACTIVITIES: dict[Phase, str] = {
 
 
 class StepTimer:
-    """Measures how fast a step variable advances.
+    """Measures how fast the variable `step`, usually the global step, advances.
 
-    Args:
-        step: The variable, usually the global step.
-
-    Attributes:
-        last_iteration: The variable's value when the measurement started.
-        last_time: The `time.time()` at which the measurement started.
+    `last_iteration` and `last_time` are its value and `time.time()` at the measurement's start.
     """
 
     def __init__(self, step: tf.Variable) -> None:

@@ -156,8 +156,7 @@ class Progress:
         if self._idle_loops >= _MAX_IDLE_LOOPS:
             raise RuntimeError(
                 f"`global_step` did not advance in {self._idle_loops} training loops in a row. "
-                "Make the trainer add 1, in each step, to the variable that the Controller was "
-                "given."
+                "Make the trainer add 1, in each step, to the Controller's variable."
             )
         if taken != asked and not data_ended:
             message = "A training loop of %d steps moved `global_step` by %d."

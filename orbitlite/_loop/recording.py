@@ -63,8 +63,7 @@ class Recorder:
                 is_writer = manager is not None and not getattr(manager, "read_only", False)
                 if is_writer and self.trainer is not None:
                     outbox.keep_in(os.fspath(manager.directory))
-                settings = _options_of(self.trainer)
-                stack.enter_context(tracker.running(outbox.run_id, settings, outbox))
+                stack.enter_context(tracker.running(outbox.run_id, self._settings(), outbox))
             with self._relaying():
                 yield
 
@@ -83,6 +82,13 @@ class Recorder:
         # A summary inside a step bears the number from before that step.
         self.train_folder.rewind(step if self.has_step_summaries else step + 1, saved_at)
         self.eval_folder.rewind(step + 1 if evaluated else step, saved_at)
+
+    def _settings(self) -> dict[str, object]:
+        """Returns the trainer's options, without a subclass's fields: the binary's hold secrets."""
+        options, fields = getattr(self.trainer, "options", None), dataclasses.fields(TrainerOptions)
+        if not isinstance(options, TrainerOptions):
+            return {}
+        return {"trainer": {field.name: getattr(options, field.name) for field in fields}}
 
     @contextlib.contextmanager
     def _relaying(self) -> Iterator[None]:
@@ -167,15 +173,6 @@ def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float)
         numbers = {}
     manager.write_summaries({**output, **numbers})
     manager.flush()
-
-
-def _options_of(trainer: object) -> dict[str, object]:
-    """Returns the trainer's options, without a subclass's fields: the binary's hold secrets."""
-    options = getattr(trainer, "options", None)
-    if not isinstance(options, TrainerOptions):
-        return {}
-    names = [field.name for field in dataclasses.fields(TrainerOptions)]
-    return {"trainer": {name: getattr(options, name) for name in names}}
 
 
 def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 import tensorflow as tf
 
 from orbitlite._base.types import Variable
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import components_of, stored_variable
 from orbitlite._variables import lazy
 from orbitlite._variables.queries import bytes_of
@@ -30,14 +31,9 @@ class SaveOnError:
         self._is_active = False
         self._resumable_error: Exception | None = None
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
         """The context of a training run. Outside it, no variable is read and no save is allowed."""
-        self._is_active = self._variables is not None
-        try:
-            yield
-        finally:
-            self._is_active, self._resumable_error = False, None
+        return override_attributes(self, _is_active=bool(self._variables), _resumable_error=None)
 
     @contextlib.contextmanager
     def guard(
@@ -45,10 +41,8 @@ class SaveOnError:
     ) -> Iterator[None]:
         """Judges an error that leaves the block. Of nested guards, the outermost decides.
 
-        Args:
-            prepare_retry: Records what a resumed run needs to retry the block, and returns whether
-                a retry is possible.
-            checks_weights: Whether a change of the weights or learning rates rules out a retry.
+        `prepare_retry` records what a resumed run needs to retry the block, and returns whether a
+        retry is possible. With `checks_weights`, changed weights or learning rates rule one out.
         """
         before = self._read_sample() if checks_weights else None
         try:
@@ -63,24 +57,19 @@ class SaveOnError:
         return self._is_active and error is self._resumable_error
 
     def _read_sample(self) -> object:
-        """Returns a value that stays equal as long as the sampled variables do."""
+        """Returns a value that stays equal while the learning rates and a few small weights do."""
         if not (self._is_active and self._variables):
             return None
         if self._sampled is None:
-            self._sampled = _sample(self._variables())
+            held = [v for v in map(stored_variable, self._variables()) if not lazy.is_empty(v)]
+            rates = [v for v in held if "learning_rate" in v.name and v.shape.rank == 0]
+            weights = [v for v in held if v.trainable and bytes_of(v) <= _MAX_WEIGHT_BYTES]
+            stride = len(weights) // _SAMPLED_WEIGHTS + 1
+            self._sampled = [*rates, *weights[::-stride]]  # The last layer is likeliest to train.
         try:
             return [_local_value(variable).numpy().tobytes() for variable in self._sampled]
         except tf.errors.OpError:  # A device or a parameter server has failed.
             return object()
-
-
-def _sample(variables: Iterable[Variable]) -> list[tf.Variable]:
-    """Returns the learning rates among `variables`, and a few of the small weights."""
-    held = [v for v in map(stored_variable, variables) if not lazy.is_empty(v)]
-    rates = [v for v in held if "learning_rate" in v.name and v.shape.rank == 0]
-    weights = [v for v in held if v.trainable and bytes_of(v) <= _MAX_WEIGHT_BYTES]
-    stride = len(weights) // _SAMPLED_WEIGHTS + 1
-    return [*rates, *weights[::-stride]]  # The last layer is the likeliest to train.
 
 
 def _local_value(variable: tf.Variable) -> tf.Variable | tf.Tensor:

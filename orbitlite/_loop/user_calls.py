@@ -67,10 +67,8 @@ class UserCalls:
     ) -> Iterator[tuple[Output, str | None]]:
         """Calls each action once for an output, even if an error and a restart come between two.
 
-        Write the summaries inside the block, so that an error there repeats no action either.
-
-        Yields:
-            The output as the actions left it, in NumPy, and any worker's reason to stop.
+        Yields the output as the actions left it, in NumPy, and any worker's reason to stop. Write
+        the summaries inside the block, so that an error there repeats no action either.
         """
         progress, guard = self.progress, self.checkpointing.save_on_error.guard
         done, stop_reason = 0, None

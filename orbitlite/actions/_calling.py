@@ -14,10 +14,7 @@ Action = Callable[[Output], object]
 class StopTraining(Exception):
     """Raise this in an action to end training. The other actions still run, and the run is saved.
 
-    The stop reaches all workers, and no further evaluation follows.
-
-    Args:
-        reason: Why, for people to read. It becomes the Controller's `stop_reason`.
+    `reason` is for people to read, and becomes the Controller's `stop_reason` on all workers.
     """
 
     def __init__(self, reason: str = "an action asked to stop") -> None:

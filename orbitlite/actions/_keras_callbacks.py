@@ -20,13 +20,8 @@ from orbitlite.utils import get_value
 class KerasCallbacks:
     """Actions that run the callbacks of either Keras. Train inside `with` this object.
 
-    With an evaluator, put `after_loop` in `train_actions` and `after_evaluation` in `eval_actions`:
-    each loop is then a batch, and each evaluation ends an epoch. Without one, put the object itself
-    in `train_actions`, and each loop is an epoch.
-
-    Make the Controller before the `with`, since it restores the callbacks' state. `stop_training`
-    stops the Controller, a new learning rate applies from the next loop, and `on_train_batch_begin`
-    runs after its loop.
+    `stop_training` stops the Controller, a new learning rate applies from the next loop, and
+    `on_train_batch_begin` runs after its loop. Make the Controller before the `with`.
 
     Args:
         callbacks: Stock callbacks, or your own.

@@ -9,20 +9,18 @@ from orbitlite.runner import Output
 
 __all__ = ["Condition", "ConditionalAction"]
 
+# A function of the output, such as a `NewBestMetric`.
 Condition = Callable[[Output], bool | tf.Tensor]
 
 
 class ConditionalAction:
-    """Runs one action, or several in order, on each output for which a condition holds.
-
-    Args:
-        condition: A function of the output, such as a `NewBestMetric`.
-        action: An action, or a list of actions.
+    """Runs `action`, or a list of actions in order, on each output for which `condition` holds.
 
     Examples:
-        >>> report = orbitlite.actions.ConditionalAction(lambda output: output["loss"] < 1, print)
-        >>> report({"loss": 2.0})
-        >>> report({"loss": 0.5})
+        >>> best = orbitlite.actions.NewBestMetric("loss", higher_is_better=False)
+        >>> report = orbitlite.actions.ConditionalAction(best, print)
+        >>> for loss in (0.5, 0.7):
+        ...     report({"loss": loss})
         {'loss': 0.5}
     """
 

@@ -1,5 +1,6 @@
 """Exports SavedModels under numbered names, and keeps the newest."""
 
+import dataclasses
 import itertools
 import os
 import re
@@ -89,11 +90,11 @@ class ExportFileManager:
         return {number: path for number, path in paths.items() if tf.io.gfile.exists(path)}
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class ExportSavedModel:
     """An action that exports a model. Each export appears whole or not at all.
 
     It exports under a hidden name, then renames; on an object store, `saved_model.pb` appears last.
-    Of workers that export to the same place, all trace and read the model but the first writes.
 
     Args:
         model: What to export. A sharded model is gathered first.
@@ -102,19 +103,14 @@ class ExportSavedModel:
         options: As for `tf.saved_model.save`.
     """
 
-    def __init__(
-        self,
-        model: tf.Module,
-        file_manager: ExportFileManager,
-        signatures: object,
-        options: tf.saved_model.SaveOptions | None = None,
-    ) -> None:
-        self.model = model
-        self.file_manager = file_manager
-        self.signatures = signatures
-        self.options = options
+    model: tf.Module
+    file_manager: ExportFileManager
+    signatures: object
+    options: tf.saved_model.SaveOptions | None = None
+
+    def __post_init__(self) -> None:
         # A manager of the user's own need not say where it writes.
-        base_name = getattr(file_manager, "_base_name", None)
+        base_name = getattr(self.file_manager, "_base_name", None)
         self.destination = None if base_name is None else Destination(base_name)
 
     def __call__(self, _: object) -> None:
@@ -140,7 +136,12 @@ class ExportSavedModel:
 
 def _publish(staged: str, path: str) -> None:
     if (local := files.local_path(path)) is None:
-        _publish_file_by_file(staged, path)
+        # Object stores cannot rename a folder at once, so the file that loaders seek goes last.
+        files.remove_tree(path)
+        for file in sorted(files.below(staged), key=lambda file: file.endswith("saved_model.pb")):
+            target = path + file.removeprefix(staged)
+            files.make_folder(os.path.dirname(target))
+            files.rename(file, target)
         return
     replaced = _beside(path, "replaced")
     files.remove_tree(replaced)
@@ -148,15 +149,6 @@ def _publish(staged: str, path: str) -> None:
         files.rename(path, replaced)
     files.rename(staged, path)
     files.remove_tree(replaced)
-
-
-def _publish_file_by_file(staged: str, path: str) -> None:
-    """Object stores cannot rename a folder at once, so the file that loaders seek goes last."""
-    files.remove_tree(path)
-    for file in sorted(files.below(staged), key=lambda file: file.endswith("saved_model.pb")):
-        target = path + file.removeprefix(staged)
-        files.make_folder(os.path.dirname(target))
-        files.rename(file, target)
 
 
 def _beside(path: str, purpose: str) -> str:

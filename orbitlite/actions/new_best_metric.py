@@ -1,6 +1,9 @@
-"""Remembers the best value of a metric, across restarts if asked."""
+"""Actions that follow the best value of a metric, across restarts too."""
 
+import dataclasses
 import json
+import math
+import numbers
 import os
 import sys
 import uuid
@@ -9,9 +12,11 @@ from collections.abc import Callable
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import files
+from orbitlite._base import direction, files
+from orbitlite._base.checks import MAX_INT64, check_choice, check_count
 from orbitlite._base.types import Json
 from orbitlite._placement.destinations import Destination
+from orbitlite.actions._calling import StopTraining
 from orbitlite.runner import Output
 from orbitlite.utils import get_value
 
@@ -23,19 +28,13 @@ MetricFn = Callable[[Output], float | tf.Tensor]
 class NewBestMetric:
     """A condition that holds when a metric is strictly better than ever before. NaN never is.
 
-    Calling it tests and records at once. To record a value only after its export succeeded, use
-    `ConditionalAction(best.test, [export, best.commit])`.
+    Calling it is `commit`, which tests and records at once.
 
     Args:
         metric: A key of the output, or a function of the output.
         higher_is_better: False for a loss. As in Orbit, it is not inferred from the metric.
         filename: A file that keeps the best value across restarts. It is read now, if it exists.
         write_metric: False to read the file but never write it.
-
-    Examples:
-        >>> best = orbitlite.actions.NewBestMetric("loss", higher_is_better=False)
-        >>> [best({"loss": loss}) for loss in (0.5, 0.7, 0.25)], best.best_value
-        ([True, False, True], 0.25)
     """
 
     def __init__(
@@ -92,6 +91,68 @@ class NewBestMetric:
         return value > self.best_value if self.higher_is_better else value < self.best_value
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class EarlyStopping:
+    """An action that stops training when a metric has not improved for a while.
+
+    Args:
+        metric: A key of the output, or a function of the output.
+        higher_is_better: By default it follows from the kind of metric or from its name, and is a
+            `ValueError` before any training if neither tells.
+        patience: Training stops at this many outputs in a row without improvement. Both 0 and 1
+            stop at the first.
+        min_delta: An improvement beats `best_value` by more than this. NaN and infinities never
+            improve.
+    """
+
+    metric: str | MetricFn
+    higher_is_better: bool | None = None
+    patience: int = 3
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_choice("higher_is_better", self.higher_is_better, (None, True, False))
+        check_count("patience", self.patience, 0, most=MAX_INT64)
+        delta = self.min_delta
+        if not isinstance(delta, float | numbers.Real) or not 0 <= float(delta) < math.inf:
+            raise ValueError(f"`min_delta` is {delta!r}. Use a number of 0 or more.")
+        self.best_value: float | None = None
+        self._misses = 0
+        if self.higher_is_better is None and callable(self.metric):  # No evaluator will tell more.
+            self.higher_is_better = direction.higher_is_better(getattr(self.metric, "__name__", ""))
+
+    def use_metrics_of(self, runner: object) -> None:
+        """Settles `higher_is_better` by the metrics of a trainer or an evaluator."""
+        self._is_higher_better(runner)
+
+    def __call__(self, output: Output) -> None:
+        value, sign = read_metric(self.metric, output), 1 if self._is_higher_better() else -1
+        gain = math.inf if self.best_value is None else sign * (value - self.best_value)
+        if math.isfinite(value) and gain > self.min_delta:
+            self.best_value, self._misses = value, 0
+            return
+        self._misses += 1
+        if self._misses >= self.patience:
+            name = self.metric if isinstance(self.metric, str) else "the metric"
+            best = "none was finite" if self.best_value is None else f"best: {self.best_value:.6g}"
+            raise StopTraining(f"{name} did not improve in {self._misses} checks ({best})")
+
+    def get_state(self) -> dict[str, Json]:
+        """Returns what a resumed run needs, as JSON values."""
+        goal = goal_of(self.metric, self._is_higher_better())
+        return {"best_value": self.best_value, "misses": self._misses, "goal": goal}
+
+    def set_state(self, state: dict[str, Json]) -> None:
+        """Restores what `get_state` returned."""
+        if has_goal(state, goal_of(self.metric, self._is_higher_better())):
+            self.best_value, self._misses = state["best_value"], state["misses"]
+
+    def _is_higher_better(self, runner: object = None) -> bool:
+        if self.higher_is_better is None:
+            self.higher_is_better = direction.higher_is_better(str(self.metric), runner)
+        return self.higher_is_better
+
+
 def goal_of(metric: str | MetricFn, higher_is_better: bool) -> str:
     """Describes a metric and its direction, such as "the lowest loss"."""
     name = metric if isinstance(metric, str) else "result of a function"
@@ -113,9 +174,6 @@ class JSONPersistedValue:
         filename: The file; None to keep the value in memory alone. Of workers that name the same
             file, only the first writes.
         write_value: False to read the file but never write it.
-
-    Raises:
-        ValueError: If the file holds something other than JSON.
     """
 
     def __init__(self, initial_value: Json, filename: str | None, write_value: bool = True) -> None:

@@ -10,8 +10,7 @@ __all__ = ["SaveCheckpointIfPreempted"]
 class SaveCheckpointIfPreempted:
     """An action that makes all workers save the same step and exit, after a preemption notice.
 
-    With `orbitlite.CheckpointManager` the notice is SIGTERM or Ctrl-C, which the Controller answers
-    even without this action. With `tf.train.CheckpointManager` it comes from TensorFlow's
+    The notice is SIGTERM or Ctrl-C. With `tf.train.CheckpointManager` it comes from TensorFlow's
     `PreemptionCheckpointHandler`, which asks the cloud's metadata server where it runs.
 
     Args:
@@ -19,9 +18,6 @@ class SaveCheckpointIfPreempted:
         checkpoint_manager: The manager that saves. One of orbitlite's must be the Controller's.
         checkpoint_number: A variable that numbers the checkpoint. A Controller uses its step.
         keep_running_after_save: Whether to train on until the job is killed.
-
-    Attributes:
-        is_left_to_controller: Whether a Controller saves in its place, after all other actions.
     """
 
     def __init__(
@@ -33,7 +29,7 @@ class SaveCheckpointIfPreempted:
     ) -> None:
         self.checkpoint_manager = checkpoint_manager
         self.keep_running_after_save = bool(keep_running_after_save)
-        self.is_left_to_controller = False
+        self.is_left_to_controller = False  # Whether a Controller saves, after all other actions.
         self._number = checkpoint_number
         self._handler = None
         if not isinstance(checkpoint_manager, CheckpointManager):

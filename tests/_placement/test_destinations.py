@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from orbitlite import actions
-from orbitlite._loop.tf_manager import TfManager
+from orbitlite._loop.checkpointing import TfManager
 from orbitlite._placement.destinations import Destination, assign_writers
 from orbitlite._placement.workers import Workers
 from orbitlite.reporting._metrics_file import MetricsFile
