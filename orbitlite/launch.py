@@ -7,6 +7,7 @@ Each task gets its own TF_CONFIG, on free loopback ports. When one fails, all ar
 
 import argparse
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from orbitlite._base import streams
@@ -22,7 +23,6 @@ from orbitlite._placement.cluster import Cluster
 
 __all__ = ["main"]
 
-_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.05
 _OUTPUT_LOCK = threading.Lock()
 
@@ -123,8 +123,7 @@ def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> i
     """Waits until the job has succeeded, failed or answered a signal, and returns its status."""
     # Servers never end by themselves, and must outlive a chief that saves on a signal.
     programs = [task for task in tasks if not task.is_server]
-    forwarded = 0
-    deadline = float("inf")
+    forwarded, deadline = 0, float("inf")
     while True:
         for signal_number in signals[forwarded:]:
             forwarded += 1
@@ -149,16 +148,12 @@ def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> i
 def _caught_signals() -> Iterator[list[int]]:
     """Yields a list to which each signal is added as it arrives."""
     caught: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda received, _: caught.append(received))
-        for number in _FORWARDED_SIGNALS
-        if signal.getsignal(number) != signal.SIG_IGN  # As `nohup` leaves SIGHUP.
-    }
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` leaves SIGHUP.
+                previous = signal.signal(number, lambda received, _: caught.append(received))
+                stack.callback(signal.signal, number, previous)
         yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -185,19 +180,16 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--max_restarts", 0, 0, "how often to start a failed or preempted job again"),
         ("--grace_period", 0, 15, "seconds that tasks get to exit before they are killed"),
     ]:
-        text = f"{meaning} (default: {default})"
-        parser.add_argument(name, type=_at_least(least), default=default, metavar="N", help=text)
+        text, parse = f"{meaning} (default: {default})", functools.partial(_at_least, least)
+        parser.add_argument(name, type=parse, default=default, metavar="N", help=text)
     parser.add_argument("command", nargs="+", metavar="COMMAND", help="what each task runs")
     return parser.parse_args(argv)
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"got {text!r}; use a whole number of {least} or more")
-        return int(text)
-
-    return parse
+def _at_least(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"got {text!r}; use a whole number of {least} or more")
+    return int(text)
 
 
 if __name__ == "__main__":

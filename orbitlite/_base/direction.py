@@ -14,7 +14,7 @@ from orbitlite._compat.detect import is_keras
 
 _T = TypeVar("_T")
 
-# Each pattern matches whole words of a name that `_words` has split.
+# Each pattern matches whole words of a name that `_direction_of` has split.
 _LOWER = re.compile(
     r"\b(loss|losses|cost|err|errors?|mae|mse|rmse|msle|rmsle|mape|smape|nll|xent|bce|cce"
     r"|cross ?entropy|log ?loss|log ?cosh|hinge|huber|poisson|kld?|divergence|perplexity|ppl"
@@ -39,14 +39,7 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
 
     The metric's class decides, so lower is better for `MeanAbsoluteError`. Where there is no
     metric object, or one such as `Mean` that could hold anything, the words of `name` decide.
-
-    Args:
-        name: A key of the results, with or without `val_` before it.
-        evaluator: The evaluator or trainer that reports it. Its `metric_objects()`, if it has
-            that method, maps the names of its results to metric objects and functions.
-
-    Raises:
-        ValueError: If neither the metric nor its name shows the direction.
+    The metric is looked up in `evaluator.metric_objects()`, if that method exists.
     """
     known = evaluator.metric_objects() if hasattr(evaluator, "metric_objects") else {}
     metric = look_up(name, known, None)
@@ -82,16 +75,13 @@ def _kinds_of(metric: Any) -> Iterator[str]:
 
 
 def _direction_of(name: str) -> bool | None:
+    # "val/MeanIoU@10" becomes "val mean iou 10".
+    words = " ".join(re.findall(r"IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
     # In "recall_at_false_positive_rate", what follows "at" is only a threshold.
-    words = _words(name).partition(" at ")[0].replace("negative log likelihood", "nll")
+    words = words.partition(" at ")[0].replace("negative log likelihood", "nll")
     if _DOUBTFUL.search(words):
         return None
     is_lower, is_higher = bool(_LOWER.search(words)), bool(_HIGHER.search(words))
     if is_lower and is_higher:  # "dice_loss" is a loss, but "error_accuracy" could be either.
         return False if words.endswith(" loss") else None
     return is_higher if is_lower or is_higher else None
-
-
-def _words(name: str) -> str:
-    """Turns "val/MeanIoU@10" into "val mean iou 10"."""
-    return " ".join(re.findall(r"IoU|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()

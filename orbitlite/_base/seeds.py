@@ -29,10 +29,7 @@ class Seed:
     """A run's seed: the one that the user gave, or else a default that a checkpoint can replace.
 
     The default is `default_seed()`, taken at first use. Workers adopt the chief's in `agree`.
-
-    Args:
-        given: The user's `seed` argument, which is never replaced, or None.
-        on_change: Called with the new seed whenever the default is replaced.
+    `on_change` is called with the new seed whenever the default is replaced.
     """
 
     def __init__(self, given: int | None, on_change: Callable[[int], object] | None = None) -> None:

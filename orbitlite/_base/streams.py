@@ -24,10 +24,9 @@ _CHUNK_BYTES = 64 << 10
 def protected() -> Iterator[None]:
     """Inside this context, what Python writes to stdout or stderr neither raises nor blocks.
 
-    That covers `print`, `logging` and progress bars, on any thread. Text that cannot be written is
-    kept, up to 16 MiB, and goes out if the stream recovers. A stream that is still broken or behind
-    when the context ends stays protected, so that Python's last flush does not change the exit
-    status. Contexts may be nested.
+    It covers all threads, and may be nested. Unwritten text is kept, and goes out if the stream
+    recovers. A stream that is still broken or behind when the context ends stays protected, so that
+    Python's last flush does not change the exit status.
     """
     with contextlib.ExitStack() as stack:
         for stream in (sys.__stdout__, sys.__stderr__):

@@ -95,9 +95,10 @@ def run_experiment(
     tpu: str | None = None,
     eval_checkpoint: int | str | os.PathLike[str] | None = None,
 ) -> Mapping[str, Any] | None:
-    """Does what the binary does, with arguments in place of the flags of the same names.
+    """Runs the binary without flags, and returns the last evaluation's results, if there was one.
 
     Later sources of settings win: the experiment's defaults, the files, the override, `tpu`.
+    A wrong argument or config raises ValueError before any device or file is touched.
 
     Args:
         experiment: `digits`, `text_lm`, or a name given to `register_experiment`.
@@ -109,12 +110,6 @@ def run_experiment(
         tpu: Sets `runtime.tpu`.
         eval_checkpoint: What the mode `eval` evaluates instead of the newest checkpoint: a step,
             a path or `best`.
-
-    Returns:
-        The results of the last evaluation, or None if there was none.
-
-    Raises:
-        ValueError: If an argument or the config is wrong, before any device or file is touched.
     """
     choice = None if eval_checkpoint is None else str(eval_checkpoint)
     if choice is not None and mode != "eval":

@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from absl import flags
 
@@ -24,29 +23,25 @@ def run_command(arguments: Sequence[str]) -> None:
     with streams.protected():  # For --help.
         given = vars(_parser().parse_args(arguments))
     flags.FLAGS.mark_as_parsed()
-    with _console.command(only_prints=given["command"] == "list"):
-        _run(given)
-
-
-def _run(given: dict[str, Any]) -> None:
-    _console.start_tensorflow()
-    from orbitlite import checkpoint
-    from orbitlite._base import files
-    from orbitlite.cli._checkpoints import select_checkpoint
-
     command, choice = given.pop("command"), given.pop("checkpoint")
-    with _errors.as_usage_error(checkpoint.CheckpointError, ImportError, ValueError):
-        for name in ("source", "path", "destination"):
-            files.checked(name, given.get(name) or "")
-        if choice is not None:
-            given["source"] = select_checkpoint(given["source"], choice)
-        if command == "list":
-            print(_listing(**given))
-        elif command == "export":
-            checkpoint.export_weights(**given)
-            print(f"Wrote {given['path']}")
-        else:
-            print(f"{checkpoint.pack(**given)} now needs nothing else.")
+    with _console.command(only_prints=command == "list"):
+        _console.start_tensorflow()
+        from orbitlite import checkpoint
+        from orbitlite._base import files
+        from orbitlite.cli._checkpoints import select_checkpoint
+
+        with _errors.as_usage_error(checkpoint.CheckpointError, ImportError, ValueError):
+            for name in ("source", "path", "destination"):
+                files.checked(name, given.get(name) or "")
+            if choice is not None:
+                given["source"] = select_checkpoint(given["source"], choice)
+            if command == "list":
+                print(_listing(**given))
+            elif command == "export":
+                checkpoint.export_weights(**given)
+                print(f"Wrote {given['path']}")
+            else:
+                print(f"{checkpoint.pack(**given)} now needs nothing else.")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,9 +19,7 @@ from orbitlite._base import streams
 from orbitlite._base.redaction import redact
 from orbitlite.cli._errors import UsageError
 
-_STATUS_OF_CTRL_C = 130
-_STATUS_OF_SIGPIPE = 141
-_CHATTY_LIBRARY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
+_CHATTY = re.compile(r"[/\\](tensorflow|tf_keras|keras)[/\\](python|src|dtensor)[/\\]")
 # What TensorFlow logs whatever the level: a banner, notes made before it has read that level, and
 # an error on every machine that has no NVIDIA driver, or no GPU.
 _START_UP_NOISE = (
@@ -45,7 +44,7 @@ def command(only_prints: bool) -> Iterator[None]:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(_STATUS_OF_CTRL_C)
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if absl_logging.level_debug() or (cause := _outside_cause(error)) is None:
             raise
@@ -60,7 +59,7 @@ def exit_on_closed_stdout() -> Iterator[None]:
         print(end="", flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
-        sys.exit(_STATUS_OF_SIGPIPE)
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def set_up_logging() -> None:
@@ -75,7 +74,7 @@ def set_up_logging() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Errors still show.
     handler = absl_logging.get_absl_handler()
     handler.setFormatter(_PlainFormatter())
-    handler.addFilter(_is_worth_reading)
+    handler.addFilter(lambda r: r.levelno >= logging.WARNING or not _CHATTY.search(r.pathname))
 
 
 def start_tensorflow() -> None:
@@ -108,10 +107,6 @@ class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = redact(super().format(record))  # Before a progress bar's console wraps the line.
         return text if record.levelno < logging.WARNING else f"{record.levelname}: {text}"
-
-
-def _is_worth_reading(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING or not _CHATTY_LIBRARY.search(record.pathname)
 
 
 @contextlib.contextmanager

@@ -9,23 +9,18 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._base.runtime import resident_bytes
-from orbitlite._compat import optimizers
-from orbitlite._compat.patches import patched
+from orbitlite._compat import optimizers, patches
 from orbitlite._compat.variables import parts_of, stored_variable, variables_of
 from orbitlite._engine.objective.metrics import is_metric
 from orbitlite._engine.trainer import Trainer
 from orbitlite._placement import devices
 from orbitlite._placement.placement import Placement
 from orbitlite._placement.workers import OwnPlacement
-from orbitlite._variables import lazy, table
-from orbitlite._variables.paths import named_variables
-from orbitlite._variables.queries import bytes_of
-from orbitlite._variables.split import Share
-from orbitlite.cli import _modes
+from orbitlite._variables import lazy, paths, queries, split, table
+from orbitlite.cli import _modes, _resolve
 from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError, as_usage_error
 from orbitlite.cli._registry import Experiment
-from orbitlite.cli._resolve import to_yaml
 from orbitlite.distribute import _strategies
 from orbitlite.dtensor._rules import Assignment, MeshRules
 
@@ -35,7 +30,7 @@ _FEW_ELEMENTS = 4
 
 def dry_run(experiment: Experiment, config: Config) -> None:
     """Prints the config, the devices, the parameter count, the plan and the memory it needs."""
-    print(to_yaml(config))
+    print(_resolve.to_yaml(config))
     runtime = config.runtime
     with as_usage_error(ValueError):
         replicas, host_devices = _count_devices(runtime)
@@ -43,7 +38,16 @@ def dry_run(experiment: Experiment, config: Config) -> None:
         tf.config.set_visible_devices([], "GPU")
     _modes.set_precision(runtime.mixed_precision_dtype)
 
-    trainer = _built(experiment, config, placement := _DryRunPlacement())
+    placement = _DryRunPlacement()
+    try:
+        with tf.variable_creator_scope(placement.create):
+            trainer, _ = experiment.build(config, placement)
+            trainer.build()
+    except tf.errors.FailedPreconditionError as error:
+        raise UsageError(
+            "A dry run gives weights no values, but the experiment reads one while it builds. Give "
+            "the model an `Input`, or leave building it to the Trainer, in place of calling it."
+        ) from error
     parts = parts_of(trainer).items()
     models = {n: p for n, p in parts if not (is_metric(p) or optimizers.is_optimizer(p))}
     with as_usage_error(ValueError):
@@ -58,7 +62,8 @@ def dry_run(experiment: Experiment, config: Config) -> None:
 
     def bytes_per_device(variable: tf.Variable, owner: table.VariableInfo | None) -> int:
         """A slot is split like the weight that owns it, and further under `shard_optimizer`."""
-        weight, size = stored_variable(owner.variable) if owner else variable, bytes_of(variable)
+        weight = stored_variable(owner.variable) if owner else variable
+        size = queries.bytes_of(variable)
         if not size or variable.shape != weight.shape or id(weight) not in weights:
             return size
         layout = weights[id(weight)]
@@ -66,7 +71,7 @@ def dry_run(experiment: Experiment, config: Config) -> None:
             return size // layout.num_shards
         if runtime.mesh is not None:
             return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
-        share = Share.of(layout.shape, 0, replicas)
+        share = split.Share.of(layout.shape, 0, replicas)
         return size * share.size // share.length if share else size
 
     placement.rows_multiple, placement.host_devices = replicas, host_devices
@@ -99,7 +104,7 @@ class _DryRunPlacement(Placement, OwnPlacement):
     @contextlib.contextmanager
     def colocate_with(self, variable: tf.Variable) -> Iterator[None]:
         # tf_keras computes a slot's zeros before it asks for the variable. Here it only traces.
-        with patched(self, _is_slot=True), lazy.tracing_only():
+        with patches.patched(self, _is_slot=True), lazy.tracing_only():
             yield
 
     def create(self, _: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
@@ -111,19 +116,6 @@ class _DryRunPlacement(Placement, OwnPlacement):
         if not self._is_slot and (variable.shape.num_elements() or 0) <= _FEW_ELEMENTS:
             variable.initialize()
         return variable
-
-
-def _built(experiment: Experiment, config: Config, placement: _DryRunPlacement) -> Trainer:
-    try:
-        with tf.variable_creator_scope(placement.create):
-            trainer, _ = experiment.build(config, placement)
-            trainer.build()
-    except tf.errors.FailedPreconditionError as error:
-        raise UsageError(
-            "A dry run gives weights no values, but the experiment reads one while it builds. Give "
-            "the model an `Input`, or leave building it to the Trainer, in place of calling it."
-        ) from error
-    return trainer
 
 
 def _plan(trainer: Trainer, config: Config) -> str:
@@ -164,7 +156,7 @@ def _count_devices(runtime: RuntimeConfig) -> tuple[int, int]:
 
 def _layouts(models: Mapping[str, object], rules: MeshRules) -> dict[int, Assignment]:
     """Returns the layout of each weight, by its id. Seeds and counters are no weights."""
-    assignments = rules.assign(named_variables(models.items()))
+    assignments = rules.assign(paths.named_variables(models.items()))
     if unused := rules.unused(assignments):
         raise ValueError(
             f"No variable is decided by the `sharding_rules` {', '.join(map(repr, unused))}: they "

@@ -14,10 +14,9 @@ import tensorflow as tf
 from absl import logging
 from rich.text import Text
 
-from orbitlite import dtensor, reporting
+from orbitlite import actions, distribute, dtensor, reporting
 from orbitlite._base import files
 from orbitlite._base.types import Nest, Strategy
-from orbitlite.actions import Profile
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
 from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.cli import _checkpoints, _secrets
@@ -26,7 +25,6 @@ from orbitlite.cli._errors import UsageError, as_usage_error
 from orbitlite.cli._registry import Experiment
 from orbitlite.cli._resolve import to_yaml
 from orbitlite.controller import Controller
-from orbitlite.distribute import get_strategy, is_chief
 from orbitlite.dtensor._rules import RuleError
 from orbitlite.runner import Output
 
@@ -65,9 +63,10 @@ def run(
             "`trainer.best_checkpoint_metric_comp` to higher or lower."
         )
     _make_folder(model_dir)
-    params = [_ParamsFile(model_dir, to_yaml(config))] if trains and is_chief(strategy) else []
+    is_training_chief = trains and distribute.is_chief(strategy)
+    params = [_ParamsFile(model_dir, to_yaml(config))] if is_training_chief else []
     console, summary_dir = rich.console.Console(), os.path.join(model_dir, "train")
-    profiles = [Profile(summary_dir, schedule.profile_steps)] if schedule.profile_steps else []
+    profiled = schedule.profile_steps
 
     with (
         as_usage_error(*_USER_ERRORS),
@@ -85,7 +84,7 @@ def run(
             trainer=trainer if trains else None,
             evaluator=evaluator,
             strategy=strategy,
-            train_actions=profiles,
+            train_actions=[actions.Profile(summary_dir, profiled)] if profiled else [],
             steps_per_loop=schedule.steps_per_loop,
             checkpoint_manager=manager if checkpoint is None else None,
             summary_interval=schedule.summary_interval,
@@ -100,8 +99,12 @@ def run(
         if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
             logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
         results = _drive(controller, mode, schedule)
-    if trains and is_chief(strategy):
-        _print_closing(console, model_dir, manager.checkpoints)
+    if is_training_chief:
+        names = ", ".join(map(os.path.basename, manager.checkpoints))
+        command = f"tensorboard --logdir={shlex.quote(model_dir)}"
+        # Unwrapped, so that paths can be copied.
+        console.print(Text(f"Checkpoints are in {model_dir}: {names}"), soft_wrap=True)
+        console.print(Text.assemble("To see all curves: ", (command, "bold")), soft_wrap=True)
     return results
 
 
@@ -137,7 +140,7 @@ def _strategy(runtime: RuntimeConfig) -> Strategy:
         mesh = dtensor.create_mesh(runtime.mesh, device_type=runtime.mesh_device_type, **cluster)
         rules, axis = runtime.sharding_rules, runtime.batch_axis
         return dtensor.Sharding(mesh, rules, batch_axis=axis, fsdp=runtime.fsdp, strict=True)
-    return get_strategy(
+    return distribute.get_strategy(
         runtime.distribution_strategy,
         num_gpus=runtime.num_gpus,
         num_cpus=runtime.num_cpus,
@@ -211,14 +214,6 @@ def _trackers(config: Config) -> list[reporting.Tracker]:
         except (ImportError, TypeError, ValueError) as error:  # Its traceback may show a key.
             raise UsageError(f"In `trainer.trackers.{name}`: {error}") from None
     return trackers
-
-
-def _print_closing(console: rich.console.Console, model_dir: str, checkpoints: list[str]) -> None:
-    """Prints the checkpoints and the TensorBoard command, unwrapped so that paths can be copied."""
-    names = ", ".join(map(os.path.basename, checkpoints))
-    console.print(Text(f"Checkpoints are in {model_dir}: {names}"), soft_wrap=True)
-    command = f"tensorboard --logdir={shlex.quote(model_dir)}"
-    console.print(Text.assemble("To see all curves: ", (command, "bold")), soft_wrap=True)
 
 
 class _ParamsFile(reporting.Reporter):

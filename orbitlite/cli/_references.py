@@ -16,7 +16,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orbitlite.cli import _limits, _nests, _yaml
+from orbitlite.cli import _nests, _yaml
 from orbitlite.cli._errors import UsageError
 from orbitlite.cli._nests import Path
 
@@ -25,16 +25,12 @@ _PENDING = "${not_resolved_yet}"  # Whatever refers to this fails.
 
 
 def to_environment(tree: DictConfig) -> dict[Path, str]:
-    """Returns the unresolved text of each setting that depends on the environment.
-
-    Raises:
-        UsageError: If the references are too many, or expand to too much.
-    """
+    """Returns the unresolved text of each setting that depends on the environment."""
     settings = OmegaConf.to_container(tree)
     texts = {path: text for path, text in _nests.texts(settings).items() if "${" in text}
     if not texts:
         return {}
-    _check(sum(map(_limits.references_in, texts.values()), _limits.Size()))
+    _check(sum(map(_nests.references_in, texts.values()), _nests.Size()))
     _unresolvable(settings, texts, withheld=())
     unescaped = {path: re.sub(r"\\[\\$]", "", text) for path, text in texts.items()}
     direct = [path for path, text in unescaped.items() if _ENVIRONMENT.search(text)]
@@ -54,9 +50,9 @@ def _unresolvable(
     blanked = _nests.replaced(settings, lambda path, item: _PENDING if path in texts else item)
     copy = OmegaConf.create(blanked, flags={"allow_objects": True})
     remaining, withheld = dict(texts), set(withheld)
-    size = _limits.Size()
+    size = _nests.Size()
     most_lookups = 1  # An upper bound for resolving any one text of the rounds so far.
-    for _ in range(_limits.MAX_DEPTH + 1):
+    for _ in range(_nests.MAX_DEPTH + 1):
         values = {}
         for path in [path for path in remaining if path not in withheld]:
             with contextlib.suppress(OmegaConfBaseException):
@@ -70,7 +66,7 @@ def _unresolvable(
         most_lookups *= max(remaining.pop(path).count("${") for path in values)
         for path, value in values.items():
             _parent(copy, path)[path[-1]] = _yaml.escaped(value)
-    raise UsageError(f"A chain of over {_limits.MAX_DEPTH} references is too long for a config.")
+    raise UsageError(f"A chain of over {_nests.MAX_DEPTH} references is too long for a config.")
 
 
 def _resolved(copy: DictConfig, path: Path, text: str) -> object:
@@ -87,6 +83,6 @@ def _parent(copy: DictConfig, path: Path) -> Any:
     return functools.reduce(operator.getitem, path[:-1], copy)
 
 
-def _check(size: _limits.Size) -> None:
-    if excess := _limits.excess(size):
+def _check(size: _nests.Size) -> None:
+    if excess := _nests.excess(size):
         raise UsageError(f"With its references followed, {excess}. Write some values out.")

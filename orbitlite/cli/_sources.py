@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from orbitlite.cli import _limits, _yaml
+from orbitlite.cli import _nests, _yaml
 from orbitlite.cli._errors import UsageError
 
 _MAX_BYTES = 1_000_000
@@ -27,12 +27,12 @@ def read_file(path: str, schema: type) -> dict[str, object]:
         raise UsageError(f"Cannot read the config file {path!r}: {error.strerror}.") from None
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, too large for a config. Is it the right file?")
-    return _parse(data, path, schema, _limits.Size())
+    return _parse(data, path, schema, _nests.Size())
 
 
 def read_override(text: str, schema: type) -> dict[str, object]:
     """Returns the settings in `--params_override`, which is YAML, JSON or `a.b=1,c=2`."""
-    source, size = "--params_override", _limits.Size()
+    source, size = "--params_override", _nests.Size()
     if not re.match(_ASSIGNMENT, text):
         return _parse(text, source, schema, size)
     settings: dict[str, object] = {}
@@ -50,7 +50,7 @@ def read_override(text: str, schema: type) -> dict[str, object]:
     return settings
 
 
-def _parse(text: str | bytes, source: str, schema: type, size: _limits.Size) -> dict[str, object]:
+def _parse(text: str | bytes, source: str, schema: type, size: _nests.Size) -> dict[str, object]:
     """Returns the settings in a YAML document, or raises a UsageError that names the line."""
     try:
         if not _scan(text, source, size):
@@ -73,13 +73,13 @@ def _parse(text: str | bytes, source: str, schema: type, size: _limits.Size) -> 
         raise UsageError(f"{source}: {str(error).splitlines()[0]}") from None
 
 
-def _scan(text: str | bytes, source: str, size: _limits.Size) -> bool:
+def _scan(text: str | bytes, source: str, size: _nests.Size) -> bool:
     """Checks a document against the limits before it is built. Returns whether it has settings.
 
     Adds the document to `size`, in which an alias counts as everything that it expands to.
     """
-    starts: list[tuple[str | None, _limits.Size]] = []  # Each open collection's anchor and start.
-    anchored: dict[str | None, _limits.Size] = {}
+    starts: list[tuple[str | None, _nests.Size]] = []  # Each open collection's anchor and start.
+    anchored: dict[str | None, _nests.Size] = {}
     found = False
     events: Iterator[Any] = yaml.parse(text, _yaml.Loader)
     for event in events:
@@ -91,11 +91,11 @@ def _scan(text: str | bytes, source: str, size: _limits.Size) -> bool:
         elif isinstance(event, yaml.ScalarEvent):
             if not event.style and re.search(r"^-?\xa0|:\xa0", value):
                 raise _yaml.InvalidConfig(_NO_BREAK_SPACE, event)
-            anchored[event.anchor] = _limits.size_of(value)
+            anchored[event.anchor] = _nests.size_of(value)
             size.update(anchored[event.anchor])
         elif isinstance(event, yaml.CollectionStartEvent):
             starts.append((event.anchor, size.copy()))
-            size.update(_limits.size_of())
+            size.update(_nests.size_of())
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = starts.pop()
             anchored[anchor] = size - start
@@ -108,9 +108,9 @@ def _scan(text: str | bytes, source: str, size: _limits.Size) -> bool:
                     "`trainer.train_steps=10`. Files go in --config_file."
                 )
 
-        if len(starts) > _limits.MAX_DEPTH:
-            problem = f"over {_limits.MAX_DEPTH} levels of nesting are too many for a config"
+        if len(starts) > _nests.MAX_DEPTH:
+            problem = f"over {_nests.MAX_DEPTH} levels of nesting are too many for a config"
             raise _yaml.InvalidConfig(problem, event)
-        if excess := _limits.excess(size):
+        if excess := _nests.excess(size):
             raise _yaml.InvalidConfig(excess, event)
     return found

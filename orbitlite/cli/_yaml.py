@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from orbitlite.cli._config import hints_of
-from orbitlite.cli._limits import MAX_DEPTH
+from orbitlite.cli._nests import MAX_DEPTH
 
 NONE_WORDS = ("None", "none")
 

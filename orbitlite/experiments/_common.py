@@ -34,12 +34,8 @@ def classification_loops(
     trainer = orbitlite.Trainer(
         model, optimizer, loss, data, strategy=strategy, metrics=[metric()], options=options
     )
+    held_out = orbitlite.data.ArraySource(splits[1], size)
+    weights, plan = trainer.averages, "auto" if options.plan == "auto" else "graph"
     return trainer, orbitlite.Evaluator(
-        model,
-        loss,
-        orbitlite.data.ArraySource(splits[1], size),
-        strategy=strategy,
-        metrics=[metric()],
-        weights=trainer.averages,
-        plan="auto" if options.plan == "auto" else "graph",
+        model, loss, held_out, strategy=strategy, metrics=[metric()], weights=weights, plan=plan
     )

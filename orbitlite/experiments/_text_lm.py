@@ -18,13 +18,7 @@ if TYPE_CHECKING:  # It would load TensorFlow before the config is checked.
     from orbitlite._base.types import Strategy
 
 _HELD_OUT_ONE_IN = 10
-_LIMITS = {
-    "sequence_length": 2**20,
-    "width": 2**16,
-    "num_layers": 2**10,
-    "num_heads": 2**16,
-    "global_batch_size": 2**24,
-}
+_TRAINER = {"train_steps": 1_500, "validation_interval": 500, "clip_norm": 1.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,8 +36,11 @@ class TextTask:
     weight_decay: float = 0.01
 
     def __post_init__(self) -> None:
-        for name, limit in _LIMITS.items():
-            check_count(name, getattr(self, name), most=limit)
+        check_count("sequence_length", self.sequence_length, most=2**20)
+        check_count("width", self.width, most=2**16)
+        check_count("num_layers", self.num_layers, most=2**10)
+        check_count("num_heads", self.num_heads, most=2**16)
+        check_count("global_batch_size", self.global_batch_size, most=2**24)
         remedy = f"Use a multiple of `num_heads`, here {self.num_heads}"
         require("width", self.width, self.width % self.num_heads == 0, remedy)
         check_positive("learning_rate", self.learning_rate)
@@ -64,11 +61,7 @@ class TextTask:
         require("input_path", given, size >= least, f"{remedy}, or a lower `sequence_length`")
 
 
-@register_experiment(
-    "text_lm",
-    task=TextTask,
-    defaults={"trainer": {"train_steps": 1_500, "validation_interval": 500, "clip_norm": 1.0}},
-)
+@register_experiment("text_lm", task=TextTask, defaults={"trainer": _TRAINER})
 def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orbitlite.Evaluator]":
     """Returns the trainer, and an evaluator on the last tenth of the text."""
     import keras
@@ -80,20 +73,14 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
     model = _transformer.byte_transformer(
         task.sequence_length, task.width, task.num_layers, task.num_heads
     )
-    warmup_steps = int(task.warmup_fraction * options.train_steps)
+    warmup = int(task.warmup_fraction * options.train_steps)
     schedule = keras.optimizers.schedules.CosineDecay(
-        0.0,
-        options.train_steps - warmup_steps,
-        warmup_target=task.learning_rate,
-        warmup_steps=warmup_steps,
+        0.0, options.train_steps - warmup, warmup_target=task.learning_rate, warmup_steps=warmup
     )
 
     text = read_text(task.input_path)
-    logging.info(
-        "The text has %s bytes, and an order-0 entropy of %.3f bits a byte.",
-        f"{len(text):,}",
-        order_0_entropy(text),
-    )
+    message = "The text has %s bytes, and an order-0 entropy of %.3f bits a byte."
+    logging.info(message, f"{len(text):,}", order_0_entropy(text))
     parts = np.split(text, [len(text) - len(text) // _HELD_OUT_ONE_IN])
     train, held_out = (windows(part, task.sequence_length) for part in parts)
     metric, splits = _transformer.bits_per_byte, (train, held_out)

@@ -4,10 +4,11 @@ import reprlib
 from collections.abc import Mapping
 
 from orbitlite._base.types import Nest
-from orbitlite.reporting._reporter import Reporter, Totals, describe_rates, flatten, readings
+from orbitlite.reporting import _reporter
+from orbitlite.reporting._reporter import Totals, describe_rates, flatten, readings
 
 
-class ClosingLine(Reporter):
+class ClosingLine(_reporter.DiagnosticsReporter):
     """Prints only how fast the run was, and where its time went."""
 
     def finished(self, step: int, totals: Totals) -> None:
@@ -18,7 +19,6 @@ class ClosingLine(Reporter):
 class LogLines(ClosingLine):
     """Prints what the run does, on every worker. This is the Controller's default reporter."""
 
-    _diagnostics: Mapping[str, float] = {}
     _saved_path: str | None = None
 
     def restored(self, step: int, path: str) -> None:
@@ -28,9 +28,6 @@ class LogLines(ClosingLine):
     def training(self, step: int, last_step: int | None) -> None:
         goal = "the end of the data" if last_step is None else f"step {last_step}"
         _print("train", step, f"training to {goal}")
-
-    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = diagnostics
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
         diagnostics, self._diagnostics = self._diagnostics, {}

@@ -12,14 +12,14 @@ from orbitlite._base import files
 from orbitlite._base.types import Json, Nest
 from orbitlite._placement.destinations import Destination
 from orbitlite.checkpoint._errors import CannotWrite
-from orbitlite.reporting._reporter import Reporter, Totals, flatten
+from orbitlite.reporting._reporter import DiagnosticsReporter, Totals, flatten
 
 # An object store uploads a whole file to append to it. Once the metrics file is longer than this,
 # training's lines wait in the `.recent` file, which is merged in when it reaches this size.
 _UPLOAD_BYTES = 64 << 10
 
 
-class MetricsFile(Reporter):
+class MetricsFile(DiagnosticsReporter):
     """Appends a JSON object for each training loop and each evaluation.
 
     Each has `step`, `split` (`"train"` or `"eval"`) and the output's values, with nested names
@@ -34,7 +34,6 @@ class MetricsFile(Reporter):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.destination = Destination(files.checked("path", path))
-        self._diagnostics: Mapping[str, float] = {}
         self._recent = f"{self.destination.prefix}.recent"
         self._waiting = ""  # The lines in the `.recent` file, and those that failed to write.
         self._is_long = False
@@ -64,9 +63,6 @@ class MetricsFile(Reporter):
                     files.make_folder(os.path.dirname(self.destination.prefix))
                     files.append(self.destination.prefix, b"")
                     self._is_checked = True
-
-    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = diagnostics
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
         diagnostics = {name: n for name, n in self._diagnostics.items() if name not in output}

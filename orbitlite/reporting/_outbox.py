@@ -33,11 +33,8 @@ class Outbox:
     """Holds a tracker's rows until they are delivered, on disk too if the run has a folder.
 
     A row is written before it is sent, so a kill loses none. Any thread may call the methods, and
-    a disk that cannot be written only costs that safety.
-
-    Args:
-        key: The tracker's name in the folder, such as `MLflowTracker/0`.
-        run_id: The run to continue, unless the folder names one.
+    a disk that cannot be written only costs that safety. `key` is the tracker's name in the folder,
+    such as `MLflowTracker/0`. A run id that the folder holds wins over `run_id`.
     """
 
     def __init__(self, key: str, run_id: str | None = None) -> None:

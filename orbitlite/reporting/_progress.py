@@ -16,12 +16,12 @@ from rich.text import Text
 from orbitlite._base import streams
 from orbitlite._base.types import Nest
 from orbitlite.reporting import _reporter
-from orbitlite.reporting._reporter import Reporter, Totals, flatten, readings
+from orbitlite.reporting._reporter import DiagnosticsReporter, Totals, flatten, readings
 
 _NARROWEST_BAR = 10
 
 
-class ProgressBar(Reporter):
+class ProgressBar(DiagnosticsReporter):
     """Shows the step, the rate, the time left and the latest metrics, inside a `with` block.
 
     Args:
@@ -37,7 +37,6 @@ class ProgressBar(Reporter):
         self._step = 0
         self._steps_per_second = 0.0
         self._metrics = {"train": "", "eval": ""}
-        self._diagnostics: Mapping[str, float] = {}
         self._totals: Totals | None = None
         self._checkpoint = ""
         self._live = Live(
@@ -68,9 +67,6 @@ class ProgressBar(Reporter):
         self._step = step
         if self._first_step is None:
             self._first_step = step
-
-    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = diagnostics
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
         self._step = step
@@ -110,7 +106,7 @@ class ProgressBar(Reporter):
         return Group(_beside(Bar(self._train_steps, self._step, room), status), metrics)
 
     def _summary(self) -> Table:
-        rows = {"steps": "", "last loop": "", "time": ""}
+        rows = {}
         if self._first_step is not None and self._step > self._first_step:
             elapsed = _clock(time.monotonic() - self._start)
             rows["steps"] = f"{self._first_step:,} to {self._step:,} in {elapsed}"

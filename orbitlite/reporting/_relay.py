@@ -42,9 +42,7 @@ class Relay:
     def send(self, event: str, *arguments: object) -> None:
         """Queues a call of the reporter's method `event`, and waits briefly for it.
 
-        Raises:
-            CannotWrite: If one of orbitlite's own reporters finds, before any training, that it
-                cannot write its file.
+        A built-in reporter's CannotWrite is raised here if it comes before any training.
         """
         self._has_trained |= event == "trained"
         if type(self._reporter) in _PRINTERS:

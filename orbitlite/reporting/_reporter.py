@@ -80,6 +80,15 @@ class Reporter:
         """A signal asked the job to end, and the run is saved."""
 
 
+class DiagnosticsReporter(Reporter):
+    """A reporter that keeps what `measured` gives, to report it with the loop's output."""
+
+    _diagnostics: Mapping[str, float] = {}
+
+    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
+        self._diagnostics = diagnostics
+
+
 def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) -> list[str]:
     """Describes the speed of one loop in each unit that is known."""
     rates = [describe_rate(steps_per_second, "steps")]

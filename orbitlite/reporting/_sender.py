@@ -78,9 +78,9 @@ class Sender:
         self.is_down = previous is not None and previous.is_down
         seconds = _KNOWN_DOWN_SECONDS if self.is_down else _OPEN_SECONDS
         name = f"orbitlite-{self.name}-sender"
-        self._thread = threading.Thread(target=self._run, args=(previous,), name=name, daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(previous,), name=name, daemon=True)
         with self._changed:
-            self._thread.start()
+            self.thread.start()
             self._changed.wait_for(lambda: self._stage != "starting", seconds)
         if self._end_start("sending") and not self.is_down:
             message = "%s has had no answer for %g s. Training starts, and its numbers are kept."
@@ -123,16 +123,9 @@ class Sender:
             if (left := min(deadline, self._answered_at + silence) - time.monotonic()) <= 0:
                 break
             if self._has_ended.wait(left):
-                self.join()
+                self.thread.join()
                 break
         self.is_down = self._stage != "closed"
-        self._report_what_is_left()
-
-    def join(self) -> None:
-        """Returns when the thread has ended."""
-        self._thread.join()
-
-    def _report_what_is_left(self) -> None:
         for outbox in filter(len, self.outboxes):
             fate = (
                 f"They are kept in {outbox.folder}. Run the same command again to send them."
@@ -157,7 +150,7 @@ class Sender:
     def _run(self, previous: "Sender | None") -> None:
         try:
             if previous is not None:
-                previous.join()
+                previous.thread.join()
             while not isinstance(self._stage, TrackerError):
                 if self._outcome is not None:
                     self._send_the_rest()

@@ -13,13 +13,13 @@ from orbitlite._base.redaction import HIDDEN, redact, redact_config
 from orbitlite._base.types import Json, Nest
 from orbitlite.reporting._failures import FailureLog, TrackerError
 from orbitlite.reporting._outbox import Outbox, Row
-from orbitlite.reporting._reporter import Reporter, flatten
+from orbitlite.reporting._reporter import DiagnosticsReporter, flatten
 from orbitlite.reporting._sender import Outcome, Sender
 
 _SCALAR = str | float | int
 
 
-class Tracker(Reporter, abc.ABC):
+class Tracker(DiagnosticsReporter, abc.ABC):
     """Sends a run's config and numbers to a service. A subclass writes `open`, `write` and `close`.
 
     Only the chief calls those. The run is open during each call of a Controller, and its id is kept
@@ -27,9 +27,8 @@ class Tracker(Reporter, abc.ABC):
     open over all the calls and fits inside.
 
     The three are called in order on one background thread. If `open` or `write` raises, it is
-    called again later. Numbers wait in the checkpoints' folder until `write` has taken them, so a
-    resumed job sends what this one could not. Retries back off to 30 s. Numbers that the service
-    refuses while it takes later ones are retried at the end, and by the next job.
+    called again later, with a backoff of up to 30 s. Numbers that the service refuses while it
+    takes later ones are retried at the end. A resumed job sends what this one could not.
 
     Args:
         config: Settings to record, which may be nested. The trainer's options join them.
@@ -45,7 +44,6 @@ class Tracker(Reporter, abc.ABC):
         require("config", config, isinstance(config, Mapping | None), "Pass a dict of settings")
         self.run_id: str | None = None
         self._config = _settings(config or {})
-        self._diagnostics: Mapping[str, float] = {}
         self._holders = 0
         self._active_sender: Sender | None = None
         self._last_sender: Sender | None = None
@@ -96,9 +94,6 @@ class Tracker(Reporter, abc.ABC):
             ended: Outcome = "failed" if kind and issubclass(kind, Exception) else "interrupted"
             with streams.protected():
                 sender.finish(ended if kind else "finished")
-
-    def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        self._diagnostics = diagnostics
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
         diagnostics, self._diagnostics = self._diagnostics, {}
