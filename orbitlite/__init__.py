@@ -5,7 +5,7 @@ Names load on first use, so that `orbitlite --help` and the launcher do not wait
 
 from typing import TYPE_CHECKING
 
-from orbitlite._base.exports import on_first_use as _on_first_use
+from orbitlite._base.imports import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
     from orbitlite import (
@@ -81,20 +81,18 @@ __all__ = [
     "warm_start",
 ]
 
-__getattr__, __dir__ = _on_first_use(
-    __name__,
-    {
-        "_engine.evaluator": "Evaluator",
-        "_engine.options": "TrainerOptions",
-        "_engine.prediction": "predict",
-        "_engine.trainer": "Trainer",
-        "_update.options": "ParameterGroup",
-        "checkpoint": "CheckpointError CheckpointManager Preempted warm_start",
-        "controller": "Action Controller StopTraining",
-        "fitting": "evaluate fit",
-        "runner": "AbstractEvaluator AbstractTrainer",
-        "standard_runner": (
-            "StandardEvaluator StandardEvaluatorOptions StandardTrainer StandardTrainerOptions"
-        ),
-    },
-)
+_HOMES = {
+    "_engine.evaluator": "Evaluator",
+    "_engine.options": "TrainerOptions",
+    "_engine.prediction": "predict",
+    "_engine.trainer": "Trainer",
+    "_update.options": "ParameterGroup",
+    "checkpoint": "CheckpointError CheckpointManager Preempted warm_start",
+    "controller": "Action Controller StopTraining",
+    "fitting": "evaluate fit",
+    "runner": "AbstractEvaluator AbstractTrainer",
+    "standard_runner": (
+        "StandardEvaluator StandardEvaluatorOptions StandardTrainer StandardTrainerOptions"
+    ),
+}
+__getattr__, __dir__ = _on_first_use(__name__, _HOMES)

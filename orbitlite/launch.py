@@ -168,12 +168,9 @@ def _say(message: str) -> None:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m orbitlite.launch",
-        usage="%(prog)s [options] -- COMMAND ...",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    usage, layout = "%(prog)s [options] -- COMMAND ...", argparse.RawDescriptionHelpFormatter
+    prog = "python -m orbitlite.launch"
+    parser = argparse.ArgumentParser(prog, usage, description=__doc__, formatter_class=layout)
     for name, least, default, meaning in [
         ("--num_workers", 1, 2, "workers to start"),
         ("--num_ps", 0, 0, "parameter servers to start, and with them a chief"),

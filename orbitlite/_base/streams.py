@@ -49,8 +49,7 @@ class _NonBlockingWriter:
     """
 
     def __init__(self, stream: TextIO, file: io.FileIO) -> None:
-        self._stream = stream
-        self._file = file
+        self._stream, self._file = stream, file
         self._holders = 0
         self._reset()
         os.register_at_fork(after_in_child=self._reset)

@@ -51,8 +51,7 @@ class phase:  # A class, since a generator's context would cost three times as m
     """A context whose time counts as the phase `name`. With `whole`, nested phases do too."""
 
     def __init__(self, name: Phase, *, whole: bool = False) -> None:
-        self._name = name
-        self._is_whole = whole
+        self._name, self._is_whole = name, whole
 
     def __enter__(self) -> None:
         self._watch = _running.get()

@@ -32,9 +32,6 @@ _FLAGS = {
 def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
     """Defines the binary's flags, except those that exist already, so it may be called twice.
 
-    They are the arguments of `run_experiment`, with a repeatable `--config_file` for
-    `config_files`, and `--dry_run`, which prints the config, devices and memory needed and exits.
-
     Args:
         flag_values: Where to define them. Pass the same object to `main`.
     """

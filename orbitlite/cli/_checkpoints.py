@@ -17,7 +17,15 @@ def select_checkpoint(model_dir: str, choice: str) -> str:
     folder = RunFolder(model_dir)
     steps = folder.steps()
     if choice == "best":
-        return folder.path(_best(folder))
+        saved = _trainer_config(model_dir)
+        metric, better = (saved.get(f"best_checkpoint_{k}") for k in ("eval_metric", "metric_comp"))
+        if metric and isinstance(metric, str) and better in ("higher", "lower"):
+            for step in Retention(None, 1, metric, better == "higher").best(folder.metrics()):
+                return folder.path(step)
+        raise UsageError(
+            f"No checkpoint in {folder.directory} has a score. Name a step, or train with "
+            "`trainer.best_checkpoint_eval_metric` in the mode train_and_eval."
+        )
     if (number := choice.removeprefix("ckpt-")).isdecimal():
         if int(number) not in steps:
             remedy = f"Use one of {listed([*map(str, steps[::-1])])}" if steps else "Train first"
@@ -28,7 +36,7 @@ def select_checkpoint(model_dir: str, choice: str) -> str:
 
 def check_start(model_dir: str, config: Config) -> None:
     """Refuses changed `init_*` settings for a run that has a checkpoint: they would be ignored."""
-    saved = _trainer_config(RunFolder(model_dir)) if config.trainer.init_checkpoint else {}
+    saved = _trainer_config(model_dir) if config.trainer.init_checkpoint else {}
     recorded = redact_config(_secrets.recorded(config)["trainer"])
     for name in ("init_checkpoint", *WARM_START_SETTINGS) if saved else ():
         # A checkpoint has a reference to the environment or, if it is an older one, its value.
@@ -46,7 +54,7 @@ def with_saved_seed(model_dir: str, config: Config) -> Config:
 
     An experiment may order its own data by `trainer.seed`, whose default once was 0.
     """
-    seed = _trainer_config(RunFolder(model_dir)).get("seed")
+    seed = _trainer_config(model_dir).get("seed")
     if config.trainer.seed is not None or not isinstance(seed, int):
         return config
     return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, seed=seed))
@@ -63,26 +71,14 @@ def ranking(model_dir: str, schedule: TrainerConfig, evaluator: object) -> str |
     try:
         return "higher" if direction.higher_is_better(metric, evaluator) else "lower"
     except ValueError:
-        saved = _trainer_config(RunFolder(model_dir))
+        saved = _trainer_config(model_dir)
         is_same = saved.get("best_checkpoint_eval_metric") == metric
         return saved.get("best_checkpoint_metric_comp") if is_same else None
 
 
-def _best(folder: RunFolder) -> int:
-    saved = _trainer_config(folder)
-    metric, better = (saved.get(f"best_checkpoint_{key}") for key in ("eval_metric", "metric_comp"))
-    if metric and isinstance(metric, str) and better in ("higher", "lower"):
-        retention = Retention(None, 1, metric, better == "higher")
-        for step in retention.best(folder.metrics()):
-            return step
-    raise UsageError(
-        f"No checkpoint in {folder.directory} has a score. Name a step, or train with "
-        "`trainer.best_checkpoint_eval_metric` in the mode train_and_eval."
-    )
-
-
-def _trainer_config(folder: RunFolder) -> dict:
+def _trainer_config(model_dir: str) -> dict:
     """Returns the `trainer` section stored in the newest readable checkpoint, or `{}`."""
+    folder = RunFolder(model_dir)
     manifest = next(filter(None, map(folder.manifest, reversed(folder.steps()))), None)
     section = (manifest.config or {}).get("trainer") if manifest else None
     return section if isinstance(section, dict) else {}

@@ -16,8 +16,7 @@ from orbitlite.dtensor._rules import MeshRules
 
 WARM_START_SETTINGS = ("init_rename", "init_skip", "init_transpose", "init_lora_alpha")
 
-_DTYPES = ("float32", "bfloat16", "float16")
-_MAX_CPU_DEVICES = 2**10
+_DTYPES = ("float32", "bfloat16", "float16", None)
 _MAX_MESH_DEVICES = _MAX_PACKS = 2**16
 
 
@@ -34,8 +33,8 @@ class RuntimeConfig(StrategyOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.check_choice("mixed_precision_dtype", self.mixed_precision_dtype, (*_DTYPES, None))
-        checks.check_count("num_cpus", self.num_cpus, most=_MAX_CPU_DEVICES, or_none="no replicas")
+        checks.check_choice("mixed_precision_dtype", self.mixed_precision_dtype, _DTYPES)
+        checks.check_count("num_cpus", self.num_cpus, most=2**10, or_none="no replicas")
         checks.check_count("num_packs", self.num_packs, 0, most=_MAX_PACKS)
         if self.mesh is None:
             for name in ("mesh_device_type", "sharding_rules", "fsdp"):

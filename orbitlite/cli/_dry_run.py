@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -22,7 +22,7 @@ from orbitlite.cli._config import Config, RuntimeConfig
 from orbitlite.cli._errors import UsageError, as_usage_error
 from orbitlite.cli._registry import Experiment
 from orbitlite.distribute import _strategies
-from orbitlite.dtensor._rules import Assignment, MeshRules
+from orbitlite.dtensor._rules import MeshRules
 
 # Libraries read their counters, rates and seeds while they build, so those do get values.
 _FEW_ELEMENTS = 4
@@ -53,7 +53,14 @@ def dry_run(experiment: Experiment, config: Config) -> None:
     with as_usage_error(ValueError):
         batch_axis = runtime.batch_axis if runtime.mesh else None
         rules = MeshRules(runtime.mesh or {}, runtime.sharding_rules, batch_axis, runtime.fsdp)
-        weights = _layouts(models, rules)
+        assignments = rules.assign(paths.named_variables(models.items()))
+    if unused := rules.unused(assignments):
+        raise UsageError(
+            f"No variable is decided by the `sharding_rules` {', '.join(map(repr, unused))}: they "
+            "match nothing, or an earlier rule wins."
+        )
+    pairs = ((stored_variable(one.variable), one) for one in assignments)
+    weights = {id(v): one for v, one in pairs if not v.dtype.is_integer}  # No seeds or counters.
     trainable = [v for model in models.values() for v in variables_of(model, trainable_only=True)]
     trained = {id(stored_variable(variable)) for variable in trainable}
     sizes = {key: math.prod(layout.shape) for key, layout in weights.items()}
@@ -152,15 +159,3 @@ def _count_devices(runtime: RuntimeConfig) -> tuple[int, int]:
     print(f"Devices: {names}, with the strategy {name}")
     replicas = len(used) * (workers if name == "multi_worker_mirrored" else 1)
     return replicas, len(used) if "CPU" in used[0] else 0
-
-
-def _layouts(models: Mapping[str, object], rules: MeshRules) -> dict[int, Assignment]:
-    """Returns the layout of each weight, by its id. Seeds and counters are no weights."""
-    assignments = rules.assign(paths.named_variables(models.items()))
-    if unused := rules.unused(assignments):
-        raise ValueError(
-            f"No variable is decided by the `sharding_rules` {', '.join(map(repr, unused))}: they "
-            "match nothing, or an earlier rule wins."
-        )
-    pairs = ((stored_variable(one.variable), one) for one in assignments)
-    return {id(variable): one for variable, one in pairs if not variable.dtype.is_integer}

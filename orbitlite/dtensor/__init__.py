@@ -5,7 +5,7 @@ Names load on first use, so that a config's rules can be checked without waiting
 
 from typing import TYPE_CHECKING
 
-from orbitlite._base.exports import on_first_use as _on_first_use
+from orbitlite._base.imports import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
     from orbitlite._variables.lazy import (

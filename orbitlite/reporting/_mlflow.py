@@ -12,7 +12,7 @@ from typing import Any
 from absl import logging
 
 from orbitlite._base.checks import require
-from orbitlite._base.extras import import_extra
+from orbitlite._base.imports import import_extra
 from orbitlite._base.redaction import redact
 from orbitlite._base.types import Json
 from orbitlite.reporting._failures import TrackerError
@@ -60,9 +60,7 @@ class MLflowTracker(Tracker):
             raise ValueError(f"`tracking_uri` is of type {kind}. Use text, or None.")
         require("tags", tags, isinstance(tags, Mapping | None), "Pass a dict")
         self._mlflow = import_extra("mlflow")
-        self._experiment = experiment
-        self._name = name
-        self._tracking_uri = tracking_uri
+        self._experiment, self._name, self._tracking_uri = experiment, name, tracking_uri
         self._tags = {_valid_name(str(k)): redact(str(v)) for k, v in (tags or {}).items()}
         self._half_opened: str | None = None  # A new run whose config is yet to be sent.
 

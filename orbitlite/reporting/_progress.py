@@ -39,12 +39,10 @@ class ProgressBar(DiagnosticsReporter):
         self._metrics = {"train": "", "eval": ""}
         self._totals: Totals | None = None
         self._checkpoint = ""
+        # Log lines go above the bar, unless the user sent them elsewhere.
+        is_tty = sys.stderr is not None and sys.stderr.isatty()
         self._live = Live(
-            console=console,
-            get_renderable=self._render,
-            transient=True,
-            # Log lines go above the bar, unless the user sent them elsewhere.
-            redirect_stderr=sys.stderr is not None and sys.stderr.isatty(),
+            console=console, get_renderable=self._render, transient=True, redirect_stderr=is_tty
         )
 
     def __enter__(self) -> Self:
@@ -59,8 +57,7 @@ class ProgressBar(DiagnosticsReporter):
             self._console.print(self._summary())
 
     def restored(self, step: int, path: str) -> None:
-        self._step = step
-        self._checkpoint = path
+        self._step, self._checkpoint = step, path
         self._console.print(Text(f"Restored step {step:,} from {path}"), soft_wrap=True)
 
     def training(self, step: int, last_step: int | None) -> None:
@@ -69,8 +66,7 @@ class ProgressBar(DiagnosticsReporter):
             self._first_step = step
 
     def trained(self, step: int, output: Mapping[str, Nest], steps_per_second: float) -> None:
-        self._step = step
-        self._steps_per_second = steps_per_second
+        self._step, self._steps_per_second = step, steps_per_second
         values = {**output, **readings(self._diagnostics), **output}
         self._metrics["train"] = "  ".join(_scalars(values))
 

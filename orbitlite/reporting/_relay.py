@@ -69,11 +69,9 @@ class Relay:
         with self._changed:
             self._is_stuck = bool(left := len(self._events))
         if left:
-            logging.warning(
-                "The reporter %s has yet to handle %d events. It gets them if it catches up before "
-                "this process ends.",
-                *(self._name, left),
-            )
+            fate = "It gets them if it catches up before this process ends."
+            message = "The reporter %s has yet to handle %d events. %s"
+            logging.warning(message, self._name, left, fate)
 
     def _enqueue(self, event: str, arguments: tuple[object, ...]) -> None:
         if len(self._events) >= _MAX_EVENTS:

@@ -118,11 +118,8 @@ def flatten(output: Mapping[str, Nest], prefix: str = "") -> dict[str, Json]:
 
 def readings(diagnostics: Mapping[str, float]) -> dict[str, float]:
     """Returns the diagnostics that are neither rates nor times, such as the gradient norm."""
-    return {
-        name: value
-        for name, value in diagnostics.items()
-        if not name.endswith("_per_second") and not name.startswith("seconds/")
-    }
+    pairs = diagnostics.items()
+    return {k: v for k, v in pairs if not (k.endswith("_per_second") or k.startswith("seconds/"))}
 
 
 def _plain(value: object) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import logging
 
-from orbitlite._base.extras import import_extra
+from orbitlite._base.imports import import_extra
 from orbitlite._base.redaction import redact
 from orbitlite._base.types import Json
 from orbitlite.reporting._failures import TrackerError
@@ -135,11 +135,8 @@ class WandbTracker(Tracker):
 
 
 def _default_settings() -> dict[str, object]:
-    settings: dict[str, object] = {
-        name: value
-        for name, value in _SETTINGS.items()
-        if f"WANDB_{name.removeprefix('x').upper()}" not in os.environ
-    }
+    unset = (n for n in _SETTINGS if f"WANDB_{n.removeprefix('x').upper()}" not in os.environ)
+    settings: dict[str, object] = {name: _SETTINGS[name] for name in unset}
     # W&B's metadata holds the command line, which may hold a password or a tracker's arguments.
     if any(redact(word) != word or "trackers" in word for word in sys.argv[1:]):
         settings["x_disable_meta"] = True

@@ -125,7 +125,7 @@ def test_allow_hosts_reaches_the_strategy_and_the_mesh(tmp_path, monkeypatch, me
     def refuse(*_, allow_hosts, **__):
         raise ValueError(f"Got {allow_hosts}")
 
-    monkeypatch.setattr(_modes, "get_strategy", refuse)
+    monkeypatch.setattr(_modes.distribute, "get_strategy", refuse)
     monkeypatch.setattr(_modes.dtensor, "create_mesh", refuse)
     with pytest.raises(ValueError, match=r"Got \['127.0.0.2'\]"):
         run("train", tmp_path, f"runtime: {{mesh: {mesh}, allow_hosts: [127.0.0.2]}}")

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orbitlite._base import files
 from orbitlite._base.checks import require
-from orbitlite._base.extras import import_extra
+from orbitlite._base.imports import import_extra
 from orbitlite._base.regions import WHOLE
 from orbitlite._base.sizes import in_batches
 from orbitlite._placement.workers import Workers

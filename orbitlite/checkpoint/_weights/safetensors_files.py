@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import files
-from orbitlite._base.extras import import_extra
+from orbitlite._base.imports import import_extra
 from orbitlite.checkpoint._weights.stored import LazyArray, StoredWeights
 
 LIBRARY = "safetensors.numpy"

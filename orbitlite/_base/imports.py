@@ -1,8 +1,9 @@
-"""Loads a package's public names on first use."""
+"""Imports on first use: a package's public names, and optional dependencies."""
 
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from typing import Any
 
 
 def on_first_use(
@@ -23,3 +24,15 @@ def on_first_use(
         return getattr(importlib.import_module(f"orbitlite.{modules[name]}"), name)
 
     return get, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+def import_extra(module: str) -> Any:
+    """Imports `module`, or raises an error that names the orbitlite extra that installs it."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in (package, module):
+            raise
+        message = f"This needs the package {package}. Run: pip install 'orbitlite[{package}]'"
+        raise ModuleNotFoundError(message, name=package) from None
