@@ -1,7 +1,7 @@
 """Reads what `compile` left in a model: its losses, its metrics, its optimizers and its steps.
 
 Keras's own containers still match labels and weights with outputs, and name the results. So every
-form of `loss` and `metrics` that a flavour accepts means here what it means there.
+form of `loss` and `metrics` that either Keras accepts means the same in orbitlite.
 """
 
 import contextlib
@@ -26,7 +26,6 @@ def is_compiled(model: Any) -> bool:
 
 
 def steps_per_execution(model: Any) -> int:
-    """Returns how many steps the model's own `train_function` takes at a time."""
     steps = model.steps_per_execution
     if hasattr(steps, "initialize"):  # tf_keras has a variable, which a lazy scope leaves empty.
         steps.initialize()
@@ -34,9 +33,9 @@ def steps_per_execution(model: Any) -> int:
 
 
 def wish_for_xla(model: Any) -> bool | None:
-    """Returns the `jit_compile` that the user gave, or None if there is no sign of one.
+    """Returns the `jit_compile` that the user passed to `compile`, or None for the default.
 
-    Keras 3 keeps only what `"auto"` came to, so a wish shows only where it differs from that.
+    Keras 3 stores only what `"auto"` resolved to, so an explicit equal value also gives None.
     """
     is_default = _is_keras_3(model) and model.jit_compile == model._resolve_auto_jit_compile()
     return None if is_default else model.jit_compile
@@ -48,7 +47,7 @@ def trainable_state(model: Any) -> Mapping[Any, bool]:
 
 
 def set_trainable_state(model: Any, flags: Mapping[Any, bool]) -> None:
-    """Replaces the model's `trainable_state`, unseen by Keras's tracking."""
+    """Replaces the `trainable` flags that `compile` recorded, bypassing Keras's tracking."""
     vars(model)["_compiled_trainable_state"] = flags
 
 
@@ -79,13 +78,13 @@ def count_updates(model: Any) -> int:
 
 
 def function_factories(model: Any, kind: str) -> list[str]:
-    """Names the methods that make the model's `train_function` or `test_function`."""
+    """Names the model's methods that create its `{kind}_function`. `kind` is "train" or "test"."""
     return [f"make_{kind}_function", *["_make_function"] * _is_keras_3(model)]
 
 
 @contextlib.contextmanager
 def own_function(model: Any, kind: str, batch: Any) -> Iterator[Callable[[Any], Any]]:
-    """Yields the model's `train_function` or `test_function`, set to take one step a call."""
+    """Context manager that yields Keras's `{kind}_function`, set to take one step per call."""
     with contextlib.ExitStack() as stack:
         if _is_keras_3(model):
             model._maybe_symbolic_build(data_batch=batch)
@@ -101,13 +100,13 @@ def own_function(model: Any, kind: str, batch: Any) -> Iterator[Callable[[Any], 
 
 
 def is_task(model: Any) -> bool:
-    """Whether the model has, as keras-hub's tasks do, its own `fit` and a `preprocess_samples`."""
+    """Whether the model is like a keras-hub `Task`: it overrides `fit` and preprocesses samples."""
     is_model = is_keras(model, "models.Model")
     return is_model and hasattr(model, "preprocess_samples") and not is_stock(model.fit)
 
 
 def preprocessing_of(model: Any) -> Callable[[Any, Any, Any], Any] | None:
-    """Returns what a task's own `fit` does to each `x, y, sample_weight`, if anything."""
+    """Returns the function that a keras-hub task's `fit` maps over `x, y, weight`, or None."""
     if not is_task(model):
         return None
     method = model.preprocess_samples
@@ -116,7 +115,7 @@ def preprocessing_of(model: Any) -> Callable[[Any, Any, Any], Any] | None:
 
 
 def all_metrics(model: Any) -> list[Any]:
-    """Returns the model's metrics and those inside them, where Keras 3 keeps the compiled ones."""
+    """Returns `model.metrics`, plus the nested metrics in which Keras 3 keeps the compiled ones."""
     metrics = list(model.metrics)
     if _is_keras_3(model):
         for metric in metrics:  # It grows.
@@ -129,12 +128,12 @@ def losses_of(model: Any) -> list[Any]:
 
 
 def loss_tracker(model: Any) -> Any:
-    """Returns the metric that reports `"loss"`. It counts one for each example."""
+    """Returns the compiled model's `Mean` metric that reports `"loss"`, weighted by examples."""
     return model._loss_tracker if _is_keras_3(model) else model.compiled_loss._total_loss_mean
 
 
 def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any, ...]]:
-    """Returns each `(loss, y, y_pred, sample_weight, loss weight, tracker)`, computing no loss."""
+    """Lists the `(loss, y, y_pred, sample_weight, loss weight, metric)` of each compiled loss."""
     container = model._compile_loss if _is_keras_3(model) else model.compiled_loss
     if container is None:
         return []
@@ -155,7 +154,7 @@ def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any,
 
 
 def _with_recorders(container: Any, found: list[tuple[Any, ...]]) -> dict[str, Any]:
-    """Returns the attributes by which a loss container appends to `found`, and tracks nothing."""
+    """Returns attribute overrides that make Keras's loss container only log calls to `found`."""
 
     def recorder(loss: Any, factor: Any, tracker: Any) -> Any:
         def record(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
@@ -183,10 +182,7 @@ def _with_recorders(container: Any, found: list[tuple[Any, ...]]) -> dict[str, A
 
 
 def compiled_metrics(model: Any, y: Any, y_pred: Any) -> Any:
-    """Returns the built container of `metrics` and `weighted_metrics`, or None. Traced.
-
-    It has a metric's `update_state`, and its members are its `metrics`.
-    """
+    """Returns Keras's container of the compiled metrics, built for `y` and `y_pred`, or None."""
     container = model._compile_metrics if _is_keras_3(model) else model.compiled_metrics
     if container is not None and not container.built:
         if _is_keras_3(model):
@@ -197,7 +193,7 @@ def compiled_metrics(model: Any, y: Any, y_pred: Any) -> Any:
 
 
 def is_stock(method: Any) -> bool:
-    """Whether a function, method or class is defined by either Keras."""
+    """Whether a function, method or class is defined by Keras 3 or tf_keras, not by the user."""
     return _package_of(method) in (flavour.value for flavour in Flavour)
 
 

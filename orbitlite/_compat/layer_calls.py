@@ -1,4 +1,4 @@
-"""Intercepts the calls of a layer of either Keras, and reads what they attach to tensors."""
+"""Intercepts the calls of Keras layers, and reads the masks and logits attached to tensors."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ class Call(NamedTuple):
 def intercepting(
     layer: Any, handle: Callable[[Call], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which `handle` replaces the layer's `call`, inside its `__call__`."""
+    """Context manager that routes the layer's `call` to `handle`. Its `__call__` still runs."""
     is_quantized = flavour_of(layer) is Flavour.KERAS_3 and layer.quantization_mode is not None
     name = "quantized_call" if is_quantized else "call"
     own = getattr(layer, name)
@@ -49,7 +49,7 @@ def intercepting(
 
 
 def inner_layers(layer: Any) -> list[Any]:
-    """Returns the direct sublayers of `layer`, in order."""
+    """Returns the direct sublayers of `layer`, in order, leaving out metrics."""
     inner = layer._flatten_layers(include_self=False, recursive=False)
     return [one for one in inner if not is_keras(one, "metrics.Metric")]
 
@@ -63,14 +63,13 @@ def marked_like(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
 
 
 def masked(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """Returns `tensor`, with a mask that either Keras honours."""
     if mask is not None:
         tensor._keras_mask = mask
     return tensor
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
-    """Returns the mask that a layer or a loss attached to its result, as its own Keras reads it."""
+    """Returns the Keras mask that a layer or a loss attached to `tensor`, or None."""
     # A tensor has no flavour. But only a Keras that is imported can have attached anything.
     for package, (module, name) in _MASK_READERS.items():
         read = getattr(sys.modules[module], name) if package in sys.modules else None

@@ -15,7 +15,7 @@ def wrapped_function(metric: Any) -> Any:
 
 
 def function_slot(metric: Any) -> tuple[Any, str, Mapping[str, Any]] | None:
-    """For a metric that is a function's mean: that function's owner, attribute and keywords."""
+    """Returns `(owner, attribute, kwargs)` of the function that `metric` averages, or None."""
     if (flavour := flavour_of(metric)) is None or not is_keras(metric, "metrics.Metric"):
         return None
     update = type(metric).update_state
@@ -32,7 +32,7 @@ def by_result_name(model: Any) -> dict[str, Any]:
 
 
 def _as_given(model: Any) -> dict[str, Any]:
-    """Keras builds compiled metrics at their first batch, and then may prefix their outputs."""
+    """Returns the not yet built metrics of `compile` by name, with and without output prefixes."""
     is_keras_3 = flavour_of(model) is Flavour.KERAS_3
     container = model._compile_metrics if is_keras_3 else model.compiled_metrics
     if container is None or container.built:

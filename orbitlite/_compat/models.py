@@ -43,7 +43,7 @@ def normalizations(*owners: Any) -> list[Any]:
 
 
 def is_built(model: Any) -> bool:
-    """Whether the model is known to have all its variables. A `tf.Module` cannot tell."""
+    """Whether the model is a Keras layer with all sublayers built. False for a `tf.Module`."""
     return is_keras(model, "layers.Layer") and all(layer.built for layer in all_layers(model))
 
 
@@ -71,7 +71,7 @@ def dense_kernel(layer: Any) -> Any:
 def wrapping_linear_part(
     layer: Any, wrapper: Callable[[Callable[[Any], Any], Any], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which a Dense layer computes `activation(wrapper(linear, x))`."""
+    """Context manager: the Dense `layer` computes `activation(wrapper(its linear part, x))`."""
     own_call, activation = layer.call, layer.activation
 
     @functools.wraps(own_call)
@@ -83,12 +83,11 @@ def wrapping_linear_part(
 
 
 def computes_in_float16(*models: Any) -> bool:
-    """Whether any layer computes in float16, so that its gradients need a loss scale."""
     return any(layer.compute_dtype == "float16" for layer in all_layers(*models))
 
 
 def running_statistics(*models: Any) -> list[tf.Variable]:
-    """Returns the statistics of BatchNorm layers, which each replica updates by itself."""
+    """Returns BatchNorm's moving means and variances, which each replica updates by itself."""
     return [
         backing_variable(statistic)
         for layer in all_layers(*models)
@@ -100,7 +99,7 @@ def running_statistics(*models: Any) -> list[tf.Variable]:
 def chained_layers(model: Any) -> list[Any] | None:
     """Returns the layers of a Sequential or functional model, from a declared `Input` on.
 
-    Any other layer gives None: only its `call` knows which of its parts sees the input.
+    Returns None for any other model, since only its `call` knows which sublayer gets the input.
     """
     keras_3 = flavour_of(model) is Flavour.KERAS_3
     if not is_keras(model, "models.Sequential"):
@@ -129,7 +128,7 @@ def batch_input_shape(layer: Any) -> tuple[int | None, ...] | None:
 
 
 def trainable_flags(layer: Any) -> list[Any]:
-    """Returns the objects whose `trainable` is set along with this layer's, sublayers aside."""
+    """Returns the layer and, in Keras 3, its own trainable variables: each has a `trainable`."""
     return [layer, *layer._trainable_variables] if flavour_of(layer) is Flavour.KERAS_3 else [layer]
 
 
@@ -152,5 +151,5 @@ def count_own_weights(layer: Any) -> int:
 
 
 def set_own_trainable(layer_or_variable: Any, trainable: bool) -> None:
-    """Sets one flag. The public setter would also overwrite those of all that a layer holds."""
+    """Sets `trainable` on this object alone. The public setter would also set it on sublayers."""
     layer_or_variable._trainable = trainable

@@ -13,7 +13,7 @@ from orbitlite._compat.variables import backing_variable, is_variable
 
 
 class ScaleState(NamedTuple):
-    """The loss scale that an optimizer asks for. A fixed one has no `good_steps`."""
+    """An optimizer's loss scale. If dynamic, it doubles after `growth_steps` finite steps."""
 
     scale: Any
     good_steps: tf.Variable | None = None
@@ -36,12 +36,10 @@ def members(optimizer: Any) -> list[Any]:
 
 
 def is_multi(inner: Any) -> bool:
-    """Whether an unwrapped optimizer is Keras 3's MultiOptimizer."""
     return hasattr(inner, "_optimizer_map")
 
 
 def is_built(optimizer: Any) -> bool:
-    """Whether the optimizer has its slots."""
     if flavour_of(optimizer) is Flavour.KERAS_3:
         return optimizer.built
     inner = unwrapped(optimizer)
@@ -58,7 +56,7 @@ def built_for(optimizer: Any, variables: Mapping[str, Any]) -> list[str]:
 
 
 def _owners(inner: Any, weights: Sequence[tf.Variable]) -> list[tf.Variable | None]:
-    """Returns a built optimizer's variables in its own order, with None for all but `weights`."""
+    """Returns the variables that optimizer `inner` trains, with None for any not in `weights`."""
     if flavour_of(inner) is Flavour.KERAS_3:
         known = {id(weight): weight for weight in weights}
         return [known.get(id(backing_variable(v))) for v in inner._trainable_variables]
@@ -67,7 +65,7 @@ def _owners(inner: Any, weights: Sequence[tf.Variable]) -> list[tf.Variable | No
 
 
 def slots_of(optimizer: Any, weights: Sequence[tf.Variable]) -> Iterator[tuple[Any, str, Any]]:
-    """Yields `(weight, kind, slot)` for each of the optimizer's slots for `weights`."""
+    """Yields `(weight, slot name, slot variable)` for each optimizer slot of the `weights`."""
     for inner in filter(is_built, members(optimizer)):
         owners = _owners(inner, weights)
         if is_legacy(inner):
@@ -99,9 +97,9 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 def making_slots(
     optimizer: Any,
     context_for: Callable[[tf.Variable], contextlib.AbstractContextManager[Any]],
-    then: Callable[[tf.Variable, Any], None] = lambda weight, slot: None,
+    then: Callable[[tf.Variable, Any], None] = lambda weight, slot: None,  # Gets each new slot.
 ) -> Iterator[None]:
-    """Creates each new slot inside `context_for(weight)`, and then calls `then(weight, slot)`."""
+    """Context manager that makes the optimizer create each slot inside `context_for(weight)`."""
     inner = unwrapped(optimizer)
     name = "add_slot" if is_legacy(inner) else "add_variable_from_reference"
     watched: set[int] = set()
@@ -147,9 +145,9 @@ def scale_state(optimizer: Any) -> ScaleState | None:
 
 
 def learning_rate(optimizer: Any) -> tf.Tensor:
-    """Returns the rate of the optimizer's next update, or NaN if it has no such setting.
+    """Returns the learning rate of the optimizer's next update, or NaN if it has none.
 
-    That of a MultiOptimizer is the rate of its map's default, or else of its first optimizer.
+    A MultiOptimizer gives the rate of its default optimizer, or else of its first.
     """
     inner = unwrapped(optimizer)
     if is_multi(inner):

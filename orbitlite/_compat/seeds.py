@@ -18,7 +18,7 @@ def global_seed() -> int | None:
 
 
 def has_peers() -> bool:
-    """Whether this process has joined others as a mirrored worker or as a client of a mesh."""
+    """Whether this process has joined a cluster of several tasks that run collective ops."""
     server = context.context()._collective_ops_server_def
     return server is not None and sum(len(job.tasks) for job in server.cluster.job) > 1
 
@@ -31,7 +31,7 @@ def generators_of(*models: Any) -> list[Any]:
 
 
 def may_draw(model: Any) -> bool:
-    """Whether any layer of `model` has a seed generator, and not only dropout rates of 0."""
+    """Whether `model` has a random layer, not counting layers whose dropout rates are all 0."""
 
     def is_idle(layer: Any) -> bool:
         names = ("rate", "dropout", "recurrent_dropout")
@@ -53,14 +53,13 @@ def _generators(layer: Any) -> list[Any]:
 
 
 def given_seed(generator: Any) -> int | None:
-    """Returns the `seed` that the generator's layer was given, or None."""
     return generator._initial_seed if flavour_of(generator) is Flavour.KERAS_3 else generator._seed
 
 
 def drawing_from(
     generator: Any, draw: Callable[[], tf.Tensor]
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the generator calls `draw` for each seed, of shape `(2,)`."""
+    """Context manager that makes a Keras seed generator get each `(2,)` seed from `draw()`."""
     if flavour_of(generator) is Flavour.KERAS_3:
         return patched(generator, next=lambda ordered=True: draw())
     # By default tf_keras draws from stateful kernels, which can be neither seeded nor saved.

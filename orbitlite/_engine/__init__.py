@@ -1,1 +1,1 @@
-"""What runs on the devices: batch > objective > gradients > reducer > guard > clip > rule."""
+"""The Trainer and the Evaluator, and the steps that they run on the devices."""

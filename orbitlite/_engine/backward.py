@@ -34,7 +34,7 @@ _COUNTS = tf.TensorSpec([None], tf.float32)
 
 @dataclasses.dataclass
 class Backward:
-    """Computes one replica's loss and gradients over the batches of a step. Traced.
+    """Computes one replica's loss and gradients over the batches of a step, while it is traced.
 
     Attributes:
         updater: Supplies the placement and any loss scale. The gradients come back unscaled.
@@ -58,7 +58,7 @@ class Backward:
     def on_window(
         self, window: Window, seed_table: Callable[[int | tf.Tensor], SeedTable]
     ) -> GradientSums:
-        """Returns the loss and gradients summed over this replica's shards in `window`."""
+        """Sums this replica's loss and gradients over `window`. `seed_table(i)` seeds batch `i`."""
         first = window.shard(0), seed_table(0)
         if window.size == self.placement.num_replicas == 1:
             run = self.on_whole_batch
@@ -90,14 +90,18 @@ class Backward:
         return over_shards(sums_of, like, counts)
 
     def on_whole_batch(self, shard: Shard, table: SeedTable) -> GradientSums:
-        """Returns the sums of a shard that is all of the step's data, so its counts are final."""
+        """Returns the loss and gradients of a step that has only one batch and one replica."""
         tape, terms = self._forward(shard, table)
         return self._backward(tape, terms, [term.divisor for term in terms])
 
     def _on_shard(
         self, shard: Shard, table: SeedTable, counts: tf.Tensor
     ) -> tuple[GradientSums, tf.Tensor | None]:
-        """Returns the shard's sums, and its own counts if the global `counts` are needed first."""
+        """Returns one shard's summed loss and gradients, and its loss terms' local divisors.
+
+        `counts` holds the terms' global divisors. If the division can wait until after the
+        all-reduce, `counts` is ignored and the second result is None.
+        """
         tape, terms = self._forward(shard, table)
         if self._divides_last(terms):
             return self._backward(tape, terms, None), None
@@ -116,7 +120,11 @@ class Backward:
         return graphs.only(traced.structured_outputs[1], traced, (shard, table, tf.ones([1])))
 
     def _unrolled(self, batches: Sequence[tuple[Shard, SeedTable]]) -> GradientSums:
-        """Unrolls the batches, keeping each tape until the global counts are known if need be."""
+        """Sums the loss and gradients over `batches`, without a `tf.while_loop`.
+
+        If the loss terms must be divided before the backward pass, all forward passes run first,
+        and their tapes are kept until the divisors have been all-reduced.
+        """
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
@@ -147,7 +155,7 @@ class Backward:
         terms: Sequence[Term],
         divisors: Sequence[tf.Tensor | None] | None,
     ) -> GradientSums:
-        """Differentiates the terms, each over its divisor. With None, the Updater divides."""
+        """Differentiates the sum of `term / divisor`. With `divisors` None, the Updater divides."""
         later = terms[0].divisor if divisors is None else None
         pairs = list(zip(terms, divisors or [None] * len(terms), strict=True))
         # The scale applies to the mean, so that what overflows does not depend on the batch size.
@@ -168,7 +176,7 @@ class Backward:
 
 
 def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
-    """Whether the counts can be computed twice. A mask from a stateful op would differ."""
+    """Whether the loss divisors can be computed twice alike: no stateful op may decide a mask."""
     counts = traced.structured_outputs[1]
     return counts is None or graphs.is_repeatable(counts)
 
@@ -183,13 +191,13 @@ def _divisors(terms: Sequence[Term], counts: tf.Tensor) -> list[tf.Tensor | None
 
 
 def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
-    """Orders new ops after `results`, or all batches' activations would be held at once."""
+    """Context manager that orders new ops after `results`, to hold one batch's activations only."""
     tensors = tf.nest.flatten(results, expand_composites=True)
     return tf.control_dependencies([tensor for tensor in tensors if tensor is not None])
 
 
 def sum_over_window(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) -> Nest:
-    """Adds up `at(index)` over the window's batches. A graph loop needs a result `like` it."""
+    """Sums `at(i)` over a step's batches. `like` is a sample result, for a `tf.while_loop`."""
     if not window.is_packed:
         total = at(0)
         for index in range(1, window.size):

@@ -32,7 +32,7 @@ class StepBody:
 
     @property
     def is_custom(self) -> bool:
-        """Whether the user's code makes the updates, so that only a trace shows what they train."""
+        """Whether the user's code applies the updates, so only a trace shows what is trained."""
         return self.custom_step is not None
 
     def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
@@ -51,7 +51,7 @@ class StepBody:
         return {**loop.results(), **self.objective.metrics.results(), **skipped}
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Returns the context in which the host builds, traces and runs the step."""
+        """Returns a context manager to hold while the step is built or run, e.g. for patches."""
         return contextlib.nullcontext()
 
     def needs_build_trace(self) -> bool:
@@ -60,10 +60,10 @@ class StepBody:
         return has_own_code or not models.is_built(self.model)
 
     def prepare_to_restore(self) -> None:
-        """Creates the variables that a checkpoint holds, but that building has not created."""
+        """Hook before a restore: creates saved variables that `Trainer.build` does not create."""
 
     def parts(self) -> Mapping[str, object]:
-        """Returns objects to place and checkpoint beside the Trainer's attributes, by path."""
+        """Returns extra objects, such as optimizers, for the Trainer to checkpoint, by path."""
         return {}
 
     def add_variables(self, table: VariableTable) -> None:

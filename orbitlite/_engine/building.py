@@ -20,7 +20,7 @@ _UNTRACEABLE = (
 
 @dataclasses.dataclass
 class Builder:
-    """Builds a Trainer's models and optimizers, tracing the forward pass where it has to."""
+    """Creates a Trainer's weights and slots, tracing the forward pass if a model is unbuilt."""
 
     analyzer: StepAnalyzer
     parts: Callable[[], Mapping[str, object]]  # The Trainer's models, optimizers and variables.
@@ -28,7 +28,7 @@ class Builder:
     is_preprocessed: bool  # Whether the input has been through the model's preprocessor.
 
     def build(self) -> None:
-        """Creates and places the variables of the models, and the slots of the optimizers."""
+        """Creates the models' weights and the optimizers' slots, on the strategy or mesh."""
         body, learner = self.analyzer.body, self.analyzer.learner
         trained, parts = self.trained_variables(), self.parts()
         learner.placement.adopt(parts)
@@ -41,7 +41,7 @@ class Builder:
             learner.extend(body.model, trained)
 
     def needs_trace(self) -> bool:
-        """Whether the step or any part of the Trainer may still have to create variables."""
+        """Whether the step must be traced first, because it or a model may create variables."""
         body = self.analyzer.body
         others = (part for part in self.parts().values() if part is not body.model)
         return body.needs_build_trace() or not all(
@@ -50,7 +50,7 @@ class Builder:
         )
 
     def trained_variables(self) -> VariablesByOptimizer:
-        """Returns the variables that each optimizer trains. Builds the models, if need be."""
+        """Returns each optimizer's variables. Traces the forward pass if `needs_trace()`."""
         body, trained = self.analyzer.body, VariablesByOptimizer()
         if self.needs_trace():
             try:

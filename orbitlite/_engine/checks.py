@@ -43,13 +43,13 @@ def check_optimizer(optimizer: object, model: object = None) -> None:
 
 
 def check_update(optimizer: Optimizer, options: UpdateOptions, placement: Placement) -> None:
-    """Raises ValueError if the options or their groups cannot work with `optimizer`."""
+    """Raises ValueError if `optimizer` cannot work with `shard_optimizer` or parameter groups."""
     exchange.exchange_for(placement, options).check(optimizer)
     groups.check(optimizer, options.groups)
 
 
 def check_placed(parts: Mapping[str, object], placement: Placement) -> None:
-    """Raises ValueError if any of the parts has a variable from outside the strategy's scope."""
+    """Raises ValueError if an object in `parts` has a variable made outside the strategy."""
     for name, part in parts.items():
         for variable in variables_of(part):
             if not placement.holds(backing_variable(variable)):

@@ -12,7 +12,7 @@ from orbitlite._variables.paths import nodes_of
 
 
 class TrainableChange(NamedTuple):
-    """The new `trainable` of some layers of a Trainer, or of some variables of Keras 3."""
+    """One change of the `trainable` flag of some of a Trainer's layers or Keras 3 variables."""
 
     places: Sequence[int]  # Indices in `models.freezable`. Checkpoints of format 1 have no paths.
     trainable: bool
@@ -20,15 +20,14 @@ class TrainableChange(NamedTuple):
     is_shallow: bool = False  # Whether a layer's sublayers and variables keep their own flags.
 
     def to_json(self) -> list[Json]:
-        """Returns the constructor's arguments, as a checkpoint stores them."""
         return [[*self.places], self.trainable, [*self.paths], *[True] * self.is_shallow]
 
 
 class FreezingHistory:
-    """The changes of `trainable` in one run, among the Trainer's `parts` by attribute path.
+    """Records each change of `trainable` in a run. `parts()` returns the Trainer's models by path.
 
-    It finds those that the program makes directly by a snapshot of the flags. Comparing with the
-    snapshot walks no model, so it is cheap enough for each loop.
+    A direct `layer.trainable = ...` is detected by comparing with a snapshot of the flags. The
+    comparison walks no model, so it is cheap enough for each training loop.
     """
 
     def __init__(self, parts: Callable[[], Mapping[str, object]]) -> None:
@@ -38,19 +37,19 @@ class FreezingHistory:
         self._weight_counts: list[tuple[Model, int]] = []
 
     def watch(self) -> None:
-        """Starts to look for flags that the program sets directly."""
+        """Snapshots the layers' `trainable` flags and weight counts, to detect later changes."""
         layers = models.all_layers(*self._parts().values())
         self._weight_counts = [(layer, models.count_own_weights(layer)) for layer in layers]
         self._flags = [(one, one.trainable) for one in self._freezable()]
 
     def accept_flags(self) -> None:
-        """Takes the flags and the weights as they are now, without recording a change."""
+        """Refreshes the snapshot of `trainable` flags, so that differences are not recorded."""
         if self._grown():
             self.watch()
         self._flags = [(one, one.trainable) for one, _ in self._flags]
 
     def change_of(self, layers: Nest, trainable: bool, is_shallow: bool = False) -> TrainableChange:
-        """Returns the change for `layers`, or raises ValueError if one is not the Trainer's."""
+        """Describes setting `trainable` on `layers`, which must be the Trainer's, for `apply`."""
         require("trainable", trainable, isinstance(trainable, bool), "Use True or False")
         places = {id(one): place for place, one in enumerate(self._freezable())}
         paths = {id(one): path for path, one in self._by_path().items()}
@@ -61,7 +60,7 @@ class FreezingHistory:
         return TrainableChange([places[id(x)] for x in layers], trainable, named, is_shallow)
 
     def apply(self, change: TrainableChange) -> None:
-        """Makes and records `change`. A model with too few layers is refused by its checkpoint."""
+        """Sets and records the flags of `change`. Skips missing layers, which a restore refuses."""
         known, everyone = self._by_path(), self._freezable()
         chosen = [everyone[place] for place in sorted(change.places) if place < len(everyone)]
         if change.paths and known.keys() >= set(change.paths):
@@ -75,7 +74,7 @@ class FreezingHistory:
         self.changes = _without_repeat((*self.changes, change))
 
     def unrecorded(self) -> list[TrainableChange]:
-        """Returns the changes that the program has made directly. Raises if a layer has grown."""
+        """Returns the `trainable` changes since the snapshot. Raises if a layer gained weights."""
         if grown := self._grown():
             raise ValueError(
                 f"The layer {grown[0].name!r} has got new weights since the Trainer was built, as "
@@ -105,7 +104,7 @@ class FreezingHistory:
 
 
 def _without_repeat(changes: tuple[TrainableChange, ...]) -> tuple[TrainableChange, ...]:
-    """Drops a repeated cycle at the end, so that alternating phases add nothing to a history."""
+    """Drops a final cycle of changes that repeats the one before, to keep the history short."""
     for period in range(1, len(changes) // 2 + 1):
         cycle = changes[-period:]
         if cycle == changes[-2 * period : -period] and all(one.is_shallow for one in cycle):

@@ -1,4 +1,4 @@
-"""The Trainer's settings. This module does not import TensorFlow, so configs check at once."""
+"""The Trainer's settings. Imports no TensorFlow, so that a config can be validated quickly."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -139,7 +139,7 @@ def update_options(options: TrainerOptions, groups: Sequence[ParameterGroup]) ->
 
 
 def groups_of(options: TrainerOptions) -> list[ParameterGroup]:
-    """Returns the option `groups` as `ParameterGroup`s. A config gives dicts."""
+    """Validates `options.groups`, and returns them as `ParameterGroup`s, converting any dicts."""
     given = [] if options.groups is None else options.groups
     keys = [field.name for field in dataclasses.fields(ParameterGroup)]
 

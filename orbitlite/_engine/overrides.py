@@ -27,9 +27,9 @@ _patch_lock = threading.Lock()
 
 
 def honoured(function: F) -> F:
-    """Decorates `function(model, ...)` to go through the model's override of the same name.
+    """Decorator: makes `function(model, ...)` run through the model's override of the same name.
 
-    Keyword-only arguments are orbitlite's. The override gets all others as they were given.
+    The override's `super()` call runs `function`. Keyword-only arguments bypass the override.
     """
     name, parameters = function.__name__, inspect.signature(function).parameters.values()
     own_names = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -89,7 +89,7 @@ def call_around(
 
 @contextlib.contextmanager
 def _dispatching(base: Any, name: str) -> Iterator[None]:
-    """Patches a class's method to look in `_replacements`. `super()` skips a patched instance."""
+    """Context manager that patches the class `base`, so `super()` calls check `_replacements`."""
     with _patch_lock:
         if not _patch_users[base, name]:
             stock = vars(base)[name]
@@ -112,7 +112,7 @@ def _dispatching(base: Any, name: str) -> Iterator[None]:
 
 
 def _may_reach_keras(model: Any, name: str) -> bool:
-    """False only if the model overrides the method with code that calls neither Keras nor us."""
+    """False only if the model overrides method `name` and calls neither Keras nor orbitlite."""
     classes = type(model).__mro__
     if (base := _overridden_base(model, name)) is None:
         return True
@@ -150,7 +150,7 @@ def _definers(model: Any, name: str) -> list[type]:
 
 
 def _overridden_base(model: Any, name: str) -> type | None:
-    """Returns Keras's class, or keras-hub's task class, if the model overrides its method."""
+    """Returns the Keras or keras-hub class whose method `name` the model overrides, or None."""
     if not is_keras(model, "models.Model"):
         return None
     classes = _definers(model, name)

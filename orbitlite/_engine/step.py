@@ -1,4 +1,4 @@
-"""One training step on one replica: objective > gradients > update."""
+"""Runs one training step on one replica: the loss, its gradients, and the weight update."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,12 +36,12 @@ _current: "PerThread[Step | None]" = PerThread(None)  # Each mirrored replica ha
 
 
 class Learner:
-    """Owns the device state of a Trainer's steps, and runs one step around a `Body`.
+    """Owns a Trainer's updaters, seeds, counters and averages, and runs one step with them.
 
     Attributes:
         means: The running means of the scalars that steps return.
         updaters: Each optimizer's `Updater`, by the optimizer's id, in the order of first use.
-        is_prepared: Whether `prepare` has run. It sets `layer_seeds`, `recomputation`, and:
+        is_prepared: Whether `prepare` has set `layer_seeds`, `recomputation` and the three below.
         averages: The moving averages of the weights, if `ema_decay` is set.
         own_metrics: The metrics that a subclass of the Trainer holds, by name.
         statistics: The moving statistics of BatchNorm layers.
@@ -67,7 +67,7 @@ class Learner:
     # On the host.
 
     def prepare(self, model: Model, parts: Mapping[str, object]) -> None:
-        """Creates the state that belongs to models, which must have their variables by now."""
+        """Creates the seeds and weight averages for `model` and `parts`, which must be built."""
         self._named_models = {"model": model, **parts}
         self._models = list(self._named_models.values())
         self.own_metrics: dict[str, Metric] = {p.name: p for p in self._models if is_metric(p)}
@@ -84,11 +84,10 @@ class Learner:
 
     @property
     def has_layers(self) -> bool:
-        """Whether the models have Keras layers, which recomputation needs."""
         return bool(models.all_layers(*self._models))
 
     def recompute(self, setting: str | Sequence[str] | None) -> None:
-        """Sets the value of the option `recompute` for the steps that are traced from now on."""
+        """Selects the layers to recompute in later traces. `setting` is as in `TrainerOptions`."""
         self.recomputation = Recomputation(self._named_models, setting)
 
     def updater(self, optimizer: Optimizer, variables: Sequence[Variable]) -> Updater:
@@ -103,7 +102,7 @@ class Learner:
         return self.updaters[id(optimizer)]
 
     def extend(self, model: Model, trained: "VariablesByOptimizer") -> None:
-        """Creates the slots and averages of variables that were frozen so far."""
+        """Creates optimizer slots and moving averages for newly unfrozen variables."""
         for optimizer, variables in trained:
             self.updater(optimizer, variables).extend(variables)
         if self.averages:
@@ -111,7 +110,7 @@ class Learner:
                 self.averages.extend(variables_of(model, trainable_only=True))
 
     def readings(self) -> dict[str, float]:
-        """Returns each optimizer's latest gauges. The second optimizer's names end in `_2`."""
+        """Returns the latest learning rate, gradient norm, etc. Optimizer 2's names end in `_2`."""
         return {
             name if number == 1 else f"{name}_{number}": value
             for number, updater in enumerate(self.updaters.values(), start=1)
@@ -155,7 +154,7 @@ class Learner:
 
 
 class Step:
-    """The step that a replica is running or tracing.
+    """One training step on one replica: holds its batches, and computes and applies updates.
 
     Attributes:
         window: This replica's part of each batch that goes into the update.
@@ -170,14 +169,12 @@ class Step:
         self._jit_compile = jit_compile
 
     def run(self, body: Body) -> Mapping[str, tf.Tensor]:
-        """Calls `body`, during which this is the `current_step`."""
         with _current.set_to(self):
             return body(self)
 
     def train_model(
         self, measure: Measure, model: Model, optimizer: Optimizer
     ) -> dict[str, tf.Tensor]:
-        """Makes one update of all trainable variables of `model`, and returns the loss."""
         return {"loss": self.learn(measure, optimizer, variables_of(model, trainable_only=True))}
 
     def run_own(self, function: Callable[[Nest], object]) -> dict[str, tf.Tensor]:
@@ -198,26 +195,26 @@ class Step:
 
     @tf.autograph.experimental.do_not_convert  # The user's `step` may call it.
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
-        """Makes one update from the loss that `measure` gives on the window, and returns it."""
+        """Differentiates the loss `measure(shard)`, updates `variables`, and returns the loss."""
         backward = self._backward(measure, optimizer, variables)
         sums = backward.on_window(self.window, self._seed_table)
         self.results.append(self.apply_sums(optimizer, variables, sums))
         return self.results[-1].loss
 
     def apply(self, call: ApplyCall) -> None:
-        """Makes one update from gradients that the user's code has computed."""
+        """Applies the gradients of an intercepted `apply_gradients` call through the Updater."""
         rows = None if self.placement.num_replicas == 1 else self.window.rows
         self.apply_sums(call.optimizer, call.variables, self.sums_of(call, rows))
 
     def sums_of(self, call: ApplyCall, rows: tf.Tensor | None) -> GradientSums:
-        """Returns an intercepted call's gradients as a sum over `rows` examples."""
+        """Converts an intercepted `apply_gradients` call's gradients to a sum over `rows` rows."""
         rewriting.after_backward()
         return call.to_sums(self._learner.updater(call.optimizer, call.variables), rows)
 
     def apply_sums(
         self, optimizer: Optimizer, variables: list[Variable], sums: GradientSums
     ) -> UpdateResult:
-        """Makes one update from this replica's sums over the whole window."""
+        """Updates `variables` from `sums`, this replica's gradients over all the step's batches."""
         updater = self._learner.updater(optimizer, variables)
         return updater.apply(sums, variables, self.window.rows, jit_compile=self._jit_compile)
 
@@ -242,7 +239,7 @@ class Step:
 
 
 class VariablesByOptimizer:
-    """Each optimizer with the variables that it trains, in the order of first use."""
+    """Collects the variables that each optimizer trains. Iterates in the order of first use."""
 
     def __init__(self) -> None:
         self._found: dict[int, tuple[Optimizer, dict[int, Variable]]] = {}
@@ -281,7 +278,7 @@ class BuildOnlyStep(Step):
 
 @tf.autograph.experimental.do_not_convert
 def current_step() -> Step:
-    """Returns the step that called the user's code. The engine itself passes it as an argument."""
+    """Returns the `Step` that this thread is running, for calls that come from the user's code."""
     if (step := _current.value) is None:
         raise RuntimeError(
             "`step` and `minimize` work only while the Trainer runs a step. "

@@ -12,7 +12,7 @@ from orbitlite._update.rules.base import UpdateRule
 
 @dataclasses.dataclass
 class LearnerUpdates:
-    """What the plan tuner needs to know and to control of a `Learner`'s updates.
+    """Lets the plan tuner switch off and inspect a Trainer's weight updates while timing steps.
 
     Attributes:
         analysis: Returns the step traced without its updates, and the variables that it trains.
@@ -22,11 +22,11 @@ class LearnerUpdates:
     analysis: Callable[[], tuple[TracedStep, VariablesByOptimizer]]
 
     def suspend(self) -> None:
-        """Makes steps apply no update, until the tuner restores the loop counter."""
+        """Makes steps skip their weight updates, until the tuner restores the `LoopCounter`."""
         self.learner.loop_counter.start(is_trial=True)
 
     def untouched(self) -> set[int]:
-        """Returns the ids of the handles of the variables that only the updates write."""
+        """Returns the handle ids of the variables that no step writes while updates are off."""
         forward, trained = self.analysis()
         updated = [average for _, average in self.learner.averages or ()]
         for optimizer, variables in trained:
@@ -38,11 +38,10 @@ class LearnerUpdates:
         return {id(copy.handle) for v in kept for copy in self.learner.placement.copies(v)}
 
     def are_fused(self) -> bool:
-        """Whether each update takes one pass over a large weight, on any plan."""
+        """Whether every optimizer uses orbitlite's fused update, and not Keras's op-by-op one."""
         return all(rule.is_fused for rule in self._rules())
 
     def describe(self) -> str:
-        """Says how each optimizer's update is computed."""
         return " ".join(
             f"{type(optimizers.unwrapped(rule.optimizer)).__name__}'s update is "
             + ("fused." if rule.is_fused else "Keras's own.")

@@ -180,7 +180,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return current_step().learn(measure, optimizer, [*variables])
 
     def step_seed(self) -> tf.Tensor:
-        """Returns a seed for stateless random ops that belongs to this step and this replica."""
+        """Returns a seed for stateless random ops that differs for each step and each replica."""
         return self._learner.run_seed.for_batch()
 
     # The host's side.
@@ -212,7 +212,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._learner.averages
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which the model holds its averaged weights."""
+        """Returns a context manager that swaps the moving averages into the model's weights."""
         if self.averages is None:
             raise ValueError("There are no averaged weights. Set `ema_decay` in the options.")
         return substituted(self.averages)
@@ -233,7 +233,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._budget.describe()
 
     def expect_steps(self, steps: int | None) -> None:
-        """Tells the tuner how many `steps` the run has left, or None for all that the data has."""
+        """Tells the plan tuner how many `steps` are left. None means until the data ends."""
         self._training_loop.expect_steps(steps)
 
     def train(self, num_steps: tf.Tensor | int) -> runner.Output:
@@ -261,13 +261,14 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             raise
 
     def diagnostics(self) -> dict[str, float]:
-        """Returns numbers about the latest loop that took a step, or `{}` before there is one.
+        """Returns the learning rate, gradient norm and other statistics of the latest `train`.
 
         `learning_rate`, `loss_scale` and `gradient_norm` (combined, unscaled, before clipping) are
-        of its last step. `loss_scale_overflows` counts the updates that this process dropped for
+        of the last step. `loss_scale_overflows` counts the updates that this process dropped for
         too large a scale, and `skipped_updates` the others dropped in the whole run. A group's rate
         is `learning_rate/NAME`, and a second optimizer's names end in `_2`. A `MultiOptimizer`
         reports the rate of its map's default optimizer, or of its first if the map is a function.
+        Before the first step, the result is `{}`.
         """
         if not (examples := self._training_loop.examples_per_step):
             return {}
@@ -300,13 +301,13 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         Setting `layer.trainable` between two loops does the same. The step is traced again. Every
         variable keeps the slots that it has, and one that has none gets them. A checkpoint records
-        the change, and restoring it repeats that.
+        the change, and a restore applies it again.
         """
         self._bring_up_to_date()
         self._change_trainable([self._freezing.change_of(layers, trainable)])
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
-        """Creates the variables that the saved run had gained. `state` is from its `get_state`."""
+        """Creates the variables that a saved run gained, as by unfreezing, from its `get_state`."""
         self._training_loop.interrupted_by = None
         self._step_body.prepare_to_restore()
         if "captures" in state:
@@ -331,7 +332,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return table
 
     def checkpointed_captures(self) -> Captures:
-        """Returns the search for variables that the step uses but no attribute holds."""
+        """Returns the tracker of the variables that the step uses but no attribute holds."""
         return self._captures
 
     def checkpointed_input(self) -> Feed:
@@ -339,7 +340,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return self._feed
 
     def get_state(self) -> dict[str, Json]:
-        """Returns the host's state, in JSON values.
+        """Returns the seed, plan, `trainable` changes and other non-variable state, as JSON.
 
         Raises:
             RuntimeError: Unless the Trainer `is_between_steps`.
@@ -358,7 +359,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return always | {key: value for key, value in optional.items() if value}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Restores the host's `state`, as `get_state` returned it."""
+        """Restores the seed, plan and other non-variable `state` that `get_state` returned."""
         self._learner.run_seed.restore(state.get("seed", UNRECORDED))
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
@@ -371,7 +372,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self.options = dataclasses.replace(self.options, seed=seed)
 
     def _parts(self) -> dict[str, object]:
-        """Returns all models, optimizers, metrics and variables to checkpoint, each once."""
+        """Returns the models, optimizers, metrics and variables to checkpoint, once, by path."""
         own = parts_of(self)
         known = set(map(id, own.values()))
         return own | {k: v for k, v in self._step_body.parts().items() if id(v) not in known}
@@ -395,7 +396,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._follow_trainable()
 
     def _build_to_fit(self) -> None:
-        """Builds, and chooses the micro-batches and recomputation that fit `memory_limit`."""
+        """Calls `build`, then picks micro-batches and recomputation to fit `memory_limit`."""
         self._bring_up_to_date()
         if self._budget.is_applied:
             return

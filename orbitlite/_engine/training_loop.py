@@ -1,4 +1,4 @@
-"""The host's side of one `Trainer.train` call: runs the steps, and keeps what they reported."""
+"""The host's side of one `Trainer.train` call: runs the steps, and collects their results."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,6 @@ class TrainingLoop:
     interrupted_by: str | None = None  # The exception that interrupted a step, until the next run.
 
     def expect_steps(self, steps: int | None) -> None:
-        """Tells the tuner how many steps are left. None means all that the data has."""
         if steps is None:
             steps = max(self.learner.placement.workers.exchange(self.feed.steps_left() or 0))
         self.inner_loop.expected_steps = steps
@@ -51,7 +50,7 @@ class TrainingLoop:
         return {**self.learner.means.results(), **results_of(self.learner.own_metrics)}
 
     def _run_recording_failure(self, steps: int) -> int:
-        """An error loses the loop's result, but the steps before the error have been taken."""
+        """Runs `steps` steps. On an error, records the steps taken and whether one is half done."""
         feed, learner, before = self.feed, self.learner, self.feed.steps_run
         self.interrupted_by = None
         try:

@@ -1,4 +1,4 @@
-"""A compiled model's losses and metrics, as the engine's objective."""
+"""Computes the losses and metrics of `model.compile` for a Trainer or an Evaluator."""
 
 import contextlib
 import functools
@@ -61,7 +61,6 @@ class ModelMetrics(Metrics):
 
 
 def _has_stock_metrics(model: CompiledModel) -> bool:
-    """Whether Keras's own code alone resets and reads the model's metrics."""
     methods = [model.reset_metrics, model.get_metrics_result]
     kind: Nest
     for kind in map(type, compiled.all_metrics(model)):
@@ -71,7 +70,7 @@ def _has_stock_metrics(model: CompiledModel) -> bool:
 
 
 class CompiledObjective(Objective):
-    """The losses and metrics that `compile` was given, reported by the model's own metrics."""
+    """Computes the losses and metrics passed to `compile`, and logs them in the model's metrics."""
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
         super().__init__(model, compiled.losses_of(model), placement)
@@ -128,7 +127,7 @@ class CompiledObjective(Objective):
         def guarded_update(
             metric: Metric, own: Nest, y_true: Nest, y_pred: Nest, sample_weight: Nest = None
         ) -> None:
-            """Keeps padding and chunked logits out of a metric's `own` update, weighted or not."""
+            """Calls `own`, the metric's `update_state`, masking padding and deferring chunks."""
             if padding is not None:  # Keras applies the output's mask. Only its shape matters here.
                 like_mask = None if (mask := mask_of(y_pred)) is None else tf.ones_like(mask)
                 sample_weight = metric_weights(sample_weight, [padding, like_mask])
@@ -144,7 +143,7 @@ class CompiledObjective(Objective):
     def _track_loss(
         self, tracker: Metric | None, terms: Sequence[Term], shard: Shard, training: bool
     ) -> None:
-        """Adds this shard's estimate of the batch's loss to a running mean over the examples."""
+        """Adds this shard's estimate of the batch's loss to `tracker`, a Keras `Mean` metric."""
         if tracker is None or not terms:
             return
         num_microbatches = current_step().window.num_microbatches if training else 1

@@ -1,4 +1,4 @@
-"""The last resort: the model's own `train_function` or `test_function`, on the engine's input."""
+"""The fallback for steps the engine cannot run: Keras's `train_function` or `test_function`."""
 
 import dataclasses
 import itertools
@@ -27,7 +27,7 @@ _LOST = {"train": "the engine's speed and its guard against NaN", "test": "the e
 def can_run(
     model: CompiledModel, feed: Feed, placement: Placement, options: TrainerOptions
 ) -> bool:
-    """Whether Keras's own function can honour `options`, `placement` and `feed`."""
+    """Whether `fit` may fall back on Keras's `train_function` with these options and input."""
     plain = TrainerOptions(plan=compiled_plan(model, placement))
     of_the_step = dataclasses.replace(options, seed=None, flops_per_example=None, exact_resume=True)
     is_at_home = placement.strategy is model.distribute_strategy and not placement.scheduler
@@ -35,14 +35,14 @@ def can_run(
 
 
 def check_resumes_exactly(model: CompiledModel, reason: str) -> None:
-    """Raises ValueError for tf_keras's random layers, whose state only the engine can replace."""
+    """Refuses tf_keras's random layers, whose state is not saved if Keras's own function runs."""
     if flavour_of(model) is Flavour.TF_KERAS and seeds.may_draw(model):
         case = f"There is a `model_dir`, and the model has random layers, but {reason}"
         raise Refusal.RANDOM_LAYERS.error(case)
 
 
 def reason_from(error: Exception) -> str:
-    """Returns a one-line reason from the `error` with which tracing a step failed."""
+    """Returns a clause for a warning, which says that tracing the step failed with `error`."""
     last_line = (str(error).strip().splitlines() or [""])[-1].strip()
     gist = last_line if hasattr(error, "ag_error_metadata") else obstacles.gist(error)
     return f"the engine cannot trace its step ({type(error).__name__}: {gist:.300})"
@@ -50,7 +50,7 @@ def reason_from(error: Exception) -> str:
 
 @dataclasses.dataclass
 class OwnFunction:
-    """Runs a model's `train_function` or `test_function`, and warns once of what that loses."""
+    """Runs Keras's `train_function` or `test_function` on `feed`, with one warning that it does."""
 
     model: CompiledModel  # It runs in the strategy that it was created in.
     kind: str  # "train" or "test".
@@ -68,7 +68,7 @@ class OwnFunction:
         return done
 
     def create_variables(self) -> None:
-        """Takes a step, unless one has run: only a step creates all that a restore overwrites."""
+        """Runs one step if none has run, to create the variables that a restore will overwrite."""
         if not self.has_run and (batches := self.feed.look_ahead(1)):
             self._run_on(batches)
 
@@ -96,6 +96,6 @@ class OwnFunction:
         self.has_run, self.rows = True, int(shards.count_rows(batches[-1]))
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
-        """Returns the metrics' `results` if the step returns just those, else its latest values."""
+        """Returns the last step's logs, or the metrics' `results` if both have the same keys."""
         latest = unnested(self.latest or results)
         return results if latest.keys() == results.keys() else latest

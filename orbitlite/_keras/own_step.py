@@ -27,7 +27,7 @@ from orbitlite._update.intercept import ApplyCall, Interceptor
 def check_own_step(
     reason: str | None, model: CompiledModel, feed: Feed, placement: Placement
 ) -> None:
-    """Raises ValueError if the model's own step must run, because of `reason`, but cannot here."""
+    """Refuses a chunked loss or padded batches if `reason` says the model's own step must run."""
     if reason is None:
         return
     if any(isinstance(loss, ChunkedCrossentropy) for loss in compiled.losses_of(model)):
@@ -50,7 +50,7 @@ class OwnStep:
         self._latest = Means(placement)
 
     def __call__(self, shard: Shard, may_be_missing: bool = False) -> None:
-        """Runs the step on a replica. An empty shard leaves no trace in metrics or statistics."""
+        """Runs the model's step on a replica. An empty `shard` changes no metric or BatchNorm."""
         placement, model = self._placement, self._model
         is_trimmed = placement.num_replicas > 1 and not placement.static_shapes
         if not (is_trimmed or may_be_missing):
@@ -66,7 +66,7 @@ class OwnStep:
             sums.assign(tf.where(had_data, tf.stack([value * rows, rows]), sums.read_value()))
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
-        """Returns the metrics' `results` if the step logs just them, else its latest logs."""
+        """Returns the last step's logs, or the metrics' `results` if both have the same keys."""
         if self._names == results.keys():
             return results
         latest = self._latest.results()
@@ -94,7 +94,7 @@ class OwnStep:
 class TrainStepInterceptor(Interceptor):
     """Sends the updates of a model's `train_step` through the engine's `Updater`.
 
-    So they are combined, checked and clipped as any other, and can be compiled on each replica.
+    The gradients are then all-reduced, checked for NaN and clipped, and XLA can compile the update.
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, options: TrainerOptions) -> None:
@@ -103,7 +103,7 @@ class TrainStepInterceptor(Interceptor):
         self._needs_gradients = options.clip_norm is not None or options.accumulation_steps > 1
 
     def accumulate(self, step: Step, own_step: OwnStep) -> None:
-        """On a replica: runs the model's step on each batch, and then makes each update once."""
+        """Runs `train_step` on each accumulated batch, then applies the summed gradients once."""
         window, calls = step.window, list[ApplyCall]()
 
         def sums_of(shard: Shard, may_be_missing: bool) -> list[GradientSums]:
@@ -131,7 +131,7 @@ class TrainStepInterceptor(Interceptor):
             step.apply_sums(call.optimizer, call.variables, total)
 
     def _apply_directly(self, call: ApplyCall) -> None:
-        """Runs the optimizer's own update for a call in the user's function, branch or loop."""
+        """Runs Keras's own update for an `apply_gradients` in a nested function, cond or loop."""
         if self._needs_gradients or self._placement.num_replicas > 1:
             raise ValueError(
                 "`train_step` calls an optimizer inside a `tf.function`, a branch or a graph loop, "

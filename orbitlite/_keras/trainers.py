@@ -38,7 +38,7 @@ from orbitlite.runner import Output
 def trainer_of(
     feed: Feed, options: TrainerOptions, hooks: FitCallbacks
 ) -> tuple[Trainer, "CompiledBody"]:
-    """Returns a built Trainer for the callbacks' model, and its step body."""
+    """Builds the Trainer that `fit` uses for `hooks.model`, and returns it with its `StepBody`."""
     model, placement, strategy = hooks.model, hooks.placement, hooks.placement.strategy
 
     def built(body: CompiledBody) -> tuple[Trainer, CompiledBody]:
@@ -72,7 +72,7 @@ def trainer_of(
 
 
 def finalize_weights(trainer: Trainer) -> None:
-    """Writes averaged weights into the model, whether the optimizer or the engine kept them."""
+    """Overwrites the model's weights with their moving averages, from `use_ema` or `ema_decay`."""
     model = cast(CompiledModel, trainer.model)
     inner = optimizers.unwrapped(model.optimizer)
     if hasattr(inner, "finalize_variable_values") and optimizers.is_built(inner):
@@ -92,13 +92,13 @@ def continue_from(trainer: Trainer, earlier: Trainer) -> None:
 
 
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
-    """Returns `RespectCompiledTrainableState` only if needed, as it walks every variable."""
+    """Context manager that restores the `trainable` flags of `compile`. Free if none changed."""
     is_changed = trainable.changed_since_compile(model)
     return RespectCompiledTrainableState(model) if is_changed else contextlib.nullcontext()
 
 
 class CompiledBody(StepBody):
-    """Minimizes the compiled losses, over the layers that `model.fit` would train."""
+    """The default step of `fit`: minimizes the compiled losses, as `model.fit` would."""
 
     model: CompiledModel
     follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
@@ -111,15 +111,13 @@ class CompiledBody(StepBody):
         self._optimizers: list[Optimizer] = []
 
     def logs(self) -> Mapping[str, Nest]:
-        """Returns the logs of the epoch so far."""
         return self.metrics.results()
 
     def optimizers(self) -> list[Optimizer]:
-        """Returns the optimizers that the step uses."""
         return [*self._optimizers] if self.is_custom else [self.model.optimizer]
 
     def place_metrics(self) -> None:
-        """Moves the model's metrics to the Trainer's placement, or raises ValueError."""
+        """Puts the model's metrics on the Trainer's mesh, or raises if of another strategy."""
         metrics = self.model.metrics
         self._placement.adopt(metrics)
         checks.check_placed({f"the metric {m.name}": m for m in metrics}, self._placement)
@@ -145,7 +143,6 @@ class CompiledBody(StepBody):
         return not (self._options.plan == "eager" and is_alone and models.is_built(self.model))
 
     def after_build(self) -> None:
-        """Called once the Trainer is built."""
         self.place_metrics()  # The first trace has created the remaining metrics.
 
     def parts(self) -> Mapping[str, object]:

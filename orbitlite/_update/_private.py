@@ -15,7 +15,7 @@ from orbitlite._compat.variables import backing_variable
 def apply_gradients(
     optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], deduplicate: Any = None
 ) -> None:
-    """Runs the optimizer's own update on gradients that are already combined and unscaled.
+    """Runs the Keras optimizer's own update on gradients that are all-reduced and unscaled.
 
     `deduplicate` replaces the `tf.unique` with which tf_keras adds up the slices of repeated rows.
     """
@@ -53,7 +53,7 @@ def apply_gradients(
 
 
 def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:
-    """Passes `no_sum` only under a strategy: an overridden `apply_gradients` may not take it."""
+    """Skips the all-reduce. Passes `no_sum` only under a strategy: an override may reject it."""
     if tf.distribute.has_strategy():
         inner.apply_gradients(pairs, **no_sum)
         return
@@ -72,8 +72,8 @@ def count_update(optimizer: Any) -> None:
 def extend(optimizer: Any, variables: Sequence[Any]) -> None:
     """Creates slots for any of `variables` that has none, and leaves the other slots alone.
 
-    An optimizer keeps each kind of slot in a list or a dict. So this builds it again, for the new
-    variables alone, and puts what it had before in front.
+    An optimizer keeps each kind of slot in a list or a dict. So this builds the optimizer again,
+    for the new variables alone, and prepends the old slots to each list or dict.
     """
     inner = unwrapped(optimizer)
     if is_legacy(inner):  # A legacy optimizer can grow by itself.
@@ -102,7 +102,6 @@ def extend(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def _by_member(multi: Any, variables: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
-    """Yields each optimizer in a MultiOptimizer, with the positions of its own `variables`."""
     owners = [multi._var_to_optimizer_idx[multi._var_key(variable)] for variable in variables]
     for index, member in enumerate(multi.optimizers):
         if own := [i for i, owner in enumerate(owners) if owner == index]:
@@ -124,7 +123,10 @@ def decay_of(optimizer: Any, variable: Any, group_decay: float | None = None) ->
 def adjusting(
     inner: Any, settings: Iterable[tuple[Any, tuple[float, float | None]]]
 ) -> contextlib.AbstractContextManager[None]:
-    """Gives each variable a learning-rate scale and perhaps a weight decay, in Keras's update."""
+    """Context manager that makes optimizer `inner` use per-variable rates and weight decays.
+
+    `settings` holds `(variable, (learning-rate scale, weight decay or None for the optimizer's))`.
+    """
     by_key = {inner._var_key(variable): pair for variable, pair in settings}
     step, decay = inner.update_step, inner._apply_weight_decay
 
@@ -151,9 +153,10 @@ def updating_with(
     clip: Callable[[Sequence[Any]], Sequence[Any]],
     update: Callable[[Any, tf.Variable], None],
 ) -> contextlib.AbstractContextManager[None]:
-    """Replaces Keras's arithmetic by `clip(gradients)`, then `update(gradient, variable)`.
+    """Context manager that makes the optimizer run `clip` and `update` instead of its own math.
 
-    Weight decay is left to `update`. Counting, constraints and moving averages stay Keras's own.
+    `clip(gradients)` runs first, then `update(gradient, variable)`, which must apply weight decay.
+    Keras still advances `iterations`, and applies constraints and moving averages.
     """
     return patched(
         unwrapped(optimizer),

@@ -1,4 +1,4 @@
-"""A moving average of the weights, and a way to use it in their place."""
+"""Exponential moving averages of the weights, and a context manager that swaps them in."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,7 +28,6 @@ class Averages:
         self.extend(variables)
 
     def extend(self, variables: Sequence[Variable]) -> None:
-        """Starts an average for each of `variables` that has none."""
         known = {id(variable) for variable, _ in self._pairs}
         self._replaced |= {id(backing_variable(v)) for v in variables if is_replaced(v)}
         for variable in map(backing_variable, variables):
@@ -56,7 +55,7 @@ class Averages:
 
 @contextlib.contextmanager
 def substituted(weights: Iterable[tuple[Variable, tf.Tensor]]) -> Iterator[None]:
-    """Temporarily assigns each value to its variable, so exports and traced graphs see it."""
+    """Context manager that assigns each `(variable, value)` pair, and restores the old values."""
     with contextlib.ExitStack() as stack:
         for held, value in weights:
             variable = backing_variable(held)

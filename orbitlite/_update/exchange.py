@@ -1,7 +1,7 @@
 """What replicas send each other for an update: gradients before it, and perhaps weights after it.
 
 `Exchange` all-reduces dense gradients and gathers the rows of sparse ones. `ShardedExchange` adds
-the sharded optimizer, which no other module of the update knows of.
+optimizer state sharding, which no other module of this package needs to know about.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ from orbitlite._variables.split import Share, share_of
 
 
 class Exchange:
-    """Gives every replica the whole gradient, so that equal updates keep their weights equal."""
+    """Sums gradients over replicas, so that each applies the same update to its own weights."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -30,17 +30,17 @@ class Exchange:
     # On the host.
 
     def check(self, optimizer: Optimizer) -> None:
-        """Raises ValueError if the optimizer cannot work with this exchange."""
+        """Hook that raises ValueError for an unsupported optimizer. By default all are accepted."""
 
     def place_slot(self, slot: tf.Variable) -> None:
-        """Lays out a slot or a moving average on the replicas. By default each keeps all of it."""
+        """Hook to shard a slot or a moving average over replicas. By default it stays whole."""
 
     # Traced, on every replica.
 
     def reduce(
         self, sums: GradientSums, num_examples: tf.Tensor, variables: Sequence[Variable]
     ) -> tuple[GradientSums, tf.Tensor]:
-        """Returns the sums that this replica applies, and the examples on all replicas."""
+        """Returns `sums` (the loss and gradients) and `num_examples`, summed over all replicas."""
         grads = sums.gradients
         sparse = {i: self._gather_rows(g) for i, g in of_kind(SPARSE, grads).items()}
         # Each replica fills a row of its own, so the one all-reduce also gathers the replacements.
@@ -57,16 +57,16 @@ class Exchange:
         return gradients.global_norm(reduced)
 
     def extent_of(self, slots: Iterable[tf.Variable]) -> Extent:
-        """Returns the part of a weight that this replica's copies of its slots cover."""
+        """Returns the slice of a weight that this replica updates, given the weight's `slots`."""
         return Extent()
 
     def sync_weights(
         self, rule: UpdateRule, reduced: Sequence[Gradient], variables: Sequence[Variable]
     ) -> None:
-        """Sends the other replicas the parts of `variables` that `rule` updated only here."""
+        """Hook after a sharded update: all-gathers each replica's new slice of `variables`."""
 
     def _gather_rows(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
-        """Concatenates the slices of all replicas, so that a whole table never travels."""
+        """All-gathers a sparse gradient's slices from all replicas, without making it dense."""
         gather = self.placement.all_gather
         if self.placement.num_replicas == 1:
             return slices
@@ -147,7 +147,7 @@ class ShardedExchange(Exchange):
             copy.assign(share.joined(parts), read_value=False)
 
     def _sync_rows(self, table: tf.Variable, share: Share, rows: tf.Tensor) -> None:
-        """Sends only the batch's rows, each from the first replica that updated it."""
+        """All-gathers the updated `rows` of an embedding `table`, each from its owning replica."""
         own = rows[rows // share.size == tf.cast(self.placement.replica_id(), rows.dtype)]
         changed = self._gather_rows(tf.IndexedSlices(tf.gather(table.read_value(), own), own))
         write_rows(table, changed.indices, changed.values)
@@ -156,7 +156,7 @@ class ShardedExchange(Exchange):
 def exchange_for(
     placement: Placement, options: UpdateOptions, used: Iterable[Optimizer] = ()
 ) -> Exchange:
-    """Returns the exchange that the options ask for, or that the `used` optimizers' slots need."""
+    """Returns a `ShardedExchange` if `shard_optimizer` is set or `used` optimizers are sharded."""
     # An earlier run may have split the slots, and they stay so.
     copies = (placement.copies(stored_variable(v))[0] for one in used for v in variables_of(one))
     is_sharded = options.shard_optimizer or _first_share(copies)

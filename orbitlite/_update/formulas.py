@@ -40,7 +40,7 @@ class Formula(abc.ABC):
 
     @abc.abstractmethod
     def step(self, gradient: tf.Tensor, square: tf.Tensor, size: tf.Tensor, slots: Slots) -> _New:
-        """Computes one update. `size` is the `step_size`, and `slots` has the `kinds` in use."""
+        """Returns what to subtract from a weight, and its new slots. `size` is the `step_size`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +149,7 @@ _BY_NAME["AdamW"] = Adam
 
 
 def of(optimizer: Optimizer) -> Formula | None:
-    """Returns the optimizer's formula, if it is a stock class with numbers as hyperparameters."""
+    """Returns the `Formula` of a built-in optimizer with constant hyperparameters, else None."""
     inner = optimizers.unwrapped(optimizer)
     flavour, name = flavour_of(inner), type(inner).__name__
     if flavour is None or type(inner) is not getattr(flavour.module.optimizers, name, None):

@@ -1,4 +1,4 @@
-"""Counts and readings that steps record on the device for the host. They are not saved."""
+"""Device variables in which steps record counts and statistics for the host. They are not saved."""
 
 from collections.abc import Sequence
 
@@ -27,22 +27,21 @@ class LoopCounter:
         self.variables = [global_step, self.counts]
 
     def start(self, is_trial: bool = False) -> None:
-        """Begins a loop. The steps of a trial apply no update."""
+        """Zeroes the step and example counts. With `is_trial`, steps will skip their updates."""
         for copy in self._placement.copies(self.counts):
             copy.assign(np.array([0, 0, is_trial], np.int64), read_value=False)
 
     def examples(self) -> int:
-        """Returns the number of examples in the loop, over all replicas."""
         return int(self.counts.numpy()[1])
 
     def advance(self, rows: tf.Tensor) -> None:
-        """Counts a step on `rows` examples, unless there were none. Traced."""
+        """Adds a step of `rows` examples to the counts and the global step, unless `rows` is 0."""
         steps = tf.minimum(rows := tf.cast(rows, tf.int64), 1)
         self.global_step.assign_add(steps)
         self.counts.assign_add([steps, rows, tf.zeros_like(rows)])
 
     def is_trial(self) -> tf.Tensor:
-        """Whether this step is only being timed. Traced."""
+        """Whether the plan tuner is only timing this step, which must then apply no update."""
         return tf.unstack(self.counts.read_value())[2] > 0
 
 
@@ -59,14 +58,14 @@ class Gauges:
         self.variables = [self._readings, *([scale.overflows] if scale else [])]
 
     def rates(self) -> list[tf.Tensor]:
-        """Returns the next update's main learning rate, and then each group's. Traced."""
+        """Returns the next update's learning rate, followed by each parameter group's."""
         return [learning_rate(self._optimizer)] + [
             learning_rate(optimizer_of(group, self._optimizer)) * group.learning_rate_scale
             for group in self._groups
         ]
 
     def record(self, gradient_norm: tf.Tensor, had_data: tf.Tensor) -> None:
-        """Records the readings of the update that is about to be applied. Traced."""
+        """Stores the learning rates, gradient norm and loss scale, if the step `had_data`."""
         values = [*self.rates(), gradient_norm, *([self._scale.value()] if self._scale else [])]
         # One by one, since DTensor crashes on a scalar condition beside vectors.
         values = [tf.cast(value, tf.float32) for value in values]

@@ -49,7 +49,6 @@ class DenseKind:
     """Arithmetic on a gradient that is a plain tensor. The other kinds override what differs."""
 
     def values(self, gradient: Gradient) -> tf.Tensor:
-        """Returns the tensor that holds the gradient's numbers."""
         return gradient
 
     def norm_values(self, gradient: Gradient) -> tf.Tensor:
@@ -57,23 +56,21 @@ class DenseKind:
         return gradient
 
     def scale(self, gradient: Gradient, function: _Elementwise) -> Gradient:
-        """Scales or clips the gradient's numbers with `function`."""
+        """Applies an elementwise `function`, such as a scaling or a clip, to the gradient."""
         return function(gradient)
 
     def weighted(self, gradient: Gradient, weight: tf.Tensor) -> Gradient:
-        """Multiplies by a shard's weight. An empty shard's is 0, and its gradient may be NaN."""
+        """Returns `gradient * weight`. A weight of 0 (an empty shard) gives 0 even for NaN."""
         return self.scale(gradient, lambda v: tf.math.multiply_no_nan(v, tf.cast(weight, v.dtype)))
 
     def add(self, first: Gradient, second: Gradient) -> Gradient:
-        """Combines the gradients of two batches."""
         return tf.convert_to_tensor(first) + tf.convert_to_tensor(second)
 
     def zero(self, like: Gradient) -> Gradient:
-        """Returns the neutral element of `add`. It reads only the static shape of `like`."""
+        """Returns a zero gradient with the static shape and the dtype of `like`."""
         return tf.zeros(like.shape, like.dtype)
 
     def zero_unless(self, condition: tf.Tensor, gradient: Gradient) -> Gradient:
-        """Returns the gradient if `condition` holds, and else the neutral element of `add`."""
         return tf.where(condition, gradient, tf.zeros_like(gradient))
 
     def start_sum(self, like: Gradient, count: int) -> Nest:
@@ -81,19 +78,18 @@ class DenseKind:
         return self.zero(like)
 
     def add_to_sum(self, state: Nest, index: tf.Tensor, gradient: Gradient) -> Nest:
-        """Returns the loop's state after adding the gradient of iteration `index`."""
+        """Adds iteration `index`'s gradient to the `tf.while_loop` state from `start_sum`."""
         return self.add(state, gradient)
 
     def finish_sum(self, state: Nest) -> Gradient:
-        """Returns the gradient that the loop's final state holds."""
+        """Returns the summed gradient from the final `state` of an accumulating `tf.while_loop`."""
         return state
 
     def pad_for_xla(self, gradient: Gradient) -> Gradient:
-        """Returns an equal gradient in one of few shapes, since XLA compiles again for each."""
+        """Pads a sparse gradient to a power of two rows, since XLA recompiles for each shape."""
         return gradient
 
     def for_optimizer(self, gradient: Gradient, variable: Variable) -> Gradient:
-        """Returns the gradient as a Keras optimizer takes it."""
         return self.values(gradient)
 
 
@@ -156,7 +152,7 @@ class SparseKind(DenseKind):
 
 
 class ReplacementKind(DenseKind):
-    """Arithmetic on a `Replacement`: it is never scaled, and of several the largest counts."""
+    """Arithmetic on float8 `Replacement` values: scaling does nothing, and adding takes the max."""
 
     def values(self, gradient: Gradient) -> tf.Tensor:
         return gradient.value
@@ -191,12 +187,11 @@ def kind_of(gradient: Gradient) -> DenseKind:
 
 
 def of_kind(kind: DenseKind, gradients: Sequence[Gradient]) -> dict[int, Gradient]:
-    """Returns the gradients of one kind, by their position in the list."""
     return {i: g for i, g in enumerate(gradients) if g is not None and kind_of(g) is kind}
 
 
 def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
-    """Prepares a tape's gradients: marks replacements, and sets the static shapes `zero` needs."""
+    """Sets the gradients' static shapes, and wraps those of float8 scales in `Replacement`."""
     results = []
     for gradient, variable in zip(gradients, variables, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
@@ -210,7 +205,7 @@ def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> l
 
 
 def is_replaced(variable: Variable) -> bool:
-    """Whether Keras's optimizers overwrite the variable with its gradient, as float8's scales."""
+    """Whether optimizers overwrite the variable with its "gradient", as for float8's scales."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
@@ -248,7 +243,7 @@ def divide(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gra
 
 
 def global_norm(gradients: Sequence[Gradient]) -> tf.Tensor:
-    """Returns the L2 norm of all gradients, which is finite only if they are. Reads each once."""
+    """Returns the global L2 norm of the gradients, which is finite only if all of them are."""
     used = sorted((g for g in gradients if g is not None), key=lambda g: kind_of(g) is REPLACEMENT)
     values = [tf.cast(kind_of(g).norm_values(g), tf.float32) for g in used]
     small = [value for value in values if _is_small(value)]

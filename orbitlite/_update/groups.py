@@ -18,7 +18,7 @@ _GLOBAL_SETTINGS = {"use_ema": "ema_decay", "global_clipnorm": "clip_norm"}
 
 
 def with_optimizers(groups: Sequence[ParameterGroup], model: Model) -> list[ParameterGroup]:
-    """Creates, in the model's Keras, each group's optimizer that a config gave by name or dict."""
+    """Returns `groups` with each optimizer name or dict replaced by a new Keras optimizer."""
     return [
         dataclasses.replace(group, optimizer=_optimizer_from_config(group.optimizer, model))
         if isinstance(group.optimizer, str | Mapping)
@@ -48,7 +48,7 @@ def optimizer_of(group: ParameterGroup | None, main: Optimizer) -> Optimizer:
 def members_of(
     groups: Sequence[ParameterGroup], parts: Mapping[str, object]
 ) -> dict[int, ParameterGroup]:
-    """Returns the group of each variable that has one, frozen or not, by the variable's id."""
+    """Maps the id of each variable in `parts`, frozen or not, to the first group matching it."""
     models = [
         (name, part)
         for name, part in parts.items()
@@ -70,7 +70,7 @@ def members_of(
 
 
 def check(main: Optimizer, groups: Sequence[ParameterGroup]) -> None:
-    """Raises ValueError if an optimizer has a setting that cannot work with the groups."""
+    """Raises ValueError if the `main` optimizer or a group's own cannot work with the `groups`."""
     for group in groups:
         own = optimizer_of(group, main)
         if not optimizers.is_optimizer(own) or flavour_of(own) is not flavour_of(main):

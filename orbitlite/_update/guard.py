@@ -23,7 +23,7 @@ class NonFiniteError(FloatingPointError):
 
 
 class Guard:
-    """Counts one optimizer's skipped updates on the device, and raises on the host after a loop.
+    """Counts the updates skipped for NaN or infinity, and raises after a loop if too many were.
 
     Attributes:
         counts: Skipped updates in all, skipped updates in a row, the step at which the limit was
@@ -46,7 +46,7 @@ class Guard:
         self.counts.assign_add([in_all + skipped, in_a_row, failed_at, last] - before)
 
     def check(self) -> int:
-        """Returns the number of skipped updates, or raises NonFiniteError if too many were."""
+        """Returns the total of skipped updates. Raises NonFiniteError if too many came in a row."""
         in_all, _, failed_at, last = self.counts.numpy()
         if not failed_at:
             return int(in_all)
@@ -68,7 +68,7 @@ class Guard:
 
 
 class LossScale:
-    """Keeps float16 gradients from underflowing. It halves on overflow, and doubles over time."""
+    """The loss scale for float16. If dynamic, it halves on overflow and doubles over time."""
 
     def __init__(self, state: optimizers.ScaleState) -> None:
         self._scale, self._good_steps, self._growth_steps = state
@@ -94,7 +94,7 @@ class LossScale:
         return tf.convert_to_tensor(self._scale)
 
     def adjust(self, applied: tf.Tensor, failed: tf.Tensor) -> tf.Tensor:
-        """Adjusts the scale after an update. Returns whether the scale explains a failure."""
+        """Updates the scale after a step. Returns whether it `failed` (NaN) at a scale above 1."""
         if self._good_steps is None:
             return tf.constant(False)
         scale = self.value()

@@ -24,7 +24,7 @@ class ApplyCall(NamedTuple):
     is_summed: bool = False  # Whether the caller has already all-reduced the gradients.
 
     def to_sums(self, updater: Updater, num_examples: tf.Tensor | int | None = 1) -> GradientSums:
-        """Returns the gradients as `updater.apply` takes them. The loss is not known, and is 0.
+        """Converts the call's gradients to the `GradientSums` of `updater.apply`, with loss 0.
 
         As Keras expects, the gradients of all replicas add up to the batch's if their shards are
         equal. Unequal shards are weighted by `num_examples`. None skips the weighting, for the
@@ -51,12 +51,12 @@ Handler = Callable[[ApplyCall], object]
 
 
 class Interceptor:
-    """Hands the optimizers' update calls to a handler. Outside `redirect_to` they run as usual.
+    """Redirects optimizers' `apply_gradients` calls to a handler, while inside `redirect_to`.
 
     Args:
         watched: The optimizers whose calls to catch.
-        on_nested: Takes the calls that are made inside a `tf.function`, a branch or a graph loop of
-            the user's step. A function keeps its trace, which must hold nothing of one handler.
+        on_nested: Handles calls made inside a `tf.function`, a branch or a graph loop of the
+            user's step, since a cached trace must not capture a handler of one particular step.
 
     Attributes:
         used: The optimizers that were called so far, by id.
@@ -70,7 +70,7 @@ class Interceptor:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """On the host: patches the update methods of the optimizers, for all threads."""
+        """Context manager that patches the watched optimizers' update methods, for all threads."""
         with contextlib.ExitStack() as stack:
             for optimizer in self._watched:
                 names = ["apply_gradients", *["apply"] * _is_keras_3(optimizer)]
@@ -79,7 +79,7 @@ class Interceptor:
             yield
 
     def redirect_to(self, handler: Handler) -> contextlib.AbstractContextManager[None]:
-        """On a replica: returns the context in which to run the user's step."""
+        """Context manager that sends this thread's `apply_gradients` calls to `handler`."""
         return self._target.set_to((tf.compat.v1.get_default_graph(), handler))
 
     def _wrap(self, optimizer: Optimizer, name: str) -> Callable[..., object]:
@@ -100,7 +100,6 @@ class Interceptor:
 
 
 def _parse_pairs(optimizer: Optimizer, grads_and_vars: Any, *_: Any, **flags: Any) -> ApplyCall:
-    """Reads the arguments of `apply_gradients`."""
     pairs = list(grads_and_vars)
     is_summed = flags.get("skip_gradients_aggregation", False)
     is_summed = is_summed or not flags.get("experimental_aggregate_gradients", True)

@@ -1,4 +1,4 @@
-"""The settings of an update. This module does not import TensorFlow, so configs check at once."""
+"""The settings of an update. Imports no TensorFlow, so that a config can be validated quickly."""
 
 import dataclasses
 import re
@@ -52,7 +52,6 @@ class ParameterGroup:
 
     @property
     def label(self) -> str:
-        """The group's name in the logs."""
         return self.name or self.pattern
 
     @property
@@ -79,7 +78,6 @@ class UpdateOptions:
 
 
 def check_pattern(setting: str, pattern: Any, remedy: str) -> None:
-    """Raises ValueError unless `pattern` is a regular expression that is not empty."""
     require(setting, pattern, pattern and isinstance(pattern, str), remedy)
     try:
         re.compile(pattern)

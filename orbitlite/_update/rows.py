@@ -31,12 +31,12 @@ class Rows(NamedTuple):
         return cls(tf.math.unsorted_segment_max(slices.indices, segments, tf.size(order)), segments)
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
-        """Adds up the slices of each row."""
+        """Sums the `values` of a sparse gradient by table row, in the order of `indices`."""
         return tf.math.unsorted_segment_sum(values, self.segments, tf.size(self.indices))
 
 
 def deduplicate(gradients: Sequence[tf.Tensor | tf.IndexedSlices]) -> list[tf.Tensor]:
-    """Gives each sparse gradient one slice for each of its rows, in static shapes under XLA."""
+    """Sums the repeated rows of each sparse gradient, in static shapes under XLA."""
     return [
         tf.IndexedSlices((rows := Rows.of(g)).sum(g.values), rows.indices, g.dense_shape)
         if isinstance(g, tf.IndexedSlices)

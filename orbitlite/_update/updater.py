@@ -28,12 +28,12 @@ class UpdateResult(NamedTuple):
 
 
 class Updater:
-    """Applies gradients with one optimizer, alike on any placement. Create it on the host.
+    """All-reduces, checks, clips and applies one optimizer's gradients. Create it outside a trace.
 
     Args:
         optimizer: A Keras optimizer. It is built for `variables`, unless it is built already.
-        group_of: What `groups.members_of` returned for `options.groups`.
-        counter: Numbers the steps for the guard's error, and marks those that are only timed.
+        group_of: The `ParameterGroup` of each variable that has one, by the variable's id.
+        counter: Supplies the step number for errors, and marks timing runs, which update nothing.
         computes_in_float16: Whether to scale the loss even if the optimizer does not.
     """
 
@@ -72,7 +72,7 @@ class Updater:
 
     @property
     def variables(self) -> list[tf.Variable]:
-        """The Updater's state for a checkpoint, beyond the optimizer's own."""
+        """The skip counts and the loss scale, which a checkpoint saves beside the optimizer."""
         return [self.guard.counts, *(self._scale.variables if self._scale else ())]
 
     def extend(self, variables: Sequence[Variable]) -> None:
@@ -81,7 +81,6 @@ class Updater:
             self._create_slots(rule.optimizer, [variables[i] for i in own], extends=True)
 
     def trains(self, variable: tf.Variable) -> bool:
-        """Whether the Updater was built or extended for `variable`."""
         return id(stored_variable(variable)) in self._trained
 
     def _partition(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
@@ -92,7 +91,7 @@ class Updater:
             yield rule, [i for i, owner in enumerate(owners) if owner is rule.optimizer]
 
     def _create_slots(self, optimizer: Optimizer, variables: list[Variable], extends: bool) -> None:
-        """Places each slot as soon as it is created, since all of them may not fit whole."""
+        """Creates slots for `variables`, sharding each at once, since all may not fit unsharded."""
         placement, weights = self.placement, [backing_variable(v) for v in variables]
         self._trained.update(id(stored_variable(weight)) for weight in weights)
         constrained = {id(backing_variable(v)) for v in variables if v.constraint is not None}
@@ -121,12 +120,12 @@ class Updater:
         *,
         jit_compile: bool = False,
     ) -> UpdateResult:
-        """Updates `variables` from the sums of all replicas, unless they are not finite.
+        """Sums gradients over replicas and updates `variables`, unless any is NaN or infinite.
 
         Args:
             sums: This replica's loss and its unscaled gradients, one for each variable.
             num_examples: This replica's examples. If no replica has any, nothing is updated.
-            jit_compile: Whether XLA compiles what lies between the exchanges.
+            jit_compile: Whether XLA compiles the finite check, the clip and the update.
         """
         for rule in self.rules:
             self._exchange.check(rule.optimizer)  # A setting may have become a tensor since.
@@ -148,7 +147,7 @@ class Updater:
     def _apply_if_finite(
         self, variables: Sequence[Variable], sums: GradientSums, num_examples: tf.Tensor
     ) -> UpdateResult:
-        """The part of an update that each replica runs alone, on its copies of the variables."""
+        """Checks all-reduced `sums` for NaN, then clips and applies them, on one replica alone."""
         # One read of the gradients serves the finite check, the clip and the logs.
         loss, norm = sums.mean(sums.loss), self._exchange.global_norm(sums.gradients)
         had_data, finite = num_examples > 0, tf.math.is_finite(loss + norm)

@@ -1,4 +1,4 @@
-"""What a layer or model declared: its input, and what was trainable when it was compiled."""
+"""Reads a model's declared input shape, and restores the `trainable` flags of its `compile`."""
 
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ def get_static_batch_size(layer: Model) -> int | None:
 
 
 class RespectCompiledTrainableState:
-    """A context in which each layer's `trainable` is what it was at `model`'s last `compile`.
+    """Context manager that sets each layer's `trainable` as it was at `model`'s last `compile`.
 
     On exit, also by an exception, the flags are restored. It writes only those that differ, and
     can be nested and reused. A layer added since `compile` is left alone. The classic GAN recipe

@@ -45,7 +45,7 @@ def handle_partial_sample_weights(
 def per_output(outputs: Nest, values: Any, setting: str) -> dict[Any, Any]:
     """Returns the entry of `values` for each name or position in `outputs`, None where left out.
 
-    Values that are no list, tuple or dict serve all the outputs.
+    A `values` that is not nested applies to all outputs. `setting` names `values` in errors.
     """
     named = isinstance(outputs, Mapping)
     keys = list(outputs) if named else range(len(outputs))
@@ -207,7 +207,7 @@ def _weigh(
 
 
 def _table(class_weights: Any) -> tuple[np.ndarray, bool]:
-    """Returns the weights by class number, and whether there can be no further classes."""
+    """Returns the weights by class number, and whether they list all classes (a dict need not)."""
     if isinstance(class_weights, Mapping):
         if bad := [k for k in class_weights if not isinstance(k, numbers.Integral) or k < 0]:
             raise ValueError(
@@ -227,7 +227,7 @@ def _table(class_weights: Any) -> tuple[np.ndarray, bool]:
 
 
 def _classes(labels: tf.Tensor, one_hot: bool | None, count: int, complete: bool) -> tf.Tensor:
-    """Returns a class number for each label, perhaps as a float."""
+    """Returns each label's class number, by argmax if one-hot. `count` classes have weights."""
     if labels.shape.rank is None or labels.dtype == tf.string:
         raise ValueError(
             f"labels must be numbers of a known rank, but are {labels.dtype.name} of shape "

@@ -1,1 +1,1 @@
-"""From a batch to its losses and metrics."""
+"""Computes a batch's losses and metrics, for training and evaluation."""

@@ -73,7 +73,7 @@ _REPLACEMENTS = {name: _replacement_for(name) for name in _STATELESS}
 
 @contextlib.contextmanager
 def stateless_random_ops(draw: Draw) -> Iterator[None]:
-    """Returns a context in which this thread's stateful random ops get seeds from `draw`."""
+    """Context manager that makes this thread's random ops stateless, with seeds from `draw`."""
     with (
         _draw.set_to(draw),
         patched(gen_random_ops, **_REPLACEMENTS),
@@ -85,7 +85,7 @@ def stateless_random_ops(draw: Draw) -> Iterator[None]:
 def is_inline_in(graph: tf.Graph | None) -> bool:
     """Whether an op made now is in `graph`, or in a loop or a branch of it. None stands for eager.
 
-    That leaves out a `tf.function`, whose trace is kept and may be exported, and the body of a
+    It is False in a `tf.function`, whose trace is kept and may be exported, and in the body of a
     `tf.vectorized_map`, where one seed would give all rows the same numbers.
     """
     if tf.executing_eagerly():

@@ -42,7 +42,7 @@ _REMEDY = (
 
 
 class HeadCall(NamedTuple):
-    """One call of a layer that may be the model's head, with its input and its output."""
+    """One recorded call of a layer that may produce the logits, with its input and its output."""
 
     call: Call
     hidden: tf.Tensor
@@ -56,7 +56,7 @@ class HeadCall(NamedTuple):
 
 
 def possible_heads(model: Model, head: Model | str | None) -> list[Model]:
-    """Returns the layers that may be the head, or raises ValueError if there is none."""
+    """Returns the logits layer that `head` names, or all candidates if None. Raises if none."""
     layers = models.all_layers(model)
     named = (layer for layer in layers if layer is head or layer.name == head)
     if not (found := list(filter(_can_be_a_head, layers) if head is None else named)):
@@ -65,7 +65,7 @@ def possible_heads(model: Model, head: Model | str | None) -> list[Model]:
 
 
 def _can_be_a_head(layer: Any) -> bool:
-    """Whether `layer` is of a kind that makes logits from each position by itself."""
+    """Whether `layer` is a Dense, an EinsumDense or an embedding that can run in reverse."""
     if is_keras(layer, "layers.Embedding"):
         return "reverse" in inspect.signature(type(layer).call).parameters
     return is_keras(layer, "layers.Dense") or is_keras(layer, "layers.EinsumDense")
@@ -73,7 +73,7 @@ def _can_be_a_head(layer: Any) -> bool:
 
 @contextlib.contextmanager
 def recording_calls(layers: Sequence[Model]) -> Iterator[list[HeadCall]]:
-    """Yields a list, to which each call of one of `layers` is appended."""
+    """Context manager that yields a list, to which each call of one of `layers` is appended."""
     heads: list[HeadCall] = []
 
     def record(call: Call) -> Nest:
@@ -89,7 +89,7 @@ def recording_calls(layers: Sequence[Model]) -> Iterator[list[HeadCall]]:
 
 
 def head_of(output: tf.Tensor, heads: Sequence[HeadCall], model: Model) -> HeadCall:
-    """Returns the call among `heads` that produced `output`, or raises ValueError."""
+    """Returns the layer call in `heads` that made the logits `output`. Raises if not chunkable."""
     by_logits, tensor = {head.logits.ref(): head for head in heads}, output
     head = by_logits.get(tensor.ref())
     while tensor.op.type in _SAME_VALUES:
@@ -117,7 +117,7 @@ def head_of(output: tf.Tensor, heads: Sequence[HeadCall], model: Model) -> HeadC
 def update_metric(
     chunked: Sequence["ChunkedOutput"], name: str, metric: Nest, output: Nest, update: UpdateMetric
 ) -> None:
-    """Calls `update(metric, output)`: at once, or for a chunked output when its loss is reduced."""
+    """Calls `update(metric, output)`, or defers that to the chunk loop for a `chunked` output."""
     for one in chunked:
         if one.output is output:
             return one.metrics.append(_TokenMetric(name, metric, update))
@@ -125,7 +125,7 @@ def update_metric(
 
 
 class _TokenMetric:
-    """A metric in two parts: its value for each token, and the running mean of those values."""
+    """Splits a metric into per-token values, computed chunk by chunk, and their running mean."""
 
     def __init__(self, name: str, metric: Nest, update: UpdateMetric) -> None:
         self._name, self._metric, self._update = name, metric, update
@@ -134,7 +134,6 @@ class _TokenMetric:
             raise self._needs_whole_logits()
 
     def per_token(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """Returns the metric's value for each token of one chunk."""
         function = self._metric
         if self._slot:
             owner, name, keywords = self._slot
@@ -169,7 +168,7 @@ class _TokenMetric:
 
 @dataclasses.dataclass(eq=False)
 class ChunkedOutput:
-    """One output of one batch, whose logits exist only a chunk at a time. Traced, on a replica."""
+    """A model output whose logits, loss and metrics are computed a chunk of tokens at a time."""
 
     loss: ChunkedCrossentropy
     y_true: Nest

@@ -86,7 +86,7 @@ class ChunkedCrossentropy:
 
 
 def labels_of(y_true: Nest, logits: tf.TensorShape, ignore_class: int | None) -> tuple[Nest, Nest]:
-    """Returns a valid class for each position of the logits, and a mask of those that count."""
+    """Returns int32 labels with 0 for `ignore_class`, and a mask of the other positions or None."""
     labels = tf.convert_to_tensor(y_true)
     if labels.shape.rank == logits.rank and labels.shape[-1] == 1:
         labels = tf.squeeze(labels, -1)

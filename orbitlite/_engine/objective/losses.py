@@ -24,12 +24,12 @@ class Term(NamedTuple):
 
 
 def divided(total: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
-    """Returns `total / count`, which is 0 for a count of 0."""
+    """Returns `total / count`: 0 if `count` is 0, and `total` if `count` is None."""
     return total if count is None else tf.math.divide_no_nan(total, tf.cast(count, total.dtype))
 
 
 def is_stock_loss(loss: Any) -> bool:
-    """Whether Keras's own code computes `loss`, which then returns a row for each example."""
+    """Whether `loss` is one of Keras's built-in losses, which return one row for each example."""
     while is_keras(loss, "losses.Loss") and hasattr(loss, "fn"):
         if not compiled.is_stock(type(loss).call):
             return False
@@ -71,7 +71,7 @@ def to_loss_term(
         losses: Unreduced losses. A scalar counts as the mean over the examples.
         rows: The number of real examples.
         weights: Sample weights for the leading axes of `losses`.
-        reduction: That of a Keras loss. By default, the divisor is the number of losses.
+        reduction: A Keras loss's `reduction`. By default, the divisor is the number of losses.
         one_row_each: Whether the first axis of `losses` is known to be that of the examples.
     """
     masks = [mask for mask in (*masks, mask_of(losses)) if _fits(mask, losses)]
@@ -126,7 +126,7 @@ def metric_weights(weights: Nest, masks: Masks) -> tf.Tensor | None:
 
 
 def _fits(mask: tf.Tensor, losses: Nest) -> bool:
-    """Whether a mask applies. One over time steps does not, to losses that have no such axis."""
+    """Whether `mask` has at most the rank of `losses`: a time mask skips per-sequence losses."""
     rank = getattr(getattr(losses, "shape", None), "rank", 0)
     return mask is not None and (rank is None or (mask.shape.rank or 0) <= rank)
 

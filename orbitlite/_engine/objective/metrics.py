@@ -25,7 +25,6 @@ class Means:
         self._sums: dict[str, tf.Variable] = {}
 
     def declare(self, name: str) -> tf.Variable:
-        """Returns the variable with the total and the count for `name`, created on first use."""
         if name not in self._sums:
             with tf.init_scope(), self._placement.scope():
                 self._sums[name] = tf.Variable(
@@ -37,7 +36,6 @@ class Means:
         return self._sums[name]
 
     def add(self, name: str, total: tf.Tensor, count: tf.Tensor) -> None:
-        """Adds to a mean. Traced, on a replica."""
         self.declare(name).assign_add([tf.cast(total, tf.float32), tf.cast(count, tf.float32)])
 
     def sums(self) -> dict[str, np.ndarray]:
@@ -55,7 +53,7 @@ class Means:
 
 
 class Metrics:
-    """The `metrics` of a Trainer or an Evaluator, each under a name of its own."""
+    """Updates, reads and resets the `metrics` of a Trainer or an Evaluator, under unique names."""
 
     def __init__(self, metrics: Nest, placement: Placement, *, may_copy: bool = True) -> None:
         self._means = Means(placement)
@@ -67,7 +65,7 @@ class Metrics:
     def update(
         self, name: str, y_true: Nest, weights: Nest, masks: Masks, metric: Nest, y_pred: Nest
     ) -> None:
-        """Adds one output of one batch to `metric`, called `name`. Traced, on a replica."""
+        """Updates `metric`, a Keras metric or a function, with one model output on one replica."""
         if is_metric(metric):
             weights = metric_weights(weights, masks)
             update = functools.partial(metric.update_state, y_true, y_pred, sample_weight=weights)
@@ -82,7 +80,6 @@ class Metrics:
         self._means.add(name, tf.reduce_sum(values * weights), tf.reduce_sum(weights))
 
     def results(self) -> dict[str, Nest]:
-        """Returns each metric's value, in NumPy."""
         objects = {name: metric for name, metric in self.by_name.items() if is_metric(metric)}
         return {**results_of(objects), **self._means.results()}
 
@@ -97,7 +94,6 @@ def is_metric(value: object) -> TypeGuard[Metric]:
 
 
 def results_of(metrics: Mapping[str, Metric]) -> dict[str, Nest]:
-    """Returns the value of each metric object, in NumPy."""
     results = {name: metric.result() for name, metric in metrics.items()}
     return tf.nest.map_structure(lambda value: get_value(widened(value)), results)
 
@@ -115,7 +111,7 @@ def widened(value: Nest) -> Nest:
 
 
 def _names(metrics: Nest) -> list[str | None]:
-    """Names each metric by itself, or by its output too where that is not enough."""
+    """Returns a unique name for each metric, prefixing its output's name where two would clash."""
     is_dict, names = isinstance(metrics, Mapping), []
     uses = collections.Counter(map(_name, tf.nest.flatten(metrics)))
     for output in sorted(metrics) if is_dict else range(len(metrics)):  # The order of `tf.nest`.

@@ -1,6 +1,6 @@
 """From a batch to its loss terms and metrics, for training and evaluation alike.
 
-`Objective` runs the model, masks, weights and reduces. An adapter tells it which loss and which
+`Objective` runs the model, masks, weights and reduces. A subclass tells it which loss and which
 metrics belong to each output: `ModelObjective` here, and `CompiledObjective` for `fit`.
 """
 
@@ -29,7 +29,7 @@ from orbitlite.keras_utils._sample_weights import per_output
 
 
 class ModelOutputs(NamedTuple):
-    """The result of one forward pass."""
+    """The predictions of one forward pass, and what else computing the losses needs from it."""
 
     predictions: Nest
     head_calls: Sequence[HeadCall] | None = None  # For a chunked loss to repeat, if any.
@@ -37,7 +37,7 @@ class ModelOutputs(NamedTuple):
 
 
 class OutputLosses(NamedTuple):
-    """The unreduced losses of one output, with all that reducing them needs."""
+    """The unreduced losses of one model output, with the weights and settings to reduce them."""
 
     values: Nest  # An array, or a `ChunkedOutput` that computes it.
     output: Nest  # The model's output, whose mask applies, or None.
@@ -67,12 +67,11 @@ class Objective(abc.ABC):
             self._head_layers()  # Refuses a wrong `head` before anything is traced.
 
     def measure(self, shard: Shard, training: bool) -> list[Term]:
-        """Runs both phases on a shard, and updates the metrics."""
+        """Runs the model on one replica's batch, updates the metrics, and returns the losses."""
         outputs = self.forward(shard.batch, training)
         return self.loss_terms(outputs, shard, training, update_metrics=True)
 
     def forward(self, batch: Nest, training: bool) -> ModelOutputs:
-        """Calls the model on the inputs of `batch`."""
         model, x = self._model, unpacked(batch)[0]
         if not self.is_chunked or tf.executing_eagerly():  # Eagerly, the logits exist at once.
             return ModelOutputs(call_model(model, x, training))
@@ -84,7 +83,7 @@ class Objective(abc.ABC):
     def loss_terms(
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
     ) -> list[Term]:
-        """Returns a term for each output's loss, and for each that the latest `forward` added."""
+        """Returns a sum and a divisor for each output's loss, regularizer and `add_loss` loss."""
         output_losses = self._output_losses(outputs, shard.batch)
         if update_metrics:  # First, as a chunked loss computes its metrics while it is reduced.
             chunked = [one.values for one in output_losses if isinstance(one.values, ChunkedOutput)]
@@ -108,7 +107,7 @@ class Objective(abc.ABC):
         return [layer for head in self._heads for layer in chunks.possible_heads(self._model, head)]
 
     def _unreduced(self, loss: Nest, labels: Nest, output: Nest, outputs: ModelOutputs) -> Nest:
-        """Returns the losses of one of the `outputs`, or a `ChunkedOutput` that computes them."""
+        """Returns the per-element `loss` of `output`, or a `ChunkedOutput` to compute it later."""
         # `compile` wraps a function in a loss object.
         inner = getattr(loss, "fn", loss) if is_keras(loss, "losses.Loss") else loss
         if outputs.head_calls is None or not isinstance(inner, ChunkedCrossentropy):
@@ -133,7 +132,7 @@ class Objective(abc.ABC):
         return zip(flat, *columns, strict=True)
 
     def _reduce(self, losses: OutputLosses, shard: Shard, training: bool, track: bool) -> Term:
-        """Reduces one output's losses. With `track`, an adapter may add them to a metric."""
+        """Reduces one output's losses. With `track`, a subclass may also log them in a metric."""
         reduce = functools.partial(
             to_loss_term,
             rows=shard.rows,
@@ -145,7 +144,7 @@ class Objective(abc.ABC):
         values = losses.values
         return values.to_loss_term(reduce) if isinstance(values, ChunkedOutput) else reduce(values)
 
-    # What an adapter supplies.
+    # What a subclass supplies.
 
     @abc.abstractmethod
     def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
@@ -159,7 +158,7 @@ class Objective(abc.ABC):
 
 
 class ModelObjective(Objective):
-    """The `loss` and the `metrics` that a Trainer or an Evaluator was given."""
+    """Computes the `loss` and the `metrics` that were passed to a Trainer or an Evaluator."""
 
     def __init__(
         self, model: Model, loss: Nest, metrics: Nest, placement: Placement, may_copy: bool = True
@@ -172,7 +171,7 @@ class ModelObjective(Objective):
         self._loss, self.metrics = loss, Metrics(metrics, placement, may_copy=may_copy)
 
     def override_compute_loss(self, compute_loss: Callable[[Nest, bool], Nest]) -> None:
-        """Uses the user's `compute_loss` as the forward pass. Raises ValueError with chunks."""
+        """Makes the user's `compute_loss` the forward pass. Refuses a `ChunkedCrossentropy`."""
         if self.is_chunked:
             raise ValueError(
                 "`loss` is a ChunkedCrossentropy, which never holds the predictions that your "
@@ -183,7 +182,7 @@ class ModelObjective(Objective):
 
     @tf.autograph.experimental.do_not_convert
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
-        """The default `Trainer.compute_loss`, which the user's override may call."""
+        """Returns `(unreduced losses, predictions)`: the default of `Trainer.compute_loss`."""
         outputs = self._default_forward(batch, training)
         return self._nested_losses(outputs, batch), outputs.predictions
 

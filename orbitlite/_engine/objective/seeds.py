@@ -1,4 +1,4 @@
-"""Randomness that follows from the seed, the step and the replica, and so has no other state."""
+"""Derives all random seeds from the run's seed, the step and the replica, so resumes are exact."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,7 @@ class RunSeed(tf.train.experimental.PythonState):
         return int(self._seed.value)
 
     def restore(self, saved: int) -> None:
-        """Restores a checkpoint's seed, unless the program has given one."""
+        """Adopts the seed `saved` in a checkpoint, unless the user passed an explicit seed."""
         self._seed.restore(saved)
         self.variable.assign(self.value)
         self.op_counter.assign(tf.zeros([2], tf.int64))  # The latest step may run again.
@@ -68,7 +68,7 @@ class RunSeed(tf.train.experimental.PythonState):
         return tf.cast(tf.stack([first, step]) % _SEED_RANGE, tf.int32)
 
     def seeding_ops(self, graph: tf.Graph | None) -> contextlib.AbstractContextManager[None]:
-        """Returns a context that seeds `tf.random.normal` and the like, in `graph` or eagerly."""
+        """Context manager that seeds `tf.random` ops in `graph` (None: eager) from the run seed."""
         given: dict[tuple[tf.Graph, int], tf.Tensor] = {}
 
         def next_seed() -> tf.Tensor:
@@ -117,8 +117,8 @@ class _Draws:
     """The seeds that the random layers have drawn so far in one batch's forward pass.
 
     Attributes:
-        table: A row of two numbers for each layer. A `Microbatch`, if any, is one more row.
-        calls: How often each layer has drawn, or None once its counter has taken over.
+        table: Each layer's base seed, in a row. A last row holds the `Microbatch`, if any.
+        calls: How many seeds each layer has drawn, or None once a variable counts them.
         graph: Where the forward pass is traced, or None if it runs eagerly.
     """
 
@@ -128,7 +128,7 @@ class _Draws:
 
 
 class LayerSeeds:
-    """The seeds of dropout and the other random layers, while a Trainer runs them.
+    """Supplies the seeds of dropout and the other random layers, while a Trainer runs them.
 
     By default Keras 3 draws the same masks on all replicas, and tf_keras cannot repeat them. Here
     a seed is the layer's row of the batch's table, plus the number of the call. That number is
@@ -151,20 +151,20 @@ class LayerSeeds:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Returns a context in which the random layers take their seeds from this object."""
+        """Context manager in which the random layers take their seeds from this object."""
         with contextlib.ExitStack() as stack:
             for layer, generator in enumerate(self._generators):
                 stack.enter_context(drawing_from(generator, functools.partial(self._draw, layer)))
             yield
 
     def inspecting(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context for a trace that only inspects, and must not affect later traces."""
+        """Context manager for an analysis trace: undoes any layer's switch to a seed counter."""
         return patched(self, _counting=set(self._counting))
 
     # Traced, on a replica.
 
     def table(self, seed: tf.Tensor, microbatch: Microbatch | None = None) -> tf.Tensor | None:
-        """Derives each layer's row from the seed of a batch. None if no layer is random."""
+        """Derives a `[layers, 2]` table of base seeds from a batch's `seed`. None if no layers."""
         if not self._generators:
             return None
         shape = [len(self._generators), 2]

@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     stop: int | None = None
 
     def cut(self, whole: tf.Tensor) -> tf.Tensor:
-        """Returns this range of a tensor, or of a variable as a slice that can be assigned."""
+        """Slices this range out of a tensor or variable. A variable's slice can be assigned."""
         key = (*[slice(None)] * self.axis, slice(self.start, self.stop))
         return whole if self.stop is None else whole[key]
 
@@ -42,14 +42,14 @@ class Extent(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class UpdateRule:
-    """Applies gradients with the optimizer's own update, which every subclass must equal.
+    """Applies gradients with Keras's own update. Subclasses must compute the same result.
 
     Every rule writes the optimizer's own slots, as saved Keras models need.
 
     Attributes:
         group_of: The `ParameterGroup` of each variable that has one, by the variable's id.
         lazy_rows: Whether a sparse gradient must change only its own rows.
-        extent_of: Given this replica's copies of a weight's slots, returns the part they cover.
+        extent_of: Given a weight's slots, returns the slice of it that this replica updates.
         is_fused: Whether the rule makes one pass over a weight.
         supports_extents: Whether the rule can update a part of a weight.
     """
@@ -69,7 +69,6 @@ class UpdateRule:
 
     @staticmethod
     def supports(optimizer: Optimizer, placement: Placement) -> bool:
-        """Whether the rule covers the optimizer's class and hyperparameters on this placement."""
         return True
 
     def check_lazy_rows(self) -> None:
@@ -112,6 +111,6 @@ class UpdateRule:
         return True
 
     def _adjustment(self, weight: tf.Variable) -> tuple[float, float | None]:
-        """Returns the weight's learning-rate scale, and its group's weight decay or None."""
+        """Returns the learning-rate scale and the weight decay (or None) of the weight's group."""
         group = self.group_of.get(id(weight))
         return (group.learning_rate_scale, group.weight_decay) if group else _UNADJUSTED

@@ -1,4 +1,4 @@
-"""Keras's common optimizers, in one pass over each weight, or over the rows of a batch alone."""
+"""Updates for Keras's common optimizers that make one pass over a weight, or only its used rows."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ class _Rates(NamedTuple):
 
 
 class FusedRule(UpdateRule):
-    """Runs a `Formula` inside the optimizer's own update, which keeps its count and constraints."""
+    """Replaces a Keras optimizer's math by a `Formula`. Keras keeps iterations and constraints."""
 
     is_fused = True
     supports_extents = True
@@ -118,7 +118,7 @@ class FusedRule(UpdateRule):
         state: _State,
         is_row_wise: bool,
     ) -> None:
-        """Updates the rows that have a gradient, and unless `is_row_wise` the rest with zero."""
+        """Applies a sparse gradient. Unless `is_row_wise`, other rows get a zero-gradient step."""
         slices = extent.select(slices)
         rows, values = Rows.of(slices), tf.cast(slices.values, state[_WEIGHT].dtype)
         in_slots = rows.indices - extent.start if extent.start else rows.indices
@@ -137,11 +137,11 @@ class FusedRule(UpdateRule):
             write_rows(variable, indices[kind], new[kind])
 
     def _limit(self, name: str) -> float:
-        """Returns one of the optimizer's three clipping settings, or 0 if it is not set."""
+        """Returns the optimizer's `clipnorm`, `global_clipnorm` or `clipvalue`, or 0 if unset."""
         return max(getattr(optimizers.unwrapped(self.optimizer), name) or 0, 0)
 
     def _clip(self, grads: Sequence[Gradient]) -> list[Gradient]:
-        """Clips as both Kerases do, which do not first add up the slices of a repeated row."""
+        """Applies the optimizer's clip settings as Keras does, without summing repeated rows."""
 
         def by_norm(some: Sequence[Gradient], limit: float) -> list[Gradient]:
             norm = gradients.global_norm([*map(gradients.values_of, some)])
@@ -170,7 +170,7 @@ class FusedRule(UpdateRule):
 def write_step(
     formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
 ) -> None:
-    """Updates an extent of a weight, and the slots that cover it, from a dense gradient."""
+    """Updates the slice `extent` of a weight, and its slots (both in `state`), from `gradient`."""
     old = {kind: variable.read_value() for kind, variable in state.items()}
     old[_WEIGHT] = extent.cut(old[_WEIGHT])
     gradient = extent.cut(gradient) if gradient.shape.rank else gradient
@@ -184,7 +184,6 @@ def write_step(
 def _new_values(
     formula: Formula, gradient: tf.Tensor, square: tf.Tensor, rates: _Rates, old: Slots
 ) -> Slots:
-    """Returns the new values of a weight and its slots."""
     weight = old[_WEIGHT] if rates.decay is None else old[_WEIGHT] - old[_WEIGHT] * rates.decay
     change, slots = formula.step(gradient, square, rates.size, old)
     return {_WEIGHT: weight - change, **slots}
@@ -198,7 +197,7 @@ def _program(
     rates: _Rates,
     state: tuple[tuple[str, tf.TypeSpec], ...],
 ) -> tf.types.experimental.ConcreteFunction:
-    """Returns the compiled `write_step` of these specs, shared by all runs: XLA frees no program.
+    """Returns `write_step` compiled by XLA. Cached across runs, since XLA never frees a program.
 
     It is traced on specs, since a trace keeps alive its variables and the strategy in scope.
     """
