@@ -20,7 +20,6 @@ _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (list, set, dict, int, float)}
 _LONG_LIST = 32  # From here on, floats are stored as one array and not as JSON.
-_LARGE_ARRAY_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class Unsavable:
 
 
 def pack(value: Any, *, copy_large: bool = True, _parents: tuple[int, ...] = ()) -> Any:
-    """Returns a packed copy. Without `copy_large`, it shares large arrays with `value`."""
+    """Returns a packed copy. Without `copy_large`, it shares arrays over 1 MiB with `value`."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -54,7 +53,6 @@ def pack(value: Any, *, copy_large: bool = True, _parents: tuple[int, ...] = ())
 
 
 def unpack(packed: Any) -> Any:
-    """Returns a new value that equals the one that was packed."""
     if isinstance(packed, Unsavable):
         return packed.value
     if not isinstance(packed, list):
@@ -81,7 +79,6 @@ def unpack(packed: Any) -> Any:
 
 
 def leaves(packed: Any) -> Iterator[Any]:
-    """Yields the scalars, arrays and `Unsavable`s in a packed value, at any depth."""
     if isinstance(packed, list):
         for item in packed[1:]:
             yield from leaves(item)
@@ -130,7 +127,7 @@ def _pack_numpy(value: Any, copy_large: bool) -> Any:
         return ["numpy scalar", dtype.name if is_numeric else dtype.str, item]
     if not is_numeric:
         return ["array", dtype.str, pack(value.shape), *map(pack, value.ravel().tolist())]
-    is_shared = not copy_large and value.nbytes > _LARGE_ARRAY_BYTES
+    is_shared = not copy_large and value.nbytes > 2**20
     return value if is_shared else np.array(value)
 
 

@@ -1,16 +1,19 @@
-"""Calls Keras callbacks from outside `model.fit`."""
+"""Calls Keras callbacks from outside `model.fit`, and tracks the position in their epochs."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import timing
-from orbitlite._base.types import CompiledModel, Optimizer
+from orbitlite._base.types import CompiledModel, Optimizer, Variable
+from orbitlite._callbacks.logs import as_logs
 from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat.callbacks import new_list
 from orbitlite._compat.detect import flavour_of, is_keras
@@ -34,11 +37,15 @@ class CallbackRunner:
     ) -> None:
         self._given = as_list(callbacks)
         for callback in self._given:
-            if reason := _refusal(callback, model):
-                raise ValueError(f"`callbacks` holds {callback!r}, which cannot run: {reason}.")
-        self.model = model
-        self._workers = workers
-        self._folder = folder
+            own, other = flavour_of(model), flavour_of(callback)
+            if other not in (None, own):
+                reason = f"it is from {other}, and the model from {own}. Take both from one Keras"
+            elif other is None and not hasattr(callback, "set_model"):
+                reason = "it is no callback. Pass an instance of a `keras.callbacks.Callback`"
+            else:
+                continue
+            raise ValueError(f"`callbacks` holds {callback!r}, which cannot run: {reason}.")
+        self.model, self._workers, self._folder = model, workers, folder
         self._saved: Mapping[str, Any] = {}
         self._given_rates: list[tuple[_hyperparameters.Hyperparameter, float]] = []
         self._first_rates: list[float] = []  # The learning rates after `on_train_begin`.
@@ -147,13 +154,83 @@ class CallbackRunner:
                 setting.set(restored[index])
 
 
-def _refusal(callback: object, model: CompiledModel) -> str | None:
-    own, other = flavour_of(model), flavour_of(callback)
-    if other not in (None, own):
-        return f"it is from {other}, and the model from {own}. Take both from one Keras"
-    if other is None and not hasattr(callback, "set_model"):
-        return "it is no callback. Pass an instance of a `keras.callbacks.Callback`"
-    return None
+@dataclasses.dataclass
+class EpochState:
+    """Where training stands, for `orbitlite.fit`, `actions.KerasCallbacks` and `callbacks.Resume`.
+
+    The first two call the callbacks through its methods. Under `Resume`, `model.fit` calls them.
+    """
+
+    epoch: int = 0
+    batch: int = 0  # The number of steps taken in the epoch.
+    has_stopped: bool = False  # Whether a callback has set `stop_training`.
+    logs: Output = dataclasses.field(default_factory=dict)
+    has_begun: bool = False  # Not saved, since a resumed run calls `on_epoch_begin` again.
+    open_batches: range = range(0)  # Between `on_train_batch_begin` and `on_train_batch_end`.
+    owes_validation: bool = False
+    ending: dict[str, Any] | None = None  # In `on_epoch_end`: its `logs`, and the callbacks `done`.
+    passes: int = 0  # In `fit`: how often the training data has ended.
+    last_length: int | None = None  # In `fit`: the steps of the previous epoch.
+    step: int = 0  # Under `Resume`: the steps of all epochs.
+    metrics: list[np.ndarray] | None = None  # Under `Resume`: the metrics' variables.
+
+    def begin_epoch(self, callbacks: CallbackRunner) -> None:
+        self.has_begun = True
+        callbacks.call("on_epoch_begin", self.epoch)
+
+    def resume_epoch(
+        self,
+        callbacks: CallbackRunner,
+        optimizers: Iterable[Optimizer],
+        variables: Iterable[Variable] = (),
+    ) -> None:
+        """Repeats the begin hooks that ran before a restart, then undoes what they changed."""
+        undo = callbacks.states.snapshot(optimizers, variables)
+        self.begin_epoch(callbacks)
+        if self.open_batches:
+            callbacks.call("on_train_batch_begin", self.open_batches.start)
+        undo()
+
+    def begin_batches(self, callbacks: CallbackRunner, steps: int) -> None:
+        self.open_batches, self.ending = range(self.batch, self.batch + steps), None
+        callbacks.call("on_train_batch_begin", self.batch)
+
+    def end_batches(self, callbacks: CallbackRunner) -> None:
+        """Calls `on_train_batch_end`, once `batch` and `logs` are up to date."""
+        callbacks.call("on_train_batch_end", self.batch - 1, dict(self.logs))
+        self.open_batches = range(0)
+
+    def end_epoch(self, callbacks: CallbackRunner, logs: Output) -> None:
+        """Calls `on_epoch_end`. After an error, it continues with the callback that raised."""
+        self.ending = self.ending or {"logs": callbacks.epoch_end_logs(logs), "done": []}
+        callbacks.end_epoch(self.epoch, **self.ending)
+        self.ending = None
+
+    def check_stop(self, callbacks: CallbackRunner) -> str | None:
+        """Returns the reason to stop, if a callback on any worker has set `stop_training`."""
+        self.has_stopped = callbacks.wants_to_stop()
+        reason = f"a Keras callback set `stop_training` in epoch {self.epoch + 1}"
+        return reason if self.has_stopped else None
+
+    def next_epoch(self) -> None:
+        self.epoch, self.batch = self.epoch + 1, 0
+        self.has_begun = self.owes_validation = False
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position, without the optional fields that are unset."""
+        batches, ending = self.open_batches, self.ending
+        state = vars(self) | {
+            "has_begun": False,
+            "open_batches": batches and [batches.start, batches.stop],
+            "ending": ending and {**ending, "logs": as_logs(ending["logs"])},
+        }
+        always = "epoch", "batch", "has_stopped", "logs"
+        return {name: value for name, value in state.items() if value or name in always}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned. A missing field gets its default."""
+        vars(self).update(vars(EpochState(**{name: v for name, v in state.items() if v})))
+        self.open_batches = range(*state.get("open_batches", [0]))
 
 
 def as_list(callbacks: object) -> list[Any]:

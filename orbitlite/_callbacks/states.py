@@ -14,9 +14,8 @@ from absl import logging
 from orbitlite._base import files
 from orbitlite._base.host_state import by_class, is_stateful
 from orbitlite._base.types import CompiledModel, Optimizer, Variable
-from orbitlite._callbacks.attributes import has_own_attributes
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.user_state import UserState
+from orbitlite._callbacks.user_state import UserState, has_own_attributes
 from orbitlite._compat import compiled, models, variables
 from orbitlite._compat.callbacks import EMA_SWAPPED, private_state
 from orbitlite._compat.detect import is_keras
@@ -35,10 +34,7 @@ _PUBLIC_STATE = {
 
 
 class CallbackStates:
-    """The state of a list of callbacks, from `on_train_begin` on.
-
-    For a stock callback, that is a known list of attributes. A user's callback has `get_state` and
-    `set_state`, or else the attributes that training changes are saved.
+    """The state of a list of callbacks, stock ones and users', from `on_train_begin` on.
 
     A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
     Each new best score goes to `best_scores.json`, which outranks the checkpoint.
@@ -47,8 +43,7 @@ class CallbackStates:
     def __init__(
         self, callbacks: Iterable[Any], model: CompiledModel, workers: Workers, folder: str | None
     ) -> None:
-        self._model = model
-        self.callbacks = by_class(callbacks)
+        self._model, self.callbacks = model, by_class(callbacks)
         self._attributes: dict[str, UserState] = {}
         self._savers = {
             f"{key}/{callback.monitor}": callback
@@ -56,9 +51,8 @@ class CallbackStates:
             if is_keras(callback, "callbacks.ModelCheckpoint") and callback.save_best_only
         }
         path = os.path.join(folder, "best_scores.json") if folder and workers.is_chief else None
-        self._path = path
         scores = json.loads(files.read(path)) if path and tf.io.gfile.exists(path) else {}
-        self._scores: dict[str, float] = workers.exchange(scores)[0]
+        self._path, self._scores = path, workers.exchange(scores)[0]
         self._apply_scores()
 
     def record_attributes(self) -> None:
@@ -79,10 +73,14 @@ class CallbackStates:
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores what `get_state` returned. A callback that is new starts afresh."""
         for key, callback in self.callbacks.items():
-            if key in state and _monitors_the_same(callback, state[key]):
-                _set_state_of(callback, state[key])
+            saved, monitor = state.get(key), getattr(callback, "monitor", None)
+            if saved and "monitor" in saved and saved["monitor"] != monitor:
+                message = "%s watched %r and now watches %r, so it starts afresh."
+                logging.warning(message, type(callback).__name__, saved["monitor"], monitor)
+            elif saved is not None:
+                _set_state_of(callback, saved)
                 if key in self._attributes:
-                    self._attributes[key].set_state(state[key].get("attributes", {}))
+                    self._attributes[key].set_state(saved.get("attributes", {}))
         self._apply_scores()
 
     def record_scores(self) -> None:
@@ -138,16 +136,6 @@ def _state_of(callback: Any) -> dict[str, Any]:
         with contextlib.suppress(tf.errors.NotFoundError):  # It may appear with its first row.
             state["rows"] = files.read(callback.filename).decode()
     return state
-
-
-def _monitors_the_same(callback: Any, state: Mapping[str, Any]) -> bool:
-    """Whether the saved best score is of the metric that the callback monitors. Warns if not."""
-    monitor = getattr(callback, "monitor", None)
-    if "monitor" not in state or state["monitor"] == monitor:
-        return True
-    message = "%s watched %r and now watches %r, so it starts afresh."
-    logging.warning(message, type(callback).__name__, state["monitor"], monitor)
-    return False
 
 
 def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:

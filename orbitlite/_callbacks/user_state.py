@@ -1,39 +1,152 @@
-"""Saves the state of a user's callback or action that has no `get_state`.
+"""Saves what training has changed in a user's callback or action that has no `get_state`.
 
-The state is its plain attributes, and what training changes inside the objects that it holds: the
-weights of a copy of the model, a random generator, or the attributes of a helper class.
+A checkpoint holds only how the attributes differ from a record made when training starts. So
+`self.best` comes from the checkpoint, while a path, a token or validation data is never written.
 """
 
+import collections
+import copy
+import dis
 import functools
+import inspect
+import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from orbitlite._base.host_state import Stateful, by_class, is_stateful
-from orbitlite._callbacks.attributes import PlainAttributes, has_own_attributes
-from orbitlite._callbacks.packing import fingerprint, pack, unpack
+from orbitlite._base.redaction import redact
+from orbitlite._callbacks.packing import Unsavable, fingerprint, leaves, pack, unpack
 from orbitlite._compat.variables import backing_variable, components_of, variables_of
 from orbitlite._variables import lazy
 from orbitlite._variables.queries import is_sum
 from orbitlite.checkpoint._saveable import has_variables
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer
 
+_LIBRARIES = {"keras", "tf_keras", "tensorflow", "orbitlite", *sys.stdlib_module_names}
+_SECRET_NAME = re.compile(
+    r"(?i)(token|secret|passw(or)?d|credentials?|(api|access|secret|private)[_-]?key|authorization)$"
+)
+_URL = re.compile(r"https?://")
+_SECRET_VALUE = re.compile(r"[^<\[].{7,}")  # An `eos_token` of "<|endoftext|>" is none.
+
+# How one entry of a dict differs from the record. It has the packed `key`, and then one of:
+#   "value": the packed value, with "in_place" if the recorded object was changed and not replaced;
+#   "entries": the changes inside a dict, likewise with "in_place";
+#   "deleted": True.
+_Change = dict[str, Any]
 # Returns the variables that a checkpoint holds already, or the models and optimizers with them.
 RunParts = Callable[[], Iterable[object]]
 _Runner = AbstractTrainer | AbstractEvaluator
 
 
+def has_own_attributes(owner: object) -> bool:
+    """Whether `owner` is of a user's class that does not define `get_state` itself."""
+    if _is_from_library(type(owner)):
+        return False
+    get_state = getattr(type(owner), "get_state", None)
+    return not is_stateful(owner) or (get_state is not None and _is_from_library(get_state))
+
+
 def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[str, "UserState"]:
-    """Returns a `UserState` for each action without `get_state`, by its checkpoint key."""
     named = by_class(filter(has_own_attributes, actions))
     return {f"attributes/{key}": UserState(action, run_parts) for key, action in named.items()}
 
 
+class PlainAttributes:
+    """Saves and restores the changes to an object's plain attributes since construction.
+
+    A value for which `is_state` returns True is saved even if training never changes it.
+    """
+
+    def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
+        self.owner = owner
+        self._record = _Baseline(attributes := self.attributes())
+        # A URL that the program gives may itself be the key, as a webhook's is.
+        given = _strings_in(attributes)
+        self._secrets = {text for name, text in given if _is_secret(name, text) or _URL.match(text)}
+        # What a checkpoint has held stays in later ones, even if it equals the record. In a second
+        # `fit`, the record has the first one's `best`, which a restarted script will not have.
+        self._kept: list[_Change] = [
+            {"key": name, "value": None} for name, value in attributes.items() if is_state(value)
+        ]
+        self._has_warned = False
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the changes, and the names of the unsavable attributes. Both may be missing."""
+        changes, unsaved = self._changes(self.attributes())
+        return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Makes the attributes differ from the record by exactly the changes in `state`."""
+        attributes, wanted = self.attributes(), state.get("changes", [])
+        before, (present, unsaved) = dict(attributes), self._changes(attributes)
+        self._record.apply(attributes, wanted, present)
+        self._kept = _outline([*wanted, *self._kept])
+        for name in before.keys() - attributes.keys():
+            object.__delattr__(self.owner, name)
+        for name, value in attributes.items():
+            if name not in before or before[name] is not value:
+                object.__setattr__(self.owner, name, value)
+        lost = [name for name in state.get("unsaved", ()) if name not in unsaved]
+        if lost and not self._has_warned:
+            self._has_warned = True
+            logging.warning(
+                "No checkpoint holds these attributes of %s, so they start afresh: %s. If it does "
+                "not make them again by itself, give it `get_state` and `set_state`.",
+                *(type(self.owner).__name__, ", ".join(lost)),
+            )
+
+    def attributes(self) -> dict[str, Any]:
+        """Returns the owner's attributes, except the ones that a library's base classes set."""
+        owner, found = self.owner, dict(getattr(self.owner, "__dict__", {}))
+        for cls in type(owner).__mro__:
+            slots = [name for name, v in vars(cls).items() if inspect.ismemberdescriptor(v)]
+            found |= {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
+        theirs = set().union(*map(_names_set_by, filter(_is_from_library, type(owner).__mro__)))
+        return {name: value for name, value in found.items() if name not in theirs}
+
+    def _changes(self, attributes: dict[str, Any]) -> tuple[list[_Change], list[str]]:
+        """Returns the savable changes, and the names of the attributes with unsavable changes."""
+        changes, unsaved = [], []
+        found = (*_strings_in(attributes), *os.environ.items())
+        self._secrets |= {text for name, text in found if _is_secret(name, text)}
+        for change in self._record.changes(attributes, self._kept):
+            if "orbitlite" not in _packages_of(attributes.get(change["key"])):  # A Controller, say.
+                changes += (savable := self._savable([change]))
+                if _outline(savable) != _outline([change]):
+                    unsaved.append(change["key"])
+        if unsaved:  # A flag may say that such an object has been made, as `is_open` does.
+            unsaved += [c["key"] for c in changes if isinstance(c.get("value"), bool)]
+            changes = [c for c in changes if not isinstance(c.get("value"), bool)]
+        return changes, unsaved
+
+    def _savable(self, changes: list[_Change]) -> list[_Change]:
+        """Leaves out the changes that hold a secret, or an object that is not plain."""
+
+        def is_refused(name: object, leaf: object) -> bool:
+            if not isinstance(leaf, str):
+                return isinstance(leaf, Unsavable)
+            has_secret = any(secret in leaf for secret in self._secrets)
+            return has_secret or _is_secret(name, leaf) or redact(leaf) != leaf
+
+        savable = []
+        for change in changes:
+            found = (*leaves(change["key"]), *leaves(change.get("value")))
+            if not any(is_refused(change["key"], leaf) for leaf in found):
+                inner = {"entries": self._savable(change["entries"])} if "entries" in change else {}
+                savable.append(change | inner)
+        return savable
+
+
 class UserState(PlainAttributes):
-    """Adds the objects that an owner holds, except the variables that `run_parts` returns."""
+    """Adds the generators, helpers and variables that an owner holds, except `run_parts`."""
 
     def __init__(
         self, owner: object, run_parts: RunParts, is_state: Callable[[Any], bool] = lambda _: False
@@ -91,17 +204,17 @@ class _Variables:
         self._run_parts = run_parts
         self._first = {key: fingerprint(value) for key, value in self._values()}
 
+    def _values(self) -> Iterator[tuple[str, np.ndarray]]:
+        return ((key, np.asarray(copies[0].numpy())) for key, copies in self._own().items())
+
     def get_state(self) -> dict[str, np.ndarray]:
         return {key: v for key, v in self._values() if fingerprint(v) != self._first.get(key)}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         for key, copies in self._own().items() if state else ():
             if key in state and copies[0].shape.is_compatible_with(state[key].shape):
-                for copy in copies:
-                    copy.assign(state[key])
-
-    def _values(self) -> Iterator[tuple[str, np.ndarray]]:
-        return ((key, np.asarray(copies[0].numpy())) for key, copies in self._own().items())
+                for replica in copies:
+                    replica.assign(state[key])
 
     def _own(self) -> dict[str, list[tf.Variable]]:
         """Returns the replicas' copies of each variable that this process can read alone."""
@@ -112,6 +225,153 @@ class _Variables:
             for place, variable in enumerate(map(backing_variable, variables_of(self._holder)))
             if id(variable) not in theirs and _is_local(variable)
         }
+
+
+class _Baseline:
+    """A value as it was when training started.
+
+    A dict is recorded entry by entry, so that a counter in it takes no setting into a checkpoint.
+    """
+
+    def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
+        self.value = value
+        self.entries: dict[Any, _Baseline] | None = None
+        is_standard = type(value).__module__ in ("builtins", "collections")
+        if isinstance(value, dict) and is_standard and id(value) not in parents:
+            self.entries = {key: _Baseline(v, (*parents, id(value))) for key, v in value.items()}
+        else:
+            self.packed = pack(value, copy_large=False)
+            self.fingerprint = fingerprint(self.packed)
+
+    def changes(self, now: Mapping[Any, Any], kept: Collection[_Change]) -> list[_Change]:
+        """Returns how the entries `now` differ from the record. Keys in `kept` always count."""
+        records, always = self.entries or {}, _by_key(kept)
+        gone = [key for key in {**records, **always} if key not in now]
+        found: list[_Change] = [{"key": pack(key), "deleted": True} for key in gone]
+        for key, value in now.items():
+            record = records.get(key)
+            change = record.change(value, always.get(key)) if record else {"value": pack(value)}
+            if change:
+                in_place = record is not None and value is record.value
+                found.append({"key": pack(key), "in_place": in_place, **change})
+        return found
+
+    def apply(self, now: Any, wanted: list[_Change], present: list[_Change]) -> None:
+        """Undoes the `present` changes in the dict `now`, and makes the `wanted` changes."""
+        records, targets, undone = self.entries or {}, _by_key(wanted), _by_key(present)
+        for key in undone.keys() - targets.keys():
+            if key in records:
+                now[key] = records[key].reset()
+            else:
+                now.pop(key, None)
+        for key, change in targets.items():
+            record = records.get(key) or _Baseline(None)
+            if "deleted" in change:
+                now.pop(key, None)
+            elif "entries" in change:
+                now[key] = record.with_entries(now.get(key), change)
+            elif key not in now or not _has_fingerprint(now[key], fingerprint(change["value"])):
+                value = unpack(change["value"])
+                now[key] = _refilled(record.value, value) if change["in_place"] else value
+
+    def change(self, value: Any, kept: _Change | None) -> _Change | None:
+        """Returns how `value` differs from the record, or None if it need not be saved."""
+        is_whole = kept is not None and "entries" not in kept
+        if self.entries is None:
+            is_same = not kept and _has_fingerprint(value, self.fingerprint)
+            return None if is_same else {"value": pack(value)}
+        if is_whole or type(value) is not type(self.value):
+            return {"value": pack(value)}
+        entries = self.changes(value, kept["entries"] if kept else ())
+        return {"entries": entries} if entries else None
+
+    def with_entries(self, now: Any, change: _Change) -> Any:
+        """Returns a dict that differs from the recorded dict by the entries of `change`."""
+        if self.entries is None:  # The program has made something else of it since.
+            now = {}
+        elif change["in_place"]:
+            now = self.value
+        elif now is self.value or type(now) is not type(self.value):
+            now = copy.copy(self.value)
+        found = self.changes(now, ())
+        present = [c for c in found if Unsavable not in map(type, leaves(c.get("value")))]
+        self.apply(now, change["entries"], present)
+        return now
+
+    def reset(self) -> Any:
+        """Returns the recorded object, with the contents that it had."""
+        if self.entries is not None:
+            return self.with_entries(None, {"entries": [], "in_place": True})
+        is_intact = _has_fingerprint(self.value, self.fingerprint)
+        return self.value if is_intact else _refilled(self.value, unpack(self.packed))
+
+
+def _has_fingerprint(value: Any, expected: object) -> bool:
+    return fingerprint(pack(value, copy_large=False)) == expected
+
+
+def _by_key(changes: Iterable[_Change]) -> dict[Any, _Change]:
+    return {unpack(change["key"]): change for change in changes}
+
+
+def _outline(changes: list[_Change]) -> list[_Change]:
+    """Returns which entries have changed, without their values. Of equal keys, the first counts."""
+    return [
+        {"key": change["key"]}
+        | ({"entries": _outline(change["entries"])} if "entries" in change else {"value": None})
+        for change in _by_key(reversed(changes)).values()
+    ]
+
+
+def _refilled(container: Any, value: Any) -> Any:
+    """Copies `value` into `container`, which the program may hold too, or else returns `value`."""
+    if type(container) is not type(value):
+        return value
+    if isinstance(value, np.ndarray):
+        is_alike = (container.shape, container.dtype) == (value.shape, value.dtype)
+        if not (is_alike and container.flags.writeable):
+            return value
+        container[...] = value
+    elif isinstance(value, list | collections.deque):
+        container.clear()
+        container.extend(value)
+    elif isinstance(value, set | dict):
+        container.clear()
+        container.update(value)
+    else:
+        return value
+    return container
+
+
+def _strings_in(values: dict[Any, Any], depth: int = 8) -> Iterator[tuple[object, str]]:
+    for key, value in values.items():
+        if type(value) is str:
+            yield key, value
+        elif isinstance(value, dict) and depth:
+            yield from _strings_in(value, depth - 1)
+
+
+def _is_secret(name: object, value: str) -> bool:
+    is_named = isinstance(name, str) and name != value and _SECRET_NAME.search(name)
+    return bool(is_named and _SECRET_VALUE.match(value))
+
+
+def _packages_of(value: object) -> set[str]:
+    """Returns the top-level packages of the class of `value` and its bases, except `object`."""
+    return {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
+
+
+def _is_from_library(definition: object) -> bool:
+    return (getattr(definition, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+@functools.cache
+def _names_set_by(cls: type) -> frozenset[str]:
+    """Returns the attributes that the methods of a class assign to, as their bytecode tells."""
+    members = (m.fset if isinstance(m, property) else m for m in vars(cls).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    code = (op for one in filter(inspect.isfunction, functions) for op in dis.get_instructions(one))
+    return frozenset(op.argval for op in code if op.opname == "STORE_ATTR")
 
 
 def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str, object]]:
@@ -129,9 +389,8 @@ def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str
 
 def _is_helper(value: object, owner: object) -> bool:
     """Whether `value` is a plain object from the owner's package, and no source of data."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
     is_source = isinstance(value, Iterable) or hasattr(value, "__getitem__") or is_stateful(value)
-    is_own = packages == {type(owner).__module__.partition(".")[0]}
+    is_own = _packages_of(value) == {type(owner).__module__.partition(".")[0]}
     return is_own and hasattr(value, "__dict__") and not is_source
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
+from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -17,11 +18,15 @@ from orbitlite._input.indexed import LoaderOptions
 from orbitlite._placement.placement import Placement
 
 
-def check_model_and_data(model: object, x: object) -> None:
-    if not is_keras(model, "models.Model") or not compiled.is_compiled(model):
-        raise ValueError(f"`model` is {model!r}. Pass a Keras model, after its `compile`.")
-    if x is None:
-        raise ValueError("`x` is None. Pass arrays, a dataset or an iterable of batches.")
+def check_shared(model: object, x: object, batch_size: int | None, verbose: int | str) -> int:
+    """Checks arguments that `fit` and `evaluate` both take. Returns `verbose` as a number."""
+    is_compiled = is_keras(model, "models.Model") and compiled.is_compiled(model)
+    require("model", model, is_compiled, "Pass a Keras model, after its `compile`")
+    require("x", x, x is not None, "Pass arrays, a dataset or an iterable of batches")
+    check_count("batch_size", batch_size, or_none="the default")
+    is_sound = verbose in ("auto", False, True) or is_count(verbose)
+    require("verbose", verbose, is_sound, "Use 'auto', 0, 1 or 2")
+    return 1 if verbose == "auto" else int(verbose)
 
 
 def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> int | None:
@@ -34,31 +39,21 @@ def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> i
     return math.ceil(steps)
 
 
-def level_of(verbose: int | str) -> int:
-    is_sound = verbose in ("auto", False, True) or is_count(verbose)
-    require("verbose", verbose, is_sound, "Use 'auto', 0, 1 or 2")
-    return 1 if verbose == "auto" else int(verbose)
-
-
-def loading_of(
-    workers: int, use_multiprocessing: bool, max_queue_size: int
-) -> LoaderOptions | None:
+def loading_of(workers: int, use_processes: bool, max_queue_size: int) -> LoaderOptions | None:
     """Returns tf_keras's three arguments for loading, or None if all have their defaults."""
     check_count("workers", workers, 0)
     check_count("max_queue_size", max_queue_size)
-    loading = LoaderOptions(workers, bool(use_multiprocessing), max_queue_size)
+    loading = LoaderOptions(workers, bool(use_processes), max_queue_size)
     return None if loading == LoaderOptions() else loading
 
 
-def validated_epochs(frequency: object, epochs: range) -> Collection[int]:
+def validated_epochs(frequency: Any, epochs: range) -> Collection[int]:
     """Returns the epochs that end with a validation, counted from 1."""
     if is_count(frequency, 1):
         return range((epochs.start // frequency + 1) * frequency, epochs.stop + 1, frequency)
-    if not isinstance(frequency, Collection) or not all(is_count(n, 0) for n in frequency):
-        raise ValueError(
-            f"`validation_freq` is {frequency!r}. Use a whole number of 1 or more, or a list of "
-            "the epochs to validate, counted from 1."
-        )
+    is_list = isinstance(frequency, Collection) and all(is_count(n, 0) for n in frequency)
+    remedy = "Use a whole number of 1 or more, or a list of the epochs to validate, counted from 1"
+    require("validation_freq", frequency, is_list, remedy)
     return {int(epoch) for epoch in frequency if int(epoch) - 1 in epochs}
 
 
@@ -68,15 +63,13 @@ def options_for(
     """Returns the options, with the plan that `compile` asked for unless they name one."""
     options = checked_options(options)
     if model.run_eagerly and options.plan not in ("auto", "eager"):
-        raise ValueError(
-            f"`plan` is {options.plan!r}, but the model has `run_eagerly=True`. Drop one of them."
-        )
+        conflict = f"`plan` is {options.plan!r}, but the model has `run_eagerly=True`"
+        raise ValueError(f"{conflict}. Drop one of them.")
     plan = compiled_plan(model, placement) if options.plan == "auto" else options.plan
     return dataclasses.replace(options, plan=plan)
 
 
 def compiled_plan(model: CompiledModel, placement: Placement) -> str:
-    """Returns the plan that `run_eagerly` and `jit_compile` stand for."""
     if model.run_eagerly or tf.config.functions_run_eagerly():
         return "eager"
     plan = {None: "auto", True: "xla_step", False: "graph"}[compiled.wish_for_xla(model)]
@@ -90,7 +83,6 @@ def warn_of_unused(why: str, **arguments: object) -> None:
 
 
 def check_absent(why: str, **arguments: object) -> None:
-    """Raises ValueError if any of the arguments is not None."""
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"`{name}` is given, but {why}. Leave it out.")

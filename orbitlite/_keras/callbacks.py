@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -34,20 +33,20 @@ class FitCallbacks(CallbackRunner):
         self, model: CompiledModel, callbacks: Any, placement: Placement, folder: str | None = None
     ) -> None:
         given = as_list(callbacks)
-        if folder is not None and any(map(_is_backup, given)):
+        others = [one for one in given if not is_keras(one, "callbacks.BackupAndRestore")]
+        self.has_backup = len(others) < len(given)
+        if self.has_backup and folder is not None:
             logging.warning("`BackupAndRestore` is left out, since `model_dir` resumes the run.")
-            given = [callback for callback in given if not _is_backup(callback)]
+            given, self.has_backup = others, False
         for callback in given:
             if getattr(callback, "steers_fit", False):
                 raise Refusal.RESUME.error(f"`callbacks` holds {callback!r}")
         super().__init__(model, given, placement.workers, folder)
-        self.is_saved = folder is not None
+        self.placement, self.is_saved = placement, folder is not None
         self.save_on_error = SaveOnError(None)
         self._as_given = callbacks
         self._before_epoch_end: dict[str, Any] | None = None  # The state after the last batch.
         self._before_error: dict[str, Any] = {}  # Saved in place of a failed callback's state.
-        self.placement = placement
-        self.has_backup = any(map(_is_backup, given))
         stops = any(is_keras(one, "callbacks.TerminateOnNaN") for one in given)
         self.stops_on_nan = any(placement.workers.exchange(stops))
         self.accept_model()
@@ -87,7 +86,9 @@ class FitCallbacks(CallbackRunner):
             stack.enter_context(self._redirect_non_chief_files(keras_callbacks.redirect_backup))
             yield
 
-    def evaluating(self, verbose: int, steps: int | None) -> AbstractContextManager[None]:
+    def evaluating(
+        self, verbose: int, steps: int | None
+    ) -> contextlib.AbstractContextManager[None]:
         """Returns the context of `evaluate`. A given `CallbackList` may belong to a `fit`."""
         if not is_keras(self._as_given, "callbacks.CallbackList"):
             return self.opened(history=False, verbose=verbose, epochs=1, steps=steps)
@@ -134,7 +135,7 @@ class FitCallbacks(CallbackRunner):
     def _saved_state(self) -> dict[str, Any]:
         return self.states.get_state() if self.is_saved else {}
 
-    def _ending_epoch(self, key: str) -> AbstractContextManager[None]:
+    def _ending_epoch(self, key: str) -> contextlib.AbstractContextManager[None]:
         def prepare_retry(_: Exception) -> bool:  # A resumed run repeats the validation too.
             self._before_error = {key: (self._before_epoch_end or {}).get(key, {})}
             return not self.model.stop_training  # In mid-epoch, no checkpoint holds that flag.
@@ -166,8 +167,12 @@ class FitCallbacks(CallbackRunner):
             compiled.TRAINABLE_STATE_CHECK: lambda: None,
             KEEP_METRICS: keep_metrics,
         }
+        strategy = model.distribute_strategy  # The `fit` of tf_keras calls hooks in its scope.
+        is_keras_3 = flavour_of(model) is Flavour.KERAS_3
+        is_entered = is_keras_3 or strategy is tf.distribute.get_strategy()
+        scope = contextlib.nullcontext if is_entered else strategy.scope
         try:
-            with override_attributes(model, **stand_ins), _strategy_scope(model):
+            with override_attributes(model, **stand_ins), scope():
                 yield
         finally:
             for variable, value in kept.values():
@@ -191,17 +196,6 @@ def needs_each_batch(callback: Any, kind: str) -> bool:
         is_timing = keras_callbacks.is_profiling(callback) or callback.write_steps_per_second
         return bool(keras_callbacks.summary_period(callback) or (is_timing and kind == "train"))
     return getattr(callback, "save_freq", None) != "epoch"
-
-
-def _strategy_scope(model: Any) -> AbstractContextManager[object]:
-    """Returns the scope in which `model.fit` calls hooks: in tf_keras, the model's strategy."""
-    strategy = model.distribute_strategy
-    is_entered = flavour_of(model) is Flavour.KERAS_3 or strategy is tf.distribute.get_strategy()
-    return contextlib.nullcontext() if is_entered else strategy.scope()
-
-
-def _is_backup(callback: object) -> bool:
-    return is_keras(callback, "callbacks.BackupAndRestore")
 
 
 def _preceded(method: Callable[..., object], first: Callable[[], object]) -> Callable[..., object]:

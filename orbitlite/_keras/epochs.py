@@ -9,8 +9,8 @@ from numbers import Real
 import numpy as np
 from absl import logging
 
-from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import EpochState
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._engine.trainer import Trainer
@@ -46,7 +46,6 @@ class Epochs:
         self._input_epoch = self.numbers.start  # The next epoch for the input's own hooks.
 
     def use_trainer(self, trainer: Trainer, body: CompiledBody) -> None:
-        """Switches to the Trainer that trains the model from now on."""
         self._trainer, self._body, self._flags = trainer, body, trainable.flags_of(body.model)
         self._longest_loop = self.steps_per_loop or self.hooks.max_steps_per_loop("train")
         self._pass_length = self._count_steps()
@@ -54,7 +53,6 @@ class Epochs:
             self._expect_steps()
 
     def resume_from_backup(self) -> None:
-        """Moves to the position that a BackupAndRestore has restored in `on_train_begin`."""
         if not self.hooks.has_backup:
             return
         at, trainer = self.at, self._trainer
@@ -87,8 +85,7 @@ class Epochs:
 
     @property
     def is_over(self) -> bool:
-        at = self.at
-        return at.has_stopped or at.epoch >= self.numbers.stop or self._has_no_data
+        return self.at.has_stopped or self.at.epoch >= self.numbers.stop or self._has_no_data
 
     @property
     def is_evaluation_due(self) -> bool:
@@ -103,8 +100,7 @@ class Epochs:
         return self.hooks.is_recompiled  # A restart has to go through the callback that compiled.
 
     @property
-    def length(self) -> int | None:
-        """The number of steps in an epoch, if it is known."""
+    def length(self) -> int | None:  # The steps of an epoch, if they are known.
         return self.steps_per_epoch or self._pass_length or self.at.last_length
 
     def next_loop_length(self, step: int) -> int:
@@ -182,7 +178,6 @@ class Epochs:
             self._trainer.expect_steps(epochs_left * self.length - self.at.batch)
 
     def _stop_without_data(self) -> None:
-        """Ends training, because a new pass over the data has given no batch."""
         message = (
             f"The training data gave no batch in epoch {self.at.epoch + 1}. A generator must last "
             "for all epochs, unless you pass `orbitlite.data.Batches(generator_function)`, and "
@@ -216,9 +211,8 @@ class Epochs:
 
     def _count_steps(self) -> int | None:
         batches = self.input.count_batches()
-        if batches is None or math.isinf(batches):
-            return None
-        return math.ceil(batches / self._trainer.options.accumulation_steps)
+        window = self._trainer.options.accumulation_steps
+        return None if batches is None or math.isinf(batches) else math.ceil(batches / window)
 
 
 def _take_logs(output: Output) -> Output:

@@ -8,7 +8,6 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import streams
-from orbitlite._base.checks import check_count
 from orbitlite._base.types import CompiledModel, Json, Nest, Strategy
 from orbitlite._callbacks.logs import as_logs
 from orbitlite._compat import callbacks as keras_callbacks
@@ -23,7 +22,6 @@ from orbitlite._keras import arguments, inputs, own_code, own_function
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
-from orbitlite._keras.own_function import OwnFunction
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
@@ -62,9 +60,8 @@ def evaluate(
         strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
         plan: How steps are compiled, as for the Evaluator.
     """
-    arguments.check_model_and_data(model, x)
-    check_count("batch_size", batch_size, or_none="the default")
-    steps, level = arguments.count_of_steps(model, "steps", steps), arguments.level_of(verbose)
+    level = arguments.check_shared(model, x, batch_size, verbose)
+    steps = arguments.count_of_steps(model, "steps", steps)
     loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
     placement = placement_of(strategy or model.distribute_strategy)
     plan = arguments.options_for(model, TrainerOptions(plan=plan), placement).plan
@@ -106,13 +103,12 @@ class CompiledEvaluator(Evaluator):
         if (reason := own_code.reason_for_own_function(model, "test")) or uses_keras:
             if not self._may_fall_back:
                 raise Refusal.OPTIONS.error(f"The evaluation needs Keras, since {reason}")
-            self._function = OwnFunction(model, "test", self._feed, reason)
+            self._function = own_function.OwnFunction(model, "test", self._feed, reason)
         elif reason := own_code.reason_for_own_step(model, "test_step"):
             check_own_step(reason, model, self._feed, placement)
             self._own_step = OwnStep(model, "test_step", placement)
 
     def length(self, steps: int) -> int | None:
-        """Returns how many batches an evaluation of `steps` steps has, if that is known."""
         counts = [n for n in (self._input.count_batches(), steps) if n and 0 < n < math.inf]
         return int(min(counts)) if counts else None
 
@@ -158,7 +154,7 @@ class CompiledEvaluator(Evaluator):
                 if self._loop.steps_done or not (is_untraceable and self._may_fall_back):
                     raise
                 reason = own_function.reason_from(error)
-                self._function = OwnFunction(self.model, "test", self._feed, reason)
+                self._function = own_function.OwnFunction(self.model, "test", self._feed, reason)
         return self._function.run(steps)
 
     def _loop_result(self) -> Output:
@@ -195,7 +191,6 @@ class Validation(AbstractEvaluator):
         )
 
     def use_trainer(self, trainer: Trainer, body: CompiledBody) -> None:
-        """Makes the evaluator that suits the Trainer which trains the model from now on."""
         model, placement, plan = body.model, self._hooks.placement, trainer.options.plan
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
             plan = placement.plans[0]
@@ -216,7 +211,6 @@ class Validation(AbstractEvaluator):
         return logs
 
     def metric_objects(self) -> dict[str, object]:
-        """Returns the model's metrics, by the names of their results."""
         return keras_metrics.by_result_name(self._evaluator.model)
 
     def get_state(self) -> Json:
@@ -226,13 +220,11 @@ class Validation(AbstractEvaluator):
     def set_state(self, state: Json) -> None:
         self._input.set_state(state)
 
-    def _stand_in(
-        self, num_steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _stand_in(self, steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
         """Replaces Keras's `evaluate` under an override, and uses the validation data if asked."""
         if not kwargs.pop("_use_cached_eval_dataset", False):
             return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
-        logs = self._evaluator.evaluate(num_steps)
+        logs = self._evaluator.evaluate(steps)
         return _as_asked(model, logs, kwargs.get("return_dict", False))
 
 

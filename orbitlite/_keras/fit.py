@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -24,7 +23,6 @@ from orbitlite._keras import arguments, inputs, stages, trainable
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.epochs import Epochs, Recompiled
 from orbitlite._keras.evaluate import Validation
-from orbitlite._keras.inputs import Batching
 from orbitlite._keras.trainers import CompiledBody, continue_from, finalize_weights, trainer_of
 from orbitlite._loop import recording
 from orbitlite._placement.placement import placement_of
@@ -83,8 +81,7 @@ def fit(
     `use_multiprocessing`. One that Keras would ignore gets a warning.
 
     Args:
-        model: A compiled model. If it overrides `fit`, the override runs, and its call of Keras's
-            `fit` comes here.
+        model: A compiled model. If it overrides `fit`, the override runs around this function.
         x: Anything that either Keras takes, including DataFrames, SciPy's sparse matrices and
             distributed datasets, or a Python source. A keras-hub task preprocesses it.
         shuffle: By default, it shuffles only arrays, and a `PyDataset`'s or `Sequence`'s batches.
@@ -97,22 +94,18 @@ def fit(
         steps_per_loop: The most steps between two calls of the batch hooks. By default it is the
             compiled `steps_per_execution`, or 100 if that is 1 and no callback has such hooks.
         model_dir: A folder for checkpoints. A run that finds one there resumes from it, exactly.
-            After the model is compiled with other trainable weights or another kind of optimizer,
-            a further `fit` is a new stage, in the subfolder `stage-2` and so on.
         checkpoint_every_steps: How often to save; by default, once a minute. The run is also saved
             at its end, and on SIGTERM.
         keep_best: How many checkpoints to keep beside the newest three, the best by `best_metric`.
         best_metric: The name of a validation result, with or without its `val_`.
         higher_is_better: By default it follows from the kind of that metric or from its name, and
             is an error if neither tells.
-        summary_dir: A folder for TensorBoard, which gets each loop's logs, rates, times and
-            readings, and in the subfolder `validation` the results of each validation.
+        summary_dir: A folder for TensorBoard. Validation results go to its subfolder `validation`.
         reporters: As for the Controller. By default, a `verbose` run ends with a line on its time.
         profile_steps: The `(start, stop)` of the steps to trace into `summary_dir`.
         watchdog_secs: As for the Controller.
 
     Raises:
-        ValueError: If an argument cannot be honoured.
         FloatingPointError: If a loss or a gradient is not finite; see `options.non_finite`.
         Preempted: After SIGTERM or Ctrl-C, with a `model_dir`. The run is saved first.
 
@@ -122,10 +115,9 @@ def fit(
         >>> orbitlite.fit(model, np.ones((8, 1)), np.ones(8), epochs=2, verbose=0).epoch
         [0, 1]
     """
-    arguments.check_model_and_data(model, x)
+    level = arguments.check_shared(model, x, batch_size, verbose)
     check_count("epochs", epochs, 0, most=MAX_INT64)
     check_count("initial_epoch", initial_epoch, 0)
-    check_count("batch_size", batch_size, or_none="the default")
     check_count("validation_batch_size", validation_batch_size, or_none="`batch_size`")
     check_count("steps_per_loop", steps_per_loop, or_none="the default")
     check_choice("shuffle", shuffle, (None, True, False, "batch"))
@@ -134,10 +126,10 @@ def fit(
     numbers = range(initial_epoch, epochs)
     validated = arguments.validated_epochs(validation_freq, numbers)
     loading = arguments.loading_of(workers, use_multiprocessing, max_queue_size)
-    level, options = arguments.level_of(verbose), checked_options(options)
+    options = checked_options(options)
     placement = placement_of(strategy or model.distribute_strategy)
-    if reporters is None:
-        reporters = [ClosingLine()] if level and placement.workers.is_chief else []
+    default = [ClosingLine()] if level and placement.workers.is_chief else []
+    reporters = list(default if reporters is None else reporters)
     model_dir = None if model_dir is None else files.checked("model_dir", model_dir)
     summary_dir = None if summary_dir is None else files.checked("summary_dir", summary_dir)
     data, held_out = _divided(model, (x, y, sample_weight), validation_data, validation_split)
@@ -156,9 +148,8 @@ def fit(
         why = "there is no `model_dir`"
         arguments.check_absent(why, checkpoint_every_steps=every_steps, **best)
         if options.non_finite == "rollback":
-            raise ValueError(
-                '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
-            )
+            message = '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
+            raise ValueError(message)
 
     trainable.count_late_changes(model)
     stage = None if model_dir is None else stages.begin(model, model_dir)
@@ -169,7 +160,7 @@ def fit(
     # folder counts its own steps, since it must be the same run whenever it is started.
     first_step = stage.first_step if stage else compiled.count_updates(model)
 
-    how = Batching(
+    how = inputs.Batching(
         batch_size=batch_size,
         steps=steps_per_epoch,
         class_weight=class_weight,
@@ -183,7 +174,7 @@ def fit(
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
-        how = Batching(batch_size=size, steps=validation_steps, loading=loading)
+        how = inputs.Batching(batch_size=size, steps=validation_steps, loading=loading)
         validation = Validation(held_out, how, hooks, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(
@@ -200,135 +191,99 @@ def fit(
     validated = validated if validation else ()
     schedule = Epochs(train_input, hooks, numbers, validated, length, steps_per_loop)
     profile = [Profile(summary_dir, profile_steps)] if summary_dir and profile_steps else []
-    _Run(
-        feed=Feed(train_input.source, placement, window=options.accumulation_steps),
-        options=dataclasses.replace(options, seed=seed),
-        epochs=schedule,
-        validation=validation,
-        validation_steps=validation_steps or -1,
-        stage=stage,
-        verbose=level,
-        has_summaries=bool(summary_dir),
-        new_manager=functools.partial(
-            CheckpointManager,
+    feed = Feed(train_input.source, placement, window=options.accumulation_steps)
+    seeded = dataclasses.replace(options, seed=seed)
+
+    def new_trainer() -> tuple[Trainer, CompiledBody]:
+        hooks.accept_model()
+        trainer, body = trainer_of(feed, arguments.options_for(model, seeded, placement), hooks)
+        schedule.use_trainer(trainer, body)
+        if validation:
+            validation.use_trainer(trainer, body)
+        return trainer, body
+
+    def train(trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
+        """Trains with one Trainer. Returns False if a callback has recompiled the model."""
+        manager = stage and CheckpointManager(
+            stage.folder,
+            trainer,
             every_steps=every_steps,
             keep_best=keep_best,
             best_metric=best_metric and str(best_metric).removeprefix("val_"),
             higher_is_better=higher_is_better,
             config={"seed": seed},
-        ),
-        new_controller=functools.partial(
-            Controller,
-            evaluator=validation,
-            train_actions=[*profile, schedule],
-            eval_actions=[schedule.after_validation],
-            steps_per_loop=schedule.next_loop_length,
-            summary_dir=summary_dir,
-            eval_summary_dir=summary_dir and os.path.join(summary_dir, "validation"),
-            reporters=list(reporters),
-            watchdog_secs=watchdog_secs,
-        ),
-    ).train_from(first_step)
-    return model.history
-
-
-@dataclasses.dataclass(kw_only=True)
-class _Run:
-    """One call of `fit`. After a callback recompiles the model, a new Controller continues it."""
-
-    feed: Feed
-    options: TrainerOptions
-    epochs: Epochs
-    validation: Validation | None
-    validation_steps: int
-    stage: stages.Stage | None  # None without a `model_dir`.
-    verbose: int
-    has_summaries: bool
-    new_manager: Callable[..., CheckpointManager]
-    new_controller: Callable[..., Controller]
-
-    def train_from(self, first_step: int) -> None:
-        """Trains until the epochs are over."""
-        trainer, body = self._new_trainer()
-        trainer.global_step.assign(first_step)
-        with contextlib.ExitStack() as stack:
-            # A Controller makes its step the default of all summaries, which is not ours to change.
-            stack.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
-            while not self._train(trainer, body, stack):
-                earlier, (trainer, body) = trainer, self._new_trainer()
-                continue_from(trainer, earlier)
-                self.stage = self.stage and stages.after(self.stage, body.model)
-        if self.stage:
-            stages.finish(body.model, self.stage, int(trainer.global_step.numpy()))
-
-    def _new_trainer(self) -> tuple[Trainer, CompiledBody]:
-        hooks = self.epochs.hooks
-        hooks.accept_model()
-        options = arguments.options_for(hooks.model, self.options, hooks.placement)
-        trainer, body = trainer_of(self.feed, options, hooks)
-        self.epochs.use_trainer(trainer, body)
-        if self.validation:
-            self.validation.use_trainer(trainer, body)
-        return trainer, body
-
-    def _train(self, trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
-        """Trains with one Trainer. Returns False if a callback has recompiled the model."""
-        epochs, hooks, step = self.epochs, self.epochs.hooks, trainer.global_step
-        manager = self.stage and self.new_manager(self.stage.folder, trainer)
+        )
         with manager or contextlib.nullcontext():
             if manager:
-                manager.track("epochs", epochs.at)
+                manager.track("epochs", schedule.at)
                 manager.track("callbacks", hooks)
-                if self.validation:
-                    manager.track("validation", self.validation)
+                if validation:
+                    manager.track("validation", validation)
                 if not hooks.is_running:
                     hooks.record_rates(body.optimizers())
-            controller = self.new_controller(
-                global_step=step,
+            controller = Controller(
+                global_step=(step := trainer.global_step),
                 trainer=trainer,
+                evaluator=validation,
                 strategy=trainer.strategy,
+                train_actions=[*profile, schedule],
+                eval_actions=[schedule.after_validation],
+                steps_per_loop=schedule.next_loop_length,
                 checkpoint_manager=manager,
+                summary_dir=summary_dir,
+                eval_summary_dir=summary_dir and os.path.join(summary_dir, "validation"),
+                reporters=reporters,
+                watchdog_secs=watchdog_secs,
             )
-            if epochs.at.batch or epochs.at.last_length:  # A restored run has had its first step.
-                trainable.settle(body.model)
+            if schedule.at.batch or schedule.at.last_length:  # A restored run has taken a step.
+                trainable.settle(model)
             if not hooks.is_running:
-                if self.has_summaries:  # For the callbacks' own calls of `tf.summary`.
+                if summary_dir:  # For the callbacks' own calls of `tf.summary`.
                     stack.enter_context(recording.into(controller.summary_manager, step))
-                params = {"epochs": epochs.numbers.stop, "steps": epochs.length}
-                stack.enter_context(hooks.running(verbose=self.verbose, **params))
-                epochs.resume_from_backup()
-                epochs.resume_end_of_epoch()
+                params = {"epochs": numbers.stop, "steps": schedule.length}
+                stack.enter_context(hooks.running(verbose=level, **params))
+                schedule.resume_from_backup()
+                schedule.resume_end_of_epoch()
             try:
-                if self.validation:
-                    controller.train_and_evaluate(-1, self.validation_steps)
+                if validation:
+                    controller.train_and_evaluate(-1, validation_steps or -1)
                 else:
                     controller.train(-1)
             except Recompiled:
                 return False
             finalize_weights(trainer)
-            hooks.call("on_train_end", dict(epochs.at.logs))
+            hooks.call("on_train_end", dict(schedule.at.logs))
         return True
+
+    trainer, body = new_trainer()
+    trainer.global_step.assign(first_step)
+    with contextlib.ExitStack() as stack:
+        # A Controller makes its step the default of all summaries, which is not ours to change.
+        stack.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())
+        while not train(trainer, body, stack):
+            earlier, (trainer, body) = trainer, new_trainer()
+            continue_from(trainer, earlier)
+            stage = stage and stages.after(stage, model)
+    if stage:
+        stages.finish(model, stage, int(trainer.global_step.numpy()))
+    return model.history
 
 
 def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) -> tuple[Nest, Nest]:
     """Returns the `(x, y, sample_weight)` to train on, and the same to validate on or None."""
-    x, y, weights = data
-    if is_listed := inputs.is_listed(model, x, y):
-        x = Batches(x)
-        data = x, y, weights
+    if is_listed := inputs.is_listed(model, *data[:2]):
+        data = Batches(data[0]), *data[1:]
     if python_data.is_list_of_batches(validation) and (is_listed or len(validation) > 3):
         validation = Batches(validation)
     if isinstance(validation, list | tuple):
         if len(validation) > 3:
-            raise ValueError(
-                f"`validation_data` has {len(validation)} parts. Use `(x, y)` or `(x, y, "
-                "sample_weight)`."
-            )
+            remedy = "Use `(x, y)` or `(x, y, sample_weight)`"
+            raise ValueError(f"`validation_data` has {len(validation)} parts. {remedy}.")
         validation = tuple(validation) or None
     if validation is not None:
         arguments.warn_of_unused("there is `validation_data`", validation_split=share or None)
         return data, unpacked(validation)
-    if inputs.is_batched(x):
-        why = f"the data is a {type(x).__name__}, which makes its own batches"
+    if inputs.is_batched(data[0]):
+        why = f"the data is a {type(data[0]).__name__}, which makes its own batches"
         arguments.check_absent(why, validation_split=share or None)
     return inputs.split(model, data, share) if share else (data, None)

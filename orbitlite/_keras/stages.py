@@ -1,7 +1,6 @@
 """Gives each stage of a script its own folder: one `fit` with a frozen backbone, say, then another.
 
-A restarted script makes the same calls in the same order. So each call finds its own checkpoints,
-and a call that had finished only restores its last checkpoint.
+A restarted script makes the same calls in the same order, so each call finds its own checkpoints.
 """
 
 import dataclasses
@@ -56,9 +55,8 @@ def default_seed(stage: Stage | None) -> int:
     """Returns the seed that the run was saved with, or else the global one, or else draws one."""
     folders = (RunFolder(stage.folder), RunFolder(stage.model_dir).last_stage()) if stage else ()
     manifests = (folder.manifest(step) for folder in folders for step in reversed(folder.steps()))
-    if (newest := next(filter(None, manifests), None)) is None:
-        return seeds.default_seed()
-    return seed_of_fit(newest)
+    newest = next(filter(None, manifests), None)
+    return seeds.default_seed() if newest is None else seed_of_fit(newest)
 
 
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:

@@ -29,7 +29,6 @@ def flags_of(model: Any) -> dict[Any, bool]:
 
 
 def count_as_compiled(model: Any) -> None:
-    """Records the present `trainable` flags as those of the model's last `compile`."""
     compiled.set_trainable_state(model, flags_of(model))
 
 

@@ -1,10 +1,6 @@
-"""Callbacks for your own `model.fit`, of tf_keras or of Keras 3.
-
-They count real steps, whatever `steps_per_execution` is, and may stand anywhere in the list.
-"""
+"""Callbacks for your own `model.fit`, of tf_keras or of Keras 3."""
 
 from orbitlite.callbacks._resume import Resume
-from orbitlite.callbacks._run_actions import RunActions
-from orbitlite.callbacks._throughput import Throughput
+from orbitlite.callbacks._steps import RunActions, Throughput
 
 __all__ = ["Resume", "RunActions", "Throughput"]

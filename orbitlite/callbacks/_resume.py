@@ -14,8 +14,8 @@ from orbitlite._base import files
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
 from orbitlite._callbacks.base import StepCallback
-from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
+from orbitlite._callbacks.runner import EpochState
 from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat import compiled
 from orbitlite._compat.callbacks import calling_list, ignore, starting_at
@@ -34,9 +34,9 @@ _CLEANUPS: dict[str, Callable[[], object]] = {}
 class Resume(StepCallback):
     """Saves the run after each epoch and on SIGTERM, and resumes it when `fit` is called again.
 
-    The model must be built. A checkpoint holds the model, its optimizers, the epoch and the step in
-    it, the running metrics and the other callbacks' state. Unlike `orbitlite.fit`, it cannot hold
-    the order of the data. SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
+    The model must be built. A checkpoint holds the model, its optimizers, the position, the running
+    metrics and the other callbacks' state, but not the order of the data.
+    SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
 
     Args:
         directory: The run's folder.
@@ -79,24 +79,24 @@ class Resume(StepCallback):
                 "Give it an `Input`, or call it on one batch before `fit`."
             )
         _CLEANUPS.pop(self.directory, lambda: None)()
-        self._stack = contextlib.ExitStack()
+        stack = contextlib.ExitStack()
         # If `fit` raises, this frees the folder and the signals when its callbacks are dropped.
-        self._end = _CLEANUPS[self.directory] = weakref.finalize(calling, self._stack.close)
+        self._end = _CLEANUPS[self.directory] = weakref.finalize(calling, stack.close)
         try:
-            self._start(calling.callbacks)
+            self._start(calling.callbacks, stack)
         except BaseException:
             self._end()
             raise
 
-    def _start(self, callbacks: Iterable[object]) -> None:
-        model, stack, position = self.model, self._stack, EpochState()
+    def _start(self, callbacks: Iterable[object], stack: contextlib.ExitStack) -> None:
+        model = self.model
+        self._position = position = EpochState()
         strategy, optimizers = model.distribute_strategy, compiled.optimizers_of(model)
         saved = {"model": model, "optimizers": optimizers}
         self._manager = manager = CheckpointManager(
             self.directory, saved, max_to_keep=self._max_to_keep, strategy=strategy
         )
         stack.callback(manager.close)
-        self._position = position
         self._saved_metrics: list[np.ndarray] | None = None
         self._catching_up = stack.enter_context(contextlib.ExitStack())
         self._states = CallbackStates(callbacks, model, workers_of(strategy), self.directory)
@@ -118,11 +118,9 @@ class Resume(StepCallback):
         if undo is not None:
             undo()
             self._catching_up.callback(undo)  # Building the metrics runs the model.
-            calling = calling_list(self)
+            skipping = {"on_train_batch_begin": ignore, "on_train_batch_end": self._after_skip}
             self._catching_up.enter_context(patched(self.model, train_function=self._skip_step))
-            self._catching_up.enter_context(
-                patched(calling, on_train_batch_begin=ignore, on_train_batch_end=self._after_skip)
-            )
+            self._catching_up.enter_context(patched(calling_list(self), **skipping))
 
     def after_steps(self, steps: int, batch: int, logs: Output) -> None:
         position = self._position

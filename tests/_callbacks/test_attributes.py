@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 
 import orbitlite
 from orbitlite._base import host_state
-from orbitlite._callbacks.attributes import PlainAttributes
-from orbitlite._callbacks.user_state import states_of_actions
+from orbitlite._callbacks.user_state import PlainAttributes, states_of_actions
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests.toy_runners import Summer
