@@ -132,7 +132,7 @@ def export_weights(
 
 
 def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
-    """Returns what a Keras file holds beside variables, and the paths that those extras cover."""
+    """Returns a Keras file's non-variable arrays, and the paths of the variables that they hold."""
     layers = keras_layout.with_extras(live.model, keras_layout.groups_of(live.model))
     covered = (v for layer in layers.values() for v in _private.own_variables_of(layer))
     extras: Extras = {group: keras_layout.extras_of(layer) for group, layer in layers.items()}
@@ -142,7 +142,6 @@ def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
 def _for_keras(
     weights: Records, extras: Extras, covered: set[str], name: str, is_averaged: bool
 ) -> tuple[Records, dict[str, np.ndarray]]:
-    """Returns the weights that have an address in a Keras file, and the file's other arrays."""
     lost = [
         path
         for path, stored in weights.items()
@@ -182,7 +181,7 @@ def _without_adapters(weights: Records, name: str, is_required: bool) -> Records
 def _write(
     path: str, arrays: Arrays, layers: Mapping[str, str], lora_scales: Mapping[str, float]
 ) -> None:
-    """Writes into a scratch folder, then moves the complete files into place, an index last."""
+    """Writes an export in a scratch folder, then moves the files into place, any index last."""
     folder, name = os.path.split(path)
     with writing_to(path):
         files.make_folder(folder)
