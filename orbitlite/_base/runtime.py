@@ -35,7 +35,7 @@ def release_freed_memory() -> None:
 
 
 def resident_bytes() -> int:
-    """Returns the memory that this process holds. Only Linux tells; elsewhere it is 0."""
+    """Returns this process's resident memory after freeing garbage, or 0 on all but Linux."""
     if sys.platform != "linux":
         return 0
     gc.collect()
@@ -44,7 +44,7 @@ def resident_bytes() -> int:
 
 
 def free_ended(held: list[tf.data.Iterator]) -> None:
-    """Empties a list that has the last references to the iterators of a pass that has ended.
+    """Frees the iterators of a finished epoch by emptying `held`, their last reference.
 
     Freeing one joins its autotuner's thread, which often misses the signal to wake. It then sleeps
     on for up to as long as the iterator has lived, or a minute.

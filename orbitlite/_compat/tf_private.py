@@ -18,18 +18,18 @@ __all__ = ["DeferredTensor", "ResourceVariable", "UninitializedVariable", "watch
 
 
 def last_variable_creator(creator: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Like `tf.variable_creator_scope`, but it runs after all such scopes, however nested."""
+    """Like `tf.variable_creator_scope`, but `creator` runs after those of all public scopes."""
     # Public scopes have the priority 100, and that of `tf.function` has 50.
     return tf.compat.v1.get_default_graph()._variable_creator_scope(creator, priority=75)
 
 
 def dtensor_has_started() -> bool:
-    """Whether DTensor's device exists. It reads its settings when it is made."""
+    """Whether DTensor's device exists yet. DTensor reads its settings only when creating it."""
     return _dtensor_api._dtensor_singleton is not None
 
 
 def evaluated(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns the value of a tensor that is being traced, which must depend on no argument."""
+    """Eagerly computes a symbolic tensor, which must not depend on its function's arguments."""
 
     def copy() -> tf.Tensor:
         return lift_to_graph.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
@@ -39,7 +39,7 @@ def evaluated(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def gather_alike(tensor: tf.Tensor) -> tf.Tensor:
-    """Joins tensors of one shape from the replicas of all workers. Call it on each replica.
+    """All-gathers `tensor`, which has one shape on all replicas. Call it in a replica context.
 
     The public gather first exchanges shapes, and copies its input and its result several times.
     """
@@ -50,7 +50,6 @@ def gather_alike(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def is_in_xla() -> bool:
-    """Whether XLA will compile the graph that is being traced."""
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
@@ -75,12 +74,12 @@ def with_gradients(
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns `tensor`, which XLA then computes apart from what uses it. Only XLA can run this."""
+    """An identity that stops XLA from fusing across it. It only runs under XLA."""
     return tf.ensure_shape(gen_xla_ops.xla_optimization_barrier([tensor])[0], tensor.shape)
 
 
 def pipeline_stages(iterator: tf.data.Iterator) -> set[str]:
-    """Returns the class names of the transformations in an iterator's pipeline, less options."""
+    """Returns the class names of an iterator's dataset and its inputs, except `with_options`."""
     found, unseen = set(), [iterator._dataset]
     while unseen:
         found.add(type(stage := unseen.pop()).__name__)
@@ -89,12 +88,12 @@ def pipeline_stages(iterator: tf.data.Iterator) -> set[str]:
 
 
 def variable_creators() -> list[Callable[..., Any]]:
-    """Returns the creators that are in force in this thread, the innermost last."""
+    """Returns the functions of this thread's open variable creator scopes, the innermost last."""
     return [creator for _, creator in tf.compat.v1.get_default_graph()._variable_creator_stack]
 
 
 def traced_function_is_asking() -> bool:
-    """Whether the caller was called because a traced function is about to use a variable.
+    """Whether the calling `trainable` getter is being read by a `tf.function` about to run.
 
     Under a tape or in a graph, such a function reads the `trainable` of each of its variables
     before it runs. There is no other hook.
@@ -106,7 +105,7 @@ def traced_function_is_asking() -> bool:
 
 @contextlib.contextmanager
 def keeping_default_writer() -> Iterator[None]:
-    """Undoes a summary writer's `as_default`, which lasts for good if its closing flush fails."""
+    """Context manager that undoes a summary writer's `as_default`, stuck if its flush fails."""
     state = summary_ops_v2._summary_state
     writer = state.writer
     try:

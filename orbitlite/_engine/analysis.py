@@ -1,4 +1,4 @@
-"""Traces a training step without running it, once, for all that must be known about the step."""
+"""Traces a training step without running it, and caches what the trace shows about the step."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,10 +31,10 @@ class Analysis(NamedTuple):
 
 @dataclasses.dataclass
 class StepAnalyzer:
-    """Keeps the analysis of a Trainer's step, for the search for captured state and for the tuner.
+    """Caches a trace of a Trainer's step, which the tuner and the search for captures share.
 
-    A trace that is made to build the models, to check the loss or to fit a memory limit fills the
-    cache too, so the step is traced for `analysis` only if none of these has happened.
+    Tracing to build the models, check the loss or fit a memory limit fills the cache too, so
+    `analysis` traces the step only if none of those three has happened.
     """
 
     learner: Learner
@@ -100,7 +100,7 @@ class StepAnalyzer:
         return self._remember(traced, steps[0].trained).step, steps[0]
 
     def _with_seeds(self, step: Step) -> Nest:
-        """Draws as training does, since a `tf.function` of the model's own keeps this trace."""
+        """Runs the body with training's seeds, as a model's own `tf.function` keeps this trace."""
         seeds = self.learner.layer_seeds
         with seeds.in_use():
             body = seeds.repeatable(self.run_body)
@@ -122,12 +122,11 @@ class StepAnalyzer:
 
 
 class GradientsOnlyStep(Step):
-    """A step on one batch that only collects its gradients.
+    """A training step on one batch that collects the gradients instead of applying them.
 
     Attributes:
-        gradients: The values of all gradients, dense or sparse.
         trained: The variables that each optimizer would update.
-        scalar_losses: How many losses are a single number that the whole batch goes into.
+        scalar_losses: How many losses are one scalar for the whole batch, not one per example.
     """
 
     def __init__(self, learner: Learner, batch: Nest) -> None:

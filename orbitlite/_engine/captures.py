@@ -57,13 +57,12 @@ class Captures:
         self._lost_by_restore: list[str] = []
 
     def enable(self) -> None:
-        """Turns on the search for variables that no model lists."""
         if not self._is_enabled:
             self._is_enabled = True
             self._on_enable()
 
     def find(self, is_eager: bool) -> None:
-        """Searches the step once, if enabled. An eager step is allowed to fail to trace."""
+        """Finds captured variables by tracing, once, if enabled. `is_eager` tolerates failure."""
         if self._has_searched or not self._is_enabled:
             return
         try:
@@ -77,7 +76,7 @@ class Captures:
         self._has_searched = True
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        """Returns the context of a step, which records the writes of an untraceable one."""
+        """Context manager that records which variables an eager, untraceable step writes."""
         if self._eager_writes is None or not tf.executing_eagerly():
             return contextlib.nullcontext()
         return self._eager_writes.recording()
@@ -101,14 +100,14 @@ class Captures:
             )
 
     def _managed(self) -> list[tf.Variable]:
-        """Returns the variables that the engine saves another way, resets, or averages."""
+        """Returns the engine's own variables: seeds, reported gauges and BatchNorm statistics."""
         learner = self._learner
         gauges = (v for updater in learner.updaters.values() for v in updater.gauges.variables)
         seeds = learner.run_seed.variable, learner.run_seed.op_counter
         return [*learner.layer_seeds.counters, *gauges, *seeds, *learner.statistics]
 
     def _note_unsaved(self, op_types: Iterable[str]) -> None:
-        """Notes the ops that keep state where no checkpoint can reach it."""
+        """Records an error for `check_exact` if any of `op_types` has state that can't be saved."""
         # Asynchronous steps never repeat anyway.
         cures = {} if self._placement.scheduler else {graphs.KERNEL_RANDOM_OPS: _RANDOM_CURE}
         cures[_TABLE_WRITES] = "keep the table's contents in a variable"
@@ -120,7 +119,7 @@ class Captures:
                 )
 
     def _traced_schedules(self) -> TracedStep:
-        """A learning-rate schedule may capture variables too, and the analysis has no updates."""
+        """Traces the learning-rate schedules, whose variables the step's cached trace omits."""
 
         def rates(_: int) -> None:
             for updater in self._learner.updaters.values():
@@ -154,9 +153,9 @@ class Captures:
         self._note_unsaved(step.op_types)
 
     def get_state(self) -> dict[str, Json] | None:
-        """Returns the values that differ by replica, and the read-only variables' fingerprints.
+        """Returns per-replica variables' values, and hashes of read-only arrays' initial values.
 
-        None tells a job that only evaluates that there are no captured variables to search for.
+        Returns None if nothing is captured, so an evaluation-only job can skip the search.
         """
         if not (self.variables or self._diverging):
             return None
@@ -165,13 +164,16 @@ class Captures:
         return {"replicas": replicas, "values": values, "first": {**self._first}}
 
     def set_state(self, state: Mapping[str, Json] | None) -> None:
-        """Keeps a checkpoint's state for `finish_restore`, with the values changed since then."""
+        """Keeps `state` for `finish_restore`, and copies arrays whose initial value was edited."""
         self._saved, first = state, state["first"] if state else {}
         changed = (name for name, own in self._first.items() if first.get(name) not in (None, own))
         self._changed = {name: lazy.value_of(self._read_only[name]) for name in changed}
 
     def finish_restore(self, *, restores_nan: bool) -> None:
-        """After a load, puts back the values that the program changed, and each replica's own."""
+        """Undoes the restore of captured arrays whose initial value the program has changed.
+
+        Also restores each replica's own copy of a variable, one with NaN only if `restores_nan`.
+        """
         saved, self._saved, self._lost_by_restore = self._saved, None, []
         while self._changed:
             name, value = self._changed.popitem()

@@ -22,7 +22,7 @@ class _CollectiveInBranchError(RuntimeError):
 
 
 def call_user_code(function: Callable[..., T], *args: object) -> T:
-    """Calls `function` with AutoGraph on. That takes 0.1 s a function, so ours stay outside."""
+    """Calls `function` under AutoGraph, which only user code gets: it costs 0.1 s a function."""
     if tf.executing_eagerly():
         return function(*args)
     with tf.variable_creator_scope(create_now):
@@ -30,7 +30,6 @@ def call_user_code(function: Callable[..., T], *args: object) -> T:
 
 
 def call_model(model: Model, inputs: Nest, training: bool) -> Nest:
-    """Calls a model with AutoGraph on, and passes `training` if the model takes that argument."""
     keywords = {"training": training} if models.takes_training(model) else {}
     return call_user_code(functools.partial(model, **keywords), inputs)
 
@@ -45,7 +44,7 @@ def _converted_call() -> Callable[..., Any]:
 
 
 def overrides(method: object, ours: object) -> bool:
-    """Whether a bound `method` is anything but the function `ours`."""
+    """Whether the bound `method` is a user's override, not the base class's function `ours`."""
     return getattr(method, "__func__", None) is not ours
 
 
@@ -58,7 +57,7 @@ def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Va
 
 
 def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
-    """Calls `trace`, which opens a function or a branch. Returns None if that is not possible.
+    """Returns `trace()`, which opens a `tf.function` or `tf.cond`, or None where none can open.
 
     Eager code can open neither. Nor can code with a collective, such as a synchronized BatchNorm,
     which must run on all replicas, whether or not they have examples.
@@ -76,7 +75,7 @@ def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
 
 
 def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
-    """Calls `function`, or gives zeros if the shard is empty, which many layers cannot take."""
+    """Calls `function` in a `tf.cond` that gives zeros for an empty shard, as layers may fail."""
     if tf.get_static_value(shard.rows):
         return function()
     traced = []
@@ -98,7 +97,7 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
 def on_empty_batch_too(
     function: Callable[[Shard], Nest], shard: Shard, written: Sequence[tf.Variable] = ()
 ) -> Nest:
-    """Calls `function` even on an empty shard, and then restores `written` and returns zeros."""
+    """Always calls `function(shard)`. If the shard is empty, undoes `written` and returns zeros."""
     with undone_unless(shard.rows > 0, written):
         # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
         return cleared(shard, function(shard if tf_private.is_in_xla() else shards.trimmed(shard)))
@@ -106,7 +105,7 @@ def on_empty_batch_too(
 
 @contextlib.contextmanager
 def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> Iterator[None]:
-    """Restores the variables' values at the end of the context, unless `keeps` is true."""
+    """Context manager that restores the values of `variables` on exit, unless `keeps` is true."""
     before = [variable.read_value() for variable in variables]
     yield
     for variable, value in zip(variables, before, strict=True):
@@ -114,5 +113,5 @@ def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> 
 
 
 def cleared(shard: Shard, result: Nest) -> Nest:
-    """Returns zeros in place of the result of an empty shard, which may well be NaN."""
+    """Returns `result`, or zeros if `shard` has no rows, since `result` may then be NaN."""
     return gradients.map_by_kind(lambda kind, leaf: kind.zero_unless(shard.rows > 0, leaf), result)

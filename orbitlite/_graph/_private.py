@@ -20,7 +20,6 @@ _variable_accessed = resource_variable_ops.variable_accessed
 
 
 def function_graphs(graph: tf.Graph) -> dict[str, tf.Graph]:
-    """Returns the graph of each function in a graph's library, by the function's name."""
     return {name: function.graph for name, function in graph._functions.items()}
 
 
@@ -30,12 +29,10 @@ def read_only_inputs(graph: tf.Graph) -> list[int]:
 
 
 def creation_order(variable: tf.Variable) -> int:
-    """Returns a number that is larger for a variable that was created later."""
     return variable.handle._id
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Adds a copy of `op` with other inputs to the default graph."""
     new = tf.compat.v1.get_default_graph()._create_op_internal(
         op.type,
         list(inputs),
@@ -49,7 +46,6 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
 
 
 def replace_input(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
-    """Makes an existing op read `new` wherever it reads `old`."""
     for index, tensor in enumerate(list(op.inputs)):
         if tensor is old:
             op._update_input(index, new)
@@ -57,7 +53,7 @@ def replace_input(op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> None:
 
 @contextlib.contextmanager
 def on_each_op(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
-    """Calls `callback(type, inputs, outputs)` after each op that this thread traces or runs.
+    """Context manager that calls `callback(type, inputs, outputs)` after each op of this thread.
 
     The callback may return tensors to replace the outputs of a traced op.
     """
@@ -77,7 +73,7 @@ def on_each_op(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
 
 
 def on_each_graph(callback: Callable[[tf.Graph], None]) -> contextlib.AbstractContextManager:
-    """Returns a context that calls `callback` with each function, loop body or branch just traced.
+    """Context manager that passes each newly traced function, loop body or branch to `callback`.
 
     TensorFlow has not serialized the graph yet, so the callback can still edit it. The graphs of
     all threads are passed, each in its own thread.
@@ -92,7 +88,7 @@ def on_each_graph(callback: Callable[[tf.Graph], None]) -> contextlib.AbstractCo
 
 
 def on_each_variable(callback: Callable[[tf.Variable], Any]) -> contextlib.AbstractContextManager:
-    """Returns a context that calls `callback` before each use of a variable."""
+    """Context manager that calls `callback(variable)` before each use of a variable."""
 
     def accessed(variable: tf.Variable) -> None:
         callback(variable)

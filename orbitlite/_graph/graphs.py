@@ -32,7 +32,7 @@ def graphs_in(graph: tf.Graph) -> Iterator[tf.Graph]:
 
 
 def ops_in(graph: tf.Graph) -> Iterator[tf.Operation]:
-    """Yields each op of a graph once, and each op of its functions, loops and branches."""
+    """Yields each op of a graph and of its functions, loop bodies and branches, once."""
     return (op for inner in dict.fromkeys(graphs_in(graph)) for op in inner.get_operations())
 
 
@@ -55,7 +55,7 @@ def _function_names(op: tf.Operation, keys: Iterable[str] = ()) -> list[str]:
 
 
 def ancestors(*results: tf.Tensor) -> set[tf.Operation]:
-    """Returns the ops of one graph that are needed to compute `results`."""
+    """Returns the ops that `results` are computed from, without entering called functions."""
     found, unseen = set(), [result.op for result in results]
     while unseen:
         if (op := unseen.pop()) not in found:
@@ -65,7 +65,6 @@ def ancestors(*results: tf.Tensor) -> set[tf.Operation]:
 
 
 def has_collective(graph: tf.Graph) -> bool:
-    """Whether a graph, or a function that it calls, waits for other replicas."""
     return any(op.type.startswith(COLLECTIVE_OPS) for op in ops_in(graph))
 
 
@@ -93,7 +92,6 @@ def is_repeatable(result: tf.Tensor) -> bool:
 
 
 def depends_on(result: tf.Tensor, source: tf.Tensor) -> bool:
-    """Whether `source` has to be computed for `result`."""
     return tf.is_symbolic_tensor(result) and source.op in ancestors(result)
 
 
@@ -104,7 +102,7 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
 
 
 def only(result: tf.Tensor, function: Any, args: Sequence[Any]) -> tf.Tensor:
-    """Inlines into the default graph just the ops of a concrete function that `result` needs."""
+    """Inlines only the ops of `function(*args)` that its tensor `result` needs. Returns a copy."""
     needed = ancestors(result)
     given = function.function_type.unpack_inputs(function.function_type.bind(*args))
     pairs = zip(function.inputs, [*given, *function.captured_inputs], strict=True)

@@ -22,7 +22,7 @@ _CROSSENTROPIES = {"SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWi
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """The memory behind a tensor and its aliases. Its `shape` is () until one of them has one."""
+    """The bytes behind a tensor and its aliases. `shape` is () while no static shape is known."""
 
     size: int
     shape: tuple[int, ...] = ()
@@ -33,7 +33,6 @@ class Peak:
     """The peak memory of a graph, without its inputs and its results.
 
     Attributes:
-        buffers: The buffers that are alive at the peak.
         ops: How many ops the graph has, those that it calls included.
         classes: The widths of the logits that its cross-entropies take.
     """
@@ -48,7 +47,7 @@ class Peak:
 
 
 def peak_of(results: Sequence[tf.Tensor], counts_results: bool = False) -> Peak:
-    """Returns the peak memory for `results`, if ops run in the order of tracing."""
+    """Finds the peak memory of computing `results`, whose own bytes count if `counts_results`."""
     order, peak, behind = _in_order(results), Peak(), dict[object, Buffer]()
     inside: dict[tf.Operation, Peak] = {}
     for op in order:
@@ -122,7 +121,7 @@ def _buffer_of(tensor: tf.Tensor, behind: dict[object, Buffer], bodies: list[tf.
 
 
 def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
-    """Sizes a loop's output: a value updated in place, or a list with an item per iteration."""
+    """Sizes a while loop's output: its input `given`, updated in place, or a list of iterations."""
     *_, last = _through_aliases(body.outputs[tensor.value_index])
     if last.op.type not in _LIST_WRITERS:
         return given if given.size or last.op.type in _FREE else _own_buffer(tensor) or given
@@ -138,7 +137,7 @@ def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
 
 
 def _iterations(loop: tf.Operation) -> int:
-    """Returns the length of the arrays that a loop walks along, or else its limit."""
+    """Estimates a while loop's trip count from its tensor lists' lengths and its maximum."""
     lengths = [tf.get_static_value(loop.inputs[1])]
     for maker in (tensor.op for tensor in loop.inputs):
         if maker.type == "TensorListFromTensor" and maker.inputs[0].shape.rank:

@@ -30,7 +30,7 @@ class Recomputation:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Records the layers' calls, in the steps that are traced inside this context."""
+        """Context manager that records which graph ops each call of a selected layer traces."""
         with contextlib.ExitStack() as stack:
             for layer in self.layers:
                 stack.enter_context(layer_calls.intercepting(layer, self._record))
@@ -38,7 +38,7 @@ class Recomputation:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Returns the context of a training step. It warns once if nothing was recomputed."""
+        """Context manager that enables recomputation in a step, and warns once if none happens."""
         spans: list[LayerSpan] = []
         with rewriting.scope(layer_spans=spans):
             yield
@@ -92,7 +92,7 @@ def _chosen(parts: Mapping[str, object], setting: str | Sequence[str]) -> list[M
 
 
 def _blocks(layer: Model, most: int) -> list[Model]:
-    """Lists the outermost layers that hold at most `most` layers. `Recompute` joins small ones."""
+    """Returns `layer` if it has at most `most` layers, else its outermost sublayers that do."""
     inner = layer_calls.inner_layers(layer)
     if not inner or len(models.all_layers(layer)) <= most:
         return [layer]
@@ -100,7 +100,6 @@ def _blocks(layer: Model, most: int) -> list[Model]:
 
 
 def _matched(parts: Mapping[str, object], patterns: Sequence[str]) -> list[Model]:
-    """Returns the outermost of the layers that the patterns select."""
     layers, remedy = named_layers(parts.items()), "Correct it, or use 'auto'"
     found = [
         named.value

@@ -18,10 +18,10 @@ current: PerThread[Context | None] = PerThread(None)
 
 @contextlib.contextmanager
 def scope(**settings: Any) -> Iterator[None]:
-    """Applies the passes to what this thread traces inside. Eager code is left alone.
+    """Context manager that applies the graph passes to what this thread traces. No-op if eager.
 
-    `settings` are fields of `Context`. A nested scope inherits the other fields, and makes the
-    current default graph the `Context.graph`.
+    `settings` set fields of the passes' `Context`. A nested scope inherits the other fields, and
+    makes the current default graph the `Context.graph`.
     """
     if tf.executing_eagerly():
         yield

@@ -22,7 +22,7 @@ class OpKind(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TracedStep:
-    """The facts about a traced function. It does not keep the graph alive.
+    """A summary of a traced function's ops, variables and memory, which does not keep its graph.
 
     Attributes:
         op_counts: The ops of the graph and of its functions, loops and branches, by kind.
@@ -54,7 +54,6 @@ class TracedStep:
         )
 
     def __or__(self, other: "TracedStep") -> "TracedStep":
-        """Returns the facts about a step that runs both functions, one after the other."""
         return TracedStep(
             self.op_counts + other.op_counts,
             [*self.variables, *other.variables],
@@ -72,9 +71,9 @@ class TracedStep:
         return any(id(copy.handle) in self.written for copy in components_of(variable))
 
     def captured_variables(self, known: Iterable[tf.Variable]) -> list[tf.Variable]:
-        """Returns each variable that the step uses once, the oldest first.
+        """Returns the variables that the step uses, without duplicates, in order of creation.
 
-        One in `known` is returned as given: a graph sees through a parameter server's wrappers.
+        A variable in `known` is returned as given, since a graph drops parameter-server wrappers.
         """
         found = (*self.variables, *known)
         plain = (v for v in found if not isinstance(v, tf.distribute.DistributedValues))
@@ -94,7 +93,7 @@ class EagerWrites:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Records the ops that this thread runs."""
+        """Context manager that records this thread's op types and the variables that they write."""
 
         def on_op(op_type: str, inputs: Sequence[tf.Tensor], _: object) -> None:
             self.op_types.add(op_type)
@@ -106,7 +105,7 @@ class EagerWrites:
             yield
 
     def variables(self) -> list[tf.Variable]:
-        """Returns the variables that were written. A replica's copy stands for all copies."""
+        """Returns the variables written while recording, a mirrored one in place of its copies."""
         return [_private.value_container(v) for i, v in self._used.items() if i in self._written]
 
 

@@ -22,13 +22,13 @@ _UNSPLIT = "DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF."
 
 
 class Persistent:
-    """Calls a function on a mesh, and retries after a refusal, which comes before any op runs."""
+    """Calls a function on a mesh, retrying if DTensor refuses an op, which precedes any effect."""
 
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
         self._function = self._attempt = function
 
     def __call__(self, args: Nest, layers: Sequence[Model]) -> Nest:
-        """Raises ValueError if DTensor cannot run an op. It names the `layers` that have it."""
+        """Calls the function. An unsupported op raises ValueError naming its user in `layers`."""
         while True:
             try:
                 return self._attempt(*args)
@@ -53,7 +53,7 @@ class Persistent:
 
 
 def _run_unsplit(op: str, graph: tf.Graph) -> bool:
-    """Lets DTensor run an op unsplit. Returns False if it already may, or the op has state."""
+    """Tells DTensor to run op type `op` replicated. False if already told, or if it is unsafe."""
     name, definition = _UNSPLIT + op.upper(), graph.op_def_for_type(op)
     # With the lists and optionals of a loop or a branch, DTensor's compiler crashes the process.
     types = [argument.type for argument in (*definition.input_arg, *definition.output_arg)]

@@ -53,14 +53,14 @@ class Budget:
         self._is_applied = False
 
     def get_state(self) -> Json:
-        """Returns the memory plan for a checkpoint, since another plan would round differently."""
+        """Returns the chosen micro-batch count and recomputation, so a resume rounds alike."""
         if self._plan is None:
             return None
         plan = {"pieces": self._plan.num_microbatches, "recomputes": self._plan.recomputes}
         return {"for": self._settings(), "rows": self._rows, **plan}
 
     def set_state(self, state: Json) -> None:
-        """Restores a checkpoint's memory plan, if it was chosen for the same settings."""
+        """Restores the saved `MemoryPlan`, unless the limit, options, input or devices changed."""
         state = state if self._limit else None
         has_same_input = state and state["for"]["input"] == self._settings()["input"]
         is_same = state and state["for"] == self._settings()
@@ -68,21 +68,19 @@ class Budget:
         self._rows, self._is_applied = state["rows"] if has_same_input else 0, False
 
     def reset(self) -> None:
-        """Drops the memory plan, for a step that has changed. `apply` then chooses again."""
+        """Forgets the chosen `MemoryPlan` after the step changed, so that `apply` chooses again."""
         self._plan, self._is_applied = None, False
 
     @property
     def is_applied(self) -> bool:
-        """Whether the step is set up for the memory limit, or there is no limit."""
+        """Whether `apply` has fitted the step to `memory_limit`, or no limit is set."""
         return self._is_applied or not self._limit
 
     def apply(self) -> bool:
-        """Sets the step up to fit, and returns whether XLA has room too. All workers must call it.
+        """Sets micro-batches and recomputation to fit `memory_limit`. All workers must call it.
 
-        At the end of a pass there is no batch to measure, nor a step to take, so it does nothing.
-
-        Raises:
-            ValueError: If nothing fits.
+        Returns whether there is room to try XLA too, and raises ValueError if nothing fits. Does
+        nothing at the end of an epoch, where there is no batch to measure, nor a step to take.
         """
         has_room = True
         if self._plan is None:
@@ -99,14 +97,12 @@ class Budget:
         return has_room
 
     def describe(self) -> str:
-        """Returns a table of what a device holds in a step, headed by the memory plan."""
         plan = self._plan or MemoryPlan()
         step = self._by_category(self._measure(self._largest_shard().batch, plan), plan)
         how = f", with {self._in_words(plan)}" if self._plan else ""
         return f"Memory on a device{how}:\n{footprint.table(self._of_variables() | step)}"
 
     def advice(self) -> str:
-        """Returns a sentence that names the remaining ways to save memory."""
         options, placement = self._options, self._placement
         can_shard = placement.can_share and placement.num_replicas * placement.rows_multiple > 1
         remedies = {
@@ -130,7 +126,7 @@ class Budget:
             return StepMemory(*map(max, zip(*exchange(self._measure(batch, plan)), strict=True)))
 
         def estimated(plan: MemoryPlan) -> dict[str, int]:
-            """Memory is convex in the rows, so the line between two traces is on the safe side."""
+            """Interpolates bytes between two traces: an upper bound, as size is convex in rows."""
             count, memory = plan.num_microbatches, measured(MemoryPlan(1, plan.recomputes))
             if count > 1:
                 most, own, least = (-(-self._rows // k) for k in (1, count, counts[-1]))
@@ -159,13 +155,13 @@ class Budget:
         )
 
     def _candidates(self, counts: list[int], changes_numbers: bool) -> list[MemoryPlan]:
-        """Returns the plans, cheapest first, or least split first if that changes the numbers."""
+        """Sorts memory plans by time, or by micro-batch count if splitting alters results."""
         may_recompute = self._options.recompute is None and self._learner.has_layers
         plans = [MemoryPlan(k, recomputes) for k in counts for recomputes in {False, may_recompute}]
         return sorted(plans, key=lambda plan: (changes_numbers * plan.num_microbatches, plan.cost))
 
     def _microbatch_counts(self) -> Iterator[int]:
-        """Yields the least count for each micro-batch size. Static shapes need equal sizes."""
+        """Yields the least micro-batch count for each size. With static shapes, only divisors."""
         may_split = not self._analyzer.body.is_custom
         rows = max(self._rows // self._placement.rows_multiple, 1) if may_split else 1
         is_static = self._placement.static_shapes or shards.static_rows(self._feed.element_spec)
@@ -199,14 +195,14 @@ class Budget:
             return footprint.of_step(self._analyzer, microbatch)
 
     def _largest_shard(self) -> shards.Shard:
-        """Returns the next shard, padded to the most rows known: it may be a short last one."""
+        """Returns an upcoming shard to measure, padded to full size in case it is a short one."""
         shard = self._feed.largest_shard()
         if (rows := max(self._rows, self._feed.known_rows())) > shards.count_rows(shard.batch):
             return shards.padded(shard, rows, filler=shard.batch)
         return shard
 
     def _by_category(self, memory: StepMemory, plan: MemoryPlan) -> dict[str, int]:
-        """Accumulation holds the sum of the gradients beside each batch's."""
+        """Returns a step's bytes by category. Gradients count twice if they are accumulated."""
         is_accumulated = plan.num_microbatches * self._options.accumulation_steps > 1
         held = {"gradients": memory.gradients * (2 if is_accumulated else 1)}
         held |= {"activations": memory.activations, "logits": memory.logits}

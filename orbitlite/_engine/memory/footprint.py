@@ -25,7 +25,7 @@ class StepMemory(NamedTuple):
         activations: What the forward pass keeps for the backward pass, and scratch space.
         logits: The input of the cross-entropy, and all other tensors of its width.
         runtime: The graph and its kernels, which are in the host's memory.
-        scalar_losses: How many losses are a single number that the whole batch goes into.
+        scalar_losses: How many losses are one scalar for the whole batch, not one per example.
     """
 
     gradients: int
@@ -45,7 +45,6 @@ def of_variables(entries: Iterable[VariableInfo], placement: Placement) -> dict[
 
 
 def of_step(analyzer: StepAnalyzer, batch: Nest) -> StepMemory:
-    """Traces the forward and backward passes over one replica's batch, and sizes them."""
     traced, step = analyzer.trace_gradients(batch)
     peak, weight_shapes = traced.peak, {tuple(gradient.shape) for gradient in step.gradients}
     sizes = {"gradients": sum(map(bytes_of, step.gradients)), "activations": 0, "logits": 0}
@@ -59,6 +58,5 @@ def of_step(analyzer: StepAnalyzer, batch: Nest) -> StepMemory:
 
 
 def table(sizes: Mapping[str, int]) -> str:
-    """Formats bytes by category, one to a line, with their total."""
     rows = {**sizes, "total": sum(sizes.values())}
     return "\n".join(f"  {name:<16}{in_units(size):>12}" for name, size in rows.items())

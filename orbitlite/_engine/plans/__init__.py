@@ -1,1 +1,1 @@
-"""How steps are compiled and looped, and the choice among those ways."""
+"""The plans (`eager`, `graph`, `xla_step`, `xla_loop`), and the tuner that picks one."""

@@ -37,11 +37,10 @@ class Blocks:
     def take(
         self, iterator: tf.data.Iterator, held: Pulled | None, steps: int
     ) -> tuple[list[list[Shard]], int, Pulled]:
-        """Reads up to `steps` steps of input, and never more.
+        """Reads one block of at most `steps` steps' batches, starting with `held` if given.
 
-        Returns:
-            Each local replica's block, the number of steps in it, and what to pass as `held` next
-            time: a step that was read, but did not fit.
+        Returns each local replica's stacked batches, their number of steps, and the next call's
+        `held`: the batches of a step that was read but did not fit.
         """
         block, count, left = self._take(iterator, held or self._nothing, tf.constant(steps))
         return block, int(count), left
@@ -84,7 +83,7 @@ class Blocks:
 def for_each_step(
     step: Callable[[list[Shard]], Nest], block: list[Shard], count: tf.Tensor
 ) -> tf.Tensor:
-    """Calls `step` on the first `count` steps of a replica's block, and returns `count`. Traced."""
+    """Builds a loop that calls `step` on the first `count` stacked batches. Returns `count`."""
 
     def body(index: tf.Tensor) -> tuple[tf.Tensor]:
         step(shapes.packed_like(block, [tf.gather(leaf, index) for leaf in shapes.leaves(block)]))

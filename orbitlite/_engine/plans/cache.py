@@ -1,4 +1,4 @@
-"""Caches the tuner's decisions from run to run, in a small file for each."""
+"""Caches the tuner's decisions across runs, in one small JSON file per decision."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ _MAX_BYTES = 1000
 
 
 class Decision(NamedTuple):
-    """A plan and the number of steps that repay compiling it, or `"auto"` and trying plans."""
+    """The `plan` for runs of `repays_from` steps or more. `"auto"` means such runs should tune."""
 
     plan: str
     repays_from: int
@@ -68,7 +68,7 @@ def _path_of(key: Json) -> pathlib.Path | None:
 
 
 def _environment() -> Json:
-    """Describes the processors and the libraries, so that unlike machines can share a folder."""
+    """Describes the hardware and library versions, so different machines can share a cache."""
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices())
     return [
         [platform.machine(), os.cpu_count(), np.show_config("dicts")["SIMD Extensions"]],

@@ -14,10 +14,10 @@ _RACED_CALLS = 6
 
 
 class TunedCall:
-    """A function of a batch that starts as a graph, tries XLA if that pays, and keeps the faster.
+    """Calls a prediction function as a graph, tries XLA on a long input, and keeps the faster.
 
     Args:
-        trace: Returns the function of a batch, with or without XLA.
+        trace: Takes `jit_compile`, and returns the traced function of a batch.
         batches: The number of batches, or a negative number if it is unknown.
     """
 

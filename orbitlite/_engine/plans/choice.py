@@ -21,31 +21,30 @@ clock = time.perf_counter  # All timings of plans use this.
 
 
 class Pace(NamedTuple):
-    """The seconds that the `graph` plan took for its first step, and takes for a later one."""
+    """The seconds of the `graph` plan's first step, which includes tracing, and of a later step."""
 
     first_secs: float
     step_secs: float
 
     def trial_secs(self, shapes: int = 1) -> float:
-        """Returns the likely cost of trying one plan, and of compiling it for each of `shapes`."""
+        """Estimates the seconds to time one XLA plan and compile it for `shapes` batch shapes."""
         compiling = 2 * self.first_secs + _COMPILER_START_SECS
         return compiling * shapes + _TRIAL_STEPS * self.step_secs
 
     def affords_from(self, secs: float) -> int:
-        """Returns the number of steps whose trial budget covers `secs`."""
+        """Returns the fewest steps in a run for which `secs` of tuning stays within `BUDGET`."""
         return math.ceil(secs / (BUDGET * self.step_secs))
 
 
 def step_estimates(
     trials: Mapping[str, float], pace: Pace, wait_secs: float, compiled_share: float
 ) -> dict[str, float]:
-    """Adds to each plan's trials what they leave out: the update, and the wait for input.
+    """Estimates a real step's seconds by plan: trials omit the update and the wait for input.
 
     Args:
         trials: The seconds of a trial step, by plan. `graph` is among them.
-        pace: The pace of the real run.
-        wait_secs: How long the input takes for a step. A block of steps cannot hide that.
-        compiled_share: What is left of the update's time under XLA.
+        wait_secs: How long the input takes for a step. `xla_loop` cannot overlap that time.
+        compiled_share: The update's time under XLA, as a fraction of its time without.
     """
     update = max(pace.step_secs - max(trials["graph"], wait_secs), 0)
 
@@ -57,6 +56,6 @@ def step_estimates(
 
 
 def fastest(estimates: Mapping[str, float]) -> str:
-    """Returns the plan with the lowest estimate, or `graph` unless that is clearly slower."""
+    """Returns the plan with the fewest estimated seconds, or `graph` if it is within 3%."""
     best = min(estimates, key=estimates.__getitem__)
     return best if estimates[best] < _WORTH_A_CHANGE * estimates["graph"] else "graph"

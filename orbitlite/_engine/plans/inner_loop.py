@@ -21,11 +21,10 @@ _STEPS_AT_A_TIME = 1000  # Of a loop that runs to the end of the data.
 
 
 class InnerLoop:
-    """Runs a program's steps on a plan, and changes the plan when the tuner says so.
+    """Runs training or evaluation steps on a plan, and switches to the plan the tuner picks.
 
     Attributes:
         plan: The plan in use, or `"auto"` before the first step.
-        steps_done: How many steps the run has taken.
         expected_steps: How many steps the run has left, if that is known.
     """
 
@@ -52,7 +51,7 @@ class InnerLoop:
         return state
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Restores a tuned plan on the same hardware, since another would round differently."""
+        """Restores the tuned plan if the hardware is unchanged. Other plans round differently."""
         exchange = self._program.placement.workers.exchange
         if self._is_tuned and all(exchange(state["hardware"] == self._hardware())):
             self._retune_at = math.inf if state["retune_at"] is None else state["retune_at"]
@@ -63,17 +62,17 @@ class InnerLoop:
                 logging.info("Plan: %s, as in the checkpoint.", self.plan)
 
     def retrace(self, program: Program) -> None:
-        """Switches to a changed program and drops all traces. The plan stays."""
+        """Replaces the step and its input with `program`, to be traced anew on the same plan."""
         self._program = program
         self._use(self.plan)
 
     def rule_out_xla(self, obstacle: str) -> None:
-        """Makes `"auto"` choose `graph` for good, with `obstacle` as the reason."""
+        """Makes `plan="auto"` settle on `graph`. `obstacle` is the reason that is logged."""
         if self._is_tuned:
             self._adopt(tuner.ruled_out(obstacle))
 
     def outlook(self, run_steps: int | None) -> str:
-        """Says which plan a run of `run_steps` would use, as far as is known before it runs."""
+        """Returns text that predicts the plan of a run of `run_steps` steps (None if unknown)."""
         if self.plan != "auto":
             return f"{self.plan}."
         if obstacle := obstacles.in_input(self._program.feed.element_spec):
@@ -86,7 +85,7 @@ class InnerLoop:
         )
 
     def run(self, steps: int) -> int:
-        """Runs `steps` steps, or with -1 all that are left. Returns fewer if the data ends."""
+        """Runs `steps` steps (-1 for all the data), and returns how many ran before data ended."""
         if steps < -1:
             raise ValueError(f"`num_steps` is {steps}. Use a count, or -1 for all of the data.")
         try:
@@ -178,7 +177,7 @@ class InnerLoop:
             logging.info("Plan for evaluation: %s. %s", chosen.name, chosen.reason)
 
     def _use(self, name: str, plan: Plan | None = None) -> None:
-        """Switches to a plan, or raises ValueError if that cannot work here."""
+        """Switches to plan `name`, reusing `plan` if compiled. Raises ValueError if unsupported."""
         check_plan(name, self._program.placement, self._program.feed.element_spec)
         self._plan = plan or build_plan(name, self._program, self._shapes)
         self.plan, self._spec = name, self._program.feed.element_spec
@@ -191,7 +190,6 @@ class InnerLoop:
 
 
 def check_plan(name: str, placement: Placement, element_spec: Nest) -> None:
-    """Raises ValueError if a plan cannot run on `placement`, or on batches of `element_spec`."""
     if name not in ("auto", *placement.plans):
         raise ValueError(
             f"`plan` is {name!r}, which cannot run on {type(placement.strategy).__name__} with "

@@ -13,9 +13,9 @@ from orbitlite._placement.replicas import outside_strategy
 
 
 class InputTimer:
-    """Counts as input the time by which a read outlasts the step before it.
+    """Measures how long steps wait for input: the time by which a read outlasts the prior step.
 
-    A graph subtracts the time of day from a total when a wait begins, and adds it when the wait
+    A graph subtracts `tf.timestamp()` from a total when a wait begins, and adds it when the wait
     ends. So the total is negative for as long as the graph waits, which a watchdog can see.
 
     Args:
@@ -28,7 +28,6 @@ class InputTimer:
         self._counted = 0.0
 
     def read(self, pull: Callable[[], Pulled]) -> Pulled:
-        """Calls `pull`, and times it."""
         if self._total is None:
             with timing.phase("input") if tf.executing_eagerly() else contextlib.nullcontext():
                 return pull()
@@ -43,7 +42,7 @@ class InputTimer:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Returns the context in which to run a graph that has timed reads."""
+        """Context manager around a graph call, which reports the graph's wait as input time."""
         if self._total is None:
             yield
             return

@@ -33,7 +33,7 @@ _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's 
 
 @dataclasses.dataclass
 class Program:
-    """A step, its input and where it runs.
+    """What a plan compiles and loops over: a step function, its input and its devices.
 
     Attributes:
         step: Runs on each replica, given its window and whether to compile its parts with XLA.
@@ -49,26 +49,26 @@ class Program:
     splits: bool = False
 
     def plain_step(self, shards: list[Shard], compiles_parts: bool = False) -> Nest:
-        """Runs the step op by op, or with XLA for each batch's passes and for the update."""
+        """Runs one replica's step. `compiles_parts` puts gradients and update under XLA, apart."""
         with rewriting.scope(is_on_cpu=self.placement.is_on_cpu):
             return self.step(self.feed.window(shards), compiles_parts)
 
     def xla_step(self, shards: list[Shard]) -> Nest:
-        """Runs the step with as much of it compiled as the placement allows."""
+        """Runs one replica's step as one XLA program, or in parts unless `is_one_program`."""
         if self.is_one_program:
             return self._compiled(shards)
         return self.plain_step(shards, compiles_parts=True)
 
     @property
     def is_one_program(self) -> bool:
-        """Whether XLA can compile a whole step, or only each batch's passes and the update."""
+        """Whether XLA can compile the step whole, not forward/backward and update separately."""
         is_fixed = self.placement.static_shapes or are_fixed(self.feed.element_spec)
         fits = self.feed.fits_one_program and (is_fixed or not self.splits)
         return "xla_loop" in self.placement.plans and fits
 
     @functools.cached_property
     def blocks(self) -> Blocks:
-        """Reads the input of many steps at once, for plans whose graph cannot hold an iterator."""
+        """Stacks many steps' batches, for the plans whose graph cannot hold an iterator."""
         return Blocks(self.feed)
 
     @functools.cached_property
@@ -93,7 +93,7 @@ def build_plan(name: str, program: Program, seen: SeenShapes | None = None) -> P
 
 @dataclasses.dataclass(eq=False)
 class GraphLoop:
-    """`graph` and `xla_step`: one graph reads a batch and runs a step, again and again."""
+    """The `graph` and `xla_step` plans: a `tf.while_loop` that reads batches and runs steps."""
 
     program: Program
     step: Callable[[list[Shard]], Nest]
@@ -164,7 +164,6 @@ class _Carrier:
     timer: InputTimer
 
     def take(self, pull: Callable[[], Pulled]) -> Nest:
-        """Calls `pull`, and returns its batches as loop variables."""
         if self.is_on_cpu:
             return self.timer.read(pull)
         with tf.device("CPU:0"):
@@ -172,7 +171,7 @@ class _Carrier:
         return leaves(self._opened)
 
     def pulled(self, carried: Nest) -> Pulled:
-        """Returns the optionals that the loop variables from `take` stand for."""
+        """Turns the loop variables that `take` returned back into optionals of batches."""
         return carried if self.is_on_cpu else packed_like(self._opened, carried)
 
 
@@ -194,7 +193,7 @@ def _opened(optional: tf.experimental.Optional) -> _OpenedOptional:
 
 @dataclasses.dataclass(eq=False)
 class BlockLoop:
-    """`xla_loop`: runs the steps of a block of batches as one program, while it reads the next."""
+    """The `xla_loop` plan: one XLA call runs many steps, while a thread stacks the next batches."""
 
     program: Program
     seen: SeenShapes | None
@@ -230,7 +229,7 @@ class BlockLoop:
 
 
 class HostFedLoop:
-    """`graph` on a mesh: the host reads a block of batches, and one graph runs all their steps."""
+    """The `graph` plan on a mesh: the host stacks many batches, and one graph runs their steps."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -253,7 +252,7 @@ class HostFedLoop:
 
 
 class ScheduledLoop:
-    """`graph` on parameter servers: reads each batch here, and sends it to a free worker."""
+    """The `graph` plan on parameter servers: the coordinator sends each batch to a free worker."""
 
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         feed, self._scheduler = program.feed, scheduler

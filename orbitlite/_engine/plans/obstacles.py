@@ -15,7 +15,6 @@ _HOST_OPS = re.compile(
 
 
 def in_input(element_spec: Nest) -> str | None:
-    """Returns why XLA cannot take batches of this spec, if it cannot."""
     for spec in tf.nest.flatten(element_spec):
         if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec):
             return "the batches hold ragged or sparse tensors"
@@ -25,14 +24,14 @@ def in_input(element_spec: Nest) -> str | None:
 
 
 def in_shapes(shapes: Sequence[tuple]) -> str | None:
-    """Returns why XLA would keep compiling in a run whose first batches have `shapes`, if so."""
+    """Returns a reason to avoid XLA if the sampled batch `shapes` vary too much, else None."""
     if (count := len(set(shapes))) <= max(2, len(shapes) // 3):
         return None
     return f"{len(shapes)} batches have {count} shapes, each to be compiled by itself"
 
 
 def in_step(step: TracedStep) -> str | None:
-    """Returns why a traced step cannot be tried under XLA, if it cannot."""
+    """Returns why a step's ops rule out an XLA trial (host ops, op seeds), or None."""
     if found := sorted(filter(_HOST_OPS.search, step.op_types)):
         return f"the step calls {', '.join(found)} on the host"
     if found := sorted({op.type for op in step.op_counts if op.is_seeded}):

@@ -16,12 +16,11 @@ Shape = tuple[tuple[int, ...], ...]
 
 
 def leaves(structure: Nest) -> list[tf.Tensor]:
-    """Flattens a structure, and leaves out each None."""
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
 def packed_like(structure: Nest, new_leaves: Iterable[tf.Tensor]) -> Nest:
-    """Returns `structure` with other `leaves`."""
+    """Like `tf.nest.pack_sequence_as`, but each None in `structure` stays and takes no leaf."""
     remaining = iter(new_leaves)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)
 
@@ -31,7 +30,6 @@ def of(batch: Nest) -> Shape:
 
 
 def are_fixed(element_spec: Nest) -> bool:
-    """Whether all batches have one shape."""
     return all(spec.shape.is_fully_defined() for spec in _tensor_specs(element_spec))
 
 
@@ -62,7 +60,7 @@ class SeenShapes:
         self._hashes.assign(tf.zeros([0], tf.int64))
 
     def note(self, inputs: Nest) -> None:
-        """Adds the hash of the shapes of one step's inputs. Traced."""
+        """Adds graph ops that record a hash of the shapes of `inputs`, unless already recorded."""
         with tf.device("CPU:0"):
             sizes = [tf.shape(leaf) for leaf in leaves(inputs)]
             text = tf.strings.reduce_join(tf.as_string(tf.concat(sizes, 0)), separator=",")

@@ -20,7 +20,7 @@ _HOPELESS = 3.0
 
 @dataclasses.dataclass
 class Trials:
-    """Times candidate plans against `graph`. All workers use the slowest one's timings.
+    """Times XLA plans against the `graph` plan. All workers use the slowest worker's timings.
 
     Attributes:
         graph: The `graph` plan, which has run before.
@@ -28,7 +28,7 @@ class Trials:
         sample: A few batches, repeated for ever.
         loop_steps: The most steps that the run takes in one call.
         plans: The plans that are still candidates, by name.
-        secs: The best time of a step on each of them: noise only ever adds time.
+        secs: The best time of a step on each candidate: noise only ever adds time.
     """
 
     graph: GraphLoop
@@ -43,10 +43,10 @@ class Trials:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Returns the context for all trials, in which no update is applied.
+        """Context manager that suspends optimizer updates for the trials, and first times `graph`.
 
-        So weights and slots need no copy. What else a step writes, such as metrics, BatchNorm's
-        statistics and the step itself, is put back afterwards.
+        Weights and slots therefore need no copy. Other variables that a step writes, such as
+        metrics, BatchNorm's statistics and the step counter, are restored on exit.
         """
         step, updates = self.graph.analysis, self.program.updates
         written = step.written - (updates.untouched() if updates else set())
@@ -64,7 +64,7 @@ class Trials:
                 copy.assign(value)
 
     def admit(self, name: str) -> str | None:
-        """Compiles a candidate plan and times a few steps. Returns why it is dropped, if it is."""
+        """Compiles and times plan `name`. Returns None to keep it, or why it was dropped."""
         runtime.release_freed_memory()
         plan, iterator = build_plan(name, self.program, self.seen), iter(self.sample)
         try:
@@ -87,7 +87,7 @@ class Trials:
         return None
 
     def run_a_round(self) -> None:
-        """Gives each candidate one more turn. Taking turns spreads the machine's noise evenly."""
+        """Times each remaining plan once more. Alternating spreads the machine's noise evenly."""
         steps = min(self.loop_steps, math.ceil(_ROUND_SECS / min(self.secs.values())))
         for name, plan in self.plans.items():
             self.secs[name] = min(self.secs[name], self._time(plan, steps, iter(self.sample)))

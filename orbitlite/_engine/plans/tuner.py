@@ -27,7 +27,7 @@ _KERNEL_BOUND_SECS = 0.02
 
 @dataclasses.dataclass
 class Choice:
-    """The name of the plan to continue with, and the reason for it in a sentence or more."""
+    """The tuner's verdict: the name of the plan to use, and the reason to log."""
 
     name: str
     reason: str
@@ -50,7 +50,6 @@ class Tuner:
     """Chooses the plan of a training or evaluation loop, once. All workers choose alike.
 
     Attributes:
-        pace: How fast the `graph` plan has run.
         loop_steps: The length of the current loop.
         run_steps: The number of steps left in the run.
         is_guessed: Whether `run_steps` is a guess: the number of steps taken so far.
@@ -69,7 +68,7 @@ class Tuner:
         self._seen = None if is_fixed else shapes.SeenShapes()
 
     def choose(self, steps_ahead: int) -> Choice | None:
-        """Returns the choice, or None if the data has ended. Reads at most `steps_ahead` steps."""
+        """Picks a plan, sampling at most `steps_ahead` steps' batches. None if the data ended."""
         if obstacle := self._obstacle():
             return ruled_out(obstacle)
         if not self._take_sample(min(steps_ahead, _SAMPLE_STEPS)):
@@ -88,7 +87,7 @@ class Tuner:
         return obstacles.in_input(feed.element_spec) or obstacles.in_step(self.graph.analysis)
 
     def _take_sample(self, steps: int) -> bool:
-        """Reads the next batches, which the feed then replays. Returns whether there are any."""
+        """Peeks at `steps` steps' batches, noting shapes and read time. False if none are left."""
         feed = self.program.feed
         first = feed.look_ahead(1)
         start = choice.clock()
@@ -135,7 +134,7 @@ class Tuner:
         return None
 
     def _cached(self, chosen: Choice, repays_from: int = 0) -> Choice:
-        """Caches a choice, so that the next such run changes its plan at the same step."""
+        """Caches and returns `chosen`, so that a rerun switches its plan at the same step."""
         if math.isfinite(chosen.retune_at):
             decision = cache.Decision("auto", int(chosen.retune_at))
         else:
@@ -188,7 +187,7 @@ class Tuner:
         return sum(map(bytes_of, filter(step.writes, step.variables))) > _LARGE_BYTES
 
     def _is_compiled_already(self) -> bool:
-        """Whether the update is a fused one of large weights. Any other halves under XLA."""
+        """Whether large weights get a fused update, the only kind that XLA does not speed up 2x."""
         updates = self.program.updates
         return updates is not None and updates.are_fused() and self._is_large()
 
@@ -197,7 +196,7 @@ class Tuner:
         return choice.step_estimates(trials.secs, self.pace, self._wait_secs, share)
 
     def _is_xla_loop_far_ahead(self, trials: Trials) -> bool:
-        """Whether `xla_loop` is so far ahead that the same steps, called one by one, cannot win."""
+        """Whether `xla_loop` beats `graph` by so much that `xla_step` is not worth timing."""
         if self._wait_secs or "xla_loop" not in trials.secs:
             return False
         estimates = self._estimates(trials)

@@ -1,4 +1,4 @@
-"""Restates ops that run slowly on a CPU as others that give the same numbers, within rounding."""
+"""Replaces ops that are slow on a CPU with faster ones that agree within rounding."""
 
 import tensorflow as tf
 
@@ -8,7 +8,7 @@ from orbitlite._graph.passes.interface import Context, Pass
 
 
 class CpuOps(Pass):
-    """Restates matrix products and, under XLA, the gradients of convolutions."""
+    """Replaces batched matmuls and, under XLA, convolution gradients with faster CPU forms."""
 
     def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
         if not context.is_on_cpu or op.graph is not context.graph:
@@ -23,7 +23,7 @@ class CpuOps(Pass):
 
 
 def _shared_product(op: tf.Operation) -> tf.Tensor | None:
-    """Multiplies the rows of all examples with one matrix at once."""
+    """Replaces a batched matmul by one shared matrix with a 2-D matmul. None for other matmuls."""
     rows, matrix = op.inputs
     if matrix.shape.rank != 2 or op.get_attr("adj_x") or not _can_join(rows):
         return None
@@ -32,7 +32,7 @@ def _shared_product(op: tf.Operation) -> tf.Tensor | None:
 
 
 def _matrix_gradient(op: tf.Operation) -> tf.Tensor | None:
-    """Lets one product do the sum over the examples too."""
+    """Replaces a Sum over per-example kernel gradients with one matmul. None for other Sums."""
     products, axes = (tensor.op for tensor in op.inputs)
     is_for_a_matrix = (
         (products.type, axes.type) == ("BatchMatMulV2", "BroadcastGradientArgs")
@@ -56,7 +56,7 @@ def _joined(rows: tf.Tensor) -> tf.Tensor:
 
 
 def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
-    """Convolves the input with the output's gradient, with batch and channels changing places."""
+    """Restates Conv2DBackpropFilter as a forward convolution with batch and channels swapped."""
     images, _, upstream = op.inputs
     if (padding := _padding(op, images.shape, op.outputs[0].shape)) is None:
         return None
@@ -65,7 +65,7 @@ def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
 
 
 def _by_pixel(images: tf.Tensor) -> tf.Tensor:
-    """Moves the batch axis behind the pixels. A gather takes one pass, and a transpose two."""
+    """Transposes NHWC to HWNC with a gather, which takes one pass where a transpose takes two."""
     batch, height, width, channels = tf.unstack(tf.shape(images))
     pixels = height * width
     order = tf.range(pixels)[:, None] + pixels * tf.range(batch)
@@ -74,7 +74,7 @@ def _by_pixel(images: tf.Tensor) -> tf.Tensor:
 
 
 def _image_gradient(op: tf.Operation) -> tf.Tensor | None:
-    """Convolves the output's gradient with the kernel, turned by half a circle."""
+    """Restates Conv2DBackpropInput as a forward convolution with the flipped kernel."""
     _, kernel, upstream = op.inputs
     if (padding := _padding(op, op.outputs[0].shape, kernel.shape)) is None:
         return None
@@ -83,7 +83,7 @@ def _image_gradient(op: tf.Operation) -> tf.Tensor | None:
 
 
 def _padding(op: tf.Operation, images: tf.TensorShape, kernel: tf.TensorShape) -> list | None:
-    """Returns the padding of rows and columns, or None for a convolution that is not plain."""
+    """Returns a convolution's height and width padding. None if strided, grouped or not plain."""
     is_plain = graphs.is_plain_convolution(op) and set(op.get_attr("strides")) == {1}
     is_ungrouped = kernel.is_fully_defined() and images.rank == 4 and images[3] == kernel[2]
     if not (is_plain and is_ungrouped):
@@ -98,7 +98,7 @@ def _convolved(images: tf.Tensor, kernel: tf.Tensor, padding: list) -> tf.Tensor
 
 
 def _laid_out(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
-    """Transposes for real. XLA would otherwise fold that back into the op that follows."""
+    """Transposes behind a barrier, so that XLA cannot fold the transpose into the next op."""
     return tf_private.optimization_barrier(tf.transpose(tensor, order))
 
 

@@ -29,7 +29,7 @@ class Pass:
         """Edits a graph whose backward pass was just traced, before the update is added."""
 
     def rewrite_graph(self, graph: tf.Graph, context: "Context") -> None:
-        """Edits a whole graph: each body, branch or function once traced, and last the step's.
+        """Hook to edit each inner graph (function, body, branch) once traced, and last the step's.
 
         An inner graph is not yet differentiated, and cannot capture more tensors. Replicas share
         the step's graph, so the hook sees that once for each replica.
@@ -45,7 +45,7 @@ class Microbatch(NamedTuple):
 
 @dataclasses.dataclass
 class LayerSpan:
-    """The positions in a graph of one layer call's ops, and of its output's gradient, if any."""
+    """One layer call's ops, as indices `start:stop` into its graph, and its output's gradient."""
 
     graph: tf.Graph
     start: int
@@ -58,11 +58,10 @@ class LayerSpan:
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What the passes know about the code that is being traced.
+    """What the graph passes know about the step that is being traced.
 
     Attributes:
         graph: The graph in which the engine calls the model or differentiates the loss.
-        is_on_cpu: Whether the step runs on CPUs only.
         layouts: The mesh's layouts, if the step runs on a mesh.
         microbatch: The rows of the current forward pass, if the batch is split into micro-batches.
         layer_spans: The calls so far of layers that are to be recomputed. None outside training.

@@ -1,4 +1,4 @@
-"""Restates ops that DTensor lacks, or gets wrong, as others that it splits along the batch."""
+"""Replaces ops that DTensor lacks, or gets wrong, with equivalents that it can shard by batch."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
 
 
 class MeshOps(Pass):
-    """Restates a step that runs on a mesh, in its functions, loops and branches too."""
+    """Replaces ops that DTensor mishandles, in a step on a mesh and in its inner graphs."""
 
     def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
         if context.layouts is None or op.type not in _RULES:
@@ -22,7 +22,7 @@ class MeshOps(Pass):
         return _RULES[op.type](op, context.layouts) if has_ranks else None
 
     def rewrite_graph(self, graph: tf.Graph, context: Context) -> None:
-        """Bypasses each op that carried a custom gradient and takes a constant, as `silu`'s does.
+        """Bypasses each `tf.custom_gradient` IdentityN with a constant input, as `silu` has.
 
         DTensor may put the op beside that constant, before the loop of steps, and then fails.
         """
@@ -40,7 +40,7 @@ class MeshOps(Pass):
 
 
 def _slice(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
-    """Slices first, and adds the axes afterwards."""
+    """Splits a StridedSlice that adds axes into a slice and `expand_dims`. None if it adds none."""
     if (plain := _without_new_axes(op, op.inputs[0].shape.rank)) is None:
         return None
     arguments, new_axes = plain
@@ -57,7 +57,7 @@ def _slice_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
 
 
 def _without_new_axes(op: tf.Operation, rank: int | None) -> tuple[dict, list[int]] | None:
-    """Returns the arguments of a slice less its new axes, and where those are in its result."""
+    """Returns a StridedSlice's arguments minus new axes, and those axes' positions, or None."""
     if not (new := op.get_attr("new_axis_mask")) or rank is None:
         return None
     masks = {name: op.get_attr(name) for name in _MASKS}
@@ -94,7 +94,7 @@ def _reversed(tensor: tf.Tensor, *axes: int) -> tf.Tensor:
 
 
 def _where(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
-    """Looks in all of the tensor. DTensor gives each device the places in its own shard."""
+    """Runs Where on a replicated input, since DTensor would give indices local to each shard."""
     return layouts.whole(tf.where(layouts.whole(op.inputs[0])))
 
 
@@ -119,7 +119,7 @@ def _depthwise(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor:
 
 
 def _depthwise_image_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor | None:
-    """Spreads the output's gradient out by the strides, and convolves with the turned kernel."""
+    """Computes a depthwise convolution's input gradient as a convolution by the flipped kernel."""
     _, kernel, upstream = op.inputs
     images = op.outputs[0].shape
     if (padding := _padding(op, images, kernel.shape, upstream.shape)) is None:
@@ -143,7 +143,7 @@ def _depthwise_image_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tens
 
 
 def _depthwise_kernel_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Tensor | None:
-    """Multiplies the output's gradient with the pixels that each cell of the kernel has met."""
+    """Computes a depthwise convolution's kernel gradient from one input slice per kernel cell."""
     images, _, upstream = op.inputs
     kernel = op.outputs[0].shape
     if (padding := _padding(op, images.shape, kernel, upstream.shape)) is None:
@@ -162,7 +162,7 @@ def _depthwise_kernel_gradient(op: tf.Operation, layouts: MeshLayouts) -> tf.Ten
 
 
 def _padding(op: tf.Operation, *shapes: tf.TensorShape) -> list[list[int]] | None:
-    """Returns the padding of rows and columns, from the shapes of images, kernel and output."""
+    """Returns a convolution's height and width padding, from input, kernel and output `shapes`."""
     if not (graphs.is_plain_convolution(op) and all(one.is_fully_defined() for one in shapes)):
         return None
     (images, kernel, output), strides = shapes, op.get_attr("strides")

@@ -19,7 +19,7 @@ _WORTH_A_CUT = 8
 
 
 class Recompute(Pass):
-    """Recomputes the activations of the chosen layers, each when its gradient has arrived."""
+    """Makes the backward pass recompute chosen layers' activations once their gradient arrives."""
 
     def after_backward(self, graph: tf.Graph, context: Context) -> None:
         spans = [s for s in context.layer_spans or () if s.graph is graph and s.gradient_position]
@@ -43,18 +43,18 @@ class _Ops:
         self.turn = min(span.gradient_position for span in spans)
 
     def of(self, segment: Sequence[LayerSpan]) -> list[tf.Operation]:
-        """Returns a segment's ops, without those of other replicas that a layer waited for."""
+        """Returns the ops of consecutive layer calls, without other replicas' interleaved ops."""
         traced = self._all[segment[0].start : segment[-1].stop]
         return [op for op in traced if op.device == segment[0].device]
 
     def is_read_later(self, tensor: tf.Tensor, segment: Sequence[LayerSpan]) -> bool:
-        """Whether the forward pass reads `tensor` after the segment."""
+        """Whether the forward pass reads `tensor` after the layer calls in `segment`."""
         # The gradients of the losses come before any layer's, and only their names tell them.
         readers = (op for op in _readers(tensor) if "gradient_tape/" not in op.name)
         return any(segment[-1].stop <= self.position.get(op, -1) < self.turn for op in readers)
 
     def segments(self) -> Iterator[list[LayerSpan]]:
-        """Joins calls that follow each other, as the layers of a flat model's block do."""
+        """Groups consecutive layer calls into segments, each of which is recomputed as a unit."""
         segment: list[LayerSpan] = []
         for span in self._spans:
             between = self._all[segment[-1].stop : span.start] if segment else ()
@@ -78,7 +78,7 @@ class _Ops:
 
 
 def _replay(ops: _Ops, segment: list[LayerSpan], after: list[tf.Operation]) -> list[tf.Operation]:
-    """Gives the backward pass copies of a segment's ops, and returns the ops that read a copy.
+    """Makes the backward pass recompute the layers in `segment`. Returns the rewired ops.
 
     The copies wait for the segment's gradient, and for the ops `after`.
     """
@@ -129,7 +129,7 @@ def _is_worth_freeing(tensor: tf.Tensor) -> bool:
 
 
 def _readers(tensor: tf.Tensor, or_late: bool = False) -> list[tf.Operation]:
-    """Returns the ops that need a tensor's values, and with `or_late` delayed shape readers."""
+    """Returns ops that read a tensor's values. `or_late` adds shape ops with control inputs."""
     ops, of_shapes = dict.fromkeys(tensor.consumers()), graphs.SHAPE_READERS
     return [op for op in ops if op.type not in of_shapes or (or_late and op.control_inputs)]
 
