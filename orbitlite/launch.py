@@ -101,7 +101,7 @@ class _Task:
 def _run_job(
     command: Sequence[str], sizes: dict[str, int], signals: list[int], grace_period: float
 ) -> int:
-    """Starts all tasks and returns the job's status. No task outlives this function."""
+    """Runs `command` as `sizes[job]` tasks per job, and returns the exit status once all ended."""
     ports = iter(_free_ports(sum(sizes.values())))
     jobs = {job: [f"localhost:{next(ports)}" for _ in range(size)] for job, size in sizes.items()}
     with contextlib.ExitStack() as stack:
@@ -120,7 +120,7 @@ def _run_job(
 
 
 def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> int:
-    """Waits until the job has succeeded, failed or answered a signal, and returns its status."""
+    """Forwards `signals` to tasks, and returns the exit status on success, failure or timeout."""
     # Servers never end by themselves, and must outlive a chief that saves on a signal.
     programs = [task for task in tasks if not task.is_server]
     forwarded, deadline = 0, float("inf")
@@ -146,7 +146,7 @@ def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> i
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """Yields a list to which each signal is added as it arrives."""
+    """A context that catches SIGINT, SIGTERM and SIGHUP, and appends them to the list it yields."""
     caught: list[int] = []
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -1,1 +1,1 @@
-"""What every layer may use: the variable table, argument checks, triggers, files and timing."""
+"""Helpers that every layer may import: argument checks, seeds, redaction, files and timing."""

@@ -1,4 +1,4 @@
-"""Checks of arguments. This module does not import TensorFlow, so configs are checked at once."""
+"""Argument checks. This module avoids TensorFlow, so that a config is checked before it loads."""
 
 import difflib
 import math
@@ -13,7 +13,7 @@ MAX_INT64 = 2**63 - 1
 
 
 def require(setting: str, value: object, holds: object, remedy: str) -> None:
-    """Raises a ValueError that names the setting, its value and the remedy, unless it `holds`."""
+    """Raises ValueError naming the `setting`, its `value` and the `remedy`, unless `holds`."""
     if not holds:
         raise ValueError(f"`{setting}` is {value!r}. {remedy}.")
 
@@ -31,7 +31,7 @@ def check_count(
     most: int = MAX_COUNT,
     or_none: str | None = None,
 ) -> None:
-    """Requires an integer in `[least, most]`. `or_none` allows None, and says what it means."""
+    """Requires an integer in `[least, most]`, or None if `or_none` describes what None means."""
     is_too_large = _is_number(value) and value > most
     bound = f"at most {most:,}" if is_too_large else f"{least} or more"
     remedy = f"Use {'' if type(value) is int else 'a whole number of '}{bound}"
@@ -41,13 +41,12 @@ def check_count(
 
 
 def check_positive(setting: str, value: object, *, or_none: str | None = None) -> None:
-    """Requires a finite number above 0. `or_none` allows None, and says what it means."""
+    """Requires a finite number above 0, or None if `or_none` describes what None means."""
     remedy = "Use a number above 0" + (f", or None for {or_none}" if or_none else "")
     require(setting, value, or_none if value is None else is_between(value, 0), remedy)
 
 
 def check_choice(setting: str, value: object, choices: Sequence[object]) -> None:
-    """Raises ValueError unless `value` is one of `choices`."""
     require(setting, value, value in choices, f"Use one of {', '.join(map(str, choices))}")
 
 
@@ -87,7 +86,7 @@ def _is_number(value: object) -> TypeGuard[float]:
 def unmatched(
     setting: str, pattern: str, kind: str, paths: Iterable[str], remedy: str
 ) -> ValueError:
-    """Returns the error for a pattern that is found in none of the paths. It shows the nearest."""
+    """Builds the error for a `pattern` that matches no path of a `kind`, such as "weight"."""
     nearest = difflib.get_close_matches(pattern, list(paths), n=4, cutoff=0)
     return ValueError(
         f"`{setting}` has the pattern {pattern!r}, which matches no {kind}. The nearest paths are "

@@ -1,7 +1,7 @@
 """Tells whether a higher or a lower value of a metric is the better one.
 
-A wrong guess keeps the worst checkpoint or stops a run that is improving, so whatever is in doubt
-is an error that asks for `higher_is_better`.
+A wrong guess keeps the worst checkpoint or stops a run that is improving, so an ambiguous metric
+raises an error that asks for `higher_is_better`.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
 
 
 def look_up(name: str, results: Mapping[str, _T], default: _T) -> _T:
-    """Returns an evaluation's entry for a metric, whose `name` may have Keras's prefix `val_`."""
+    """Returns `results[name]`, or the entry without Keras's `val_` prefix, or else `default`."""
     return results.get(name, results.get(name.removeprefix("val_"), default))
 
 

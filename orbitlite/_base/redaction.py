@@ -24,7 +24,7 @@ _CLOSING_PUNCTUATION = "'\"`)]}>,.:;"
 def redact(text: str) -> str:
     """Returns the text with `***` for each URL's user info and token-like query values.
 
-    A password that is only a reference to the environment gives nothing away, and stays. The time
+    A password that is only a `${oc.env:NAME}` reference is no secret, and stays. The running time
     is linear in the length of the text.
 
     >>> redact("Cannot reach postgresql://ada:hunter2@db/runs?sslpassword=x&sslmode=require")
@@ -36,7 +36,7 @@ def redact(text: str) -> str:
 def redact_config(value: Any) -> Any:
     """Returns a copy of a JSON value with each string redacted, and no arguments of trackers.
 
-    A tracker's arguments may hold a key in any form, so `{"trackers": {"wandb": {...}}}` becomes
+    A tracker's arguments may hold an API key, so `{"trackers": {"wandb": {...}}}` becomes
     `{"trackers": {"wandb": None}}`, at any depth. What is not JSON is returned as it is.
     """
     if isinstance(value, str):
@@ -54,8 +54,8 @@ def redact_config(value: Any) -> Any:
 def hide_resolved(old: Any, new: Any) -> Any:
     """Returns `old` with `***` for each value in whose place `new` has a `${...}` reference.
 
-    Use it before showing how two configs differ. A checkpoint from before references were stored
-    unresolved has the variable's value there, which may be a key in any form.
+    Use it before showing how two configs differ. Older checkpoints stored the value of an
+    environment variable in place of the reference, and that value may be an API key.
     """
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {key: hide_resolved(value, new.get(key)) for key, value in old.items()}
@@ -75,7 +75,7 @@ def _redact_url(match: re.Match[str]) -> str:
 
 
 def _possible_secrets(user_info: str) -> tuple[str, str]:
-    """Returns a URL's whole user info, which may be a token, and its password part."""
+    """Returns all of a URL's `user:password`, which may be a token, and the password alone."""
     user = _ENVIRONMENT_REFERENCE.match(user_info)
     return user_info, user_info[user.end() if user else 0 :].partition(":")[2]
 

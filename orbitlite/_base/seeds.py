@@ -11,7 +11,7 @@ UNRECORDED = 0
 
 
 def draw() -> int:
-    """Returns a seed from the operating system, without touching the program's generators."""
+    """Draws a seed from the operating system, without advancing any random number generator."""
     return secrets.randbelow(SEED_LIMIT)
 
 
@@ -39,13 +39,12 @@ class Seed:
 
     @property
     def value(self) -> int:
-        """The seed in use."""
         if self._value is None:
             self._value = default_seed()
         return self._value
 
     def agree(self, exchange: Callable[[int], list[int]]) -> None:
-        """Takes the chief's seed. All workers must call this, with their `Workers.exchange`."""
+        """Adopts the chief's default seed. All workers must call this with `Workers.exchange`."""
         if not self.is_given:
             self.restore(exchange(self.value)[0])
 

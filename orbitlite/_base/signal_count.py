@@ -1,7 +1,7 @@
-"""Counts the SIGTERMs and Ctrl-Cs that this process has deferred until it has saved.
+"""Counts the SIGTERMs and Ctrl-Cs that this process has deferred in order to save a checkpoint.
 
-A terminal or a scheduler signals the whole process group, so each of those may have ended the
-worker processes of a data loader. The input compares two counts to tell that from a real error.
+A terminal or a scheduler signals the whole process group, which may kill a data loader's worker
+processes. Input code compares the count before and after, to tell such a kill from a real error.
 """
 
 import threading
@@ -11,7 +11,6 @@ _count = 0
 
 
 def increment() -> None:
-    """Records one deferred SIGTERM or Ctrl-C."""
     global _count
     with _changed:
         _count += 1
@@ -19,14 +18,10 @@ def increment() -> None:
 
 
 def current() -> int:
-    """Returns how many signals this process has deferred so far."""
     return _count
 
 
 def rises_above(count: int, timeout: float = 0.2) -> bool:
-    """Whether a signal has come since `current` returned `count`, or comes within `timeout`.
-
-    The wait is for one that has reached another process of the group first.
-    """
-    with _changed:
+    """Whether more than `count` signals were deferred, waiting up to `timeout` seconds for one."""
+    with _changed:  # The signal may have reached another process of the group first.
         return _changed.wait_for(lambda: _count > count, timeout)

@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 def in_bytes(setting: str, value: object) -> int:
-    """Reads a size such as `"6GiB"` or `"500 MB"`, or a number of bytes. Raises ValueError."""
+    """Converts `"6GiB"`, `"500 MB"` or an int to bytes, or raises ValueError naming `setting`."""
     size = value if is_count(value) else 0
     if match := isinstance(value, str) and _SIZE.fullmatch(value):
         number, prefix, is_binary = match.groups()

@@ -45,7 +45,7 @@ def _writer_for(stream: TextIO) -> "_NonBlockingWriter | None":
 class _NonBlockingWriter:
     """Replaces `write` on the raw file under stdout or stderr with a non-blocking one.
 
-    To replace `sys.stdout` itself would miss those who hold the stream already, as log handlers do.
+    Replacing `sys.stdout` itself would miss code that already holds it, such as log handlers.
     """
 
     def __init__(self, stream: TextIO, file: io.FileIO) -> None:
@@ -104,7 +104,7 @@ class _NonBlockingWriter:
             return False
 
     def _drain(self) -> None:
-        """Writes the backlog. After an error, the next `write` tries again."""
+        """Writes the queued output on a thread. On an error it stops until the next `write`."""
         while True:
             with self._lock:
                 if not (chunk := bytes(self._backlog[:_CHUNK_BYTES])):

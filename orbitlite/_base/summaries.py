@@ -9,7 +9,7 @@ from orbitlite._compat import tf_private
 
 @contextlib.contextmanager
 def writing(folder: object = None) -> Iterator[None]:
-    """Raises OSError for a failed write of an event file, or with `folder` of any file."""
+    """A context that turns event-file errors (given `folder`, all file errors) into OSError."""
     try:
         with tf_private.keeping_default_writer():
             yield

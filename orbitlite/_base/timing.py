@@ -1,4 +1,4 @@
-"""Splits wall time into phases. Code says which phase it is in; a running stopwatch counts it.
+"""Splits a run's wall time into phases. Code marks them with `phase`, and a `Stopwatch` sums them.
 
 Without a running stopwatch, as when a Trainer is used by itself, nothing is counted.
 """
@@ -26,7 +26,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Makes this the stopwatch that `phase` contexts on this thread report to."""
+        """A context in which this thread's `phase` blocks add their time to this stopwatch."""
         token, self._since = _running.set(self), time.perf_counter()
         try:
             yield
@@ -35,20 +35,20 @@ class Stopwatch:
             _running.reset(token)
 
     def switch(self, name: Phase) -> Phase:
-        """Ends the current phase, which it returns, and starts another."""
+        """Starts timing the phase `name`, and returns the phase that was being timed before."""
         now, ended = time.perf_counter(), self.current
         self.seconds[ended] += now - self._since
         self.current, self._since = name, now
         return ended
 
     def phase(self) -> Phase:
-        """Returns the current phase. Any thread may ask."""
+        """Returns the current phase, or `input` while a graph waits for data. Thread-safe."""
         is_starved = self.is_starved
         return "input" if is_starved and is_starved() else self.current
 
 
 class phase:  # A class, since a generator's context would cost three times as much.
-    """A context whose time counts as the phase `name`. With `whole`, nested phases do too."""
+    """A context whose time counts as phase `name`. With `whole`, nested phases count as `name`."""
 
     def __init__(self, name: Phase, *, whole: bool = False) -> None:
         self._name, self._is_whole = name, whole

@@ -1,4 +1,4 @@
-"""The trigger for periodic checkpoints."""
+"""Decides when a periodic checkpoint is due."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from orbitlite._base.checks import MAX_INT64, check_count, check_positive
 
 @dataclasses.dataclass(eq=False)
 class Trigger:
-    """Fires after `every_secs`, or on crossing a multiple of `every_steps`, as loops skip steps."""
+    """Fires after `every_secs` seconds, or when the step passes a multiple of `every_steps`."""
 
-    every_steps: int | None
+    every_steps: int | None  # A loop takes many steps, so it may never stop on a multiple.
     every_secs: float | None
     clock: Callable[[], float]
     step: int
@@ -21,7 +21,6 @@ class Trigger:
         self.restart(self.step)
 
     def restart(self, step: int) -> None:
-        """Starts both intervals again, from `step` and the present time."""
         self.step, self._time = step, self.clock()
 
     def has_passed(self, step: int) -> bool:

@@ -13,7 +13,7 @@ Json: TypeAlias = Any
 
 
 class Variable(Protocol):
-    """A `tf.Variable`, or a variable of Keras 3, which only wraps one."""
+    """A `tf.Variable`, or a Keras 3 variable, which wraps a `tf.Variable`."""
 
     @property
     def name(self) -> str: ...
@@ -27,7 +27,7 @@ class Variable(Protocol):
 
 
 class Model(Protocol):
-    """A layer or a model of either Keras, or a `tf.Module`."""
+    """A layer or a model of Keras 3 or tf_keras, or a `tf.Module`."""
 
     @property
     def name(self) -> str: ...
@@ -46,7 +46,7 @@ class Optimizer(Protocol):
 
 
 class Metric(Protocol):
-    """A metric object of either Keras."""
+    """A metric object of Keras 3 or tf_keras."""
 
     @property
     def name(self) -> str: ...
@@ -60,13 +60,13 @@ class Metric(Protocol):
 
 
 class Strategy(Protocol):
-    """A `tf.distribute.Strategy` or a `Sharding`. `placement_of` gives its `Placement`."""
+    """A `tf.distribute.Strategy`, or an `orbitlite.dtensor.Sharding` for a mesh."""
 
     def scope(self) -> contextlib.AbstractContextManager[object]: ...
 
 
 class CompiledModel(Model, Protocol):
-    """A model of either Keras, after its `compile`."""
+    """A Keras 3 or tf_keras model on which `compile` was called."""
 
     optimizer: Optimizer
     history: object

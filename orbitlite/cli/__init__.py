@@ -1,4 +1,4 @@
-"""The `orbitlite` command, and the parts from which to make your own."""
+"""The `orbitlite` command, and the functions from which to build your own training binary."""
 
 from orbitlite.cli._binary import define_flags, main, run_experiment
 from orbitlite.cli._registry import register_experiment

@@ -45,7 +45,7 @@ def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
 
 
 def main(argv: Sequence[str] | None = None, flag_values: flags.FlagValues = flags.FLAGS) -> None:
-    """Runs the experiment that the flags name. A mistake exits with a message and status 1.
+    """Runs the experiment that the flags name. A user error exits with status 1 and a message.
 
     Args:
         argv: What is left of the command line after the flags, as `absl.app.run` passes it.
@@ -138,7 +138,7 @@ def _prepare(
 
 
 def _parse_flags(argv: list[str]) -> list[str]:
-    """Parses as absl does, but `--help` also names the experiments, and is no failure."""
+    """Parses flags as absl does, but `--help` also lists the experiments and exits with 0."""
     if {"-h", "--help"}.isdisjoint(argv):
         return app.parse_flags_with_usage(argv)
     with _console.exit_on_closed_stdout():

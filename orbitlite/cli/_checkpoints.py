@@ -13,7 +13,7 @@ from orbitlite.cli._errors import UsageError
 
 
 def select_checkpoint(model_dir: str, choice: str) -> str:
-    """Returns the checkpoint that `choice` names: a step, `best`, `ckpt-N` or a path."""
+    """Returns the path of the checkpoint that `choice` names: a step, `best`, `ckpt-N`, a path."""
     folder = RunFolder(model_dir)
     steps = folder.steps()
     if choice == "best":
@@ -50,10 +50,8 @@ def check_start(model_dir: str, config: Config) -> None:
 
 
 def with_saved_seed(model_dir: str, config: Config) -> Config:
-    """Returns the config with the checkpoint's `trainer.seed`, unless the config sets one.
-
-    An experiment may order its own data by `trainer.seed`, whose default once was 0.
-    """
+    """Returns `config` with the newest checkpoint's `trainer.seed`, unless `config` sets one."""
+    # An experiment may order its own data by `trainer.seed`, whose default once was 0.
     seed = _trainer_config(model_dir).get("seed")
     if config.trainer.seed is not None or not isinstance(seed, int):
         return config
@@ -61,9 +59,9 @@ def with_saved_seed(model_dir: str, config: Config) -> Config:
 
 
 def ranking(model_dir: str, schedule: TrainerConfig, evaluator: object) -> str | None:
-    """Returns `higher` or `lower` for `best_checkpoint_eval_metric`, or None if nothing tells.
+    """Returns whether `higher` or `lower` is better for `best_checkpoint_eval_metric`, or None.
 
-    The config decides, or else the metric, or else the run's last checkpoint.
+    Tries the config, then the metric's class or name, then the newest checkpoint's stored config.
     """
     metric = schedule.best_checkpoint_eval_metric
     if not metric or schedule.best_checkpoint_metric_comp:

@@ -19,7 +19,7 @@ COMMANDS = {
 
 
 def run_command(arguments: Sequence[str]) -> None:
-    """Runs the command that the first argument names. A mistake exits with a message."""
+    """Runs `orbitlite list`, `export` or `pack`, as `arguments[0]` says. Exits on a user error."""
     with streams.protected():  # For --help.
         given = vars(_parser().parse_args(arguments))
     flags.FLAGS.mark_as_parsed()

@@ -116,7 +116,7 @@ class Config:
 
     @property
     def unresolved(self) -> Mapping[_nests.Path, str]:
-        """The `${...}` text of each setting that depends on the environment, by its path."""
+        """Maps the key path of each setting that reads the environment to its `${...}` text."""
         return vars(self)["references"]
 
 
@@ -144,7 +144,7 @@ _READ_AS: dict[type, dict[str, object]] = {
 
 
 def hints_of(section: type) -> dict[str, object]:
-    """Returns the type as which YAML is parsed for each field of a config section."""
+    """Maps each field of a config dataclass to the type as which its YAML text is parsed."""
     return typing.get_type_hints(section) | _READ_AS.get(section, {})
 
 

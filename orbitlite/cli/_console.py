@@ -32,9 +32,9 @@ _START_UP_NOISE = (
 
 @contextlib.contextmanager
 def command(only_prints: bool) -> Iterator[None]:
-    """Sets up logging, and exits with one line for an error that is no fault of the code.
+    """A context that sets up logging, and turns user, disk and memory errors into one-line exits.
 
-    A command that `only_prints` exits if stdout is closed. Any other, such as training, survives.
+    A closed stdout ends a command that `only_prints`, such as `list`, but never a training run.
     """
     set_up_logging()
     try:
@@ -53,7 +53,7 @@ def command(only_prints: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exit_on_closed_stdout() -> Iterator[None]:
-    """Exits quietly with SIGPIPE's status if stdout is closed, as `cat` does."""
+    """A context that exits quietly with SIGPIPE's status if stdout is closed, as `cat` does."""
     try:
         yield
         print(end="", flush=True)
@@ -63,7 +63,7 @@ def exit_on_closed_stdout() -> Iterator[None]:
 
 
 def set_up_logging() -> None:
-    """Shows plain messages without the libraries' chatter. `--verbosity=1` shows everything."""
+    """Logs plain, redacted messages. Hides TensorFlow's and Keras's INFO unless `--verbosity=1`."""
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         _redact_writes(stream)
     # With this absl looks up `sys.stderr` for each line, and so prints above the progress bar.
@@ -111,9 +111,9 @@ class _PlainFormatter(logging.Formatter):
 
 @contextlib.contextmanager
 def _stderr_without(noise: bytes) -> Iterator[None]:
-    """Buffers stderr, C++ output included, and then prints it without the matches of `noise`.
+    """A context that buffers stderr, C++'s too, and prints it without matches of the regex `noise`.
 
-    A child process does the buffering, so that a crash of this one does not lose its message.
+    A child process does the buffering, so that a crash of this process does not lose its message.
     """
     program = f"import re; open(1, 'wb', 0).write(re.sub({noise!r}, b'', open(0, 'rb').read()))"
     sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""`--dry_run`: prints what a run would need, and joins no cluster and allocates no weight."""
+"""`--dry_run`: prints what a run would need, without joining a cluster or allocating weights."""
 
 import collections
 import contextlib
@@ -68,13 +68,13 @@ def dry_run(experiment: Experiment, config: Config) -> None:
     print(f"Parameters: {sum(sizes.values()):,}, of which {num_trained:,} are trainable")
 
     def bytes_per_device(variable: tf.Variable, owner: table.VariableInfo | None) -> int:
-        """A slot is split like the weight that owns it, and further under `shard_optimizer`."""
+        """Returns one device's share of `variable`. `owner` is the weight, if it is a slot."""
         weight = stored_variable(owner.variable) if owner else variable
         size = queries.bytes_of(variable)
         if not size or variable.shape != weight.shape or id(weight) not in weights:
             return size
         layout = weights[id(weight)]
-        if not (config.trainer.shard_optimizer and owner):
+        if not (config.trainer.shard_optimizer and owner):  # Else a slot is split further.
             return size // layout.num_shards
         if runtime.mesh is not None:
             return size // rules.num_shards(rules.with_batch_axis(layout.shape, layout.axes))
@@ -115,7 +115,7 @@ class _DryRunPlacement(Placement, OwnPlacement):
             yield
 
     def create(self, _: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-        """A variable creator that leaves weights and slots uninitialized."""
+        """A variable creator that leaves all slots, and all but tiny weights, uninitialized."""
         if tf.is_symbolic_tensor(value := arguments["initial_value"]):
             arguments |= {"shape": value.shape, "dtype": value.dtype}
             arguments["initial_value"] = lambda: tf.zeros(value.shape, value.dtype)
@@ -137,7 +137,7 @@ def _plan(trainer: Trainer, config: Config) -> str:
 
 
 def _count_devices(runtime: RuntimeConfig) -> tuple[int, int]:
-    """Prints the run's devices. Returns how many share a batch, and how many the host's memory."""
+    """Prints the devices. Returns the replica count, and how many local devices use host RAM."""
     kinds = collections.Counter(device.device_type for device in tf.config.list_physical_devices())
     print(f"This machine: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
     workers = 1

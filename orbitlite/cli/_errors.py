@@ -11,7 +11,7 @@ class UsageError(ValueError):
 
 @contextlib.contextmanager
 def as_usage_error(*kinds: type[Exception], setting: str | None = None) -> Iterator[None]:
-    """Turns errors of those `kinds` into UsageErrors, which name `setting` if it is given."""
+    """A context or decorator that re-raises errors of `kinds` as UsageError, naming `setting`."""
     try:
         yield
     except kinds as error:
@@ -19,7 +19,7 @@ def as_usage_error(*kinds: type[Exception], setting: str | None = None) -> Itera
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Returns a sentence that names the nearest choice, or all of them if none is near."""
+    """Returns "Did you mean ...?" for a mistyped `word`, or lists `choices` if none is similar."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.75)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Use one of {', '.join(choices)}."

@@ -1,4 +1,4 @@
-"""Builds an experiment under its strategy, and drives the Controller as the mode says."""
+"""Builds an experiment under its strategy, and trains or evaluates it as `--mode` says."""
 
 import contextlib
 import functools
@@ -152,7 +152,6 @@ def _strategy(runtime: RuntimeConfig) -> Strategy:
 
 
 def set_precision(dtype: str | None) -> None:
-    """Sets the global policy for `mixed_precision_dtype`."""
     if dtype is not None:
         policy = dtype if dtype == "float32" else f"mixed_{dtype}"
         for keras in ("keras", "tf_keras"):  # The model, not built yet, may come from either.
@@ -205,7 +204,6 @@ def _warm_start(trainer: Any, schedule: TrainerConfig) -> None:
 
 
 def _trackers(config: Config) -> list[reporting.Tracker]:
-    """Builds the trackers of `trainer.trackers`, each with the redacted config to record."""
     settings, trackers = _secrets.recorded(config), []
     settings["trainer"]["trackers"] = None
     for name, arguments in (config.trainer.trackers or {}).items():
@@ -217,11 +215,10 @@ def _trackers(config: Config) -> list[reporting.Tracker]:
 
 
 class _ParamsFile(reporting.Reporter):
-    """A reporter that keeps `params.yaml` in step with the newest checkpoint.
+    """A reporter that writes the config to `params.yaml`, so that it matches the newest checkpoint.
 
-    A job that resumes replaces it once a step of its own is saved. So one that is refused, has
-    nothing left to train, or dies before that save leaves the record of the earlier job. A job that
-    starts from step 0 writes it after its first loop already, for those who evaluate beside it.
+    A resumed job replaces the file only after saving a new step, so a job that fails or has nothing
+    to train leaves the earlier config. A job from step 0 writes after one loop, for eval jobs.
     """
 
     def __init__(self, model_dir: str, text: str) -> None:

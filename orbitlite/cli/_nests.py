@@ -18,7 +18,7 @@ _LIMITS = {
 
 
 def walk(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yields the value and all that is in it, each with the keys and indices that lead there."""
+    """Yields `(path, item)` for `value` and each nested item. A path is a tuple of keys."""
     yield path, value
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -26,12 +26,12 @@ def walk(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def texts(value: object) -> dict[Path, str]:
-    """Returns the strings in a value, by their paths."""
+    """Returns every string in nested dicts and lists, keyed by its path of keys and indices."""
     return {path: item for path, item in walk(value) if type(item) is str}
 
 
 def replaced(value: object, replace: Callable[[Path, Any], object], path: Path = ()) -> Any:
-    """Returns a copy with `replace(path, item)` for each item, the outer ones first."""
+    """Copies nested dicts and lists, passing each container and then its items to `replace`."""
     value = replace(path, value)
     if isinstance(value, dict):
         return {key: replaced(item, replace, (*path, key)) for key, item in value.items()}
@@ -41,17 +41,16 @@ def replaced(value: object, replace: Callable[[Path, Any], object], path: Path =
 
 
 def size_of(text: str = "") -> Size:
-    """Returns the size of one entry. An escaped reference counts, as `oc.decode` may follow it."""
+    """Measures a YAML node for the config limits. Escaped `${` counts: `oc.decode` may use it."""
     return Size({"entries": 1, "characters": len(text)}) + references_in(text)
 
 
 def references_in(text: str) -> Size:
-    """Counts the `${...}` references in a string, and the characters around them."""
     around = len(text) if "${" in text else 0
     return Size({"`${...}` references": text.count("${"), "characters around references": around})
 
 
 def excess(size: Size) -> str | None:
-    """Returns a phrase that names the first limit that `size` exceeds, or None."""
+    """Returns error text for the first config size limit that `size` exceeds, or None."""
     past = (f"{limit:,} {unit}" for unit, limit in _LIMITS.items() if size[unit] > limit)
     return next((f"over {limit} are too many for a config" for limit in past), None)

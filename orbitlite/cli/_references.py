@@ -1,8 +1,7 @@
-"""Follows a config's `${...}` references on a copy, before OmegaConf resolves the config itself.
+"""Resolves a config's `${...}` references on a copy, before OmegaConf resolves the real config.
 
-References multiply what they refer to, so each is resolved once, after those that it needs, and
-the results are measured on the way. Leaving out those that read the environment shows which others
-depend on it.
+Nested references can grow exponentially, so each is resolved once, in dependency order, under a
+size limit. A second pass withholds `${oc.env:...}`, to find the settings that depend on it.
 """
 
 import contextlib
@@ -25,7 +24,7 @@ _PENDING = "${not_resolved_yet}"  # Whatever refers to this fails.
 
 
 def to_environment(tree: DictConfig) -> dict[Path, str]:
-    """Returns the unresolved text of each setting that depends on the environment."""
+    """Maps the key path of each setting that depends on `${oc.env:...}` to its unresolved text."""
     settings = OmegaConf.to_container(tree)
     texts = {path: text for path, text in _nests.texts(settings).items() if "${" in text}
     if not texts:
@@ -46,7 +45,7 @@ def variables_in(texts: Iterable[str]) -> dict[str, str]:
 def _unresolvable(
     settings: object, texts: Mapping[Path, str], withheld: Iterable[Path]
 ) -> dict[Path, str]:
-    """Resolves all `texts` but the `withheld` in rounds, and returns the unresolvable ones."""
+    """Returns the `${...}` `texts` that cannot be resolved without the settings at `withheld`."""
     blanked = _nests.replaced(settings, lambda path, item: _PENDING if path in texts else item)
     copy = OmegaConf.create(blanked, flags={"allow_objects": True})
     remaining, withheld = dict(texts), set(withheld)

@@ -59,12 +59,10 @@ def register_experiment(
 
 
 def experiment_names() -> list[str]:
-    """Returns the names of the bundled and the registered experiments."""
     return sorted({*_BUNDLED, *_experiments})
 
 
 def find_experiment(name: str) -> Experiment:
-    """Returns the registered or bundled experiment `name`, or raises a UsageError."""
     if name not in _experiments and name in _BUNDLED:
         importlib.import_module(f"orbitlite.experiments._{name}")
     if name not in _experiments:

@@ -72,7 +72,7 @@ def _defaults(sections: Mapping[str, type]) -> DictConfig:
 def _assign_all(
     settings: Mapping[str, object], tree: DictConfig, sections: Mapping[str, type], was_read: bool
 ) -> None:
-    """Assigns `settings` into `tree`. Unless they `was_read` from YAML, "None" means None."""
+    """Assigns `settings` into `tree`. The text "None" means None, unless `was_read` from YAML."""
     types, seen = dict(_types_by_key(sections)), set()
     for key, value in _flatten(settings, types):
         if key in seen:
@@ -82,7 +82,7 @@ def _assign_all(
 
 
 def _types_by_key(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each dotted key with its type. A section's type is its dataclass."""
+    """Yields each setting's dotted key and type, recursing into nested dataclasses."""
     for name, hint in fields.items():
         yield prefix + name, hint
         if dataclasses.is_dataclass(hint):
@@ -138,7 +138,7 @@ def _assign(tree: DictConfig, key: str, value: object, hint: object, was_read: b
 
 
 def _quote(key: str, value: object) -> str:
-    """Names a setting and its value. It redacts first, as a URL that is cut short may pass."""
+    """Formats "`key` is value" for errors. Redacts first: a truncated URL may evade redaction."""
     name = key.rpartition(".")[2]
     return f"`{key}` is {redact_config({name: value})[name]!r:.80}"
 

@@ -1,6 +1,6 @@
-"""Keeps a config's secrets out of a run's records and of its error messages.
+"""Keeps a config's secrets out of checkpoints, `params.yaml`, trackers and error messages.
 
-Those are the values of environment variables, the arguments of trackers, and credentials in URLs.
+Secrets are the values of environment variables, the arguments of trackers, and URL credentials.
 """
 
 import contextlib
@@ -27,10 +27,10 @@ _REMEDY = "Give it again, best as `${oc.env:NAME}`, which params.yaml keeps."
 
 
 def recorded(config: Config) -> dict[str, Any]:
-    """Returns the config as it may be stored or shown.
+    """Returns the config as nested dicts without secrets, safe to store or print.
 
-    A setting that depends on the environment is the reference that was given. `***` stands for any
-    other argument of a tracker, and for credentials in a URL.
+    A setting that depends on the environment keeps its `${...}` text. `***` replaces every other
+    tracker argument, and credentials in URLs.
     """
     references = config.unresolved
 
@@ -50,9 +50,9 @@ def recorded(config: Config) -> dict[str, Any]:
 def derived_references(
     settings: object, given: object, references: Mapping[Path, str]
 ) -> dict[Path, str]:
-    """Finds strings that a `__post_init__` built from an environment variable, as references.
+    """Finds strings in which a `__post_init__` embedded an environment variable's value.
 
-    Those are among the strings in which the dataclasses' `settings` differ from what was `given`.
+    Compares the config before (`given`) and after (`settings`), and puts `${oc.env:NAME}` back.
     """
     variables = _references.variables_in(references.values())
     before = _nests.texts(given)
@@ -66,7 +66,7 @@ def derived_references(
 
 @contextlib.contextmanager
 def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) -> Iterator[None]:
-    """Redacts environment values, tracker arguments and credentials in errors raised inside."""
+    """A context that redacts environment values, tracker arguments and credentials in errors."""
 
     def cleaned(text: str) -> str:
         variables = _references.variables_in(references.values())
@@ -89,7 +89,7 @@ def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) ->
 
 
 def leave_out_incomplete_trackers(tree: DictConfig) -> None:
-    """Drops each tracker that a params.yaml has with `***`: it would report to a wrong place."""
+    """Drops trackers with `***` arguments, as from a `params.yaml`: they would report elsewhere."""
     settings: Any = OmegaConf.to_container(tree.trainer)
     trackers = settings["trackers"]
     hidden = {
@@ -104,7 +104,7 @@ def leave_out_incomplete_trackers(tree: DictConfig) -> None:
 
 
 def warn_of_hidden_credentials(settings: object) -> None:
-    """Warns of each URL whose credentials a params.yaml had redacted. A job may not need them."""
+    """Warns of URLs with `***` credentials, as from a `params.yaml`. The job may not need them."""
     for path, text in _nests.texts(settings).items():
         if _HIDDEN_IN_URL.search(text):
             logging.warning("`%s` lacks its credentials. %s", ".".join(map(str, path)), _REMEDY)

@@ -1,4 +1,4 @@
-"""Reads settings from a file or a flag into plain dicts, within limits."""
+"""Parses config files and `--params_override` into plain dicts, refusing oversized input."""
 
 import re
 from collections.abc import Iterator
@@ -74,9 +74,9 @@ def _parse(text: str | bytes, source: str, schema: type, size: _nests.Size) -> d
 
 
 def _scan(text: str | bytes, source: str, size: _nests.Size) -> bool:
-    """Checks a document against the limits before it is built. Returns whether it has settings.
+    """Adds a YAML document, aliases expanded, to `size`, and raises if that exceeds a limit.
 
-    Adds the document to `size`, in which an alias counts as everything that it expands to.
+    Runs before the document is built. Returns whether the document has any settings.
     """
     starts: list[tuple[str | None, _nests.Size]] = []  # Each open collection's anchor and start.
     anchored: dict[str | None, _nests.Size] = {}

@@ -33,7 +33,7 @@ class InvalidConfig(yaml.MarkedYAMLError):
 
 
 class Unresolved(str):
-    """Text whose `${...}` references `dump` writes as references, and not as plain text."""
+    """A string in which `dump` leaves `${...}` unescaped, to be read back as a reference."""
 
 
 def dump(value: object) -> str:
@@ -49,7 +49,7 @@ def kinds_of(hint: object) -> tuple[Any, ...]:
 
 
 def hint_at(hint: object, key: object) -> object:
-    """Returns the type of the value under a key, which may be dotted, in a `hint` mapping."""
+    """Returns the type of `key`, which may be dotted, in the dataclass or mapping type `hint`."""
     for kind in kinds_of(hint):
         if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind):
             name, _, rest = str(key).partition(".")
@@ -65,7 +65,6 @@ def item_hints(hint: object) -> Iterator[object]:
 
 
 def is_text(hint: object) -> bool:
-    """Whether `hint` is `str` or `Path`, optional or not."""
     return set(kinds_of(hint)) - {type(None)} in ({str}, {pathlib.Path})
 
 
@@ -144,7 +143,6 @@ class Loader(yaml.SafeLoader):
 
 
 def means_none(text: str, hint: object) -> bool:
-    """Whether the unquoted `text` means None in a setting of the type `hint`."""
     return _tag_of(text) == _TAG + "null" or (text in NONE_WORDS and type(None) in kinds_of(hint))
 
 

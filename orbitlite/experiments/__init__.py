@@ -1,4 +1,4 @@
 """The experiments that come with the binary.
 
-Each imports Keras only when it builds, so that a wrong config is refused at once.
+Each imports Keras only in `build`, so that a wrong config is refused before TensorFlow loads.
 """

@@ -1,4 +1,4 @@
-"""What the bundled experiments share: their seed, and a Trainer and an Evaluator on arrays."""
+"""Code that the bundled experiments share: seeding, and building a Trainer and an Evaluator."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from orbitlite.cli._config import Config
 
 
 def set_global_seed(given: int | None, strategy: Strategy) -> None:
-    """Sets Keras's global seed to `trainer.seed`, or else to one that all workers draw together."""
+    """Sets Keras's global seed on every worker to `given`, or if None to the chief's default."""
     seed = Seed(given)
     seed.agree(workers_of(strategy).exchange)
     keras.utils.set_random_seed(seed.value)
@@ -26,7 +26,7 @@ def classification_loops(
     metric: Callable[[], Metric],
     splits: tuple[Nest, Nest],
 ) -> tuple[orbitlite.Trainer, orbitlite.Evaluator]:
-    """Returns AdamW training on the first of `splits`, and evaluation on the second."""
+    """Builds an AdamW Trainer on `splits[0]` and an Evaluator on `splits[1]`, for cross-entropy."""
     options, size = config.trainer, config.task.global_batch_size
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     optimizer = keras.optimizers.AdamW(schedule, weight_decay=config.task.weight_decay)

@@ -55,7 +55,7 @@ class DigitsTask:
 
 @register_experiment("digits", task=DigitsTask, defaults={"trainer": _SCHEDULE})
 def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orbitlite.Evaluator]":
-    """Returns the trainer, and an evaluator on images that the trainer never sees."""
+    """Builds the `digits` Trainer, and an Evaluator on held-out images."""
     import keras
     from keras import layers
 
@@ -76,7 +76,7 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
 
 
 def load_digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """Returns `(images, labels)` for training and held out. The split is the same in every run."""
+    """Returns the training and the held-out `(images, labels)`, split alike in every run."""
     import sklearn.datasets
 
     pixels, labels = sklearn.datasets.load_digits(return_X_y=True)

@@ -88,7 +88,7 @@ def build(config: Config, strategy: "Strategy") -> "tuple[orbitlite.Trainer, orb
 
 
 def read_text(path: str | None) -> np.ndarray:
-    """Returns the bytes of the file, or without one of the help topics that come with Python."""
+    """Returns the file's bytes, or Python's built-in help text if `path` is None."""
     if path is not None:
         return np.frombuffer(pathlib.Path(path).expanduser().read_bytes(), np.uint8)
     from pydoc_data.topics import topics
@@ -99,13 +99,13 @@ def read_text(path: str | None) -> np.ndarray:
 
 
 def windows(text: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts the text into rows, and returns them with the byte that follows each of their bytes."""
+    """Cuts `text` into rows of `length` bytes. Returns them, and their next-byte labels."""
     end = (len(text) - 1) // length * length
     tokens = text.astype(np.int32)
     return tokens[:end].reshape(-1, length), tokens[1 : end + 1].reshape(-1, length)
 
 
 def order_0_entropy(text: np.ndarray) -> float:
-    """Returns the bits a byte of a model that knows only how often each byte occurs."""
+    """Returns the entropy of the byte frequencies in `text`, in bits per byte."""
     shares = np.unique_counts(text).counts / len(text)
     return float(shares @ np.log2(1 / shares))

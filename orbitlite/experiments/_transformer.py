@@ -1,4 +1,4 @@
-"""The model and the metric of `text_lm`."""
+"""The model and the metric of the bundled `text_lm` experiment."""
 
 import math
 
@@ -29,7 +29,6 @@ def byte_transformer(length: int, width: int, num_layers: int, num_heads: int) -
 
 
 def bits_per_byte() -> keras.metrics.Metric:
-    """Returns a metric of the cross-entropy in base 2."""
 
     def bits_of_each_row(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         nats = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
@@ -39,7 +38,7 @@ def bits_per_byte() -> keras.metrics.Metric:
 
 
 class _DenseEmbedding(layers.Embedding):
-    """Has a dense gradient. In a sparse one, Keras 3's Adam squares a repeated row part by part."""
+    """An Embedding with a dense gradient: Keras 3's Adam squares duplicate sparse rows unsummed."""
 
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
         return keras.ops.take(self.embeddings * 1, tokens, axis=0)

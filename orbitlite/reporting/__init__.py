@@ -1,4 +1,4 @@
-"""What a run tells people and tools: log lines, a progress bar, `metrics.jsonl`, trackers."""
+"""Reporters of a run's progress: log lines, a progress bar, `metrics.jsonl`, MLflow and W&B."""
 
 from orbitlite.reporting._log_lines import LogLines
 from orbitlite.reporting._metrics_file import MetricsFile

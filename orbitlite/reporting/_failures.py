@@ -16,17 +16,14 @@ class TrackerError(ValueError):
 
 
 class FailureLog:
-    """Logs each kind of failure at most once in ten minutes, and without credentials.
-
-    `conceal` removes further secrets from a message. Credentials in URLs always go.
-    """
+    """Logs each kind of failure at most once in ten minutes, with URL credentials redacted."""
 
     def __init__(self, conceal: Callable[[str], str] = str) -> None:
         self._conceal = conceal
         self._logged_at: dict[tuple[str, type], float] = {}
 
     def add(self, message: str, error: BaseException) -> None:
-        """Logs the message, then the error and the line that raised it."""
+        """Logs `message`, `error` and its source line, with secrets removed by `conceal`."""
         kind, now = (message, type(error)), time.monotonic()
         if kind in self._logged_at and now - self._logged_at[kind] < _REPEAT_SECONDS:
             return

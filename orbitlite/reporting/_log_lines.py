@@ -9,7 +9,7 @@ from orbitlite.reporting._reporter import Totals, describe_rates, flatten, readi
 
 
 class ClosingLine(_reporter.DiagnosticsReporter):
-    """Prints only how fast the run was, and where its time went."""
+    """A reporter that prints one line when training ends: its speed, and its time by phase."""
 
     def finished(self, step: int, totals: Totals) -> None:
         seconds = sum(totals.seconds.values())
@@ -17,7 +17,7 @@ class ClosingLine(_reporter.DiagnosticsReporter):
 
 
 class LogLines(ClosingLine):
-    """Prints what the run does, on every worker. This is the Controller's default reporter."""
+    """The Controller's default reporter. Prints a line per loop, evaluation or save, per worker."""
 
     _saved_path: str | None = None
 

@@ -1,4 +1,4 @@
-"""The history of a run, as JSON lines."""
+"""A reporter that writes a run's training and evaluation metrics to a JSON Lines file."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _UPLOAD_BYTES = 64 << 10
 
 
 class MetricsFile(DiagnosticsReporter):
-    """Appends a JSON object for each training loop and each evaluation.
+    """A reporter that appends a JSON line to a file for each training loop and each evaluation.
 
     Each has `step`, `split` (`"train"` or `"eval"`) and the output's values, with nested names
     joined by "/". Training adds `steps_per_second` and the diagnostics. NaN and infinities, which
@@ -93,7 +93,6 @@ class MetricsFile(DiagnosticsReporter):
             self._merge(line)
 
     def _merge(self, line: str = "") -> None:
-        """Appends the buffered lines and `line` to the metrics file."""
         path, had_waiting = self.destination.prefix, bool(self._waiting)
         self._waiting += line
         if not self._waiting:

@@ -32,7 +32,7 @@ class MLflowTracker(Tracker):
     """Records a run in MLflow. It leaves MLflow's active run and its global settings alone.
 
     Args:
-        experiment: The experiment's name. It is created if need be. By default it is the one that
+        experiment: The experiment's name. It is created if missing. By default it is the one that
             `mlflow.set_experiment`, `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME` chose, or
             else `Default`.
         name: The name of a new run.
@@ -128,7 +128,7 @@ class MLflowTracker(Tracker):
         self._client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
 
     def _resume(self, run_id: str | None) -> Any:
-        """Returns the run, or None if there is none to continue."""
+        """Marks the MLflow run as running and returns it, or None if it is missing or deleted."""
         if run_id is None:
             return None
         run = None
@@ -184,7 +184,7 @@ class MLflowTracker(Tracker):
 
 
 def _valid_name(name: str) -> str:
-    """Returns a name that MLflow takes. One that had to change gets a hash, to keep it apart."""
+    """Returns a key that MLflow accepts. An altered name gets a hash suffix, to stay unique."""
     parts = re.sub(r"[^\w./ -]", "_", name.translate(_WORDS)).split("/")
     legal = "/".join(part if part.strip(".") and part[:2] != ".." else f"_{part}" for part in parts)
     if legal == name and len(name) <= _LONGEST_NAME:

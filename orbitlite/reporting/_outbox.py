@@ -21,7 +21,7 @@ _MAX_ROWS_IN_MEMORY = 200_000
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    """The numbers of one training loop or evaluation."""
+    """The metrics of one training loop or evaluation, to be sent to a tracking service."""
 
     step: int
     numbers: Mapping[str, float]
@@ -30,11 +30,10 @@ class Row:
 
 
 class Outbox:
-    """Holds a tracker's rows until they are delivered, on disk too if the run has a folder.
+    """Holds a tracker's rows of metrics until they are delivered, also on disk after `keep_in`.
 
-    A row is written before it is sent, so a kill loses none. Any thread may call the methods, and
-    a disk that cannot be written only costs that safety. `key` is the tracker's name in the folder,
-    such as `MLflowTracker/0`. A run id that the folder holds wins over `run_id`.
+    Thread-safe. A row is stored before it is sent, so a kill loses none; disk errors are only
+    logged. `key`, such as `MLflowTracker/0`, names the files. A stored id overrides `run_id`.
     """
 
     def __init__(self, key: str, run_id: str | None = None) -> None:
@@ -67,7 +66,7 @@ class Outbox:
                     self._load(os.path.join(folder, name))
 
     def set_run_id(self, run_id: str) -> None:
-        """Notes the run that was opened, so that a resumed job continues it."""
+        """Stores the tracking service's run id, so that a resumed job reports to the same run."""
         self.run_id = run_id
         if self._ids_path is None or run_id == self._stored_id:
             return
@@ -78,7 +77,7 @@ class Outbox:
             self._stored_id = run_id
 
     def add(self, row: Row) -> None:
-        """Stores a row. Past the limit in memory it goes only to disk, for the next job to send."""
+        """Queues a row of metrics. If the queue is full it goes only to disk, for the next job."""
         with self._lock, self._writing():
             if len(self._rows) < _MAX_ROWS_IN_MEMORY:
                 self._rows[row] = None

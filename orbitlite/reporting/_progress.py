@@ -22,7 +22,7 @@ _NARROWEST_BAR = 10
 
 
 class ProgressBar(DiagnosticsReporter):
-    """Shows the step, the rate, the time left and the latest metrics, inside a `with` block.
+    """A reporter that draws the step, speed, time left and metrics. Use it as a context manager.
 
     Args:
         train_steps: The step at which the bar is full.

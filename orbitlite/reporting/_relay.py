@@ -22,7 +22,7 @@ _PRINTERS = (ClosingLine, LogLines, ProgressBar)
 
 
 class Relay:
-    """Passes events to one reporter, in order. An error is logged, and later events still come."""
+    """Passes events to one reporter in order, on a thread. Logs the reporter's errors."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
@@ -42,7 +42,7 @@ class Relay:
     def send(self, event: str, *arguments: object) -> None:
         """Queues a call of the reporter's method `event`, and waits briefly for it.
 
-        A built-in reporter's CannotWrite is raised here if it comes before any training.
+        Before any training, re-raises a reporter's CannotWrite, so that a bad path stops the job.
         """
         self._has_trained |= event == "trained"
         if type(self._reporter) in _PRINTERS:
@@ -59,7 +59,7 @@ class Relay:
             raise error
 
     def finish(self, deadline: float) -> None:
-        """Ends the thread once its queue is empty. `deadline` is a `time.monotonic()`."""
+        """Ends the thread once idle. At the monotonic time `deadline`, warns and stops waiting."""
         with self._changed:
             self._is_ending, thread = True, self._thread
             self._changed.notify_all()

@@ -25,12 +25,12 @@ class Totals:
     examples: float = 0
 
     def rates(self) -> list[str]:
-        """Describes the speed over the whole wall time."""
+        """Formats the steps and the examples per second of wall time, as in `1,250 steps/s`."""
         counts, total = {"steps": self.steps, "examples": self.examples}, sum(self.seconds.values())
         return [describe_rate(count / total, unit) for unit, count in counts.items() if count]
 
     def shares(self) -> list[str]:
-        """Describes the phases that took a thousandth of the time or more, the longest first."""
+        """Formats each phase's time share above 0.1%, largest first, as in `step 92.0%`."""
         total = sum(self.seconds.values())
         phases = sorted(self.seconds.items(), key=lambda phase: -phase[1])
         return [f"{name} {s / total:.1%}" for name, s in phases if s > total / 1000]
@@ -41,22 +41,22 @@ class Reporter:
 
     An `output` holds NumPy values, and may be nested.
 
-    The methods are called in order, on a thread that serves this reporter alone. A quick one
-    returns before the run moves on, and a slow one falls behind. An error is logged, and the run
-    goes on. Work that needs the model as it is at that step belongs in an action.
+    The methods are called in order, on a thread that serves this reporter alone. Training waits
+    only briefly for a call, so a slow reporter falls behind. An error is logged, and training
+    continues. Work that needs the model's weights at the reported step belongs in an action.
     """
 
     def restored(self, step: int, path: str) -> None:
         """The checkpoint at `path` was loaded."""
 
     def rewound(self, step: int, evaluated: bool) -> None:
-        """The run went back to `step`, whose evaluation is repeated unless `evaluated`."""
+        """A restore took the run back to `step`. Unless `evaluated`, its evaluation is redone."""
 
     def training(self, step: int, last_step: int | None) -> None:
-        """Training starts or continues, up to `last_step`, or with None to the end of the data."""
+        """Training starts or resumes, and runs to `last_step`, or if None until the data ends."""
 
     def measured(self, step: int, diagnostics: Mapping[str, float]) -> None:
-        """Gives the diagnostics, such as the gradient norm, of the loop that `trained` reports.
+        """Called just before `trained`, with that loop's diagnostics, such as the gradient norm.
 
         This and `finished` need a trainer with a `diagnostics` method, such as `Trainer`.
         """
@@ -68,7 +68,7 @@ class Reporter:
         """An evaluation ended, with the results `output`."""
 
     def saved(self, step: int, path: str) -> None:
-        """The checkpoint of `step` is on disk. Training may be further by now."""
+        """The checkpoint of `step` is on disk at `path`. Training may have passed `step` by now."""
 
     def stopped(self, step: int, reason: str) -> None:
         """An action ended training early."""
@@ -77,11 +77,11 @@ class Reporter:
         """A call of `train` or `train_and_evaluate` took some steps, and is returning."""
 
     def preempted(self, step: int) -> None:
-        """A signal asked the job to end, and the run is saved."""
+        """A signal such as SIGTERM asked the job to end, and a checkpoint of `step` is saved."""
 
 
 class DiagnosticsReporter(Reporter):
-    """A reporter that keeps what `measured` gives, to report it with the loop's output."""
+    """A reporter that stores the diagnostics from `measured`, for use in the next `trained`."""
 
     _diagnostics: Mapping[str, float] = {}
 
@@ -90,7 +90,7 @@ class DiagnosticsReporter(Reporter):
 
 
 def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) -> list[str]:
-    """Describes the speed of one loop in each unit that is known."""
+    """Formats a loop's steps per second, and its examples and FLOPs if `diagnostics` has them."""
     rates = [describe_rate(steps_per_second, "steps")]
     if examples := diagnostics.get("examples_per_second"):
         rates.append(describe_rate(examples, "examples"))
@@ -101,12 +101,11 @@ def describe_rates(steps_per_second: float, diagnostics: Mapping[str, float]) ->
 
 
 def describe_rate(rate: float, unit: str) -> str:
-    """Formats a rate, as in `1,250 steps/s`."""
     return f"{rate:,.0f} {unit}/s" if rate >= 100 else f"{rate:.3g} {unit}/s"
 
 
 def flatten(output: Mapping[str, Nest], prefix: str = "") -> dict[str, Json]:
-    """Joins nested names with "/", and turns NumPy values into numbers, strings and lists."""
+    """Flattens nested dicts to "a/b" keys, and NumPy values to Python numbers, text and lists."""
     flat = {}
     for name, value in output.items():
         if isinstance(value, Mapping):

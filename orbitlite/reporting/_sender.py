@@ -30,7 +30,7 @@ _MAX_BUFFERED_ROWS = 1000
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Sender:
-    """Opens one run of a tracker, sends its rows in order, and closes it, on a background thread.
+    """A thread that opens a tracking service's run, sends rows of metrics in order, and closes it.
 
     Attributes:
         open: Continues the run with the given id, or starts one, and returns its id.
@@ -68,12 +68,10 @@ class Sender:
         self._refused: set[Row] = set()
 
     def start(self, previous: "Sender | None") -> None:
-        """Starts the thread, and waits a little for its first try at opening the run.
+        """Starts the thread, and waits up to 10 s for it to open the tracking service's run.
 
-        A tracker's calls never overlap, so the thread first waits for the `previous` sender's.
-
-        Raises:
-            TrackerError: If opening the run fails because of a wrong setting.
+        The thread first joins the `previous` sender's, so that a tracker's calls never overlap.
+        Raises TrackerError if opening fails because of a wrong setting.
         """
         self.is_down = previous is not None and previous.is_down
         seconds = _KNOWN_DOWN_SECONDS if self.is_down else _OPEN_SECONDS
@@ -89,7 +87,7 @@ class Sender:
             raise self._stage
 
     def resume(self, outbox: Outbox) -> bool:
-        """Cancels `finish` if the run of `outbox` is still open, and returns whether it was."""
+        """Undoes a timed-out `finish` if the run of `outbox` is still open. Returns True if so."""
         with self._changed:
             is_possible = self.outboxes == [outbox] and self._stage in ("starting", "sending")
             if is_possible:
@@ -97,7 +95,7 @@ class Sender:
             return is_possible
 
     def include(self, outbox: Outbox) -> None:
-        """Sends the rows of `outbox` to the open run too, and stores later rows in it."""
+        """Sends the metrics queued in `outbox` to the open run too, and queues new ones there."""
         with self._changed:
             self.outboxes = [*(box for box in self.outboxes if box is not outbox), outbox]
             run_id = self._run_id
@@ -106,12 +104,11 @@ class Sender:
         self._has_news.set()
 
     def add(self, row: Row) -> None:
-        """Stores a row of metrics, and wakes the thread to send it."""
         self.outboxes[-1].add(row)
         self._has_news.set()
 
     def finish(self, outcome: Outcome) -> None:
-        """Asks the thread to send the remaining rows and close the run. The wait is bounded."""
+        """Tells the thread to send all queued metrics and close the run. Warns on a timeout."""
         longest = _INTERRUPTED_SECONDS if outcome == "interrupted" else _END_SECONDS
         with self._changed:
             self._outcome, self._answered_at = outcome, time.monotonic()
@@ -138,7 +135,7 @@ class Sender:
             logging.warning("%s could not mark its run as ended.", self.name)
 
     def _end_start(self, stage: _Stage) -> bool:
-        """Moves to `stage` and returns True, unless the other thread has ended the start first."""
+        """Moves from the stage "starting" to `stage`. Returns False if the stage had changed."""
         with self._changed:
             if is_first := self._stage == "starting":
                 self._stage = stage
@@ -191,7 +188,7 @@ class Sender:
             outbox.compact()
 
     def _try_to_send(self) -> bool:
-        """Opens the run if needed, and sends all rows. Returns False at the first failure."""
+        """Opens the run if it is closed, and sends all queued metrics. False means a failure."""
         if not self._open():
             self._failed_tries += 1
             return False
@@ -207,9 +204,9 @@ class Sender:
         return True
 
     def _probe(self) -> bool:
-        """Tells an outage from rows that are always refused, by trying each later row in turn.
+        """After repeated failures, sends a later row to tell an outage from a rejected row.
 
-        If one is taken, those before it get one more try, and are set aside if that fails.
+        Returns True if the service is up. Earlier rows are then retried once, and else set aside.
         """
         if self._failed_tries + 1 < _TRIES_BEFORE_PROBING:
             return False
@@ -226,7 +223,6 @@ class Sender:
         return self._open()
 
     def _open(self) -> bool:
-        """Opens the run unless it is open, and returns whether it is."""
         if self._is_open:
             return True
         try:
@@ -245,7 +241,7 @@ class Sender:
         return True
 
     def _write(self, rows: Sequence[Row]) -> int:
-        """Returns how many of the rows the service took."""
+        """Sends rows of metrics, and returns how many the service accepted: 0 after an error."""
         try:
             count = self.write(rows)
         except BaseException as error:

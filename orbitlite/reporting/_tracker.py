@@ -22,16 +22,16 @@ _SCALAR = str | float | int
 class Tracker(DiagnosticsReporter, abc.ABC):
     """Sends a run's config and numbers to a service. A subclass writes `open`, `write` and `close`.
 
-    Only the chief calls those. The run is open during each call of a Controller, and its id is kept
-    in the checkpoints' folder, so that a resumed job continues it. A `with` block keeps one run
-    open over all the calls and fits inside.
+    The service's run is open during each call of a Controller, and its id is kept in the run
+    folder, so that a resumed job continues it. A `with` block keeps one run open over all the
+    Controller and `fit` calls inside the block.
 
-    The three are called in order on one background thread. If `open` or `write` raises, it is
-    called again later, with a backoff of up to 30 s. Numbers that the service refuses while it
-    takes later ones are retried at the end. A resumed job sends what this one could not.
+    Only the chief calls the three methods, in order, on one background thread. A failed `open` or
+    `write` is retried with a backoff of up to 30 s. Metrics that the service refuses while it
+    accepts later ones are retried at the end. A resumed job sends any that remain undelivered.
 
     Args:
-        config: Settings to record, which may be nested. The trainer's options join them.
+        config: Settings to record, which may be nested. The trainer's options are recorded too.
 
     Attributes:
         run_id: The id of the run that was opened last, or None.
@@ -58,20 +58,20 @@ class Tracker(DiagnosticsReporter, abc.ABC):
 
     @abc.abstractmethod
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
-        """Records numbers such as `train/loss`. After a resume or a rollback, steps come again."""
+        """Records metrics such as `train/loss`. A `step` may repeat after a resume or rollback."""
 
     @abc.abstractmethod
     def close(self, outcome: Outcome) -> None:
-        """Sends what is left, and marks the run as `"finished"`, `"failed"` or `"interrupted"`."""
+        """Flushes buffered metrics, and marks the run `finished`, `failed` or `interrupted`."""
 
     @contextlib.contextmanager
     def running(
         self, run_id: str | None, defaults: Mapping[str, object], outbox: Outbox | None = None
     ) -> Iterator[str | None]:
-        """Keeps a run open during a Controller's call, continuing `run_id`, and yields its id.
+        """A context that keeps the service's run open, continuing `run_id`, and yields its id.
 
-        The id is None until the service answers. `defaults` are settings that `config` may
-        replace. `outbox` is where the Controller stores the id and the undelivered numbers.
+        The id is None until the service answers. `defaults` are settings to record unless `config`
+        overrides them. `outbox` is where the Controller stores the id and the undelivered metrics.
         """
         outbox = Outbox(type(self).__name__, run_id) if outbox is None else outbox
         with self:
@@ -137,7 +137,7 @@ class Tracker(DiagnosticsReporter, abc.ABC):
         return 1
 
     def _secret_texts(self) -> list[str]:
-        """Returns the passwords and keys that a client's error might repeat."""
+        """Returns the passwords and API keys to redact from the service's error messages."""
         return []
 
     def _conceal(self, text: str) -> str:

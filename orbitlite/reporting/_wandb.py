@@ -122,7 +122,7 @@ class WandbTracker(Tracker):
         self._run = run
 
     def _release(self, run_id: str) -> None:
-        """Lets a run that failed be opened again. `wandb-core` would say that its id is in use."""
+        """Frees a failed run's id for reopening. Otherwise W&B refuses the id as in use."""
         try:
             self._wandb.setup().ensure_service().inform_finish(run_id)
         except ConnectionError:  # It has died. After this, W&B starts another.
