@@ -24,14 +24,11 @@ class AbstractTrainer(tf.Module, metaclass=abc.ABCMeta):
     def train(self, num_steps: tf.Tensor) -> Output | None:
         """Trains, and advances the global step once for each step taken.
 
-        To report the end of the data, raise `tf.errors.OutOfRangeError` or `StopIteration`.
+        Returns values for actions, logs and summaries, or None. The summaries of a nested dict go
+        to a subfolder. If the data ends, raise `tf.errors.OutOfRangeError` or `StopIteration`.
 
         Args:
             num_steps: How many steps to take, as an int32 scalar.
-
-        Returns:
-            Values for actions, logs and summaries, or None. The summaries of a nested dict go
-            to a subfolder.
         """
 
 
@@ -40,14 +37,10 @@ class AbstractEvaluator(tf.Module, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def evaluate(self, num_steps: tf.Tensor) -> Output | None:
-        """Evaluates.
+        """Evaluates, and returns values of the kind that `AbstractTrainer.train` does, or None.
 
         Args:
             num_steps: How many steps to take, as an int32 scalar; -1 for all of the data.
-
-        Returns:
-            Values for actions, logs and summaries, or None. The summaries of a nested dict go
-            to a subfolder.
         """
 
 

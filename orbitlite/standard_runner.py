@@ -162,12 +162,9 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def train_step(self, iterator: Any) -> Nest:
-        """Takes one step, and advances the global step.
+        """Takes one step on `iterator`, nested as `train_dataset` is, and advances the global step.
 
         It runs in cross-replica context, traced unless the options say otherwise.
-
-        Args:
-            iterator: An iterator for each dataset, nested as `train_dataset` is.
         """
 
     def train_loop_end(self) -> Output | None:
@@ -203,9 +200,7 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
     def create_eval_loop_fn(self, has_state: bool) -> Callable[..., Nest]:
         """Returns the function `(iterator, num_steps, state, reduce_fn)` that repeats `eval_step`.
 
-        Args:
-            has_state: Whether `eval_begin` returned a state. An in-graph loop without one takes
-                only the first two arguments.
+        Unless `eval_begin` returned a state (`has_state`), an in-graph loop lacks the last two.
         """
         options = self._eval_options
         if not options.use_tf_while_loop:
@@ -259,12 +254,9 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def eval_step(self, iterator: Any) -> Nest:
-        """Takes one step, and returns the `step_outputs` for `eval_reduce`.
+        """Takes one step on `iterator`, nested as `eval_dataset` is, and returns `step_outputs`.
 
         It runs in cross-replica context, traced unless the options say otherwise.
-
-        Args:
-            iterator: An iterator for each dataset, nested as `eval_dataset` is.
         """
 
     def eval_reduce(self, state: Nest = None, step_outputs: Nest = None) -> Nest:

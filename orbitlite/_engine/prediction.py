@@ -76,8 +76,17 @@ def _predict(
     """Replaces Keras's `predict`, with its arguments, below a model's override of it."""
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
-    data = x if kinds.kind_of(x) else _batched(model, x, batch_size or default_size)
-    source = kinds.source_of(data, placement, model)
+    if not kinds.kind_of(x):
+        if callable(x):
+            raise ValueError(
+                "`inputs` is a function, whose batches have no order across replicas. Pass arrays "
+                "or a dataset of global batches."
+            )
+        if hasattr(x, "tocoo") or hasattr(x, "columns"):  # Of SciPy or pandas.
+            x = conversion.to_array(x)
+        x = x if compiled.preprocessing_of(model) is None else conversion.like_keras_hub(x)
+        x = ArraySource((x,), batch_size or default_size)
+    source = kinds.source_of(x, placement, model)
     if not steps and source.length == math.inf:
         raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
     batches = -1 if source.length is None else int(min(source.length, steps or math.inf))
@@ -127,11 +136,17 @@ def _compiled(
         outputs = placement.run(lambda x: call(x), [shard.batch for shard in local])
         return tf.nest.map_structure(lambda output: output[:rows], placement.gather(outputs))
 
+    def on_mesh(launch: Callable[[Nest], Nest], batch: Nest) -> Nest:
+        x = conversion.unpacked(batch)[0]
+        rows = shards.count_rows(x)
+        full = shards.padded(shards.split(x, 0, 1), rows + -rows % placement.rows_multiple, x)
+        return tf.nest.map_structure(lambda output: output[:rows], launch((full.batch,)))
+
     def trace(jit_compile: bool) -> Callable[[Nest], Nest]:
         function = functools.partial(forward, jit_compile)
         if not placement.is_mesh:
             return graph_function(function).get_concrete_function(spec)
-        return functools.partial(_padding, placement.launcher(function), placement.rows_multiple)
+        return functools.partial(on_mesh, placement.launcher(function))
 
     is_tuned = plan == "auto" and placement.tunable and placement.workers.count == 1
     is_tuned = is_tuned and not obstacles.in_input(spec)
@@ -151,23 +166,3 @@ def _joined(*batches: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTen
     if not depth:
         return np.concatenate(batches)
     return tf.concat([tf.RaggedTensor.from_tensor(b, ragged_rank=depth) for b in batches], axis=0)
-
-
-def _padding(forward: Callable[[Nest], Nest], multiple: int, batch: Nest) -> Nest:
-    """Pads a batch to a `multiple` of rows, calls `forward`, and drops the padding's outputs."""
-    x = conversion.unpacked(batch)[0]
-    rows = shards.count_rows(x)
-    full = shards.padded(shards.split(x, 0, 1), rows + -rows % multiple, x)
-    return tf.nest.map_structure(lambda output: output[:rows], forward((full.batch,)))
-
-
-def _batched(model: Model, arrays: Nest, batch_size: int) -> ArraySource:
-    if callable(arrays):
-        raise ValueError(
-            "`inputs` is a function, whose batches have no order across replicas. Pass arrays or "
-            "a dataset of global batches."
-        )
-    if hasattr(arrays, "tocoo") or hasattr(arrays, "columns"):  # Of SciPy or pandas.
-        arrays = conversion.to_array(arrays)
-    is_raw = compiled.preprocessing_of(model) is not None
-    return ArraySource((conversion.like_keras_hub(arrays) if is_raw else arrays,), batch_size)

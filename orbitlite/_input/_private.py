@@ -40,7 +40,7 @@ def has_local_dataset(data: Any) -> bool:
     return "TPU" not in type(data._strategy).__name__ and data._input_workers.num_workers == 1
 
 
-def origin_of(distributed: Any) -> Any:
+def undistributed(distributed: Any) -> Any:
     """Returns the dataset or the dataset function that a distributed dataset was made of."""
     is_of_dataset = isinstance(distributed, input_lib.DistributedDataset)
     return distributed._original_dataset if is_of_dataset else distributed._dataset_fn

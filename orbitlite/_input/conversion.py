@@ -15,8 +15,7 @@ _ROOT = "batch"
 def unpacked(batch: Nest) -> tuple[Nest, Nest, Nest]:
     """Returns a batch as `(x, y, sample_weight)`. Anything but a tuple of up to three is `x`."""
     if isinstance(batch, tuple) and 1 <= len(batch) <= 3:
-        x, y, weights = (*batch, None, None)[:3]
-        return x, y, weights
+        return (*batch, None, None)[:3]
     return batch, None, None
 
 
@@ -45,8 +44,12 @@ def map_arrays(
 
 def to_array(value: Any, floatx: str | None = None) -> Any:
     """Returns an array of any library in NumPy or as a tensor, with its floats in `floatx`."""
-    if hasattr(value, "tocoo"):
-        value = _from_scipy(value)
+    if hasattr(value, "tocoo"):  # A sparse matrix of SciPy.
+        entries = value.tocoo(copy=True)
+        entries.sum_duplicates()
+        with tf.device("CPU:0"):
+            indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
+            value = tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
     if tf.is_tensor(value):
         return tf.cast(value, floatx) if floatx and value.dtype == tf.float64 else value
     array = _from_pandas(value, floatx) if hasattr(value, "iloc") else np.asarray(value)
@@ -147,14 +150,6 @@ def components(batch: Nest, spec: Nest) -> list[np.ndarray]:
         ) from error
     leaves = tf.nest.flatten(fitted, expand_composites=True)
     return [np.asarray(leaf) for leaf in leaves if leaf is not None]
-
-
-def _from_scipy(matrix: Any) -> tf.SparseTensor:
-    entries = matrix.tocoo(copy=True)
-    entries.sum_duplicates()
-    with tf.device("CPU:0"):
-        indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)
-        return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
 
 
 def _from_pandas(table: Any, floatx: str | None) -> np.ndarray:

@@ -11,14 +11,10 @@ from absl import logging
 
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json
-from orbitlite._input import _private, distributed_input, fingerprints, iterators, pipelines
+from orbitlite._input import _private, fingerprints, iterators, pipelines
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
 
-_REREADS = (
-    "On resume it is read again from its start, up to where it was. That takes time, and is exact "
-    "only if it gives the same batches each time."
-)
 _CURE = "use `tf.data`'s own sources with stateless random ops, or `orbitlite.data.ArraySource`"
 
 
@@ -36,7 +32,7 @@ class DatasetSource(Source):
     def __init__(self, data: Any, options: ReadOptions) -> None:
         super().__init__(data, options)
         self._is_distributed = not isinstance(data, tf.data.Dataset)
-        self.dataset = distributed_input.local_dataset(data) if self._is_distributed else data
+        self.dataset = pipelines.local_dataset(data) if self._is_distributed else data
         self._counts_at_start: list[int] = []
 
     @classmethod
@@ -59,7 +55,7 @@ class DatasetSource(Source):
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
         opened = self._start_pass() if position is None else self._resume(position)
-        return distributed_input.distribute(self.data, opened) if self._is_distributed else opened
+        return iterators.distribute(self.data, opened) if self._is_distributed else opened
 
     def position(self, progress: PassProgress) -> InputPosition:
         is_open = progress.iterator is not None and not progress.has_ended
@@ -70,8 +66,16 @@ class DatasetSource(Source):
             "pipeline": self._fingerprint,
             "seeds": [seed.value for seed in pipelines.seeds_in(self.dataset)],
         }
-        if is_open and progress.unused == 0:
-            bookmark |= self._iterator_state(progress.iterator)
+        while is_open and progress.unused == 0 and not self.needs_count:
+            try:
+                before = self._epoch_counts.get(beside_iterator=True)
+                state = iterators.serialize(progress.iterator)
+                # A thread that prefetches may just have begun an epoch.
+                if self._epoch_counts.get(beside_iterator=True) == before:
+                    bookmark |= {"counts": before, "iterator": state}
+                    break
+            except tf.errors.OpError as error:
+                self._fall_back_to_count(iterators.gist(error))
         if self.options.for_own_step:
             bookmark["taken"] = progress.batches if is_open else 0
         return {"bookmark": bookmark}
@@ -116,19 +120,6 @@ class DatasetSource(Source):
             self._counts_at_start = self._epoch_counts.get()
         return iter(self.dataset)
 
-    def _iterator_state(self, iterator: Any) -> dict[str, Json]:
-        """Returns the entries of a bookmark that restore `iterator`, or none if it has no state."""
-        while not self.needs_count:
-            try:
-                before = self._epoch_counts.get(beside_iterator=True)
-                state = iterators.serialize(iterator)
-                # A thread that prefetches may just have begun an epoch.
-                if self._epoch_counts.get(beside_iterator=True) == before:
-                    return {"counts": before, "iterator": state}
-            except tf.errors.OpError as error:
-                self._fall_back_to_count(iterators.gist(error))
-        return {}
-
     def _resume(self, position: InputPosition) -> tf.data.Iterator:
         bookmark, counts = position["bookmark"], self._epoch_counts
         batches = bookmark["taken"] if self.options.for_own_step else position["batches"]
@@ -169,8 +160,12 @@ class DatasetSource(Source):
     def _fall_back_to_count(self, reason: str, cure: str = _CURE) -> None:
         if not self.needs_count:
             self.needs_count = True
-            message = "The training data's position cannot be saved: %s. %s To cure this, %s."
-            logging.warning(message, reason, _REREADS, cure)
+            logging.warning(
+                "The training data's position cannot be saved: %s. On resume it is read again from "
+                "its start, up to where it was. That takes time, and is exact only if it gives the "
+                "same batches each time. To cure this, %s.",
+                *(reason, cure),
+            )
 
 
 class IteratorSource(Source):

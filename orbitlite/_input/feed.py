@@ -13,8 +13,7 @@ from orbitlite._base import timing
 from orbitlite._base.runtime import free_ended, graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
-from orbitlite._input import kinds, shards
-from orbitlite._input.iterators import discard
+from orbitlite._input import iterators, kinds, shards
 from orbitlite._input.pipelines import dataset_of
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import InputPosition, PassProgress
@@ -35,17 +34,13 @@ class Feed:
     Each replica takes its rows of a global batch. If the source's batches are not global, the
     local replicas take one each in turn, as they do in `tf.distribute`. In one step, each replica
     takes a `window` of batches. `data` is a source, or anything that `kinds.source_of` takes.
-
-    Attributes:
-        element_spec: The spec of a batch. It is replaced if an axis turns out to vary.
-        is_exhausted: Whether the data ended during the latest `run`. The next starts a new pass.
-        steps_run: The steps of all calls of `run` so far.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
-        self.is_global, self.element_spec = source.is_global, source.spec
+        self.is_global = source.is_global
+        self.element_spec = source.spec  # Replaced if an axis turns out to vary.
         self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
         source.batches_per_step = self._batches_per_step
         self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
@@ -55,7 +50,8 @@ class Feed:
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Nest] = []
         self._resume_at: InputPosition | None = None  # Opened late: an evaluation job never is.
-        self.is_exhausted, self.steps_run = False, 0
+        self.is_exhausted = False  # The data ended in the latest `run`, so the next starts a pass.
+        self.steps_run = 0  # In all calls of `run`.
 
     # On the host.
 
@@ -186,7 +182,7 @@ class Feed:
         """Drops the batches of `steps` steps, continuing into further passes if need be."""
 
         def read(iterator: tf.data.Iterator, steps: int) -> int:
-            batches = discard(iterator, steps * self._batches_per_step)
+            batches = iterators.discard(iterator, steps * self._batches_per_step)
             return max(self._placement.workers.exchange(-(-batches // self._batches_per_step)))
 
         while steps > 0:

@@ -47,7 +47,10 @@ def of_pipeline(dataset: tf.data.Dataset) -> str:
         for part in _parts(dataset):
             if isinstance(part, tf.Tensor):
                 digest.update(_of_tensor(part).encode())
-                texts += _spread(tf.reshape(part, [-1])) if part.dtype == tf.string else []
+                if part.dtype == tf.string:
+                    count = part.shape.num_elements()
+                    places = np.linspace(0, count - 1, min(count, _FILES_SAMPLED), dtype=np.int64)
+                    texts += tf.gather(tf.reshape(part, [-1]), places).numpy().tolist()
             else:
                 digest.update(repr(part).encode())
                 reads_files |= isinstance(part, str) and bool(_READS_FILES.search(part))
@@ -128,9 +131,3 @@ def _code(graph: tf.Graph) -> Iterator[object]:
         # The text of an assertion contains tensors' names.
         elif any(reader.type != "Assert" for reader in op.outputs[0].consumers()):
             yield tf.constant(tf.make_ndarray(op.get_attr("value")))
-
-
-def _spread(texts: tf.Tensor) -> list[bytes]:
-    count = texts.shape[0]
-    places = np.linspace(0, count - 1, min(count, _FILES_SAMPLED), dtype=np.int64)
-    return tf.gather(texts, places).numpy().tolist()

@@ -25,16 +25,13 @@ class LoaderOptions(NamedTuple):
     use_multiprocessing: bool = False
     max_queue_size: int = 10
 
-    @classmethod
-    def of(cls, source: object) -> "LoaderOptions":
-        """Returns the settings that a `PyDataset` has as attributes, or else the defaults."""
-        return cls(**{name: getattr(source, name) for name in cls._fields if hasattr(source, name)})
-
 
 class IndexedIterator(Iterator[object]):
     """One pass over data that gives batches by index, shuffled by `seed` unless it is endless."""
 
-    def __init__(self, source: Any, seed: Sequence[int] | None, loading: LoaderOptions) -> None:
+    def __init__(self, source: Any, seed: list[int] | None, loading: LoaderOptions | None) -> None:
+        own = (name for name in LoaderOptions._fields if hasattr(source, name))  # Of a `PyDataset`.
+        loading = loading or LoaderOptions(**{name: getattr(source, name) for name in own})
         self._length = length = length_of(source) or 0
         self._order: Sequence[int] = range(int(min(length, sys.maxsize)))
         if seed is not None and length < math.inf:

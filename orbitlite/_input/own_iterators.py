@@ -16,14 +16,12 @@ class OwnIterators:
     """Opens a `StandardTrainer`'s `train_dataset`, and saves and restores the position in it.
 
     Until `prepare_to_save` is called, it returns plain `iter(dataset)`s, as Orbit does.
-
-    Attributes:
-        is_open: Whether the latest iterators are still to be read.
-        was_moved: Whether a position has been restored since they were made.
     """
 
     def __init__(self) -> None:
-        self._is_saved = self._is_eager = self.is_open = self.was_moved = False
+        self.is_open = False  # Whether the latest iterators are still to be read.
+        self.was_moved = False  # Whether a position has been restored since they were made.
+        self._is_saved = self._is_eager = False
         self._inputs: list[_OwnInput] = []
         self._resume_at: list[Json] | None = None
 

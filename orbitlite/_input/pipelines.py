@@ -9,7 +9,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from orbitlite._base.seeds import Seed
 from orbitlite._graph import graphs
 from orbitlite._input import _private, iterators
-from orbitlite._input._private import argument_of
+from orbitlite._input._private import argument_of, undistributed
 
 # The random ops of `tf.data`, with the place of the first of their two seeds among their inputs.
 _SEED_INPUT = {"ShuffleDataset": 2, "ShuffleDatasetV3": 2, "RandomDataset": 0, "RandomDatasetV2": 0}
@@ -55,7 +55,7 @@ def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
     return list({id(stage): stage for stage in found if isinstance(stage, kind)}.values())
 
 
-def rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data.Dataset:
+def _rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data.Dataset:
     """Records that `dataset` was rebuilt from the graphs of `origins`, which hides their stages."""
     dataset.orbitlite_origins = origins
     return dataset
@@ -63,6 +63,15 @@ def rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data
 
 def origins_of(dataset: tf.data.Dataset) -> Sequence[tf.data.Dataset]:
     return getattr(dataset, "orbitlite_origins", ())
+
+
+def local_dataset(distributed: Any) -> tf.data.Dataset:
+    """Returns this worker's dataset, which has one batch for each local replica in turn."""
+    dataset, device = _private.worker_dataset(distributed)
+    with tf.device(device):
+        local = dataset.with_options(tf.data.Options())
+    origin = undistributed(distributed)  # Sharding rebuilds a dataset from its graph.
+    return _rebuilt_from(local, origin) if isinstance(origin, tf.data.Dataset) else local
 
 
 def with_seed(dataset: tf.data.Dataset, seed: Seed) -> tf.data.Dataset:
@@ -137,7 +146,7 @@ def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
     with tf.device("CPU:0"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     rebuilt = tf.data.experimental.from_variant(variant, dataset.element_spec)
-    return rebuilt_from(rebuilt, dataset, *donors)  # The graph only borrows their resources.
+    return _rebuilt_from(rebuilt, dataset, *donors)  # The graph only borrows their resources.
 
 
 def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:

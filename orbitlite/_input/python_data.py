@@ -12,7 +12,6 @@ from orbitlite._base.types import Json
 from orbitlite._compat.detect import is_keras
 from orbitlite.data._batches import Batches
 
-_POSITION_METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 _ENDLESS = 2**40  # Grain's endless `repeat` has `sys.maxsize` rows, which `batch` then divides.
 
 
@@ -34,10 +33,9 @@ def gives_batches(value: object) -> bool:
 def is_list_of_batches(value: object) -> bool:
     """Whether `value` is a list of tuples or dicts that hold arrays."""
 
-    def is_batch(item: object) -> bool:
-        return isinstance(item, tuple | Mapping) and not all(
-            map(np.isscalar, item.values() if isinstance(item, Mapping) else item)
-        )
+    def is_batch(item: Any) -> bool:
+        values = item.values() if isinstance(item, Mapping) else item
+        return isinstance(item, tuple | Mapping) and not all(map(np.isscalar, values))
 
     return isinstance(value, list) and bool(value) and all(map(is_batch, value))
 
@@ -78,7 +76,7 @@ class StateMethods(NamedTuple):
 
     @classmethod
     def of(cls, value: object) -> "StateMethods | None":
-        for names in _POSITION_METHODS:
+        for names in ("state_dict", "load_state_dict"), ("get_state", "set_state"):
             if all(callable(getattr(value, name, None)) for name in names):
                 return cls(*(getattr(value, name) for name in names))
         return None

@@ -45,15 +45,10 @@ class PassReader(Iterator[Nest]):
 
     The data is an iterable, an object that gives batches by index, or a function for each pass.
     `seed` and `loading` apply to indexed data, and `convert` to each batch.
-
-    Attributes:
-        varying: The `[array, axis]` pairs found to vary after the spec was inferred.
-        passes: The number of passes before the current one.
-        count: The batches of this pass that `next` has returned.
     """
 
-    passes: int
-    count: int
+    passes: int  # The number of passes before the current one.
+    count: int  # The batches of this pass that `next` has returned.
     _kept: dict[int, _Read]  # By index, those that a bookmark may need.
     _first: str | None  # The digest of the pass's first batch.
 
@@ -66,7 +61,7 @@ class PassReader(Iterator[Nest]):
     ) -> None:
         self._source, self.convert, self._seed, self._loading = source, convert, seed, loading
         self._is_indexed = python_data.is_indexed(source)
-        self.varying: list[list[int]] = []
+        self.varying: list[list[int]] = []  # Each `[array, axis]` that varies, unlike its spec.
         self._own_state = None if self._is_indexed else StateMethods.of(source)
         # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
         self._is_stream = python_data.is_from(source, "datasets") and self._own_state is not None
@@ -151,8 +146,10 @@ class PassReader(Iterator[Nest]):
         if bookmark.get("place") is not None and not self._is_one_way and self._jump(bookmark):
             if self._is_at(bookmark):
                 return
-            if self._is_indexed or not self._begins_alike(bookmark):  # Reading would not help.
-                self._jump(bookmark)
+            if not self._is_indexed:
+                self._begin_as_saved(bookmark)
+            if self._is_indexed or self._digest(next(self.peek(), None)) != bookmark["first"]:
+                self._jump(bookmark)  # Rereading would not help.
                 logging.warning(_DIFFERS, self.count)
                 return
             logging.warning(
@@ -190,10 +187,6 @@ class PassReader(Iterator[Nest]):
             return False
         digest, last = bookmark.get("last"), self._kept.get(self.count - 1)
         return digest is None or last is None or digest == self._digest(last.batch)
-
-    def _begins_alike(self, bookmark: Mapping[str, Json]) -> bool:
-        self._begin_as_saved(bookmark)
-        return self._digest(next(self.peek(), None)) == bookmark["first"]
 
     def _replay(self, bookmark: Mapping[str, Json]) -> None:
         number, count = bookmark["pass"], bookmark["count"]
@@ -246,7 +239,7 @@ class PassReader(Iterator[Nest]):
         iterator: Iterator[Any]
         if self._is_indexed:
             seed = None if self._seed is None else [self._seed, self.passes]
-            iterator = IndexedIterator(source, seed, self._loading or LoaderOptions.of(source))
+            iterator = IndexedIterator(source, seed, self._loading)
         else:
             is_function = callable(source) and not isinstance(source, Iterable)
             iterator = iter(source() if is_function else source)

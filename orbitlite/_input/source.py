@@ -43,15 +43,9 @@ class Source(abc.ABC):
 
     A kind of input sets `dataset`, defines the abstract members, and is listed in `kinds.KINDS`.
     If its batches can be computed from a position, it derives from `SeekableSource`.
-
-    Attributes:
-        data: The user's object.
-        dataset: The batches of the current pass, after all stages.
-        is_global: Whether batches are global, so that each replica takes some of their rows.
-            Otherwise each batch is for one replica, and each worker reads only its share.
     """
 
-    dataset: tf.data.Dataset
+    dataset: tf.data.Dataset  # The batches of the current pass, after all stages.
     batches_per_step = 1  # The `Feed` sets it.
     max_rows: int | None = None  # The length of the longest batch, if known without reading.
     has_full_batches = False  # Whether all batches are known to have `max_rows` rows.
@@ -62,6 +56,7 @@ class Source(abc.ABC):
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
         self.data, self.options = data, options
+        # Replicas share out the rows of a global batch. Any other batch is for one local replica.
         self.is_global = options.context is None
         self._stages: list[Stage] = []
 

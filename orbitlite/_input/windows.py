@@ -43,11 +43,8 @@ class WindowPacker:
     """Packs a window into one shard, whose number of tensors does not grow with the window.
 
     A tensor of static shape is stacked. Any other is flattened, and comes with a table of shapes.
-    `like` has, for each local replica, an example of the `size` shards in its window.
-
-    Attributes:
-        specs: The type of each replica's packed shard.
-        is_static: Whether every tensor is stacked, as XLA needs.
+    `like` has, for each local replica, an example of the `size` shards in its window, and `specs`
+    has the type of its packed shard. XLA needs `is_static`: that every tensor is stacked.
     """
 
     def __init__(self, size: int, like: Sequence[Shard]) -> None:

@@ -14,7 +14,7 @@ from absl import logging
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._input import conversion, distributed_input, kinds, python_data
+from orbitlite._input import conversion, kinds, pipelines, python_data
 from orbitlite._input.indexed import LoaderOptions
 from orbitlite._input.source import PassProgress, ReadOptions, Source
 from orbitlite._keras.refusals import Refusal
@@ -113,7 +113,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     if how.shuffle and not python_data.is_indexed(given):
         logging.warning("`shuffle` is not used: a %s has its own order.", type(given).__name__)
     if isinstance(x, tf.distribute.DistributedDataset):
-        x = distributed_input.undistributed(x)
+        x = pipelines.undistributed(x)
     shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
     seed = how.seed if shuffles else None
     options = ReadOptions(floatx=_floatx(model), shuffle_seed=seed, loading=how.loading)

@@ -73,19 +73,17 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
         table = {int(key): weight for key, weight in table.items()}
     except (TypeError, ValueError):
         raise ValueError(f"`class_weight` is {table}. Use class numbers as its keys.") from None
-    # Counted from just below the lowest key, no class is negative, not even an ignored one.
-    below = min([0, *table]) - 1
-    classes = tf.maximum(_classes(y, is_sparse) - below, 0)[..., None]
-    table = {key - below: weight for key, weight in table.items()}
-    return class_weights_to_sample_weights(classes, table, weights, one_hot=False)
-
-
-def _classes(y: Nest, is_sparse: bool) -> tf.Tensor:
     labels = tf.cast(tf.sparse.to_dense(y) if isinstance(y, tf.SparseTensor) else y, tf.float64)
     if _has_scores(y, is_sparse):
-        return tf.argmax(labels, axis=-1)
-    is_column = labels.shape.rank > 1 and labels.shape[-1] == 1
-    return tf.cast(tf.round(labels[..., 0] if is_column else labels), tf.int64)
+        classes = tf.argmax(labels, axis=-1)
+    else:
+        is_column = labels.shape.rank > 1 and labels.shape[-1] == 1
+        classes = tf.cast(tf.round(labels[..., 0] if is_column else labels), tf.int64)
+    # Counted from just below the lowest key, no class is negative, not even an ignored one.
+    below = min([0, *table]) - 1
+    classes = tf.maximum(classes - below, 0)[..., None]
+    table = {key - below: weight for key, weight in table.items()}
+    return class_weights_to_sample_weights(classes, table, weights, one_hot=False)
 
 
 def _has_scores(y: Nest, is_sparse: bool) -> bool:

@@ -136,14 +136,11 @@ class _ShuffleSeed(Seed):
 
     A Trainer agrees on the seed with the other workers, and makes a new dataset after a restore.
     Neither happens for `source.dataset().map(...)`, so that pipeline looks its seed up in a table.
-
-    Attributes:
-        is_settled: Whether a dataset may hold the seed as a constant.
     """
 
     def __init__(self, given: int | None) -> None:
         super().__init__(given, on_change=self._update_table)
-        self.is_settled = self.is_given
+        self.is_settled = self.is_given  # Whether a dataset may hold the seed as a constant.
 
     def agree(self, exchange: Callable[[int], list[int]]) -> None:
         super().agree(exchange)

@@ -34,9 +34,6 @@ def make_distributed_dataset(
             pipeline's `tf.distribute.InputContext` if it has a parameter `input_context`.
         *args: Passed to the callable.
         **kwargs: Passed to the callable, except `input_options`, which goes to the strategy.
-
-    Raises:
-        ValueError: If `dataset_or_fn` is neither a dataset nor callable.
     """
     strategy = strategy or tf.distribute.get_strategy()
     input_options = kwargs.pop("input_options", None)
