@@ -22,13 +22,10 @@ class AbstractTrainer(tf.Module, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor) -> Output | None:
-        """Trains, and advances the global step once for each step taken.
+        """Takes `num_steps` steps, an int32 scalar, and advances the global step once for each.
 
         Returns values for actions, logs and summaries, or None. The summaries of a nested dict go
         to a subfolder. If the data ends, raise `tf.errors.OutOfRangeError` or `StopIteration`.
-
-        Args:
-            num_steps: How many steps to take, as an int32 scalar.
         """
 
 
@@ -37,10 +34,9 @@ class AbstractEvaluator(tf.Module, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def evaluate(self, num_steps: tf.Tensor) -> Output | None:
-        """Evaluates, and returns values of the kind that `AbstractTrainer.train` does, or None.
+        """Takes `num_steps` steps, an int32 scalar, or with -1 evaluates all of the data.
 
-        Args:
-            num_steps: How many steps to take, as an int32 scalar; -1 for all of the data.
+        Returns values of the kind that `AbstractTrainer.train` does, or None.
         """
 
 

@@ -14,7 +14,6 @@ from orbitlite._base.types import Nest
 from orbitlite._input.own_iterators import OwnIterators
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
-from orbitlite.utils.loop_fns import END_OF_DATA, fetch_in_order
 
 __all__ = [
     "StandardEvaluator",
@@ -65,9 +64,7 @@ class StandardEvaluatorOptions:
 class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
     """Runs `train_loop_begin`, then `train_step` many times, then `train_loop_end`.
 
-    Args:
-        train_dataset: A dataset, a distributed dataset, or any nest of those.
-        options: How the loop is compiled.
+    `train_dataset` is a dataset, distributed or not, or a nest of those. `options` shapes the loop.
 
     Attributes:
         data_exhausted: Whether the data ended during the latest call of `train`. The next call
@@ -126,7 +123,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         if not options.use_tf_while_loop:
             step_fn = self.train_step
             if options.use_tf_function:
-                step_fn = tf.function(fetch_in_order(step_fn))
+                step_fn = tf.function(loop_fns.fetch_in_order(step_fn))
             return functools.partial(loop_fns.repeat_step, step_fn)
         loop_fn = loop_fns.create_tf_while_loop_fn(self.train_step)
         if options.use_tpu_summary_optimization:
@@ -136,9 +133,8 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
     def train(self, num_steps: tf.Tensor) -> Output | None:
         """Calls `train_step` `num_steps` times, and returns the result of `train_loop_end`.
 
-        Raises:
-            tf.errors.OutOfRangeError: If the data ends inside an in-graph loop. A loop in Python
-                returns early instead. Either way, each step that had its data is complete.
+        If the data ends, an in-graph loop raises `tf.errors.OutOfRangeError`, and a loop in Python
+        returns early. Either way, each step that had its data is complete.
         """
         self.train_loop_begin()
         if self._train_loop_fn is None:
@@ -150,7 +146,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         self.data_exhausted = False
         try:
             self._train_loop_fn(self._train_iter, num_steps)
-        except END_OF_DATA:
+        except loop_fns.END_OF_DATA:
             self.data_exhausted, self._train_input.is_open = True, False
             tf.experimental.async_clear_error()
             if self._train_options.use_tf_while_loop:
@@ -174,9 +170,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
     """Runs `eval_begin`, then `eval_step` and `eval_reduce` many times, then `eval_end`.
 
-    Args:
-        eval_dataset: A dataset, a distributed dataset, or any nest of those.
-        options: How the loop is compiled, and where it starts to read.
+    `eval_dataset` is a dataset, distributed or not, or a nest of those. `options` shapes the loop.
     """
 
     def __init__(self, eval_dataset: Any, options: StandardEvaluatorOptions | None = None) -> None:
@@ -206,7 +200,7 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
         if not options.use_tf_while_loop:
             step_fn = self.eval_step
             if options.use_tf_function:
-                step_fn = tf.function(fetch_in_order(step_fn))
+                step_fn = tf.function(loop_fns.fetch_in_order(step_fn))
             return loop_fns.create_loop_fn(step_fn)
         if has_state:
             # A state that grows, by `tf.concat` say, must not cost a trace for each size.
@@ -219,11 +213,8 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
         With -1, it continues until any of the datasets ends. An in-graph loop with a state then
         runs one step a call, since the end of the data would lose a longer call's state. Give the
-        number of steps to run it as one loop.
-
-        Raises:
-            tf.errors.OutOfRangeError: If an in-graph loop gets more steps than the data has. A loop
-                in Python returns early instead.
+        number of steps to run it as one loop. Given more steps than the data has, an in-graph loop
+        raises `tf.errors.OutOfRangeError`, and a loop in Python returns early.
         """
         state = self.eval_begin()
         if self._eval_loop_fn is None:
@@ -239,7 +230,15 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
         loop_fn, reduce_fn = self._eval_loop_fn, self._eval_reduce_fn
         in_graph = self._eval_options.use_tf_while_loop
         if in_graph and num_steps == -1:
-            state = _run_graph_loop_to_end(loop_fn, iterator, state, reduce_fn)
+            with contextlib.suppress(*loop_fns.END_OF_DATA):
+                if state is None:
+                    loop_fn(iterator, tf.constant(tf.int32.max))
+                else:
+                    # The end of the data aborts a call and loses its state, so the host keeps that.
+                    one_step = tf.constant(1)
+                    while True:
+                        state = loop_fn(iterator, one_step, state=state, reduce_fn=reduce_fn)
+            tf.experimental.async_clear_error()
         elif in_graph and state is None:
             loop_fn(iterator, num_steps)
         else:
@@ -264,21 +263,6 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
     def eval_end(self, *args: Nest) -> Output | None:
         """Runs eagerly, with the last state unless that is None, and returns the output."""
-
-
-def _run_graph_loop_to_end(
-    loop_fn: Callable[..., Nest], iterator: object, state: Nest, reduce_fn: loop_fns.ReduceFn
-) -> Nest:
-    with contextlib.suppress(*END_OF_DATA):
-        if state is None:
-            loop_fn(iterator, tf.constant(tf.int32.max))
-        else:
-            # The end of the data aborts a call, and its state with it. So the host keeps that.
-            one_step = tf.constant(1)
-            while True:
-                state = loop_fn(iterator, one_step, state=state, reduce_fn=reduce_fn)
-    tf.experimental.async_clear_error()
-    return state
 
 
 def _check_needs(options: object, option: str, needed: str) -> None:

@@ -42,8 +42,7 @@ def predict(
     Args:
         model: A model of either Keras, or a `tf.Module`.
         inputs: Arrays, nested as the model takes them. Or a finite dataset, `ArraySource` or Python
-            source of global batches, of whose `(x, y, ...)` only `x` is used. The inputs go through
-            the `preprocessor` of a keras-hub task.
+            source of global batches, of whose `(x, y, ...)` only `x` is used.
         strategy: Where to run; by default, the strategy in scope.
         batch_size: The global batch size, if `inputs` are arrays.
         plan: `"graph"`, `"xla_step"`, or `"auto"` for the faster of the two on a long input.

@@ -14,9 +14,8 @@ _ROOT = "batch"
 
 def unpacked(batch: Nest) -> tuple[Nest, Nest, Nest]:
     """Returns a batch as `(x, y, sample_weight)`. Anything but a tuple of up to three is `x`."""
-    if isinstance(batch, tuple) and 1 <= len(batch) <= 3:
-        return (*batch, None, None)[:3]
-    return batch, None, None
+    parts = batch if isinstance(batch, tuple) and 1 <= len(batch) <= 3 else (batch,)
+    return (*parts, None, None)[:3]
 
 
 def map_arrays(
@@ -52,7 +51,13 @@ def to_array(value: Any, floatx: str | None = None) -> Any:
             value = tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
     if tf.is_tensor(value):
         return tf.cast(value, floatx) if floatx and value.dtype == tf.float64 else value
-    array = _from_pandas(value, floatx) if hasattr(value, "iloc") else np.asarray(value)
+    is_pandas = hasattr(value, "iloc")
+    array = value.to_numpy() if is_pandas else np.asarray(value)
+    if is_pandas:  # Numbers beside booleans become floats, and a Series becomes a column.
+        kinds = {dtype.kind for dtype in (value.dtypes if value.ndim > 1 else [value.dtype])}
+        if array.dtype == object and kinds <= set("biuf"):
+            array = value.to_numpy(floatx or "float32", na_value=np.nan)
+        array = array[:, None] if array.ndim == 1 else array
     return array.astype(floatx, copy=False) if floatx and array.dtype.kind == "f" else array
 
 
@@ -150,15 +155,6 @@ def components(batch: Nest, spec: Nest) -> list[np.ndarray]:
         ) from error
     leaves = tf.nest.flatten(fitted, expand_composites=True)
     return [np.asarray(leaf) for leaf in leaves if leaf is not None]
-
-
-def _from_pandas(table: Any, floatx: str | None) -> np.ndarray:
-    """Converts a DataFrame, or a Series to a column. Numbers beside booleans become floats."""
-    array = table.to_numpy()
-    kinds = {dtype.kind for dtype in (table.dtypes if table.ndim > 1 else [table.dtype])}
-    if array.dtype == object and kinds <= set("biuf"):
-        array = table.to_numpy(floatx or "float32", na_value=np.nan)
-    return array[:, None] if array.ndim == 1 else array
 
 
 def _dense_copy(value: object, name: str) -> np.ndarray:

@@ -42,7 +42,11 @@ def source_of(
         return data
     if callable(data) and not kind_of(data, options):
         options = options._replace(context=placement.input_context)
-        data = _call_dataset_function(data, placement.input_context)
+        context = {"input_context": options.context} if common.takes_input_context(data) else {}
+        make = functools.partial(data, **context)
+        if python_data.is_iterator(data := make()):
+            unread = [data]  # An iterator has one pass, so later passes call the function again.
+            data = Batches(lambda: unread.pop() if unread else make())
     if python_data.is_list_of_batches(data):
         data = Batches(data)
     if (kind := kind_of(data, options)) is None:
@@ -62,12 +66,3 @@ def source_of(
     if options.context is None or options.context.num_input_pipelines == 1:
         source.synchronize(placement.workers)
     return source
-
-
-def _call_dataset_function(function: Any, context: tf.distribute.InputContext) -> object:
-    if common.takes_input_context(function):
-        function = functools.partial(function, input_context=context)
-    if not python_data.is_iterator(data := function()):
-        return data
-    unread = [data]  # An iterator has one pass, so each later pass calls the function again.
-    return Batches(lambda: unread.pop() if unread else function())

@@ -176,28 +176,23 @@ class PythonSource(Source):
 
     def _fetch(self) -> list[np.ndarray] | None:
         """Defers an error and ends the data, so steps stay whole and the error keeps its type."""
+        reader, spec = self._reader, self._raw_spec
         try:
-            self._ready = self._ready or self._next_step()
-            if self._varying != self._reader.varying:
+            # All batches of a step are checked before it takes the first.
+            step = [] if self._ready else [*itertools.islice(reader.peek(), self.batches_per_step)]
+            if self._may_relax and self._varying == reader.varying:
+                for batch in step:
+                    reader.varying = reader.varying + conversion.varying_axes(batch, spec)
+            if self._varying != reader.varying:
                 return None
-            next(self._reader)
+            self._ready += [conversion.components(batch, spec) for batch in step]
+            next(reader)
             return self._ready.pop(0)
         except StopIteration:
             return None
         except Exception as error:
             self._error = error
             return None
-
-    def _next_step(self) -> list[list[np.ndarray]]:
-        """Returns the arrays of each batch of the next step, or nothing if it has another spec."""
-        reader = self._reader
-        batches = list(itertools.islice(reader.peek(), self.batches_per_step))
-        if self._may_relax and self._varying == reader.varying:
-            for batch in batches:
-                reader.varying = reader.varying + conversion.varying_axes(batch, self._raw_spec)
-        if self._varying != reader.varying:
-            return []
-        return [conversion.components(batch, self._raw_spec) for batch in batches]
 
 
 def _converted(given: Batches, options: ReadOptions, batch: Any, raw_for: Any = None) -> Nest:

@@ -14,8 +14,7 @@ from absl import logging
 from orbitlite._base import signal_count
 from orbitlite._base.types import Json, Nest
 from orbitlite._input import python_data
-from orbitlite._input.indexed import IndexedIterator, LoaderOptions
-from orbitlite._input.python_data import StateMethods
+from orbitlite._input.python_data import IndexedIterator, LoaderOptions, StateMethods
 
 _REREADS = (
     "The training data's position cannot be saved: %s. On resume its pass is read again, up to "

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from orbitlite._base.types import Json, Model, Nest
-from orbitlite._input.indexed import LoaderOptions
 from orbitlite._input.preprocessing import Stage, stage_for
+from orbitlite._input.python_data import LoaderOptions
 from orbitlite._placement.workers import Workers
 
 InputPosition: TypeAlias = Mapping[str, Json]
@@ -56,7 +56,7 @@ class Source(abc.ABC):
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
         self.data, self.options = data, options
-        # Replicas share out the rows of a global batch. Any other batch is for one local replica.
+        # Replicas split a global batch. Else each takes whole batches of its worker's share.
         self.is_global = options.context is None
         self._stages: list[Stage] = []
 

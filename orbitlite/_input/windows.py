@@ -62,9 +62,16 @@ class WindowPacker:
         `read` reads one batch, and returns whether there was one, and each replica's shard of it.
         """
 
+        def to_append(shard: Shard, spec: Shard) -> Shard:
+            parts = [
+                [x[None]] if len(specs) == 1 else [tf.reshape(x, [-1]), tf.shape(x)[None]]
+                for x, specs in zip(_tensors(shard.batch), spec.batch, strict=True)
+            ]
+            return Shard(parts, shard.rows[None])
+
         def add(index: tf.Tensor, has_data: tf.Tensor, arrays: list[tf.TensorArray]) -> Nest:
             is_there, shards = read()
-            parts = tf.nest.flatten([*map(_rows_to_append, shards, self.specs)])
+            parts = tf.nest.flatten([*map(to_append, shards, self.specs)])
             pairs = zip(arrays, parts, strict=True)
             return index + 1, has_data | is_there, [a.write(index, part) for a, part in pairs]
 
@@ -94,15 +101,6 @@ class WindowPacker:
             return (tf.TensorSpec([self._size, *tensor.shape], tensor.dtype),)
         shapes = tf.TensorSpec([self._size, tensor.shape.rank], tf.int32)
         return tf.TensorSpec([None], tensor.dtype), shapes
-
-
-def _rows_to_append(shard: Shard, spec: Shard) -> Shard:
-    """Returns what one shard adds to each tensor of the packed one."""
-    parts = [
-        [tensor[None]] if len(specs) == 1 else [tf.reshape(tensor, [-1]), tf.shape(tensor)[None]]
-        for tensor, specs in zip(_tensors(shard.batch), spec.batch, strict=True)
-    ]
-    return Shard(parts, shard.rows[None])
 
 
 def _taken(index: int | tf.Tensor, packed: Sequence[tf.Tensor], shape: tf.TensorShape) -> tf.Tensor:

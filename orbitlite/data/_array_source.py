@@ -34,9 +34,8 @@ class ArraySource:
         batch_size: The examples in a global batch, below 2**31. With `repeat`, a batch that is
             longer than the data holds at most 2**24 examples and 4 GiB.
         shuffle: Whether each epoch has a new random order.
-        seed: Decides the orders. None is the seed of `set_random_seed` if the program set one, and
-            else a drawn seed, which a resumed run keeps. An Evaluator uses 0 in place of a drawn
-            seed, so that every job evaluates the same examples.
+        seed: Decides the orders; by default the global seed, or else a drawn one. An Evaluator uses
+            0 in place of a drawn seed, so that every job evaluates the same examples.
         repeat: Whether the data is endless. Batches are then always full, and may span two epochs.
             Otherwise each pass is one epoch, whose last batch may be short.
 

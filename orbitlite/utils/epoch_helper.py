@@ -6,12 +6,7 @@ __all__ = ["EpochHelper"]
 
 
 class EpochHelper:
-    """Tells, between inner loops, when the global step enters and leaves an epoch.
-
-    Args:
-        epoch_steps: The number of steps in an epoch.
-        global_step: The variable that counts the steps.
-    """
+    """Tells, between loops, when `global_step` enters or leaves an epoch of `epoch_steps`."""
 
     def __init__(self, epoch_steps: int, global_step: tf.Variable) -> None:
         self._epoch_steps = epoch_steps

@@ -84,11 +84,15 @@ def create_tf_while_loop_fn_with_state(step_fn: StepFn) -> Callable[..., Nest]:
     """
     step_fn = fetch_in_order(step_fn)
 
+    def any_size(value: tf.Tensor) -> tf.TensorShape:
+        rank = (value if tf.is_tensor(value) else tf.convert_to_tensor(value)).shape.rank
+        return tf.TensorShape(None if rank is None else [None] * rank)
+
     def loop_fn(iterator: object, num_steps: tf.Tensor, state: Nest, reduce_fn: ReduceFn) -> Nest:
         _check_is_tensor(num_steps)
         for _ in tf.range(num_steps):
             tf.autograph.experimental.set_loop_options(
-                shape_invariants=[(state, tf.nest.map_structure(_any_size, state))]
+                shape_invariants=[(state, tf.nest.map_structure(any_size, state))]
             )
             with tf.name_scope(""):
                 state = reduce_fn(state, step_fn(iterator))
@@ -156,11 +160,6 @@ def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
         else:
             _private.add_control_inputs(op, fetches)
             effects.append(op)
-
-
-def _any_size(value: tf.Tensor) -> tf.TensorShape:
-    rank = value.shape.rank if tf.is_tensor(value) else tf.convert_to_tensor(value).shape.rank
-    return tf.TensorShape(None if rank is None else [None] * rank)
 
 
 def _check_is_tensor(num_steps: object) -> None:

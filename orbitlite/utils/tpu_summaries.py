@@ -1,10 +1,9 @@
 """Two traces of one function, so that a TPU pays for summaries only when they are recorded."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import tensorflow as tf
 
@@ -12,14 +11,10 @@ __all__ = ["OptionalSummariesFunction"]
 
 
 class OptionalSummariesFunction:
-    """A function traced with and without its summaries. Subclasses choose, in `__call__`.
+    """A `function` traced with and without its summaries. Subclasses choose, in `__call__`.
 
     On a TPU a summary is a trip to the host, which slows each step even if it records nothing.
-    An instance also works as a decorator of a method.
-
-    Args:
-        function: The function to trace.
-        **tf_function_kwargs: Passed to both `tf.function`s.
+    An instance also works as a decorator of a method. Both traces get `**tf_function_kwargs`.
 
     Attributes:
         with_summaries: The `tf.function` that obeys the current `tf.summary.record_if`.
@@ -27,16 +22,22 @@ class OptionalSummariesFunction:
     """
 
     def __init__(self, function: Callable[..., object], **tf_function_kwargs: object) -> None:
-        def traced_within(context: Callable[[], Any]) -> Any:
-            @functools.wraps(function)
-            def wrapper(*args: object, **kwargs: object) -> object:
-                with context():
-                    return function(*args, **kwargs)
+        @functools.wraps(function)
+        def recording(*args: object, **kwargs: object) -> object:
+            before = tf.config.get_soft_device_placement()
+            tf.config.set_soft_device_placement(True)  # Summary ops have no TPU kernel.
+            try:
+                return function(*args, **kwargs)
+            finally:
+                tf.config.set_soft_device_placement(before)
 
-            return tf.function(wrapper, **tf_function_kwargs)
+        @functools.wraps(function)
+        def silent(*args: object, **kwargs: object) -> object:
+            with tf.summary.record_if(False):
+                return function(*args, **kwargs)
 
-        self.with_summaries = traced_within(_soft_placement)
-        self.without_summaries = traced_within(lambda: tf.summary.record_if(False))
+        self.with_summaries = tf.function(recording, **tf_function_kwargs)
+        self.without_summaries = tf.function(silent, **tf_function_kwargs)
 
     def __get__(self, instance: object, owner: type | None) -> Self:
         if instance is None:
@@ -46,14 +47,3 @@ class OptionalSummariesFunction:
         bound.with_summaries = self.with_summaries.__get__(instance, owner)
         bound.without_summaries = self.without_summaries.__get__(instance, owner)
         return bound
-
-
-@contextlib.contextmanager
-def _soft_placement() -> Iterator[None]:
-    """Lets summary operations, which have no TPU kernel, move to the host."""
-    before = tf.config.get_soft_device_placement()
-    tf.config.set_soft_device_placement(True)
-    try:
-        yield
-    finally:
-        tf.config.set_soft_device_placement(before)

@@ -13,8 +13,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._keras import weights
-from orbitlite._keras.inputs import as_arrays
+from orbitlite._keras.inputs import as_arrays, with_weights
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests._keras.test_like_keras import both
@@ -71,9 +70,9 @@ def test_class_weights_go_by_the_class_that_keras_sees(loss, labels, table, expe
     model = keras_3.Sequential([keras_3.layers.Identity()])
     model.compile("sgd", loss)
     data = tf.data.Dataset.from_tensors(labels).map(
-        lambda y: weights.with_weights(model, y, y, None, table), name="weigh"
+        lambda y: with_weights(model, y, y, None, table), name="weigh"
     )
-    in_memory = weights.with_weights(model, None, np.array(labels), None, table)
+    in_memory = with_weights(model, None, np.array(labels), None, table)
     for batch in (data.get_single_element(), in_memory):
         np.testing.assert_equal(np.asarray(batch[2]), expected)
 
