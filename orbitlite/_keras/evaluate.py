@@ -220,11 +220,11 @@ class Validation(AbstractEvaluator):
     def set_state(self, state: Json) -> None:
         self._input.set_state(state)
 
-    def _stand_in(self, steps: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
+    def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
         """Replaces Keras's `evaluate` under an override, and uses the validation data if asked."""
         if not kwargs.pop("_use_cached_eval_dataset", False):
             return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
-        logs = self._evaluator.evaluate(steps)
+        logs = self._evaluator.evaluate(count)
         return _as_asked(model, logs, kwargs.get("return_dict", False))
 
 
