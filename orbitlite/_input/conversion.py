@@ -15,7 +15,8 @@ _ROOT = "batch"
 def unpacked(batch: Nest) -> tuple[Nest, Nest, Nest]:
     """Returns a batch as `(x, y, sample_weight)`. Anything but a tuple of up to three is `x`."""
     parts = batch if isinstance(batch, tuple) and 1 <= len(batch) <= 3 else (batch,)
-    return (*parts, None, None)[:3]
+    x, y, weights = (*parts, None, None)[:3]
+    return x, y, weights
 
 
 def map_arrays(

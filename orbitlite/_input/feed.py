@@ -39,8 +39,7 @@ class Feed:
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
-        self.is_global = source.is_global
-        self.element_spec = source.spec  # Replaced if an axis turns out to vary.
+        self.is_global, self.element_spec = source.is_global, source.spec  # `run` may relax it.
         self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
         source.batches_per_step = self._batches_per_step
         self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
