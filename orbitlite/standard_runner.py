@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._base.runtime import free_ended
+from orbitlite._base.runtime import free_iterators
 from orbitlite._base.types import Nest
 from orbitlite._input.own_iterators import OwnIterators
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
@@ -142,7 +142,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         if self._train_iter is None or self.data_exhausted or self._train_input.was_moved:
             ended = tf.nest.flatten(self._train_iter) if self.data_exhausted else []
             self._train_iter = self._train_input.open(self.train_dataset)
-            free_ended(ended)
+            free_iterators(ended)
         self.data_exhausted = False
         try:
             self._train_loop_fn(self._train_iter, num_steps)
@@ -245,7 +245,7 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
             state = loop_fn(iterator, num_steps, state=state, reduce_fn=reduce_fn)
         if num_steps == -1:
             held, iterator = tf.nest.flatten(iterator), None
-            free_ended(held)
+            free_iterators(held)
         return self.eval_end() if state is None else self.eval_end(state)
 
     def eval_begin(self) -> Nest:

@@ -43,7 +43,7 @@ def resident_bytes() -> int:
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def free_ended(held: list[tf.data.Iterator]) -> None:
+def free_iterators(held: list[tf.data.Iterator]) -> None:
     """Frees the iterators of a finished epoch by emptying `held`, their last reference.
 
     Freeing one joins its autotuner's thread, which often misses the signal to wake. It then sleeps

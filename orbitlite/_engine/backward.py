@@ -73,7 +73,7 @@ class Backward:
             def at(index: int | tf.Tensor) -> Nest:
                 shard, table = window.shard(index), seed_table(index)
                 if has_collective:
-                    return tracing.on_empty_batch_too(
+                    return tracing.call_even_if_empty(
                         lambda shard: function(shard, table, *args), shard, self.statistics
                     )
                 return tracing.unless_empty(shard, lambda: function(shard, table, *args))
@@ -128,20 +128,20 @@ class Backward:
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
-            with _after(totals), tracing.undone_unless(shard.rows > 0, self.statistics):
+            with _after(totals), tracing.rollback_unless(shard.rows > 0, self.statistics):
                 given = shard if self.placement.static_shapes else trimmed(shard)
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
                 sums = self._backward(tape, terms, None)
-                totals = [gradients.add(*totals, tracing.cleared(shard, sums))]
+                totals = [gradients.add(*totals, tracing.zero_if_empty(shard, sums))]
             else:
                 waiting.append((shard, tape, terms))
         if waiting:
-            own = [tracing.cleared(shard, _counts_of(terms)) for shard, _, terms in waiting]
+            own = [tracing.zero_if_empty(shard, _counts_of(terms)) for shard, _, terms in waiting]
             counts = self.placement.all_sum(tf.add_n(own))
         for shard, tape, terms in waiting:
             sums = self._backward(tape, terms, _divisors(terms, counts))
-            totals = [gradients.add(*totals, tracing.cleared(shard, sums))]
+            totals = [gradients.add(*totals, tracing.zero_if_empty(shard, sums))]
         return totals[0]
 
     def _forward(self, shard: Shard, table: SeedTable) -> tuple[tf.GradientTape, Sequence[Term]]:

@@ -145,7 +145,7 @@ class Evaluator(runner.AbstractEvaluator):
         else:
             in_branch = functools.partial(tracing.unless_empty, shard, lambda: measure(shard))
             terms = tracing.unless_collective(in_branch, jit_compile)
-            terms = tracing.on_empty_batch_too(measure, shard) if terms is None else terms
+            terms = tracing.call_even_if_empty(measure, shard) if terms is None else terms
         for index, (total, count) in enumerate(terms):
             self._terms.add(str(index), total, 0.0 if count is None else count)
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.checks import check_choice, require
-from orbitlite._base.runtime import free_ended, graph_function
+from orbitlite._base.runtime import free_iterators, graph_function
 from orbitlite._base.types import Model, Nest, Strategy
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import is_keras
@@ -97,7 +97,7 @@ def _predict(
             outputs.append(tf.nest.map_structure(_on_host, run(batch)))
         if steps and len(outputs) == steps:
             break
-        free_ended(held)
+        free_iterators(held)
         if not source.relax_spec():
             break
     source.raise_deferred()

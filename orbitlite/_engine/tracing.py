@@ -25,7 +25,7 @@ def call_user_code(function: Callable[..., T], *args: object) -> T:
     """Calls `function` under AutoGraph, which only user code gets: it costs 0.1 s a function."""
     if tf.executing_eagerly():
         return function(*args)
-    with tf.variable_creator_scope(create_now):
+    with tf.variable_creator_scope(create_eagerly):
         return _converted_call()(function, args)
 
 
@@ -48,7 +48,7 @@ def overrides(method: object, ours: object) -> bool:
     return getattr(method, "__func__", None) is not ours
 
 
-def create_now(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+def create_eagerly(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
     """A variable creator that initializes eagerly: a graph cannot fill a mirrored variable."""
     if tf.is_symbolic_tensor(kwargs["initial_value"]):
         kwargs["initial_value"] = tf_private.evaluated(kwargs["initial_value"])
@@ -94,17 +94,19 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
     return tf.cond(shard.rows > 0, run, zeros)
 
 
-def on_empty_batch_too(
+def call_even_if_empty(
     function: Callable[[Shard], Nest], shard: Shard, written: Sequence[tf.Variable] = ()
 ) -> Nest:
     """Always calls `function(shard)`. If the shard is empty, undoes `written` and returns zeros."""
-    with undone_unless(shard.rows > 0, written):
+    with rollback_unless(shard.rows > 0, written):
         # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
-        return cleared(shard, function(shard if tf_private.is_in_xla() else shards.trimmed(shard)))
+        return zero_if_empty(
+            shard, function(shard if tf_private.is_in_xla() else shards.trimmed(shard))
+        )
 
 
 @contextlib.contextmanager
-def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> Iterator[None]:
+def rollback_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> Iterator[None]:
     """Context manager that restores the values of `variables` on exit, unless `keeps` is true."""
     before = [variable.read_value() for variable in variables]
     yield
@@ -112,6 +114,6 @@ def undone_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -> 
         variable.assign(tf.where(keeps, variable.read_value(), value))
 
 
-def cleared(shard: Shard, result: Nest) -> Nest:
+def zero_if_empty(shard: Shard, result: Nest) -> Nest:
     """Returns `result`, or zeros if `shard` has no rows, since `result` may then be NaN."""
     return gradients.map_by_kind(lambda kind, leaf: kind.zero_unless(shard.rows > 0, leaf), result)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import timing
-from orbitlite._base.runtime import free_ended, graph_function
+from orbitlite._base.runtime import free_iterators, graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
 from orbitlite._input import iterators, kinds, shards
@@ -173,7 +173,7 @@ class Feed:
     def _close(self) -> None:
         held, self._iterator = [self._iterator], None
         if self.is_exhausted:
-            free_ended(held)
+            free_iterators(held)
         self._ahead, self._taken, self._lost = [], 0, None
         self._resume_at, self.is_exhausted = None, False
 

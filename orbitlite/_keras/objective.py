@@ -17,7 +17,7 @@ from orbitlite._engine.objective.losses import Term, divided, is_stock_loss, met
 from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
 from orbitlite._engine.step import current_step
-from orbitlite._engine.tracing import call_user_code, create_now
+from orbitlite._engine.tracing import call_user_code, create_eagerly
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard
 from orbitlite._keras.refusals import Refused
@@ -90,7 +90,9 @@ class CompiledObjective(Objective):
 
     def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
         y, weights = self._labels_and_weights(batch, outputs.predictions)
-        with tf.variable_creator_scope(create_now):  # The first call makes each output's tracker.
+        with tf.variable_creator_scope(
+            create_eagerly
+        ):  # The first call makes each output's tracker.
             calls = compiled.loss_calls(self._model, y, outputs.predictions, weights)
         if any(labels is None for _, labels, *_ in calls):
             raise Refused("The model has a compiled loss, but the data has no `y`. Pass labels.")
@@ -117,7 +119,7 @@ class CompiledObjective(Objective):
         y, weights = self._labels_and_weights(shard.batch, predictions)
         if y is None:
             return
-        with tf.variable_creator_scope(create_now):
+        with tf.variable_creator_scope(create_eagerly):
             container = compiled.compiled_metrics(self._model, y, predictions)
         if container is None:
             return

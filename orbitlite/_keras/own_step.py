@@ -14,7 +14,7 @@ from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.step import Step
-from orbitlite._engine.tracing import call_user_code, cleared, undone_unless, unless_empty
+from orbitlite._engine.tracing import call_user_code, rollback_unless, unless_empty, zero_if_empty
 from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
@@ -57,8 +57,8 @@ class OwnStep:
             logs, had_data = self._logs_of(shard), tf.constant(True)
         else:
             kept = [backing_variable(v) for metric in model.metrics for v in variables_of(metric)]
-            with undone_unless(shard.rows > 0, kept + models.running_statistics(model)):
-                logs = cleared(shard, self._logs_of(trimmed(shard) if is_trimmed else shard))
+            with rollback_unless(shard.rows > 0, kept + models.running_statistics(model)):
+                logs = zero_if_empty(shard, self._logs_of(trimmed(shard) if is_trimmed else shard))
             had_data = placement.all_sum(tf.cast(shard.rows, tf.float32)) > 0
         rows = tf.cast(shard.rows, tf.float32)
         for name, value in logs.items():

@@ -186,7 +186,7 @@ class MeshPlacement(Placement):
         def on_mesh(*args: Nest) -> Nest:
             return function(*_map_tensors(lambda leaf: _recast(leaf, _COUNT, tf.int32), args))
 
-        traced, persistent = graph_function(on_mesh), functools.cache(_refusals.Persistent)
+        traced, persistent = graph_function(on_mesh), functools.cache(_refusals.RetryingFunction)
 
         def sent(leaf: tf.Tensor) -> tf.Tensor:
             axes = [self._batch_axis if i == row_axis else None for i in range(leaf.shape.rank)]

@@ -21,7 +21,7 @@ _HAS_NO_RULE = "does not implement layout propagation"
 _UNSPLIT = "DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF."
 
 
-class Persistent:
+class RetryingFunction:
     """Calls a function on a mesh, retrying if DTensor refuses an op, which precedes any effect."""
 
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:

@@ -7,7 +7,8 @@ from tests.toy_runners import summary_steps
 
 @pytest.mark.parametrize("steps, total", [(0, 0), (2, 3), (9, 6), (-1, 6)])
 def test_a_python_loop_stops_at_its_count_or_at_the_end_of_the_data(steps, total):
-    assert utils.create_loop_fn(next)(iter([1, 2, 3]), steps, 0, lambda a, b: a + b) == total
+    numbers = iter(tf.data.Dataset.range(1, 4))
+    assert utils.create_loop_fn(next)(numbers, steps, 0, lambda a, b: a + b) == total
 
 
 def test_in_graph_loops_refuse_a_python_count():

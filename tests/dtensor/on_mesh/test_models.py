@@ -156,14 +156,14 @@ def language_model(keras):
 @pytest.fixture
 def launched(monkeypatch):
     """Gains the ops of each function that runs on a mesh."""
-    nodes, make = [], _refusals.Persistent
+    nodes, make = [], _refusals.RetryingFunction
 
     def noting(function):
         graph = function.graph.as_graph_def()
         nodes.extend(node for called in graph.library.function for node in called.node_def)
         return make(function)
 
-    monkeypatch.setattr(_refusals, "Persistent", noting)
+    monkeypatch.setattr(_refusals, "RetryingFunction", noting)
     return nodes
 
 

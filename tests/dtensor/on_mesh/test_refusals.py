@@ -1,4 +1,4 @@
-"""What sharding.md says that a mesh refuses."""
+"""What meshes.md says that a mesh refuses."""
 
 import numpy as np
 import pytest
