@@ -70,7 +70,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         data_exhausted: Whether the data ended during the latest call of `train`. The next call
             then starts a new pass.
 
-    Example:
+    Examples:
         >>> total = tf.Variable(0, dtype=tf.int64)
         >>> class Adder(orbitlite.StandardTrainer):
         ...     def train_step(self, iterator):

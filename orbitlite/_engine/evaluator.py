@@ -52,7 +52,7 @@ class Evaluator(runner.AbstractEvaluator):
     Attributes:
         steps_taken: The number of batches in the latest evaluation.
 
-    Example:
+    Examples:
         >>> data = orbitlite.data.ArraySource((np.zeros((3, 1)), np.array([[1.0], [1], [4]])), 2)
         >>> evaluator = orbitlite.Evaluator(keras.layers.Identity(), keras.losses.Huber(), data)
         >>> float(evaluator.evaluate()["loss"])

@@ -47,7 +47,7 @@ def predict(
         batch_size: The global batch size, if `inputs` are arrays.
         plan: `"graph"`, `"xla_step"`, or `"auto"` for the faster of the two on a long input.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
         >>> orbitlite.predict(model, np.ones((5, 3), "float32"), batch_size=2).shape
         (5, 2)

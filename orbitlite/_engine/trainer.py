@@ -63,7 +63,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         global_step: The number of steps so far, whether or not their updates were applied.
         options: The given options, with the `seed` that is in use.
 
-    Example:
+    Examples:
         >>> data = orbitlite.data.ArraySource((np.ones((8, 1)), np.ones((8, 1))), 4, repeat=True)
         >>> model, loss = keras.layers.Dense(1), keras.losses.MeanSquaredError()
         >>> trainer = orbitlite.Trainer(model, keras.optimizers.SGD(0.1), loss, data)

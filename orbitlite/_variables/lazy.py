@@ -42,7 +42,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
     Raises:
         ValueError: If an argument is missing, unsupported, or does not fit the others.
 
-    Example:
+    Examples:
         >>> table = orbitlite.dtensor.LazyInitVariable(lambda: tf.ones([2, 3]))
         >>> table
         <LazyInitVariable 'Variable:0' shape=(2, 3) dtype=float32, empty>
@@ -200,7 +200,7 @@ def lazy_init_scope() -> Iterator[None]:
 
     Under a strategy, each copy of a variable is lazy, whichever scope is entered first.
 
-    Example:
+    Examples:
         >>> with orbitlite.dtensor.lazy_init_scope():
         ...     model = keras.Sequential([keras.Input([4]), keras.layers.Dense(2)])
         >>> model.count_params()

@@ -72,7 +72,7 @@ class CheckpointManager:
     Attributes:
         final: The `final` mark of the checkpoint that was last saved or restored; see `save`.
 
-    Example:
+    Examples:
         >>> step = tf.Variable(7)
         >>> with orbitlite.CheckpointManager("run", {"step": step}, step_counter=step) as manager:
         ...     path = manager.save()

@@ -39,7 +39,7 @@ class ArraySource:
         repeat: Whether the data is endless. Batches are then always full, and may span two epochs.
             Otherwise each pass is one epoch, whose last batch may be short.
 
-    Example:
+    Examples:
         >>> source = orbitlite.data.ArraySource(np.arange(5), batch_size=2)
         >>> [batch.numpy().tolist() for batch in source.dataset()]
         [[0, 1], [2, 3], [4]]

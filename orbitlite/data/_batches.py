@@ -24,7 +24,7 @@ class Batches:
             sample of 16 batches (fewer if large). A later batch that differs causes a new trace, or
             an error if each of several workers has its own source.
 
-    Example:
+    Examples:
         >>> rows = [{"x": np.ones((2, 3)), "label": [0, 1]}]
         >>> data = orbitlite.data.Batches(rows, lambda batch: (batch["x"], batch["label"]))
         >>> orbitlite.predict(keras.Sequential([keras.layers.Dense(1)]), data).shape

@@ -68,7 +68,7 @@ def get_strategy(
         RuntimeError: If TensorFlow's runtime has started, and would have to be set up otherwise.
         TimeoutError: If a task of the cluster does not turn up, or refuses this one.
 
-    Example:
+    Examples:
         >>> strategy = orbitlite.distribute.get_strategy("one_device")
         >>> strategy.num_replicas_in_sync
         1

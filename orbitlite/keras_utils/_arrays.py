@@ -28,7 +28,7 @@ def slice_arrays(arrays: Nest, indices: Any, contiguous: bool = True) -> Nest:
       IndexError: An index is out of range.
       tf.errors.InvalidArgumentError: Either fault, where only the running graph can tell.
 
-    Example:
+    Examples:
       >>> orbitlite.keras_utils.slice_arrays({"x": np.arange(10) * 2, "weights": None}, [3, -1])
       {'x': array([ 6, 18]), 'weights': None}
     """

@@ -40,7 +40,7 @@ class RespectCompiledTrainableState:
     Raises:
       ValueError: On entry, if the model was never compiled.
 
-    Example:
+    Examples:
       >>> critic = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
       >>> critic.compile("adam", "mse")
       >>> critic.trainable = False

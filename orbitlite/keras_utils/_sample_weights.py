@@ -146,7 +146,7 @@ def class_weights_to_sample_weights(
       ValueError: The arguments do not fit each other, or a label is no class. In a graph, a bad
         label raises `tf.errors.InvalidArgumentError` when it is met.
 
-    Example:
+    Examples:
       >>> weigh = orbitlite.keras_utils.class_weights_to_sample_weights
       >>> weigh(np.array([0, 1, 255]), {1: 5.0}, ignore_label=255)
       array([1., 5., 0.], dtype=float32)

@@ -44,7 +44,7 @@ class StatelessScope:
     Raises:
       ValueError: A key is no variable, or a value has another shape than its variable.
 
-    Example:
+    Examples:
       >>> counter = tf.Variable(1.0)
       >>> with orbitlite.state.StatelessScope([(counter, 10.0)]) as scope:
       ...     _ = counter.assign_add(5.0)
@@ -142,7 +142,7 @@ def stateless_call(
     Raises:
       ValueError: The model is not built, or the mapping is not valid for a `StatelessScope`.
 
-    Example:
+    Examples:
       >>> dense = keras.layers.Dense(1)
       >>> dense.build((None, 1))
       >>> result = orbitlite.state.stateless_call(dense, [(dense.kernel, [[2.0]])], tf.ones((1, 1)))

@@ -257,7 +257,7 @@ class Tracker(Ledger):
     could swap them. A deep copy of an owner tracks into its own stores. Adding takes amortised
     constant time, and a removal at most linear time.
 
-    Example:
+    Examples:
       >>> variables = []
       >>> stores = {"variables": (lambda x: isinstance(x, tf.Variable), variables)}
       >>> blocks = orbitlite.state.Tracker(stores).track({"first": [tf.Variable(1.0)]})

@@ -32,7 +32,7 @@ class ChunkedCrossentropy:
         chunk_size: The tokens in a chunk. By default 1,024, or as many as make 32 MiB of logits if
             that is more. Fewer need less memory and more time.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.layers.Embedding(50, 8), keras.layers.Dense(50)])
         >>> model.compile("adam", orbitlite.losses.ChunkedCrossentropy(ignore_class=0))
         >>> model.loss([1, 0], tf.zeros([2, 50])).numpy().round(2)

@@ -59,7 +59,7 @@ def export_weights(
         CheckpointError: If the checkpoint cannot be read or lacks what is asked for, or if the
             file cannot be written. An existing file is then unchanged.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
         >>> orbitlite.checkpoint.export_weights(model, "model.weights.h5")
         >>> keras.models.clone_model(model).load_weights("model.weights.h5")

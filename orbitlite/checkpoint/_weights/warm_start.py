@@ -68,7 +68,7 @@ def warm_start(
     Raises:
         CheckpointError: If the source cannot be read, or does not fit. Nothing has changed then.
 
-    Example:
+    Examples:
         >>> def classifier(classes):
         ...     head = keras.layers.Dense(classes, name="head")
         ...     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), head])
