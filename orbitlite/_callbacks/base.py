@@ -6,7 +6,7 @@ from orbitlite._compat.callbacks import calling_list, count_updates, ignore
 
 
 class StepCallback:
-    """A callback that counts real steps. It derives from neither Keras, and so serves both."""
+    """A callback for either Keras that passes the number of steps really run to `after_steps`."""
 
     model: Any = None
     params: Any = None
@@ -35,7 +35,7 @@ class StepCallback:
         self.after_steps(steps, batch, logs or {})
 
     def after_steps(self, steps: int, batch: int, logs: dict[str, Any]) -> None:
-        """Called after an execution of `steps` steps. Keras numbers the last of them `batch`."""
+        """Hook for subclasses: one train function call ran `steps` steps, up to index `batch`."""
 
     def move(self, *, to_end: bool) -> None:
         """Makes this callback the first or the last in the `CallbackList` that is calling it."""

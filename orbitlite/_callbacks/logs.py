@@ -23,6 +23,6 @@ def as_logs(output: Mapping[str, Nest]) -> Output:
 
 
 def unnested(logs: Mapping[str, Nest]) -> dict[str, Nest]:
-    """Replaces each inner dict of `logs` by its entries, as Keras 3 does."""
+    """Flattens `logs` as Keras 3 does: `{"a": {"b": 1}}` becomes `{"b": 1}`."""
     parts = (unnested(v) if isinstance(v, Mapping) else {name: v} for name, v in logs.items())
     return {name: value for part in parts for name, value in part.items()}

@@ -1,8 +1,8 @@
-"""Turns plain Python values into state that a checkpoint can hold, and back, with their types.
+"""Packs plain Python values into a form that a checkpoint can hold, and unpacks them, types intact.
 
-Plain are None, numbers, strings, bytes, paths, arrays and tensors, and the standard containers of
-these. A packed value is one of JSON's scalars, an array, a tensor, or a list whose first item says
-what the rest are, such as `["tuple", 1, 2.5]`. Nothing is pickled.
+Plain values are None, numbers, strings, bytes, paths, arrays, tensors and standard containers of
+plain values. A packed value is a JSON scalar, an array, a tensor, or a list whose first item names
+the original type, such as `["tuple", 1, 2.5]`. Nothing is pickled.
 """
 
 import collections
@@ -24,13 +24,13 @@ _LONG_LIST = 32  # From here on, floats are stored as one array and not as JSON.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unsavable:
-    """Stands in a packed value for an object that is not plain, such as an open file."""
+    """The placeholder that `pack` leaves for an object it cannot store, such as an open file."""
 
     value: object
 
 
 def pack(value: Any, *, copy_large: bool = True, _parents: tuple[int, ...] = ()) -> Any:
-    """Returns a packed copy. Without `copy_large`, it shares arrays over 1 MiB with `value`."""
+    """Encodes `value` for a checkpoint. Arrays over 1 MiB are copied only with `copy_large`."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -87,7 +87,7 @@ def leaves(packed: Any) -> Iterator[Any]:
 
 
 def fingerprint(packed: Any) -> object:
-    """Returns something that is equal for equal packed values, NaN included, and holds no array."""
+    """Digests a result of `pack` to detect changes: arrays become checksums, and NaN equals NaN."""
     if isinstance(packed, list):
         return [fingerprint(item) for item in packed]
     if isinstance(packed, Unsavable):
@@ -103,7 +103,7 @@ def fingerprint(packed: Any) -> object:
 
 
 def _head_of(value: Any) -> list[Any] | None:
-    """Returns the name of a standard container's type, and its constructor's other arguments."""
+    """Returns the prefix of a packed container, as in `["deque", maxlen]`; None if unsupported."""
     kind = type(value)
     if kind in _COLLECTIONS.values() or kind in _MAPPINGS.values():
         return [kind.__name__]

@@ -27,7 +27,7 @@ _PATHS = {"CSVLogger": "filename", "ModelCheckpoint": "filepath", "TensorBoard":
 
 
 class CallbackRunner:
-    """Runs callbacks from `on_train_begin` to `on_train_end`, on any number of workers."""
+    """Calls the hooks of Keras callbacks outside `model.fit`, and checkpoints their state."""
 
     is_saved = True  # Whether a checkpoint may hold the callbacks' state.
     is_running = False
@@ -52,7 +52,7 @@ class CallbackRunner:
 
     @contextlib.contextmanager
     def opened(self, *, history: bool, verbose: int, **params: int | None) -> Iterator[None]:
-        """Inside, the callbacks can be called. With `history`, a History is among them."""
+        """Context manager that builds `callback_list`, adding a `History` if `history` is set."""
         params["verbose"] = verbose if self._workers.is_chief else 0
         with self._redirect_non_chief_files(_redirect_files):
             self.callback_list = new_list(self.model, self._given, history, **params)
@@ -60,7 +60,7 @@ class CallbackRunner:
 
     @contextlib.contextmanager
     def running(self, *, verbose: int, epochs: int | None, steps: int | None) -> Iterator[None]:
-        """Calls `on_train_begin`, and restores the saved state. `on_train_end` is the caller's."""
+        """Context manager: calls `on_train_begin`, then restores state. Omits `on_train_end`."""
         with self.opened(history=True, verbose=verbose, epochs=epochs, steps=steps):
             self.model.stop_training = False
             callbacks = self.callback_list.callbacks
@@ -77,7 +77,7 @@ class CallbackRunner:
                 self.is_running = False
 
     def record_rates(self, optimizers: Iterable[Optimizer]) -> None:
-        """Records the learning rates that the program set. Call it before any restore."""
+        """Records the initial learning rates, for `on_train_begin`. Call before any restore."""
         found = (pair for one in optimizers for pair in _hyperparameters.in_variables(one))
         self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 
@@ -96,7 +96,7 @@ class CallbackRunner:
         return received[0]
 
     def end_epoch(self, epoch: int, logs: Output, done: list[str]) -> None:
-        """Calls `on_epoch_end` of each callback whose key is not in `done`, and adds the key."""
+        """Calls `on_epoch_end` on the callbacks not yet listed in `done`, appending each after."""
         keys, skipped = {id(one): key for key, one in self.states.callbacks.items()}, set(done)
         for callback in self.callback_list.callbacks:
             if (key := keys[id(callback)]) not in skipped:
@@ -121,12 +121,12 @@ class CallbackRunner:
             self.states.set_state(state)
 
     def _ending_epoch(self, key: str) -> _Context:
-        """Returns the context of one callback's `on_epoch_end`."""
+        """Returns a context manager around `on_epoch_end` of the callback `key`, to override."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _redirect_non_chief_files(self, redirect: Callable[[Any, str], _Context]) -> Iterator[None]:
-        """Sends other workers' files to scratch folders. Reading weights needs all workers."""
+        """While active, non-chief callbacks write to temp folders. Saving needs all workers."""
         with contextlib.ExitStack() as stack:
             for callback in () if self._workers.is_chief else self._given:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -135,10 +135,10 @@ class CallbackRunner:
 
     @contextlib.contextmanager
     def _at_given_rates(self) -> Iterator[None]:
-        """The context of `on_train_begin`, in which a resumed run has its initial learning rates.
+        """While active, gives a resumed run its initial learning rates, for `on_train_begin`.
 
-        A schedule may take the rate that it finds there as its base, or set its first rate. After
-        the hook, the restored rates apply again, unless a callback set another than the last time.
+        A scheduler callback may read the rate in that hook as its base, or set a first rate. On
+        exit the checkpoint's rates return, unless the hook set a rate that the saved run's did not.
         """
         rates, self._given_rates = self._given_rates, []
         restored = [setting.get() for setting, _ in rates]
@@ -156,9 +156,9 @@ class CallbackRunner:
 
 @dataclasses.dataclass
 class EpochState:
-    """Where training stands, for `orbitlite.fit`, `actions.KerasCallbacks` and `callbacks.Resume`.
+    """A run's position in its Keras epochs: the epoch, the batch and the hooks still to be called.
 
-    The first two call the callbacks through its methods. Under `Resume`, `model.fit` calls them.
+    `orbitlite.fit` and `actions.KerasCallbacks` call hooks through it; `Resume` only stores it.
     """
 
     epoch: int = 0
@@ -184,7 +184,7 @@ class EpochState:
         optimizers: Iterable[Optimizer],
         variables: Iterable[Variable] = (),
     ) -> None:
-        """Repeats the begin hooks that ran before a restart, then undoes what they changed."""
+        """Replays the begin hooks after a mid-epoch restart, then reverts their side effects."""
         undo = callbacks.states.snapshot(optimizers, variables)
         self.begin_epoch(callbacks)
         if self.open_batches:
@@ -196,12 +196,12 @@ class EpochState:
         callbacks.call("on_train_batch_begin", self.batch)
 
     def end_batches(self, callbacks: CallbackRunner) -> None:
-        """Calls `on_train_batch_end`, once `batch` and `logs` are up to date."""
+        """Calls `on_train_batch_end`. The caller must first update `self.batch` and `self.logs`."""
         callbacks.call("on_train_batch_end", self.batch - 1, dict(self.logs))
         self.open_batches = range(0)
 
     def end_epoch(self, callbacks: CallbackRunner, logs: Output) -> None:
-        """Calls `on_epoch_end`. After an error, it continues with the callback that raised."""
+        """Calls `on_epoch_end`. A retry after an error starts at the callback that raised."""
         self.ending = self.ending or {"logs": callbacks.epoch_end_logs(logs), "done": []}
         callbacks.end_epoch(self.epoch, **self.ending)
         self.ending = None
@@ -217,7 +217,7 @@ class EpochState:
         self.has_begun = self.owes_validation = False
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position, without the optional fields that are unset."""
+        """Returns the fields to checkpoint. Optional fields are omitted while empty or zero."""
         batches, ending = self.open_batches, self.ending
         state = vars(self) | {
             "has_begun": False,
@@ -228,18 +228,15 @@ class EpochState:
         return {name: value for name, value in state.items() if value or name in always}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restores what `get_state` returned. A missing field gets its default."""
         vars(self).update(vars(EpochState(**{name: v for name, v in state.items() if v})))
         self.open_batches = range(*state.get("open_batches", [0]))
 
 
 def as_list(callbacks: object) -> list[Any]:
-    """Returns the members of a list or a `CallbackList`, a lone callback, or none for None."""
     return tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
 
 
 def _redirect_files(callback: Any, folder: str) -> _Context:
-    """Returns a context in which a stock callback writes its files into `folder`."""
     names = [name for kind, name in _PATHS.items() if is_keras(callback, f"callbacks.{kind}")]
     paths = {n: f"{folder}/file-{os.path.basename(getattr(callback, n))}" for n in names}
     return patched(callback, **paths) if paths else contextlib.nullcontext()

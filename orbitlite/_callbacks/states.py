@@ -34,10 +34,10 @@ _PUBLIC_STATE = {
 
 
 class CallbackStates:
-    """The state of a list of callbacks, stock ones and users', from `on_train_begin` on.
+    """Saves and restores the state of Keras callbacks, such as `EarlyStopping.wait`.
 
-    A ModelCheckpoint's file is not rolled back with the run, so its best score must not be either.
-    Each new best score goes to `best_scores.json`, which outranks the checkpoint.
+    Resuming from an older checkpoint does not roll back a `ModelCheckpoint`'s file, so its best
+    score must not roll back either: `best_scores.json` in `folder` overrides the checkpoint's.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class CallbackStates:
         self._apply_scores()
 
     def record_attributes(self) -> None:
-        """Records the attributes after `on_train_begin`. Only later changes to them are saved."""
+        """Records user callbacks' attributes after `on_train_begin`, to save only later changes."""
         run_parts = functools.partial(parts_of_run, self._model)
         self._attributes = {
             key: UserState(callback, run_parts, functools.partial(_is_copy_of_weights, callback))
@@ -71,7 +71,7 @@ class CallbackStates:
         return {key: state for key, state in states.items() if state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restores what `get_state` returned. A callback that is new starts afresh."""
+        """Restores what `get_state` returned. A callback absent from `state` is left as it is."""
         for key, callback in self.callbacks.items():
             saved, monitor = state.get(key), getattr(callback, "monitor", None)
             if saved and "monitor" in saved and saved["monitor"] != monitor:
@@ -84,7 +84,7 @@ class CallbackStates:
         self._apply_scores()
 
     def record_scores(self) -> None:
-        """Records the best scores. Call it as soon as a ModelCheckpoint may have saved."""
+        """Writes each `ModelCheckpoint.best` to disk. Call after any hook that may save a model."""
         scores = {k: float(c.best) for k, c in self._savers.items() if c.best is not None}
         if scores and json.dumps(scores) != json.dumps(self._scores):  # As text, NaN equals NaN.
             self._scores = scores
@@ -94,10 +94,10 @@ class CallbackStates:
     def snapshot(
         self, optimizers: Iterable[Optimizer], others: Iterable[Variable] = ()
     ) -> Callable[[], None]:
-        """Returns a function that restores the callbacks, learning rates, RNN states and `others`.
+        """Returns a function that resets the callbacks and some variables to their present values.
 
-        A resumed epoch gets `on_epoch_begin` a second time, which must neither apply a schedule
-        twice nor reset a state.
+        The variables are scalars such as learning rates, RNN states and `others`. A mid-epoch
+        resume repeats `on_epoch_begin`, which must not apply a schedule twice or reset an RNN.
         """
         state = self.get_state()
         for own in state.values():  # The weights stay as `on_epoch_begin` leaves them.
@@ -120,7 +120,7 @@ class CallbackStates:
 
 
 def parts_of_run(model: CompiledModel) -> list[object]:
-    """Returns the model, its optimizers and its metrics: all that a checkpoint holds."""
+    """Returns the model, its optimizers and its metrics, whose variables are saved already."""
     return [model, *compiled.optimizers_of(model), *getattr(model, "metrics", ())]
 
 
@@ -152,7 +152,7 @@ def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
 
 
 def _is_copy_of_weights(callback: Any, value: object) -> bool:
-    """Whether `value` copies the model's weights. After a restart, the copy would be another."""
+    """Whether `value` equals the model's weights. Such a copy is saved, as a restart changes it."""
     if not isinstance(value, list) or not all(isinstance(v, np.ndarray | tf.Tensor) for v in value):
         return False
     model = getattr(callback, "model", None)

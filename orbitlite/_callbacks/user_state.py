@@ -60,9 +60,9 @@ def states_of_actions(actions: Iterable[object], run_parts: RunParts) -> dict[st
 
 
 class PlainAttributes:
-    """Saves and restores the changes to an object's plain attributes since construction.
+    """Saves and restores the attributes of `owner` that have changed since this object was built.
 
-    A value for which `is_state` returns True is saved even if training never changes it.
+    Only data that `pack` supports is saved. Values accepted by `is_state` are saved even unchanged.
     """
 
     def __init__(self, owner: object, is_state: Callable[[Any], bool] = lambda _: False) -> None:
@@ -79,12 +79,12 @@ class PlainAttributes:
         self._has_warned = False
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the changes, and the names of the unsavable attributes. Both may be missing."""
+        """Returns attribute `changes` and the names of `unsaved` ones, omitting an empty list."""
         changes, unsaved = self._changes(self.attributes())
         return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Makes the attributes differ from the record by exactly the changes in `state`."""
+        """Sets the owner's attributes to their initial values plus the changes in `state`."""
         attributes, wanted = self.attributes(), state.get("changes", [])
         before, (present, unsaved) = dict(attributes), self._changes(attributes)
         self._record.apply(attributes, wanted, present)
@@ -113,7 +113,6 @@ class PlainAttributes:
         return {name: value for name, value in found.items() if name not in theirs}
 
     def _changes(self, attributes: dict[str, Any]) -> tuple[list[_Change], list[str]]:
-        """Returns the savable changes, and the names of the attributes with unsavable changes."""
         changes, unsaved = [], []
         found = (*_strings_in(attributes), *os.environ.items())
         self._secrets |= {text for name, text in found if _is_secret(name, text)}
@@ -128,7 +127,7 @@ class PlainAttributes:
         return changes, unsaved
 
     def _savable(self, changes: list[_Change]) -> list[_Change]:
-        """Leaves out the changes that hold a secret, or an object that is not plain."""
+        """Drops attribute changes that contain a secret, or an object that `pack` cannot store."""
 
         def is_refused(name: object, leaf: object) -> bool:
             if not isinstance(leaf, str):
@@ -146,7 +145,10 @@ class PlainAttributes:
 
 
 class UserState(PlainAttributes):
-    """Adds the generators, helpers and variables that an owner holds, except `run_parts`."""
+    """Saves a user's callback or action: its attributes, RNGs, helper objects and variables.
+
+    Variables of the objects that `run_parts` returns are skipped, as the checkpoint has them.
+    """
 
     def __init__(
         self, owner: object, run_parts: RunParts, is_state: Callable[[Any], bool] = lambda _: False
@@ -174,7 +176,7 @@ class UserState(PlainAttributes):
 
 
 class _RandomState:
-    """A generator of Python's or NumPy's. It is always saved, since it may have no seed."""
+    """Saves a Python or NumPy random generator, even if unused, since it may be unseeded."""
 
     def __init__(self, generator: Any) -> None:
         self._key = type(generator).__name__
@@ -197,7 +199,7 @@ class _RandomState:
 
 
 class _Variables:
-    """The variables of a layer or module that training has changed, by their index in it."""
+    """Saves the changed variables of a layer or module held by a callback or action, by index."""
 
     def __init__(self, holder: object, run_parts: RunParts) -> None:
         self._holder = holder.state if isinstance(holder, tf.random.Generator) else holder
@@ -217,7 +219,7 @@ class _Variables:
                     replica.assign(state[key])
 
     def _own(self) -> dict[str, list[tf.Variable]]:
-        """Returns the replicas' copies of each variable that this process can read alone."""
+        """Maps index to replica copies, for each locally readable variable not saved elsewhere."""
         parts = (part for part in self._run_parts() if part is not None)
         theirs = {id(backing_variable(v)) for part in parts for v in variables_of(part)}
         return {
@@ -228,9 +230,9 @@ class _Variables:
 
 
 class _Baseline:
-    """A value as it was when training started.
+    """The value of a callback's or action's attribute when training started, to diff against.
 
-    A dict is recorded entry by entry, so that a counter in it takes no setting into a checkpoint.
+    Dicts are diffed per entry, so a changed counter does not get the settings beside it saved.
     """
 
     def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
@@ -244,7 +246,7 @@ class _Baseline:
             self.fingerprint = fingerprint(self.packed)
 
     def changes(self, now: Mapping[Any, Any], kept: Collection[_Change]) -> list[_Change]:
-        """Returns how the entries `now` differ from the record. Keys in `kept` always count."""
+        """Diffs the dict `now` against the baseline. Keys in `kept` are listed even if equal."""
         records, always = self.entries or {}, _by_key(kept)
         gone = [key for key in {**records, **always} if key not in now]
         found: list[_Change] = [{"key": pack(key), "deleted": True} for key in gone]
@@ -257,7 +259,7 @@ class _Baseline:
         return found
 
     def apply(self, now: Any, wanted: list[_Change], present: list[_Change]) -> None:
-        """Undoes the `present` changes in the dict `now`, and makes the `wanted` changes."""
+        """Edits the dict `now` from baseline plus `present` changes to baseline plus `wanted`."""
         records, targets, undone = self.entries or {}, _by_key(wanted), _by_key(present)
         for key in undone.keys() - targets.keys():
             if key in records:
@@ -275,7 +277,7 @@ class _Baseline:
                 now[key] = _refilled(record.value, value) if change["in_place"] else value
 
     def change(self, value: Any, kept: _Change | None) -> _Change | None:
-        """Returns how `value` differs from the record, or None if it need not be saved."""
+        """Diffs `value` against the baseline. None if equal, unless saved before (`kept`)."""
         is_whole = kept is not None and "entries" not in kept
         if self.entries is None:
             is_same = not kept and _has_fingerprint(value, self.fingerprint)
@@ -286,7 +288,7 @@ class _Baseline:
         return {"entries": entries} if entries else None
 
     def with_entries(self, now: Any, change: _Change) -> Any:
-        """Returns a dict that differs from the recorded dict by the entries of `change`."""
+        """Returns the baseline dict plus `change["entries"]`, reusing `now` if of the same type."""
         if self.entries is None:  # The program has made something else of it since.
             now = {}
         elif change["in_place"]:
@@ -299,7 +301,7 @@ class _Baseline:
         return now
 
     def reset(self) -> Any:
-        """Returns the recorded object, with the contents that it had."""
+        """Returns the attribute's original object, with in-place changes to it reverted."""
         if self.entries is not None:
             return self.with_entries(None, {"entries": [], "in_place": True})
         is_intact = _has_fingerprint(self.value, self.fingerprint)
@@ -315,7 +317,7 @@ def _by_key(changes: Iterable[_Change]) -> dict[Any, _Change]:
 
 
 def _outline(changes: list[_Change]) -> list[_Change]:
-    """Returns which entries have changed, without their values. Of equal keys, the first counts."""
+    """Strips the values from attribute changes, keeping the keys. The first of equal keys wins."""
     return [
         {"key": change["key"]}
         | ({"entries": _outline(change["entries"])} if "entries" in change else {"value": None})
@@ -324,7 +326,7 @@ def _outline(changes: list[_Change]) -> list[_Change]:
 
 
 def _refilled(container: Any, value: Any) -> Any:
-    """Copies `value` into `container`, which the program may hold too, or else returns `value`."""
+    """Overwrites `container` in place so aliases see `value`. If it cannot, returns `value`."""
     if type(container) is not type(value):
         return value
     if isinstance(value, np.ndarray):
@@ -357,7 +359,6 @@ def _is_secret(name: object, value: str) -> bool:
 
 
 def _packages_of(value: object) -> set[str]:
-    """Returns the top-level packages of the class of `value` and its bases, except `object`."""
     return {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]}
 
 
@@ -375,7 +376,7 @@ def _names_set_by(cls: type) -> frozenset[str]:
 
 
 def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """Yields what a container holds at any depth, helpers' attributes included, with its path."""
+    """Yields `(path, object)` for each non-data object nested in `value` or in helper objects."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, str | bytes | int | float | np.ndarray) or id(item) in seen:
             continue
@@ -388,7 +389,7 @@ def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str
 
 
 def _is_helper(value: object, owner: object) -> bool:
-    """Whether `value` is a plain object from the owner's package, and no source of data."""
+    """Whether `value` is a simple object from `owner`'s package: not iterable, no `get_state`."""
     is_source = isinstance(value, Iterable) or hasattr(value, "__getitem__") or is_stateful(value)
     is_own = _packages_of(value) == {type(owner).__module__.partition(".")[0]}
     return is_own and hasattr(value, "__dict__") and not is_source

@@ -30,7 +30,7 @@ def check_shared(model: object, x: object, batch_size: int | None, verbose: int 
 
 
 def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> int | None:
-    """Rounds `steps` up. tf_keras also takes `len(x) / batch_size`, and -1 for no limit."""
+    """Validates the argument named `setting`, a step count, and rounds it up. -1 means no limit."""
     if steps is None or (steps == 0 and flavour_of(model) is Flavour.KERAS_3):  # As it reads 0.
         return None
     if steps == -1:
@@ -40,7 +40,7 @@ def count_of_steps(model: CompiledModel, setting: str, steps: float | None) -> i
 
 
 def loading_of(workers: int, use_processes: bool, max_queue_size: int) -> LoaderOptions | None:
-    """Returns tf_keras's three arguments for loading, or None if all have their defaults."""
+    """Validates tf_keras's data loading arguments and bundles them; None if all are defaults."""
     check_count("workers", workers, 0)
     check_count("max_queue_size", max_queue_size)
     loading = LoaderOptions(workers, bool(use_processes), max_queue_size)
@@ -48,7 +48,7 @@ def loading_of(workers: int, use_processes: bool, max_queue_size: int) -> Loader
 
 
 def validated_epochs(frequency: Any, epochs: range) -> Collection[int]:
-    """Returns the epochs that end with a validation, counted from 1."""
+    """Returns the 1-based numbers of the `epochs` that Keras's `validation_freq` selects."""
     if is_count(frequency, 1):
         return range((epochs.start // frequency + 1) * frequency, epochs.stop + 1, frequency)
     is_list = isinstance(frequency, Collection) and all(is_count(n, 0) for n in frequency)
@@ -60,7 +60,7 @@ def validated_epochs(frequency: Any, epochs: range) -> Collection[int]:
 def options_for(
     model: CompiledModel, options: TrainerOptions | None, placement: Placement
 ) -> TrainerOptions:
-    """Returns the options, with the plan that `compile` asked for unless they name one."""
+    """Validates `options`, and resolves `plan="auto"` from `run_eagerly` and `jit_compile`."""
     options = checked_options(options)
     if model.run_eagerly and options.plan not in ("auto", "eager"):
         conflict = f"`plan` is {options.plan!r}, but the model has `run_eagerly=True`"
@@ -77,7 +77,7 @@ def compiled_plan(model: CompiledModel, placement: Placement) -> str:
 
 
 def warn_of_unused(why: str, **arguments: object) -> None:
-    """Warns of each argument that is not None. Keras accepts these too, and ignores them."""
+    """Warns that the non-None `arguments` are ignored, as in Keras, giving the reason `why`."""
     if names := [f"`{name}`" for name, value in arguments.items() if value is not None]:
         logging.warning("Not used, since %s: %s.", why, ", ".join(names))
 

@@ -27,7 +27,7 @@ KEEP_METRICS = "orbitlite_keep_metrics"
 
 
 class FitCallbacks(CallbackRunner):
-    """The callbacks of one call of `fit` or `evaluate`."""
+    """Runs the Keras callbacks of one call of `orbitlite.fit` or `orbitlite.evaluate`."""
 
     def __init__(
         self, model: CompiledModel, callbacks: Any, placement: Placement, folder: str | None = None
@@ -53,12 +53,12 @@ class FitCallbacks(CallbackRunner):
 
     @property
     def is_recompiled(self) -> bool:
-        """Whether a callback has done what makes Keras trace its step again."""
+        """Whether a callback has replaced the optimizer, recompiled, or forced a new trace."""
         model, (stamp, optimizer) = self.model, self._accepted
         return compiled.trainable_state(model) is not stamp or model.optimizer is not optimizer
 
     def accept_model(self) -> None:
-        """Resets `is_recompiled`, as a new step is being built from the model."""
+        """Resets `is_recompiled` to False. Call it when building a new Trainer for the model."""
         self._accepted = compiled.trainable_state(self.model), self.model.optimizer
 
     def max_steps_per_loop(self, kind: str) -> int:
@@ -89,7 +89,7 @@ class FitCallbacks(CallbackRunner):
     def evaluating(
         self, verbose: int, steps: int | None
     ) -> contextlib.AbstractContextManager[None]:
-        """Returns the context of `evaluate`. A given `CallbackList` may belong to a `fit`."""
+        """Returns a context manager that sets `callback_list`, reusing a given `CallbackList`."""
         if not is_keras(self._as_given, "callbacks.CallbackList"):
             return self.opened(history=False, verbose=verbose, epochs=1, steps=steps)
         self.callback_list = self._as_given
@@ -97,7 +97,7 @@ class FitCallbacks(CallbackRunner):
 
     @contextlib.contextmanager
     def summaries(self, step: tf.Variable) -> Iterator[None]:
-        """Inside, a step's own calls of `tf.summary` go to a TensorBoard that takes batches."""
+        """While active, sends `tf.summary` calls to a TensorBoard callback that logs per batch."""
         with contextlib.ExitStack() as stack:
             for board in self._given:
                 if period := keras_callbacks.summary_period(board):
@@ -111,7 +111,7 @@ class FitCallbacks(CallbackRunner):
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
-        """After an error inside, checkpoints hold the callbacks' state from before validation."""
+        """Context manager: if validation raises, `get_state` returns the pre-validation state."""
         before = self._before_epoch_end = self._saved_state()
         try:
             yield
@@ -144,7 +144,10 @@ class FitCallbacks(CallbackRunner):
 
     @contextlib.contextmanager
     def _hook_scope(self) -> Iterator[None]:
-        """The context of a hook. Evaluating leaves the metrics alone, but `reset_metrics` lasts."""
+        """While active, lets a callback call `model.evaluate` or `*_on_batch` during training.
+
+        The training metrics are restored on exit, though an earlier `reset_metrics` call persists.
+        """
         model: Any = self.model
         make = model.make_train_function
         kept: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
@@ -180,7 +183,7 @@ class FitCallbacks(CallbackRunner):
 
 
 def needs_each_batch(callback: Any, kind: str) -> bool:
-    """Whether `callback` uses its hooks for each single `"train"` or `"test"` batch."""
+    """Whether `callback` must be called after every batch of `kind`, `"train"` or `"test"`."""
     if isinstance(callback, StepCallback):
         return callback.needs_each_batch and kind == "train"
     names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]

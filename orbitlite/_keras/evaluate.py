@@ -1,4 +1,4 @@
-"""Evaluates a compiled model between the hooks of its callbacks: alone, or as a validation."""
+"""Implements `orbitlite.evaluate` and the validation of `orbitlite.fit`, with Keras callbacks."""
 
 import functools
 import math
@@ -78,7 +78,7 @@ def evaluate(
 
 
 class CompiledEvaluator(Evaluator):
-    """Evaluates the callbacks' model as `model.evaluate` does, in the model's own metrics."""
+    """Evaluates `hooks.model` like `model.evaluate`, with its compiled metrics and test hooks."""
 
     model: CompiledModel
 
@@ -169,7 +169,7 @@ class CompiledEvaluator(Evaluator):
 
 
 class Validation(AbstractEvaluator):
-    """The evaluation after an epoch. As in Keras, it goes through the model's `evaluate`."""
+    """Runs `fit`'s validation after an epoch, through the model's `evaluate` override, if any."""
 
     def __init__(self, data: Nest, how: Batching, hooks: FitCallbacks, *, repeats: bool) -> None:
         super().__init__(name="validation")
@@ -214,14 +214,14 @@ class Validation(AbstractEvaluator):
         return keras_metrics.by_result_name(self._evaluator.model)
 
     def get_state(self) -> Json:
-        """Returns the position of a generator, which each validation continues."""
+        """Returns the position in a validation generator, which is not rewound between epochs."""
         return self._start or self._input.get_state()
 
     def set_state(self, state: Json) -> None:
         self._input.set_state(state)
 
     def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
-        """Replaces Keras's `evaluate` under an override, and uses the validation data if asked."""
+        """Acts as `super().evaluate` in a user's override; Keras's cache flag means validation."""
         if not kwargs.pop("_use_cached_eval_dataset", False):
             return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
         logs = self._evaluator.evaluate(count)

@@ -203,7 +203,7 @@ def fit(
         return trainer, body
 
     def train(trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
-        """Trains with one Trainer. Returns False if a callback has recompiled the model."""
+        """Runs the remaining epochs. Returns False early if a callback recompiles the model."""
         manager = stage and CheckpointManager(
             stage.folder,
             trainer,
@@ -270,7 +270,7 @@ def fit(
 
 
 def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) -> tuple[Nest, Nest]:
-    """Returns the `(x, y, sample_weight)` to train on, and the same to validate on or None."""
+    """Returns training and validation `(x, y, sample_weight)`. `share` is `validation_split`."""
     if is_listed := inputs.is_listed(model, *data[:2]):
         data = Batches(data[0]), *data[1:]
     if python_data.is_list_of_batches(validation) and (is_listed or len(validation) > 3):

@@ -1,4 +1,4 @@
-"""Finds the overrides that keep the engine from running a compiled model's step by itself."""
+"""Detects the user overrides that require running a Keras model's step instead of the engine's."""
 
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import compiled, optimizers
@@ -6,7 +6,7 @@ from orbitlite._compat.detect import flavour_of, is_keras
 
 
 def reason_for_own_function(model: CompiledModel, kind: str) -> str | None:
-    """Returns why the model's own function of that `kind`, "train" or "test", must run, or None."""
+    """Describes an override like `make_train_function`, or None. `kind` is "train" or "test"."""
     for name in compiled.function_factories(model, kind):
         if not compiled.is_stock(getattr(model, name)):
             return f"the model overrides `{name}`"
@@ -14,7 +14,7 @@ def reason_for_own_function(model: CompiledModel, kind: str) -> str | None:
 
 
 def reason_for_own_step(model: CompiledModel, step: str) -> str | None:
-    """Returns why the model's own `step`, "train_step" or "test_step", must run, or None."""
+    """Describes the customization that requires calling `model.<step>`, or returns None."""
     for name in (step, "compute_loss", "compute_metrics"):
         if not compiled.is_stock(getattr(model, name)):
             return f"the model overrides `{name}`"

@@ -4,11 +4,11 @@ import enum
 
 
 class Refused(ValueError):
-    """An error after which `fit` does not fall back to the model's own train function."""
+    """An unsupported use of `orbitlite.fit`. It never triggers the fallback to Keras's function."""
 
 
 class Refusal(enum.Enum):
-    """What is refused, and what to do instead."""
+    """The uses that `model.fit` accepts and `orbitlite.fit` rejects, as (description, remedy)."""
 
     ENDLESS = (
         "Data without an end, and no count of its steps",
@@ -50,6 +50,6 @@ class Refusal(enum.Enum):
     )
 
     def error(self, case: str) -> Refused:
-        """Returns the error. `case` says what in the user's call is refused."""
+        """Builds the exception to raise. `case` names the offending part of the user's call."""
         what, instead = self.value
         return Refused(f"{case}. Refused: {what}. {instead}.")

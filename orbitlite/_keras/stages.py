@@ -1,4 +1,4 @@
-"""Gives each stage of a script its own folder: one `fit` with a frozen backbone, say, then another.
+"""Gives each training stage, such as `fit` with a frozen backbone, its own checkpoint folder.
 
 A restarted script makes the same calls in the same order, so each call finds its own checkpoints.
 """
@@ -37,7 +37,7 @@ _finished: weakref.WeakKeyDictionary[object, dict[str, Stage]] = weakref.WeakKey
 
 
 def begin(model: CompiledModel, model_dir: str) -> Stage:
-    """Returns the stage for a call of `fit`: the previous one if its checkpoints fit the model."""
+    """Returns the model's last stage, or a new one if trained variables or optimizers differ."""
     trained, kinds = _trained(model), _kinds(model)
     if (last := _finished.get(model, {}).get(os.path.normpath(model_dir))) is None:
         return Stage(model_dir, 1, 0, trained, kinds)
@@ -47,12 +47,12 @@ def begin(model: CompiledModel, model_dir: str) -> Stage:
 
 
 def after(stage: Stage, model: CompiledModel) -> Stage:
-    """Returns the stage that a callback has begun, by compiling the model during a call."""
+    """Returns the successor of `stage`, for when a callback recompiles the model during `fit`."""
     return dataclasses.replace(stage, number=stage.number + 1, kinds=_kinds(model))
 
 
 def default_seed(stage: Stage | None) -> int:
-    """Returns the seed that the run was saved with, or else the global one, or else draws one."""
+    """Returns the newest checkpoint's seed, or else `set_random_seed`'s, or else a random one."""
     folders = (RunFolder(stage.folder), RunFolder(stage.model_dir).last_stage()) if stage else ()
     manifests = (folder.manifest(step) for folder in folders for step in reversed(folder.steps()))
     newest = next(filter(None, manifests), None)
@@ -60,7 +60,7 @@ def default_seed(stage: Stage | None) -> int:
 
 
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:
-    """Records that a call of `fit` has finished. By then, the model is built."""
+    """Records that `stage` ended at `step`, so that the next `fit` can continue or follow it."""
     ended = dataclasses.replace(stage, trained=_trained(model), last_step=step)
     _finished.setdefault(model, {})[os.path.normpath(stage.model_dir)] = ended
 

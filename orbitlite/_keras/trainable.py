@@ -1,9 +1,8 @@
-"""Which layers `model.fit` trains when `trainable` was set after `compile`.
+"""Mimics which layers `model.fit` trains when `layer.trainable` is set after `compile`.
 
-Either Keras reads the flags when it traces the first step after `compile`, and keeps that trace.
-But tf_keras first puts them back as they were at `compile`, so there only a callback's change
-counts. The flags that count end up in the model's record of its compiled state. A change that would
-leave nothing to train never counts.
+Both Kerases read the flags once, when tracing the first step after `compile`. tf_keras first resets
+them to their values at `compile`, so only a callback's change takes effect. Effective changes go
+into the model's `_compiled_trainable_state`. A change that would freeze every weight is ignored.
 """
 
 import weakref
@@ -39,12 +38,12 @@ def is_settled(model: Any) -> bool:
 
 
 def settle(model: Any) -> None:
-    """Records that the model has begun to train, which fixes its flags until `compile`."""
+    """Marks the model as trained, so `trainable` changes are ignored until the next `compile`."""
     _trained[model] = weakref.ref(compiled.loss_tracker(model))
 
 
 def count_late_changes(model: Any) -> None:
-    """Applies changes of `trainable` since `compile` where `model.fit` would, or else warns."""
+    """On Keras 3, applies `trainable` changes since `compile`, or warns if already traced."""
     if flavour_of(model) is Flavour.TF_KERAS:
         return
     late = _unless_all_frozen(model, changed_since_compile(model))
@@ -59,7 +58,7 @@ def count_late_changes(model: Any) -> None:
 
 
 def count_changes_by_callbacks(model: Any, before: Mapping[Any, bool]) -> None:
-    """Records as compiled the flags that callbacks have changed. `before` has the earlier ones."""
+    """Applies the `trainable` flags that callbacks have changed from their values in `before`."""
     changed = [x for x in changed_since_compile(model) if x.trainable != before.get(x)]
     if changed := _unless_all_frozen(model, changed):
         flags = {layer: layer.trainable for layer in changed}
@@ -67,7 +66,7 @@ def count_changes_by_callbacks(model: Any, before: Mapping[Any, bool]) -> None:
 
 
 def _unless_all_frozen(model: Any, changed: list[Any]) -> list[Any]:
-    """A GAN's discriminator is frozen after its `compile`, for the sake of the model around it."""
+    """Returns `changed`, or [] if all is frozen, as a GAN's discriminator is after `compile`."""
     if not changed or not model.trainable:
         return []
     return changed if not models.is_built(model) or model.trainable_weights else []

@@ -177,7 +177,7 @@ class Resume(StepCallback):
             self._add_saved_metrics(has_stepped=False)
 
     def _add_saved_metrics(self, *, has_stepped: bool) -> None:
-        """Adds the saved sums. A model's own step makes its compiled metrics when it first runs."""
+        """Restores the metrics. With `has_stepped`, a step had to build them, so adds to them."""
         variables, values = _metric_variables(self.model), self._saved_metrics or []
         self._saved_metrics = None
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
