@@ -151,6 +151,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         """
         return self._objective.compute_loss(batch, training)
 
+    @tf.autograph.experimental.do_not_convert  # Only the user's own code needs AutoGraph.
     def step(self, batch: Nest) -> Mapping[str, Nest]:
         """Trains on `batch`, this replica's shard, and returns scalars to average over the loop."""
 
@@ -159,6 +160,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         return current_step().train_model(measure, self.model, self.optimizer)
 
+    @tf.autograph.experimental.do_not_convert
     def minimize(
         self, loss_fn: Callable[[], Nest], optimizer: Optimizer, variables: Iterable[Variable]
     ) -> tf.Tensor:

@@ -74,3 +74,20 @@ def test_a_layer_that_a_subclass_adds_for_its_loss_is_built_and_checkpointed(ker
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
     trainer = WithProjection(model, ArraySource((np.ones((4, 2), "float32"),) * 2, 2))
     assert "projection/0" in trainer.checkpointed_variables()
+
+
+def test_autograph_converts_a_custom_step_and_its_loss_but_not_the_engine(keras, caplog):
+    class Custom(orbitlite.Trainer):
+        def step(self, batch):
+            def losses():
+                output = self.model(batch[0])
+                return output**2 if self.global_step < 1 else abs(output)
+
+            self.minimize(losses, self.optimizer, self.model.trainable_variables)
+            return super().step(batch)
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    data = ArraySource((np.ones((4, 2), "f"), np.ones((4, 2), "f")), 2)
+    trainer = Custom(model, keras.optimizers.SGD(), keras.losses.Huber(), data)
+    assert trainer.train(2)["loss"] > 0
+    assert "AutoGraph could not transform" not in caplog.text
