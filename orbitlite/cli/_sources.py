@@ -61,6 +61,8 @@ def _parse(text: str | bytes, source: str, schema: type, size: _nests.Size) -> d
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         kind = "" if isinstance(error, _yaml.InvalidConfig) else "invalid YAML: "
         hint = " Indent with spaces." if r"'\t'" in str(error.problem) else ""
+        if "escape" in str(error.problem):
+            hint = " Put text with backslashes, such as a Windows path, in single quotes."
         if kind and "\xa0" in str(error):  # The message quotes the lines at fault.
             hint = f" Also, {_NO_BREAK_SPACE}."
         raise UsageError(f"{source}{line}: {kind}{error.problem}.{hint}") from None

@@ -138,6 +138,7 @@ def test_the_written_config_resolves_to_itself(from_file):
         ("trainer:\n  seed: 010", "line 2: YAML reads 010 as an octal"),
         ("trainer:\n  seed: 1\n  seed: 2", "line 3: .*duplicate key seed"),
         ("trainer:\n\tseed: 1", "line 2: .*Indent with spaces"),
+        (r'task: {name: "C:\Users"}', "line 1: .*Windows path, in single quotes"),
         ("- a\n- b", "holds no settings"),
         ("trainer.seed=1", "holds no settings"),
         ("task: !!python/object/apply:os.getcwd []", "invalid YAML"),
