@@ -36,20 +36,20 @@ class AbstractEvaluator(tf.Module, metaclass=abc.ABCMeta):
     def evaluate(self, num_steps: tf.Tensor) -> Output | None:
         """Takes `num_steps` steps, an int32 scalar, or with -1 evaluates all of the data.
 
-        Returns values of the kind that `AbstractTrainer.train` does, or None.
+        Returns a dict of values, possibly nested, for actions, logs and summaries, or None.
         """
 
 
 @runtime_checkable
 class ExpectsSteps(Protocol):
-    """A trainer that uses the length of the run, for example to tune itself."""
+    """A trainer that wants to know how many steps remain, for example to budget its tuning."""
 
     def expect_steps(self, steps: int | None) -> None:
         """Takes the number of steps that the run has left, or None if the data decides."""
 
 
 class HasDiagnostics(Protocol):
-    """A trainer for which the Controller also reports rates, and where the time went."""
+    """A trainer with `diagnostics()`, for which the Controller also logs throughput and timings."""
 
     def diagnostics(self) -> Mapping[str, float]:
         """Returns, on the host, numbers about the latest loop for the logs and summaries.

@@ -108,10 +108,10 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         self._train_input.use(self._train_dataset)
 
     def checkpointed_input(self) -> OwnIterators:
-        """Returns the position in `train_dataset`, which a Controller saves with its manager.
+        """Returns the object that saves and restores the position in `train_dataset`.
 
-        In your own loop, call `manager.track("input", trainer.checkpointed_input())` before you
-        restore or train. A tracked distributed dataset is no longer prefetched to the devices.
+        A Controller tracks it for you. In your own loop, call `manager.track("input", ...)` on it
+        before you restore or train. A tracked distributed dataset is not prefetched to the devices.
         """
         is_traced = self._train_options.use_tf_function
         self._train_input.prepare_to_save(self.train_dataset, is_traced=is_traced)
@@ -194,7 +194,8 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
     def create_eval_loop_fn(self, has_state: bool) -> Callable[..., Nest]:
         """Returns the function `(iterator, num_steps, state, reduce_fn)` that repeats `eval_step`.
 
-        Unless `eval_begin` returned a state (`has_state`), an in-graph loop lacks the last two.
+        `has_state` says `eval_begin` returned a state. If not, an in-graph loop takes two
+        arguments.
         """
         options = self._eval_options
         if not options.use_tf_while_loop:
@@ -259,10 +260,10 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
         """
 
     def eval_reduce(self, state: Nest = None, step_outputs: Nest = None) -> Nest:
-        """Returns the state after one more step. It is traced only in an in-graph loop."""
+        """Returns `state` updated with one `eval_step`'s outputs. Traced in in-graph loops."""
 
     def eval_end(self, *args: Nest) -> Output | None:
-        """Runs eagerly, with the last state unless that is None, and returns the output."""
+        """Runs eagerly at the end, and returns the results. Gets `eval_reduce`'s state, if any."""
 
 
 def _check_needs(options: object, option: str, needed: str) -> None:

@@ -27,7 +27,7 @@ def is_stateful(value: object) -> TypeGuard[Stateful]:
 
 
 def by_class(objects: Iterable[_T]) -> dict[str, _T]:
-    """Names objects `Class/0`, `Class/1` and so on, so that adding another class renames none."""
+    """Keys objects as `ClassName/0`, `ClassName/1`..., so adding another class changes no key."""
     counts: collections.Counter[str] = collections.Counter()
     named = {}
     for value in {id(value): value for value in objects}.values():
@@ -38,7 +38,7 @@ def by_class(objects: Iterable[_T]) -> dict[str, _T]:
 
 
 def encode(value: object, key: str, tensors: dict[str, tf.Tensor]) -> Json:
-    """Returns `value` as JSON. Its arrays go into `tensors`, under paths below `key`."""
+    """Returns `value` as JSON, and adds its arrays to `tensors` under names starting with `key`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -61,7 +61,7 @@ def encode(value: object, key: str, tensors: dict[str, tf.Tensor]) -> Json:
 
 
 def decode(value: Json, load: Callable[[str, tf.DType], tf.Tensor]) -> object:
-    """Undoes `encode`, except that tuples come back as lists."""
+    """Undoes `encode`, reading each tensor with `load(name, dtype)`. Tuples come back as lists."""
     if isinstance(value, list):
         return [decode(item, load) for item in value]
     if not isinstance(value, dict):
@@ -73,7 +73,7 @@ def decode(value: Json, load: Callable[[str, tf.DType], tf.Tensor]) -> object:
 
 
 def with_types(value: Any) -> Json:
-    """Returns a copy of foreign state that survives `encode` and `decode` with its exact types.
+    """Copies another library's state so that it survives `encode` and `decode` with exact types.
 
     Each container is tagged with its type, since JSON loses tuples, bytes and numeric keys.
     Raises TypeError for a value that `encode` would refuse.
@@ -90,7 +90,6 @@ def with_types(value: Any) -> Json:
 
 
 def from_types(value: Json) -> Any:
-    """Undoes `with_types`."""
     match value:
         case {"bytes": text}:
             return base64.b64decode(text)

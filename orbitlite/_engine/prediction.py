@@ -72,7 +72,7 @@ def _predict(
     plan: str,
     default_size: int,
 ) -> Nest:
-    """Replaces Keras's `predict`, with its arguments, below a model's override of it."""
+    """Runs `model` over `x`. Has Keras's signature, to serve as an override's `super().predict`."""
     remedy = "`orbitlite.predict` calls none, so use the model's own `predict`"
     require("callbacks", callbacks, not callbacks, remedy)
     if not kinds.kind_of(x):
@@ -109,7 +109,7 @@ def _predict(
 def _compiled(
     model: Any, spec: Nest, batches: int, placement: Placement, plan: str
 ) -> Callable[[Nest], Nest]:
-    """Returns the function that predicts one batch of `spec`. `batches` is -1 if it is unknown."""
+    """Returns a function that predicts one batch. `batches` (-1 if unknown) is for the tuner."""
     parts = placement.num_replicas
     check_plan(plan, placement, spec)
     has_own_step = is_keras(model, "models.Model") and not compiled.is_stock(model.predict_step)

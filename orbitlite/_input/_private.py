@@ -23,17 +23,16 @@ def inputs_of(stage: Any) -> list[tf.data.Dataset]:
 
 
 def functions_of(stage: Any) -> list[tuple[Any, tf.Graph]]:
-    """Returns each Python function that a stage was given, with its traced graph."""
+    """Returns each Python function of one dataset op, such as a `map`, with its traced graph."""
     return [(wrapper._func, wrapper.function.graph) for wrapper in stage._functions()]
 
 
 def argument_of(stage: Any, name: str) -> Any:
-    """Returns an argument that a stage was made with, such as `seed` or `count`."""
     return getattr(stage, f"_{name}")
 
 
 def has_local_dataset(data: Any) -> bool:
-    """Whether `data` is a distributed dataset whose batches this process makes, on no TPU."""
+    """Whether `data` is a distributed dataset with one pipeline, in this process, and no TPU."""
     kinds = input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction
     if not (isinstance(data, kinds) and data._built):
         return False
@@ -54,13 +53,13 @@ def worker_dataset(distributed: Any) -> tuple[tf.data.Dataset, str]:
 
 
 def replica_counts(distributed: Any) -> tuple[int, int]:
-    """Returns the replicas of a distributed dataset: on all workers, and on this worker."""
+    """Returns how many replicas a distributed dataset feeds: in total, and on this worker."""
     local = distributed._input_workers.compute_devices_for_worker(0)
     return distributed._strategy.num_replicas_in_sync, len(local)
 
 
 def iterator_arguments(distributed: Any) -> dict[str, Any]:
-    """Returns the arguments that a distributed dataset shares with its iterators and their spec."""
+    """Returns the keyword arguments for a `DistributedIterator` or its spec over `distributed`."""
     names = ["input_workers", "element_spec", "strategy", "options", "cardinality"]
     names += ["enable_get_next_as_optional", "replica_order"]
     return {name: argument_of(distributed, name) for name in names}

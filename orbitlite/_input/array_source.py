@@ -11,7 +11,7 @@ from orbitlite.data._array_source import ArraySource, in_a_repeatable_order
 
 
 class InMemorySource(SeekableSource):
-    """Reads an `orbitlite.data.ArraySource`. Its position is the cursor and the shuffle's seed."""
+    """Reads an `orbitlite.data.ArraySource`. Its position is the examples read, and the seed."""
 
     data: ArraySource
     first_position: ClassVar[InputPosition] = {"cursor": 0, "batches": 0}
@@ -56,6 +56,6 @@ class InMemorySource(SeekableSource):
             self.data.shuffle_seed.restore(position["seed"])
 
     def _is_end_of_pass(self, position: InputPosition) -> bool:
-        """Whether the cursor is at the next epoch, while this pass has yet to report its end."""
+        """Whether `position` is past an epoch's last batch, but the end is not yet signalled."""
         is_between_epochs = position["cursor"] % self.data.num_examples == 0
         return is_between_epochs and position["batches"] > 0 and not self.data.repeat

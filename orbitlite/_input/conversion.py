@@ -25,10 +25,10 @@ def map_arrays(
     is_array: Callable[[Any, str], bool] = lambda items, path: False,
     path: str = _ROOT,
 ) -> Nest:
-    """Converts each array in nested data, and returns them in the dicts and tuples of `tf.data`.
+    """Calls `convert(array, path)` on each array in `value`, and turns outer lists into tuples.
 
-    `is_array` says whether a list or a tuple is one array, for which Keras, keras-hub and Hugging
-    Face each have a rule. Both functions also get the path of their argument. None stays None.
+    `is_array(items, path)` says whether a list or tuple is one array: Keras, keras-hub and Hugging
+    Face each have a rule. A path, such as `batch['x'][0]`, is for errors. None stays None.
     """
 
     def child(key: object, item: object) -> Nest:
@@ -43,7 +43,7 @@ def map_arrays(
 
 
 def to_array(value: Any, floatx: str | None = None) -> Any:
-    """Returns an array of any library in NumPy or as a tensor, with its floats in `floatx`."""
+    """Converts pandas, SciPy or array-like data to NumPy or a tensor, with floats in `floatx`."""
     if hasattr(value, "tocoo"):  # A sparse matrix of SciPy.
         entries = value.tocoo(copy=True)
         entries.sum_duplicates()
@@ -63,10 +63,10 @@ def to_array(value: Any, floatx: str | None = None) -> Any:
 
 
 def from_batch(batch: Any, floatx: str | None, has_columns: bool) -> Nest:
-    """Converts a batch that Python made. The result shares no memory with it.
+    """Copies a batch from a Python iterable into nested arrays that share no memory with it.
 
-    A list is one array if it holds only Python's values, or with `has_columns` also arrays. All
-    floats become `floatx`; if that is None, only Python's floats change, to float32.
+    A list of Python scalars, even nested, is one array. With `has_columns` (Hugging Face), so is
+    any inner list. Floats become `floatx`; if that is None, only Python floats change, to float32.
     """
 
     def is_array(items: Any, path: str) -> bool:
@@ -88,7 +88,7 @@ def from_batch(batch: Any, floatx: str | None, has_columns: bool) -> Nest:
 
 
 def like_keras_hub(value: Nest) -> Nest:
-    """Converts as keras-hub does: tuples and dicts hold several arrays, but a list is one."""
+    """Converts data to arrays as keras-hub does: a list is one array, a tuple or dict several."""
 
     def convert(value: Any, path: str) -> Any:
         if tf.is_tensor(value):
@@ -106,7 +106,7 @@ def like_keras_hub(value: Nest) -> Nest:
 
 
 def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
-    """Returns each `[array, axis]` at which the batch's size is not the one that `spec` fixes."""
+    """Returns `[flat array index, axis]` wherever `batch` differs from a fixed size in `spec`."""
     pairs = enumerate(zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=False))
     return [
         [index, axis]
@@ -118,7 +118,7 @@ def varying_axes(batch: Nest, spec: Nest) -> list[list[int]]:
 
 
 def relaxed(spec: Nest, axes: Sequence[Sequence[int]]) -> Nest:
-    """Returns `spec` with any size allowed at each `[array, axis]` of `axes`."""
+    """Returns `spec` with the size set to None at each `[flat array index, axis]` in `axes`."""
 
     def relax(index: int, leaf: Any) -> Any:
         if leaf is None:
@@ -142,7 +142,7 @@ def spec_of(batches: Sequence[Nest]) -> Nest:
 
 
 def components(batch: Nest, spec: Nest) -> list[np.ndarray]:
-    """Returns the batch's arrays in the spec's order and types, or raises ValueError."""
+    """Flattens `batch` to NumPy arrays of `spec`'s dtypes. Raises ValueError if they mismatch."""
     try:
         tf.nest.assert_same_structure(spec, batch, check_types=False)
         fitted = [*map(_fitted, tf.nest.flatten(batch), tf.nest.flatten(spec))]

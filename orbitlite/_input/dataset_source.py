@@ -19,11 +19,11 @@ _CURE = "use `tf.data`'s own sources with stateless random ops, or `orbitlite.da
 
 
 class DatasetSource(Source):
-    """Reads a dataset. For the user's own step, that may be a distributed dataset too.
+    """Reads a `tf.data.Dataset`, or for a `StandardTrainer` also a distributed dataset.
 
-    The position is a bookmark, with the iterator's state, the epoch of each shuffle and a
-    fingerprint of the pipeline. Where the state cannot be saved or restored, the pass is read
-    again up to the number of batches used.
+    Its position holds the iterator's serialized state, each shuffle's epoch and a hash of the
+    pipeline. If the iterator cannot be saved or restored, a resume rereads the batches already
+    used.
     """
 
     needs_count = False  # Until the iterator's state turns out not to be savable.
@@ -169,7 +169,7 @@ class DatasetSource(Source):
 
 
 class IteratorSource(Source):
-    """Saves and restores, in place, a `tf.data` iterator that the user's own step reads."""
+    """Saves and restores, in place, a `tf.data` iterator given to a `StandardTrainer`."""
 
     identity = "an iterator"
     needs_count = False

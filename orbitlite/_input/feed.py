@@ -29,11 +29,11 @@ _STEPS_SAMPLED = 16
 
 
 class Feed:
-    """Feeds this worker's replicas from a `Source`, and knows how much of it steps have used.
+    """Feeds this worker's replicas from a `Source`, and counts the batches that steps have used.
 
-    Each replica takes its rows of a global batch. If the source's batches are not global, the
-    local replicas take one each in turn, as they do in `tf.distribute`. In one step, each replica
-    takes a `window` of batches. `data` is a source, or anything that `kinds.source_of` takes.
+    Each replica takes its rows of a global batch. With per-replica batches, the local replicas take
+    one each in turn, as in `tf.distribute`. `window` is the number of batches accumulated per step.
+    `data` is a `Source`, or anything that `kinds.source_of` takes.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
@@ -87,11 +87,11 @@ class Feed:
         return done
 
     def record_failure(self, error: BaseException, steps: int) -> bool:
-        """Updates the position after `error` ended a `run` that had completed `steps` steps.
+        """Updates the input position after `error` aborted a `run` with `steps` steps complete.
 
-        A run that is saved now resumes with the next step's batches. A run that continues in this
-        process starts after all that was read, and so skips a bad batch. Returns whether the input
-        raised the error, in which case no step is half done.
+        A checkpoint saved now resumes at the failed step's batches. Training on in this process
+        starts after the last batch read, and so skips a bad batch. Returns whether `error` came
+        from the input, in which case no step is half done.
         """
         self._count(steps)
         is_read = isinstance(error, Exception) and not (self.source.defers_errors or self._ahead)
@@ -122,7 +122,7 @@ class Feed:
         return tuple(self._ahead)
 
     def largest_shard(self) -> Shard:
-        """Returns the largest shard of the next few steps, or an empty one. No batch is used up."""
+        """Peeks at the next few batches, and returns the first replica's shard of the largest."""
         specs = tf.nest.flatten(self.element_spec)
         shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]
         batches: Sequence[Nest] = [blank := shards.blank(self.element_spec)]
@@ -137,7 +137,7 @@ class Feed:
         return -(-(self.source.max_rows or 0) // self._parts)
 
     def steps_left(self) -> int | None:
-        """Returns how many steps this pass has left, or None if it is endless or unknown."""
+        """Returns the steps left in this pass over the data, or None if endless or unknown."""
         if (batches := self.source.length) is None or math.isinf(batches):
             return None
         taken = 0 if self.is_exhausted else self._taken
@@ -145,11 +145,11 @@ class Feed:
 
     @property
     def fits_one_program(self) -> bool:
-        """Whether XLA can compile a whole step. It cannot unpack a window of several shapes."""
+        """Whether XLA can compile a whole step: not if accumulated batches vary in shape."""
         return self._packer is None or self._packer.is_static
 
     def fixed_rows(self) -> int | None:
-        """Returns the length of every batch, or None if lengths may differ."""
+        """Returns the number of rows that every batch has, or None if batches may differ."""
         source = self.source
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
@@ -178,7 +178,7 @@ class Feed:
         self._resume_at, self.is_exhausted = None, False
 
     def skip(self, steps: int) -> None:
-        """Drops the batches of `steps` steps, continuing into further passes if need be."""
+        """Drops the batches of `steps` steps, starting a new pass each time the data ends."""
 
         def read(iterator: tf.data.Iterator, steps: int) -> int:
             batches = iterators.discard(iterator, steps * self._batches_per_step)
@@ -198,13 +198,13 @@ class Feed:
         self._waits_for_steps = self.source.may_fail_in_graph
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position after the batches that steps have used, whatever was read ahead."""
+        """Returns the input position after the last batch used, not counting any read ahead."""
         position = self._resume_at or self.source.position(self._progress())
         counts = {"batches": self._taken, "is_exhausted": self.is_exhausted}
         return {**position, "kind": self.source.identity, **counts}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Resumes from what `get_state` returned. Other data than was saved starts anew."""
+        """Resumes at a saved position, or warns and restarts if the source's `identity` differs."""
         self._close()
         self.source.prepare_to_restore(state)
         if state["kind"] == self.source.identity:
@@ -232,8 +232,8 @@ class Feed:
     def pull_if(self, wanted: tf.Tensor, iterator: tf.data.Iterator) -> Pulled:
         """Reads one step's batches only if `wanted`, so that a loop never reads past its last step.
 
-        An error in a pipeline cancels the rest of the graph. So in a run that is saved, the read
-        waits for the previous step's writes, which the error could leave half done.
+        A pipeline error cancels the rest of the graph. So if the run is checkpointed, the read
+        waits for the previous step's variable writes, which the error could leave half done.
         """
         waits = self._waits_for_steps and not tf.executing_eagerly()
         ops = tf.compat.v1.get_default_graph().get_operations() if waits else ()
@@ -241,28 +241,29 @@ class Feed:
             return tf.cond(wanted, lambda: self.pull(iterator), self.nothing)
 
     def nothing(self) -> Pulled:
-        """Returns what `pull` returns at the end of the data."""
+        """Returns empty optionals, structured like `pull`'s result, to signal the end of data."""
         empty = tf.experimental.Optional.empty
         if (packer := self._packer) is None:
             return [empty(self.element_spec) for _ in range(self._batches_per_step)]
         return [empty(spec) for spec in (tf.TensorSpec([], tf.int32), *packer.specs)]
 
     def shards(self, pulled: Pulled, *, has_data: bool) -> list[list[Shard]]:
-        """Cuts the result of `pull` into each local replica's input, which `window` then opens.
+        """Cuts one step's batches, from `pull`, into a list of shards for each local replica.
 
-        A missing batch becomes shards of no rows. `has_data` says that the first is not missing.
+        A batch past the end of the data gives shards of no rows. `has_data` promises that the first
+        batch exists. Pass each replica's list to `window`, since it may be packed.
         """
         if self._packer is None:
             return self._cut(pulled, has_data)
         return [[box.get_value()] for box in pulled[1:]]
 
     def window(self, shards: list[Shard]) -> Window:
-        """Returns a replica's part of the batches of a step."""
+        """Turns one replica's list from `Feed.shards` into the `Window` that a step accumulates."""
         return Window.of(shards) if self._packer is None else self._packer.unpack(shards[0])
 
     @functools.cached_property
     def _packer(self) -> WindowPacker | None:
-        """The packer that keeps the graph from growing with the window, if a loop can unpack it."""
+        """Packs a step's accumulated batches so a graph can loop over them. None to unroll them."""
         placement = self._placement
         specs = tf.nest.flatten(self.element_spec)
         has_ranks = all(s.shape.rank is not None for s in specs if isinstance(s, tf.TensorSpec))

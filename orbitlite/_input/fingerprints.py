@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def of_variable(variable: tf.Variable) -> str | None:
-    """Returns a hash of a variable's value, or None if it is lazy or on a mesh."""
+    """Returns a hash of a variable's value, or None if it is not yet allocated or is on a mesh."""
     if lazy.is_empty(variable) or isinstance(variable, tf.experimental.dtensor.DVariable):
         return None
     with tf.device("CPU:0"):
@@ -64,7 +64,6 @@ def _of_tensor(tensor: tf.Tensor) -> str:
 
 
 def _sample_of_file(name: bytes) -> bytes:
-    """Returns a file's size and, from a local disk, its start. For other text, nothing."""
     with contextlib.suppress(OSError, ValueError, tf.errors.OpError):
         if (local := files.local_path(name.decode())) is None:
             return b"%d" % tf.io.gfile.stat(name).length
@@ -95,7 +94,7 @@ def _parts(dataset: tf.data.Dataset) -> Iterator[object]:
 
 
 def _unboxed(boxes: tf.Tensor) -> Iterator[tf.Tensor]:
-    """Yields tensors that identify variants: ragged or sparse rows, or nested datasets."""
+    """Yields hashable tensors for variant tensors that hold ragged or sparse rows, or datasets."""
     boxes = tf.reshape(boxes, [-1])
     try:
         tf.raw_ops.DatasetCardinality(input_dataset=boxes[0])

@@ -18,13 +18,12 @@ _ENTRIES_AT_ONCE = 128
 
 
 class IteratorState:
-    """Adds `get_state` and `set_state` to a `tf.data` iterator that the user reads."""
+    """Adds `get_state` and `set_state` to a `tf.data` iterator. `name` appears in warnings."""
 
     def __init__(self, iterator: tf.data.Iterator, name: str) -> None:
         self._iterator, self._name, self._can_save = iterator, name, True
 
     def get_state(self) -> tf.Tensor | None:
-        """Returns the iterator's position, or None if it cannot be saved."""
         try:
             return serialize(self._iterator) if self._can_save else None
         except tf.errors.OpError as error:
@@ -75,7 +74,7 @@ def holds_error(state: tf.Tensor) -> bool:
 
 
 def discard(iterator: tf.data.Iterator, batches: int) -> int:
-    """Reads and drops up to `batches` batches, and returns how many there were."""
+    """Reads and drops up to `batches` batches, and returns how many it read."""
     return sum(1 for _ in itertools.islice(iterator, batches))
 
 
@@ -85,10 +84,10 @@ def gist(error: tf.errors.OpError) -> str:
 
 
 def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.DistributedIterator:
-    """Returns an iterator like `iter(distributed)` that reads from one over its local dataset.
+    """Wraps `iterator`, over this worker's part of `distributed`, as a savable distributed one.
 
-    TensorFlow's own prefetches into a buffer on each device, which no checkpoint can hold. The
-    sharding, the rebatching and the agreement on the end of the data stay TensorFlow's.
+    `iter(distributed)` prefetches into a buffer on each device, which no checkpoint can hold.
+    Sharding, rebatching and the workers' agreement on the end of the data are still TensorFlow's.
     """
     return _Spec(**_private.iterator_arguments(distributed)).wrap(iterator)
 
@@ -107,7 +106,7 @@ class _WorkerIterator:
 
 
 def _opened(optional: tf.experimental.Optional) -> Any:
-    """Returns a stand-in for an optional, opened now: that works only on its iterator's device."""
+    """Unwraps an optional on its iterator's device, the only one that can, and mimics its API."""
     spec, flag = optional.element_spec, optional.has_value()
     dummy = functools.partial(_private.dummy_batch, spec)
     batch = tf.compat.v1.cond(flag, optional.get_value, dummy, strict=True)

@@ -27,7 +27,7 @@ _DEFAULTS = ReadOptions()
 
 
 def kind_of(data: object, options: ReadOptions = _DEFAULTS) -> type[Source] | None:
-    """Returns the class that reads `data`. Bare arrays, lists and functions have none."""
+    """Returns the `Source` subclass that reads `data`; None for arrays, lists and functions."""
     return next((kind for kind in KINDS if kind.accepts(data, options)), None)
 
 

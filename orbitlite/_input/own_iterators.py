@@ -26,7 +26,7 @@ class OwnIterators:
         self._resume_at: list[Json] | None = None
 
     def use(self, data: Nest) -> None:
-        """Makes the next iterators start a new pass over `data`, and drops a restored position."""
+        """Makes the next `open` start a new pass over `data`, dropping any restored position."""
         self._resume_at, self.is_open = None, False
         if not (self._reads(data) and all(isinstance(x.data, Iterable) for x in self._inputs)):
             self._inputs = []  # The next pass of an `ArraySource` would start at its cursor.
@@ -44,7 +44,7 @@ class OwnIterators:
         return tf.nest.pack_sequence_as(data, [*map(_OwnInput.open, inputs, positions)])
 
     def prepare_to_save(self, data: Nest, *, is_traced: bool) -> None:
-        """Makes the next iterators track their position, and warns of those that cannot."""
+        """Makes later iterators over `data` savable. `is_traced`: the step is a `tf.function`."""
         if self.is_open and not self._is_saved:
             logging.warning(
                 "Training began before there was a checkpoint manager, so no checkpoint has a "
@@ -75,7 +75,7 @@ class OwnIterators:
 
 
 class _OwnInput:
-    """One leaf of `train_dataset`. Data that has no `Source` is opened by `iter`."""
+    """One dataset in a nested `train_dataset`, with its position if a `Source` can read it."""
 
     def __init__(self, data: Any, options: ReadOptions, is_saved: bool) -> None:
         kind = kinds.kind_of(data, options) if is_saved or not isinstance(data, Iterable) else None
@@ -107,7 +107,7 @@ class _OwnInput:
         return self._iterator
 
     def position(self, is_open: bool) -> InputPosition:
-        """Returns the position of the latest iterator if it `is_open`, else of the next pass."""
+        """Returns the latest iterator's position if `is_open`, else the start of the next pass."""
         source = self._source
         return source.position(self._progress(is_open)) if source else {"bookmark": None}
 
@@ -118,7 +118,6 @@ class _OwnInput:
 
 
 def _count_batches(source: Source) -> tf.Variable:
-    """Adds a last stage to `source` that counts the batches taken, and returns that count."""
 
     def new_count() -> tf.Variable:
         with tf.device("CPU:0"):

@@ -49,7 +49,7 @@ def on_demand() -> tf.data.Options:
 
 
 def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
-    """Returns each stage of the pipeline that is an instance of `kind`, once, in a stable order."""
+    """Returns each dataset op in the pipeline that is a `kind`, once, in a stable order."""
     inputs = [*_private.inputs_of(dataset), *origins_of(dataset)]
     found = [dataset, *(stage for source in inputs for stage in _stages(source))]
     return list({id(stage): stage for stage in found if isinstance(stage, kind)}.values())
@@ -75,13 +75,13 @@ def local_dataset(distributed: Any) -> tf.data.Dataset:
 
 
 def with_seed(dataset: tf.data.Dataset, seed: Seed) -> tf.data.Dataset:
-    """Records that `dataset` looks up `seed`, which belongs beside the state of its iterators."""
+    """Tags `dataset` with the `seed` that it reads, so that checkpoints save the seed too."""
     dataset.orbitlite_seed = seed
     return dataset
 
 
 def seeds_in(dataset: tf.data.Dataset) -> list[Seed]:
-    """Returns the seeds that `with_seed` has recorded on the stages, in a stable order."""
+    """Returns the seeds that `with_seed` attached anywhere in the pipeline, in a stable order."""
     return [stage.orbitlite_seed for stage in _stages(dataset) if hasattr(stage, "orbitlite_seed")]
 
 
@@ -91,13 +91,13 @@ def functions_in(dataset: tf.data.Dataset) -> list[tuple[Any, tf.Graph]]:
 
 
 def has_unseeded_stage(dataset: tf.data.Dataset) -> bool:
-    """Whether a shuffle of the pipeline itself, as opposed to one in a function, has no seed."""
+    """Whether the pipeline has an unseeded shuffle or random dataset, outside mapped functions."""
     stages = _stages(dataset, _private.SEEDED)
     return any(_are_zero([argument_of(s, "seed"), argument_of(s, "seed2")]) for s in stages)
 
 
 def has_unseeded_function(dataset: tf.data.Dataset) -> bool:
-    """Whether a function, such as that of `interleave`, makes a shuffle that has no seed."""
+    """Whether a function given to `interleave`, `map` or the like has an unseeded shuffle."""
     random = (op for op in _function_ops(dataset) if op.type in _SEED_INPUT)
     return any(_are_zero(op.inputs[_SEED_INPUT[op.type] :][:2]) for op in random)
 
@@ -128,7 +128,7 @@ def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
 
 
 def seeded(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset:
-    """Rebuilds the dataset from its graph, with seeds that follow from `seed` where it had none."""
+    """Returns a copy of `dataset` in which each unseeded shuffle has a seed derived from `seed`."""
     graph = _graph_of(dataset)
     donors: list[Any] = []
     nodes = {node.name: node for node in graph.node}
@@ -159,7 +159,7 @@ def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
 
 
 def _seed_inputs(node: Any, nodes: dict[str, Any]) -> list[Any]:
-    """Returns the constants with a random op's two seeds and its generator."""
+    """Returns the nodes of a random dataset op's two seeds and seed generator; [] for other ops."""
     first = _SEED_INPUT.get(node.op, len(node.input))
     return [nodes[name] for name in node.input[first:]]
 
@@ -198,12 +198,15 @@ class EpochCounts:
             _set_count(spare, _count(spare) - _DRAWS_PER_EPOCH)  # Making it began an epoch.
 
     def get(self, *, beside_iterator: bool = False) -> list[int]:
-        """Returns the counts. With `beside_iterator`, only those an iterator's state may lack."""
+        """Returns each shuffle's epoch counter, which decides the order of its next epoch.
+
+        `beside_iterator` keeps only the counters that a serialized iterator may lack.
+        """
         last = self._may_run_dry if beside_iterator and self._is_endless else None
         return [_count(spare) for spare in self._spares[:last]]
 
     def set(self, counts: list[int]) -> None:
-        """Restores counts that `get` returned, unless their number shows another pipeline."""
+        """Restores each shuffle's epoch counter, unless the number of shuffles has changed."""
         if len(counts) in (self._may_run_dry, len(self._spares)):
             for spare, count in zip(self._spares, counts, strict=False):
                 _set_count(spare, count)
@@ -227,7 +230,7 @@ def _count(spare: tf.data.Iterator) -> int:
 
 
 def _set_count(spare: tf.data.Iterator, count: int) -> None:
-    """Sets a shuffle's epoch count, by loading the state of an iterator that ended there."""
+    """Sets the epoch counter of the shuffle that `spare` iterates, by restoring a made-up state."""
     names = "num_random_samples seed seed2 end_of_input_sequence epoch num_elements slices_size"
     entries = {
         "Shuffle": {"epoch_num_random_samples": count, **dict.fromkeys(names.split(), 0)},

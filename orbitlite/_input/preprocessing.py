@@ -24,14 +24,17 @@ _ROWS_SAMPLED = 8
 
 
 def in_python(model: Any, batch: Nest) -> Nest:
-    """Preprocesses one batch of NumPy arrays, unless it is preprocessed already."""
+    """Runs a keras-hub model's preprocessor eagerly on a batch that is not yet preprocessed."""
     with _unless_preprocessed(model, batch):
         return _call_in_python(model, batch)
     return batch
 
 
 def stage_for(model: Any, dataset: tf.data.Dataset, *, may_sample: bool) -> Stage:
-    """Returns a stage that preprocesses: traced, or failing that in Python if `may_sample`."""
+    """Returns a function that maps a keras-hub model's preprocessor over data like `dataset`.
+
+    An untraceable preprocessor runs in Python if `may_sample` allows reading `dataset` for shapes.
+    """
 
     def preprocess(batch: Nest) -> Nest:
         return model.preprocess_samples(*unpacked(batch))
@@ -54,7 +57,7 @@ def stage_for(model: Any, dataset: tf.data.Dataset, *, may_sample: bool) -> Stag
 
 
 def check_unused_in(step: tf.Graph, model: Model) -> None:
-    """Raises ValueError if a traced step calls the preprocessor, which would then run twice."""
+    """Raises ValueError if `step` calls the model's preprocessor, which the input already ran."""
     if compiled.preprocessing_of(model) is not None and _has_ops_of_preprocessor(model, step):
         raise ValueError(
             "The step calls the model's `preprocessor`, which the data has been through already. "
@@ -70,7 +73,7 @@ def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
 
 
 def _python_stage(model: Any, raw: tf.data.Dataset) -> Stage:
-    """Returns a `py_function` stage. An axis is fixed if it has one size in a sample of `raw`."""
+    """Returns a dataset transform that preprocesses in Python, with shapes sampled from `raw`."""
     rows = raw.unbatch().take(_ROWS_SAMPLED).batch(1)
     spec = conversion.spec_of([_call_in_python(model, b) for b in (*raw.take(1), *rows)])
     specs = tf.nest.flatten(spec)
@@ -106,7 +109,7 @@ def _mapped(function: Callable[[Nest], Nest], dataset: tf.data.Dataset) -> tf.da
 
 @contextlib.contextmanager
 def _unless_preprocessed(model: Model, batch: Nest) -> Iterator[None]:
-    """Explains an error of the preprocessor, or suppresses it if `batch` has the model's inputs."""
+    """Context manager: explains a preprocessor error, or drops it if `batch` is preprocessed."""
     try:
         yield
     except Exception as error:  # The preprocessor is the user's code, and may raise anything.
@@ -127,7 +130,6 @@ def _call_in_python(model: Any, batch: Nest) -> Nest:
 
 
 def _as_python(array: Nest) -> Nest:
-    """Returns text and ragged rows as lists, and other arrays in NumPy."""
     if isinstance(array, tf.RaggedTensor):
         return [_as_python(row) for row in array]
     if array is None:

@@ -24,12 +24,11 @@ _ENDLESS = 2**40  # Grain's endless `repeat` has `sys.maxsize` rows, which `batc
 
 
 def is_from(value: object, *packages: str) -> bool:
-    """Whether the class of `value`, or a base of it, is defined in one of `packages`."""
     return any(cls.__module__.partition(".")[0] in packages for cls in type(value).__mro__)
 
 
 def gives_batches(value: object) -> bool:
-    """Whether `value` is Python data that gives batches. Not so a list, which may be arrays."""
+    """Whether `value` is a Python loader of batches. False for lists, which may be arrays."""
     if isinstance(value, Batches | Iterator) or is_keras(value, "utils.Sequence"):
         return not isinstance(value, tf.distribute.DistributedIterator)
     is_array = hasattr(value, "__array__") or hasattr(value, "dtype")
@@ -49,12 +48,12 @@ def is_list_of_batches(value: object) -> bool:
 
 
 def is_iterator(source: object) -> bool:
-    """Whether `source` has a single pass. A Keras `Sequence` with `__next__` has many."""
+    """Whether `source` can be iterated only once. False for any Keras `Sequence`."""
     return isinstance(source, Iterator) and not is_keras(source, "utils.Sequence")
 
 
 def is_indexed(source: object) -> bool:
-    """Whether `source[i]` is batch `i`. For an unknown iterable it might be a row instead."""
+    """Whether `source[i]` is known to be batch `i`. In an unknown iterable it may be one row."""
     if is_iterator(source) or not hasattr(source, "__getitem__"):
         return False
     if isinstance(source, Sequence) or is_keras(source, "utils.Sequence"):
@@ -64,7 +63,7 @@ def is_indexed(source: object) -> bool:
 
 
 def length_of(source: Any) -> int | float | None:
-    """Returns the batches in a pass over `source`: `math.inf` if endless, and None if unknown."""
+    """Returns the number of batches in `source`: `math.inf` if endless, None if unknown."""
     if is_iterator(source):
         return None
     if is_keras(source, "utils.Sequence") and hasattr(type(source), "num_batches"):
@@ -90,11 +89,10 @@ class StateMethods(NamedTuple):
         return None
 
     def get(self) -> Json:
-        """Returns a copy of the state for a checkpoint. Raises TypeError if none can hold it."""
+        """Returns a copy of the object's state. Raises TypeError if a checkpoint cannot hold it."""
         return {"state": host_state.with_types(self.getter())}
 
     def set(self, place: Json) -> None:
-        """Restores a state that `get` returned, with its original types."""
         self.setter(host_state.from_types(place["state"]))
 
 
@@ -107,7 +105,7 @@ class LoaderOptions(NamedTuple):
 
 
 class IndexedIterator(Iterator[object]):
-    """One pass over data that gives batches by index, shuffled by `seed` unless it is endless."""
+    """Yields each `source[i]` once, shuffled by `seed` if finite. `loading` sets parallelism."""
 
     def __init__(self, source: Any, seed: list[int] | None, loading: LoaderOptions | None) -> None:
         own = (name for name in LoaderOptions._fields if hasattr(source, name))  # Of a `PyDataset`.

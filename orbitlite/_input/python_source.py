@@ -25,9 +25,9 @@ _MAX_BYTES_SAMPLED = 32 << 20
 class PythonSource(Source):
     """Reads an iterable, a Keras `Sequence` or `orbitlite.data.Batches`, through a `PassReader`.
 
-    A graph gets the batches from a dataset that never prefetches, so that the reader's count is
-    that of the steps. A graph loop reads the next step's input during a step anyway. The user's
-    own step gets the batches unconverted, from a Python iterator.
+    Graphs read a dataset that never prefetches, so the reader counts only batches that steps took.
+    (A graph loop overlaps reading with the previous step anyway.) A `StandardTrainer` gets the
+    batches unconverted, from a Python iterator.
     """
 
     needs_count = may_fail_in_graph = False
@@ -116,7 +116,6 @@ class PythonSource(Source):
             yield batch
 
     def _infer_spec(self) -> None:
-        """Takes the element spec from a sample of the batches, unless it is known."""
         if self._raw_spec is not None:
             return
         batches = self._reader.peek()
@@ -144,7 +143,7 @@ class PythonSource(Source):
 
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:
-        """The rest of the reader's pass. Only one of its iterators may be in use at a time.
+        """The remaining batches of the current pass. Use only one of its iterators at a time.
 
         It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.dataset_of`.
         """
@@ -175,7 +174,10 @@ class PythonSource(Source):
             return self._staged(batches).with_options(pipelines.on_demand())
 
     def _fetch(self) -> list[np.ndarray] | None:
-        """Defers an error and ends the data, so steps stay whole and the error keeps its type."""
+        """Returns the next batch's arrays, or None at the end, on a new shape or on an error.
+
+        The error is kept for `raise_deferred`, so that steps stay whole and it keeps its type.
+        """
         reader, spec = self._reader, self._raw_spec
         try:
             # All batches of a step are checked before it takes the first.
@@ -196,7 +198,7 @@ class PythonSource(Source):
 
 
 def _converted(given: Batches, options: ReadOptions, batch: Any, raw_for: Any = None) -> Nest:
-    """Turns what the data yields into arrays, preprocessed for the model `raw_for`, if any."""
+    """Transforms a batch and makes it arrays, through the preprocessor of any model `raw_for`."""
     batch = given.transform(batch) if given.transform else batch
     if options.for_own_step:
         return batch

@@ -78,7 +78,6 @@ class PassReader(Iterator[Nest]):
         return read.batch
 
     def peek(self) -> Iterator[Nest]:
-        """Yields the coming batches, which `next` will still return."""
         with contextlib.suppress(StopIteration):
             for index in itertools.count():
                 if index == len(self._peeked):
@@ -86,16 +85,16 @@ class PassReader(Iterator[Nest]):
                 yield self._peeked[index].batch
 
     def keep_from(self, index: int) -> None:
-        """Stops recording the data's state until batch `index`, where the next bookmark is due.
+        """Skips the data's `state_dict` calls until batch `index`, when a checkpoint is next due.
 
-        The latest recorded batch is kept, in case an error calls for a bookmark sooner.
+        The latest recorded state is kept, in case an error forces an earlier checkpoint.
         """
         self._keep_from = index
         oldest = max((i for i in self._kept if i <= min(index, self.count - 1)), default=0)
         self._kept = {i: read for i, read in self._kept.items() if i >= oldest}
 
     def rewind(self) -> None:
-        """Goes back to the start of this pass. A one-pass iterator continues instead."""
+        """Restarts the current pass. A one-shot iterator cannot, and continues where it is."""
         is_used_up = self._has_ended and not self._peeked
         if self.count and (is_used_up or not python_data.is_iterator(self._source)):
             self._begin(self.passes, self._start)
@@ -106,14 +105,14 @@ class PassReader(Iterator[Nest]):
     # For checkpoints.
 
     def prepare(self) -> None:
-        """Warns if the data has no state to save, so that a resumed run must reread the pass."""
+        """Warns if the data cannot save its own position, so that a resume must reread batches."""
         if not (self._own_state or self._is_indexed or StateMethods.of(self._opened())):
             self._unsavable = f"a {type(self._source).__name__} has none"
         if self._unsavable:
             logging.warning(_REREADS, self._unsavable)
 
     def mark(self, unused: int = 0) -> dict[str, Json]:
-        """Returns the bookmark before the last `unused` batches that `next` returned."""
+        """Returns the position as JSON for `seek`, as if the last `unused` batches were unread."""
         count = self.count - unused
         if self._has_ended and not (unused or self._peeked):
             return {**self.mark_next_pass(), "ended_after": count}
@@ -131,7 +130,7 @@ class PassReader(Iterator[Nest]):
         return {"pass": self.passes + 1, "start": start, "count": 0, "varying": self.varying}
 
     def seek(self, bookmark: Mapping[str, Json]) -> None:
-        """Goes to a bookmark: by the data's own state if that works, and else by rereading."""
+        """Resumes at a position from `mark`, by loading the data's state or else by rereading."""
         self._seek(bookmark)
         self._skip(bookmark.get("further", 0))
 
@@ -165,7 +164,7 @@ class PassReader(Iterator[Nest]):
         return python_data.is_iterator(self._source) and self._start is None
 
     def _jump(self, bookmark: Mapping[str, Json]) -> bool:
-        """Restores the data's state and rereads the last batch. Returns whether it could."""
+        """Loads the data's state in `bookmark` and rereads the last batch. False on an error."""
         self._begin_as_saved(bookmark)
         try:
             self._opened(bookmark["place"])
@@ -217,7 +216,7 @@ class PassReader(Iterator[Nest]):
     # The source's side.
 
     def _begin(self, number: int, start: Json = None) -> None:
-        """Starts pass `number`, from the data's state `start`, or else from its current state."""
+        """Starts pass `number`, first loading `start`, if given, as the data's `state_dict`."""
         if start is not None and self._own_state:
             self._own_state.set(start)
         self._start = self._start_here()
@@ -273,7 +272,7 @@ class PassReader(Iterator[Nest]):
         return _Read(self.convert(batch), place)
 
     def _reopen(self) -> None:
-        """Replaces an iterator whose worker processes a signal killed, so the loop can finish."""
+        """Restarts a loader whose processes died of a signal such as SIGTERM, at the same batch."""
         logging.info("The signal has ended the data's worker processes. Starting them again.")
         peeked, bookmark = [*self._peeked], self.mark(unused=-len(self._peeked))
         handed_out = self.count, self._keep_from, self._kept, self._first

@@ -16,7 +16,7 @@ class Shard(NamedTuple):
 
 
 def static_rows(batch: Nest) -> int | None:
-    """Returns the length of the first array in a batch or an element spec, if it is fixed."""
+    """Returns the first array's length in a batch or element spec, or None if it is dynamic."""
     leaf = _first_array(batch)
     return 1 if leaf is None else leaf.shape[0]
 
@@ -40,7 +40,7 @@ def count_bytes(batches: Nest) -> int:
 
 
 def split(batch: Nest, index: int, parts: int) -> Shard:
-    """Returns shard `index` of `parts`. As in `tf.distribute`, the last may be short or empty."""
+    """Returns shard `index` of a batch cut by rows into `parts`. The last may be short or empty."""
     total = count_rows(batch)
     if parts == 1:
         return Shard(batch, tf.convert_to_tensor(total))
@@ -84,12 +84,11 @@ def microbatch(
 
 
 def trimmed(shard: Shard) -> Shard:
-    """Returns the shard without its padding."""
     return Shard(_between(shard.batch, 0, shard.rows), shard.rows)
 
 
 def padded(shard: Shard, size: int | tf.Tensor, filler: Nest) -> Shard:
-    """Fills the shard up to `size` rows with the first row of `filler`, a batch of any length.
+    """Pads `shard` to `size` rows by repeating the first row of the batch `filler`.
 
     A real example is safer than zeros, on which a model may well give NaN.
     """

@@ -63,7 +63,7 @@ class Source(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def accepts(cls, data: object, options: ReadOptions) -> bool:
-        """Whether this class reads `data`."""
+        """Whether this class can read `data`, the user's input object."""
 
     @property
     def spec(self) -> Nest:
@@ -77,21 +77,21 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def identity(self) -> str:
-        """A phrase that names all that a position depends on. Checkpoints store and compare it."""
+        """A phrase like "an ArraySource of 9 examples". A saved position needs the same one."""
 
     @abc.abstractmethod
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        """Returns an iterator from `position` to the end of its pass, or over the current pass.
+        """Returns an iterator from `position` (None: the current pass's start) to the pass's end.
 
         `shard` says which worker is reading. A source of global batches ignores it.
         """
 
     @abc.abstractmethod
     def position(self, progress: PassProgress) -> InputPosition:
-        """Returns the position after the used batches; once a pass has ended, that of the next."""
+        """Returns where to resume: after the batches used, or if the pass ended, at the next."""
 
     def add_stage(self, stage: Stage) -> None:
-        """Passes all batches through `stage`. Call this before `open`."""
+        """Applies `stage`, a dataset-to-dataset function, to every pass. Call before `open`."""
         dataset = self.dataset
         self._stages.append(stage)
         with tf.device("CPU:0"):
@@ -102,36 +102,35 @@ class Source(abc.ABC):
         self.add_stage(stage_for(model, self.dataset, may_sample=self.may_sample))
 
     def synchronize(self, workers: Workers) -> None:
-        """Makes all workers read the same batches, or says why they do not. A collective."""
+        """Makes all workers read the same batches, or else warns or raises. All must call it."""
 
     def next_pass(self, progress: PassProgress) -> None:
-        """Moves on from a pass that has ended."""
+        """Prepares for `open` to start the next pass over the data, after the current one ended."""
 
     def rewind(self) -> None:
         """Goes back to the start of the current pass."""
 
     def relax_spec(self) -> bool:
-        """Widens `spec` to fit a batch that ended the iterator. If True, reopen for that batch."""
+        """Widens `spec` if a batch's shape stopped the iterator. True means: `open` it again."""
         return False
 
     def raise_deferred(self) -> None:
-        """Raises the error that ended the iterator, if there was one."""
+        """Raises the input error, if any, that was held back so that no step is half done."""
 
     def prepare_to_save(self) -> None:
-        """Starts to track the position, and warns of what a resumed run will not repeat."""
+        """Starts tracking the position for checkpoints, and warns if a resume would be inexact."""
 
     def expect_position_after(self, batches: int) -> None:
-        """Announces that `position` is next needed after `batches` more batches are read."""
+        """Hints that `position` will next be called after `batches` more batches are read."""
 
     def prepare_to_restore(self, position: InputPosition) -> None:
-        """Takes what is needed before `open`, such as a seed, from a position of any identity."""
+        """Restores what `open` needs first, such as a seed. `position` may be from other data."""
 
     def _staged(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         with tf.device("CPU:0"):
             return functools.reduce(lambda staged, stage: stage(staged), self._stages, dataset)
 
     def _identity_of(self, noun: str) -> str:
-        """Returns `noun`, qualified by how the batches are divided among replicas."""
         if (context := self.options.context) is None:
             return noun if self.options.for_own_step else f"{noun} of global batches"
         workers, replicas = context.num_input_pipelines, context.num_replicas_in_sync
@@ -153,7 +152,7 @@ class SeekableSource(Source):
 
     @abc.abstractmethod
     def batches_from(self, start: InputPosition, shard: tf.distribute.InputContext) -> Any:
-        """Returns the dataset from `start` to the end of its pass. See `open` for `shard`."""
+        """Returns a dataset from position `start` to the pass's end. `shard` names the worker."""
 
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:

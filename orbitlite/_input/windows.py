@@ -25,7 +25,10 @@ class Window(NamedTuple):
         return cls(len(shards), tf.add_n([shard.rows for shard in shards]), shards.__getitem__)
 
     def in_microbatches(self, count: int, groups: int, may_loop: bool) -> "Window":
-        """Returns a window of the same rows, with each shard cut into `count` micro-batches."""
+        """Cuts each shard, spread over `groups` mesh devices, into `count` micro-batches.
+
+        Returns the micro-batches as a new window. `may_loop` allows a graph to loop over them.
+        """
         if count == 1:
             return self
 
@@ -40,11 +43,12 @@ class Window(NamedTuple):
 
 
 class WindowPacker:
-    """Packs a window into one shard, whose number of tensors does not grow with the window.
+    """Packs the `size` batches that a step accumulates into one shard, for a graph to loop over.
 
-    A tensor of static shape is stacked. Any other is flattened, and comes with a table of shapes.
-    `like` has, for each local replica, an example of the `size` shards in its window, and `specs`
-    has the type of its packed shard. XLA needs `is_static`: that every tensor is stacked.
+    Tensors of static shape are stacked; others are flattened, with a table of their shapes. So the
+    graph does not grow with `size`. `like` holds an example shard for each local replica, and
+    `specs` each replica's packed type. XLA needs `is_static`, which means that every tensor is
+    stacked.
     """
 
     def __init__(self, size: int, like: Sequence[Shard]) -> None:
@@ -57,7 +61,7 @@ class WindowPacker:
         self.is_static = all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(self.specs))
 
     def pack(self, read: Callable[[], tuple[tf.Tensor, list[Shard]]]) -> Nest:
-        """Reads a window in a graph loop. Returns whether it had data, and each replica's shard.
+        """Reads a step's batches in a graph loop. Returns (any data?, each replica's packed shard).
 
         `read` reads one batch, and returns whether there was one, and each replica's shard of it.
         """
@@ -83,7 +87,7 @@ class WindowPacker:
         return has_data, tf.nest.pack_sequence_as(self.specs, joined)
 
     def unpack(self, packed: Shard) -> Window:
-        """Returns the window inside a shard that `pack` made. Runs traced, on a replica."""
+        """Returns the `Window` of batches in a shard from `pack`. Runs traced, on a replica."""
 
         def shard(index: int | tf.Tensor) -> Shard:
             tensors = (_taken(index, *p) for p in zip(packed.batch, self._shapes, strict=True))

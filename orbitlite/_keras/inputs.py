@@ -27,26 +27,26 @@ from orbitlite.keras_utils._sample_weights import per_output
 
 @dataclasses.dataclass
 class Input:
-    """A source, with the rules that Keras's epochs have for the user's data."""
+    """Wraps the `Source` of `fit` or `evaluate` with Keras's per-epoch hooks and checks."""
 
     source: Source
 
     @property
     def restarts(self) -> bool:
-        """Whether each epoch begins a pass, however far the last one got, as with tf_keras."""
+        """Whether each epoch restarts the data even if unfinished, as for a tf_keras `Sequence`."""
         data = self.source.data
         return flavour_of(data) is Flavour.TF_KERAS and is_keras(data, "utils.Sequence")
 
     def notify(self, hook: str) -> None:
-        """Calls the data's `on_epoch_begin` or `on_epoch_end`, if it has that method."""
+        """Calls the user's data's `on_epoch_begin` or `on_epoch_end`, if it has that method."""
         getattr(self.source.data, hook, lambda: None)()
 
     def count_batches(self) -> int | float | None:
-        """Returns the global batches in a pass: infinite if it has no end, and None if unknown."""
+        """Returns the number of global batches in the data: `inf` if endless, None if unknown."""
         return self.source.length if self.source.is_global else None
 
     def get_state(self) -> Json:
-        """Returns the position of an iterator, which each validation continues, or else None."""
+        """Returns the position of one-shot validation data, which never restarts; else None."""
         is_iterator = python_data.is_iterator(self.source.data)
         return self.source.position(PassProgress())["bookmark"] if is_iterator else None
 
@@ -55,12 +55,12 @@ class Input:
             self.source.open({"bookmark": state}, tf.distribute.InputContext())
 
     def check_ends(self, setting: str, steps: int | None) -> None:
-        """Raises ValueError if the data is endless and `steps`, the value of `setting`, is None."""
+        """Raises ValueError for endless data without `steps`. `setting` is that argument's name."""
         if steps is None and self.count_batches() == math.inf:
             raise Refusal.ENDLESS.error(f"The data has no end, and `{setting}` is None")
 
     def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
-        """Raises ValueError if the data is a generator that the first of several passes uses up."""
+        """Raises ValueError if one epoch would use up a generator that is needed again."""
         if inspect.isgenerator(self.source.data) and repeats and steps in (None, -1):
             raise Refusal.ONE_PASS.error(f"The data is a generator, and `{setting}` is {steps}")
 
@@ -92,13 +92,13 @@ def is_batched(x: object) -> bool:
 
 
 def is_listed(model: Model, x: Any, y: Nest) -> bool:
-    """Whether the list `x` must hold batches, since the model has a loss and `y` is None."""
+    """Whether `x` is a list of batches with labels: the model has a loss, yet `y` is None."""
     lacks_labels = y is None and any(loss is not None for loss in compiled.losses_of(model))
     return lacks_labels and python_data.is_list_of_batches(x)
 
 
 def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> Input:
-    """Returns the input for `(x, y, sample_weight)`, preprocessed and with class weights."""
+    """Builds the `Input` for `data`, Keras's `(x, y, sample_weight)`, preprocessed and weighted."""
     x, y, sample_weight = data
     if not is_batched(x):
         return _from_arrays(model, as_arrays(model, data), how, placement)
@@ -127,7 +127,6 @@ def as_arrays(model: Model, value: Nest) -> Nest:
     """Returns nested data as NumPy arrays and tensors, with floats in Keras's `floatx`."""
 
     def is_one_array(items: Any, path: str) -> bool:
-        """Whether a list holds scalars, or rows that cannot be the model's several inputs."""
         if all(map(np.isscalar, items)):
             return True
         is_rows = isinstance(items, list) and all(isinstance(item, list) for item in items)
@@ -142,7 +141,7 @@ def as_arrays(model: Model, value: Nest) -> Nest:
 
 
 def split(model: Model, data: Nest, share: float) -> tuple[Nest, Nest]:
-    """Splits arrays into the rows to train on, and the last `share` of the rows."""
+    """Applies `validation_split`: returns (training rows, the last fraction `share` of rows)."""
     length = _count_rows(arrays := as_arrays(model, data))
     cut = math.floor(length * (1 - share)) if isinstance(share, numbers.Real) else 0
     if not 0 < cut < length:
@@ -204,7 +203,7 @@ def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.d
 def with_weights(
     model: Model, x: Nest, y: Nest, weights: Nest, class_weight: Any
 ) -> tuple[Nest, ...]:
-    """Returns `(x, y)`, with weights laid out like `y` if there are any. Works in `Dataset.map`."""
+    """Returns `(x, y)`, plus sample times class weights, if any, nested like `y`. Traceable."""
     weights = _like_labels(model, y, weights, "sample_weight")
     if class_weight is not None:
         if _is_by_name(class_weight):
@@ -216,7 +215,7 @@ def with_weights(
 
 
 def _like_labels(model: Model, y: Nest, values: Nest, setting: str) -> Nest:
-    """Converts per-output values between a dict and a list, to match the labels `y`."""
+    """Makes per-output `values` a dict or a tuple, like `y`. `setting` names them in errors."""
     names = getattr(model, "output_names", None)
     if not names or not tf.nest.is_nested(values):
         return values
@@ -229,13 +228,13 @@ def _like_labels(model: Model, y: Nest, values: Nest, setting: str) -> Nest:
 
 
 def _is_by_name(class_weight: Any) -> bool:
-    """Whether `class_weight` is keyed by output. Class keys may be strings too, from JSON."""
+    """Whether `class_weight` is keyed by output. Checks values, as class keys may be strings."""
     values = class_weight.values() if isinstance(class_weight, Mapping) else ()
     return any(value is None or tf.nest.is_nested(value) or np.ndim(value) for value in values)
 
 
 def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
-    """Multiplies the weights by that of each label's class. A class that is left out weighs 1."""
+    """Multiplies sample `weights` by each label's class weight in `table`, or by 1 if unlisted."""
     if table is None:
         return weights
     if tf.nest.is_nested(y):
@@ -276,7 +275,7 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
 
 
 def _has_scores(y: Nest, is_sparse: bool) -> bool:
-    """Whether the labels' last axis has a score for each class, not a class for each position."""
+    """Whether labels are one-hot or soft, not class ids. `is_sparse`: the loss expects ids."""
     if len(y.shape) < 2 or y.shape[-1] == 1:
         return False
     if tf.as_dtype(y.dtype).is_floating and not is_sparse:

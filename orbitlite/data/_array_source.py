@@ -125,7 +125,7 @@ class ArraySource:
         return batches.map(lambda rows: _taken(self._tensors, rows))
 
     def advanced(self, cursor: int, batches: int) -> int:
-        """Returns the cursor after `batches` batches of `dataset(cursor)`."""
+        """Returns the cursor (examples read so far) after `batches` more batches."""
         end_of_epoch = (cursor // self.num_examples + 1) * self.num_examples
         return min(cursor + batches * self.batch_size, _NO_END if self.repeat else end_of_epoch)
 
@@ -146,7 +146,7 @@ class _ShuffleSeed(Seed):
         self.is_settled = True
 
     def fixed(self) -> int | None:
-        """Returns the seed for a new dataset, or None if the dataset has to `look_up` its seed."""
+        """Returns a seed to embed in a new dataset, or None if a restore may still change it."""
         if self.is_settled:
             return self.value
         if seeds.has_peers() or not tf.executing_eagerly():
@@ -155,12 +155,12 @@ class _ShuffleSeed(Seed):
         return None
 
     def look_up(self) -> tf.Tensor:
-        """Returns the seed inside a traced pipeline, where it follows a later `restore`."""
+        """Reads the seed from a table, so that a traced pipeline sees a later `restore`."""
         return self._table.lookup(tf.constant(0, tf.int64))
 
     @functools.cached_property
     def _table(self) -> tf.lookup.experimental.MutableHashTable:
-        """`tf.data` refuses to save an iterator that reads a variable, but allows a table."""
+        """Holds the seed: `tf.data` can save an iterator that reads a table, not a variable."""
         with tf.init_scope(), tf.device("CPU:0"):
             table = tf.lookup.experimental.MutableHashTable(
                 tf.int64, tf.int64, default_value=0, experimental_is_anonymous=True

@@ -7,10 +7,8 @@ import tensorflow as tf
 
 
 def is_jit_compiled(function: Any) -> bool:
-    """Whether a `tf.function` has `jit_compile=True`."""
     return bool(function._jit_compile)
 
 
 def add_control_inputs(op: tf.Operation, inputs: Sequence[tf.Operation]) -> None:
-    """Makes an existing op wait for other ops."""
     op._add_control_inputs(inputs)

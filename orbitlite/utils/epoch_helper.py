@@ -6,7 +6,7 @@ __all__ = ["EpochHelper"]
 
 
 class EpochHelper:
-    """Tells, between loops, when `global_step` enters or leaves an epoch of `epoch_steps`."""
+    """Detects epoch boundaries from `global_step`, for epochs of `epoch_steps` steps each."""
 
     def __init__(self, epoch_steps: int, global_step: tf.Variable) -> None:
         self._epoch_steps = epoch_steps
@@ -16,7 +16,7 @@ class EpochHelper:
         self._is_open = False
 
     def epoch_begin(self) -> bool:
-        """Opens an epoch at the current step unless one is open, and returns whether it did."""
+        """Starts an epoch at the current step and returns True, or False if one is in progress."""
         if self._is_open:
             return False
         self._first_step = self._step()
@@ -25,7 +25,7 @@ class EpochHelper:
         return True
 
     def epoch_end(self) -> bool:
-        """Closes the open epoch if the step has left it, and returns whether it did."""
+        """Returns True, and ends the current epoch, if `global_step` has reached a later one."""
         if self._epoch is None or not self._is_open:
             raise ValueError("No epoch is open. Call `epoch_begin()` before `epoch_end()`.")
         self._is_open = self._step() // self._epoch_steps <= self._epoch
@@ -33,12 +33,12 @@ class EpochHelper:
 
     @property
     def batch_index(self) -> int:
-        """The number of steps since the latest epoch was opened."""
+        """The number of steps since `epoch_begin` last started an epoch."""
         return self._step() - self._first_step
 
     @property
     def current_epoch(self) -> int | None:
-        """The number of the latest epoch opened, from 0; None before the first."""
+        """The zero-based epoch that `epoch_begin` last started, or None before the first."""
         return self._epoch
 
     def _step(self) -> int:

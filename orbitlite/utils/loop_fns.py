@@ -51,7 +51,7 @@ def create_loop_fn(step_fn: StepFn) -> Callable[..., Nest]:
 
 
 def repeat_step(step_fn: StepFn, iterator: object, num_steps: int) -> None:
-    """Calls `step_fn` `num_steps` times in Python, or for ever if -1. The end of data raises."""
+    """Calls `step_fn(iterator)` `num_steps` times (-1: no limit). End-of-data errors propagate."""
     with tf.experimental.async_scope():  # Remote devices need not finish each step first.
         for _ in itertools.count() if num_steps == -1 else range(int(num_steps)):
             step_fn(iterator)
@@ -139,7 +139,7 @@ def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
 
 @tf.autograph.experimental.do_not_convert
 def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
-    """Adds control edges, in program order, between the fetches and writes from op `start` on."""
+    """Adds control edges to keep `iterator`'s reads and all writes in order, from op `start`."""
     handles = {
         graph.capture(part).ref()
         for part in tf.nest.flatten(iterator, expand_composites=True)

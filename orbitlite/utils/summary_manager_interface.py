@@ -16,7 +16,7 @@ class SummaryManagerInterface(abc.ABC):
 
     @abc.abstractmethod
     def summary_writer(self, relative_path: str = "") -> Any:
-        """Returns the `tf.summary.SummaryWriter` of a subfolder. Steps write to the top one."""
+        """Returns the `tf.summary.SummaryWriter` of a subfolder. Summaries in steps go to `""`."""
 
     @abc.abstractmethod
     def write_summaries(self, summary_dict: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ __all__ = ["OptionalSummariesFunction"]
 
 
 class OptionalSummariesFunction:
-    """A `function` traced with and without its summaries. Subclasses choose, in `__call__`.
+    """Traces `function` with and without summaries. A subclass's `__call__` picks which to run.
 
     On a TPU a summary is a trip to the host, which slows each step even if it records nothing.
     An instance also works as a decorator of a method. Both traces get `**tf_function_kwargs`.
