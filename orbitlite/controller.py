@@ -1,4 +1,4 @@
-"""The outer loop: when to train, evaluate, save, act and stop."""
+"""The Controller: the outer loop, which decides when to train, evaluate, save, act and stop."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -31,7 +31,7 @@ __all__ = ["Action", "Controller", "StepTimer", "StopTraining"]
 
 
 class Controller:
-    """Runs a trainer's and an evaluator's inner loops, and all that happens between them.
+    """Runs a trainer and an evaluator, with checkpoints, summaries and actions between loops.
 
     The constructor restores the newest checkpoint, or else runs the manager's `init_fn`.
 
@@ -44,7 +44,7 @@ class Controller:
             training with the steps left or None, and `data_exhausted`, True after a `train` call
             that ended with the data.
         evaluator: The inner evaluation loop.
-        strategy: By default, the one in scope.
+        strategy: The distribution strategy; by default, the one in scope.
         train_actions: Called in order with the output of each training loop. What they add to the
             output is written and reported too.
         eval_actions: Called in order with the output of each evaluation.
@@ -55,8 +55,8 @@ class Controller:
             by default, never. A loop's output and the evaluator's calls are always recorded.
         summary_dir: The folder for training summaries. A nested dict goes to a subfolder.
         eval_summary_dir: The folder for evaluation summaries; by default, `summary_dir`.
-        summary_manager: Takes the place of `summary_dir`.
-        eval_summary_manager: Takes the place of `eval_summary_dir`.
+        summary_manager: Writes the training summaries, in place of `summary_dir`.
+        eval_summary_manager: Writes the evaluation summaries, in place of `eval_summary_dir`.
         reporters: Receive the run's events. By default `LogLines` prints them; `[]` is silent.
         watchdog_secs: If no loop or evaluation ends for this long, logs the run's phase and all
             stacks, once for each stall. Training continues. Allow for the first compilation.
@@ -140,7 +140,7 @@ class Controller:
 
     @property
     def checkpoint_manager(self) -> Manager | None:
-        """The manager that saves and restores the run."""
+        """The checkpoint manager, orbitlite's or TensorFlow's, that saves and restores the run."""
         return self._checkpointing.manager
 
     @checkpoint_manager.setter
@@ -155,7 +155,7 @@ class Controller:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why an action stopped training, or None. While it is set, nothing trains."""
+        """The reason in an action's `StopTraining`, or None. While it is set, no step runs."""
         return self._progress.stop_reason
 
     @stop_reason.setter
@@ -164,20 +164,20 @@ class Controller:
 
     @property
     def steps_per_loop(self) -> int:
-        """The length of a training loop that starts at the current step."""
+        """The number of steps in a training loop that starts at the current global step."""
         steps = self._steps_per_loop
         return steps(self._progress.step) if callable(steps) else steps
 
     @property
     def totals(self) -> Totals:
-        """The steps and examples so far, and the wall time of each phase."""
+        """The steps and examples trained so far, and the wall time of each phase, such as input."""
         return self._monitor.totals
 
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
-        """Trains until the global step is `steps`, or an action stops it.
+        """Trains until the global step is `steps`, or an action raises `StopTraining`.
 
-        With -1 it trains until the data ends. `checkpoint_at_completion` saves the last step, as
-        the run's final one.
+        With `steps=-1`, trains until the data ends. `checkpoint_at_completion` saves a checkpoint
+        of the last step, marked as the run's final one.
 
         Raises:
             tf.errors.OutOfRangeError: If the data ends before `steps`. The run is saved first.
@@ -202,9 +202,9 @@ class Controller:
     ) -> Output | None:
         """Trains as `train(train_steps)` does, and evaluates at intervals and at the end.
 
-        Each evaluation is `evaluate(eval_steps)`. They are `eval_interval` steps apart, even if
-        that cuts a loop short. Returns the last one's output; None if there was nothing to train,
-        or if an action stopped training before the first evaluation.
+        Each evaluation is `evaluate(eval_steps)`. Evaluations are `eval_interval` steps apart, even
+        if that cuts a training loop short. Returns the last evaluation's output; None if there was
+        nothing to train, or if an action stopped training before the first evaluation.
         """
         self._require("trainer", for_method="train_and_evaluate")
         self._require("evaluator", for_method="train_and_evaluate")
@@ -245,8 +245,8 @@ class Controller:
         Args:
             steps: The length of each evaluation, or -1 for all of the data.
             timeout: The longest wait for a new checkpoint, in seconds; None for no limit.
-            timeout_fn: Called after each such wait. It returns True to end, or False to wait again.
-            last_step: The step to end at. By default, orbitlite's manager ends at the final one.
+            timeout_fn: Called when `timeout` expires. Returns True to end, or False to wait again.
+            last_step: The step to end at. orbitlite's manager defaults to the final checkpoint's.
         """
         for attribute in ("evaluator", "checkpoint_manager"):
             self._require(attribute, for_method="evaluate_continuously")
@@ -264,20 +264,19 @@ class Controller:
     def restore_checkpoint(self, checkpoint_path: str | None = None) -> str | None:
         """Loads a checkpoint, by default the newest, and returns its path.
 
-        If there is none, it runs the manager's `init_fn`, if any, and returns None.
+        If no checkpoint exists, runs the manager's `init_fn`, if any, and returns None.
         """
         self._require("checkpoint_manager", for_method="restore_checkpoint")
         return self._checkpointing.restore(checkpoint_path)
 
     def save_checkpoint(self) -> None:
-        """Saves now, whatever the manager's interval, and also if it has none."""
+        """Saves a checkpoint now and waits for it, whatever the manager's interval (or none)."""
         self._require("checkpoint_manager", for_method="save_checkpoint")
         self._save_and_wait("asked")
 
     # Subclasses written for Orbit call and override these four, so the loop goes through them.
 
     def _train_n_steps(self, num_steps: int) -> None:
-        """Runs one inner loop, then its actions, summaries and reports."""
         self.step_timer = timer = self.step_timer or StepTimer(self.global_step)
         first_step = self._progress.step
         self._checkpointing.mark_unsaved()
@@ -311,13 +310,12 @@ class Controller:
         self._stop(stop_reason)
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
-        """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
+        """Saves a checkpoint if due (`check_interval=False`: if unsaved). True if it saved."""
         if self._progress.schedule and self._progress.schedule.forbids_saves:
             return False
         return self._checkpointing.save(check_interval)
 
     def _sync_on_async_checkpointing(self) -> None:
-        """Returns when every worker can read what was saved."""
         self._checkpointing.sync()
 
     def _require(self, attribute: str, for_method: str) -> None:
@@ -325,7 +323,7 @@ class Controller:
             raise ValueError(f"`{for_method}` needs `{attribute}`. Pass one to the Controller.")
 
     def _run_with_rollbacks(self, last_step: int | None, work: Callable[[], None]) -> None:
-        """Calls `work`, and again after each rollback. Saves after a resumable error."""
+        """Calls `work`, again after each NaN rollback. Saves a checkpoint on a resumable error."""
         if self._progress.is_running:  # This is a `train` inside `train_and_evaluate`.
             return work()
         steps_before, checkpointing = self.totals.steps, self._checkpointing
@@ -355,7 +353,7 @@ class Controller:
             self._recorder.report("finished", self.totals)
 
     def _finish_pending_actions(self) -> None:
-        """After a restart, runs the training actions that an error had prevented."""
+        """After a restart, runs the train actions that the earlier job's error left unrun."""
         if not (pending := self._progress.pending_actions("train")):
             return
         self._checkpointing.mark_unsaved()
@@ -403,7 +401,6 @@ class Controller:
         return steps
 
     def _evaluate(self, steps: int) -> Output | None:
-        """Runs one evaluation, then its actions, reports and summaries."""
         evaluator, start = cast(AbstractEvaluator, self.evaluator), time.perf_counter()
         summaries = recording.into(self.eval_summary_manager, self.global_step)
         output = self._calls.evaluate(evaluator, steps, summaries)
@@ -424,7 +421,7 @@ class Controller:
         return output
 
     def _stop(self, reason: str | None) -> bool:
-        """Records a reason to stop, and returns whether it is the first."""
+        """Sets and reports `stop_reason` unless it is already set. Returns whether it changed."""
         if reason is None or self.stop_reason is not None:
             return False
         self.stop_reason = reason
@@ -435,7 +432,7 @@ class Controller:
         self._save_and_wait("finished" if self.stop_reason is None else "stopped")
 
     def _save_and_wait(self, save_reason: SaveReason | None = None) -> None:
-        """Saves whatever the interval, and waits until the checkpoint is written."""
+        """Saves a checkpoint, ignoring the save interval, and waits until it is written."""
         # Orbit's signature of `_maybe_save_checkpoint` has no room for the reason.
         with override_attributes(self._checkpointing, save_reason=save_reason):
             self._maybe_save_checkpoint(check_interval=False)
@@ -443,7 +440,7 @@ class Controller:
 
 
 def _last_step(name: str, steps: int) -> int | None:
-    """Returns the step to reach, or None for the end of the data. It takes a tensor, or 1e5."""
+    """Validates the target step, which may be a tensor or 1e5. Returns an int, or None for -1."""
     remedy = f"Use the step to reach, at most {MAX_INT64:,}, or -1 for all the data"
     require(name, steps, -1 <= np.asarray(steps).item() <= MAX_INT64, remedy)
     return None if steps == -1 else int(steps)

@@ -1,4 +1,4 @@
-"""`orbitlite.fit` and `orbitlite.evaluate`: the arguments of Keras, on the engine."""
+"""`orbitlite.fit` and `orbitlite.evaluate`, which take the arguments of Keras's own methods."""
 
 from orbitlite._keras.evaluate import evaluate
 from orbitlite._keras.fit import fit

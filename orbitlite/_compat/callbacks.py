@@ -19,7 +19,7 @@ def ignore(*args: Any, **kwargs: Any) -> None:
 
 
 def calling_list(callback: Any) -> Any:
-    """Returns the `CallbackList` that is calling `callback` now, from the stack, or None."""
+    """Searches the call stack for the `CallbackList` that is calling `callback`; None if absent."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_varnames[:1] == ("self",):
@@ -30,7 +30,7 @@ def calling_list(callback: Any) -> Any:
 
 
 def new_list(model: Any, callbacks: Sequence[Any], history: bool, **params: Any) -> Any:
-    """Returns the model's kind of `CallbackList`, with a progress bar if it is `verbose`."""
+    """Builds the `CallbackList` of the model's Keras. `params["verbose"]` adds a progress bar."""
     flavour: Any = flavour_of(model)
     kind = flavour.module.callbacks.CallbackList
     arguments = list(callbacks), history, params["verbose"] != 0, model
@@ -46,18 +46,16 @@ def new_list(model: Any, callbacks: Sequence[Any], history: bool, **params: Any)
 
 
 def is_empty_hook(hook: Callable[..., object]) -> bool:
-    """Whether a callback's method is the default, which does nothing."""
     return getattr(hook, "_is_default", hook is ignore)
 
 
 def summary_period(callback: Any) -> int | None:
-    """Returns the batches between two summaries, if `callback` is a TensorBoard that writes any."""
+    """Returns `update_freq` if `callback` is a TensorBoard that logs batches, or else None."""
     is_board = is_keras(callback, "callbacks.TensorBoard")
     return callback.update_freq if is_board and callback.update_freq != "epoch" else None
 
 
 def is_profiling(board: Any) -> bool:
-    """Whether a TensorBoard callback has a `profile_batch`."""
     return board._should_trace
 
 
@@ -66,7 +64,7 @@ def train_writer(board: Any) -> Any:
 
 
 def private_state(callback: Any) -> dict[str, Any]:
-    """Returns the private attributes that hold a stock callback's state. Raises if one is gone."""
+    """Returns a built-in Keras callback's private state by attribute. Raises if one was renamed."""
     names = [EMA_SWAPPED] * hasattr(callback, EMA_SWAPPED)
     if is_keras(callback, "callbacks.ModelCheckpoint"):
         names += ["_batches_seen_since_last_saving", "_last_batch_seen"]
@@ -78,13 +76,16 @@ def private_state(callback: Any) -> dict[str, Any]:
 
 
 def set_step_count(model: Any, kind: str, steps: int) -> None:
-    """Sets the count of `"train"` or `"test"` steps that tf_keras's bar and TensorBoard read."""
+    """Sets tf_keras's `"train"` or `"test"` step counter, for its progress bar and TensorBoard."""
     if flavour_of(model) is Flavour.TF_KERAS:
         getattr(model, f"_{kind}_counter").assign(steps)
 
 
 def count_updates(model: Any) -> int | None:
-    """Returns a count of steps, if `model.fit` numbers a short last execution as a full one."""
+    """Returns the optimizer's iterations in Keras 3 with `steps_per_execution` > 1, else None.
+
+    In that case `model.fit`'s batch numbers count a short last execution as a full one.
+    """
     if flavour_of(model) is not Flavour.KERAS_3 or compiled.steps_per_execution(model) == 1:
         return None
     inner = map(optimizers.unwrapped, compiled.optimizers_of(model))
@@ -92,7 +93,7 @@ def count_updates(model: Any) -> int | None:
 
 
 def backed_up_position(model: Any, epoch: int, length: int | None) -> tuple[int, int]:
-    """Returns the epoch and batch that a BackupAndRestore has restored, or else `epoch` and 0."""
+    """Returns BackupAndRestore's (epoch, batch), or (`epoch`, 0). `length` is steps per epoch."""
     if flavour_of(model) is Flavour.TF_KERAS:
         epoch, batch = model._maybe_load_initial_counters_from_ckpt(length, epoch)
         return int(epoch), int(batch)
@@ -101,7 +102,7 @@ def backed_up_position(model: Any, epoch: int, length: int | None) -> tuple[int,
 
 
 def redirect_backup(callback: Any, folder: str) -> _Patch:
-    """Returns a context in which a BackupAndRestore of Keras 3 writes into `folder`."""
+    """Returns a context manager that makes a Keras 3 BackupAndRestore write into `folder`."""
     is_backup = is_keras(callback, "callbacks.BackupAndRestore")
     if not is_backup or flavour_of(callback) is Flavour.TF_KERAS:
         return contextlib.nullcontext()
@@ -111,7 +112,7 @@ def redirect_backup(callback: Any, folder: str) -> _Patch:
 
 
 def starting_at(model: Any, epoch: int) -> _Patch:
-    """Returns a context in which a `model.fit` that is in `on_train_begin` starts at `epoch`."""
+    """Returns a context manager for `on_train_begin` that makes `model.fit` start at `epoch`."""
     if flavour_of(model) is Flavour.KERAS_3:
         return patched(model, _initial_epoch=epoch)
     return patched(model, _maybe_load_initial_counters_from_ckpt=lambda *_: (epoch, 0))

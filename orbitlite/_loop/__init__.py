@@ -1,1 +1,1 @@
-"""The parts of the one outer loop, which `controller.py` puts together."""
+"""The Controller's helpers: checkpointing, loop state, timing, reporting, calls of user code."""

@@ -1,4 +1,4 @@
-"""Saves, restores and rolls back for the Controller, whichever manager it has."""
+"""Saves, restores and rolls back checkpoints for the Controller, with either kind of manager."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ SaveReason: TypeAlias = Literal["asked", "finished", "stopped"]
 
 @dataclasses.dataclass
 class TfManager:
-    """Gives TensorFlow's manager the methods of orbitlite's. Workers may share its folder."""
+    """Adapts `tf.train.CheckpointManager` to orbitlite's interface. Workers may share a folder."""
 
     manager: tf.train.CheckpointManager
     strategy: Strategy
@@ -66,7 +66,7 @@ class TfManager:
                 return
 
     def save(self, step: int, check_interval: bool, *, again: bool = False) -> str | None:
-        """Saves under the number of the step. Only with `again` is a step saved twice."""
+        """Saves checkpoint `step` if due; returns its path or None. `again` forces a rewrite."""
         manager = self.manager
         if again:
             tf_checkpoints.forget_last_save(manager)
@@ -91,7 +91,7 @@ class TfManager:
 
 
 class Checkpointing:
-    """Drives one checkpoint manager, or none, and reports its saves. All workers do the same."""
+    """Saves, restores and reports the Controller's checkpoints. All workers make the same calls."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Checkpointing:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The context of a run, in which signals wait for `save_if_preempted`."""
+        """Context manager around training. Defers SIGTERM and Ctrl-C until `save_if_preempted`."""
         if self._warning:
             logging.warning("Training will save nothing: `checkpoint_manager` %s", self._warning)
             self._warning = None
@@ -172,7 +172,7 @@ class Checkpointing:
             yield
 
     def restore(self, path: str | None) -> str | None:
-        """Loads `path`, or else the newest checkpoint, and returns the path of what it loaded."""
+        """Loads checkpoint `path`, by default the newest. Returns its path; None if none exists."""
         path = self.store.restore_or_initialize() if path is None else self.store.restore(path)
         self._recorder.is_ahead = self.exact is not None
         self.mark_unsaved()
@@ -188,18 +188,21 @@ class Checkpointing:
         return path
 
     def mark_unsaved(self) -> None:
-        """Records that training has changed the state since the last save or restore."""
+        """Records that the run has changed since the last checkpoint was saved or restored."""
         self._saved_step, self._is_foreign = None, False
 
     def record_evaluation(self, output: Output) -> bool:
-        """Records an evaluation. Returns whether `keep_best` now needs this step saved."""
+        """Gives eval metrics to the manager. Returns whether `keep_best` wants this step saved."""
         self._saved_step = None
         if self.exact is None or self._is_foreign:
             return False
         return self.exact.record_metrics(self._progress.step, flatten(output))
 
     def save(self, check_interval: bool) -> bool:
-        """Saves if due, or without `check_interval` if not saved yet. Returns whether it saved."""
+        """Saves a checkpoint if the save interval has passed, and returns whether it saved.
+
+        With `check_interval=False`, saves unless the newest checkpoint is up to date.
+        """
         store, step, is_asked = self.store, self._progress.step, self.save_reason == "asked"
         final, path = None if is_asked else self.save_reason, None
         with timing.phase("saving"):
@@ -218,7 +221,7 @@ class Checkpointing:
         return bool(path)
 
     def sync(self) -> None:
-        """Returns when every worker can read what was saved."""
+        """Blocks until checkpoint writes have finished on every worker, then reports the save."""
         with timing.phase("saving"):
             unreported, self._unreported = self._unreported, None  # For good, if it has failed.
             if self.store is not None:
@@ -228,7 +231,7 @@ class Checkpointing:
         self._report_saved()
 
     def save_after_error(self, error: Exception, save: Callable[[], None]) -> None:
-        """Calls `save` if the run can resume exactly from where `error` has stopped it."""
+        """Calls `save` if a checkpoint would resume the run exactly where `error` stopped it."""
         if self.exact is None or not self.save_on_error.allows_save(error):
             return
         try:
@@ -244,7 +247,7 @@ class Checkpointing:
             raise Preempted(self.exact.latest_checkpoint) from error
 
     def save_if_preempted(self, save: Callable[[], None]) -> None:
-        """If any worker has had a signal, calls `save` and raises `Preempted`."""
+        """After SIGTERM or Ctrl-C on any worker, calls `save` and by default raises `Preempted`."""
         if self.exact and self.exact.is_preempted():
             save()
             if not self._survives_signals:
@@ -252,7 +255,7 @@ class Checkpointing:
                 raise Preempted(self.exact.latest_checkpoint)
 
     def rollback_errors(self) -> tuple[type[FloatingPointError], ...]:
-        """Returns the errors to catch for `roll_back`: none, unless the trainer wants rollbacks."""
+        """Returns the errors that `roll_back` handles; none unless `non_finite="rollback"`."""
         options = getattr(self._trainer, "options", None)  # A wrapper may forward it.
         if not isinstance(options, TrainerOptions) or options.non_finite != "rollback":
             return ()
@@ -264,9 +267,9 @@ class Checkpointing:
         return NonFiniteError, NonFiniteWeights
 
     def roll_back(self, error: FloatingPointError) -> None:
-        """Restores the newest checkpoint, and skips the batches up to the last bad one.
+        """After NaN or infinity, restores the newest checkpoint and skips input past the bad step.
 
-        It skips the good batches between too: from the same weights they would diverge again.
+        The good batches before that step are skipped too: replaying them would diverge again.
         """
         bad_step = error.last_step if isinstance(error, NonFiniteError) else None
         bad_step = bad_step or self._progress.step
@@ -294,7 +297,7 @@ class Checkpointing:
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
 
     def _sync_if_written(self) -> None:
-        """Reports the latest save, or raises why it failed, once no worker is writing it."""
+        """Reports the latest save, or raises its error, unless a worker is still writing it."""
         store = self.store
         if store and self._unreported and not any(self._workers.exchange(store.is_saving)):
             self.sync()

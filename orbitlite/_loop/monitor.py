@@ -1,4 +1,4 @@
-"""Measures a run: its phases, its rates, and whether it is starved or stuck."""
+"""Measures a run's throughput and time per phase, and warns of slow input and of stalls."""
 
 import contextlib
 import sys
@@ -35,7 +35,7 @@ _ACTIVITIES: dict[Phase, str] = {
 class StepTimer:
     """Measures how fast the variable `step`, usually the global step, advances.
 
-    `last_iteration` and `last_time` are its value and `time.time()` at the measurement's start.
+    `last_iteration` and `last_time` are `step`'s value and `time.time()` at the last `start()`.
     """
 
     def __init__(self, step: tf.Variable) -> None:
@@ -43,7 +43,7 @@ class StepTimer:
         self.start()
 
     def start(self) -> None:
-        """Starts a new measurement."""
+        """Starts a new measurement from the current step and time."""
         self.last_iteration = self.step.numpy()
         self.last_time, self._started = time.time(), time.perf_counter()
 
@@ -57,7 +57,7 @@ class StepTimer:
 
 
 class Monitor:
-    """Adds up the times of a Controller's calls, and with `watchdog_secs` logs stalls."""
+    """Times the Controller's phases, and logs all stacks after a stall of `watchdog_secs`."""
 
     def __init__(self, watchdog_secs: float | None) -> None:
         check_positive("watchdog_secs", watchdog_secs, or_none="no watchdog")
@@ -70,7 +70,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Times a call of the Controller and runs its watchdog. Nested calls share both."""
+        """Context manager that runs the phase timer and the watchdog. Nested uses share both."""
         if self._is_running:
             yield
             return
@@ -87,11 +87,11 @@ class Monitor:
                 yield
 
     def record_progress(self) -> None:
-        """Resets the watchdog, because a training loop or an evaluation has ended."""
+        """Resets the stall watchdog's timer. Called when a training loop or an evaluation ends."""
         self._progressed_at = time.monotonic()
 
     def measure(self, trainer: object, steps: int, steps_per_second: float) -> dict[str, float]:
-        """Counts a loop, and returns its rates and times if the trainer has `diagnostics`."""
+        """Adds a loop to `totals`. Returns its rates and phase times; {} without `diagnostics`."""
         before, self._reported = self._reported, dict(self._watch.seconds)
         seconds = {name: max(total - before[name], 0.0) for name, total in self._reported.items()}
         self.totals.steps += max(steps, 0)
@@ -126,7 +126,7 @@ class Monitor:
             )
 
     def _run_watchdog(self, seconds: float, is_over: threading.Event, watched: int) -> None:
-        """On the watchdog's thread, logs the phase and every stack, once for each stall."""
+        """Until `is_over`, logs the run's phase and all stacks once for each stall of `seconds`."""
         reported, wait = None, seconds
         while not is_over.wait(min(wait, threading.TIMEOUT_MAX)):
             since = self._progressed_at
@@ -144,12 +144,12 @@ class Monitor:
 
 
 def has_diagnostics(trainer: object) -> TypeGuard[HasDiagnostics]:
-    """Whether the trainer has `diagnostics`. `isinstance` would take 20 times as long."""
+    """Whether `trainer` has a `diagnostics` method. `isinstance` would take 20 times as long."""
     return callable(getattr(trainer, "diagnostics", None))
 
 
 def _stacks(watched: int) -> str:
-    """Returns the stack of each other thread, with the thread `watched` first."""
+    """Formats the stack of every thread but the caller's, starting with the thread id `watched`."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]

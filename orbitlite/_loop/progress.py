@@ -1,4 +1,4 @@
-"""The state of the outer loop. Checkpoints hold it, so a resumed run keeps its schedule."""
+"""The Controller's loop state, which is checkpointed so that a resume keeps its schedule."""
 
 import contextlib
 import dataclasses
@@ -34,14 +34,14 @@ class Schedule(LoopAware, Protocol):
     def __call__(self, output: Output, /) -> None: ...
 
     def use_guard(self, save_on_error: SaveOnError) -> None:
-        """Receives the guard for the schedule's own calls of user code."""
+        """Receives the `SaveOnError` whose `guard` must wrap each call of a user's callback."""
 
     def interrupt(self) -> bool:
-        """Records an error between steps or in an evaluation. Returns whether it can be retried."""
+        """Notes that training or an evaluation raised. Returns whether a resume can retry it."""
 
 
 class PendingActions(TypedDict):
-    """The actions that an error kept from running. A resumed run calls them first."""
+    """A record of the actions that an error kept from running. A resumed run calls them first."""
 
     after: Literal["train", "eval"]
     step: int
@@ -53,7 +53,7 @@ class PendingActions(TypedDict):
 
 @dataclasses.dataclass(eq=False)
 class Progress:
-    """The Controller's state. A run is one call of `train` or of `train_and_evaluate`."""
+    """The Controller's loop state. A run is one call of `train` or of `train_and_evaluate`."""
 
     global_step: tf.Variable
     schedule: Schedule | None = None  # It replaces `eval_interval` and handles the end of the data.
@@ -92,7 +92,7 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self, last_step: int | None) -> Iterator[None]:
-        """The context of a run. The next run takes a new pass over the data."""
+        """Context manager around one training call. The next call starts a new pass of the data."""
         self.is_running, self.last_step, self._idle_loops = True, last_step, 0
         self.data_ended &= last_step is None
         try:
@@ -106,7 +106,7 @@ class Progress:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The context of the planned evaluation, which stays due if it raises."""
+        """Context manager that marks the planned evaluation as done, unless the block raises."""
         before = self.next_evaluation, self.evaluated_step
         self.next_evaluation, self.evaluated_step = None, self.step
         try:
@@ -116,19 +116,19 @@ class Progress:
             raise
 
     def should_train(self, until: int | None) -> bool:
-        """Whether to run another loop on the way to the step `until`."""
+        """Whether to run another training loop towards step `until` (None: the end of the data)."""
         schedule = self.schedule
         halts = schedule.is_over or schedule.is_evaluation_due if schedule else self.data_ended
         return not halts and self.stop_reason is None and (until is None or self.step < until)
 
     def plan_evaluation(self, interval: int | None) -> int:
-        """Returns the step of the next evaluation. An earlier one from before a restart stays."""
+        """Returns the next evaluation's step (-1: end of data). An earlier planned one is kept."""
         limits = [self.last_step, self.next_evaluation, self.step + interval if interval else None]
         self.next_evaluation = min((n for n in limits if n is not None and n != -1), default=-1)
         return self.next_evaluation
 
     def is_evaluation_due(self) -> bool:
-        """Whether training has reached the planned evaluation, which has not run yet."""
+        """Whether training has reached the step of a planned evaluation that has not run yet."""
         if self.next_evaluation is None or self.stop_reason is not None:
             return False
         if self.schedule:
@@ -138,18 +138,18 @@ class Progress:
         return 0 <= self.next_evaluation <= self.step
 
     def interrupt(self, loop_end: int | None = None) -> bool:
-        """Records an error in an evaluation or a loop. Returns whether it can be retried."""
+        """Notes a failed evaluation, or loop to step `loop_end`. True if a resume can retry it."""
         self.loop_end = loop_end
         return self.schedule is None or self.schedule.interrupt()
 
     def pending_actions(self, after: Literal["train", "eval"]) -> PendingActions | None:
-        """Returns the actions that an error left to run after this step's loop or evaluation."""
+        """Returns this step's `"train"` or `"eval"` actions that an error left unrun, or None."""
         pending = self.owed_actions
         is_due = pending and pending["after"] == after and pending["step"] == self.step
         return pending if is_due else None
 
     def record_loop(self, taken: int, asked: int, data_ended: bool) -> None:
-        """Records a finished loop. Raises RuntimeError if the step has long not advanced."""
+        """Records a loop of `taken` steps out of `asked`. Raises after many loops with no step."""
         self.data_ended = data_ended and not self.schedule
         self.loop_end = self.owed_actions = None
         self._idle_loops = 0 if taken > 0 else self._idle_loops + 1

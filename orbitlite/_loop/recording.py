@@ -37,7 +37,7 @@ _SCALAR = tf.compat.v1.Summary.Value(
 
 @dataclasses.dataclass(eq=False)
 class Recorder:
-    """Sends a run's events to its reporters, and on the chief opens the runs of its trackers."""
+    """Sends the Controller's events to reporters, and on the chief starts experiment trackers."""
 
     progress: Progress
     reporters: tuple[Reporter, ...]
@@ -56,7 +56,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def running(self, manager: Any) -> Iterator[None]:
-        """The context of a call of the Controller. It may be nested."""
+        """Reentrant context manager that opens the trackers' runs. `manager` gives their folder."""
         with contextlib.ExitStack() as stack:
             for tracker, outbox in () if self._is_running else self._trackers:
                 # A job that only evaluates has runs of its own: the one that trains may be writing.
@@ -68,14 +68,14 @@ class Recorder:
                 yield
 
     def report(self, event: str, *details: object, step: int | None = None) -> None:
-        """Calls the method `event` of each reporter, by default with the global step."""
+        """Calls each reporter's method `event` with `step` (default: global) and `details`."""
         step = self.progress.step if step is None else step
         with self._relaying():
             for relay in self._relays:
                 relay.send(event, step, *details)
 
     def rewind(self) -> None:
-        """Retracts the records of the steps that a restored run is about to repeat."""
+        """After a restore, retracts the reports and summaries of steps that will be repeated."""
         self.is_ahead, step, saved_at = False, self.progress.step, self.progress.saved_at
         evaluated = not self.progress.is_evaluation_due()
         self.report("rewound", evaluated)
@@ -84,7 +84,7 @@ class Recorder:
         self.eval_folder.rewind(step + 1 if evaluated else step, saved_at)
 
     def _settings(self) -> dict[str, object]:
-        """Returns the trainer's options, without a subclass's fields: the binary's hold secrets."""
+        """Returns the `TrainerOptions` for trackers. Omits subclass fields, which may be secret."""
         options, fields = getattr(self.trainer, "options", None), dataclasses.fields(TrainerOptions)
         if not isinstance(options, TrainerOptions):
             return {}
@@ -92,7 +92,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _relaying(self) -> Iterator[None]:
-        """Inside, reporters may fall behind, and stdout and stderr cannot fail."""
+        """Context manager that waits for slow reporters on exit. Inside, printing cannot fail."""
         if self._is_running:
             yield
             return
@@ -138,9 +138,9 @@ class SummaryFolder:
         return _ScalarManager(self._path if writes else None, tf.summary.scalar, step)
 
     def rewind(self, first_step: int, since: float | None) -> None:
-        """Hides the summaries that earlier jobs wrote from `first_step` on, after time `since`.
+        """Hides earlier jobs' summaries from `first_step` on, newer than checkpoint time `since`.
 
-        Without a checkpoint, subfolders are left alone: they may belong to other runs.
+        With `since=None` (no checkpoint), subfolders are left alone: they may belong to other runs.
         """
         earlier, self._earlier_files = self._earlier_files, []
         if self.destination is None or not self.destination.is_mine:
@@ -158,7 +158,7 @@ class SummaryFolder:
 def into(
     manager: SummaryManagerInterface, step: tf.Variable, condition: object = None
 ) -> Iterator[None]:
-    """Sends `tf.summary` calls to the manager's top folder, with a `record_if` condition if any."""
+    """Context manager that sends `tf.summary` calls to `manager`, under `record_if(condition)`."""
     is_recorded = contextlib.nullcontext() if condition is None else tf.summary.record_if(condition)
     tf.summary.experimental.set_step(step)  # A newer Controller may have set its own.
     with summaries.writing(), manager.summary_writer().as_default(), is_recorded:
@@ -166,7 +166,7 @@ def into(
 
 
 def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float) -> None:
-    """Writes and flushes `output`, and each of `numbers` whose name is not in `output`."""
+    """Writes `output` as summaries, plus each of `numbers` whose name it lacks, and flushes."""
     numbers = {name: number for name, number in numbers.items() if name not in output}
     if numbers and isinstance(manager, _ScalarManager):
         manager.write_numbers(numbers)
@@ -176,7 +176,7 @@ def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float)
 
 
 def _supersede(path: str, is_repeated: Callable[[tf.compat.v1.Event], bool]) -> None:
-    """Moves the repeated summaries of a closed event file to a file that TensorBoard ignores."""
+    """Moves a closed event file's `is_repeated` summaries to a file that TensorBoard ignores."""
 
     def is_moved(record: bytes) -> bool:
         event = tf.compat.v1.Event.FromString(record)

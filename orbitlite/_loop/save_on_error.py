@@ -1,4 +1,4 @@
-"""Decides whether a run may be saved after an error.
+"""Decides whether a checkpoint may be saved after user code has raised an error.
 
 Each call of user code runs inside `SaveOnError.guard`. If the call raises, the run is saved only if
 the call left the weights and learning rates alone, and the caller has recorded how to retry it. An
@@ -23,7 +23,7 @@ _MAX_WEIGHT_BYTES = 256 << 10
 
 
 class SaveOnError:
-    """Judges errors by the variables that `variables` returns. With None, it allows no save."""
+    """Decides whether to checkpoint after an error, by sampling `variables()`. With None: never."""
 
     def __init__(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
         self._variables = variables
@@ -32,17 +32,17 @@ class SaveOnError:
         self._resumable_error: Exception | None = None
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """The context of a training run. Outside it, no variable is read and no save is allowed."""
+        """Returns a context manager outside which no variable is sampled and no save is allowed."""
         return override_attributes(self, _is_active=bool(self._variables), _resumable_error=None)
 
     @contextlib.contextmanager
     def guard(
         self, prepare_retry: Callable[[Exception], bool], *, checks_weights: bool = True
     ) -> Iterator[None]:
-        """Judges an error that leaves the block. Of nested guards, the outermost decides.
+        """Context manager that records whether the block's error allows a save. Outermost wins.
 
         `prepare_retry` records what a resumed run needs to retry the block, and returns whether a
-        retry is possible. With `checks_weights`, changed weights or learning rates rule one out.
+        retry is possible. With `checks_weights`, a changed weight or learning rate forbids a save.
         """
         before = self._read_sample() if checks_weights else None
         try:
@@ -57,7 +57,7 @@ class SaveOnError:
         return self._is_active and error is self._resumable_error
 
     def _read_sample(self) -> object:
-        """Returns a value that stays equal while the learning rates and a few small weights do."""
+        """Returns the bytes of the learning rates and of a few small weights, to detect changes."""
         if not (self._is_active and self._variables):
             return None
         if self._sampled is None:

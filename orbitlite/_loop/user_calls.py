@@ -24,7 +24,7 @@ _Context = contextlib.AbstractContextManager[None]
 
 @dataclasses.dataclass
 class UserCalls:
-    """The Controller's calls of user code, each inside a guard of `SaveOnError`."""
+    """Calls the trainer, evaluator and actions so that a run can be saved after their errors."""
 
     progress: Progress
     workers: Workers
@@ -33,7 +33,7 @@ class UserCalls:
     def train(
         self, trainer: AbstractTrainer, num_steps: int, summaries: _Context
     ) -> tuple[Output | None, bool]:
-        """Runs one inner loop. Returns its output, if any, and whether the data has ended."""
+        """Runs `trainer.train` inside `with summaries`. Returns (output, whether data ended)."""
         loop_end = self.progress.step + int(num_steps)
 
         def prepare_retry(error: Exception) -> bool:
@@ -65,10 +65,10 @@ class UserCalls:
         output: Output,
         steps_per_second: float = 0.0,
     ) -> Iterator[tuple[Output, str | None]]:
-        """Calls each action once for an output, even if an error and a restart come between two.
+        """Context manager that calls `actions` on `output`, skipping any that ran before a resume.
 
         Yields the output as the actions left it, in NumPy, and any worker's reason to stop. Write
-        the summaries inside the block, so that an error there repeats no action either.
+        the summaries inside the block, so that an error while writing repeats no action either.
         """
         progress, guard = self.progress, self.checkpointing.save_on_error.guard
         done, stop_reason = 0, None

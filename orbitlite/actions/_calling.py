@@ -24,17 +24,17 @@ class StopTraining(Exception):
 
 @runtime_checkable
 class LoopAware(Protocol):
-    """A training action that also acts before each loop. Both methods run on the host."""
+    """A training action that can also shorten each loop, and clean up when training ends."""
 
     def before_loop(self, step: int, num_steps: int) -> int:
-        """Returns how many of the planned steps the loop that starts at `step` may take."""
+        """Called before a loop of `num_steps` from `step`. Returns how many steps it may take."""
 
     def after_run(self) -> None:
         """Called when training ends, also after an error."""
 
 
 def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
-    """Calls every action, and returns the first request to stop that any of them raised."""
+    """Calls every action on `output`, and returns the first `StopTraining` raised, or None."""
     first = None
     for action in actions:
         try:
@@ -46,6 +46,6 @@ def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | Non
 
 
 def first_stop_reason(own_reason: str | None, workers: Workers) -> str | None:
-    """Returns the reason of the first worker that was asked to stop. This is a collective."""
+    """Gathers all workers' reasons to stop (a collective). Returns the first that is not None."""
     reasons = workers.exchange(own_reason)
     return next((reason for reason in reasons if reason is not None), None)

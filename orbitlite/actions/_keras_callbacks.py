@@ -17,16 +17,16 @@ from orbitlite.utils import get_value
 
 
 class KerasCallbacks:
-    """Actions that run the callbacks of either Keras. Train inside `with` this object.
+    """Runs Keras callbacks as a Controller's actions. Also a context manager to train inside.
 
-    `stop_training` stops the Controller, a new learning rate applies from the next loop, and
-    `on_train_batch_begin` runs after its loop. Make the Controller before the `with`.
+    `model.stop_training` stops the Controller, a new learning rate applies from the next loop, and
+    `on_train_batch_begin` runs only after the loop's steps. Make the Controller before the `with`.
 
     Args:
-        callbacks: Stock callbacks, or your own.
+        callbacks: Built-in or custom callbacks, of Keras 3 or tf_keras.
         model: The callbacks' `model`. It need not be compiled.
         optimizer: The callbacks' `model.optimizer`; by default, the compiled one.
-        strategy: By default, the one that the model was made in.
+        strategy: The distribution strategy; by default, the one that the model was made in.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class KerasCallbacks:
 
     @property
     def epoch(self) -> int:
-        """The current epoch, from 0."""
+        """The epoch number that the callbacks receive, counted from 0."""
         return self._at.epoch
 
     @epoch.setter
@@ -85,24 +85,24 @@ class KerasCallbacks:
                 self._hooks.call("on_train_end", self._epoch_logs)
 
     def __call__(self, output: Output) -> None:
-        """A train action: the loop was an epoch."""
+        """A train action that treats each loop as an epoch: calls the batch and epoch hooks."""
         self._end_batch(output)
         self._end_epoch(self._at.logs)
 
     def after_loop(self, output: Output) -> None:
-        """A train action: the loop was a batch, as under `steps_per_execution`."""
+        """A train action that treats each loop as one batch: calls only the batch hooks."""
         self._end_batch(output)
         self._stop_if_asked()
 
     def after_evaluation(self, output: Output) -> None:
-        """An eval action: ends the epoch, with the latest loop's output and this one's `val_*`."""
+        """An eval action: ends the epoch, with the last loop's logs and `output` as `val_*`."""
         logs = self._logs_of(output)
         self._hooks.call("on_test_begin")
         self._hooks.call("on_test_end", logs)
         self._end_epoch(self._at.logs | {f"val_{name}": value for name, value in logs.items()})
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the epoch and the callbacks' state."""
+        """Returns the epoch, batch, latest logs and each callback's state, for a checkpoint."""
         at = self._at
         return {
             "position": [at.epoch, self._first_update, at.batch, at.has_stopped],

@@ -12,10 +12,10 @@ from orbitlite.runner import Output
 
 
 class Profile:
-    """A training action that traces the steps from the global step `start` until it is `stop`.
+    """A training action that runs TensorFlow's profiler from global step `start` to `stop`.
 
-    The Controller cuts its loops at both, so the range is exact; later loops end where they would
-    have. A run that ends inside the range writes what it has. Each worker traces itself. In
+    The Controller splits its loops at both steps, so the range is exact; later loops do not shift.
+    A run that ends inside the range writes a partial trace. Each worker profiles itself. In
     `model.fit`, use TensorBoard's `profile_batch` instead.
 
     Args:
@@ -40,7 +40,7 @@ class Profile:
         self._uncut_end = 0
 
     def before_loop(self, step: int, num_steps: int) -> int:
-        """Starts the trace if it is due, and returns how many of `num_steps` the loop may take."""
+        """Starts the profiler if `step` is in range. Returns `num_steps` cut at start or stop."""
         if not self._start <= step < self._stop:
             self.after_run()
         elif self._traced_from is None:
@@ -62,7 +62,7 @@ class Profile:
             self.after_run()
 
     def after_run(self) -> None:
-        """Writes the trace, if one is being taken."""
+        """Stops the profiler, if it is running, and writes the trace."""
         first, self._traced_from = self._traced_from, None
         if first is not None:
             tf.profiler.experimental.stop()

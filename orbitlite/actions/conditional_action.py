@@ -1,4 +1,4 @@
-"""Separates when to act from what to do."""
+"""`ConditionalAction`, which runs actions only on the outputs that meet a condition."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -34,7 +34,7 @@ class ConditionalAction:
 
 
 def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
-    """Yields the objects behind actions, through ConditionalActions and bound methods."""
+    """Yields each action (a bound method's `self`), recursing into each `ConditionalAction`."""
     for action in actions:
         owner = getattr(action, "__self__", action)
         yield owner
@@ -43,7 +43,7 @@ def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
 
 
 def bind_metrics(actions: Iterable[object], runner: object) -> None:
-    """Tells each action with `use_metrics_of` which trainer or evaluator makes its outputs."""
+    """Passes `runner`, a trainer or an evaluator, to each action that has `use_metrics_of`."""
     for action in unwrap_actions(actions):
         if runner is not None and hasattr(action, "use_metrics_of"):
             action.use_metrics_of(runner)

@@ -26,8 +26,8 @@ def safe_normpath(path: str) -> str:
 class ExportFileManager:
     """Names exports `{base_name}-{id}`, and removes old ones. Subclass it for other schemes.
 
-    Any existing `{base_name}-N` counts as an export, and is removed with all its contents. A link
-    is neither counted nor removed, and an export into a `subdirectory` of a link is refused.
+    Any existing `{base_name}-N` counts as an export, and is removed with all its contents. A
+    symlink is neither counted nor removed, and an export into its `subdirectory` is refused.
 
     Args:
         base_name: The start of each path.
@@ -57,7 +57,7 @@ class ExportFileManager:
         return [path for _, path in sorted(self._by_id().items())]
 
     def clean_up(self) -> None:
-        """Removes all but the `max_to_keep` exports with the highest ids. Links stay."""
+        """Removes all but the `max_to_keep` exports with the highest ids. Symlinks stay."""
         if self._max_to_keep > 0:
             own = [path for path in self.managed_files if not self._is_linked(path)]
             for path in own[: -self._max_to_keep]:
@@ -74,7 +74,7 @@ class ExportFileManager:
         return path
 
     def _is_linked(self, path: str) -> bool:
-        """Whether `path`, or one of its parents below the folder of all exports, is a link."""
+        """Whether `path`, or a parent of it up to `{base_name}-{id}`, is a symlink."""
         is_inside = path.startswith(f"{self._base_name}-")
         return is_inside and (files.is_link(path) or self._is_linked(os.path.dirname(path)))
 
@@ -92,7 +92,7 @@ class ExportFileManager:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class ExportSavedModel:
-    """An action that exports a model. Each export appears whole or not at all.
+    """An action that exports a SavedModel. Each export appears whole or not at all.
 
     It exports under a hidden name, then renames; on an object store, `saved_model.pb` appears last.
 
@@ -152,6 +152,6 @@ def _publish(staged: str, path: str) -> None:
 
 
 def _beside(path: str, purpose: str) -> str:
-    """Returns a hidden name on the same file system, which is not mistaken for an export."""
+    """Returns the hidden sibling `.{name}.{purpose}` of `path`, never mistaken for an export."""
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.{purpose}")

@@ -1,4 +1,4 @@
-"""Actions that follow the best value of a metric, across restarts too."""
+"""Actions that track the best value of a metric, and keep it across restarts."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ MetricFn = Callable[[Output], float | tf.Tensor]
 class NewBestMetric:
     """A condition that holds when a metric is strictly better than ever before. NaN never is.
 
-    Calling it is `commit`, which tests and records at once.
+    For a `ConditionalAction`. Calling the object runs `commit`, which also records a new best.
 
     Args:
         metric: A key of the output, or a function of the output.
@@ -56,7 +56,7 @@ class NewBestMetric:
 
     @property
     def best_value(self) -> float:
-        """The best value committed; before any, the worst finite number."""
+        """The best value that `commit` has recorded; before any, the worst finite float."""
         return self._best_value.read()
 
     def metric_value(self, output: Output) -> float:
@@ -64,22 +64,22 @@ class NewBestMetric:
         return read_metric(self.metric, output)
 
     def test(self, output: Output) -> bool:
-        """Returns whether `output` is a new best, and records nothing."""
+        """Returns whether the metric in `output` beats `best_value`, and records nothing."""
         return self._beats_best(self.metric_value(output))
 
     def commit(self, output: Output) -> bool:
-        """Returns whether `output` is a new best, and records it if so."""
+        """Returns whether the metric in `output` beats `best_value`, and records it if so."""
         if is_best := self.test(output):
             self._best_value.write(self.metric_value(output))
         return is_best
 
     def get_state(self) -> dict[str, Json]:
-        """Returns what a resumed run needs, as JSON values."""
+        """Returns the best value, its metric and direction, and the file name, for a checkpoint."""
         goal = goal_of(self.metric, self.higher_is_better)
         return {"best_value": self.best_value, "goal": goal, "file": self._file}
 
     def set_state(self, state: dict[str, Json]) -> None:
-        """Restores what `get_state` returned, unless the file holds a better value."""
+        """Restores the best value from `get_state`, unless `filename` holds a better one."""
         if has_goal(state, goal_of(self.metric, self.higher_is_better)):
             # A better one came after the checkpoint, and a worse model must not replace its export.
             if self._beats_best(state["best_value"]):
@@ -93,12 +93,12 @@ class NewBestMetric:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class EarlyStopping:
-    """An action that stops training when a metric has not improved for a while.
+    """An action that stops training when a metric has not improved in `patience` outputs.
 
     Args:
         metric: A key of the output, or a function of the output.
-        higher_is_better: By default it follows from the kind of metric or from its name, and is a
-            `ValueError` before any training if neither tells.
+        higher_is_better: By default, inferred from the metric's class or name. If neither tells,
+            a `ValueError` is raised before any training.
         patience: Training stops at this many outputs in a row without improvement. Both 0 and 1
             stop at the first.
         min_delta: An improvement beats `best_value` by more than this. NaN and infinities never
@@ -122,7 +122,7 @@ class EarlyStopping:
             self.higher_is_better = direction.higher_is_better(getattr(self.metric, "__name__", ""))
 
     def use_metrics_of(self, runner: object) -> None:
-        """Settles `higher_is_better` by the metrics of a trainer or an evaluator."""
+        """Infers `higher_is_better`, if unset, from the metrics of a trainer or an evaluator."""
         self._is_higher_better(runner)
 
     def __call__(self, output: Output) -> None:
@@ -138,12 +138,12 @@ class EarlyStopping:
             raise StopTraining(f"{name} did not improve in {self._misses} checks ({best})")
 
     def get_state(self) -> dict[str, Json]:
-        """Returns what a resumed run needs, as JSON values."""
+        """Returns the best value and the count of outputs without improvement, for a checkpoint."""
         goal = goal_of(self.metric, self._is_higher_better())
         return {"best_value": self.best_value, "misses": self._misses, "goal": goal}
 
     def set_state(self, state: dict[str, Json]) -> None:
-        """Restores what `get_state` returned."""
+        """Restores what `get_state` returned, unless the metric or its direction has changed."""
         if has_goal(state, goal_of(self.metric, self._is_higher_better())):
             self.best_value, self._misses = state["best_value"], state["misses"]
 
@@ -160,14 +160,14 @@ def goal_of(metric: str | MetricFn, higher_is_better: bool) -> str:
 
 
 def has_goal(state: dict[str, Json], goal: str) -> bool:
-    """Whether a saved best value was saved for `goal`. Warns if not."""
+    """Whether an action's `state` was saved for `goal`, such as "the lowest loss". Warns if not."""
     if (saved := state.get("goal", goal)) != goal:
         logging.warning("An action wanted %s and now wants %s, so it starts afresh.", saved, goal)
     return saved == goal
 
 
 class JSONPersistedValue:
-    """A JSON value that a file keeps. The file is read once, and replaced whole on each write.
+    """A JSON value stored in a file. The file is read once, and replaced whole on each write.
 
     Args:
         initial_value: The value if there is no file yet, or only an empty one.
@@ -189,11 +189,11 @@ class JSONPersistedValue:
             raise ValueError(f"{filename} is not JSON ({error}). Repair or remove it.") from error
 
     def read(self) -> Json:
-        """Returns the value."""
+        """Returns the current value from memory, without reading the file again."""
         return self._value
 
     def write(self, value: Json) -> None:
-        """Sets the value, and stores it."""
+        """Sets the value, and replaces the file if this worker is the one that writes it."""
         if self.destination is not None and self.destination.is_mine:
             path = self.destination.prefix
             tf.io.gfile.makedirs(os.path.dirname(path) or ".")
@@ -202,7 +202,6 @@ class JSONPersistedValue:
 
 
 def read_metric(metric: str | MetricFn, output: Output) -> float:
-    """Returns the value that a key names, or that a function computes."""
     if callable(metric):
         return float(get_value(metric(output)))
     if metric not in output:

@@ -1,4 +1,4 @@
-"""Saves when the job is about to lose its machines."""
+"""An action that saves a checkpoint when the job is about to be preempted."""
 
 import tensorflow as tf
 
@@ -17,7 +17,7 @@ class SaveCheckpointIfPreempted:
         cluster_resolver: The cluster, for TensorFlow's handler.
         checkpoint_manager: The manager that saves. One of orbitlite's must be the Controller's.
         checkpoint_number: A variable that numbers the checkpoint. A Controller uses its step.
-        keep_running_after_save: Whether to train on until the job is killed.
+        keep_running_after_save: Whether to continue training until the job is killed.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The callbacks that follow the steps of `model.fit` and of `orbitlite.fit` alike."""
+"""`RunActions` and `Throughput`: Keras callbacks for both `model.fit` and `orbitlite.fit`."""
 
 import math
 import time
@@ -25,7 +25,7 @@ from orbitlite.runner import Output
 
 
 class RunActions(StepCallback):
-    """Calls actions after each validation, or at intervals of steps. `StopTraining` ends `fit`.
+    """A callback that runs actions after validation or every N steps. `StopTraining` ends `fit`.
 
     Args:
         actions: One action, or several to be called in order.
@@ -68,7 +68,7 @@ class RunActions(StepCallback):
             logging.warning("RunActions never ran. Set `every_steps`, or pass validation data.")
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the step, and the state of each action that has any."""
+        """Returns the step count and each stateful action's state, for a checkpoint."""
         actions = {key: action.get_state() for key, action in self._stateful.items()}
         return {"step": self.step, "actions": actions}
 
@@ -89,9 +89,9 @@ class RunActions(StepCallback):
 
 
 class Throughput(StepCallback):
-    """Logs `steps_per_second` and `examples_per_second`, without validation and the first trace.
+    """A callback that adds `steps_per_second` and `examples_per_second` to each epoch's logs.
 
-    The clock starts when the first execution ends, so an epoch of one execution may log NaN.
+    Validation and the first execution (tracing) are untimed, so a one-execution epoch may log NaN.
 
     Args:
         batch_size: Only for a `train_step` that does not update the compiled loss's tracker, which
