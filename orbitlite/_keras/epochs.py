@@ -9,8 +9,8 @@ from numbers import Real
 import numpy as np
 from absl import logging
 
+from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import EpochState
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._engine.trainer import Trainer

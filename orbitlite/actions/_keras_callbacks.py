@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from orbitlite._base.types import CompiledModel, Optimizer, Strategy
+from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import CallbackRunner, EpochState, as_list
+from orbitlite._callbacks.runner import CallbackRunner, as_list
 from orbitlite._compat import optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.patches import override_attributes, patched

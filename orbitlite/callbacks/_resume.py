@@ -14,8 +14,8 @@ from orbitlite._base import files
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
 from orbitlite._callbacks.base import StepCallback
+from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
-from orbitlite._callbacks.runner import EpochState
 from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat import compiled
 from orbitlite._compat.callbacks import calling_list, ignore, starting_at

@@ -5,7 +5,7 @@ import json
 import hypothesis
 from hypothesis import strategies as st
 
-from orbitlite._callbacks.runner import EpochState
+from orbitlite._callbacks.epoch_state import EpochState
 
 counts, logs = st.integers(0, 3), st.dictionaries(st.just("loss"), st.floats(0, 1))
 states = st.builds(
