@@ -77,7 +77,7 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def identity(self) -> str:
-        """A phrase like "an ArraySource of 9 examples". A saved position needs the same one."""
+        """A phrase like "an ArraySource of 9 examples". If it changes, a resume starts over."""
 
     @abc.abstractmethod
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
@@ -88,7 +88,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def position(self, progress: PassProgress) -> InputPosition:
-        """Returns where to resume: after the batches used, or if the pass ended, at the next."""
+        """Returns the position after the used batches, or the next pass's start if this ended."""
 
     def add_stage(self, stage: Stage) -> None:
         """Applies `stage`, a dataset-to-dataset function, to every pass. Call before `open`."""
@@ -111,7 +111,7 @@ class Source(abc.ABC):
         """Goes back to the start of the current pass."""
 
     def relax_spec(self) -> bool:
-        """Widens `spec` if a batch's shape stopped the iterator. True means: `open` it again."""
+        """Widens `spec` if a batch's shape did not fit, and returns True: call `open` again."""
         return False
 
     def raise_deferred(self) -> None:
@@ -124,7 +124,7 @@ class Source(abc.ABC):
         """Hints that `position` will next be called after `batches` more batches are read."""
 
     def prepare_to_restore(self, position: InputPosition) -> None:
-        """Restores what `open` needs first, such as a seed. `position` may be from other data."""
+        """Restores state such as a seed before `open`, even if the saved `identity` differs."""
 
     def _staged(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         with tf.device("CPU:0"):

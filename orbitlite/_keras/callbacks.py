@@ -89,7 +89,7 @@ class FitCallbacks(CallbackRunner):
     def evaluating(
         self, verbose: int, steps: int | None
     ) -> contextlib.AbstractContextManager[None]:
-        """Returns a context manager that sets `callback_list`, reusing a given `CallbackList`."""
+        """Context manager that sets `callback_list` for `evaluate`, to the user's own if given."""
         if not is_keras(self._as_given, "callbacks.CallbackList"):
             return self.opened(history=False, verbose=verbose, epochs=1, steps=steps)
         self.callback_list = self._as_given
@@ -111,7 +111,7 @@ class FitCallbacks(CallbackRunner):
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
-        """Context manager: if validation raises, `get_state` returns the pre-validation state."""
+        """Context manager. If validation raises, checkpoints get the callbacks' prior state."""
         before = self._before_epoch_end = self._saved_state()
         try:
             yield

@@ -63,7 +63,7 @@ class Epochs:
             trainer.checkpointed_input().skip(batch)
 
     def resume_end_of_epoch(self) -> None:
-        """Continues at the end of an epoch, if an error had stopped the restored run there."""
+        """After a restore, resumes an epoch that an error stopped after its last training step."""
         at = self.at
         if at.has_begun or not (at.owes_validation or at.ending):
             return
@@ -152,7 +152,7 @@ class Epochs:
         self._end_epoch()
 
     def after_run(self) -> None:
-        """`on_train_end` is left to `fit`, since a run that fails does not get it."""
+        """Does nothing. `fit` calls `on_train_end` itself, since a failed run must not get it."""
 
     def _begin_epoch(self) -> None:
         at = self.at
@@ -216,7 +216,7 @@ class Epochs:
 
 
 def _take_logs(output: Output) -> Output:
-    """Returns `output` as logs, and leaves only the numbers in `output`, for the summaries."""
+    """Returns `output` as Keras logs. Removes non-numbers from `output`, for the summaries."""
     logs = as_logs(output)
     output.clear()
     output.update({name: n for name, n in logs.items() if isinstance(n, Real)})

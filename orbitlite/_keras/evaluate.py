@@ -221,7 +221,10 @@ class Validation(AbstractEvaluator):
         self._input.set_state(state)
 
     def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
-        """Acts as `super().evaluate` in a user's override; Keras's cache flag means validation."""
+        """Replaces the `super().evaluate` that a user's override of `evaluate` calls.
+
+        A call with Keras's `_use_cached_eval_dataset` flag evaluates `fit`'s validation data.
+        """
         if not kwargs.pop("_use_cached_eval_dataset", False):
             return evaluate.__wrapped__(model, *args, **kwargs)  # type: ignore[attr-defined]
         logs = self._evaluator.evaluate(count)

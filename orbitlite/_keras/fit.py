@@ -270,7 +270,6 @@ def fit(
 
 
 def _divided(model: CompiledModel, data: Nest, validation: Any, share: float) -> tuple[Nest, Nest]:
-    """Returns training and validation `(x, y, sample_weight)`. `share` is `validation_split`."""
     if is_listed := inputs.is_listed(model, *data[:2]):
         data = Batches(data[0]), *data[1:]
     if python_data.is_list_of_batches(validation) and (is_listed or len(validation) > 3):

@@ -46,7 +46,7 @@ class Input:
         return self.source.length if self.source.is_global else None
 
     def get_state(self) -> Json:
-        """Returns the position of one-shot validation data, which never restarts; else None."""
+        """Returns the position in the validation data if it is a Python iterator, else None."""
         is_iterator = python_data.is_iterator(self.source.data)
         return self.source.position(PassProgress())["bookmark"] if is_iterator else None
 
@@ -60,7 +60,7 @@ class Input:
             raise Refusal.ENDLESS.error(f"The data has no end, and `{setting}` is None")
 
     def check_lasts(self, setting: str, steps: int | None, *, repeats: bool) -> None:
-        """Raises ValueError if one epoch would use up a generator that is needed again."""
+        """Raises ValueError if a generator must last several epochs (`repeats`) without `steps`."""
         if inspect.isgenerator(self.source.data) and repeats and steps in (None, -1):
             raise Refusal.ONE_PASS.error(f"The data is a generator, and `{setting}` is {steps}")
 
@@ -92,7 +92,7 @@ def is_batched(x: object) -> bool:
 
 
 def is_listed(model: Model, x: Any, y: Nest) -> bool:
-    """Whether `x` is a list of batches with labels: the model has a loss, yet `y` is None."""
+    """Whether `x` is a list of batches that must hold the labels, as there is a loss but no `y`."""
     lacks_labels = y is None and any(loss is not None for loss in compiled.losses_of(model))
     return lacks_labels and python_data.is_list_of_batches(x)
 
@@ -203,7 +203,7 @@ def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.d
 def with_weights(
     model: Model, x: Nest, y: Nest, weights: Nest, class_weight: Any
 ) -> tuple[Nest, ...]:
-    """Returns `(x, y)`, plus sample times class weights, if any, nested like `y`. Traceable."""
+    """Returns `(x, y)`, or `(x, y, weights)` with class weights multiplied in. It can be traced."""
     weights = _like_labels(model, y, weights, "sample_weight")
     if class_weight is not None:
         if _is_by_name(class_weight):
@@ -228,7 +228,7 @@ def _like_labels(model: Model, y: Nest, values: Nest, setting: str) -> Nest:
 
 
 def _is_by_name(class_weight: Any) -> bool:
-    """Whether `class_weight` is keyed by output. Checks values, as class keys may be strings."""
+    """Whether `class_weight` has a table per output. Keys cannot tell: classes may be strings."""
     values = class_weight.values() if isinstance(class_weight, Mapping) else ()
     return any(value is None or tf.nest.is_nested(value) or np.ndim(value) for value in values)
 

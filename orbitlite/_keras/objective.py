@@ -27,8 +27,8 @@ from orbitlite._placement.placement import Placement
 class ModelMetrics(Metrics):
     """Resets and reads a compiled model's metrics, in one graph call each where it can.
 
-    Op by op, either costs several small steps. Custom metrics stay eager, since they may use NumPy
-    or keep state in Python.
+    Done eagerly, a reset or a read takes as long as several small training steps. Custom metrics
+    still run eagerly, since they may use NumPy or keep state in Python.
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
@@ -129,7 +129,7 @@ class CompiledObjective(Objective):
         def guarded_update(
             metric: Metric, own: Nest, y_true: Nest, y_pred: Nest, sample_weight: Nest = None
         ) -> None:
-            """Calls `own`, the metric's `update_state`, masking padding and deferring chunks."""
+            """Calls `own` (`update_state`) with padding masked; per chunk for a chunked output."""
             if padding is not None:  # Keras applies the output's mask. Only its shape matters here.
                 like_mask = None if (mask := mask_of(y_pred)) is None else tf.ones_like(mask)
                 sample_weight = metric_weights(sample_weight, [padding, like_mask])

@@ -50,7 +50,7 @@ def reason_from(error: Exception) -> str:
 
 @dataclasses.dataclass
 class OwnFunction:
-    """Runs Keras's `train_function` or `test_function` on `feed`, with one warning that it does."""
+    """Runs Keras's `train_function` or `test_function` as a fallback, and warns of that once."""
 
     model: CompiledModel  # It runs in the strategy that it was created in.
     kind: str  # "train" or "test".

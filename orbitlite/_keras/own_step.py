@@ -27,7 +27,7 @@ from orbitlite._update.intercept import ApplyCall, Interceptor
 def check_own_step(
     reason: str | None, model: CompiledModel, feed: Feed, placement: Placement
 ) -> None:
-    """Refuses a chunked loss or padded batches if `reason` says the model's own step must run."""
+    """Refuses a chunked loss or padding if the model's own step must run (`reason` is set)."""
     if reason is None:
         return
     if any(isinstance(loss, ChunkedCrossentropy) for loss in compiled.losses_of(model)):

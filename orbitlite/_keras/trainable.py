@@ -43,7 +43,7 @@ def settle(model: Any) -> None:
 
 
 def count_late_changes(model: Any) -> None:
-    """On Keras 3, applies `trainable` changes since `compile`, or warns if already traced."""
+    """On Keras 3, lets `trainable` flags set after `compile` take effect, or warns if too late."""
     if flavour_of(model) is Flavour.TF_KERAS:
         return
     late = _unless_all_frozen(model, changed_since_compile(model))
@@ -58,7 +58,7 @@ def count_late_changes(model: Any) -> None:
 
 
 def count_changes_by_callbacks(model: Any, before: Mapping[Any, bool]) -> None:
-    """Applies the `trainable` flags that callbacks have changed from their values in `before`."""
+    """Lets the `trainable` flags that callbacks changed from `before` take effect in training."""
     changed = [x for x in changed_since_compile(model) if x.trainable != before.get(x)]
     if changed := _unless_all_frozen(model, changed):
         flags = {layer: layer.trainable for layer in changed}
@@ -66,7 +66,7 @@ def count_changes_by_callbacks(model: Any, before: Mapping[Any, bool]) -> None:
 
 
 def _unless_all_frozen(model: Any, changed: list[Any]) -> list[Any]:
-    """Returns `changed`, or [] if all is frozen, as a GAN's discriminator is after `compile`."""
+    """Returns the `changed` layers, or [] if the whole model is frozen, as a GAN's critic is."""
     if not changed or not model.trainable:
         return []
     return changed if not models.is_built(model) or model.trainable_weights else []

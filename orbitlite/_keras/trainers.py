@@ -92,7 +92,7 @@ def continue_from(trainer: Trainer, earlier: Trainer) -> None:
 
 
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
-    """Context manager that restores the `trainable` flags of `compile`. Free if none changed."""
+    """Context manager in which layers have the `trainable` flags that they had at `compile`."""
     is_changed = trainable.changed_since_compile(model)
     return RespectCompiledTrainableState(model) if is_changed else contextlib.nullcontext()
 
@@ -117,7 +117,7 @@ class CompiledBody(StepBody):
         return [*self._optimizers] if self.is_custom else [self.model.optimizer]
 
     def place_metrics(self) -> None:
-        """Puts the model's metrics on the Trainer's mesh, or raises if of another strategy."""
+        """Moves the model's metrics to the mesh, if any. Raises if made in another strategy."""
         metrics = self.model.metrics
         self._placement.adopt(metrics)
         checks.check_placed({f"the metric {m.name}": m for m in metrics}, self._placement)

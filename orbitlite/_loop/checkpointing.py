@@ -1,4 +1,4 @@
-"""Saves, restores and rolls back checkpoints for the Controller, with either kind of manager."""
+"""Saves, restores and rolls back a Controller's checkpoints, by orbitlite's or TF's manager."""
 
 import contextlib
 import dataclasses
@@ -297,7 +297,7 @@ class Checkpointing:
         self.save(check_interval=False)  # Or the next rollback or restart would meet them again.
 
     def _sync_if_written(self) -> None:
-        """Reports the latest save, or raises its error, unless a worker is still writing it."""
+        """Tells reporters of the latest save, or raises its error, if no worker still writes it."""
         store = self.store
         if store and self._unreported and not any(self._workers.exchange(store.is_saving)):
             self.sync()

@@ -91,7 +91,7 @@ class Monitor:
         self._progressed_at = time.monotonic()
 
     def measure(self, trainer: object, steps: int, steps_per_second: float) -> dict[str, float]:
-        """Adds a loop to `totals`. Returns its rates and phase times; {} without `diagnostics`."""
+        """Counts a loop. Returns its rates and phase times, if `trainer` has `diagnostics()`."""
         before, self._reported = self._reported, dict(self._watch.seconds)
         seconds = {name: max(total - before[name], 0.0) for name, total in self._reported.items()}
         self.totals.steps += max(steps, 0)
@@ -149,7 +149,6 @@ def has_diagnostics(trainer: object) -> TypeGuard[HasDiagnostics]:
 
 
 def _stacks(watched: int) -> str:
-    """Formats the stack of every thread but the caller's, starting with the thread id `watched`."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]

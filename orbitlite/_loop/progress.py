@@ -92,7 +92,7 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self, last_step: int | None) -> Iterator[None]:
-        """Context manager around one training call. The next call starts a new pass of the data."""
+        """Context manager that sets `is_running`. On exit it forgets that the data has ended."""
         self.is_running, self.last_step, self._idle_loops = True, last_step, 0
         self.data_ended &= last_step is None
         try:
@@ -122,7 +122,7 @@ class Progress:
         return not halts and self.stop_reason is None and (until is None or self.step < until)
 
     def plan_evaluation(self, interval: int | None) -> int:
-        """Returns the next evaluation's step (-1: end of data). An earlier planned one is kept."""
+        """Sets and returns the next evaluation's step (-1: end of data). It is never postponed."""
         limits = [self.last_step, self.next_evaluation, self.step + interval if interval else None]
         self.next_evaluation = min((n for n in limits if n is not None and n != -1), default=-1)
         return self.next_evaluation
@@ -138,7 +138,10 @@ class Progress:
         return 0 <= self.next_evaluation <= self.step
 
     def interrupt(self, loop_end: int | None = None) -> bool:
-        """Notes a failed evaluation, or loop to step `loop_end`. True if a resume can retry it."""
+        """Records that user code raised, and returns whether a resumed run can retry the call.
+
+        `loop_end` is the step at which a failed training loop was to end; None for an evaluation.
+        """
         self.loop_end = loop_end
         return self.schedule is None or self.schedule.interrupt()
 

@@ -56,7 +56,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def running(self, manager: Any) -> Iterator[None]:
-        """Reentrant context manager that opens the trackers' runs. `manager` gives their folder."""
+        """Reentrant context that opens tracker runs, in the checkpoint `manager`'s folder."""
         with contextlib.ExitStack() as stack:
             for tracker, outbox in () if self._is_running else self._trackers:
                 # A job that only evaluates has runs of its own: the one that trains may be writing.
@@ -92,7 +92,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _relaying(self) -> Iterator[None]:
-        """Context manager that waits for slow reporters on exit. Inside, printing cannot fail."""
+        """Context manager that ignores a broken stdout or stderr, and awaits reporters on exit."""
         if self._is_running:
             yield
             return
@@ -138,9 +138,10 @@ class SummaryFolder:
         return _ScalarManager(self._path if writes else None, tf.summary.scalar, step)
 
     def rewind(self, first_step: int, since: float | None) -> None:
-        """Hides earlier jobs' summaries from `first_step` on, newer than checkpoint time `since`.
+        """Hides summaries of steps from `first_step` on that were written before this process.
 
-        With `since=None` (no checkpoint), subfolders are left alone: they may belong to other runs.
+        Only those newer than `since`, the restored checkpoint's time, are hidden. With None (no
+        checkpoint), subfolders are left alone: they may belong to other runs.
         """
         earlier, self._earlier_files = self._earlier_files, []
         if self.destination is None or not self.destination.is_mine:
@@ -166,7 +167,7 @@ def into(
 
 
 def write(manager: SummaryManagerInterface, output: Output, /, **numbers: float) -> None:
-    """Writes `output` as summaries, plus each of `numbers` whose name it lacks, and flushes."""
+    """Writes `output` and `numbers` as summaries, and flushes. On a name clash, `output` wins."""
     numbers = {name: number for name, number in numbers.items() if name not in output}
     if numbers and isinstance(manager, _ScalarManager):
         manager.write_numbers(numbers)

@@ -23,7 +23,7 @@ _MAX_WEIGHT_BYTES = 256 << 10
 
 
 class SaveOnError:
-    """Decides whether to checkpoint after an error, by sampling `variables()`. With None: never."""
+    """Allows a checkpoint after an error if a sample of `variables()`, if given, is unchanged."""
 
     def __init__(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
         self._variables = variables
@@ -39,10 +39,11 @@ class SaveOnError:
     def guard(
         self, prepare_retry: Callable[[Exception], bool], *, checks_weights: bool = True
     ) -> Iterator[None]:
-        """Context manager that records whether the block's error allows a save. Outermost wins.
+        """Context manager that records whether a checkpoint may be saved if the block raises.
 
         `prepare_retry` records what a resumed run needs to retry the block, and returns whether a
         retry is possible. With `checks_weights`, a changed weight or learning rate forbids a save.
+        If guards are nested, the outermost one decides.
         """
         before = self._read_sample() if checks_weights else None
         try:

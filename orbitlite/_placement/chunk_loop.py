@@ -29,12 +29,12 @@ class ChunkLoop:
         """Returns what `on_chunk(*arrays)` would, computed one chunk at a time. Traced.
 
         Args:
-            on_chunk: Gets arrays of unchanged rank. Padding, which is zero in every array, must
-                add nothing to its sums.
+            on_chunk: Gets arrays of unchanged rank, and returns (per-token arrays, terms to sum).
+                Padding, which is zero in every array, must add nothing to the terms.
             arrays: Their shapes start with `shape`.
             zeros: The initial value of each sum.
             shape: The number of rows, then the dimensions of the tokens in a row.
-            most: The most tokens that a chunk takes from a group.
+            most: The most tokens in a chunk, for each device along a mesh's batch axis.
         """
         axes, groups = len(shape), self._count_groups(shape)
         tokens: Size = math.prod(shape) // groups
@@ -92,11 +92,10 @@ class ChunkLoop:
     def _body(
         self, function: OnChunk, traced: tf.types.experimental.ConcreteFunction
     ) -> contextlib.AbstractContextManager[OnChunk]:
-        """Returns a context manager to build the loop in. It yields `function` or its trace."""
+        """Context manager that yields the loop's body: `traced`, or on a mesh `function`."""
         return contextlib.nullcontext(traced)
 
     def _initial(self, like: Tensors, count: Size, zeros: Tensors) -> tuple[list[Nest], Tensors]:
-        """Returns the initial loop variables: room for `count` of each of `like`, and `zeros`."""
         return [tf.TensorArray(one.dtype, count, element_shape=one.shape) for one in like], zeros
 
     def _read(self, stacks: Tensors, index: tf.Tensor) -> Tensors:

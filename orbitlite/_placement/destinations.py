@@ -25,12 +25,12 @@ class Destination:
 
 
 def assign_writers(workers: Workers, owners: Iterable[object]) -> None:
-    """Picks one writer for each owner's `.destination`: the lowest rank that sees the same file.
+    """Picks the worker that writes each output path: the lowest rank that sees the same file.
 
     Paths cannot tell: one path may be a different disk on each host, and two may be one folder.
     So each worker creates a marker file, and looks for the other workers' markers.
 
-    This is a collective. Every worker must call it, though each may pass different `owners`.
+    All workers must call it. `owners` are objects with a `.destination`, and may differ by worker.
     """
     found = (getattr(owner, "destination", None) for owner in owners)
     destinations = [value for value in found if isinstance(value, Destination)]

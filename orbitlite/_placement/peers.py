@@ -99,7 +99,6 @@ def _probe(address: str) -> PortState:
 
 
 def _causes(answers: dict[str, PortState]) -> str:
-    """Explains, for an error message, which peers refuse this host and which are waiting."""
     text = ""
     if refusing := [peer for peer, state in answers.items() if state is PortState.REFUSED]:
         text += (

@@ -77,7 +77,7 @@ class Placement:
     def adopt(self, parts: Iterable[object] | Mapping[str, object]) -> None:
         """On a mesh, moves the variables of models, optimizers and metrics onto it. Else a no-op.
 
-        If `parts` is a dict, its keys are the parts' checkpoint names, which rules can match.
+        If `parts` is a dict, its keys are checkpoint names, which sharding rules can match.
         """
 
     def holds(self, variable: tf.Variable) -> bool:
@@ -93,7 +93,7 @@ class Placement:
         return layout.bytes_in(layout.regions()[0])
 
     def bytes_in_use(self, stored: int) -> int:
-        """Estimates the bytes in use between steps. `stored` is one device's variable bytes."""
+        """Estimates the memory used between steps, if one device's variables are `stored` bytes."""
         return max(resident_bytes(), self.host_devices * stored) if self.host_devices else stored
 
     def average_across_replicas(self, statistics: Sequence[tf.Variable]) -> None:
@@ -102,7 +102,7 @@ class Placement:
             replicas.average(self.strategy, statistics)
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
-        """Wraps `function` in a `tf.function`. A mesh also shards its inputs along `row_axis`."""
+        """Wraps `function` in a `tf.function`. On a mesh, arguments are sharded on `row_axis`."""
         return graph_function(function)
 
     # Traced, across the replicas.
