@@ -27,7 +27,7 @@ _MAX_LOGGED_ADDRESSES = 20
 
 
 class PortState(enum.Enum):
-    """What a task's port does with a new connection."""
+    """The state of a cluster task's TCP port, judged by how it answers a new connection."""
 
     ABSENT = enum.auto()  # Nothing listens.
     SILENT = enum.auto()  # Something listens, but is too busy to answer.
@@ -37,7 +37,7 @@ class PortState(enum.Enum):
 
 
 def probe(address: tuple[str, int], timeout: float, source: str | None = None) -> PortState:
-    """Connects to `address`, from the IP `source` if given, and classifies the response."""
+    """Connects to `address`, from the IP `source` if given, and returns that port's state."""
     try:
         with socket.create_connection(address, timeout, (source, 0) if source else None) as link:
             with contextlib.suppress(TimeoutError):
@@ -61,7 +61,7 @@ def hold(port: int, hosts: Sequence[str]) -> "Port":
 
 
 class Port:
-    """A port open to all hosts. Until the server takes it over, it shows peers a `PortState`."""
+    """A TCP port open to all hosts. It answers `probe` until TensorFlow's server takes it over."""
 
     def __init__(self) -> None:
         self.number = 0  # Known once it listens.
@@ -117,7 +117,7 @@ class GuardedPort(Port):
         self._stranger_came, self._resolved = threading.Event(), threading.Event()
 
     def listen(self, number: int) -> None:
-        """Starts listening, or raises OSError if the port is in use or cannot be guarded."""
+        """Starts listening. Raises OSError if the port is in use or cannot refuse other hosts."""
         _in_background(self._keep_resolving)
         self._resolved.wait(_PATIENCE_SECS)
         self._steer()  # With a rule attached, a socket cannot join another job's on this port.
@@ -134,9 +134,10 @@ class GuardedPort(Port):
 
     @contextlib.contextmanager
     def starting_server(self) -> Iterator[None]:
-        """Context manager in which to start a server on this port. Raises OSError if unguarded.
+        """Context manager in which to start TensorFlow's server on this port.
 
-        The server shares the port with this listener, which guards it until the process ends.
+        The server shares the port with this listener, which refuses unlisted hosts until the
+        process ends. On exit, raises OSError if such hosts could reach the server.
         """
         # If our listener closed, the server's would become the first, and get the strangers. Python
         # closes sockets as it shuts down, but not a bare descriptor.
@@ -181,7 +182,7 @@ class GuardedPort(Port):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
 
     def _keep_resolving(self) -> None:
-        """Thread that repeats the DNS look-ups after a refusal, or while a name is unresolved."""
+        """Repeats the allowed hosts' DNS look-ups after a refused connection, or if one failed."""
         pause = _MIN_PAUSE_SECS
         while not self._closed:
             self._stranger_came.clear()
@@ -241,7 +242,6 @@ def _new_socket() -> socket.socket:
 
 
 def _listen(listener: socket.socket, port: int) -> int:
-    """Listens on all interfaces, and returns the port's number."""
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("", port))

@@ -49,7 +49,7 @@ def all_stack(
 
 
 def _packs_by_type(leaves: Sequence[Nest]) -> list[list[list[int]]]:
-    """Groups the indices of `leaves` by dtype, then by buffer, which only small tensors share."""
+    """Groups the indices of `leaves` by dtype, then into packs to send. Small tensors share one."""
     packs: dict[tf.DType, dict[int | None, list[int]]] = {}
     for i, leaf in enumerate(leaves):
         if leaf is not None:
@@ -94,7 +94,7 @@ def call_on_copies(
     copies: Sequence[tuple[tf.Variable, tf.Variable]],
     jit_compile: bool,
 ) -> T:
-    """Calls `function(*args)` with no strategy, each `(variable, copy)` acting as just that copy.
+    """Calls `function(*args)` with no strategy, with each variable redirected to one local copy.
 
     Under a strategy, an optimizer updates all copies from one cross-replica section, which XLA
     cannot compile and `tf.cond` cannot hold. Shown one device's plain variables, any optimizer

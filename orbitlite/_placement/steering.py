@@ -59,7 +59,7 @@ def steer(listener: socket.socket, networks: Sequence[Network]) -> None:
 
 
 def _match_source(version: int, networks: Sequence[Network]) -> list[_Instruction]:
-    """Returns the BPF code that picks the listener for a packet of IP `version` 4 or 6."""
+    """Returns BPF code for IP `version` that sends only `networks` to a port's second listener."""
     program = []
     for slot, offset in enumerate(_SOURCE_OFFSETS[version]):
         program += [(_LOAD_WORD, 0, 0, _IP_HEADER + offset), (_STORE_SLOT, 0, 0, slot)]

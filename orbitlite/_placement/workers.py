@@ -39,7 +39,7 @@ class Workers:
 
 
 class OwnPlacement:
-    """Base class of objects, such as `Sharding`, that replace a strategy and own a `placement`."""
+    """Base class of what users pass in place of a `tf.distribute` strategy, such as `Sharding`."""
 
     placement: Any
     scope: Callable[..., contextlib.AbstractContextManager[object]]

@@ -53,7 +53,11 @@ def apply_gradients(
 
 
 def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:
-    """Skips the all-reduce. Passes `no_sum` only under a strategy: an override may reject it."""
+    """Applies `(gradient, variable)` pairs with the optimizer `inner`, without an all-reduce.
+
+    `no_sum` is Keras's keyword for that. It is passed only under a strategy, since a subclass's
+    `apply_gradients` may reject it.
+    """
     if tf.distribute.has_strategy():
         inner.apply_gradients(pairs, **no_sum)
         return

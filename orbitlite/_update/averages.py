@@ -43,7 +43,7 @@ class Averages:
         return iter(self._pairs)
 
     def update(self, applied: tf.Tensor) -> None:
-        """Moves the averages towards the weights, if an update was `applied`. Traced."""
+        """Moves the averages towards the weights, in the graph, if an update was `applied`."""
         rate = tf.where(applied, 1 - self._decay, 0.0)
         for variable, average in self._pairs:
             target = self._exchange.extent_of([average]).cut(variable.read_value())

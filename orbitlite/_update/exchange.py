@@ -66,7 +66,6 @@ class Exchange:
         """Hook after a sharded update: all-gathers each replica's new slice of `variables`."""
 
     def _gather_rows(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
-        """All-gathers a sparse gradient's slices from all replicas, without making it dense."""
         gather = self.placement.all_gather
         if self.placement.num_replicas == 1:
             return slices

@@ -17,7 +17,7 @@ class LoopCounter:
     """Counts the steps and the examples of one inner loop, and advances the run's global step.
 
     Attributes:
-        counts: The steps, the examples, and 1 while the plan tuner is only timing steps.
+        counts: A vector of the step count, the example count, and the `is_trial` flag as 0 or 1.
     """
 
     def __init__(self, placement: Placement, global_step: tf.Variable) -> None:

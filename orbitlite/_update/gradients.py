@@ -39,14 +39,14 @@ class GradientSums(NamedTuple):
     gradients: list[Gradient]
 
     def mean(self, total: tf.Tensor) -> tf.Tensor:
-        """Divides a sum over the same examples by `divisor`. A divisor of 0 gives 0."""
+        """Returns `total`, such as the summed loss, divided by `divisor`. Dividing by 0 gives 0."""
         if self.divisor is None:
             return total
         return tf.math.divide_no_nan(total, tf.cast(self.divisor, total.dtype))
 
 
 class DenseKind:
-    """Arithmetic on a gradient that is a plain tensor. The other kinds override what differs."""
+    """Arithmetic on dense gradients, and the base class of that on sparse and float8 ones."""
 
     def values(self, gradient: Gradient) -> tf.Tensor:
         return gradient
@@ -225,7 +225,7 @@ def add(*structures: Nest) -> Nest:
 
 
 def map_by_kind(function: Callable[[DenseKind, Gradient], Nest], structure: Nest) -> Nest:
-    """Calls `function(kind, leaf)` on each gradient or tensor in a structure. None stays None."""
+    """Maps `function(kind_of(gradient), gradient)` over a nest of gradients. None stays None."""
     return tf.nest.map_structure(
         lambda leaf: function(kind_of(leaf), leaf) if isinstance(leaf, Gradient) else leaf,
         structure,

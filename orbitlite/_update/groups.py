@@ -48,7 +48,7 @@ def optimizer_of(group: ParameterGroup | None, main: Optimizer) -> Optimizer:
 def members_of(
     groups: Sequence[ParameterGroup], parts: Mapping[str, object]
 ) -> dict[int, ParameterGroup]:
-    """Maps the id of each variable in `parts`, frozen or not, to the first group matching it."""
+    """Maps each model variable's id, frozen or not, to the first group whose pattern matches it."""
     models = [
         (name, part)
         for name, part in parts.items()

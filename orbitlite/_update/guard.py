@@ -35,7 +35,7 @@ class Guard:
         self.counts = tf.Variable([0, 0, 0, 0], dtype=tf.int64, trainable=False, name="guard")
 
     def record(self, applied: tf.Tensor, skipped: tf.Tensor, step: tf.Tensor) -> None:
-        """Records whether the update of `step`, counted from 1, was applied or skipped. Traced."""
+        """Records in the graph whether the update of `step` (from 1) was applied or skipped."""
         before = self.counts.read_value()
         in_all, in_a_row, failed_at, last = tf.unstack(before)
         last = tf.where(skipped, step, last)
@@ -94,7 +94,7 @@ class LossScale:
         return tf.convert_to_tensor(self._scale)
 
     def adjust(self, applied: tf.Tensor, failed: tf.Tensor) -> tf.Tensor:
-        """Updates the scale after a step. Returns whether it `failed` (NaN) at a scale above 1."""
+        """Updates the scale. Returns whether the step overflowed: was non-finite at scale > 1."""
         if self._good_steps is None:
             return tf.constant(False)
         scale = self.value()

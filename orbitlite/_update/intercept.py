@@ -26,9 +26,9 @@ class ApplyCall(NamedTuple):
     def to_sums(self, updater: Updater, num_examples: tf.Tensor | int | None = 1) -> GradientSums:
         """Converts the call's gradients to the `GradientSums` of `updater.apply`, with loss 0.
 
-        As Keras expects, the gradients of all replicas add up to the batch's if their shards are
-        equal. Unequal shards are weighted by `num_examples`. None skips the weighting, for the
-        only batch of the only replica.
+        Keras's convention for summing replicas' gradients assumes shards of equal size. To allow
+        unequal ones, the gradients are weighted by `num_examples`, the size of this replica's
+        shard. None skips the weighting, for an update from one batch on one replica.
         """
         if all(gradient is None for gradient in self.gradients):
             raise ValueError(

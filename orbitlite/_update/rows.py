@@ -31,7 +31,7 @@ class Rows(NamedTuple):
         return cls(tf.math.unsorted_segment_max(slices.indices, segments, tf.size(order)), segments)
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
-        """Sums the `values` of a sparse gradient by table row, in the order of `indices`."""
+        """Sums a sparse gradient's `values` by table row, giving one sum per `self.indices`."""
         return tf.math.unsorted_segment_sum(values, self.segments, tf.size(self.indices))
 
 

@@ -72,7 +72,7 @@ class Updater:
 
     @property
     def variables(self) -> list[tf.Variable]:
-        """The skip counts and the loss scale, which a checkpoint saves beside the optimizer."""
+        """The counts of skipped updates, and the loss scale. Checkpoints save both."""
         return [self.guard.counts, *(self._scale.variables if self._scale else ())]
 
     def extend(self, variables: Sequence[Variable]) -> None:
@@ -84,14 +84,14 @@ class Updater:
         return id(stored_variable(variable)) in self._trained
 
     def _partition(self, variables: Sequence[Variable]) -> Iterator[tuple[UpdateRule, list[int]]]:
-        """Yields each rule with the positions of the `variables` that it updates, if any."""
+        """Yields each optimizer's `UpdateRule`, and the indices in `variables` that it updates."""
         found = (self._group_of.get(id(backing_variable(variable))) for variable in variables)
         owners = [groups.optimizer_of(group, self._main) for group in found]
         for rule in self.rules:
             yield rule, [i for i, owner in enumerate(owners) if owner is rule.optimizer]
 
     def _create_slots(self, optimizer: Optimizer, variables: list[Variable], extends: bool) -> None:
-        """Creates slots for `variables`, sharding each at once, since all may not fit unsharded."""
+        """Creates optimizer slots, sharding each as it is made, as whole ones may fill memory."""
         placement, weights = self.placement, [backing_variable(v) for v in variables]
         self._trained.update(id(stored_variable(weight)) for weight in weights)
         constrained = {id(backing_variable(v)) for v in variables if v.constraint is not None}

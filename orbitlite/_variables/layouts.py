@@ -19,7 +19,7 @@ from orbitlite._variables.queries import bytes_of
 
 
 class HeldRegion(NamedTuple):
-    """A region of a variable, the ranks that hold it, and a `read` that works on those ranks."""
+    """A slice of a variable, the ranks of the workers that hold it, and how they `read` it."""
 
     region: Region
     holders: list[int]
@@ -77,7 +77,7 @@ def layout_of(variable: tf.Variable) -> VariableLayout:
 
 
 def _without_rounding(mean: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
-    """Returns replica 0's copy where `mean`, over the copies, differs from it only by rounding."""
+    """Returns `mean`, a variable's mean over replicas, or replica 0's value if within rounding."""
     strategy = getattr(variable, "distribute_strategy", None)
     if strategy is None or not mean.dtype.is_floating or mean.dtype == tf.bfloat16:
         return mean

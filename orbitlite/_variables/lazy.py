@@ -176,7 +176,7 @@ class LazyInitVariable(tf_private.ResourceVariable):
 
 
 def _guard(name: str) -> None:
-    """Makes `LazyInitVariable.<name>` raise while uninitialized. TensorFlow would read no data."""
+    """Makes the method `name` raise on an empty lazy variable, which has no data to read."""
     method = getattr(tf_private.ResourceVariable, name)
 
     @functools.wraps(method)
@@ -241,7 +241,7 @@ def value_of(variable: tf.Variable) -> tf.Tensor:
 
 
 def initializer_of(variable: tf.Variable) -> Callable[[], tf.Tensor] | None:
-    """Returns an empty lazy variable's initializer, or None if it is filled or given a tensor."""
+    """Returns an empty lazy variable's initial value if that is a callable, or else None."""
     if not is_empty(variable) or not callable(pending := variable.pending_value):
         return None
     return functools.partial(_first_value, variable.name, pending, variable.shape, variable.dtype)

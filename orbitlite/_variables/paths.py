@@ -49,7 +49,7 @@ class PathNode(NamedTuple):
 
 
 def nodes_of(model: Any) -> list[PathNode]:
-    """Returns each layer and variable of a model, module or metric once, under its first path."""
+    """Lists the layers and variables of a model, module or metric. A shared one appears once."""
     is_bare_layer = is_keras(model, "layers.Layer") and not is_keras(model, "models.Model")
     return list(_walk(PathNode(model, live_path=model.name if is_bare_layer else ""), set()))
 
@@ -75,7 +75,10 @@ def named_variables(owners: Iterable[tuple[str, Any]]) -> list[Named]:
 
 
 def named_layers(owners: Iterable[tuple[str, Any]]) -> list[Named]:
-    """Returns each layer of `(checkpoint name, model)` pairs. Its variables' paths are aliases."""
+    """Returns a `Named` for each layer, given `(name in a checkpoint, model)` pairs.
+
+    A layer's `paths` include those of its variables, so a pattern for a kernel selects its layer.
+    """
     found: dict[int, Named] = {}
     for name, owner in owners:
         for root in models.outermost_layers(owner):
@@ -102,7 +105,7 @@ def numbered(path: str, counts: collections.Counter[str]) -> str:
 
 
 def lone_names(variables: Iterable[Any]) -> dict[str, Any]:
-    """Keys variables by their own names, less per-process numbers: `dense_7/w:0` is `dense/w`."""
+    """Returns variables by name, less Keras's layer numbers: `dense_7/w:0` becomes `dense/w`."""
     counts: collections.Counter[str] = collections.Counter()
     return {
         numbered("/".join(map(stem_of, v.name.removesuffix(":0").split("/"))), counts): v
@@ -131,7 +134,6 @@ def is_unnamed(layer: Any, siblings: Container[str] = ()) -> bool:
 
 
 def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
-    """Yields the layers and variables in a node, depth first, skipping ids that are in `seen`."""
     owner = node.value
     if id(owner) in seen:
         return
@@ -155,7 +157,7 @@ def _walk(node: PathNode, seen: set[int]) -> Iterator[PathNode]:
 
 
 def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, str]]:
-    """Yields `(value, name, live name, saved name)` for `layers`, then for `parent`'s variables."""
+    """Yields `layers`, then `parent`'s variables, each with the ends of its 3 `PathNode` paths."""
     attributes, siblings = _attributes(parent), {layer.name for layer in layers}
     counts: collections.Counter[str] = collections.Counter()
     # A wrapper names its copies after the layer that it was given, as in `forward_lstm_3`.
@@ -179,7 +181,7 @@ def _members(parent: Any, layers: list[Any]) -> Iterator[tuple[Any, str, str, st
 
 
 def _routes(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yields `(path of Keras names, layer)` for all nested layers, a shared one once per route."""
+    """Yields `(path of Keras names, layer)` for all nested layers, a shared one once per path."""
     for layer in layer_calls.inner_layers(parent):
         yield prefix + layer.name, layer
         yield from _routes(layer, f"{prefix}{layer.name}/")

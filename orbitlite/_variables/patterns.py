@@ -26,7 +26,8 @@ class Named:
     Attributes:
         value: The layer, or the variable as its model holds it.
         paths: The path that checkpoints store, and then any aliases.
-        live_paths: Paths of this process's Keras names, as `dense_7/kernel`, one for each route.
+        live_paths: Paths made of the names that Keras gave in this process, as `dense_7/kernel`.
+            A layer that several parents share has one through each parent.
     """
 
     value: Any
@@ -79,7 +80,7 @@ def _select_by_path(pattern: str, candidates: Sequence[Named]) -> list[Named]:
 
 
 def _from_model_name(pattern: str, candidates: Sequence[Named]) -> str | None:
-    """Returns the pattern from the first model's name in it on, or None if it has none.
+    """Strips what precedes a model's name in `pattern`. Returns None if it names no model.
 
     Plain words may come before that name: a manager of `{"gan": trainer}` stores `gan/model/...`.
     """

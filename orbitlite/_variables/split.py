@@ -19,7 +19,7 @@ _FEW_ROWS = 8
 
 
 class Share(NamedTuple):
-    """The part of a split variable that one replica holds: a range along an axis of `length`.
+    """One replica's slice of a split variable: `size` of the `length` entries along `axis`.
 
     All shares of a variable have the same `size`, so the last may overlap the one before it.
     """

@@ -27,8 +27,8 @@ class VariableInfo:
         key: Its name by position, such as `"model/3"`, by which format 1 of checkpoints knows it.
         path: What checkpoints store, `orbitlite list` prints and patterns match, such as
             `"model/block/up/kernel"`. It is the same in every process and run.
-        role: Steps, seeds, learning rates and the sums of metrics are counters. A variable that
-            the step uses but no model lists is captured.
+        role: `weight`, `slot`, `average`, `counter` (a step count, seed, learning rate or metric's
+            sum) or `captured` (the training step uses it, but no model lists it).
         owner: The weight that a slot or an average belongs to.
     """
 
@@ -44,7 +44,7 @@ class VariableInfo:
 
 
 class VariableTable(dict[str, tf.Variable]):
-    """A run's variables by their `VariableInfo.key`. Each keeps the first key that it gets.
+    """A dict of a run's variables, by keys such as `model/3`. Adding one again does nothing.
 
     Attributes:
         parts: The models, optimizers and metrics that own the variables, by name.
@@ -58,7 +58,7 @@ class VariableTable(dict[str, tf.Variable]):
         self.captured: dict[str, tf.Variable] = {}
 
     def add_part(self, name: str, part: object, others: Iterable[Variable] = ()) -> None:
-        """Adds a model's, optimizer's or metric's variables, then `others`, as `name/0`, ..."""
+        """Adds the variables of a model, optimizer or metric, then `others`, keyed `name/<i>`."""
         self.parts[name] = part
         self.add_counters(name, [*variables_of(part), *others])
 
@@ -84,7 +84,7 @@ class VariableTable(dict[str, tf.Variable]):
         self.add_counters("captured", new)
 
     def add_counters(self, name: str, variables: Iterable[Variable]) -> None:
-        """Adds variables of any role under the keys `name/0`, `name/1` and so on."""
+        """Adds variables, which need not be counters, under the keys `name/0`, `name/1`, etc."""
         self._add((f"{name}/{index}", variable) for index, variable in enumerate(variables))
 
     def _add(self, keyed: Iterable[tuple[str, Variable]]) -> None:

@@ -18,7 +18,7 @@ from orbitlite.utils import get_value
 
 
 class KerasCallbacks:
-    """Runs Keras callbacks as a Controller's actions. Also a context manager to train inside.
+    """Runs Keras callbacks as a Controller's actions. Train inside a `with` block on this object.
 
     `model.stop_training` stops the Controller, a new learning rate applies from the next loop, and
     `on_train_batch_begin` runs only after the loop's steps. Make the Controller before the `with`.
@@ -96,7 +96,7 @@ class KerasCallbacks:
         self._stop_if_asked()
 
     def after_evaluation(self, output: Output) -> None:
-        """An eval action: ends the epoch, with the last loop's logs and `output` as `val_*`."""
+        """An eval action that ends the epoch, adding `output` to the training logs as `val_*`."""
         logs = self._logs_of(output)
         self._hooks.call("on_test_begin")
         self._hooks.call("on_test_end", logs)

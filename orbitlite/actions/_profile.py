@@ -14,9 +14,9 @@ from orbitlite.runner import Output
 class Profile:
     """A training action that runs TensorFlow's profiler from global step `start` to `stop`.
 
-    The Controller splits its loops at both steps, so the range is exact; later loops do not shift.
-    A run that ends inside the range writes a partial trace. Each worker profiles itself. In
-    `model.fit`, use TensorBoard's `profile_batch` instead.
+    The Controller splits its loops at both steps, so the range is exact. Later loops end where they
+    would have anyway. A run that ends inside the range writes a partial trace. Each worker profiles
+    itself. In `model.fit`, use TensorBoard's `profile_batch` instead.
 
     Args:
         logdir: Where the trace goes, in `plugins/profile`. Use a folder that TensorBoard reads.
@@ -40,7 +40,7 @@ class Profile:
         self._uncut_end = 0
 
     def before_loop(self, step: int, num_steps: int) -> int:
-        """Starts the profiler if `step` is in range. Returns `num_steps` cut at start or stop."""
+        """Starts or stops the profiler. Returns `num_steps`, cut to end where it next does so."""
         if not self._start <= step < self._stop:
             self.after_run()
         elif self._traced_from is None:

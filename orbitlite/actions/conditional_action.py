@@ -34,7 +34,7 @@ class ConditionalAction:
 
 
 def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
-    """Yields each action (a bound method's `self`), recursing into each `ConditionalAction`."""
+    """Yields the actions and conditions, nested ones too. A bound method yields its object."""
     for action in actions:
         owner = getattr(action, "__self__", action)
         yield owner
@@ -43,7 +43,7 @@ def unwrap_actions(actions: Iterable[object]) -> Iterator[object]:
 
 
 def bind_metrics(actions: Iterable[object], runner: object) -> None:
-    """Passes `runner`, a trainer or an evaluator, to each action that has `use_metrics_of`."""
+    """Lets actions such as `NewBestMetric` infer from `runner`'s metrics if higher is better."""
     for action in unwrap_actions(actions):
         if runner is not None and hasattr(action, "use_metrics_of"):
             action.use_metrics_of(runner)

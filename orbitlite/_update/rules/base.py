@@ -26,12 +26,12 @@ class Extent(NamedTuple):
     stop: int | None = None
 
     def cut(self, whole: tf.Tensor) -> tf.Tensor:
-        """Slices this range out of a tensor or variable. A variable's slice can be assigned."""
+        """Returns `whole[start:stop]` along `axis`. A variable's slice can be assigned."""
         key = (*[slice(None)] * self.axis, slice(self.start, self.stop))
         return whole if self.stop is None else whole[key]
 
     def select(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
-        """Returns the slices of a sparse gradient that fall into this range of rows."""
+        """Returns the part of a sparse gradient whose row indices are in `[start, stop)`."""
         if self.stop is None:
             return slices
         is_own = (slices.indices >= self.start) & (slices.indices < self.stop)

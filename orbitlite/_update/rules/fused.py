@@ -29,14 +29,14 @@ _State = dict[str, tf.Variable]  # A weight and its slots, by kind.
 
 
 class _Rates(NamedTuple):
-    """The formula's step size, and the fraction of a weight that decays, or None."""
+    """An update's step size, and the fraction of a weight that weight decay removes, if any."""
 
     size: tf.Tensor
     decay: tf.Tensor | None
 
 
 class FusedRule(UpdateRule):
-    """Replaces a Keras optimizer's math by a `Formula`. Keras keeps iterations and constraints."""
+    """Updates weights by a `Formula`. Keras still counts iterations and applies constraints."""
 
     is_fused = True
     supports_extents = True
@@ -137,7 +137,6 @@ class FusedRule(UpdateRule):
             write_rows(variable, indices[kind], new[kind])
 
     def _limit(self, name: str) -> float:
-        """Returns the optimizer's `clipnorm`, `global_clipnorm` or `clipvalue`, or 0 if unset."""
         return max(getattr(optimizers.unwrapped(self.optimizer), name) or 0, 0)
 
     def _clip(self, grads: Sequence[Gradient]) -> list[Gradient]:
