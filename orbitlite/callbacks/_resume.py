@@ -34,8 +34,8 @@ _CLEANUPS: dict[str, Callable[[], object]] = {}
 class Resume(StepCallback):
     """Saves the run after each epoch and on SIGTERM, and resumes it when `fit` is called again.
 
-    The model must be built. A checkpoint holds the model, its optimizers, the position, the running
-    metrics and the other callbacks' state, but not the order of the data.
+    The model must be built. A checkpoint holds the model, its optimizers, the epoch and step, the
+    running metrics and the other callbacks' state, but not the order of the data.
     SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
 
     Args:
@@ -177,7 +177,7 @@ class Resume(StepCallback):
             self._add_saved_metrics(has_stepped=False)
 
     def _add_saved_metrics(self, *, has_stepped: bool) -> None:
-        """Restores the metrics. With `has_stepped`, a step had to build them, so adds to them."""
+        """Restores the metrics' saved totals. With `has_stepped`, adds them to the first step's."""
         variables, values = _metric_variables(self.model), self._saved_metrics or []
         self._saved_metrics = None
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:

@@ -14,11 +14,12 @@ from orbitlite.runner import Output
 class Throughput(StepCallback):
     """A callback that adds `steps_per_second` and `examples_per_second` to each epoch's logs.
 
-    Validation and the first execution (tracing) are untimed, so a one-execution epoch may log NaN.
+    Validation is not timed. Nor are the first `steps_per_execution` steps of `fit`, which include
+    tracing, so a first epoch with no other steps logs NaN.
 
     Args:
-        batch_size: Only for a `train_step` that does not update the compiled loss's tracker, which
-            otherwise tells the number of examples. Without either, that rate is NaN.
+        batch_size: The examples in a step. By default Keras's `loss` metric counts them, so if a
+            custom `train_step` does not update it, `examples_per_second` is NaN without this.
         clock: Returns the time in seconds.
     """
 

@@ -35,7 +35,7 @@ class TensorSlice(NamedTuple):
 
 
 class SliceRequest(NamedTuple):
-    """A tensor to read: the array `key`, whole or one `region` (slice) that it was written in."""
+    """A request to read the tensor `key`: all of it, or a `region` that was saved as one slice."""
 
     key: str
     dtype: tf.DType
@@ -90,7 +90,7 @@ def _save(prefix: str, slices: Sequence[TensorSlice]) -> None:
 
 @contextlib.contextmanager
 def _writing(prefix: str, bundle: str, marks: Fingerprints) -> Iterator[str]:
-    """A context that yields a local prefix, then syncs or uploads its files and fills `marks`."""
+    """Yields a local prefix to write to, then syncs or uploads, and puts checksums in `marks`."""
     with contextlib.ExitStack() as stack:
         place = files.local_path(prefix)
         local = place or os.path.join(

@@ -86,7 +86,7 @@ class RunFolder:
         return os.path.join(self.directory, f"ckpt-{step}")
 
     def stage(self, number: int) -> "RunFolder":
-        """Returns the folder of a stage of `fit`, counted from 1. Stage 1 is the run's folder."""
+        """Returns the folder of a training stage, such as fine-tuning. Stage 1 uses this folder."""
         return RunFolder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
     def last_stage(self) -> "RunFolder":
@@ -189,7 +189,7 @@ class RunFolder:
         return path + _BESIDE_A_LINK if is_there and files.is_link(path) else path
 
     def replace_links(self) -> None:
-        """Renames each `ckpt-N.replacement` to `ckpt-N`, and sets aside the link of that name."""
+        """Swaps each symlink `ckpt-N` for the new save of that step, `ckpt-N.replacement`."""
         for name in files.names_in(self.directory):
             step = _format.step_of(name.removesuffix(_BESIDE_A_LINK))
             if step is None or not name.endswith(_BESIDE_A_LINK):

@@ -50,7 +50,7 @@ def reusable_files(path: str, previous: Manifest | None, bundle: str) -> Fingerp
 def link_into(path: str, names: Iterable[str]) -> None:
     """Gives the checkpoint at `path` hard links to its files in the run's `frozen` folder.
 
-    A copy of the checkpoint is then complete. Without hard links, only the run's folder has them.
+    A copy of the checkpoint is then complete. If linking fails, the files stay in `frozen` alone.
     """
     shared = [name for name in names if _format.is_shared(name)]
     if not shared or files.local_path(path) is None:
@@ -74,7 +74,7 @@ class ProgramWeights:
         self._contents, self._init_fn = contents, init_fn
 
     def supply(self, checkpoint: CheckpointReader, lost: _Lost) -> _Lost:
-        """Fills `lost` slices from live weights of equal hash; returns the rest. A collective."""
+        """Replaces `lost` slices by live ones of equal hash; returns those left. A collective."""
         lost = self._supply(checkpoint, lost)
         if self._init_fn is not None and any(self._contents.workers.exchange(bool(lost))):
             init_fn, self._init_fn = self._init_fn, None
@@ -108,7 +108,7 @@ class ProgramWeights:
 def verify_frozen(
     checkpoint: CheckpointReader, bundles: set[str], workers: Workers, own: ProgramWeights | None
 ) -> None:
-    """Raises Damaged if frozen weights are corrupt on disk and not in `own`. A collective."""
+    """Raises Damaged for corrupt frozen weights that the live model (`own`) lacks. A collective."""
     faults: dict[str, str] = {}
     with together(workers):
         for bundle in sorted(bundles):
@@ -133,7 +133,7 @@ def verify_frozen(
 
 
 def repoint(folder: RunFolder, previous: Manifest, newest: Manifest) -> None:
-    """Repairs older manifests whose frozen files are damaged, to use the `newest` save's copies."""
+    """Points checkpoints with damaged frozen-weights files to the same weights in `newest`."""
     sound = {
         (stored.dtype, piece.region, piece.sha256, path): piece
         for path, stored in newest.variables.items()

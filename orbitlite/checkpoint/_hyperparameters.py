@@ -83,13 +83,13 @@ class _History:
     """The hyperparameters that this process has given to one model's run.
 
     A script may call `fit`, set the rate, and call `fit` again. On restart it repeats all of those
-    calls, so each value is compared with the one that the script gave at the same turn.
+    calls, so each value is compared with the one that the script set at the same point before.
 
     Attributes:
-        turn: How many times the program's values have been read.
+        turn: How many times `note_program_values` has run. It identifies a point in the script.
         given: For each hyperparameter, its new value at each turn that found one.
         found: For each hyperparameter, its value just before each of those turns but the first.
-        last: For each hyperparameter, its holder and the value that was last seen.
+        last: For each hyperparameter, the optimizer or variable that has it, and its last value.
     """
 
     turn: int = 0
@@ -117,8 +117,8 @@ _histories: weakref.WeakKeyDictionary[object, dict[str, _History]] = weakref.Wea
 class HyperparameterReplay:
     """Decides on restore whether each hyperparameter takes the program's value or the saved one.
 
-    The program's wins only if the user edited it. `find` returns the hyperparameters by name. All
-    managers of one `model` and `directory` share a history of the values that the program gave.
+    The value in the user's script wins only if it was edited since the save. `find` returns the
+    hyperparameters by name. Managers of one `model` and `directory` share a history of such values.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class HyperparameterReplay:
             self._history.last[name] = weakref.ref(setting.holder), setting.get()
 
     def rewind_hyperparameters(self) -> None:
-        """Sets each hyperparameter to the value that the original run had after this `fit` call.
+        """Sets each hyperparameter to its value after this `fit` call in the interrupted run.
 
         A restarted script with several `fit` calls may have restored a later call's checkpoint, and
         may compute its next learning rate from the current one.

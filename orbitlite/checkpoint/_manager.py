@@ -164,7 +164,8 @@ class CheckpointManager:
     def track(self, name: str, value: Stateful) -> None:
         """Also saves `value`, an object with `get_state` and `set_state`, under `name`.
 
-        Unlike an entry of `state`, it is optional: a restore succeeds if either side lacks `name`.
+        Unlike the objects in the constructor's `state`, it is optional: a restore succeeds even if
+        the checkpoint lacks `name`, or has it though the program does not track it.
         """
         self._contents.tracked[name] = value
 

@@ -78,7 +78,7 @@ Fingerprints = dict[_FileName, _Fingerprint]
 
 @dataclass(frozen=True)
 class Piece:
-    """A slice (`region`) of a saved variable: the tensor `key` in `bundle`. Hashed if frozen."""
+    """A saved slice of a variable: the tensor `key` in `bundle`. A frozen one has a `sha256`."""
 
     bundle: Annotated[str, matching(_OWN_NAME, f"(frozen/)?{BUNDLE}")]
     key: _Key
@@ -95,11 +95,11 @@ class VariableRecord:
     """The metadata of one variable, in a checkpoint's manifest or in the running program.
 
     Attributes:
-        key: The variable's name by position, such as `model/3`.
+        key: The variable's model or optimizer and its index there, such as `model/3`.
         name: For a weight, its path with the names that Keras generated in the saving process.
             Otherwise the name of the `tf.Variable`.
         made_by: For a slot, the kind of optimizer that created it.
-        keras: The variable's addresses in a Keras weights file.
+        keras: The HDF5 paths of the variable in a Keras weights file.
     """
 
     key: _Key
@@ -145,7 +145,7 @@ class Manifest:
     """The contents of `manifest.json`, whose keys docs/checkpoint-format.md describes.
 
     `config` has no credentials, even if the stored file has some. `settings` is None if they were
-    not recorded. `format` is that of the stored file, in which the manifest is also rewritten.
+    not recorded. `format` is the stored file's format version, which a rewrite keeps.
     """
 
     step: _Count

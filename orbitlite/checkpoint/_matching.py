@@ -1,8 +1,8 @@
 """Pairs the program's variables with a checkpoint's, by path or else by position.
 
-Pairing by position is ambiguous if the shapes allow another pairing, and a restore or a warm start
-then fails. That never happens to an unchanged program, even if it builds its model a second time in
-one process, which shifts the numbers in Keras's names.
+A position is an index among a model's or an optimizer's variables. Pairing by it is ambiguous if
+the shapes allow another pairing, and a restore or a warm start then fails. That never happens to an
+unchanged program, even if it rebuilds its model in one process, which renumbers Keras's names.
 """
 
 import collections
@@ -29,8 +29,8 @@ class VariableMatch(NamedTuple):
     Attributes:
         pairs: For each live path, the saved path.
         faults: A message for each variable without a partner, or with another dtype or shape.
-        ambiguous: The variables whose shapes allow another pairing, each with the name saved in its
-            position. They must not be loaded by position.
+        ambiguous: The variables whose shapes allow another pairing, each with the name of the saved
+            variable that it would be loaded from. They must not be loaded by that guess.
     """
 
     pairs: dict[str, str]
@@ -56,8 +56,8 @@ class VariableMatch(NamedTuple):
 def match(ours: Records, saved: Records, *, may_guess: bool = True) -> VariableMatch:
     """Pairs the running program's variables with a checkpoint's, by path.
 
-    With `may_guess`, the variables that are left over are paired by position, provided that this
-    pairs all of them and no other pairing would fit.
+    With `may_guess`, the variables left over are paired by their index in their model or optimizer,
+    provided that this pairs all of them and no other pairing would fit.
     """
     common = [path for path in ours if path in saved]
     ambiguous = {path: saved[path].name for path in _among_unnamed(ours, saved, common)}
@@ -115,7 +115,7 @@ def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> M
 
 
 def _is_optional(path: str, stored: VariableRecord) -> bool:
-    """Whether one side may lack a variable: a captured one, or a rate (a schedule has none)."""
+    """Whether a variable may go unpaired: if captured, or a learning rate (schedules have none)."""
     is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
     return is_rate or stored.role == "captured"
 
@@ -141,7 +141,7 @@ def _differ_in_names(ours: Records, saved: Records, by_position: Mapping[str, st
 def _among_renamed(live: Records, pairs: Mapping[str, str]) -> list[str]:
     """Returns the renamed weights whose layer has the same shapes as another renamed layer.
 
-    `pairs` maps live paths to saved ones. Only the prefix in which they differ counts as renamed.
+    `pairs` maps live paths to saved ones. `new/conv/bias` from `old/conv/bias` renames only `old`.
     So a renamed backbone's layers are told apart by their own names, but two equal towers are not.
     """
 
@@ -164,9 +164,9 @@ def _among_renamed(live: Records, pairs: Mapping[str, str]) -> list[str]:
 
 
 def _among_unnamed(live: Records, saved: Records, paths: Iterable[str]) -> list[str]:
-    """Returns the weights of unnamed layers with equal shapes that were created in another order.
+    """Returns the weights of unnamed, equal-shaped layers whose creation order is not as saved.
 
-    Layers with names like `dense_1` go by position, and the numbers show when they were created.
+    Such layers are paired by their order in the model. The 1 in `dense_1` shows creation order.
     """
     layers = _by_layer(path for path in paths if live[path].role == "weight")
     twins = grouped(layers, lambda own: (without_numbers(live[own[0]].name), _shapes(live, own)))
@@ -180,7 +180,7 @@ def _among_unnamed(live: Records, saved: Records, paths: Iterable[str]) -> list[
 
 
 def _among_captured(live: Records, saved: Records) -> dict[str, str]:
-    """Maps each captured variable whose pairing is ambiguous to the saved path that it may have.
+    """Maps the path of each ambiguous captured variable to a saved variable that could be it.
 
     A new variable may be a saved one that was renamed. And variables of one name are numbered in
     order, so when one of them is added or removed there is no telling which.
@@ -206,10 +206,11 @@ def renamed_layers(
 ) -> dict[str, str]:
     """Maps the path of each weight whose layer was renamed to the layer's saved name.
 
-    Generated names say nothing. Nor do numbers that have shifted, unless they were only shuffled.
+    A name that Keras generated never counts as renamed. Nor does a change of number alone, as from
+    `block_1` to `block_2`, unless the saved and the live layers have the same set of names.
 
     Args:
-        names: For each path, the name of the layer saved in its position, and of its own layer.
+        names: For each weight's path, the names of the saved layer paired with it and of its own.
         classes: The class names of the model's layers, from which Keras generates names.
     """
     saved, own = ({pair[side] for pair in names.values()} for side in (0, 1))
@@ -234,15 +235,15 @@ def rival_layers(
     names: Iterable[str],
     classes: Collection[str] | None,
 ) -> list[str]:
-    """Returns the unpaired weights whose whole layer would fit in a paired layer's position.
+    """Returns the unpaired weights of layers that equal a paired layer in all but their index.
 
     Args:
         paired: The shape of each paired weight, by its name.
-        spares: For each side, its unpaired weights, each with its name in the file and its shape.
-            The name None stands for any index.
-        names: All names on either side.
+        spares: The unpaired weights of the file, and those of the model, each with its name in the
+            file and its shape. The name None matches any name that has an index, such as `dense_2`.
+        names: The names of all weights, in the file and in the model.
         classes: The class names of the model's layers, if only generated names such as `dense_2`
-            are positions. None if every number in a name is one.
+            hold an index. None if every number in a name is an index.
     """
     siblings = {part for name in names for part in name.split("/")}
 
@@ -266,7 +267,7 @@ def rival_layers(
 
 
 def has_index(name: str) -> bool:
-    """Whether a saved weight's name has a position in it, as `layer_with_weights-2/kernel` does."""
+    """Whether a saved weight's name has an index in it, as in `layer_with_weights-2/kernel`."""
     return bool(_INDEX.search(name))
 
 
@@ -291,7 +292,7 @@ def _shapes(variables: Records, paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def _keep_order(names: list[tuple[str, str]]) -> bool:
-    """Whether the numbers in `(live, saved)` name pairs, as in `dense_2`, sort both sides alike."""
+    """Whether `(live, saved)` pairs sort the same by either name's numbers, as in `dense_2`."""
 
     def numbers(name: str) -> list[list[int]]:
         return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]

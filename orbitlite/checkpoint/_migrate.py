@@ -85,7 +85,7 @@ def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
 
 
 def pairs_by_position(manifest: Manifest, live: Records, saved: Records) -> dict[str, str] | None:
-    """Maps `live` paths to the `saved` names at the same positions, or None unless in format 1."""
+    """Maps `live` paths to `saved` names by variable order. Returns None unless in format 1."""
     if has_paths(manifest):
         return None
     names = {record.key: name for name, record in saved.items()}
@@ -98,10 +98,10 @@ def ambiguous_weights(
     """Finds the weights that format 1 may mix up: of equal shapes, in layers that were renamed.
 
     Format 1 has the `tf.Variable`'s name. That name starts with the scope in which the variable was
-    created, so only its end counts, and only where it tells the weights apart on both sides.
+    created, so only its end counts, and only where it is distinct in both file and program.
 
     Returns:
-        For the path of each such weight, the name that was saved in its position.
+        For the path of each such weight, the saved name at the same index in the model's variables.
     """
     if has_paths(manifest):
         return {}
@@ -188,7 +188,6 @@ def _as_in_format_1(fields: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def _optimizer_of_slot(saved: VariableRecord, live: VariableRecord) -> str | None:
-    """Infers which optimizer class created a `saved` slot, by comparing its name with `live`'s."""
     one, other = (
         [stem_of(part).lower().replace("adamw", "adam") for part in slot.name.split("/")]
         for slot in (saved, live)

@@ -60,7 +60,7 @@ class _Visited(set[int]):
         self.groups: list[tuple[str, Any]] = []
 
     def __contains__(self, identity: object) -> bool:
-        """Reports optimizers as visited, or Keras 3 would create one to compare them with."""
+        """Reports optimizers as visited, since Keras 3 creates a new one when it visits one."""
         near = sys._getframe(1).f_locals.values()
         is_optimizer = any(id(each) == identity and optimizers.is_optimizer(each) for each in near)
         return is_optimizer or super().__contains__(identity)

@@ -28,7 +28,10 @@ _open: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
 def pieces_for(
     saved: Records, variables: Mapping[str, tf.Variable]
 ) -> Iterator[tuple[VariableRecord, Piece]]:
-    """Yields the saved slices that overlap this process's shards; all, if not in `variables`."""
+    """Yields the slices of the `saved` variables that this process has to read.
+
+    A variable that is in `variables` needs only those that overlap its local shards.
+    """
     for path, stored in saved.items():
         variable = variables.get(path)
         is_known = variable is not None and variable.shape == stored.shape
@@ -81,7 +84,7 @@ class CheckpointReader:
         raise Mismatch(f"`name` is {name!r}, which {self.path} does not hold. Use one of {known}.")
 
     def expect(self, saved: Records, variables: Mapping[str, tf.Variable]) -> None:
-        """Queues `saved` variables for prefetch: only local shards, for those in `variables`."""
+        """Queues for prefetch the slices of `saved` that this process needs; see `pieces_for`."""
         for stored, piece in pieces_for(saved, variables):
             if piece not in self.substitutes:
                 self._expected[piece.bundle][piece] = stored

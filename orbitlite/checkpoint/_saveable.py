@@ -40,9 +40,9 @@ class SaveableCaptures(Protocol):
         """Makes the Trainer find the variables that its step captures, so that they are saved."""
 
     def finish_restore(self, *, restores_nan: bool) -> None:
-        """Undoes the restore of captures that the program changed.
+        """Undoes the restore of captured variables whose initial value the user has since edited.
 
-        If replicas saved their own copies, restores those too, but NaN only with `restores_nan`.
+        Also restores each replica's own copy of a variable, one with NaN only if `restores_nan`.
         """
 
 

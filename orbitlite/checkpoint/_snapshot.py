@@ -30,7 +30,7 @@ SMALL_BYTES = 1 << 20
 
 
 class _Block(NamedTuple):
-    """A region of the variable at `path`. `is_shard` means that not all workers hold it."""
+    """The value of one slice of the variable at `path`. With `is_shard`, some workers lack it."""
 
     path: str
     region: Region
@@ -94,7 +94,7 @@ class Snapshot:
         self._part = WorkerRecord(index, f"worker-{index}-{token}", {}, objects, tracked)
 
     def _assigned(self) -> Iterator[_Block]:
-        """Assigns each variable slice to its least loaded holder, and yields this worker's."""
+        """Yields the variable slices that this worker writes, balancing bytes among workers."""
         loads = [0] * self._workers.count
         for path, variable in self._variables.items():
             layout = layout_of(variable)
@@ -144,7 +144,7 @@ class Snapshot:
         return dataclasses.replace(manifest, parts=[of.part for of in receipts], infinite=infinite)
 
     def _checked(self, receipt: Receipt, previous: Manifest | None) -> Iterator[_Block]:
-        """Yields the variables' values in host blocks. Raises NonFiniteWeights if one diverged."""
+        """Yields variable slices in host memory, cut to size. Raises if a weight is not finite."""
         for held in map(_on_host, self._blocks):
             stored = self.manifest.variables[held.path]
             variable = stored_variable(self._variables[held.path])
@@ -171,7 +171,7 @@ class Snapshot:
     def _with_bundles(
         self, blocks: Iterable[_Block], path: str, previous: Manifest | None
     ) -> Iterator[tuple[_Block, Piece]]:
-        """Picks each block's file: an earlier frozen-weights file, a new one, or this save's."""
+        """Assigns each slice to this save's files, or to an old or new frozen-weights file."""
         reusable_files = functools.cache(functools.partial(_frozen.reusable_files, path, previous))
         settled = []
         for block in blocks:

@@ -62,15 +62,15 @@ class VariableIndex:
         return self._paths.get(id(stored_variable(variable)), "")
 
     def find(self, path: str, saved: VariableRecord) -> str | None:
-        """Returns the live path for a saved variable: its own, or else the one at its position."""
+        """Returns `path` if the program has it, or else the live path with the `key` of `saved`."""
         return path if path in self.records else self._paths_by_key.get(saved.key)
 
     def held(self, paths: Iterable[str]) -> list[Variable]:
-        """Returns the variables at `paths` in their Keras wrappers, to build an optimizer with."""
+        """Returns the variables at `paths` as their models list them, to build an optimizer."""
         return [self._held.get(path, self.variables[path]) for path in paths]
 
     def refresh(self, paths: Container[str]) -> None:
-        """Updates the layers that cache their weights, after the variables at `paths` changed."""
+        """Updates the weights cached by Normalization and tf-idf layers, after loading `paths`."""
         for layer in models.normalizations(*self._models.values()):
             if all(self.path_of(variable) in paths for variable in variables_of(layer)):
                 with gathered(layer):
@@ -83,13 +83,13 @@ class VariableIndex:
         return {n: {group: x.name for group, x in groups} for n, groups in self._groups.items()}
 
     def keras_extras(self) -> dict[str, dict[str, Json]]:
-        """Returns, by model, the non-variable arrays of its `.weights.h5` file, as JSON."""
+        """Returns, by model, what `.weights.h5` stores besides weights, such as zeroed metrics."""
         groups = self._groups.items()
         found = {name: keras_layout.extras_to_json(self._models[name], of) for name, of in groups}
         return {name: extras for name, extras in found.items() if extras}
 
     def for_saving(self) -> dict[str, VariableRecord]:
-        """Returns the variables' metadata for a manifest, with frozen flags and export details."""
+        """Returns `records` for a manifest, with frozen flags, LoRA scales and HDF5 paths added."""
         owners = self._models.values()
         trained = {self.path_of(v) for m in owners for v in variables_of(m, trainable_only=True)}
         return {
