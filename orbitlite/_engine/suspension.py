@@ -22,7 +22,7 @@ class LearnerUpdates:
     analysis: Callable[[], tuple[TracedStep, VariablesByOptimizer]]
 
     def suspend(self) -> None:
-        """Makes steps skip their weight updates, until the tuner restores the `LoopCounter`."""
+        """Sets the `LoopCounter` flag that makes steps skip their updates. The tuner resets it."""
         self.learner.loop_counter.start(is_trial=True)
 
     def untouched(self) -> set[int]:

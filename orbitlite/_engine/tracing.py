@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _CollectiveInBranchError(RuntimeError):
-    """A replica that took the other branch would leave the rest waiting for ever."""
+    """A `tf.cond` branch has a collective, which would hang if any replica skipped that branch."""
 
 
 def call_user_code(function: Callable[..., T], *args: object) -> T:
@@ -57,9 +57,9 @@ def create_eagerly(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> t
 
 
 def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
-    """Returns `trace()`, which opens a `tf.function` or `tf.cond`, or None where none can open.
+    """Calls `trace`, which wraps code in a `tf.function` or `tf.cond`. Returns None if it cannot.
 
-    Eager code can open neither. Nor can code with a collective, such as a synchronized BatchNorm,
+    It cannot in eager mode, nor if the code has a collective, such as a synchronized BatchNorm,
     which must run on all replicas, whether or not they have examples.
     """
     if tf.executing_eagerly():
@@ -75,7 +75,7 @@ def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
 
 
 def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
-    """Calls `function` in a `tf.cond` that gives zeros for an empty shard, as layers may fail."""
+    """Returns `function()`, or zeros without running it if `shard` is empty, as layers may fail."""
     if tf.get_static_value(shard.rows):
         return function()
     traced = []
@@ -97,7 +97,7 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
 def call_even_if_empty(
     function: Callable[[Shard], Nest], shard: Shard, written: Sequence[tf.Variable] = ()
 ) -> Nest:
-    """Always calls `function(shard)`. If the shard is empty, undoes `written` and returns zeros."""
+    """Calls `function(shard)`. An empty shard gives zeros and leaves `written` variables intact."""
     with rollback_unless(shard.rows > 0, written):
         # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
         return zero_if_empty(

@@ -189,7 +189,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     @property
     def plan(self) -> str:
-        """The plan in use. It is `"auto"` before the first step, and may change after 16 steps."""
+        """The plan in use: `"auto"` until the first step. The tuner may switch it after step 16."""
         return self._loop.plan
 
     @property
@@ -309,7 +309,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._change_trainable([self._freezing.change_of(layers, trainable)])
 
     def prepare_to_restore(self, state: Mapping[str, Json]) -> None:
-        """Creates the variables that a saved run gained, as by unfreezing, from its `get_state`."""
+        """Applies the `trainable` changes in a saved `state`, so that its optimizer slots exist."""
         self._training_loop.interrupted_by = None
         self._step_body.prepare_to_restore()
         if "captures" in state:
@@ -334,11 +334,11 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         return table
 
     def checkpointed_captures(self) -> Captures:
-        """Returns the tracker of the variables that the step uses but no attribute holds."""
+        """Returns the record of variables that the step uses but no Trainer attribute holds."""
         return self._captures
 
     def checkpointed_input(self) -> Feed:
-        """Returns the input, whose position is saved beside the variables."""
+        """Returns the reader of `train_data`, whose position a checkpoint saves."""
         return self._feed
 
     def get_state(self) -> dict[str, Json]:
@@ -398,7 +398,6 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._follow_trainable()
 
     def _build_to_fit(self) -> None:
-        """Calls `build`, then picks micro-batches and recomputation to fit `memory_limit`."""
         self._bring_up_to_date()
         if self._budget.is_applied:
             return

@@ -50,7 +50,6 @@ class TrainingLoop:
         return {**self.learner.means.results(), **results_of(self.learner.own_metrics)}
 
     def _run_recording_failure(self, steps: int) -> int:
-        """Runs `steps` steps. On an error, records the steps taken and whether one is half done."""
         feed, learner, before = self.feed, self.learner, self.feed.steps_run
         self.interrupted_by = None
         try:

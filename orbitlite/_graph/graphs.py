@@ -102,7 +102,7 @@ def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
 
 
 def only(result: tf.Tensor, function: Any, args: Sequence[Any]) -> tf.Tensor:
-    """Inlines only the ops of `function(*args)` that its tensor `result` needs. Returns a copy."""
+    """Computes `result`, a tensor inside `function`, for `args`, inlining only the ops it needs."""
     needed = ancestors(result)
     given = function.function_type.unpack_inputs(function.function_type.bind(*args))
     pairs = zip(function.inputs, [*given, *function.captured_inputs], strict=True)

@@ -34,7 +34,7 @@ class Peak:
 
     Attributes:
         ops: How many ops the graph has, those that it calls included.
-        classes: The widths of the logits that its cross-entropies take.
+        classes: The number of classes in the logits of each of its cross-entropy ops.
     """
 
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
@@ -121,7 +121,7 @@ def _buffer_of(tensor: tf.Tensor, behind: dict[object, Buffer], bodies: list[tf.
 
 
 def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
-    """Sizes a while loop's output: its input `given`, updated in place, or a list of iterations."""
+    """Sizes a while loop's output: as its input `given`, or for a TensorList, an item per trip."""
     *_, last = _through_aliases(body.outputs[tensor.value_index])
     if last.op.type not in _LIST_WRITERS:
         return given if given.size or last.op.type in _FREE else _own_buffer(tensor) or given
@@ -137,7 +137,6 @@ def _carried(tensor: tf.Tensor, body: tf.Graph, given: Buffer) -> Buffer:
 
 
 def _iterations(loop: tf.Operation) -> int:
-    """Estimates a while loop's trip count from its tensor lists' lengths and its maximum."""
     lengths = [tf.get_static_value(loop.inputs[1])]
     for maker in (tensor.op for tensor in loop.inputs):
         if maker.type == "TensorListFromTensor" and maker.inputs[0].shape.rank:

@@ -18,10 +18,10 @@ _MOST_IN_A_BLOCK = 32
 
 
 class Recomputation:
-    """The layers that the `recompute` option selects.
+    """The layers that the `recompute` option selects, whose activations backprop computes again.
 
-    A layer runs once, as it always does, and so draws one mask and updates its statistics once. It
-    is the traced graph that is changed afterwards, by the `Recompute` pass.
+    A layer is still called once, so it draws one dropout mask and updates its statistics once. The
+    `Recompute` pass then adds the recomputation to the traced graph.
     """
 
     def __init__(self, parts: Mapping[str, object], setting: str | Sequence[str] | None) -> None:
@@ -92,7 +92,7 @@ def _chosen(parts: Mapping[str, object], setting: str | Sequence[str]) -> list[M
 
 
 def _blocks(layer: Model, most: int) -> list[Model]:
-    """Returns `layer` if it has at most `most` layers, else its outermost sublayers that do."""
+    """Splits `layer` into the largest sublayers that each hold at most `most` layers in all."""
     inner = layer_calls.inner_layers(layer)
     if not inner or len(models.all_layers(layer)) <= most:
         return [layer]

@@ -13,7 +13,7 @@ from orbitlite._graph import _private, graphs, liveness
 
 
 class OpKind(NamedTuple):
-    """An op's type, the dtype of its first output, and whether its kernel was given a seed."""
+    """An op's type, its first output's dtype, and whether a `seed` or `seed2` attribute is set."""
 
     type: str
     dtype: str

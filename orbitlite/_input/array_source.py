@@ -56,6 +56,6 @@ class InMemorySource(SeekableSource):
             self.data.shuffle_seed.restore(position["seed"])
 
     def _is_end_of_pass(self, position: InputPosition) -> bool:
-        """Whether `position` is past an epoch's last batch, but the end is not yet signalled."""
+        """Whether `position` is after an epoch's last batch, but before a read has hit the end."""
         is_between_epochs = position["cursor"] % self.data.num_examples == 0
         return is_between_epochs and position["batches"] > 0 and not self.data.repeat

@@ -65,8 +65,8 @@ def to_array(value: Any, floatx: str | None = None) -> Any:
 def from_batch(batch: Any, floatx: str | None, has_columns: bool) -> Nest:
     """Copies a batch from a Python iterable into nested arrays that share no memory with it.
 
-    A list of Python scalars, even nested, is one array. With `has_columns` (Hugging Face), so is
-    any inner list. Floats become `floatx`; if that is None, only Python floats change, to float32.
+    A list of Python scalars, even nested, is one array. With `has_columns` (Hugging Face), each
+    list inside the batch is too. Floats become `floatx`; with None, only Python's do, as float32.
     """
 
     def is_array(items: Any, path: str) -> bool:

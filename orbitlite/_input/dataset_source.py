@@ -169,7 +169,7 @@ class DatasetSource(Source):
 
 
 class IteratorSource(Source):
-    """Saves and restores, in place, a `tf.data` iterator given to a `StandardTrainer`."""
+    """Wraps a `tf.data` iterator given to a `StandardTrainer`, and restores into that iterator."""
 
     identity = "an iterator"
     needs_count = False

@@ -251,7 +251,7 @@ class Feed:
         """Cuts one step's batches, from `pull`, into a list of shards for each local replica.
 
         A batch past the end of the data gives shards of no rows. `has_data` promises that the first
-        batch exists. Pass each replica's list to `window`, since it may be packed.
+        batch exists. A list may hold its shards packed into one item, so pass it to `window`.
         """
         if self._packer is None:
             return self._cut(pulled, has_data)
@@ -263,7 +263,7 @@ class Feed:
 
     @functools.cached_property
     def _packer(self) -> WindowPacker | None:
-        """Packs a step's accumulated batches so a graph can loop over them. None to unroll them."""
+        """The packer that lets a graph loop over accumulated batches, or None to unroll them."""
         placement = self._placement
         specs = tf.nest.flatten(self.element_spec)
         has_ranks = all(s.shape.rank is not None for s in specs if isinstance(s, tf.TensorSpec))

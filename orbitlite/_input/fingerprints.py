@@ -94,7 +94,7 @@ def _parts(dataset: tf.data.Dataset) -> Iterator[object]:
 
 
 def _unboxed(boxes: tf.Tensor) -> Iterator[tf.Tensor]:
-    """Yields hashable tensors for variant tensors that hold ragged or sparse rows, or datasets."""
+    """Yields hashable forms of `boxes`, a variant tensor of datasets or ragged or sparse values."""
     boxes = tf.reshape(boxes, [-1])
     try:
         tf.raw_ops.DatasetCardinality(input_dataset=boxes[0])

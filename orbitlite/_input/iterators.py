@@ -93,7 +93,7 @@ def distribute(distributed: Any, iterator: tf.data.Iterator) -> tf.distribute.Di
 
 
 class _WorkerIterator:
-    """Gives a distributed iterator one batch of a plain iterator for each local replica."""
+    """Adapts a plain iterator for `DistributedIterator`: reads a batch for each local replica."""
 
     def __init__(self, iterator: tf.data.Iterator, count: int) -> None:
         self._iterator, self._count = iterator, count
@@ -106,7 +106,10 @@ class _WorkerIterator:
 
 
 def _opened(optional: tf.experimental.Optional) -> Any:
-    """Unwraps an optional on its iterator's device, the only one that can, and mimics its API."""
+    """Returns a stand-in for `optional` whose flag and batch (a dummy if empty) are already read.
+
+    Only the device of the iterator that returned an optional can unwrap it.
+    """
     spec, flag = optional.element_spec, optional.has_value()
     dummy = functools.partial(_private.dummy_batch, spec)
     batch = tf.compat.v1.cond(flag, optional.get_value, dummy, strict=True)

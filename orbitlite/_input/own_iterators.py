@@ -107,7 +107,7 @@ class _OwnInput:
         return self._iterator
 
     def position(self, is_open: bool) -> InputPosition:
-        """Returns the latest iterator's position if `is_open`, else the start of the next pass."""
+        """Returns the latest iterator's position if it `is_open` (mid-pass), else a new pass's."""
         source = self._source
         return source.position(self._progress(is_open)) if source else {"bookmark": None}
 

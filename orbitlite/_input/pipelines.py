@@ -56,7 +56,7 @@ def _stages(dataset: tf.data.Dataset, kind: Any = object) -> list[Any]:
 
 
 def _rebuilt_from(dataset: tf.data.Dataset, *origins: tf.data.Dataset) -> tf.data.Dataset:
-    """Records that `dataset` was rebuilt from the graphs of `origins`, which hides their stages."""
+    """Tags `dataset` with the `origins` it was rebuilt from, so their stages can still be found."""
     dataset.orbitlite_origins = origins
     return dataset
 
@@ -66,7 +66,7 @@ def origins_of(dataset: tf.data.Dataset) -> Sequence[tf.data.Dataset]:
 
 
 def local_dataset(distributed: Any) -> tf.data.Dataset:
-    """Returns this worker's dataset, which has one batch for each local replica in turn."""
+    """Returns this worker's part of a distributed dataset. Each element is one replica's batch."""
     dataset, device = _private.worker_dataset(distributed)
     with tf.device(device):
         local = dataset.with_options(tf.data.Options())
@@ -75,7 +75,7 @@ def local_dataset(distributed: Any) -> tf.data.Dataset:
 
 
 def with_seed(dataset: tf.data.Dataset, seed: Seed) -> tf.data.Dataset:
-    """Tags `dataset` with the `seed` that it reads, so that checkpoints save the seed too."""
+    """Tags `dataset` with the `Seed` object that its shuffling uses, so checkpoints save it too."""
     dataset.orbitlite_seed = seed
     return dataset
 
@@ -116,7 +116,7 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
 def has_mixture_that_runs_dry(dataset: tf.data.Dataset) -> bool:
     """Whether a mixture such as `sample_from_datasets` continues until all its inputs end.
 
-    Restored after one input has ended, TensorFlow forgets that, and later waits for it for ever.
+    A restored iterator forgets which inputs had ended, and later waits for those for ever.
     """
     for stage in _stages(dataset, _private.MIXTURE):
         sizes = (source.cardinality() for source in argument_of(stage, "data_inputs"))
@@ -159,7 +159,7 @@ def _graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
 
 
 def _seed_inputs(node: Any, nodes: dict[str, Any]) -> list[Any]:
-    """Returns the nodes of a random dataset op's two seeds and seed generator; [] for other ops."""
+    """Returns the NodeDefs that feed a random dataset op its seeds and seed generator, or []."""
     first = _SEED_INPUT.get(node.op, len(node.input))
     return [nodes[name] for name in node.input[first:]]
 
@@ -200,7 +200,7 @@ class EpochCounts:
     def get(self, *, beside_iterator: bool = False) -> list[int]:
         """Returns each shuffle's epoch counter, which decides the order of its next epoch.
 
-        `beside_iterator` keeps only the counters that a serialized iterator may lack.
+        `beside_iterator` omits the counters that a serialized iterator is sure to hold itself.
         """
         last = self._may_run_dry if beside_iterator and self._is_endless else None
         return [_count(spare) for spare in self._spares[:last]]
@@ -230,7 +230,7 @@ def _count(spare: tf.data.Iterator) -> int:
 
 
 def _set_count(spare: tf.data.Iterator, count: int) -> None:
-    """Sets the epoch counter of the shuffle that `spare` iterates, by restoring a made-up state."""
+    """Sets a shuffle's epoch counter by restoring a made-up state into its unused iterator."""
     names = "num_random_samples seed seed2 end_of_input_sequence epoch num_elements slices_size"
     entries = {
         "Shuffle": {"epoch_num_random_samples": count, **dict.fromkeys(names.split(), 0)},

@@ -109,7 +109,7 @@ def _mapped(function: Callable[[Nest], Nest], dataset: tf.data.Dataset) -> tf.da
 
 @contextlib.contextmanager
 def _unless_preprocessed(model: Model, batch: Nest) -> Iterator[None]:
-    """Context manager: explains a preprocessor error, or drops it if `batch` is preprocessed."""
+    """Context manager: ignores errors if `batch` has the model's input keys, else explains them."""
     try:
         yield
     except Exception as error:  # The preprocessor is the user's code, and may raise anything.

@@ -105,7 +105,7 @@ class LoaderOptions(NamedTuple):
 
 
 class IndexedIterator(Iterator[object]):
-    """Yields each `source[i]` once, shuffled by `seed` if finite. `loading` sets parallelism."""
+    """Yields each `source[i]` once, loaded as `loading` says. `seed` shuffles a finite source."""
 
     def __init__(self, source: Any, seed: list[int] | None, loading: LoaderOptions | None) -> None:
         own = (name for name in LoaderOptions._fields if hasattr(source, name))  # Of a `PyDataset`.

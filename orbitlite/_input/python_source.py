@@ -198,7 +198,7 @@ class PythonSource(Source):
 
 
 def _converted(given: Batches, options: ReadOptions, batch: Any, raw_for: Any = None) -> Nest:
-    """Transforms a batch and makes it arrays, through the preprocessor of any model `raw_for`."""
+    """Returns `batch` transformed, preprocessed by the model `raw_for` if given, and as arrays."""
     batch = given.transform(batch) if given.transform else batch
     if options.for_own_step:
         return batch

@@ -85,7 +85,7 @@ class PassReader(Iterator[Nest]):
                 yield self._peeked[index].batch
 
     def keep_from(self, index: int) -> None:
-        """Skips the data's `state_dict` calls until batch `index`, when a checkpoint is next due.
+        """Pauses recording the data's state until batch `index`, when a checkpoint is next due.
 
         The latest recorded state is kept, in case an error forces an earlier checkpoint.
         """
@@ -105,7 +105,7 @@ class PassReader(Iterator[Nest]):
     # For checkpoints.
 
     def prepare(self) -> None:
-        """Warns if the data cannot save its own position, so that a resume must reread batches."""
+        """Warns, ahead of saving, if the data has no state to save, so a resume must reread it."""
         if not (self._own_state or self._is_indexed or StateMethods.of(self._opened())):
             self._unsavable = f"a {type(self._source).__name__} has none"
         if self._unsavable:
@@ -164,7 +164,7 @@ class PassReader(Iterator[Nest]):
         return python_data.is_iterator(self._source) and self._start is None
 
     def _jump(self, bookmark: Mapping[str, Json]) -> bool:
-        """Loads the data's state in `bookmark` and rereads the last batch. False on an error."""
+        """Loads the state in `bookmark` and rereads its last used batch. Returns False on error."""
         self._begin_as_saved(bookmark)
         try:
             self._opened(bookmark["place"])

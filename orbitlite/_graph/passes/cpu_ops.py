@@ -23,7 +23,7 @@ class CpuOps(Pass):
 
 
 def _shared_product(op: tf.Operation) -> tf.Tensor | None:
-    """Replaces a batched matmul by one shared matrix with a 2-D matmul. None for other matmuls."""
+    """Replaces a batched matmul with a 2-D one if its right operand is 2-D. Else returns None."""
     rows, matrix = op.inputs
     if matrix.shape.rank != 2 or op.get_attr("adj_x") or not _can_join(rows):
         return None

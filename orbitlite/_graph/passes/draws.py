@@ -14,7 +14,7 @@ _FAR = 1 << 40  # More values than any array has.
 
 
 class MicrobatchDraws(Pass):
-    """Advances the counter of each stateless random op to the micro-batch's first row."""
+    """Offsets stateless random ops, so a micro-batch draws what its rows would in a full batch."""
 
     def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
         microbatch = context.microbatch

@@ -29,7 +29,7 @@ class Pass:
         """Edits a graph whose backward pass was just traced, before the update is added."""
 
     def rewrite_graph(self, graph: tf.Graph, context: "Context") -> None:
-        """Hook to edit each inner graph (function, body, branch) once traced, and last the step's.
+        """Edits a graph once traced: each inner function, loop body or branch, then the step's own.
 
         An inner graph is not yet differentiated, and cannot capture more tensors. Replicas share
         the step's graph, so the hook sees that once for each replica.
@@ -45,7 +45,11 @@ class Microbatch(NamedTuple):
 
 @dataclasses.dataclass
 class LayerSpan:
-    """One layer call's ops, as indices `start:stop` into its graph, and its output's gradient."""
+    """The ops of one layer call: those at indices `start:stop` among the ops of `graph`.
+
+    `gradient` is the first gradient to reach the call's outputs, and `gradient_position` is the
+    number of ops that the graph had at that moment.
+    """
 
     graph: tf.Graph
     start: int

@@ -57,7 +57,7 @@ def _slice_gradient(op: tf.Operation, _: MeshLayouts) -> tf.Tensor | None:
 
 
 def _without_new_axes(op: tf.Operation, rank: int | None) -> tuple[dict, list[int]] | None:
-    """Returns a StridedSlice's arguments minus new axes, and those axes' positions, or None."""
+    """Returns a StridedSlice's arguments without `tf.newaxis`, and the axes it adds, if any."""
     if not (new := op.get_attr("new_axis_mask")) or rank is None:
         return None
     masks = {name: op.get_attr(name) for name in _MASKS}

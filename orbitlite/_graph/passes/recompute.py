@@ -54,7 +54,7 @@ class _Ops:
         return any(segment[-1].stop <= self.position.get(op, -1) < self.turn for op in readers)
 
     def segments(self) -> Iterator[list[LayerSpan]]:
-        """Groups consecutive layer calls into segments, each of which is recomputed as a unit."""
+        """Yields runs of consecutive layer calls, each recomputed from its inputs as a unit."""
         segment: list[LayerSpan] = []
         for span in self._spans:
             between = self._all[segment[-1].stop : span.start] if segment else ()
@@ -80,7 +80,7 @@ class _Ops:
 def _replay(ops: _Ops, segment: list[LayerSpan], after: list[tf.Operation]) -> list[tf.Operation]:
     """Makes the backward pass recompute the layers in `segment`. Returns the rewired ops.
 
-    The copies wait for the segment's gradient, and for the ops `after`.
+    It copies their forward ops. The copies wait for the segment's gradient and the ops `after`.
     """
     own, arrival = ops.of(segment), min(segment, key=lambda span: span.gradient_position)
     start = arrival.gradient_position
@@ -129,7 +129,7 @@ def _is_worth_freeing(tensor: tf.Tensor) -> bool:
 
 
 def _readers(tensor: tf.Tensor, or_late: bool = False) -> list[tf.Operation]:
-    """Returns ops that read a tensor's values. `or_late` adds shape ops with control inputs."""
+    """Returns `tensor`'s consumers, minus shape ops. `or_late` keeps those with control inputs."""
     ops, of_shapes = dict.fromkeys(tensor.consumers()), graphs.SHAPE_READERS
     return [op for op in ops if op.type not in of_shapes or (or_late and op.control_inputs)]
 
