@@ -120,7 +120,7 @@ def _run_job(
 
 
 def _supervise(tasks: list[_Task], signals: list[int], grace_period: float) -> int:
-    """Forwards `signals` to tasks, and returns the exit status on success, failure or timeout."""
+    """Forwards `signals` and returns the job's status, waiting at most `grace_period` after one."""
     # Servers never end by themselves, and must outlive a chief that saves on a signal.
     programs = [task for task in tasks if not task.is_server]
     forwarded, deadline = 0, float("inf")

@@ -98,7 +98,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     @property
     def train_dataset(self) -> Any:
-        """The training data. Setting it starts at its first batch, even after a restore."""
+        """The training data. Once set, training starts at its first batch, even after a restore."""
         return self._train_dataset
 
     @train_dataset.setter
@@ -194,8 +194,8 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
     def create_eval_loop_fn(self, has_state: bool) -> Callable[..., Nest]:
         """Returns the function `(iterator, num_steps, state, reduce_fn)` that repeats `eval_step`.
 
-        `has_state` says `eval_begin` returned a state. If not, an in-graph loop takes two
-        arguments.
+        `has_state` is whether `eval_begin` returned a state. If it did not, an in-graph loop takes
+        only `iterator` and `num_steps`.
         """
         options = self._eval_options
         if not options.use_tf_while_loop:
@@ -254,9 +254,10 @@ class StandardEvaluator(AbstractEvaluator, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def eval_step(self, iterator: Any) -> Nest:
-        """Takes one step on `iterator`, nested as `eval_dataset` is, and returns `step_outputs`.
+        """Evaluates the next batch of `iterator`, and returns the outputs for `eval_reduce`.
 
-        It runs in cross-replica context, traced unless the options say otherwise.
+        `iterator` has the structure of `eval_dataset`. The step runs in cross-replica context,
+        traced unless the options say otherwise.
         """
 
     def eval_reduce(self, state: Nest = None, step_outputs: Nest = None) -> Nest:

@@ -12,7 +12,7 @@ from orbitlite.cli._config import Config
 
 
 def set_global_seed(given: int | None, strategy: Strategy) -> None:
-    """Sets Keras's global seed on every worker to `given`, or if None to the chief's default."""
+    """Sets Keras's global seed on every worker to `given`, or if None to one the chief picks."""
     seed = Seed(given)
     seed.agree(workers_of(strategy).exchange)
     keras.utils.set_random_seed(seed.value)

@@ -1,4 +1,4 @@
-"""Reads a model's declared input shape, and restores the `trainable` flags of its `compile`."""
+"""Reads a model's input shape, and sets `trainable` flags as they were when it was compiled."""
 
 from typing import Any, Self
 

@@ -207,7 +207,7 @@ def _weigh(
 
 
 def _table(class_weights: Any) -> tuple[np.ndarray, bool]:
-    """Returns the weights by class number, and whether they list all classes (a dict need not)."""
+    """Returns an array of weights by class, and whether it has all classes (False for a dict)."""
     if isinstance(class_weights, Mapping):
         if bad := [k for k in class_weights if not isinstance(k, numbers.Integral) or k < 0]:
             raise ValueError(
@@ -227,7 +227,7 @@ def _table(class_weights: Any) -> tuple[np.ndarray, bool]:
 
 
 def _classes(labels: tf.Tensor, one_hot: bool | None, count: int, complete: bool) -> tf.Tensor:
-    """Returns each label's class number, by argmax if one-hot. `count` classes have weights."""
+    """Returns each label's class. `count` classes have weights, and no more exist if `complete`."""
     if labels.shape.rank is None or labels.dtype == tf.string:
         raise ValueError(
             f"labels must be numbers of a known rank, but are {labels.dtype.name} of shape "

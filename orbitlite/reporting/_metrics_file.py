@@ -111,7 +111,7 @@ class MetricsFile(DiagnosticsReporter):
                 self._is_long = tf.io.gfile.stat(path).length > _UPLOAD_BYTES
 
     def _recover_recent(self) -> None:
-        """Merges the `.recent` file of a killed job, skipping lines that it had merged already."""
+        """Appends the lines that a killed job left in its `.recent` buffer file, unless present."""
         if recent := _lines_of(self._recent):
             merged = set(_lines_of(self.destination.prefix))
             known = merged | set(self._waiting.encode().splitlines(keepends=True))

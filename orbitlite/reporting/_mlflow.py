@@ -107,7 +107,7 @@ class MLflowTracker(Tracker):
         return len(rows)
 
     def _log_rows(self, rows: Sequence[Row]) -> None:
-        """Sends rows with their original timestamps, by which MLflow drops duplicates."""
+        """Sends metrics with their original timestamps, by which MLflow drops duplicates."""
         metric = self._mlflow.entities.Metric
         metrics = [
             metric(_valid_name(name), number, int(row.timestamp * 1000), row.step)

@@ -33,7 +33,8 @@ class Outbox:
     """Holds a tracker's rows of metrics until they are delivered, also on disk after `keep_in`.
 
     Thread-safe. A row is stored before it is sent, so a kill loses none; disk errors are only
-    logged. `key`, such as `MLflowTracker/0`, names the files. A stored id overrides `run_id`.
+    logged. `key`, such as `MLflowTracker/0`, names the files. `run_id` identifies the tracking
+    service's run, unless `keep_in` finds an id that an earlier job saved.
     """
 
     def __init__(self, key: str, run_id: str | None = None) -> None:
@@ -52,7 +53,7 @@ class Outbox:
         return len(self._rows)
 
     def keep_in(self, run_folder: str) -> None:
-        """Persists rows in `run_folder` from now on, and loads those that earlier jobs left."""
+        """Stores unsent metrics in `run_folder` from now on, and loads those of earlier jobs."""
         self._ids_path = os.path.join(run_folder, _IDS_FILE)
         self._stored_id = _read_ids(self._ids_path).get(self._key)
         self.run_id = self._stored_id or self.run_id
@@ -92,12 +93,12 @@ class Outbox:
             self._open_file = row.file = path
 
     def rows(self) -> list[Row]:
-        """Returns the undelivered rows, oldest first."""
+        """Returns the rows of metrics that are not yet delivered, oldest first."""
         with self._lock:
             return list(self._rows)
 
     def remove(self, rows: Iterable[Row]) -> None:
-        """Forgets delivered rows, and removes each file whose rows are all delivered."""
+        """Forgets delivered rows of metrics, and deletes each file that holds no others."""
         with self._lock:
             for row in rows:
                 if row in self._rows:
@@ -105,7 +106,7 @@ class Outbox:
                     self._release(row.file)
 
     def compact(self) -> None:
-        """Rewrites the folder with only the undelivered rows, so that no job sends one twice."""
+        """Rewrites the files to hold only undelivered metrics, so that no job sends any twice."""
         if self.folder is None:
             return
         with self._lock, self._writing():

@@ -50,7 +50,7 @@ class Reporter:
         """The checkpoint at `path` was loaded."""
 
     def rewound(self, step: int, evaluated: bool) -> None:
-        """A restore took the run back to `step`. Unless `evaluated`, its evaluation is redone."""
+        """A restore went back to `step`. If not `evaluated`, that step is yet to be evaluated."""
 
     def training(self, step: int, last_step: int | None) -> None:
         """Training starts or resumes, and runs to `last_step`, or if None until the data ends."""

@@ -87,7 +87,7 @@ class Sender:
             raise self._stage
 
     def resume(self, outbox: Outbox) -> bool:
-        """Undoes a timed-out `finish` if the run of `outbox` is still open. Returns True if so."""
+        """Cancels a timed-out `finish`, if still sending only from `outbox`. Returns True if so."""
         with self._changed:
             is_possible = self.outboxes == [outbox] and self._stage in ("starting", "sending")
             if is_possible:
@@ -135,7 +135,7 @@ class Sender:
             logging.warning("%s could not mark its run as ended.", self.name)
 
     def _end_start(self, stage: _Stage) -> bool:
-        """Moves from the stage "starting" to `stage`. Returns False if the stage had changed."""
+        """Sets this sender's stage if it is still "starting", and returns whether it was."""
         with self._changed:
             if is_first := self._stage == "starting":
                 self._stage = stage
@@ -204,7 +204,7 @@ class Sender:
         return True
 
     def _probe(self) -> bool:
-        """After repeated failures, sends a later row to tell an outage from a rejected row.
+        """After repeated failures, sends a later row of metrics to tell outage from rejection.
 
         Returns True if the service is up. Earlier rows are then retried once, and else set aside.
         """

@@ -70,8 +70,8 @@ class Tracker(DiagnosticsReporter, abc.ABC):
     ) -> Iterator[str | None]:
         """A context that keeps the service's run open, continuing `run_id`, and yields its id.
 
-        The id is None until the service answers. `defaults` are settings to record unless `config`
-        overrides them. `outbox` is where the Controller stores the id and the undelivered metrics.
+        The id is None until the service answers. `defaults` are settings to record, unless the
+        constructor's `config` overrides them. `outbox` stores the id and the undelivered metrics.
         """
         outbox = Outbox(type(self).__name__, run_id) if outbox is None else outbox
         with self:
@@ -132,7 +132,7 @@ class Tracker(DiagnosticsReporter, abc.ABC):
             raise TrackerError(self._conceal(str(error))) from None  # Its cause may show secrets.
 
     def _write_rows(self, rows: Sequence[Row]) -> int:
-        """Sends the first row, or more if the service takes several at once. Returns how many."""
+        """Sends one or more rows of metrics from the start of `rows`, and returns how many."""
         self.write(rows[0].step, dict(rows[0].numbers))
         return 1
 

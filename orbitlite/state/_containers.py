@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Tracked(TrackableContainer):
-    """The base of tracked containers.
+    """The base of lists, dicts and sets that report added and removed items to a `Tracker`.
 
     `__getstate__` gives a shallow, plain copy. `__setstate__` takes one, and tells no tracker.
     """
@@ -44,7 +44,7 @@ class Tracked(TrackableContainer):
 
 
 class TrackedList(Tracked, list[T]):
-    """A list whose items are tracked.
+    """A list that reports added and removed items to a `Tracker`.
 
     Args:
       values: The initial items.
@@ -108,7 +108,7 @@ class TrackedList(Tracked, list[T]):
 
 
 class TrackedDict(Tracked, dict[K, T]):
-    """A dict whose values are tracked. Its keys are not.
+    """A dict that reports added and removed values, but not keys, to a `Tracker`.
 
     Args:
       values: The initial items, in any form that `dict` takes.
@@ -210,7 +210,7 @@ def _in_place(method: Callable[..., None]) -> Callable[..., Any]:
 
 
 class TrackedSet(Tracked, set[T]):
-    """A set whose members are tracked.
+    """A set that reports added and removed members to a `Tracker`.
 
     Args:
       values: The initial members.
@@ -314,7 +314,7 @@ _TRACKED_FORMS: dict[type, type[Tracked]] = {
 
 
 def empty_like(value: object) -> Tracked | None:
-    """Returns an empty tracked container like `value`, or None if that would lose methods."""
+    """Returns an empty tracked list, dict or set like `value`. Custom subclasses give None."""
     for plain, tracked in _TRACKED_FORMS.items():
         # The subclasses that are Trackable are ours and the wrappers that a tf.Module makes.
         if type(value) is plain or (isinstance(value, plain) and isinstance(value, Trackable)):

@@ -47,7 +47,7 @@ class TrackableContainer(Trackable):
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
-    """Returns the plain variables behind one of any strategy: one for each local replica."""
+    """Returns a variable's component on each local replica, or just itself if not distributed."""
     while "_v" in vars(variable):  # The wrappers of central storage and parameter servers.
         variable = variable._v
     return components_of(variable)
@@ -58,7 +58,7 @@ def copy_of_this_replica(variable: tf.distribute.DistributedValues) -> tf.Variab
 
 
 def container_of(variable: tf.Variable) -> Any:
-    """Returns the distributed variable that a plain one is a copy of, or raises AttributeError."""
+    """Returns the distributed variable that has this component, or raises AttributeError."""
     return variable.handle._distributed_container
 
 

@@ -39,10 +39,11 @@ def innermost() -> Any:
 
 @contextlib.contextmanager
 def in_force(scope: Any, merged: Callable[[Any], Any]) -> Iterator[None]:
-    """Context manager that activates a stateless `scope`, or in a merge call `merged(all scopes)`.
+    """Context manager that makes `scope` the current stateless scope, across replica threads too.
 
-    A mirrored strategy runs each replica in a thread of its own, and runs a `merge_call`, such as
-    an optimizer's update, back in the thread that called `run`. A scope has to follow both ways.
+    A mirrored strategy runs each replica in its own thread, and a `merge_call`, such as an
+    optimizer's update, in the thread that called `run`. There the scope is `merged(scopes)`, made
+    from the scopes of all replicas.
     """
 
     def merge_call(original: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -61,7 +62,7 @@ def in_force(scope: Any, merged: Callable[[Any], Any]) -> Iterator[None]:
 
 
 class _Carrier(NamedTuple):
-    """A variable creator that does nothing. Replica threads inherit creators, and little else."""
+    """A no-op variable creator that takes `scope` to replica threads, which inherit creators."""
 
     scope: Any
 
@@ -70,7 +71,7 @@ class _Carrier(NamedTuple):
 
 
 def swap(variables: Iterable[tf.Variable], until: contextlib.ExitStack) -> None:
-    """Redirects the variables' reads and writes to each thread's scope, until `until` closes."""
+    """Makes `variables` read and write each calling thread's stateless scope, till `until` ends."""
     with _lock:
         for variable in variables:
             if (key := id(variable)) not in _twins:
@@ -161,7 +162,7 @@ def fitted(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
 
 
 class StandIn:
-    """A variable's methods inside a `StatelessScope`. Assignments return the new mapped value."""
+    """Reads and assigns a variable's value in a `StatelessScope`. Assignments return that value."""
 
     def __init__(self, variable: tf.Variable, scope: Any):
         self._variable = variable
@@ -265,7 +266,8 @@ _STAND_IN = frozenset(vars(StandIn)) - {"__init__", "__weakref__"}
 class Swapped(tf.Variable, tf.__internal__.types.Tensor):
     """A variable's class while a `StatelessScope` maps it. Other threads see the real variable.
 
-    Attributes go to a `StandIn` inside the scope. `tf.Variable`'s operators all call `value()`.
+    In the scope, a `StandIn` supplies the methods that read and assign. `tf.Variable`'s operators
+    need no override, since they all call `value()`.
     """
 
     def __getattribute__(self, name: str) -> Any:

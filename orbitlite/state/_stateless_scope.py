@@ -179,9 +179,9 @@ class _ModelScope(StatelessScope):
 
 
 class VariableCopies:
-    """A variable of any kind, and its plain variables: one, or one for each local replica.
+    """A variable and its copies: the ordinary `tf.Variable`s that store it on each local replica.
 
-    Scopes replace only these, so that wrappers keep casting and aggregating as they always do.
+    Scopes replace only the copies, so Keras and distributed variables still cast and aggregate.
     """
 
     def __init__(self, variable: Variable):
@@ -195,18 +195,18 @@ class VariableCopies:
         self.copies = _private.copies_of(self._whole)
 
     def read(self) -> list[tf.Tensor]:
-        """Reads the value of each copy. Inside a replica, repeats that replica's own value."""
+        """Returns each replica's value of the variable, or in a replica its own value for all."""
         if (replica := self._replica()) is None:
             return [copy.read_value() for copy in self.copies]
         return [self.copies[replica].read_value()] * len(self.copies)
 
     def split(self, value: tf.Tensor) -> list[tf.Tensor]:
-        """Returns what each copy must hold for the variable to read as `value`."""
+        """Returns what each replica must hold for the whole variable to read as `value`."""
         summed = self._aggregation_on_read() is tf.VariableAggregation.SUM
         return [value, *(tf.zeros_like(value) if summed else value for _ in self.copies[1:])]
 
     def join(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Combines per-copy `values` as a read would: aggregated, or the current replica's."""
+        """Combines the replicas' `values` as a read would: aggregated, or the current one's."""
         aggregation = self._aggregation_on_read()
         if aggregation is tf.VariableAggregation.SUM:
             return tf.add_n(values)
@@ -241,7 +241,7 @@ class ScopeFrame:
         self.cleanup = contextlib.ExitStack()  # Closes the scope. The values stay.
 
     def open(self, scope: StatelessScope) -> None:
-        """Activates the scope: mapped variables read from this frame until `cleanup` closes."""
+        """Makes mapped variables read this frame's values, until `self.cleanup` is closed."""
         with contextlib.ExitStack() as stack:
             graph, outer = _stand_in.current_graph(), _stand_in.innermost()
             stack.enter_context(override_attributes(self, scope=scope, graph=graph, _outer=outer))
@@ -268,13 +268,13 @@ class ScopeFrame:
         return key.join([self.values[id(copy)] for copy in key.copies])
 
     def owner_of(self, copy: tf.Variable) -> "ScopeFrame | None":
-        """Returns this frame or the nearest enclosing one that maps `copy`, or None."""
+        """Returns the nearest frame, from this one out, that maps the variable `copy`, or None."""
         if id(copy) in self.values:
             return self
         return None if self._outer is None else self._outer.owner_of(copy)
 
     def record(self, copy: tf.Variable, value: tf.Tensor) -> None:
-        """Records an assignment to a plain variable that this frame or an outer one maps."""
+        """Records `value` as assigned to `copy`, a variable that this or an outer frame maps."""
         self.check_graph(copy)
         owner = self.owner_of(copy)
         if owner is not None and owner is not self:
@@ -284,7 +284,7 @@ class ScopeFrame:
         self.assigned.add(id(copy))
 
     def check_graph(self, copy: tf.Variable) -> None:
-        """Refuses to assign `copy` in a `tf.cond`, loop or `tf.function` nested in the scope."""
+        """Refuses to assign a variable in a `tf.cond`, loop or `tf.function` inside the scope."""
         if self.scope is not None and _stand_in.current_graph() is not self.graph:
             raise RuntimeError(
                 f"The variable {copy.name!r} was assigned to in a tf.cond, tf.while_loop or "

@@ -1,4 +1,4 @@
-"""Sorts what an object's attributes hold into stores, and keeps the stores up to date."""
+"""Keeps up-to-date lists of the values, such as variables, nested in an object's attributes."""
 
 import collections
 import contextlib
@@ -40,7 +40,7 @@ def no_automatic_dependency_tracking(fn: _F) -> _F:
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """A tracked value or container. Stored pickles name this class and its fields."""
+    """A value or container in a `Tracker`'s reference graph. Pickles name it and its fields."""
 
     value: object  # Holding it keeps its `id` from being reused.
     stores: tuple[str, ...] = ()  # The names of the stores that list it.
@@ -53,7 +53,7 @@ class Node:
         node.references += 1
 
     def release(self, nodes: Iterable["Node"]) -> set["Node"]:
-        """Drops one reference to each of `nodes`, and returns the nodes that become unreachable."""
+        """Drops a reference to each of `nodes`. Returns all nodes this cuts off from the root."""
         released = []
         for node in nodes:
             if node in self.held:
@@ -88,9 +88,9 @@ def reachable(starts: Iterable[Node]) -> set[Node]:
 
 
 class Ledger:
-    """The base of `Tracker`: counts references, to tell what a removal leaves unreachable.
+    """The base of `Tracker`: counts references, to tell when the tracked object loses a value.
 
-    Tracked containers report to it through `adopt` and `changing`.
+    That object is the "owner". Its containers report changes through `adopt` and `changing`.
     """
 
     def __init__(self, config: Mapping[str, tuple[Callable[[Any], bool], list[Any]]]):
@@ -114,7 +114,7 @@ class Ledger:
             self._register(node)
 
     def adopt(self, container: Tracked) -> None:
-        """Counts a new container as held by the tracker's owner, until it is stored somewhere."""
+        """Keeps a new container tracked until it is put in an attribute or another container."""
         self._register(node := Node(container))
         self._owner.hold(node)
         self._unplaced.add(node)
@@ -179,7 +179,7 @@ class Ledger:
         return container
 
     def _discover(self, values: Sequence[object]) -> list[tuple[Node, Sequence[object]]]:
-        """Returns a node, with its contents, for each thing in `values` that is not yet tracked."""
+        """Returns `(Node, items)` for each untracked container or storable value in `values`."""
         new: dict[int, tuple[Node, Sequence[object]]] = {}
         pending = list(reversed(values))
         while pending:
@@ -211,7 +211,7 @@ class Ledger:
             node.value.tracker = self
 
     def _enlist(self, name: str, value: object) -> None:
-        """Records that the tracker's owner holds `value`, and that the store `name` lists it."""
+        """Records that the tracked object holds `value`, and that `config[name]` lists it."""
         node = self._nodes.get(id(value)) or Node(value)
         if name not in node.stores:
             node.stores += (name,)
@@ -226,7 +226,7 @@ class Ledger:
                 self._owner.release([node])
 
     def _release(self, holder: Node, values: Sequence[object]) -> None:
-        """Drops `holder`'s reference to each value. Unreachable values leave the stores."""
+        """Drops `holder`'s reference to each value. Values held nowhere else leave all lists."""
         garbage = holder.release(self._nodes_in(values))
         self._unplaced -= garbage
         for node in garbage:
@@ -242,7 +242,7 @@ class Ledger:
 
 
 class Tracker(Ledger):
-    """Keeps lists of the values that an owner's attributes hold, however deeply nested.
+    """Keeps lists ("stores") of the values that an owner object's attributes hold, at any depth.
 
     The owner calls `value = tracker.track(value)` in `__setattr__`, then `untrack(old)` for the
     value that it replaces or deletes. A store lists each value once, in order of arrival, for as

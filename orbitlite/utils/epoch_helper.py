@@ -1,4 +1,4 @@
-"""Epochs, for loops that count steps."""
+"""Detects where epochs begin and end in a loop that counts only steps."""
 
 import tensorflow as tf
 

@@ -139,7 +139,7 @@ def fetch_in_order(step_fn: Any) -> Callable[[Any], Any]:
 
 @tf.autograph.experimental.do_not_convert
 def _order(graph: tf.Graph, start: int, iterator: Any) -> None:
-    """Adds control edges to keep `iterator`'s reads and all writes in order, from op `start`."""
+    """Chains `next(iterator)` and state updates in traced order, for the ops from index `start`."""
     handles = {
         graph.capture(part).ref()
         for part in tf.nest.flatten(iterator, expand_composites=True)

@@ -16,7 +16,7 @@ class SummaryManagerInterface(abc.ABC):
 
     @abc.abstractmethod
     def summary_writer(self, relative_path: str = "") -> Any:
-        """Returns the `tf.summary.SummaryWriter` of a subfolder. Summaries in steps go to `""`."""
+        """Returns a subfolder's writer. That of `""` gets the `tf.summary` calls inside steps."""
 
     @abc.abstractmethod
     def write_summaries(self, summary_dict: Mapping[str, Any]) -> None:
