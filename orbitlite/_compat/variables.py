@@ -39,7 +39,7 @@ def set_handle(variable: Any, handle: Any, shape: Any = None) -> None:
 
 
 def id_only(handle: tf.Tensor) -> object:
-    """Returns an object that is no tensor, but has the id by which TensorFlow knows `handle`."""
+    """Returns a non-tensor with `handle`'s id, so eager ops can't read its variable directly."""
     return types.SimpleNamespace(_id=handle._id)
 
 

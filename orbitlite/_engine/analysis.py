@@ -100,7 +100,7 @@ class StepAnalyzer:
         return self._remember(traced, steps[0].trained).step, steps[0]
 
     def _with_seeds(self, step: Step) -> Nest:
-        """Runs the body with training's seeds, as a model's own `tf.function` keeps this trace."""
+        """Runs the body with real seeds, as training reuses a model's `tf.function` traced here."""
         seeds = self.learner.layer_seeds
         with seeds.in_use():
             body = seeds.repeatable(self.run_body)

@@ -99,8 +99,8 @@ class Backward:
     ) -> tuple[GradientSums, tf.Tensor | None]:
         """Returns one shard's summed loss and gradients, and its loss terms' local divisors.
 
-        `counts` holds the terms' global divisors. If the division can wait until after the
-        all-reduce, `counts` is ignored and the second result is None.
+        `counts` holds the terms' global divisors. If dividing the loss by them can wait until
+        after the all-reduce, `counts` is ignored and the second result is None.
         """
         tape, terms = self._forward(shard, table)
         if self._divides_last(terms):
@@ -176,7 +176,7 @@ class Backward:
 
 
 def _can_count_first(traced: tf.types.experimental.ConcreteFunction) -> bool:
-    """Whether the loss divisors can be computed twice alike: no stateful op may decide a mask."""
+    """Whether the loss divisors can be computed in advance: no stateful op may affect them."""
     counts = traced.structured_outputs[1]
     return counts is None or graphs.is_repeatable(counts)
 
@@ -197,7 +197,7 @@ def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
 
 
 def sum_over_window(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: Window) -> Nest:
-    """Sums `at(i)` over a step's batches. `like` is a sample result, for a `tf.while_loop`."""
+    """Sums `at(i)`, the result for batch `i`, over `window`. `like` shows a result's structure."""
     if not window.is_packed:
         total = at(0)
         for index in range(1, window.size):

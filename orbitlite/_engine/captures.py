@@ -62,7 +62,7 @@ class Captures:
             self._on_enable()
 
     def find(self, is_eager: bool) -> None:
-        """Finds captured variables by tracing, once, if enabled. `is_eager` tolerates failure."""
+        """Finds captures by one trace, after `enable`. With `is_eager`, the trace may fail."""
         if self._has_searched or not self._is_enabled:
             return
         try:
@@ -82,7 +82,7 @@ class Captures:
         return self._eager_writes.recording()
 
     def check_exact(self) -> None:
-        """Raises ValueError if a resumed run would differ from an unbroken one, or already does."""
+        """Raises ValueError if the step has state that can't be saved, or a restore lost some."""
         if (writes := self._eager_writes) and writes.op_types:
             self._eager_writes = None
             self._note_unsaved(writes.op_types)
@@ -100,7 +100,7 @@ class Captures:
             )
 
     def _managed(self) -> list[tf.Variable]:
-        """Returns the engine's own variables: seeds, reported gauges and BatchNorm statistics."""
+        """Returns orbitlite's variables: seeds, logged update statistics, BatchNorm statistics."""
         learner = self._learner
         gauges = (v for updater in learner.updaters.values() for v in updater.gauges.variables)
         seeds = learner.run_seed.variable, learner.run_seed.op_counter
@@ -153,7 +153,7 @@ class Captures:
         self._note_unsaved(step.op_types)
 
     def get_state(self) -> dict[str, Json] | None:
-        """Returns per-replica variables' values, and hashes of read-only arrays' initial values.
+        """Returns per-replica variables' values, and hashes of read-only captures' initial values.
 
         Returns None if nothing is captured, so an evaluation-only job can skip the search.
         """
@@ -164,13 +164,17 @@ class Captures:
         return {"replicas": replicas, "values": values, "first": {**self._first}}
 
     def set_state(self, state: Mapping[str, Json] | None) -> None:
-        """Keeps `state` for `finish_restore`, and copies arrays whose initial value was edited."""
+        """Keeps `state` for `finish_restore`. Must run before the variables are restored.
+
+        If the user's program now gives a read-only captured variable another initial value than
+        the saved run did, this sets its value aside, for `finish_restore` to put back.
+        """
         self._saved, first = state, state["first"] if state else {}
         changed = (name for name, own in self._first.items() if first.get(name) not in (None, own))
         self._changed = {name: lazy.value_of(self._read_only[name]) for name in changed}
 
     def finish_restore(self, *, restores_nan: bool) -> None:
-        """Undoes the restore of captured arrays whose initial value the program has changed.
+        """Puts back the captured values that `set_state` set aside, overriding the checkpoint's.
 
         Also restores each replica's own copy of a variable, one with NaN only if `restores_nan`.
         """

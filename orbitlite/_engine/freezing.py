@@ -43,13 +43,13 @@ class FreezingHistory:
         self._flags = [(one, one.trainable) for one in self._freezable()]
 
     def accept_flags(self) -> None:
-        """Refreshes the snapshot of `trainable` flags, so that differences are not recorded."""
+        """Takes the current `trainable` flags as the baseline, without recording a change."""
         if self._grown():
             self.watch()
         self._flags = [(one, one.trainable) for one, _ in self._flags]
 
     def change_of(self, layers: Nest, trainable: bool, is_shallow: bool = False) -> TrainableChange:
-        """Describes setting `trainable` on `layers`, which must be the Trainer's, for `apply`."""
+        """Builds, without applying it, the change that sets `trainable` on a Trainer's `layers`."""
         require("trainable", trainable, isinstance(trainable, bool), "Use True or False")
         places = {id(one): place for place, one in enumerate(self._freezable())}
         paths = {id(one): path for path, one in self._by_path().items()}
@@ -60,7 +60,7 @@ class FreezingHistory:
         return TrainableChange([places[id(x)] for x in layers], trainable, named, is_shallow)
 
     def apply(self, change: TrainableChange) -> None:
-        """Sets and records the flags of `change`. Skips missing layers, which a restore refuses."""
+        """Applies and records `change`. Skips unknown layers: a restore rejects such a model."""
         known, everyone = self._by_path(), self._freezable()
         chosen = [everyone[place] for place in sorted(change.places) if place < len(everyone)]
         if change.paths and known.keys() >= set(change.paths):
@@ -95,7 +95,7 @@ class FreezingHistory:
         return models.freezable(*self._parts().values())
 
     def _by_path(self) -> dict[str, Any]:
-        """Returns the Trainer's layers and variables by path, without any ambiguous path."""
+        """Returns the Trainer's layers and variables by path, omitting any path that two share."""
         owners = ((name, x) for name, x in self._parts().items() if models.outermost_layers(x))
         pairs = [(f"{name}/{n.path}", n.value) for name, owner in owners for n in nodes_of(owner)]
         found = dict(pairs)

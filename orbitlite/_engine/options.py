@@ -128,7 +128,7 @@ class TrainerOptions:
 
 
 def update_options(options: TrainerOptions, groups: Sequence[ParameterGroup]) -> UpdateOptions:
-    """Returns the options that concern the `Updater`, with `groups` for `options.groups`."""
+    """Returns the `Updater`'s share of `options`. `groups` is `options.groups`, validated."""
     return UpdateOptions(
         clip_norm=options.clip_norm,
         max_skips_in_a_row=options.max_skips_in_a_row if options.non_finite == "skip" else 0,

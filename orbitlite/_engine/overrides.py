@@ -89,7 +89,7 @@ def call_around(
 
 @contextlib.contextmanager
 def _dispatching(base: Any, name: str) -> Iterator[None]:
-    """Context manager that patches the class `base`, so `super()` calls check `_replacements`."""
+    """Context manager that patches `base`'s method to run any replacement from `call_around`."""
     with _patch_lock:
         if not _patch_users[base, name]:
             stock = vars(base)[name]
@@ -135,7 +135,6 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def _is_calling(model: Any, name: str) -> bool:
-    """Whether the model's override of the method `name` is on this thread's stack."""
     methods = (inspect.unwrap(vars(cls)[name]) for cls in _definers(model, name))
     codes = {getattr(one, "__code__", None) for one in methods if not compiled.is_stock(one)}
     frame = inspect.currentframe()

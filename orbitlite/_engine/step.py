@@ -110,7 +110,7 @@ class Learner:
                 self.averages.extend(variables_of(model, trainable_only=True))
 
     def readings(self) -> dict[str, float]:
-        """Returns the latest learning rate, gradient norm, etc. Optimizer 2's names end in `_2`."""
+        """Returns learning rate, gradient norm, etc. by name, with `_2` for a second optimizer."""
         return {
             name if number == 1 else f"{name}_{number}": value
             for number, updater in enumerate(self.updaters.values(), start=1)
@@ -120,7 +120,7 @@ class Learner:
     # Traced, on a replica.
 
     def run(self, body: Body, window: Window, jit_compile: bool) -> tf.Tensor:
-        """Runs `body` and advances the global step. Returns whether any replica had data."""
+        """Runs `body` on `window`'s batches and counts the step. True if any replica had data."""
         # A skipped batch must not stay in BatchNorm's statistics either. Other modes end the loop.
         undone = self.statistics if self._options.non_finite == "skip" else ()
         before = [statistic.read_value() for statistic in undone]
@@ -207,7 +207,7 @@ class Step:
         self.apply_sums(call.optimizer, call.variables, self.sums_of(call, rows))
 
     def sums_of(self, call: ApplyCall, rows: tf.Tensor | None) -> GradientSums:
-        """Converts an intercepted `apply_gradients` call's gradients to a sum over `rows` rows."""
+        """Turns the gradients of an `apply_gradients` call into a sum over its `rows` examples."""
         rewriting.after_backward()
         return call.to_sums(self._learner.updater(call.optimizer, call.variables), rows)
 
@@ -226,7 +226,7 @@ class Step:
         return Backward(measure, variables, updater, seeds, learner.statistics, self._jit_compile)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
-        """Calls `function`, in which random layers draw this step's seeds, also outside `learn`."""
+        """Calls the user's step `function`, with random layers using this step's seeds."""
         return self._learner.layer_seeds.repeatable(function)(self._seed_table(0))
 
     def _seed_table(self, index: int | tf.Tensor) -> tf.Tensor | None:

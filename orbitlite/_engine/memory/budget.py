@@ -53,7 +53,7 @@ class Budget:
         self._is_applied = False
 
     def get_state(self) -> Json:
-        """Returns the chosen micro-batch count and recomputation, so a resume rounds alike."""
+        """Returns the `MemoryPlan`, for a resume to reuse: another changes float rounding."""
         if self._plan is None:
             return None
         plan = {"pieces": self._plan.num_microbatches, "recomputes": self._plan.recomputes}
@@ -126,7 +126,7 @@ class Budget:
             return StepMemory(*map(max, zip(*exchange(self._measure(batch, plan)), strict=True)))
 
         def estimated(plan: MemoryPlan) -> dict[str, int]:
-            """Interpolates bytes between two traces: an upper bound, as size is convex in rows."""
+            """Bounds `plan`'s bytes, convex in rows, by interpolating from no and finest split."""
             count, memory = plan.num_microbatches, measured(MemoryPlan(1, plan.recomputes))
             if count > 1:
                 most, own, least = (-(-self._rows // k) for k in (1, count, counts[-1]))
@@ -155,13 +155,13 @@ class Budget:
         )
 
     def _candidates(self, counts: list[int], changes_numbers: bool) -> list[MemoryPlan]:
-        """Sorts memory plans by time, or by micro-batch count if splitting alters results."""
+        """Lists memory plans, fastest first, or fewest micro-batches first if `changes_numbers`."""
         may_recompute = self._options.recompute is None and self._learner.has_layers
         plans = [MemoryPlan(k, recomputes) for k in counts for recomputes in {False, may_recompute}]
         return sorted(plans, key=lambda plan: (changes_numbers * plan.num_microbatches, plan.cost))
 
     def _microbatch_counts(self) -> Iterator[int]:
-        """Yields the least micro-batch count for each size. With static shapes, only divisors."""
+        """Yields the fewest micro-batches for each micro-batch size. Static shapes split evenly."""
         may_split = not self._analyzer.body.is_custom
         rows = max(self._rows // self._placement.rows_multiple, 1) if may_split else 1
         is_static = self._placement.static_shapes or shards.static_rows(self._feed.element_spec)

@@ -63,7 +63,7 @@ def _replacement_for(name: str) -> Callable[..., tf.Tensor]:
 
 
 def _record_seed(op_seed: int | None) -> tuple[int | None, int | None]:
-    """Wraps `get_seed`, which each random op calls first, to see the `seed` that it was given."""
+    """Replaces TensorFlow's `get_seed`, which random ops call first, to record each op's seed."""
     _op_seed.value = op_seed
     return _get_seed(op_seed)
 

@@ -126,7 +126,7 @@ def metric_weights(weights: Nest, masks: Masks) -> tf.Tensor | None:
 
 
 def _fits(mask: tf.Tensor, losses: Nest) -> bool:
-    """Whether `mask` has at most the rank of `losses`: a time mask skips per-sequence losses."""
+    """Whether `mask` can apply to `losses`, by rank: a per-token mask can't to per-row losses."""
     rank = getattr(getattr(losses, "shape", None), "rank", 0)
     return mask is not None and (rank is None or (mask.shape.rank or 0) <= rank)
 

@@ -116,7 +116,7 @@ class Objective(abc.ABC):
         return ChunkedOutput(inner, labels, output, head, self._placement)
 
     def _by_output(self, outputs: Nest, **settings: Nest) -> Iterator[tuple[Nest, ...]]:
-        """Zips `tf.nest.flatten(outputs)` with each setting's entries, which may be None.
+        """Pairs each output with its entry, or None, in each of `settings` (labels, losses, etc.).
 
         A setting that is no list, tuple or dict serves all outputs. A dict may use the output names
         of a functional model that returns a tensor or a list.
@@ -206,7 +206,6 @@ class ModelObjective(Objective):
         return super().forward(batch, training)
 
     def _nested_losses(self, outputs: ModelOutputs, batch: Nest) -> Nest:
-        """Returns the unreduced losses, nested as the predictions are."""
         matched = self._by_output(outputs.predictions, loss=self._loss, y=unpacked(batch)[1])
         losses = [
             None if loss is None else self._unreduced(loss, labels, output, outputs)

@@ -131,7 +131,7 @@ class LayerSeeds:
     """Supplies the seeds of dropout and the other random layers, while a Trainer runs them.
 
     By default Keras 3 draws the same masks on all replicas, and tf_keras cannot repeat them. Here
-    a seed is the layer's row of the batch's table, plus the number of the call. That number is
+    a seed is the layer's base seed for this batch, plus the number of the call. That number is
     fixed while tracing, so a seed reads and writes no state.
 
     Tracing cannot number the calls in a loop, a branch or a `tf.function` of the model's own. A
@@ -158,7 +158,7 @@ class LayerSeeds:
             yield
 
     def inspecting(self) -> contextlib.AbstractContextManager[None]:
-        """Context manager for an analysis trace: undoes any layer's switch to a seed counter."""
+        """Context manager that, on exit, resets which layers count their calls in a variable."""
         return patched(self, _counting=set(self._counting))
 
     # Traced, on a replica.
@@ -172,7 +172,7 @@ class LayerSeeds:
         return table if microbatch is None else tf.concat([table, tf.stack(microbatch)[None]], 0)
 
     def repeatable(self, function: Callable[..., T]) -> Callable[..., T]:
-        """Wraps `function` to take a seed `table` as an extra, last argument.
+        """Wraps `function` to take the layers' base seeds, from `table()`, as a last argument.
 
         Every call or trace of the wrapper draws the same seeds: the ones that follow the draws
         made before `repeatable` was called.

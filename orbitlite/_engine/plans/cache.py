@@ -23,7 +23,10 @@ _MAX_BYTES = 1000
 
 
 class Decision(NamedTuple):
-    """The `plan` for runs of `repays_from` steps or more. `"auto"` means such runs should tune."""
+    """A cached choice of `plan`, which is worth its cost in runs of `repays_from` steps or more.
+
+    A `plan` of `"auto"` means that no plan has been timed yet, so a run that long must time them.
+    """
 
     plan: str
     repays_from: int
@@ -68,7 +71,7 @@ def _path_of(key: Json) -> pathlib.Path | None:
 
 
 def _environment() -> Json:
-    """Describes the hardware and library versions, so different machines can share a cache."""
+    """Describes the hardware and library versions, to keep unlike machines' entries apart."""
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices())
     return [
         [platform.machine(), os.cpu_count(), np.show_config("dicts")["SIMD Extensions"]],

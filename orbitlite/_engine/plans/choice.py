@@ -32,7 +32,7 @@ class Pace(NamedTuple):
         return compiling * shapes + _TRIAL_STEPS * self.step_secs
 
     def affords_from(self, secs: float) -> int:
-        """Returns the fewest steps in a run for which `secs` of tuning stays within `BUDGET`."""
+        """Returns the fewest steps of a run such that `secs` is at most `BUDGET` (5%) of it."""
         return math.ceil(secs / (BUDGET * self.step_secs))
 
 

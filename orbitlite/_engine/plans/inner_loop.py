@@ -51,7 +51,7 @@ class InnerLoop:
         return state
 
     def set_state(self, state: Mapping[str, Json]) -> None:
-        """Restores the tuned plan if the hardware is unchanged. Other plans round differently."""
+        """Restores the tuned plan on the same hardware, since plans differ in float rounding."""
         exchange = self._program.placement.workers.exchange
         if self._is_tuned and all(exchange(state["hardware"] == self._hardware())):
             self._retune_at = math.inf if state["retune_at"] is None else state["retune_at"]

@@ -42,7 +42,7 @@ class InputTimer:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Context manager around a graph call, which reports the graph's wait as input time."""
+        """Context manager that adds a graph call's wait for input to the run's total input time."""
         if self._total is None:
             yield
             return

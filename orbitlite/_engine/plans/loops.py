@@ -37,7 +37,7 @@ class Program:
 
     Attributes:
         step: Runs on each replica, given its window and whether to compile its parts with XLA.
-        updates: The updates of a training step, or None for evaluation. A training step returns
+        updates: Lets the tuner suspend weight updates; None for evaluation. A training step returns
             whether any replica had data, so workers that have none left stay in step.
         splits: Whether the step cuts each batch into micro-batches.
     """
@@ -49,12 +49,12 @@ class Program:
     splits: bool = False
 
     def plain_step(self, shards: list[Shard], compiles_parts: bool = False) -> Nest:
-        """Runs one replica's step. `compiles_parts` puts gradients and update under XLA, apart."""
+        """Runs a replica's step. `compiles_parts` XLA-compiles gradients and update separately."""
         with rewriting.scope(is_on_cpu=self.placement.is_on_cpu):
             return self.step(self.feed.window(shards), compiles_parts)
 
     def xla_step(self, shards: list[Shard]) -> Nest:
-        """Runs one replica's step as one XLA program, or in parts unless `is_one_program`."""
+        """Runs one replica's step under XLA: whole if possible, else gradients and update apart."""
         if self.is_one_program:
             return self._compiled(shards)
         return self.plain_step(shards, compiles_parts=True)
@@ -171,7 +171,7 @@ class _Carrier:
         return leaves(self._opened)
 
     def pulled(self, carried: Nest) -> Pulled:
-        """Turns the loop variables that `take` returned back into optionals of batches."""
+        """Rebuilds what `Feed.pull` returns from `carried`, the loop variables made by `take`."""
         return carried if self.is_on_cpu else packed_like(self._opened, carried)
 
 

@@ -31,7 +31,7 @@ def in_shapes(shapes: Sequence[tuple]) -> str | None:
 
 
 def in_step(step: TracedStep) -> str | None:
-    """Returns why a step's ops rule out an XLA trial (host ops, op seeds), or None."""
+    """Returns why a step's ops rule out XLA (host-only ops, seeded random ops), or None."""
     if found := sorted(filter(_HOST_OPS.search, step.op_types)):
         return f"the step calls {', '.join(found)} on the host"
     if found := sorted({op.type for op in step.op_counts if op.is_seeded}):
