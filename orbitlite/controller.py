@@ -246,7 +246,8 @@ class Controller:
             steps: The length of each evaluation, or -1 for all of the data.
             timeout: The longest wait for a new checkpoint, in seconds; None for no limit.
             timeout_fn: Called when `timeout` expires. Returns True to end, or False to wait again.
-            last_step: The step to end at. orbitlite's manager defaults to the final checkpoint's.
+            last_step: Ends after a checkpoint of this step or a later one. By default, with
+                orbitlite's manager, ends after the checkpoint that is marked as the run's final.
         """
         for attribute in ("evaluator", "checkpoint_manager"):
             self._require(attribute, for_method="evaluate_continuously")
@@ -310,7 +311,7 @@ class Controller:
         self._stop(stop_reason)
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
-        """Saves a checkpoint if due (`check_interval=False`: if unsaved). True if it saved."""
+        """Saves an unsaved step, if due or not `check_interval`. Returns whether it saved."""
         if self._progress.schedule and self._progress.schedule.forbids_saves:
             return False
         return self._checkpointing.save(check_interval)

@@ -68,7 +68,7 @@ def dry_run(experiment: Experiment, config: Config) -> None:
     print(f"Parameters: {sum(sizes.values()):,}, of which {num_trained:,} are trainable")
 
     def bytes_per_device(variable: tf.Variable, owner: table.VariableInfo | None) -> int:
-        """Returns one device's share of `variable`. `owner` is the weight, if it is a slot."""
+        """Returns `variable`'s bytes on one device. For a slot, `owner` is the slot's weight."""
         weight = stored_variable(owner.variable) if owner else variable
         size = queries.bytes_of(variable)
         if not size or variable.shape != weight.shape or id(weight) not in weights:

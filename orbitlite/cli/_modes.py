@@ -218,7 +218,8 @@ class _ParamsFile(reporting.Reporter):
     """A reporter that writes the config to `params.yaml`, so that it matches the newest checkpoint.
 
     A resumed job replaces the file only after saving a new step, so a job that fails or has nothing
-    to train leaves the earlier config. A job from step 0 writes after one loop, for eval jobs.
+    to train leaves the earlier config. A job from step 0 writes it after its first training loop,
+    so that evaluation jobs can read it early.
     """
 
     def __init__(self, model_dir: str, text: str) -> None:

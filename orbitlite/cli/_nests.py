@@ -31,7 +31,7 @@ def texts(value: object) -> dict[Path, str]:
 
 
 def replaced(value: object, replace: Callable[[Path, Any], object], path: Path = ()) -> Any:
-    """Copies nested dicts and lists, passing each container and then its items to `replace`."""
+    """Copies nested dicts and lists, top down, with `replace(path, item)` in place of each item."""
     value = replace(path, value)
     if isinstance(value, dict):
         return {key: replaced(item, replace, (*path, key)) for key, item in value.items()}
@@ -41,7 +41,7 @@ def replaced(value: object, replace: Callable[[Path, Any], object], path: Path =
 
 
 def size_of(text: str = "") -> Size:
-    """Measures a YAML node for the config limits. Escaped `${` counts: `oc.decode` may use it."""
+    """Counts a YAML node's characters and `${`, even escaped: `oc.decode` may resolve those."""
     return Size({"entries": 1, "characters": len(text)}) + references_in(text)
 
 

@@ -72,7 +72,7 @@ def _defaults(sections: Mapping[str, type]) -> DictConfig:
 def _assign_all(
     settings: Mapping[str, object], tree: DictConfig, sections: Mapping[str, type], was_read: bool
 ) -> None:
-    """Assigns `settings` into `tree`. The text "None" means None, unless `was_read` from YAML."""
+    """Assigns `settings` into `tree`. "None" means None, unless YAML parsed it (`was_read`)."""
     types, seen = dict(_types_by_key(sections)), set()
     for key, value in _flatten(settings, types):
         if key in seen:
@@ -82,7 +82,6 @@ def _assign_all(
 
 
 def _types_by_key(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each setting's dotted key and type, recursing into nested dataclasses."""
     for name, hint in fields.items():
         yield prefix + name, hint
         if dataclasses.is_dataclass(hint):

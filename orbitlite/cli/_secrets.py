@@ -89,7 +89,7 @@ def hidden_in_errors(references: Mapping[Path, str], trackers: object = None) ->
 
 
 def leave_out_incomplete_trackers(tree: DictConfig) -> None:
-    """Drops trackers with `***` arguments, as from a `params.yaml`: they would report elsewhere."""
+    """Drops trackers whose arguments were redacted to `***`: they could log to the wrong place."""
     settings: Any = OmegaConf.to_container(tree.trainer)
     trackers = settings["trackers"]
     hidden = {

@@ -1,4 +1,4 @@
-"""In-memory data whose batches are a pure function of a cursor."""
+"""In-memory data whose next batch depends only on a seed and the count of examples read so far."""
 
 import copy
 import functools
@@ -78,7 +78,7 @@ class ArraySource:
 
     @property
     def seed(self) -> int:
-        """The seed in use."""
+        """The seed that decides the shuffle order, whether it was given, drawn or restored."""
         return self.shuffle_seed.value
 
     def dataset(self, cursor: int = 0) -> tf.data.Dataset:
@@ -98,7 +98,7 @@ class ArraySource:
 
     @functools.cached_property
     def _traced_batches(self) -> Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]:
-        """`_batches`, traced once: a trace for each epoch would cost hundreds of small steps."""
+        """`_batches`, traced only once, as a trace takes as long as hundreds of training steps."""
         return graph_function(self._batches).get_concrete_function(_SCALAR, _SCALAR)
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class ArraySource:
 
 
 class _ShuffleSeed(Seed):
-    """The seed of an `ArraySource`, which also reaches pipelines that the user builds on it.
+    """The shuffle seed of an `ArraySource`, and of `tf.data` pipelines that a user builds on it.
 
     A Trainer agrees on the seed with the other workers, and makes a new dataset after a restore.
     Neither happens for `source.dataset().map(...)`, so that pipeline looks its seed up in a table.
@@ -160,7 +160,7 @@ class _ShuffleSeed(Seed):
 
     @functools.cached_property
     def _table(self) -> tf.lookup.experimental.MutableHashTable:
-        """Holds the seed: `tf.data` can save an iterator that reads a table, not a variable."""
+        """A table with the seed, since `tf.data` cannot save an iterator that reads a variable."""
         with tf.init_scope(), tf.device("CPU:0"):
             table = tf.lookup.experimental.MutableHashTable(
                 tf.int64, tf.int64, default_value=0, experimental_is_anonymous=True
@@ -174,7 +174,7 @@ class _ShuffleSeed(Seed):
 
 
 def in_a_repeatable_order(source: ArraySource) -> ArraySource:
-    """Returns `source`, or a copy that draws no seed, so that all jobs get the same order."""
+    """Returns `source` if seeded, else a copy with a fixed seed, so all jobs shuffle alike."""
     if source.shuffle_seed.is_given:
         return source
     twin = copy.copy(source)
@@ -185,7 +185,7 @@ def in_a_repeatable_order(source: ArraySource) -> ArraySource:
 
 
 def _taken(tensors: Nest, rows: tf.Tensor) -> Nest:
-    """Gathers rows. The checks of `slice_arrays` would cost more than gathering a small batch."""
+    """Gathers `rows` of each tensor, by `tf.gather` if dense: `slice_arrays`'s checks are slow."""
 
     def take(leaf: tf.Tensor | None) -> tf.Tensor | None:
         if leaf is None or isinstance(leaf, tf.SparseTensor):

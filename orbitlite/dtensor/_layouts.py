@@ -44,7 +44,7 @@ class TensorLayouts:
         return _moved(tensor, dtensor.Layout.batch_sharded(mesh, axis, rank, row_axis))
 
     def blank(self, slices: Tensors, length: int) -> Tensors:
-        """Returns zeros of shape `[length, *slice.shape]` for each slice, for a loop to fill."""
+        """Returns zeros shaped `[length, *t.shape]` per `t` in `slices`, for a loop to fill."""
         return [self.by_rows(tf.zeros([length, *like.shape], like.dtype), 1) for like in slices]
 
     def read(self, stacks: Tensors, index: tf.Tensor) -> Tensors:

@@ -84,7 +84,7 @@ def rnn(
         return step_function(given, (*tf.nest.pack_sequence_as(initial_states, states), *constants))
 
     def step(carried: Tensors, slices: Tensors) -> Tensors:
-        """Runs one time step. `carried` is the states, then the outputs for masking to repeat."""
+        """Runs a time step. `carried` is the last states and outputs, which masked rows repeat."""
         output, new_states = cell(carried[: len(states)], slices)
         new = tf.nest.flatten([new_states, output])
         if not masks:
@@ -132,7 +132,7 @@ def _scan(
     step's states into plain tensors, and its backward pass recomputes each step from them.
 
     Args:
-        step: Takes the carried tensors and the slices, and returns the next. It has no state.
+        step: Maps the carried tensors and one time slice to new carried tensors. It must be pure.
         first: `num_states` states, and then the outputs, which a step may pass on but not read.
         sequences: Tensors with time as their first axis, and the batch as their second.
 
@@ -195,7 +195,6 @@ def _scan(
 
 
 def _repeated(body: Callable[..., Nest], count: int, start: Sequence[Tensors]) -> Nest:
-    """Loops `body(index, *state)` for `count` iterations from `start`, and returns the state."""
 
     def counted(index: tf.Tensor, *groups: Tensors) -> Nest:
         results = tf.nest.map_structure(_shaped_like, body(index, *groups), groups)

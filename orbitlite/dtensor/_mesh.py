@@ -72,7 +72,7 @@ def create_mesh(
 def keep_all_reduces_apart() -> None:
     """Turns off the pass in which DTensor merges all-reduces.
 
-    With it, Adam's moments come out right, but the weights that it updates from them do not.
+    With that pass on, Adam's moments come out right, but the weights updated from them are wrong.
     """
     if os.environ.get(_COMBINE_ALL_REDUCES) != "0" and tf_private.dtensor_has_started():
         raise RuntimeError(
@@ -83,7 +83,7 @@ def keep_all_reduces_apart() -> None:
 
 
 def _prepare_devices(device_type: str, count: int) -> list[str] | None:
-    """Sets up and names `count` local devices. None for a TPU, as a mesh takes all its cores."""
+    """Sets up `count` local devices. Returns their names, or None to use all cores of a TPU."""
     if device_type == "TPU":
         if (found := dtensor.num_local_devices("TPU")) != count:
             raise ValueError(

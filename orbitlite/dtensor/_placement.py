@@ -84,7 +84,7 @@ class MeshPlacement(Placement):
         return variable
 
     def shard_variable(self, variable: tf.Variable) -> None:
-        """Splits a slot along the batch axis. DTensor updates it there, and gathers the weight."""
+        """Shards an optimizer slot over the batch axis. DTensor all-gathers the updated weight."""
         if (layout := self._slot_layout(variable)) != variable.layout:
             self._move(variable, layout)
 
@@ -134,7 +134,7 @@ class MeshPlacement(Placement):
         return self._rules.assign(variables)
 
     def place(self, *owners: object, is_whole: bool = True) -> None:
-        """Shards these models' variables by the rules. `is_whole` reports rules that go unused."""
+        """Shards these models' variables by the rules. If `is_whole`, reports unused rules."""
         assignments, moves = self.assignments(*owners), []
         for assignment in assignments:
             variable = stored_variable(assignment.variable)
@@ -223,7 +223,7 @@ class MeshPlacement(Placement):
             return function(tf.nest.map_structure(pinned, inputs[0]))
 
     def for_shares(self, gradient: tf.Tensor, weight: tf.Variable) -> tf.Tensor:
-        """Pins a gradient to `weight`'s layout, then its slots', or DTensor's backprop fails."""
+        """Shards a gradient like `weight`'s slots, via `weight`'s own layout, or backprop fails."""
         own = dtensor.relayout(tf.identity(gradient), weight.layout)
         return dtensor.relayout(tf.identity(own), self._slot_layout(weight))
 

@@ -23,7 +23,7 @@ _numbers = itertools.count()
 
 @contextlib.contextmanager
 def looping_with(loop: Callable[..., Any], layers: Iterable[Any]) -> Iterator[None]:
-    """Context manager in which RNN layers traced by this thread call `loop(keras_rnn, ...)`."""
+    """Context manager: this thread's traces call `loop(rnn, ...)` in place of Keras's `rnn`."""
     flavours = set()
     with contextlib.ExitStack() as stack:
         for layer in layers:

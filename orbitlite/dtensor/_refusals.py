@@ -22,13 +22,13 @@ _UNSPLIT = "DTENSOR_ENABLE_REPLICATED_SPMD_AS_DEFAULT_TF."
 
 
 class RetryingFunction:
-    """Calls a function on a mesh, retrying if DTensor refuses an op, which precedes any effect."""
+    """Calls a function on a mesh. Retries if DTensor refuses an op, as nothing has run by then."""
 
     def __init__(self, function: tf.types.experimental.ConcreteFunction) -> None:
         self._function = self._attempt = function
 
     def __call__(self, args: Nest, layers: Sequence[Model]) -> Nest:
-        """Calls the function. An unsupported op raises ValueError naming its user in `layers`."""
+        """Calls the function. If an op cannot run, a ValueError says which of `layers` has it."""
         while True:
             try:
                 return self._attempt(*args)

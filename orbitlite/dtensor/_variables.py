@@ -29,7 +29,7 @@ earlier_reads: PerThread[dict[int, tf.Tensor]] = PerThread({})
 
 
 class DeferredVariable(NamedTuple):
-    """A sharded variable that holds zeros until `initializer` runs. Seeds depend on the `order`."""
+    """A variable that is zeros until `initializer` runs, in creation `order` to keep its seed."""
 
     order: int
     path: str
@@ -78,7 +78,7 @@ class DeferredInitializers:
 
 
 class MeshLayout(VariableLayout):
-    """The layout of a `ShardedVariable`, whose DTensor layout says which device holds what."""
+    """Tells a checkpoint which slices of a `ShardedVariable` a process holds, and fills them."""
 
     def regions(self) -> list[Region]:
         return regions_of(self.variable.layout, self.variable.shape)
@@ -115,14 +115,14 @@ class ShardedVariable(dtensor.DVariable):
 
     @property
     def device(self) -> str:
-        """This process's CPU, since optimizers compute a slot's first value on `device`."""
+        """Names this process's CPU, not the mesh: optimizers initialize their slots on `device`."""
         return self.layout.mesh.host_mesh().local_devices()[0]
 
     def numpy(self) -> np.ndarray:
         return gather(self.read_value())
 
     def value(self) -> tf.Tensor:
-        """Returns a DTensor or, for an eagerly read counter, a tensor that any op accepts."""
+        """Returns a DTensor, but a plain tensor for a non-trainable scalar that is read eagerly."""
         if self.shape.rank == 0 and not self.trainable and tf.executing_eagerly():
             return tf.constant(self.numpy())
         return super().value()
@@ -148,7 +148,7 @@ class ShardedVariable(dtensor.DVariable):
         return super().assign_sub(*args, **kwargs)
 
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
-        """Gathers from an ordinary read, whose gradient is dense. DTensor has no sparse one."""
+        """Reads the whole variable, then gathers rows, since DTensor has no sparse gradients."""
         return tf.gather(self.value(), indices, name=name)
 
     def _ensure_initialized(self) -> None:
@@ -241,7 +241,7 @@ def _move_to_host(variable: ShardedVariable, undo: contextlib.ExitStack) -> None
 
 @contextlib.contextmanager
 def sparing_kernels(layers: Iterable[Model], batch_axis: str | None) -> Iterator[None]:
-    """Context manager in which FSDP Dense layers gather the batch, if smaller than their kernel.
+    """Context manager: FSDP Dense layers all-gather the batch, not the kernel, if that is less.
 
     DTensor keeps each weight that it gathers until the backward pass is over, so that gathering all
     of them costs every device the memory of the whole model, and again for the gradients.

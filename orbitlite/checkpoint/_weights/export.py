@@ -132,7 +132,7 @@ def export_weights(
 
 
 def _extras_of(live: LiveModel) -> tuple[Extras, set[str]]:
-    """Returns a Keras file's non-variable arrays, and the paths of the variables that they hold."""
+    """Returns the arrays of layers that save more than variables, and those variables' paths."""
     layers = keras_layout.with_extras(live.model, keras_layout.groups_of(live.model))
     covered = (v for layer in layers.values() for v in _private.own_variables_of(layer))
     extras: Extras = {group: keras_layout.extras_of(layer) for group, layer in layers.items()}
@@ -181,7 +181,7 @@ def _without_adapters(weights: Records, name: str, is_required: bool) -> Records
 def _write(
     path: str, arrays: Arrays, layers: Mapping[str, str], lora_scales: Mapping[str, float]
 ) -> None:
-    """Writes an export in a scratch folder, then moves the files into place, any index last."""
+    """Writes an export in a scratch folder, then moves its files into place, `path` last."""
     folder, name = os.path.split(path)
     with writing_to(path):
         files.make_folder(folder)

@@ -74,8 +74,8 @@ def open_weights(
 ) -> StoredWeights:
     """Indexes the weights of a `.weights.h5` file, or of its `shards`.
 
-    A layer may span two shards, and only the first has its name. `config` is the model's, if it
-    was saved beside the weights. With `may_guess`, renamed layers are paired by position.
+    A layer may span two shards, and only the first has the layer's name. `config` is the model's,
+    if it was saved beside the weights. With `may_guess`, renamed layers are paired by position.
     """
     names, saved = _index_of(shards)
     groups = dict(keras_layout.groups_of(live.model))
@@ -137,7 +137,7 @@ class _Labels:
         return f"{self.of(self._parent(group))}{self._steps[group]}/"
 
     def _steps_from(self, parent: str, groups: Sequence[str]) -> dict[str, str]:
-        """Maps each child group to its layer's name, or its position if generated or not unique."""
+        """Labels each group with its layer's name if user-given and unique, else its subpath."""
         places = {group: group.removeprefix(parent).lstrip("/") for group in groups}
         siblings = collections.Counter(self._names[group] for group in groups)
         above = self._names.get(parent, "")

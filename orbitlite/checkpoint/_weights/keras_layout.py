@@ -1,4 +1,4 @@
-"""Where Keras keeps a model's values in its `.weights.h5` files, and what LoRA adds to a kernel.
+"""Finds where Keras keeps a model's values in a `.weights.h5` file, and its LoRA adapters.
 
 Beside variables, such a file has extras that `load_weights` insists on: the state of tf_keras's
 metrics, the weights of a `tf_idf` lookup, and whatever a layer's own `save_own_variables` writes.
@@ -34,7 +34,7 @@ def adapters_of(model: Any) -> Iterator[Adapter]:
 
 
 def groups_of(model: Any) -> list[tuple[str, Any]]:
-    """Returns `(HDF5 group, layer)` for each layer, or tf_keras metric, in `save_weights`."""
+    """Returns `(HDF5 group, layer)` for each layer or tf_keras metric `save_weights` writes."""
     flavour = flavour_of(model)
     if flavour is None or not is_keras(model, "layers.Layer") or is_metric(model):
         return []
@@ -86,7 +86,7 @@ def with_extras(model: Any, groups: Groups) -> dict[str, Any]:
 
 
 def extras_of(layer: Any) -> dict[str, np.ndarray]:
-    """Returns the arrays that a layer saves in a Keras file, by any custom code. A collective."""
+    """Returns a layer's arrays for a Keras file. May run `save_own_variables`. A collective."""
     if (known := _constants_of(layer)) is not None:
         return known
     store: dict[str, object] = {}
@@ -126,7 +126,7 @@ def refresh_lookups(model: Any) -> None:
 
 
 def _constants_of(layer: Any) -> dict[str, np.ndarray] | None:
-    """Returns the arrays that a metric (zeros) or a `tf_idf` lookup saves, or else None."""
+    """Returns zeros for a metric's state, or a `tf_idf` lookup's weights, or else None."""
     if is_metric(layer):
         return {
             key: np.zeros([size or 0 for size in v.shape] if v.shape.rank else [], v.dtype.name)

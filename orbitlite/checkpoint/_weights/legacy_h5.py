@@ -105,7 +105,7 @@ def _end(name: str, depth: int) -> str:
 
 
 def _renumbered(weights: Mapping[str, _T]) -> dict[str, _T]:
-    """Rekeys `weights` so that the layers of each class count from 1, in order of creation."""
+    """Renumbers keys from 1, in order: the lowest `dense_N/kernel` becomes `dense/kernel#1`."""
 
     def numbers(name: str) -> list[list[int]]:
         return [[*map(int, _NUMBER.findall(part))] for part in name.split("/")]

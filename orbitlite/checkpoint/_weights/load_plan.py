@@ -21,7 +21,7 @@ class LoadReport(str):
 
     Attributes:
         loaded: The paths of the model's weights that have new values.
-        skipped: What `skip` left out, on either side.
+        skipped: The model's paths and the source's names that `skip` left out.
         missing: The paths of the model's weights that the source lacks. They are as they were.
         unused: The names in the source that no weight took.
         reset: The LoRA factors that were set to zero, since their kernel came without an adapter.
@@ -78,7 +78,10 @@ class LoadPlan:
         self._fit_adapters(lora_alpha)
 
     def check(self, is_strict: bool) -> None:
-        """Raises Mismatch for a misfit, an ambiguous pair or, if `is_strict`, unpaired weights."""
+        """Raises Mismatch if an array does not fit its variable, or could load in several ways.
+
+        With `is_strict`, or if nothing would load, a missing or unused weight is an error too.
+        """
         faults = [
             f"`{path}` is {self._ours[path]} here, but `{self._pairs[path]}` is {array} in it"
             for path, array in self.arrays.items()
@@ -155,7 +158,7 @@ class LoadPlan:
             (report.skipped if is_skipped else report.unused).append(name)
 
     def _choose_loaders(self) -> dict[str, bool]:
-        """Returns whether each variable of a `load_own_variables` layer is loaded or skipped."""
+        """Lists self-loading layers in `loaders`. Maps their weights to False if skipped."""
         found: dict[str, bool] = {}
         for layer, store in self._stores:
             paths = [*filter(None, map(self._live.path_of, _private.own_variables_of(layer)))]
@@ -201,7 +204,7 @@ class LoadPlan:
             )
 
         def known_as(path: str) -> str | None:
-            """Returns a weight's name in the file, or None if its position there is unknown."""
+            """Returns the name that the file would give a missing weight, or None if unknown."""
             if path in source.aliases:
                 return self._sought[path]
             return None if source.is_by_position else path

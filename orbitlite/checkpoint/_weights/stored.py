@@ -76,11 +76,11 @@ class StoredWeights:
 
     Attributes:
         aliases: For paths of the model, the names that such a file gives those variables.
-        optional: The names of what no model has to take, such as seeds, metrics and optimizers.
+        optional: The names of arrays that may go unloaded, such as seeds, metrics and optimizers.
         is_by_position: Whether the names number the layers, whatever the layers were called.
         renamed: For a weight that is paired by position, its layer's saved name if that differs.
         from_torch: The names of the arrays that PyTorch wrote.
-        lora_scales: For the name of an adapter's second factor, its `lora_alpha / lora_rank`.
+        lora_scales: Each adapter's `lora_alpha / lora_rank`, by the name of its LoRA matrix B.
         loaders: The layers that have to load themselves, by the prefix of their arrays' names.
     """
 
@@ -95,7 +95,7 @@ class StoredWeights:
     loaders: dict[str, Model] = field(default_factory=dict)
 
     def add_alias(self, path: str, name: str) -> None:
-        """Records the file's `name` for the variable at `path`. Further names become optional."""
+        """Records the file's `name` for the variable at `path`. A second name may go unloaded."""
         if not path or self.aliases.setdefault(path, name) != name:
             self.optional.add(name)
 
@@ -104,7 +104,7 @@ class LiveModel:
     """A model in this process, or a Trainer's model, with the name that it has in checkpoints.
 
     `index` has the model's variables and a Trainer's averages, by their full paths. `variables`
-    and `records` have only the model's own, by relative path.
+    has only the model's own, by relative path, and `records` describes them as a manifest would.
     """
 
     def __init__(self, owner: object, name: str, setting: str) -> None:
@@ -133,7 +133,7 @@ class LiveModel:
         return self.index.path_of(variable)[len(self.name) + 1 :]
 
     def renamed_layers(self, were_called: dict[str, str]) -> dict[str, str]:
-        """Maps each renamed layer's weights to its old name, given the saved variables' names."""
+        """Given saved variable names by path, returns renamed layers' old names by weight path."""
         names = {
             path: (then.split("/")[-2], now.split("/")[-2])
             for path, then in were_called.items()

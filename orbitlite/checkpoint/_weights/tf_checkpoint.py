@@ -79,8 +79,9 @@ def _keys_for(
 ) -> tuple[dict[str, str], list[tuple[Any, str, str]]]:
     """Finds a model among the `keys` of a checkpoint: under `name`, or else wherever it fits best.
 
-    Returns each saved weight's checkpoint key by its short name, and `(variable, short name, saved
-    variable's name)` for each model variable that TensorFlow's own restore would find.
+    A weight's short name is its checkpoint key without `/.ATTRIBUTES/VARIABLE_VALUE`. Returns each
+    saved weight's key by its short name, and `(variable, short name, saved variable's name)` for
+    each model variable that TensorFlow's own restore would find.
     """
     if _GRAPH not in keys:
         return {key: key for key in keys}, []
@@ -94,7 +95,7 @@ def _keys_for(
     }
 
     def below(start: int) -> dict[int, Any]:
-        """Maps each saved variable's node under `start` to the model's matching object, or None."""
+        """Maps each variable under object-graph node `start` to its match in `model`, or None."""
         found: dict[int, Any] = {}
         queue = collections.deque([(start, model)])
         while queue:
