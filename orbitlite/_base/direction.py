@@ -53,7 +53,7 @@ def higher_is_better(name: str, evaluator: object = None) -> bool:
 
 
 def look_up(name: str, results: Mapping[str, _T], default: _T) -> _T:
-    """Returns `results[name]`, or the entry without Keras's `val_` prefix, or else `default`."""
+    """Returns `results[name]`. Failing that, it tries `name` without `val_`, and then `default`."""
     return results.get(name, results.get(name.removeprefix("val_"), default))
 
 

@@ -1,6 +1,6 @@
 """File operations that survive a crash, on any file system that `tf.io.gfile` knows.
 
-Nothing here takes a name for a pattern, or removes what a link leads to. Local paths go to the
+Nothing here treats a name as a glob pattern, or removes the target of a link. Local paths go to the
 operating system, since `gfile` cannot see links and its errors hide their cause.
 """
 
@@ -33,13 +33,13 @@ class OutsideFolder(ValueError):
 
 
 def checked(setting: str, path: str | os.PathLike[str]) -> str:
-    """Returns the argument named `setting` as a string, or raises UnknownScheme. Does no I/O."""
+    """Returns `path` as a string, or raises UnknownScheme naming the `setting`. Does no I/O."""
     _check_scheme(f"`{setting}`", path := os.fspath(path))
     return path
 
 
 def local_path(path: str) -> str | None:
-    """Returns a local path for `os`, or None for an object store's, or raises UnknownScheme."""
+    """Returns a local `path` without `file://`, or None if remote, or raises UnknownScheme."""
     if "://" not in (path := os.fspath(path).removeprefix("file://")):
         return path
     _check_scheme("A path", path)
@@ -128,7 +128,7 @@ def make_folder(path: str) -> None:
 
 
 def write(path: str, text: str) -> None:
-    """Writes a small text file, not atomically. A copy shared with another folder is left alone."""
+    """Writes a small text file, not atomically. A copy made by `cp -l` keeps its old text."""
     unshare(path)
     with _open(path, "wb") as file:
         file.write(text.encode())

@@ -1,4 +1,4 @@
-"""Host state, and its encoding for checkpoints: JSON and tensors, never a pickle."""
+"""Encodes Python objects' state (`get_state`) for checkpoints as JSON and tensors, not pickles."""
 
 import base64
 import collections

@@ -9,9 +9,9 @@ from typing import Any
 def on_first_use(
     package: str, homes: Mapping[str, str]
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Returns a `__getattr__` and a `__dir__` for a package that should not wait for TensorFlow.
+    """Returns a `__getattr__` and a `__dir__` that import a package's public names on first use.
 
-    `homes` maps each module to the names of `__all__` that it defines. The others are submodules.
+    `homes` maps a module to the names that it defines. Any other name in `__all__` is a submodule.
     """
     namespace = vars(sys.modules[package])
     modules = {name: home for home, names in homes.items() for name in names.split()}

@@ -48,7 +48,7 @@ def in_blocks(region: Region, shape: Shape, most: int) -> list[Region]:
 
 
 def cut(value: tf.Tensor, region: Region, within: Region = WHOLE) -> tf.Tensor:
-    """Returns a region of `value`, which holds the region `within`."""
+    """Returns an array's slice `region`, given `value`, which is that array's slice `within`."""
     return value if region == within else value[slices(region, within)]
 
 

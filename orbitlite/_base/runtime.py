@@ -18,7 +18,7 @@ def graph_function(
     """Returns a `tf.function` without AutoGraph, which is slow to trace and not needed here.
 
     TensorFlow counts traces by code object, and would warn of retracing once a few Trainers exist.
-    A partial has no code object.
+    So `function` is wrapped in a `functools.partial`, which has no code object.
     """
     return tf.function(
         functools.partial(function), autograph=False, jit_compile=jit_compile or None
@@ -46,11 +46,11 @@ def resident_bytes() -> int:
 def free_iterators(held: list[tf.data.Iterator]) -> None:
     """Frees the iterators of a finished epoch by emptying `held`, their last reference.
 
-    Freeing one joins its autotuner's thread, which often misses the signal to wake. It then sleeps
-    on for up to as long as the iterator has lived, or a minute.
+    Freeing one waits for its tf.data autotuning thread, which often misses the signal to wake, and
+    then sleeps on for up to as long as the iterator has lived, or a minute.
 
-    A single iterator is at its end, and is freed in another thread. Of several, some may still read
-    ahead or lock a cache's file, so they must be gone before the next pass is read.
+    If there is only one iterator, it is exhausted, so another thread frees it. Of several, some may
+    still read ahead or lock a cache's file, so they are freed here, before the next epoch is read.
     """
     if len(held) == 1:
         threading.Thread(target=held.clear, name="orbitlite-free-iterator").start()

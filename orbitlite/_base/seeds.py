@@ -21,7 +21,7 @@ def default_seed() -> int:
 
 
 def repeatable_seed() -> int:
-    """Returns the program's global seed or else 0, for a seed that is not saved or shared."""
+    """Returns the program's global seed or else 0, so that runs agree without saving a seed."""
     return int(global_seed() or 0) % SEED_LIMIT
 
 
@@ -44,7 +44,7 @@ class Seed:
         return self._value
 
     def agree(self, exchange: Callable[[int], list[int]]) -> None:
-        """Adopts the chief's default seed. All workers must call this with `Workers.exchange`."""
+        """Adopts the chief's default seed via the all-gather `exchange`. Call on all workers."""
         if not self.is_given:
             self.restore(exchange(self.value)[0])
 

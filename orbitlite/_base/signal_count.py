@@ -22,6 +22,6 @@ def current() -> int:
 
 
 def rises_above(count: int, timeout: float = 0.2) -> bool:
-    """Whether more than `count` signals were deferred, waiting up to `timeout` seconds for one."""
+    """Waits up to `timeout` seconds for the count of SIGTERMs and Ctrl-Cs to exceed `count`."""
     with _changed:  # The signal may have reached another process of the group first.
         return _changed.wait_for(lambda: _count > count, timeout)

@@ -95,7 +95,7 @@ class _NonBlockingWriter:
         return len(data)
 
     def _has_room_for(self, data: bytes) -> bool:
-        """Whether a direct write cannot block. A ready terminal may have room for only one byte."""
+        """Whether `data` fits without blocking. A terminal may block though `select` says ready."""
         if len(data) > select.PIPE_BUF or self._file.isatty():
             return False
         try:

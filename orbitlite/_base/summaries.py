@@ -9,7 +9,10 @@ from orbitlite._compat import tf_private
 
 @contextlib.contextmanager
 def writing(folder: object = None) -> Iterator[None]:
-    """A context that turns event-file errors (given `folder`, all file errors) into OSError."""
+    """Context manager that raises a clear OSError if summaries cannot be written.
+
+    Without `folder`, it converts only the errors that name a TensorBoard event file.
+    """
     try:
         with tf_private.keeping_default_writer():
             yield

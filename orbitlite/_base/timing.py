@@ -42,13 +42,13 @@ class Stopwatch:
         return ended
 
     def phase(self) -> Phase:
-        """Returns the current phase, or `input` while a graph waits for data. Thread-safe."""
+        """Names the activity being timed, or "input" while a graph waits for data. Thread-safe."""
         is_starved = self.is_starved
         return "input" if is_starved and is_starved() else self.current
 
 
 class phase:  # A class, since a generator's context would cost three times as much.
-    """A context whose time counts as phase `name`. With `whole`, nested phases count as `name`."""
+    """Context manager that times its block as `name`. With `whole`, it ignores nested phases."""
 
     def __init__(self, name: Phase, *, whole: bool = False) -> None:
         self._name, self._is_whole = name, whole

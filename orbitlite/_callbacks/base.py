@@ -6,7 +6,7 @@ from orbitlite._compat.callbacks import calling_list, count_updates, ignore
 
 
 class StepCallback:
-    """A callback for either Keras that passes the number of steps really run to `after_steps`."""
+    """A base callback that tells `after_steps` how many steps each train function call ran."""
 
     model: Any = None
     params: Any = None

@@ -42,7 +42,7 @@ class EpochState:
         optimizers: Iterable[Optimizer],
         variables: Iterable[Variable] = (),
     ) -> None:
-        """Replays the begin hooks after a mid-epoch restart, then reverts their side effects."""
+        """Repeats `on_epoch_begin` to resume mid-epoch, then reverts callbacks and variables."""
         undo = callbacks.states.snapshot(optimizers, variables)
         self.begin_epoch(callbacks)
         if self.open_batches:

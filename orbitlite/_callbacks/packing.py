@@ -30,7 +30,7 @@ class Unsavable:
 
 
 def pack(value: Any, *, copy_large: bool = True, _parents: tuple[int, ...] = ()) -> Any:
-    """Encodes `value` for a checkpoint. Arrays over 1 MiB are copied only with `copy_large`."""
+    """Encodes `value` for a checkpoint. Without `copy_large`, arrays over 1 MiB are not copied."""
     kind = type(value)
     if kind in _SCALARS:
         return value

@@ -57,7 +57,7 @@ class CallbackRunner:
 
     @contextlib.contextmanager
     def running(self, *, verbose: int, epochs: int | None, steps: int | None) -> Iterator[None]:
-        """Context manager: calls `on_train_begin`, then restores state. Omits `on_train_end`."""
+        """Context manager: runs `on_train_begin`, restores callback state, skips `on_train_end`."""
         with self.opened(history=True, verbose=verbose, epochs=epochs, steps=steps):
             self.model.stop_training = False
             callbacks = self.callback_list.callbacks
@@ -74,7 +74,7 @@ class CallbackRunner:
                 self.is_running = False
 
     def record_rates(self, optimizers: Iterable[Optimizer]) -> None:
-        """Records the initial learning rates, for `on_train_begin`. Call before any restore."""
+        """Records the learning rates that `on_train_begin` will see. Call before any restore."""
         found = (pair for one in optimizers for pair in _hyperparameters.in_variables(one))
         self._given_rates = [(s, s.get()) for name, s in found if name.endswith("learning_rate")]
 
@@ -112,18 +112,18 @@ class CallbackRunner:
         return self.states.get_state() | {"first_rates": self._first_rates}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restores what `get_state` returned, now or right after `on_train_begin`."""
+        """Restores the callbacks' state, but waits for `on_train_begin` if that has not yet run."""
         self._saved = state
         if self.is_running:
             self.states.set_state(state)
 
     def _ending_epoch(self, key: str) -> _Context:
-        """Returns a context manager around `on_epoch_end` of the callback `key`, to override."""
+        """Hook for subclasses: a context manager around the `on_epoch_end` of callback `key`."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _redirect_non_chief_files(self, redirect: Callable[[Any, str], _Context]) -> Iterator[None]:
-        """While active, non-chief callbacks write to temp folders. Saving needs all workers."""
+        """Sends non-chief callbacks' files to temp folders, as a save needs all workers to run."""
         with contextlib.ExitStack() as stack:
             for callback in () if self._workers.is_chief else self._given:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -132,10 +132,10 @@ class CallbackRunner:
 
     @contextlib.contextmanager
     def _at_given_rates(self) -> Iterator[None]:
-        """While active, gives a resumed run its initial learning rates, for `on_train_begin`.
+        """Context manager that gives a resumed run its initial learning rates for `on_train_begin`.
 
-        A scheduler callback may read the rate in that hook as its base, or set a first rate. On
-        exit the checkpoint's rates return, unless the hook set a rate that the saved run's did not.
+        A scheduler may read the rate in that hook as its base, or set a first rate. On exit each
+        rate returns to the checkpoint's, unless the hook set another value than in the saved run.
         """
         rates, self._given_rates = self._given_rates, []
         restored = [setting.get() for setting, _ in rates]

@@ -120,7 +120,7 @@ class CallbackStates:
 
 
 def parts_of_run(model: CompiledModel) -> list[object]:
-    """Returns the model, its optimizers and its metrics, whose variables are saved already."""
+    """Returns the model, its optimizers and its metrics, whose variables any checkpoint holds."""
     return [model, *compiled.optimizers_of(model), *getattr(model, "metrics", ())]
 
 
@@ -152,7 +152,7 @@ def _set_state_of(callback: Any, state: Mapping[str, Any]) -> None:
 
 
 def _is_copy_of_weights(callback: Any, value: object) -> bool:
-    """Whether `value` equals the model's weights. Such a copy is saved, as a restart changes it."""
+    """Whether `value` copies the model's weights. It must be saved: a restart would copy others."""
     if not isinstance(value, list) or not all(isinstance(v, np.ndarray | tf.Tensor) for v in value):
         return False
     model = getattr(callback, "model", None)

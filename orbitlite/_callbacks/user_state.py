@@ -79,12 +79,12 @@ class PlainAttributes:
         self._has_warned = False
 
     def get_state(self) -> dict[str, Any]:
-        """Returns attribute `changes` and the names of `unsaved` ones, omitting an empty list."""
+        """Returns the changed attributes ("changes") and the unsavable ones' names ("unsaved")."""
         changes, unsaved = self._changes(self.attributes())
         return {key: value for key, value in (("changes", changes), ("unsaved", unsaved)) if value}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Sets the owner's attributes to their initial values plus the changes in `state`."""
+        """Sets `self.owner`'s attributes to their initial values plus the changes in `state`."""
         attributes, wanted = self.attributes(), state.get("changes", [])
         before, (present, unsaved) = dict(attributes), self._changes(attributes)
         self._record.apply(attributes, wanted, present)
@@ -176,7 +176,7 @@ class UserState(PlainAttributes):
 
 
 class _RandomState:
-    """Saves a Python or NumPy random generator, even if unused, since it may be unseeded."""
+    """Saves a Python or NumPy generator, even if unchanged: a restart may seed it differently."""
 
     def __init__(self, generator: Any) -> None:
         self._key = type(generator).__name__
@@ -199,7 +199,7 @@ class _RandomState:
 
 
 class _Variables:
-    """Saves the changed variables of a layer or module held by a callback or action, by index."""
+    """Saves the changed variables of a callback's or action's layer, keyed by their order in it."""
 
     def __init__(self, holder: object, run_parts: RunParts) -> None:
         self._holder = holder.state if isinstance(holder, tf.random.Generator) else holder
@@ -219,7 +219,7 @@ class _Variables:
                     replica.assign(state[key])
 
     def _own(self) -> dict[str, list[tf.Variable]]:
-        """Maps index to replica copies, for each locally readable variable not saved elsewhere."""
+        """Returns each variable's per-replica copies, if readable here and not saved elsewhere."""
         parts = (part for part in self._run_parts() if part is not None)
         theirs = {id(backing_variable(v)) for part in parts for v in variables_of(part)}
         return {
@@ -233,6 +233,7 @@ class _Baseline:
     """The value of a callback's or action's attribute when training started, to diff against.
 
     Dicts are diffed per entry, so a changed counter does not get the settings beside it saved.
+    In the methods, `kept` lists keys that an earlier checkpoint held, which must be saved again.
     """
 
     def __init__(self, value: Any, parents: tuple[int, ...] = ()) -> None:
@@ -259,7 +260,7 @@ class _Baseline:
         return found
 
     def apply(self, now: Any, wanted: list[_Change], present: list[_Change]) -> None:
-        """Edits the dict `now` from baseline plus `present` changes to baseline plus `wanted`."""
+        """Edits the dict `now` so that its diff from the baseline, `present`, becomes `wanted`."""
         records, targets, undone = self.entries or {}, _by_key(wanted), _by_key(present)
         for key in undone.keys() - targets.keys():
             if key in records:
@@ -277,7 +278,7 @@ class _Baseline:
                 now[key] = _refilled(record.value, value) if change["in_place"] else value
 
     def change(self, value: Any, kept: _Change | None) -> _Change | None:
-        """Diffs `value` against the baseline. None if equal, unless saved before (`kept`)."""
+        """Returns how `value` differs from the baseline, or None if it is equal and not `kept`."""
         is_whole = kept is not None and "entries" not in kept
         if self.entries is None:
             is_same = not kept and _has_fingerprint(value, self.fingerprint)
@@ -317,7 +318,7 @@ def _by_key(changes: Iterable[_Change]) -> dict[Any, _Change]:
 
 
 def _outline(changes: list[_Change]) -> list[_Change]:
-    """Strips the values from attribute changes, keeping the keys. The first of equal keys wins."""
+    """Returns `changes` without their values. If a key occurs twice, only its first is kept."""
     return [
         {"key": change["key"]}
         | ({"entries": _outline(change["entries"])} if "entries" in change else {"value": None})
@@ -368,7 +369,6 @@ def _is_from_library(definition: object) -> bool:
 
 @functools.cache
 def _names_set_by(cls: type) -> frozenset[str]:
-    """Returns the attributes that the methods of a class assign to, as their bytecode tells."""
     members = (m.fset if isinstance(m, property) else m for m in vars(cls).values())
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     code = (op for one in filter(inspect.isfunction, functions) for op in dis.get_instructions(one))
@@ -376,7 +376,7 @@ def _names_set_by(cls: type) -> frozenset[str]:
 
 
 def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """Yields `(path, object)` for each non-data object nested in `value` or in helper objects."""
+    """Yields `(path, object)` for objects nested in `value`, bar numbers, text and containers."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, str | bytes | int | float | np.ndarray) or id(item) in seen:
             continue
@@ -389,7 +389,7 @@ def _objects_in(value: Any, owner: object, seen: set[int]) -> Iterator[tuple[str
 
 
 def _is_helper(value: object, owner: object) -> bool:
-    """Whether `value` is a simple object from `owner`'s package: not iterable, no `get_state`."""
+    """Whether `value`'s class is from `owner`'s package, and is no container or `Stateful`."""
     is_source = isinstance(value, Iterable) or hasattr(value, "__getitem__") or is_stateful(value)
     is_own = _packages_of(value) == {type(owner).__module__.partition(".")[0]}
     return is_own and hasattr(value, "__dict__") and not is_source

@@ -84,7 +84,7 @@ def set_step_count(model: Any, kind: str, steps: int) -> None:
 def count_updates(model: Any) -> int | None:
     """Returns the optimizer's iterations in Keras 3 with `steps_per_execution` > 1, else None.
 
-    In that case `model.fit`'s batch numbers count a short last execution as a full one.
+    There, `model.fit`'s batch numbers overcount if data ends partway through a group of steps.
     """
     if flavour_of(model) is not Flavour.KERAS_3 or compiled.steps_per_execution(model) == 1:
         return None
@@ -93,7 +93,7 @@ def count_updates(model: Any) -> int | None:
 
 
 def backed_up_position(model: Any, epoch: int, length: int | None) -> tuple[int, int]:
-    """Returns BackupAndRestore's (epoch, batch), or (`epoch`, 0). `length` is steps per epoch."""
+    """Returns where BackupAndRestore resumes, else (`epoch`, 0). `length` is steps per epoch."""
     if flavour_of(model) is Flavour.TF_KERAS:
         epoch, batch = model._maybe_load_initial_counters_from_ckpt(length, epoch)
         return int(epoch), int(batch)

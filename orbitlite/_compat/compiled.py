@@ -84,7 +84,7 @@ def function_factories(model: Any, kind: str) -> list[str]:
 
 @contextlib.contextmanager
 def own_function(model: Any, kind: str, batch: Any) -> Iterator[Callable[[Any], Any]]:
-    """Context manager that yields Keras's `{kind}_function`, set to take one step per call."""
+    """Context manager yielding Keras's `train_function` or `test_function`, at one step a call."""
     with contextlib.ExitStack() as stack:
         if _is_keras_3(model):
             model._maybe_symbolic_build(data_batch=batch)
@@ -133,7 +133,7 @@ def loss_tracker(model: Any) -> Any:
 
 
 def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any, ...]]:
-    """Lists the `(loss, y, y_pred, sample_weight, loss weight, metric)` of each compiled loss."""
+    """Lists each compiled loss as `(loss, y, y_pred, sample_weight, loss weight, its Mean)`."""
     container = model._compile_loss if _is_keras_3(model) else model.compiled_loss
     if container is None:
         return []
@@ -154,7 +154,7 @@ def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any,
 
 
 def _with_recorders(container: Any, found: list[tuple[Any, ...]]) -> dict[str, Any]:
-    """Returns attribute overrides that make Keras's loss container only log calls to `found`."""
+    """Returns attributes for a copy of `container`, whose losses only append calls to `found`."""
 
     def recorder(loss: Any, factor: Any, tracker: Any) -> Any:
         def record(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:

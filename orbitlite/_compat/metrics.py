@@ -32,7 +32,7 @@ def by_result_name(model: Any) -> dict[str, Any]:
 
 
 def _as_given(model: Any) -> dict[str, Any]:
-    """Returns the not yet built metrics of `compile` by name, with and without output prefixes."""
+    """Maps `name` and `{output}_{name}` to each metric given to `compile`, if not built yet."""
     is_keras_3 = flavour_of(model) is Flavour.KERAS_3
     container = model._compile_metrics if is_keras_3 else model.compiled_metrics
     if container is None or container.built:

@@ -61,7 +61,7 @@ def unfuse_normalization(*models: Any) -> None:
 
 
 def dense_kernel(layer: Any) -> Any:
-    """Returns the kernel of a built Dense layer, and None for any other, subclasses included."""
+    """Returns a built Dense layer's kernel, or None for any other layer, even a Dense subclass."""
     flavour = flavour_of(layer)
     if flavour is None or type(layer) is not flavour.module.layers.Dense or not layer.built:
         return None
@@ -128,7 +128,7 @@ def batch_input_shape(layer: Any) -> tuple[int | None, ...] | None:
 
 
 def trainable_flags(layer: Any) -> list[Any]:
-    """Returns the layer and, in Keras 3, its own trainable variables: each has a `trainable`."""
+    """Lists the objects that hold `layer`'s `trainable` flags: itself and its Keras 3 weights."""
     return [layer, *layer._trainable_variables] if flavour_of(layer) is Flavour.KERAS_3 else [layer]
 
 

@@ -128,7 +128,7 @@ def making_slots(
 
 
 def scale_state(optimizer: Any) -> ScaleState | None:
-    """Returns the loss scale of a built optimizer, in the optimizer's own variables, or None."""
+    """Returns a built optimizer's loss scale, or None. A dynamic one is its live variable."""
     is_wrapper = unwrapped(optimizer) is not optimizer
     if flavour_of(optimizer) is Flavour.KERAS_3:
         if not is_wrapper:

@@ -65,7 +65,7 @@ def with_gradients(
 ) -> tf.Tensor:
     """Returns `value` with a custom gradient: `gradients(upstream)` gives those of `sources`.
 
-    Unlike `tf.custom_gradient`, this takes the handles of variables, and walks no graph.
+    Unlike with `tf.custom_gradient`, a source may be a variable's handle, and no graph is searched.
     """
     with record.stop_recording():
         result = tf.identity(value)
@@ -79,7 +79,7 @@ def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def pipeline_stages(iterator: tf.data.Iterator) -> set[str]:
-    """Returns the class names of an iterator's dataset and its inputs, except `with_options`."""
+    """Returns the class names of all datasets in an iterator's pipeline, except `with_options`."""
     found, unseen = set(), [iterator._dataset]
     while unseen:
         found.add(type(stage := unseen.pop()).__name__)
@@ -93,10 +93,10 @@ def variable_creators() -> list[Callable[..., Any]]:
 
 
 def traced_function_is_asking() -> bool:
-    """Whether the calling `trainable` getter is being read by a `tf.function` about to run.
+    """Whether a `tf.function` is reading a variable's `trainable`. Call this from the getter.
 
-    Under a tape or in a graph, such a function reads the `trainable` of each of its variables
-    before it runs. There is no other hook.
+    Under a tape or in a graph, a `tf.function` reads the `trainable` of each of its variables
+    before it runs. There is no other way to notice that it is about to run.
     """
     frame = sys._getframe(2)
     noting = frame.f_code is resource_variable_ops.variable_accessed.__code__
@@ -105,7 +105,7 @@ def traced_function_is_asking() -> bool:
 
 @contextlib.contextmanager
 def keeping_default_writer() -> Iterator[None]:
-    """Context manager that undoes a summary writer's `as_default`, stuck if its flush fails."""
+    """Context manager that restores the default summary writer, which a failed flush leaves set."""
     state = summary_ops_v2._summary_state
     writer = state.writer
     try:
