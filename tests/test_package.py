@@ -25,7 +25,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 IMPORTS_THEN_TRAINS = """
 import contextlib, importlib, io, pkgutil, sys
-import orbitlite, orbitlite.cli, orbitlite.launch
+import orbitlite, orbitlite.cli, orbitlite.distribute, orbitlite.dtensor, orbitlite.launch
 assert "tensorflow" not in sys.modules
 
 import numpy as np, tensorflow as tf, keras, tf_keras

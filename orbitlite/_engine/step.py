@@ -157,8 +157,8 @@ class Step:
     """One training step on one replica: holds its batches, and computes and applies updates.
 
     Attributes:
-        window: This replica's part of each batch that goes into the update.
-        results: The result of each update that `learn` has made in this step.
+        window: This replica's part of each batch that this step trains on.
+        results: The loss and outcome of each `learn` call. A GAN's step, say, makes two.
     """
 
     def __init__(self, learner: Learner, window: Window, jit_compile: bool = False) -> None:
@@ -207,7 +207,7 @@ class Step:
         self.apply_sums(call.optimizer, call.variables, self.sums_of(call, rows))
 
     def sums_of(self, call: ApplyCall, rows: tf.Tensor | None) -> GradientSums:
-        """Turns the gradients of an `apply_gradients` call into a sum over its `rows` examples."""
+        """Scales a user's gradients of a mean loss by `rows`, if given, so that shards add up."""
         rewriting.after_backward()
         return call.to_sums(self._learner.updater(call.optimizer, call.variables), rows)
 

@@ -21,12 +21,13 @@ from orbitlite.runner import Output
 
 
 class RunActions(StepCallback):
-    """A callback that runs actions after validation or every N steps. `StopTraining` ends `fit`.
+    """A callback that runs actions after each validation, or every N steps.
 
     Args:
-        actions: One action, or several to be called in order.
+        actions: One action, or several. One that raises `StopTraining` ends `fit`.
         every_steps: The actions get the training logs when the step count reaches or passes a
-            multiple of this. By default they get each validation's results, without `val_`.
+            multiple of this. By default they get each validation's results, named `loss` and not
+            `val_loss`.
     """
 
     def __init__(self, actions: Action | Iterable[Action], *, every_steps: int | None = None):

@@ -73,7 +73,8 @@ class Loader(yaml.SafeLoader):
 
     def scan_to_next_token(self) -> None:
         super().scan_to_next_token()
-        while self.flow_level and self.peek() == "\t":  # JSON and YAML allow it, PyYAML does not.
+        # JSON and YAML allow tabs inside and around braces. PyYAML does not.
+        while self.peek() == "\t" and (self.flow_level or self.indent < 0):
             self.forward()
             super().scan_to_next_token()
 

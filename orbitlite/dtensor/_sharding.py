@@ -74,7 +74,9 @@ class Sharding(OwnPlacement):
 
     def table(self, model: Model) -> str:
         """Tabulates each variable's path, shape, layout and per-device bytes, allocating none."""
+        order = {id(stored_variable(v)): index for index, v in enumerate(variables_of(model))}
         assignments = self.placement.assignments(model)
+        assignments.sort(key=lambda one: order.get(id(stored_variable(one.variable)), len(order)))
         rows = [("variable", "shape", "layout", "bytes a device")]
         for one in assignments:
             layout = f"({', '.join(map(str, one.axes))})" if any(one.axes) else "replicated"

@@ -193,7 +193,7 @@ class ShardedVariable(dtensor.DVariable):
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:
-    """Makes `variable` a `ShardedVariable` of `value`, in place. `owner` is a `MeshPlacement`."""
+    """Makes `variable` a `ShardedVariable` of `value` in place, managed by `owner`'s mesh."""
     if dtensor.is_dtensor(value) and dtensor.fetch_layout(value) != layout:
         value = gather(value)
     if not dtensor.is_dtensor(value):

@@ -1,4 +1,4 @@
-"""A tracker's state in the run folder: the id of its run, and its undelivered metrics."""
+"""Keeps an experiment tracker's run id and unsent metrics on disk, beside the checkpoints."""
 
 import collections
 import contextlib

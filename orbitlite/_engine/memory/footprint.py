@@ -23,9 +23,9 @@ class StepMemory(NamedTuple):
 
     Attributes:
         activations: What the forward pass keeps for the backward pass, and scratch space.
-        logits: The input of the cross-entropy, and all other tensors of its width.
+        logits: The input of the cross-entropy, and all other tensors with a value per class.
         runtime: The graph and its kernels, which are in the host's memory.
-        scalar_losses: How many losses are one scalar for the whole batch, not one per example.
+        scalar_losses: A count, not bytes: the losses that are one scalar for the whole batch.
     """
 
     gradients: int

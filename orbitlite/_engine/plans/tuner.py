@@ -187,7 +187,7 @@ class Tuner:
         return sum(map(bytes_of, filter(step.writes, step.variables))) > _LARGE_BYTES
 
     def _is_compiled_already(self) -> bool:
-        """Whether the model is large and its weight update is fused, so XLA can't speed that up."""
+        """Whether XLA has little to gain: the model is large, and its update is fused anyway."""
         updates = self.program.updates
         return updates is not None and updates.are_fused() and self._is_large()
 

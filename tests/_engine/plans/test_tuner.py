@@ -309,7 +309,7 @@ class TestCache:
         assert self.run(caplog)[:2] == ("xla_loop", True)
         assert "cannot be written" in caplog.text
 
-    def test_it_can_be_turned_off(self, caplog, monkeypatch, tmp_path):
+    def test_the_plan_cache_can_be_turned_off(self, caplog, monkeypatch, tmp_path):
         monkeypatch.setenv("ORBITLITE_CACHE_DIR", "off")
         monkeypatch.chdir(tmp_path)
         assert self.run(caplog)[1]
