@@ -126,6 +126,8 @@ class Controller:
         workers, in_steps = workers_of(self.strategy), summary_interval is not None
         self._recorder = Recorder(self._progress, reporters, trainer, workers, *folders, in_steps)
         self._actions = list(unwrap_actions(self.train_actions + self.eval_actions))
+        self._checkpointing = Checkpointing(trainer, self._actions, self._recorder)
+        self._calls = UserCalls(self._progress, workers, self._checkpointing)
         self.checkpoint_manager = checkpoint_manager
         assign_writers(workers, [self._checkpointing, *folders, *reporters, *self._actions])
 
@@ -147,11 +149,7 @@ class Controller:
     def checkpoint_manager(self, manager: Manager | None) -> None:
         if isinstance(manager, CheckpointManager) and None not in (self.trainer, self.evaluator):
             manager.settle_direction(self.evaluator)
-        for_tf = self.strategy, self._checkpoint_options
-        self._checkpointing = Checkpointing(
-            manager, self.trainer, self._actions, self._recorder, *for_tf
-        )
-        self._calls = UserCalls(self._progress, self._recorder.workers, self._checkpointing)
+        self._checkpointing.use(manager, self.strategy, self._checkpoint_options)
 
     @property
     def stop_reason(self) -> str | None:

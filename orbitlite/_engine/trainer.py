@@ -288,6 +288,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         graph loop cannot create them and a checkpoint must be restored into them.
         """
         self._adopt_compute_loss()
+        if self.optimizer is not None:  # A subclass may have replaced these since the constructor.
+            self._step_body.model, self._step_body.optimizer = self.model, self.optimizer
         if self._is_built:
             return
         with self._step_body.scope(), timing.phase("compiling"):

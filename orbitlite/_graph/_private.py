@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_callbacks
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph as specialized_graph
 from tensorflow.python.ops.handle_data_util import copy_handle_data
@@ -20,6 +21,11 @@ _variable_accessed = resource_variable_ops.variable_accessed
 
 
 def function_graphs(graph: tf.Graph) -> dict[str, tf.Graph]:
+    """Returns the graph of each function in `graph`'s library, by the function's name."""
+    for function in [*graph._functions.values()]:
+        if not hasattr(function, "graph"):  # It came from a SavedModel of TensorFlow 1.
+            with graph.as_default():
+                function.graph = function_def_to_graph(function.cached_definition)
     return {name: function.graph for name, function in graph._functions.items()}
 
 

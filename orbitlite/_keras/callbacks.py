@@ -43,7 +43,7 @@ class FitCallbacks(CallbackRunner):
                 raise Refusal.RESUME.error(f"`callbacks` holds {callback!r}")
         super().__init__(model, given, placement.workers, folder)
         self.placement, self.is_saved = placement, folder is not None
-        self.save_on_error = SaveOnError(None)
+        self.save_on_error = SaveOnError()
         self._as_given = callbacks
         self._before_epoch_end: dict[str, Any] | None = None  # The state after the last batch.
         self._before_error: dict[str, Any] = {}  # Saved in place of a failed callback's state.

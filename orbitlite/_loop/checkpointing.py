@@ -93,19 +93,17 @@ class TfManager:
 class Checkpointing:
     """Saves, restores and reports the Controller's checkpoints. All workers make the same calls."""
 
-    def __init__(
-        self,
-        manager: Manager | None,
-        trainer: Any,
-        actions: Sequence[object],
-        recorder: Recorder,
-        strategy: Strategy,
-        options: tf.train.CheckpointOptions,
-    ) -> None:
-        self.manager = manager
+    def __init__(self, trainer: Any, actions: Sequence[object], recorder: Recorder) -> None:
         self.save_reason: SaveReason | None = None  # Of the save in progress.
-        self._trainer, self._recorder = trainer, recorder
+        self.save_on_error = SaveOnError()
+        self._trainer, self._actions, self._recorder = trainer, actions, recorder
         self._progress, self._workers = recorder.progress, recorder.workers
+        if self._progress.schedule:
+            self._progress.schedule.use_guard(self.save_on_error)
+
+    def use(self, manager: Manager | None, strategy: Strategy, options: Any) -> None:
+        """Saves with `manager` from now on. The `CheckpointOptions` are for TensorFlow's kind."""
+        self.manager, actions = manager, self._actions
         self.destination: Destination | None = None  # For `assign_writers`.
         self.store: Any = manager  # Or the `TfManager` around it.
         self.exact: CheckpointManager | None = None  # The manager, if it saves the loop's state.
@@ -137,9 +135,7 @@ class Checkpointing:
                 )
         # One of several workers never saves after an error: the others may wait for it in a step.
         alone = self.exact if self._workers.count == 1 else None
-        self.save_on_error = SaveOnError(alone.saved_variables if alone else None)
-        if self._progress.schedule:
-            self._progress.schedule.use_guard(self.save_on_error)
+        self.save_on_error.watch(alone.saved_variables if alone else None)
         self._survives_signals = False
         for saver in (a for a in actions if isinstance(a, SaveCheckpointIfPreempted)):
             if isinstance(saver.checkpoint_manager, CheckpointManager):

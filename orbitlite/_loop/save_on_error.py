@@ -23,17 +23,20 @@ _MAX_WEIGHT_BYTES = 256 << 10
 
 
 class SaveOnError:
-    """Allows a checkpoint after an error if a sample of `variables()`, if given, is unchanged."""
+    """Allows a checkpoint after an error if a sample of the run's variables is unchanged."""
 
-    def __init__(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
+    _is_active = False
+    _variables: Callable[[], Iterable[Variable]] | None = None
+    _resumable_error: Exception | None = None
+
+    def watch(self, variables: Callable[[], Iterable[Variable]] | None) -> None:
+        """Sets the function that lists the run's variables. None forbids saves after errors."""
         self._variables = variables
         self._sampled: list[tf.Variable] | None = None
-        self._is_active = False
-        self._resumable_error: Exception | None = None
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context manager outside which no variable is sampled and no save is allowed."""
-        return override_attributes(self, _is_active=bool(self._variables), _resumable_error=None)
+        return override_attributes(self, _is_active=True, _resumable_error=None)
 
     @contextlib.contextmanager
     def guard(
@@ -55,7 +58,7 @@ class SaveOnError:
 
     def allows_save(self, error: Exception) -> bool:
         """Whether a checkpoint saved now would resume exactly where `error` stopped the run."""
-        return self._is_active and error is self._resumable_error
+        return self._is_active and bool(self._variables) and error is self._resumable_error
 
     def _read_sample(self) -> object:
         """Returns the bytes of the learning rates and of a few small weights, to detect changes."""

@@ -198,6 +198,7 @@ def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> l
             values = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
             gradient = tf.IndexedSlices(values, gradient.indices)
         elif gradient is not None:
+            gradient = tf.convert_to_tensor(gradient)  # A custom step may pass a variable.
             gradient.set_shape(variable.shape)  # DTensor has no `ensure_shape`.
             gradient = Replacement(gradient) if is_replaced(variable) else gradient
         results.append(gradient)

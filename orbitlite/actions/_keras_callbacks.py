@@ -130,7 +130,7 @@ class KerasCallbacks:
         at.end_batches(self._hooks)
 
     def _end_epoch(self, logs: Output) -> None:
-        self._epoch_logs = dict(logs)
+        self._epoch_logs, self._at.ending = dict(logs), None  # These logs replace a failed call's.
         self._at.end_epoch(self._hooks, logs)
         self._stop_if_asked()
         self._at.next_epoch()

@@ -1,6 +1,5 @@
 """Exports SavedModels under numbered names, and keeps the newest."""
 
-import dataclasses
 import itertools
 import os
 import re
@@ -90,7 +89,6 @@ class ExportFileManager:
         return {number: path for number, path in paths.items() if tf.io.gfile.exists(path)}
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class ExportSavedModel:
     """An action that exports a SavedModel. Each export appears whole or not at all.
 
@@ -103,12 +101,15 @@ class ExportSavedModel:
         options: As for `tf.saved_model.save`.
     """
 
-    model: tf.Module
-    file_manager: ExportFileManager
-    signatures: object
-    options: tf.saved_model.SaveOptions | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        model: tf.Module,
+        file_manager: ExportFileManager,
+        signatures: object,
+        options: tf.saved_model.SaveOptions | None = None,
+    ) -> None:
+        self.model, self.file_manager = model, file_manager
+        self.signatures, self.options = signatures, options
         # A manager of the user's own need not say where it writes.
         base_name = getattr(self.file_manager, "_base_name", None)
         self.destination = None if base_name is None else Destination(base_name)

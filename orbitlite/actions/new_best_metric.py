@@ -1,6 +1,5 @@
 """Actions that track the best value of a metric, and keep it across restarts."""
 
-import dataclasses
 import json
 import math
 import numbers
@@ -91,7 +90,6 @@ class NewBestMetric:
         return value > self.best_value if self.higher_is_better else value < self.best_value
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class EarlyStopping:
     """An action that stops training when a metric has not improved in `patience` outputs.
 
@@ -105,17 +103,19 @@ class EarlyStopping:
             improve.
     """
 
-    metric: str | MetricFn
-    higher_is_better: bool | None = None
-    patience: int = 3
-    min_delta: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_choice("higher_is_better", self.higher_is_better, (None, True, False))
-        check_count("patience", self.patience, 0, most=MAX_INT64)
-        delta = self.min_delta
-        if not isinstance(delta, float | numbers.Real) or not 0 <= float(delta) < math.inf:
-            raise ValueError(f"`min_delta` is {delta!r}. Use a number of 0 or more.")
+    def __init__(
+        self,
+        metric: str | MetricFn,
+        higher_is_better: bool | None = None,
+        patience: int = 3,
+        min_delta: float = 0.0,
+    ) -> None:
+        check_choice("higher_is_better", higher_is_better, (None, True, False))
+        check_count("patience", patience, 0, most=MAX_INT64)
+        if not isinstance(min_delta, float | numbers.Real) or not 0 <= float(min_delta) < math.inf:
+            raise ValueError(f"`min_delta` is {min_delta!r}. Use a number of 0 or more.")
+        self.metric, self.higher_is_better = metric, higher_is_better
+        self.patience, self.min_delta = patience, min_delta
         self.best_value: float | None = None
         self._misses = 0
         if self.higher_is_better is None and callable(self.metric):  # No evaluator will tell more.

@@ -91,3 +91,18 @@ def test_autograph_converts_a_custom_step_and_its_loss_but_not_the_engine(keras,
     trainer = Custom(model, keras.optimizers.SGD(), keras.losses.Huber(), data)
     assert trainer.train(2)["loss"] > 0
     assert "AutoGraph could not transform" not in caplog.text
+
+
+def test_an_optimizer_that_a_subclass_sets_after_the_constructor_is_the_one_that_trains(keras):
+    class Replacing(orbitlite.Trainer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.optimizer = keras.optimizers.SGD(0.001)
+
+    model, first = (
+        keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]),
+        keras.optimizers.SGD(),
+    )
+    data = ArraySource((np.ones((4, 2), "f"), np.ones((4, 2), "f")), 2)
+    (trainer := Replacing(model, first, keras.losses.Huber(), data)).train(2)
+    assert (trainer.optimizer.iterations.numpy(), first.iterations.numpy()) == (2, 0)

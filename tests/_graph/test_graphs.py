@@ -62,3 +62,13 @@ def test_ops_in_yields_an_op_in_a_function_in_a_branch_in_a_loop_once():
     loop = tf.function(lambda x: tf.while_loop(lambda x: x < 9, body, [x]), autograph=False)
     graph = loop.get_concrete_function(tf.TensorSpec([])).graph
     assert [op.type for op in graphs.ops_in(graph)].count("Exp") == 1
+
+
+def test_the_walker_enters_the_functions_of_a_tensorflow_1_saved_model(tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, [])
+        y = tf.cond(x > 0, lambda: tf.sin(x), lambda: x)
+        tf.compat.v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
+    signature = tf.saved_model.load(str(tmp_path / "model")).signatures["serving_default"]
+    function = tf.function(lambda x: signature(x=x)).get_concrete_function(tf.TensorSpec([]))
+    assert "Sin" in TracedStep.of(function).op_types

@@ -167,3 +167,21 @@ def test_a_source_that_cannot_be_opened_again_keeps_its_bookmark():
     with pytest.raises(OSError, match="broken"):
         next(reader)
     assert reader.mark() == bookmark
+
+
+def test_a_manager_that_is_assigned_during_a_run_saves_after_an_error(tmp_path):
+    trainer = trainer_of(keras, source())
+
+    def action(_):
+        if controller.checkpoint_manager is second:
+            fail()
+        controller.checkpoint_manager = second
+
+    with (
+        orbitlite.CheckpointManager(tmp_path / "first", trainer) as first,
+        orbitlite.CheckpointManager(tmp_path / "second", trainer) as second,
+    ):
+        controller = controller_of(trainer, first, train_actions=[action])
+        with pytest.raises(OSError, match="broken"):
+            controller.train(40)
+    assert (tmp_path / "second" / "ckpt-20").exists()

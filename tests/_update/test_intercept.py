@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import orbitlite
 from orbitlite._placement.placement import placement_of
 from orbitlite._update.intercept import Interceptor
 from orbitlite._update.options import UpdateOptions
@@ -74,3 +75,19 @@ def test_a_call_inside_the_steps_own_function_goes_to_on_nested(keras):
         inner()
     assert [call.optimizer for call in nested] == [*interceptor.used.values()] == [optimizer]
     assert variable.numpy() == 1
+
+
+def test_a_gradient_that_is_held_in_a_variable_is_clipped(keras):
+    held = tf.Variable([[30.0], [40.0]], trainable=False)
+
+    class Accumulating(keras.Sequential):
+        def train_step(self, batch):
+            self.optimizer.apply_gradients([(held, self.trainable_variables[0])])
+            return {}
+
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = Accumulating([keras.Input((2,)), layer])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    options = orbitlite.TrainerOptions(plan="graph", clip_norm=1.0)
+    orbitlite.fit(model, np.ones((2, 2)), np.ones((2, 1)), verbose=0, options=options)
+    np.testing.assert_allclose(layer.kernel.numpy(), [[-0.6], [-0.8]], rtol=1e-6)

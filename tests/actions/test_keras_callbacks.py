@@ -118,3 +118,32 @@ def test_keras_callbacks_refuse_a_bad_model_no_optimizer_and_calls_outside_with(
         KerasCallbacks([], model.layers[0], optimizer)
     with pytest.raises(RuntimeError, match="inside `with"):
         KerasCallbacks([], model, optimizer)({"loss": 1.0})
+
+
+def test_an_evaluation_after_a_failed_epoch_end_gives_callbacks_its_own_logs(keras):
+    model, optimizer, _, trainer = parts(keras)
+    seen = []
+
+    def on_epoch_end(epoch, logs):
+        seen.append(logs["val_loss"])
+        if len(seen) == 1:
+            raise Crash
+
+    class Counter(orbitlite.AbstractEvaluator):
+        def evaluate(self, num_steps):
+            return {"loss": len(seen) + 1.0}
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)]
+    with KerasCallbacks(callbacks, model, optimizer) as hooks:
+        controller = orbitlite.Controller(
+            global_step=trainer.global_step,
+            trainer=trainer,
+            evaluator=Counter(),
+            steps_per_loop=2,
+            train_actions=[hooks.after_loop],
+            eval_actions=[hooks.after_evaluation],
+        )
+        with pytest.raises(Crash):
+            controller.train_and_evaluate(2)
+        controller.evaluate()
+    assert seen == [1.0, 2.0]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import os
@@ -98,3 +99,14 @@ def test_a_conditional_action_finishes_its_list_before_it_stops():
     with pytest.raises(StopTraining, match="enough"):
         action({"go": True})
     assert seen == [{"go": True}]
+
+
+def test_a_dataclass_may_subclass_early_stopping():
+    @dataclasses.dataclass
+    class OnLoss(EarlyStopping):
+        tries: int
+
+        def __post_init__(self):
+            super().__init__("loss", patience=self.tries)
+
+    assert OnLoss(5).patience == 5

@@ -58,7 +58,7 @@ def test_later_sources_win(tmp_path):
         " task.sizes = [1, 2], task.schedule.rate=.001, task.name='x,y',",
         "task: {sizes: [1, 2], schedule: {rate: 1e-3}, name: 'x,y'}",
         '{"task":{"sizes":[1,2],"schedule":{"rate":1e-3},"name":"x,y"}}',
-        '\t{\n\t"task.sizes": [1, 2],\n\t"task.schedule.rate": 1e-3,\n\t"task.name": "x,y"\n}\n\t\n',
+        '\t{\n\t"task.sizes": [1, 2],\n\t"task.schedule.rate": 1e-3,\n\t"task.name": "x,y"\n}\n\t',
         {"task": {"sizes": [1, 2], "schedule.rate": 1e-3, "name": "x,y"}},
     ],
 )
