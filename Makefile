@@ -18,8 +18,10 @@ finetune: .venv-hub/.installed
 example-lora example-new-head example-recommender: example-%: .venv-hub/.installed
 	ORBITLITE_CACHE_DIR=off .venv-hub/bin/python -m examples.$(subst -,_,$*)
 
+# In two halves, since a process keeps the graphs of every test that it has run: see conftest.py.
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup tests/_[a-z]*
+	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore-glob='tests/_[a-z]*'
 
 test-all:
 	ORBITLITE_TEST_ALL=1 $(MAKE) test
