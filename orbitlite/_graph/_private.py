@@ -20,13 +20,17 @@ _trace_graph = func_graph.func_graph_from_py_func
 _variable_accessed = resource_variable_ops.variable_accessed
 
 
-def function_graphs(graph: tf.Graph) -> dict[str, tf.Graph]:
-    """Returns the graph of each function in `graph`'s library, by the function's name."""
-    for function in [*graph._functions.values()]:
-        if not hasattr(function, "graph"):  # It came from a SavedModel of TensorFlow 1.
-            with graph.as_default():
-                function.graph = function_def_to_graph(function.cached_definition)
-    return {name: function.graph for name, function in graph._functions.items()}
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
+    """Returns the graph of the function `name` in `graph`'s library."""
+    function = graph._functions[name]
+    if not hasattr(function, "graph"):  # It came from a SavedModel of TensorFlow 1.
+        with graph.as_default():
+            function.graph = function_def_to_graph(function.cached_definition)
+    return function.graph
+
+
+def function_graphs(graph: tf.Graph) -> list[tf.Graph]:
+    return [function_graph(graph, name) for name in [*graph._functions]]
 
 
 def read_only_inputs(graph: tf.Graph) -> list[int]:

@@ -27,7 +27,7 @@ _BODIES = ("body", "f", "then_branch", "else_branch", "branches")
 def graphs_in(graph: tf.Graph) -> Iterator[tf.Graph]:
     """Yields a graph, and depth first its functions, loop bodies and branches, some repeatedly."""
     yield graph
-    for inner in _private.function_graphs(graph).values():
+    for inner in _private.function_graphs(graph):
         yield from graphs_in(inner)
 
 
@@ -38,7 +38,7 @@ def ops_in(graph: tf.Graph) -> Iterator[tf.Operation]:
 
 def called_by(op: tf.Operation) -> list[tf.Graph]:
     """Returns the graphs that an op calls directly: a function, a loop's parts, or branches."""
-    return [_private.function_graphs(op.graph)[name] for name in _function_names(op)]
+    return [_private.function_graph(op.graph, name) for name in _function_names(op)]
 
 
 def bodies_with_shapes(op: tf.Operation) -> list[tf.Graph]:
