@@ -1,7 +1,7 @@
 """Chooses the cases that `make test` runs of the costliest tests. `make test-all` runs them all.
 
 A choice depends on the names of the cases and never on their order, so that each process of a
-parallel run makes the same one, and a new case hardly changes it.
+parallel run makes the same one. A new case can change the choice among those of its own test.
 """
 
 import itertools

@@ -24,7 +24,7 @@ class RunActions(StepCallback):
     """A callback that runs actions after each validation, or every N steps.
 
     Args:
-        actions: One action, or several. One that raises `StopTraining` ends `fit`.
+        actions: One action, or several to call in order. Raising `StopTraining` ends `fit`.
         every_steps: The actions get the training logs when the step count reaches or passes a
             multiple of this. By default they get each validation's results, named `loss` and not
             `val_loss`.
