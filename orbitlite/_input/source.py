@@ -9,7 +9,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from orbitlite._base import seeds
 from orbitlite._base.types import Json, Model, Nest
+from orbitlite._input.errors import DataChanged
 from orbitlite._input.preprocessing import Stage, stage_for
 from orbitlite._input.python_data import LoaderOptions
 from orbitlite._placement.workers import Workers
@@ -21,6 +23,7 @@ class ReadOptions(NamedTuple):
     """How data is to be read. A source ignores the options that do not apply to its kind."""
 
     context: tf.distribute.InputContext | None = None  # Of the dataset function that made the data.
+    seed: int | None = None  # For the draws that the data leaves unseeded; by default, drawn.
     is_repeatable: bool = False  # Every job must get the same order, so no seed may be drawn.
     for_own_step: bool = False  # The user's step reads the iterator, and not a `Feed`.
     is_eager: bool = False  # That step runs eagerly, so it can read a Python iterator.
@@ -59,6 +62,9 @@ class Source(abc.ABC):
         # Replicas split a global batch. Else each takes whole batches of its worker's share.
         self.is_global = options.context is None
         self._stages: list[Stage] = []
+        default = seeds.repeatable_seed if options.is_repeatable else seeds.default_seed
+        # Decides every draw that the data leaves unseeded. A position holds it, and restores it.
+        self.seed = default() if options.seed is None else options.seed
 
     @classmethod
     @abc.abstractmethod
@@ -77,7 +83,16 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def identity(self) -> str:
-        """A phrase like "an ArraySource of 9 examples". If it changes, a resume starts over."""
+        """The kind of input, as a phrase like "an ArraySource of 9 examples". See also `check`."""
+
+    def check(self, position: InputPosition) -> None:
+        """Raises `DataChanged` or `PositionLost` unless `open` can continue from `position`.
+
+        `position` may be of any kind of source: its `"kind"` is that source's `identity`. This
+        reads little or no data, so `open` may still raise either error.
+        """
+        if position["kind"] != self.identity:
+            raise DataChanged(f"it was {position['kind']} and is now {self.identity}")
 
     @abc.abstractmethod
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
