@@ -168,29 +168,6 @@ class DatasetSource(Source):
             )
 
 
-class IteratorSource(Source):
-    """Wraps a `tf.data` iterator given to a `StandardTrainer`, and restores into that iterator."""
-
-    identity = "an iterator"
-    needs_count = False
-
-    def __init__(self, data: tf.data.Iterator, options: ReadOptions) -> None:
-        super().__init__(data, options)
-        self._state = iterators.IteratorState(data, "train_dataset")
-
-    @classmethod
-    def accepts(cls, data: object, options: ReadOptions) -> bool:
-        return options.for_own_step and isinstance(data, tf.data.Iterator)
-
-    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        if position is not None:
-            self._state.set_state(position["bookmark"]["iterator"])
-        return self.data
-
-    def position(self, progress: PassProgress) -> InputPosition:
-        return {"bookmark": {"iterator": self._state.get_state()}}
-
-
 def _warn_of_change(reason: str, batches: int | None) -> None:
     place = f"after its first {batches} batches" if batches else "from its start"
     logging.warning("The input pipeline is not the one saved (%s). It goes on %s.", reason, place)

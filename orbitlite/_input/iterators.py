@@ -7,7 +7,6 @@ import types
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 from tensorflow.python.distribute import input_lib
 
 from orbitlite._input import _private
@@ -15,37 +14,6 @@ from orbitlite._input import _private
 _FAIL_ON_OUTSIDE_STATE = 2
 _ERROR_KEY = re.compile(rb"@@[\w.:|\[\]]*(error_message|status_msg)")
 _ENTRIES_AT_ONCE = 128
-
-
-class IteratorState:
-    """Adds `get_state` and `set_state` to a `tf.data` iterator. `name` appears in warnings."""
-
-    def __init__(self, iterator: tf.data.Iterator, name: str) -> None:
-        self._iterator, self._name, self._can_save = iterator, name, True
-
-    def get_state(self) -> tf.Tensor | None:
-        try:
-            return serialize(self._iterator) if self._can_save else None
-        except tf.errors.OpError as error:
-            self._can_save = False
-            logging.warning(
-                "The iterator `%s` cannot be saved (%s), so a resumed run takes it from its start. "
-                "To cure this, use `tf.data`'s own sources with stateless random ops.",
-                *(self._name, gist(error)),
-            )
-            return None
-
-    def set_state(self, state: tf.Tensor | None) -> None:
-        if state is None:
-            logging.warning("The checkpoint has no position for the iterator `%s`.", self._name)
-            return
-        try:
-            restore(self._iterator, state)
-        except tf.errors.OpError as error:
-            raise ValueError(
-                f"The iterator `{self._name}` is not of the pipeline that was saved "
-                f"({gist(error)}). Build it as it was in that run."
-            ) from error
 
 
 def handle_of(iterator: Any) -> tf.Tensor:

@@ -10,7 +10,8 @@ from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._input import python_data
 from orbitlite._input.array_source import InMemorySource
-from orbitlite._input.dataset_source import DatasetSource, IteratorSource
+from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.iterator_source import IteratorSource
 from orbitlite._input.python_source import PythonSource
 from orbitlite._input.source import ReadOptions, Source
 from orbitlite._placement.placement import Placement

@@ -9,7 +9,7 @@ from orbitlite._base.host_state import Stateful, is_stateful
 from orbitlite._base.types import Json, Optimizer, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
-from orbitlite._input.iterators import IteratorState
+from orbitlite._input.iterator_source import IteratorState
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.paths import joined
