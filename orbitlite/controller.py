@@ -180,6 +180,8 @@ class Controller:
         Raises:
             tf.errors.OutOfRangeError: If the data ends before `steps`. The run is saved first.
             Preempted: After SIGTERM or Ctrl-C, with orbitlite's manager. The run is saved first.
+            CheckpointError: Before any step of a restored run, if its data cannot continue from
+                the saved position, or is new and would get no step. See `CheckpointManager`.
         """
         self._require("trainer", for_method="train")
         until = _last_step("steps", steps)
@@ -326,6 +328,8 @@ class Controller:
         if self._progress.is_running:  # This is a `train` inside `train_and_evaluate`.
             return work()
         steps_before, checkpointing = self.totals.steps, self._checkpointing
+        if not checkpointing.review_input(last_step):
+            return
         with (
             self._recorder.running(self.checkpoint_manager),
             self._monitor.running(),
@@ -346,6 +350,7 @@ class Controller:
             finally:
                 for action in self._loop_aware:
                     action.after_run()
+            checkpointing.finish_input()
             self._sync_on_async_checkpointing()
             checkpointing.save_if_preempted(self._save_and_wait)
         if self.totals.steps > steps_before and has_diagnostics(self.trainer):

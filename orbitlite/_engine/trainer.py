@@ -35,6 +35,7 @@ from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.feed import Feed
 from orbitlite._input.kinds import Data, source_of
 from orbitlite._input.shards import Shard
+from orbitlite._input.source import ReadOptions
 from orbitlite._placement.placement import placement_of
 from orbitlite._update import groups
 from orbitlite._update.averages import Averages, substituted
@@ -114,13 +115,14 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             objective = ModelObjective(model, loss, metrics, placement, may_copy=not has_own_step)
             body = StepBody(model, self.optimizer, objective, self.step if has_own_step else None)
         self._step_body, self._feed = body, cast(Feed, train_data)
+        self._learner = Learner(placement, options, grouped, self.global_step)
         if is_raw := not isinstance(train_data, Feed):
-            source = source_of(train_data, placement, model)
+            reading = ReadOptions(seed=self._learner.run_seed.value)
+            source = source_of(train_data, placement, model, reading)
             self._feed = Feed(source, placement, options.accumulation_steps)
         # `fit` has another objective, but neither overrides nor calls `compute_loss`.
         self._objective = cast(ModelObjective, body.objective)
         self._adopt_compute_loss()
-        self._learner = Learner(placement, options, grouped, self.global_step)
         self._show_seed(self._learner.run_seed.value)
         self._learner.run_seed.on_restore = self._show_seed
         analyzer = StepAnalyzer(self._learner, self._feed, self._step_body, self._run_body)
@@ -248,13 +250,18 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             FloatingPointError: If a loss or a gradient was not finite; see `non_finite`.
             ValueError: Before the first step, if nothing fits `memory_limit`, or if a run that is
                 saved could not resume exactly; see `exact_resume`.
+            CheckpointError: Before the first step after a restore, if the data cannot continue
+                from its saved position; see the manager's `restart_input`.
         """
+        self._feed.resume()
         try:
             with self._step_body.scope():
                 self._build_to_fit()
                 self._check_exact_resume()
                 result = self._step_body.train(self._training_loop, int(num_steps))
                 self._check_exact_resume()  # An untraceable step has only now shown its state.
+                if int(num_steps) == -1:
+                    self._feed.finish()
                 return result
         except tf.errors.ResourceExhaustedError as error:
             with contextlib.suppress(Exception):  # Without the table, the error still has to come.

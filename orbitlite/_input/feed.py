@@ -3,11 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.runtime import free_iterators, graph_function
@@ -15,6 +13,7 @@ from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
 from orbitlite._input import iterators, kinds, shards
 from orbitlite._input.pipelines import dataset_of
+from orbitlite._input.resuming import ResumableInput
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import InputPosition, PassProgress
 from orbitlite._input.windows import Window, WindowPacker
@@ -28,7 +27,7 @@ _MAX_BYTES_AHEAD = 32 << 20
 _STEPS_SAMPLED = 16
 
 
-class Feed:
+class Feed(ResumableInput):
     """Feeds this worker's replicas from a `Source`, and counts the batches that steps have used.
 
     Each replica takes its rows of a global batch. With per-replica batches, the local replicas take
@@ -37,6 +36,7 @@ class Feed:
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
+        super().__init__()
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
         self.is_global, self.element_spec = source.is_global, source.spec  # `run` may relax it.
@@ -48,7 +48,6 @@ class Feed:
         self._waits_for_steps = False
         self._iterator: tf.data.Iterator | None = None
         self._ahead: list[Nest] = []
-        self._resume_at: InputPosition | None = None  # Opened late: an evaluation job never is.
         self.is_exhausted = False  # The data ended in the latest `run`, so the next starts a pass.
         self.steps_run = 0  # In all calls of `run`.
 
@@ -56,9 +55,9 @@ class Feed:
 
     @property
     def iterator(self) -> tf.data.Iterator:
+        self.resume()
         if self._iterator is None:
-            self._iterator = self.source.open(self._resume_at, self._placement.input_context)
-            self._resume_at = None
+            self._iterator = self.source.open(None, self._placement.input_context)
         return self._iterator
 
     def run(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
@@ -70,7 +69,7 @@ class Feed:
         if self._placement.static_shapes:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
         if steps:
-            _ = self.iterator  # A resumed source has to get to its position first.
+            _ = self.iterator  # A source has to be open before it gets the hint.
             self.source.expect_position_after(steps * self._batches_per_step - len(self._ahead))
         done = 0
         if self._ahead:
@@ -105,6 +104,7 @@ class Feed:
 
     def _count(self, steps: int) -> int:
         self.steps_run += steps
+        self.is_finished &= not steps
         self._taken += steps * self._batches_per_step
         del self._ahead[: steps * self._batches_per_step]
         return steps
@@ -141,7 +141,7 @@ class Feed:
         if (batches := self.source.length) is None or math.isinf(batches):
             return None
         taken = 0 if self.is_exhausted else self._taken
-        return -(-(int(batches) - taken) // self._batches_per_step)
+        return -(-max(int(batches) - taken, 0) // self._batches_per_step)
 
     @property
     def fits_one_program(self) -> bool:
@@ -158,13 +158,10 @@ class Feed:
         return PassProgress(self._iterator, self._taken, unused, self.is_exhausted)
 
     def _next_pass_if_ended(self) -> None:
-        if not self.is_exhausted:
-            return
-        # A pass that had ended when it was saved left the position of the next.
-        if (resume_at := self._resume_at) is None:
+        self.resume()
+        if self.is_exhausted:
             self.source.next_pass(self._progress())
-        self._close()
-        self._resume_at = resume_at and {**resume_at, "batches": 0}
+            self._close()
 
     def rewind(self) -> None:
         self._close()
@@ -175,7 +172,7 @@ class Feed:
         if self.is_exhausted:
             free_iterators(held)
         self._ahead, self._taken, self._lost = [], 0, None
-        self._resume_at, self.is_exhausted = None, False
+        self.is_exhausted = False
 
     def skip(self, steps: int) -> None:
         """Drops the batches of `steps` steps, starting a new pass each time the data ends."""
@@ -197,23 +194,26 @@ class Feed:
         self.source.prepare_to_save()
         self._waits_for_steps = self.source.may_fail_in_graph
 
-    def get_state(self) -> dict[str, Any]:
-        """Returns the input position after the last batch used, not counting any read ahead."""
-        position = self._resume_at or self.source.position(self._progress())
+    def current_position(self) -> InputPosition:
         counts = {"batches": self._taken, "is_exhausted": self.is_exhausted}
-        return {**position, "kind": self.source.identity, **counts}
+        return {**self.source.position(self._progress()), "kind": self.source.identity, **counts}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Resumes at a saved position, or warns and restarts if the source's `identity` differs."""
+    def prepare_to_resume(self, position: InputPosition) -> None:
         self._close()
-        self.source.prepare_to_restore(state)
-        if state["kind"] == self.source.identity:
-            self._resume_at = state
-            self._taken, self.is_exhausted = state["batches"], state["is_exhausted"]
-        else:
-            message = "The input was %s and is now %s, so it starts from its beginning."
-            logging.warning(message, state["kind"], self.source.identity)
-            self.rewind()
+        self.source.prepare_to_restore(position)
+        self._taken, self.is_exhausted = int(position["batches"]), bool(position["is_exhausted"])
+
+    def check_position(self, position: InputPosition) -> None:
+        self.source.check(_in_its_pass(position))
+
+    def move_to(self, position: InputPosition | None) -> None:
+        source = self.source
+        if position is None:
+            source.prepare_to_restore(self.restored or self.current_position())
+            return self.rewind()
+        position = _in_its_pass(position)
+        self._iterator = source.open(position, self._placement.input_context)
+        self._taken, self.is_exhausted = source.batches_before(position), False
 
     # Traced.
 
@@ -302,6 +302,11 @@ class Feed:
             return rows
         with tf.init_scope():
             return max((int(shards.count_rows(batch)) for batch in self.look_ahead(1)), default=1)
+
+
+def _in_its_pass(position: InputPosition) -> InputPosition:
+    """Returns `position` with no batch used if its pass had ended: it is that of the next pass."""
+    return {**position, "batches": 0} if position["is_exhausted"] else position
 
 
 def _read(iterator: tf.data.Iterator, count: int) -> Pulled:

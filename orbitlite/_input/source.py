@@ -89,7 +89,8 @@ class Source(abc.ABC):
         """Raises `DataChanged` or `PositionLost` unless `open` can continue from `position`.
 
         `position` may be of any kind of source: its `"kind"` is that source's `identity`. This
-        reads little or no data, so `open` may still raise either error.
+        reads little or no data, so `open` may still raise either error. It changes nothing, and
+        needs no `prepare_to_restore`: a position of long ago may be checked, with None for tensors.
         """
         if position["kind"] != self.identity:
             raise DataChanged(f"it was {position['kind']} and is now {self.identity}")
@@ -104,6 +105,15 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def position(self, progress: PassProgress) -> InputPosition:
         """Returns the position after the used batches, or the next pass's start if this ended."""
+
+    def batches_before(self, position: InputPosition) -> int:
+        """Returns how many batches of the pass count as used, once `open(position)` has returned.
+
+        After a change of batch size, that is `length` less the batches left. If the length is not
+        known, it is the examples used over the new batch size. `PassProgress.batches` counts on
+        from this number.
+        """
+        return position["batches"]
 
     def add_stage(self, stage: Stage) -> None:
         """Applies `stage`, a dataset-to-dataset function, to every pass. Call before `open`."""

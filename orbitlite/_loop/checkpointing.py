@@ -16,6 +16,7 @@ from orbitlite._base.types import Strategy
 from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._compat import tf_checkpoints
 from orbitlite._engine.options import TrainerOptions
+from orbitlite._input.resuming import ResumableInput, Verdict
 from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.destinations import Destination
@@ -111,6 +112,7 @@ class Checkpointing:
         self._is_foreign = False  # Whether the weights came from another folder's checkpoint.
         self._action_states: dict[str, UserState] = {}  # Of actions without `get_state`.
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
+        self._input: ResumableInput | None = None  # The trainer's, if the manager saves it.
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -125,6 +127,8 @@ class Checkpointing:
                     manager.track(key, state)
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
+                data = getattr(self._trainer, "checkpointed_input", lambda: None)()
+                self._input = data if isinstance(data, ResumableInput) else None
         elif manager is not None:
             self.store = TfManager(manager, strategy, options)
             self.destination = self.store.destination
@@ -150,6 +154,26 @@ class Checkpointing:
     def holds_state_of(self, action: object) -> bool:
         own = (state for state in self._action_states.values() if state.owner is action)
         return is_stateful(action) or any(state.get_state() for state in own)
+
+    def review_input(self, last_step: int | None) -> bool:
+        """Compares the data with a restored run's. Returns False if the run has moved on from it.
+
+        Raises:
+            CheckpointError: If training to `last_step` would repeat or skip examples.
+        """
+        progress = self._progress
+        verdict = self._input.review(progress.step, last_step) if self._input else Verdict.SAME
+        if verdict in (Verdict.NEW, Verdict.RESTARTED):
+            progress.data_ended = False
+            self.mark_unsaved()
+        if verdict is Verdict.NEW:
+            progress.stop_reason = None
+        return verdict is not Verdict.EARLIER
+
+    def finish_input(self) -> None:
+        """Records that training has ended on the present data, for any later save."""
+        if self._input:
+            self._input.finish()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

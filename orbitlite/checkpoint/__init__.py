@@ -1,6 +1,6 @@
 """Checkpoints that resume a run exactly, and the import and export of a model's weights."""
 
-from orbitlite.checkpoint._errors import CheckpointError
+from orbitlite._base.errors import CheckpointError
 from orbitlite.checkpoint._manager import CheckpointManager
 from orbitlite.checkpoint._pack import pack
 from orbitlite.checkpoint._signals import Preempted

@@ -10,6 +10,7 @@ from orbitlite._base.types import Json, Optimizer, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.iterator_source import IteratorState
+from orbitlite._input.resuming import ResumableInput
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.paths import joined
@@ -72,6 +73,11 @@ class Contents:
     def is_exact(self) -> bool:
         """Whether resuming must match an uninterrupted run: every Trainer has `exact_resume`."""
         return all(trainer.options.exact_resume for trainer in self.trainers.values())
+
+    def inputs(self) -> dict[str, ResumableInput]:
+        """Returns, by key, the training inputs among the objects and the tracked ones."""
+        saved = self.objects | self.tracked
+        return {key: value for key, value in saved.items() if isinstance(value, ResumableInput)}
 
     def prepare_to_save(self) -> None:
         """Tells each Trainer and input to expect saves, so that unsavable ones fail early."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from orbitlite._base import files
+from orbitlite._base.errors import CheckpointError
 from orbitlite._placement.workers import Workers
 
 _MAX_LISTED = 8
@@ -16,14 +17,6 @@ _WRITE_REMEDY = (
     "evaluates can pass `read_only=True`."
 )
 _OF_BAD_VALUES = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint or a weights file cannot be written or loaded. The message gives the remedy.
-
-    The error is also an `OSError` if the file system refused, a `FloatingPointError` if a variable
-    held NaN or a new infinity at a save, and a `ValueError` if intact files do not fit the program.
-    """
 
 
 class Damaged(CheckpointError):

@@ -13,8 +13,9 @@ from absl import logging
 
 from orbitlite._base import direction, files
 from orbitlite._base.checks import check_count
+from orbitlite._base.errors import CheckpointError
 from orbitlite.checkpoint import _format
-from orbitlite.checkpoint._errors import CannotRead, CheckpointError, reading_from
+from orbitlite.checkpoint._errors import CannotRead, reading_from
 from orbitlite.checkpoint._format import ASIDE, FROZEN, MANIFEST
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
 

@@ -226,11 +226,11 @@ def _restore_host_state(checkpoint: CheckpointReader, contents: Contents) -> Non
             logging.info("%s has no state for %s, which starts afresh.", checkpoint.path, key)
     with together(contents.workers):
         found = [(key, value, host_state.decode(state, read)) for key, value, state in found]
-    by_key = {key: state for key, _, state in found}
+    by_key, is_final = {key: state for key, _, state in found}, bool(checkpoint.manifest.final)
     with contextlib.ExitStack() as undo:
         for key, value, state in found:
             before = value.get_state()
             with restoring_state(checkpoint.path, f"`{key}`"):
-                value.set_state(_migrate.upgrade_state(value, state, by_key))
+                value.set_state(_migrate.upgrade_state(value, state, by_key, is_final))
             undo.callback(value.set_state, before)
         undo.pop_all()

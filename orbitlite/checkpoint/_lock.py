@@ -10,7 +10,7 @@ import weakref
 from absl import logging
 
 from orbitlite._base import files
-from orbitlite.checkpoint._errors import CheckpointError
+from orbitlite._base.errors import CheckpointError
 
 # The kernel's locks belong to a process, so they cannot tell two managers in one apart.
 _held: "weakref.WeakValueDictionary[tuple[int, int], FolderLock]" = weakref.WeakValueDictionary()

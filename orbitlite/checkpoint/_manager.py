@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
@@ -20,6 +21,7 @@ from orbitlite._base.redaction import redact_config
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
+from orbitlite._input.resuming import Replay, ResumableInput
 from orbitlite.checkpoint import _format, _hyperparameters, _loading, _migrate
 from orbitlite.checkpoint._contents import Contents
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, reading_from, together
@@ -30,6 +32,8 @@ from orbitlite.checkpoint._saving import Saver
 from orbitlite.checkpoint._signals import Preempted, Signals
 
 _DEFAULT_SECS = 60.0
+# By model, folder and key, since a script may make a manager for each dataset that it trains on.
+_REPLAYS: weakref.WeakKeyDictionary[object, dict[object, Replay]] = weakref.WeakKeyDictionary()
 
 
 class CheckpointManager:
@@ -59,6 +63,8 @@ class CheckpointManager:
             an error if neither tells.
         read_only: For a job that evaluates. It takes no lock, writes nothing, and ignores saved
             entries that are not in `state`.
+        restart_input: Whether training data that cannot continue from its saved position starts at
+            its beginning. By default that is an error, unless it is new data after a finished run.
         background: Whether `save` returns as soon as it has a snapshot, which is one more copy in
             host memory of what this worker writes. The next save waits for it. A failure is raised
             on every worker at the next `is_due`, `save` or `sync`.
@@ -94,6 +100,7 @@ class CheckpointManager:
         best_metric: str | None = None,
         higher_is_better: bool | None = None,
         read_only: bool = False,
+        restart_input: bool = False,
         background: bool = True,
         config: Mapping[str, Json] | None = None,
         init_fn: Callable[[], object] | None = None,
@@ -131,6 +138,9 @@ class CheckpointManager:
         self._replay = _hyperparameters.HyperparameterReplay(
             contents.settings, contents.trained_model, os.path.normpath(self.directory)
         )
+        self._restart_input = restart_input
+        for key, value in contents.inputs().items():
+            self._apply_policy(key, value)
         self._untrained_at: object = self._count()  # The count, until the next step or save.
         self._restored: object = None  # The step and the count of the latest restore.
 
@@ -168,6 +178,8 @@ class CheckpointManager:
         the checkpoint lacks `name`, or has it though the program does not track it.
         """
         self._contents.tracked[name] = value
+        if isinstance(value, ResumableInput):
+            self._apply_policy(name, value)
 
     def settle_direction(self, evaluator: object = None) -> None:
         """Infers `higher_is_better` if it is None, from the metrics of the `evaluator`.
@@ -205,7 +217,8 @@ class CheckpointManager:
             checkpoint_number: By default, the step.
             check_interval: Whether a manager with `every_steps` or `every_secs` returns None,
                 unless a save is due or is the run's first.
-            final: `"finished"` or `"stopped"` tells the jobs that `follow` the run that it is over.
+            final: `"finished"` or `"stopped"` tells the jobs that `follow` the run that it is over,
+                and lets a resumed run go on with new data.
         """
         saver = self._require_saver()
         may_wait = check_interval and self._has_interval and self._saved_step is not None
@@ -221,6 +234,8 @@ class CheckpointManager:
         fields = {"counter": self._count(), "config": self._config, "metrics": metrics}
         self._contents.variable_index()  # It builds a Trainer, which may bring up further settings.
         fields["settings"] = self._replay.to_json()
+        for data in self._contents.inputs().values() if final else ():
+            data.finish()
         saver.save(self._contents, step=step, final=final, **fields)
         self._untrained_at = math.nan
         self._saved_step, self.final = step, final
@@ -375,6 +390,11 @@ class CheckpointManager:
                 return
             if manifest.final:
                 logging.info("Training ended at %s, but was to reach step %d.", path, last_step)
+
+    def _apply_policy(self, key: str, data: ResumableInput) -> None:
+        replays = _REPLAYS.setdefault(self._contents.trained_model, {})
+        replay = replays.setdefault((os.path.normpath(self.directory), key), Replay())
+        data.use_policy(self._workers, replay, restart_input=self._restart_input)
 
     def _newest(self) -> CheckpointReader | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine

@@ -5,6 +5,7 @@
 | 0.1.0 | Pieces: format 1 has each variable whole, in one bundle | `upgrade_json` |
 | 0.1.0 | Paths, and the kind of optimizer that made each slot | `upgrade_variables` |
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
+| 0.2.0 and earlier | Whether training had finished on its data | `upgrade_state` |
 | 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
 Upgrades happen in memory. The stored files stay readable by the release that wrote them. Some
@@ -23,6 +24,7 @@ from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json
 from orbitlite._input.feed import Feed
 from orbitlite._input.own_iterators import OwnIterators
+from orbitlite._input.resuming import ResumableInput
 from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint._hyperparameters import changed_values
 from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
@@ -155,12 +157,22 @@ def seed_of_fit(manifest: Manifest) -> int:
     return (manifest.config or {}).get("seed", UNRECORDED)
 
 
-def upgrade_state(owner: object, state: Json, states: Mapping[str, Json]) -> Json:
+def upgrade_state(
+    owner: object, state: Json, states: Mapping[str, Json], is_final: bool = False
+) -> Json:
     """Adds the keys that an older release's saved `state` lacks, for `owner.set_state`.
 
     This goes by missing keys and not by the format, which stayed 2 while these states grew.
-    `states` has all saved states of the checkpoint, by key.
+    `states` has all saved states of the checkpoint, by key. `is_final`: it was its run's last.
     """
+    state = _upgrade_input(owner, state, states)
+    if isinstance(owner, ResumableInput) and "is_finished" not in state:
+        # Which data came before this one was not recorded.
+        return {**state, "is_finished": is_final, "earlier": [{"position": None}]}
+    return state
+
+
+def _upgrade_input(owner: object, state: Json, states: Mapping[str, Json]) -> Json:
     if isinstance(owner, OwnIterators):
         return state and [*map(_upgrade_position, state)]
     if not isinstance(owner, Feed):

@@ -8,11 +8,12 @@ import uuid
 import tensorflow as tf
 
 from orbitlite._base import files
+from orbitlite._base.errors import CheckpointError
 from orbitlite._base.sizes import in_batches
 from orbitlite._variables.queries import bytes_of
 from orbitlite.checkpoint import _bundles, _format, _loading
 from orbitlite.checkpoint._bundles import TensorSlice
-from orbitlite.checkpoint._errors import CheckpointError, writing_to
+from orbitlite.checkpoint._errors import writing_to
 from orbitlite.checkpoint._manifest import Manifest, bundle_of
 from orbitlite.checkpoint._reading import CheckpointReader
 

@@ -1,11 +1,9 @@
 """Input that cannot resume exactly says so."""
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
-from orbitlite.data import ArraySource
-from tests._input.test_position import feed_of, take
+from tests._input.test_position import feed_of
 from tests.accelerators import stand_ins
 from tests.test_standard_runner import Hasher
 
@@ -15,14 +13,6 @@ def test_a_pipeline_with_a_python_function_warns_at_the_start(caplog, call):
     rows = tf.data.Dataset.range(8).batch(2)
     feed_of(rows.map(lambda x: tf.ensure_shape(call(abs, [x], tf.int64), [None])))
     assert "Python function" in caplog.text and "To cure this" in caplog.text
-
-
-def test_an_array_source_of_another_length_warns_and_starts_from_its_beginning(caplog):
-    feed, longer = (feed_of(ArraySource(np.arange(rows), 2)) for rows in (8, 9))
-    take(feed)
-    longer.set_state(feed.get_state())
-    assert take(longer) == [0, 1]
-    assert "starts from its beginning" in caplog.text
 
 
 def test_a_standard_trainers_dataset_for_tpus_warns_at_the_start(tmp_path, caplog):

@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
+from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json, Model
 from orbitlite._variables.paths import is_made_up
 from orbitlite.checkpoint import _matching
-from orbitlite.checkpoint._errors import CheckpointError
 from orbitlite.checkpoint._weights import keras_layout
 from orbitlite.checkpoint._weights.stored import LazyArray, LiveModel, StoredWeights
 

@@ -10,8 +10,9 @@ import h5py
 import tensorflow as tf
 
 from orbitlite._base import files
+from orbitlite._base.errors import CheckpointError
 from orbitlite.checkpoint import _loading, _matching, _migrate
-from orbitlite.checkpoint._errors import CheckpointError, Damaged, Gone, together
+from orbitlite.checkpoint._errors import Damaged, Gone, together
 from orbitlite.checkpoint._manifest import Manifest, within
 from orbitlite.checkpoint._reading import CheckpointReader, pieces_for
 from orbitlite.checkpoint._weights import hdf5, legacy_h5, safetensors_files, tf_checkpoint
