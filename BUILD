@@ -61,7 +61,7 @@ py_library(
 py_library(
     name = "persistence",
     srcs = glob([
-        "orbitlite/_input/*.py",
+        "orbitlite/_input/**/*.py",
         "orbitlite/checkpoint/**/*.py",
         "orbitlite/data/*.py",
     ]),
