@@ -82,28 +82,34 @@ def _predict(
                 "or a dataset of global batches."
             )
         if hasattr(x, "tocoo") or hasattr(x, "columns"):  # Of SciPy or pandas.
-            x = conversion.to_array(x)
+            x = conversion.to_lazy_array(x)
         x = x if compiled.preprocessing_of(model) is None else conversion.like_keras_hub(x)
         x = ArraySource((x,), batch_size or default_size)
     source = kinds.source_of(x, placement, model)
+    if (worker := placement.input_context).num_input_pipelines > 1:
+        source.keep_own_rows(worker)
     if not steps and source.length == math.inf:
         raise ValueError("`inputs` repeats for ever. Pass it without `repeat`.")
     batches = -1 if source.length is None else int(min(source.length, steps or math.inf))
-    outputs: list[Nest] = []
+    outputs: Nest = None
+    done = 0
     while True:
         run = _compiled(model, source.spec, batches, placement, plan)
-        held = [source.open(None, placement.input_context)]
-        for batch in itertools.islice(held[0], steps - len(outputs) if steps else None):
-            outputs.append(tf.nest.map_structure(_on_host, run(batch)))
-        if steps and len(outputs) == steps:
+        held = [source.open(None, worker)]
+        for batch in itertools.islice(held[0], steps - done if steps else None):
+            results = run(batch)
+            outputs = outputs if done else tf.nest.map_structure(lambda _: _Output(), results)
+            tf.nest.map_structure(_Output.append, outputs, results)
+            done += 1
+        if steps and done == steps:
             break
         free_iterators(held)
         if not source.relax_spec():
             break
     source.raise_deferred()
-    if not outputs:
+    if not done:
         raise ValueError("`inputs` has no batch. Give at least one example.")
-    return tf.nest.map_structure(_joined, *outputs)
+    return tf.nest.map_structure(_Output.joined, outputs)
 
 
 def _compiled(
@@ -124,11 +130,12 @@ def _compiled(
             return tf.nest.map_structure(tf.identity, outputs)
 
     def forward(jit_compile: bool, batch: Nest) -> Nest:
-        x, y, _ = conversion.unpacked(batch)
+        x, y, _ = conversion.unpacked(arrays := shards.unwrapped(batch))
         # An own step gets the whole batch, in the packing that Keras would give it.
-        x = batch if has_own_step and (y is not None or isinstance(x, tuple)) else x
-        rows = shards.count_rows(x)
-        local = [shards.split(x, replica, parts) for replica in placement.local_replicas]
+        x = arrays if has_own_step and (y is not None or isinstance(x, tuple)) else x
+        whole = batch._replace(batch=x) if isinstance(batch, shards.OwnRows) else x
+        rows, worker = shards.count_rows(whole), placement.input_context
+        local = [shards.split(whole, index, parts, worker) for index in placement.local_replicas]
         if parts > 1:  # Rows are independent here, so padding is the simple way to fill replicas.
             local = [shards.padded(shard, (rows + parts - 1) // parts, x) for shard in local]
         call = graph_function(on_replica, jit_compile=True) if jit_compile else on_replica
@@ -152,16 +159,38 @@ def _compiled(
     return TunedCall(trace, batches) if is_tuned else trace(plan == "xla_step")
 
 
-def _on_host(output: tf.Tensor | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
-    output = widened(output)
-    return output if isinstance(output, tf.RaggedTensor) else output.numpy()
+class _Output:
+    """Collects the batches of one output of a model, so that joining them copies no numbers."""
 
+    def __init__(self) -> None:
+        self._numbers = bytearray()  # It grows in place, by `realloc`.
+        self._others: list[Any] = []  # Batches of strings, or ragged ones.
+        self._shapes: list[tuple[int, ...]] = []
 
-def _joined(*batches: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
-    if isinstance(batches[0], tf.RaggedTensor):
-        return tf.concat(batches, axis=0)
-    sizes = zip(*(batch.shape[1:] for batch in batches), strict=True)
-    depth = max((axis for axis, each in enumerate(sizes, 1) if len(set(each)) > 1), default=0)
-    if not depth:
-        return np.concatenate(batches)
-    return tf.concat([tf.RaggedTensor.from_tensor(b, ragged_rank=depth) for b in batches], axis=0)
+    def append(self, batch: tf.Tensor | tf.RaggedTensor) -> None:
+        if isinstance(batch := widened(batch), tf.RaggedTensor):
+            self._others.append(batch)
+            return
+        array = batch.numpy()
+        self._shapes.append(array.shape)
+        self._dtype = array.dtype
+        if array.dtype == object:
+            self._others.append(array.ravel())
+        else:
+            self._numbers += array.ravel().view(np.uint8).data
+
+    def joined(self) -> np.ndarray | tf.RaggedTensor:
+        """Returns all rows as one array, which is ragged up to the last axis that varied."""
+        if not (shapes := self._shapes):
+            return tf.concat(self._others, axis=0)
+        texts = self._others
+        values = np.concatenate(texts) if texts else np.frombuffer(self._numbers, self._dtype)
+        sizes = zip(*(shape[1:] for shape in shapes), strict=True)
+        depth = max((axis for axis, each in enumerate(sizes, 1) if len(set(each)) > 1), default=0)
+        count = sum(math.prod(shape[: depth + 1]) for shape in shapes)
+        values = values.reshape(count, *shapes[0][depth + 1 :])
+        lengths = [
+            np.concatenate([np.full(math.prod(shape[:axis]), shape[axis]) for shape in shapes])
+            for axis in range(1, depth + 1)
+        ]
+        return tf.RaggedTensor.from_nested_row_lengths(values, lengths) if depth else values

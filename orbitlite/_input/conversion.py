@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
+from orbitlite._input import lazy_arrays
+from orbitlite._input.array_storage import SparseRows
 
 _COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
 _ROOT = "batch"
@@ -40,6 +42,44 @@ def map_arrays(
         items = [child(index, item) for index, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return None if value is None else convert(value, path)
+
+
+def by_path(arrays: Nest, root: str) -> dict[str, Any]:
+    """Returns each array in `arrays` under its path from `root`, such as `x['age']`."""
+    found: dict[str, Any] = {}
+    map_arrays(lambda array, path: found.setdefault(path, array), arrays, path=root)
+    return found
+
+
+def count_examples(arrays: Nest) -> int:
+    """Returns the length that all of the nested `arrays` share, or raises ValueError."""
+
+    def length_of(array: Any, path: str) -> int:
+        if not len(getattr(array, "shape", ())):
+            raise ValueError(
+                f"arrays holds {array!r}, which has no rows. A list counts as several arrays, so "
+                "convert a list of numbers with np.asarray."
+            )
+        return array.shape[0]
+
+    lengths = map_arrays(length_of, arrays)
+    if len(distinct := set(tf.nest.flatten(lengths)) - {None}) > 1:
+        raise ValueError(f"All arrays must have the same length, but their lengths are {lengths}.")
+    return max(distinct, default=0)
+
+
+def to_lazy_array(value: Any, floatx: str | None = None) -> Any:
+    """Like `to_array`, but a large array is converted only as `ArraySource` copies or reads it."""
+    if isinstance(value, SparseRows):
+        return value
+    if hasattr(value, "tocoo") and value.nnz * value.dtype.itemsize > lazy_arrays.CHUNK_BYTES:
+        is_cast = floatx and value.dtype == np.float64
+        return SparseRows.of_scipy(value, floatx if is_cast else value.dtype)
+    if not lazy_arrays.has_plain_rows(value):
+        return to_array(value, floatx)
+    if not hasattr(value, "iloc") and (value.dtype.kind != "f" or floatx in (None, value.dtype)):
+        return value if lazy_arrays.is_large(value) else to_array(value)
+    return lazy_arrays.mapped(lambda rows: to_array(rows, floatx), value)
 
 
 def to_array(value: Any, floatx: str | None = None) -> Any:
@@ -91,8 +131,10 @@ def like_keras_hub(value: Nest) -> Nest:
     """Converts data to arrays as keras-hub does: a list is one array, a tuple or dict several."""
 
     def convert(value: Any, path: str) -> Any:
-        if tf.is_tensor(value):
+        if tf.is_tensor(value) or isinstance(value, SparseRows):
             return value
+        if isinstance(value, lazy_arrays.LazyArray) or lazy_arrays.is_on_disk(value):
+            return to_lazy_array(value, "float32" if value.dtype == np.float64 else None)
         # NumPy's own strings would each take the room of the longest.
         is_text = isinstance(value, list) and all(isinstance(item, str | bytes) for item in value)
         try:

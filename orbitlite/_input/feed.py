@@ -30,15 +30,18 @@ _STEPS_SAMPLED = 16
 class Feed(ResumableInput):
     """Feeds this worker's replicas from a `Source`, and counts the batches that steps have used.
 
-    Each replica takes its rows of a global batch. With per-replica batches, the local replicas take
-    one each in turn, as in `tf.distribute`. `window` is the number of batches accumulated per step.
-    `data` is a `Source`, or anything that `kinds.source_of` takes.
+    Each replica takes its rows of a global batch, of which a worker may have read only its own
+    (`shards.OwnRows`). With per-replica batches, the local replicas take one each in turn, as in
+    `tf.distribute`. `window` is the number of batches accumulated per step. `data` is a `Source`,
+    or anything that `kinds.source_of` takes.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
         super().__init__()
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
+        if source.is_global and placement.input_context.num_input_pipelines > 1:
+            source.keep_own_rows(placement.input_context)
         self.is_global, self.element_spec = source.is_global, source.spec  # `run` may relax it.
         self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
         source.batches_per_step = self._batches_per_step
@@ -130,7 +133,14 @@ class Feed(ResumableInput):
             varies = not all(shape[1:].is_fully_defined() for shape in shapes)
             batches = self.look_ahead(_STEPS_SAMPLED if varies else 1)
         batch = max(batches, key=shards.count_bytes, default=blank)
+        if isinstance(batch, shards.OwnRows):  # This worker may have fewer rows than the first.
+            own, total = shards.split(batch.batch, 0, 1), shards.count_rows(batch)
+            batch = shards.padded(own, total, filler=own.batch).batch
         return self._shard(batch, tf.constant(bool(batches)), 0)
+
+    def local_batches(self, batch: Nest) -> list[Nest]:
+        """Returns each local replica's rows of a global batch."""
+        return [self._shard(batch, None, index).batch for index in self._placement.local_replicas]
 
     def known_rows(self) -> int:
         """Returns the most rows that a replica's shard can have, or 0 if the source cannot tell."""
@@ -290,10 +300,10 @@ class Feed(ResumableInput):
         return [whole[i :: len(replicas)] for i in range(len(replicas))]
 
     def _shard(self, batch: Nest, present: tf.Tensor | None, index: int) -> Shard:
-        shard = shards.split(batch, index, self._parts)
+        shard = shards.split(batch, index, self._parts, self._placement.input_context)
         if self._placement.static_shapes:
             size, multiple = -(-self._batch_size // self._parts), self._placement.rows_multiple
-            shard = shards.padded(shard, size + -size % multiple, filler=batch)
+            shard = shards.padded(shard, size + -size % multiple, filler=shards.unwrapped(batch))
         return shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
 
     @functools.cached_property

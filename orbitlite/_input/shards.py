@@ -1,6 +1,6 @@
 """Cuts batches into shards, one for each replica, and shards into micro-batches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +13,39 @@ class Shard(NamedTuple):
 
     batch: Nest
     rows: tf.Tensor
+
+
+class OwnRows(NamedTuple):
+    """A global batch of which this worker has read only the rows that `own_span` names.
+
+    `extent` is an empty array of shape `[rows of the global batch, 0]`. It comes first, so
+    `count_rows` and `static_rows` give the length of the global batch.
+    """
+
+    extent: tf.Tensor
+    batch: Nest
+
+    @classmethod
+    def of(cls, batch: Nest, total: int | tf.Tensor) -> "OwnRows":
+        """Wraps `batch`, a worker's rows of a global batch of `total` rows."""
+        return cls(tf.zeros([total, 0], tf.bool), batch)
+
+
+def own_span(total: Any, shard: tf.distribute.InputContext) -> tuple[Any, Any]:
+    """Returns the `(start, stop)` of the rows that a worker reads of a global batch of `total`.
+
+    These are the rows that `split` gives to its replicas. If there are none, it reads the batch's
+    last row, which no replica gets: padding needs an example, and a transform may need one too.
+    """
+    replicas, worker = shard.num_replicas_in_sync, shard.input_pipeline_id
+    size = (total + replicas - 1) // replicas * (replicas // shard.num_input_pipelines)
+    least = tf.minimum if tf.is_tensor(total) else min
+    return least(worker * size, total - 1), least((worker + 1) * size, total)
+
+
+def unwrapped(batch: Nest) -> Nest:
+    """Returns the arrays of a batch or of an element spec, which may be `OwnRows`."""
+    return batch.batch if isinstance(batch, OwnRows) else batch
 
 
 def static_rows(batch: Nest) -> int | None:
@@ -39,14 +72,22 @@ def count_bytes(batches: Nest) -> int:
     )
 
 
-def split(batch: Nest, index: int, parts: int) -> Shard:
-    """Returns shard `index` of a batch cut by rows into `parts`. The last may be short or empty."""
+def split(
+    batch: Nest, index: int, parts: int, worker: tf.distribute.InputContext | None = None
+) -> Shard:
+    """Returns shard `index` of a batch cut by rows into `parts`. The last may be short or empty.
+
+    For `OwnRows`, `worker` is the one that read them, and `index` is one of its replicas.
+    """
     total = count_rows(batch)
     if parts == 1:
         return Shard(batch, tf.convert_to_tensor(total))
     size = (total + parts - 1) // parts
     least = min if isinstance(total, int) else tf.minimum
     start, stop = least(index * size, total), least((index + 1) * size, total)
+    if isinstance(batch, OwnRows):
+        first, _ = own_span(total, worker)
+        batch, start, stop = batch.batch, start - first, stop - first
     return Shard(_between(batch, start, stop), tf.convert_to_tensor(stop - start))
 
 

@@ -126,6 +126,13 @@ class Source(abc.ABC):
         """Passes all batches through the preprocessor of `model`, a keras-hub task."""
         self.add_stage(stage_for(model, self.dataset, may_sample=self.may_sample))
 
+    def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
+        """Offers a source of global batches to read only the rows that the worker `shard` needs.
+
+        A source that accepts gives `shards.OwnRows` from then on. It must decline if a stage or a
+        transform looks across the rows of a batch. Called before `open`, and after `add_stage`.
+        """
+
     def synchronize(self, workers: Workers) -> None:
         """Makes all workers read the same batches, or else warns or raises. All must call it."""
 

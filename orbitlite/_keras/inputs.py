@@ -16,7 +16,15 @@ from orbitlite import keras_utils
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._input import conversion, kinds, pipelines, python_data
+from orbitlite._input import (
+    array_storage,
+    conversion,
+    kinds,
+    lazy_arrays,
+    pipelines,
+    python_data,
+    shards,
+)
 from orbitlite._input.python_data import LoaderOptions
 from orbitlite._input.source import PassProgress, ReadOptions, Source
 from orbitlite._keras.refusals import Refusal
@@ -115,7 +123,9 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
         x = pipelines.undistributed(x)
     shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
     seed = how.seed if shuffles else None
-    options = ReadOptions(floatx=_floatx(model), shuffle_seed=seed, loading=how.loading)
+    options = ReadOptions(
+        seed=how.seed, floatx=_floatx(model), shuffle_seed=seed, loading=how.loading
+    )
     # A dataset function for Keras may call its parameter anything.
     data = x if kinds.kind_of(x) else lambda input_context: x(input_context)
     source = kinds.source_of(data, placement, model, options)
@@ -124,7 +134,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
 
 
 def as_arrays(model: Model, value: Nest) -> Nest:
-    """Returns nested data as NumPy arrays and tensors, with floats in Keras's `floatx`."""
+    """Returns nested data as arrays with floats in Keras's `floatx`. Large ones are not copied."""
 
     def is_one_array(items: Any, path: str) -> bool:
         if all(map(np.isscalar, items)):
@@ -136,21 +146,32 @@ def as_arrays(model: Model, value: Nest) -> Nest:
 
     if compiled.preprocessing_of(model) is not None:
         value = conversion.like_keras_hub(value)
-    floatx = _floatx(model)
-    return conversion.map_arrays(lambda x, _: conversion.to_array(x, floatx), value, is_one_array)
+    convert = functools.partial(conversion.to_lazy_array, floatx=_floatx(model))
+    return conversion.map_arrays(lambda array, _: convert(array), value, is_one_array)
 
 
 def split(model: Model, data: Nest, share: float) -> tuple[Nest, Nest]:
     """Applies `validation_split`: returns (training rows, the last fraction `share` of rows)."""
-    length = _count_rows(arrays := as_arrays(model, data))
+    length = conversion.count_examples(arrays := as_arrays(model, data))
     cut = math.floor(length * (1 - share)) if isinstance(share, numbers.Real) else 0
     if not 0 < cut < length:
         raise ValueError(
             f"`validation_split` is {share!r}, for {length} examples. Use a share between 0 and 1 "
             "that leaves some on each side."
         )
-    rows = functools.partial(keras_utils.slice_arrays, arrays)
-    return rows(np.arange(cut)), rows(np.arange(cut, length))
+
+    def between(start: int, stop: int) -> Nest:
+        return conversion.map_arrays(lambda x, _: array_storage.between(x, start, stop), arrays)
+
+    return between(0, cut), between(cut, length)
+
+
+class _KerasArrays(ArraySource):
+    """Arrays laid out as `(x, y, sample_weight)`. Weights are a setting, not part of the data."""
+
+    def _examples(self) -> dict[str, object]:
+        x, y, _ = conversion.unpacked(self.batches.arrays)
+        return conversion.by_path(x, "x") | conversion.by_path(y, "y")
 
 
 def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement) -> Input:
@@ -168,9 +189,9 @@ def _from_arrays(model: Model, parts: Nest, how: Batching, placement: Placement)
         batch = (x,) if isinstance(x, tuple) else x  # Or several inputs would pass for `(x, y)`.
     size = how.batch_size or 32  # Keras's default.
     if not how.batch_size and how.steps not in (None, -1):  # Then that many steps make one pass.
-        size = max(math.ceil(_count_rows(x) / (how.steps or 1)), 1)
-    data = ArraySource(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
-    source = kinds.source_of(data, placement, model)
+        size = max(math.ceil(conversion.count_examples(x) / (how.steps or 1)), 1)
+    data = _KerasArrays(batch, size, shuffle=how.shuffle is not False, seed=how.seed)
+    source = kinds.source_of(data, placement, model, ReadOptions(seed=how.seed))
     if is_raw:
         source.add_stage(functools.partial(_weighted, model, how.class_weight))
     return Input(source)
@@ -180,21 +201,19 @@ def _floatx(model: Model) -> str:
     return cast(Flavour, flavour_of(model)).module.backend.floatx()
 
 
-def _count_rows(arrays: Nest) -> int:
-    first = next((leaf for leaf in tf.nest.flatten(arrays) if leaf is not None), None)
-    return first.shape[0] if first is not None and len(first.shape) else 0
-
-
 def _weighted(model: Model, class_weight: Any, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    _, y, weights = conversion.unpacked(dataset.element_spec)
+    _, y, weights = conversion.unpacked(shards.unwrapped(dataset.element_spec))
     if class_weight is None and (y is None or not tf.nest.is_nested(weights)):
         return dataset
     if y is None:
         raise ValueError("`class_weight` needs labels. Give batches of `(x, y)`.")
 
     @tf.autograph.experimental.do_not_convert
-    def weigh(x: Nest, y: Nest, weights: Nest = None) -> Nest:
-        return with_weights(model, x, y, weights, class_weight)
+    def weigh(*batch: Nest) -> Nest:
+        if len(batch) == 1:  # `map` does not unpack a named tuple.
+            (own,) = batch
+            return own._replace(batch=weigh(*own.batch))
+        return with_weights(model, *conversion.unpacked(batch), class_weight)
 
     return dataset.map(weigh)
 
@@ -254,15 +273,32 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
     names = (x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in leaves)
     # Such a loss takes class numbers as labels, and not a score for each class.
     is_sparse = any(word in name.lower() for name in names for word in ("sparse", "chunked"))
+    if isinstance(y, array_storage.SparseRows):
+        y = lazy_arrays.LazyArray(tf.sparse.to_dense, y)
+    is_hot = None if isinstance(y, tf.RaggedTensor) else _has_scores(y, is_sparse)
+    weigh = functools.partial(_weigh, table, is_hot)
+    arrays = [y] if weights is None else [y, weights]
+    if not all(map(lazy_arrays.has_plain_rows, arrays)) or not any(
+        map(lazy_arrays.is_large, arrays)
+    ):
+        return weigh(*arrays)
+    conversion.count_examples(arrays)
+    if lazy_arrays.is_on_disk(y) and not isinstance(table, Mapping):
+        for rows in lazy_arrays.chunks(y):  # A label that the list lacks must stop the run now.
+            weigh(lazy_arrays.read(y, rows))
+    return lazy_arrays.LazyArray(weigh, *arrays)
+
+
+def _weigh(table: Any, is_hot: bool | None, y: Nest, weights: Nest = None) -> Nest:
+    """Multiplies `weights` by the class weights of one output. `is_hot`: its labels are scores."""
     if isinstance(y, tf.RaggedTensor) or not isinstance(table, Mapping):
-        is_hot = None if isinstance(y, tf.RaggedTensor) else _has_scores(y, is_sparse)
         return keras_utils.class_weights_to_sample_weights(y, table, weights, one_hot=is_hot)
     try:
         table = {int(key): weight for key, weight in table.items()}
     except (TypeError, ValueError):
         raise ValueError(f"`class_weight` is {table}. Use class numbers as its keys.") from None
     labels = tf.cast(tf.sparse.to_dense(y) if isinstance(y, tf.SparseTensor) else y, tf.float64)
-    if _has_scores(y, is_sparse):
+    if is_hot:
         classes = tf.argmax(labels, axis=-1)
     else:
         is_column = labels.shape.rank > 1 and labels.shape[-1] == 1
@@ -282,5 +318,9 @@ def _has_scores(y: Nest, is_sparse: bool) -> bool:
         return True
     if (values := tf.get_static_value(y) if tf.is_tensor(y) else y) is None:
         return not is_sparse
-    is_binary = bool(values.min() >= 0 and values.max() <= 1)
-    return is_binary and (not is_sparse or bool(np.all(values.sum(axis=-1) == 1)))
+
+    def is_hot(chunk: np.ndarray) -> bool:
+        is_binary = bool(chunk.min() >= 0 and chunk.max() <= 1)
+        return is_binary and (not is_sparse or bool(np.all(chunk.sum(axis=-1) == 1)))
+
+    return all(is_hot(lazy_arrays.read(values, rows)) for rows in lazy_arrays.chunks(values))

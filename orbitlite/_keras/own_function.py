@@ -14,7 +14,7 @@ from orbitlite._compat import compiled, seeds
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.plans import obstacles
-from orbitlite._input import pipelines, shards
+from orbitlite._input import conversion, pipelines, shards
 from orbitlite._input.feed import Feed
 from orbitlite._keras.arguments import compiled_plan
 from orbitlite._keras.refusals import Refusal
@@ -80,13 +80,8 @@ class OwnFunction:
         return done
 
     def _run_on(self, batches: Sequence[Nest]) -> None:
-        model, options = self.model, tf.data.Options()
-        by_data = tf.data.experimental.AutoShardPolicy.DATA
-        options.experimental_distribute.auto_shard_policy = by_data
-        dataset = pipelines.dataset_of(batches, self.feed.element_spec).with_options(options)
-        strategy = cast(tf.distribute.Strategy, model.distribute_strategy)
-        iterator = iter(strategy.experimental_distribute_dataset(dataset))
-        with compiled.own_function(model, self.kind, batches[0]) as function:
+        iterator = iter(self._distributed(batches))
+        with compiled.own_function(self.model, self.kind, shards.unwrapped(batches[0])) as function:
             for _ in batches:
                 self.latest = function(iterator)
         # Only now is it clear that the fault was not in the model.
@@ -94,6 +89,19 @@ class OwnFunction:
             message = "The model's own %s function runs, since %s. That loses %s."
             logging.warning(message, self.kind, self.reason, _LOST[self.kind])
         self.has_run, self.rows = True, int(shards.count_rows(batches[-1]))
+
+    def _distributed(self, batches: Sequence[Nest]) -> tf.distribute.DistributedDataset:
+        strategy = cast(tf.distribute.Strategy, self.model.distribute_strategy)
+        if isinstance(spec := self.feed.element_spec, shards.OwnRows):
+            pieces = [piece for batch in batches for piece in self.feed.local_batches(batch)]
+            first_axes = [[index, 0] for index in range(len(tf.nest.flatten(spec.batch)))]
+            local = pipelines.dataset_of(pieces, conversion.relaxed(spec.batch, first_axes))
+            return strategy.distribute_datasets_from_function(lambda _: local)
+        options = tf.data.Options()
+        by_data = tf.data.experimental.AutoShardPolicy.DATA
+        options.experimental_distribute.auto_shard_policy = by_data
+        dataset = pipelines.dataset_of(batches, spec).with_options(options)
+        return strategy.experimental_distribute_dataset(dataset)
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
         """Returns the last step's logs, or the metrics' `results` if both have the same keys."""

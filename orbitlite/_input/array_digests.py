@@ -1,0 +1,123 @@
+"""Hashes arrays row by row, and says how two sets of arrays differ.
+
+A digest is the same in every process, and for an array in memory or on disk. Arrays are read in
+chunks, so hashing copies none. Of one on disk above `_MAX_BYTES_READ`, only a sample is read.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._base.types import Json
+from orbitlite._input import lazy_arrays
+from orbitlite._input.errors import DataChanged
+
+_MAX_BYTES_READ = 256 << 20
+# A sample is this many evenly spaced blocks of rows, the first and the last among them.
+_BLOCKS_SAMPLED = 64
+_BLOCK_BYTES = 1 << 20
+_SEED_THE_SPLIT = (
+    "if the program splits or samples its data at random, give that a seed, as in "
+    "`train_test_split(..., random_state=0)`"
+)
+
+
+def digest_of(arrays: Mapping[str, Any]) -> dict[str, Json]:
+    """Describes equally long arrays from `array_storage.stored`, by name, as JSON.
+
+    `"arrays"` has the `"dtype"` and `"shape"` of each, a hash of all its `"values"`, and for a huge
+    one a hash of a `"sample"`. `"rows"` is a hash of all examples that ignores their order. A hash
+    that was not computed is None.
+    """
+    is_huge = {
+        n: a.shape[0] * lazy_arrays.row_bytes(a) > _MAX_BYTES_READ for n, a in arrays.items()
+    }
+    names = [n for n in sorted(arrays) if not (is_huge[n] and lazy_arrays.is_on_disk(arrays[n]))]
+    with tf.device("CPU:0"):
+        *values, rows = _hash_all([arrays[name] for name in names]) if names else [None]
+        by_name = dict(zip(names, values, strict=True))
+        described = {
+            name: {
+                "dtype": tf.as_dtype(array.dtype).name,
+                "shape": [*array.shape],
+                "values": by_name.get(name),
+                "sample": _hash_sample(array) if is_huge[name] else None,
+            }
+            for name, array in arrays.items()
+        }
+    return {"arrays": described, "rows": rows if len(names) == len(arrays) else None}
+
+
+def is_in_same_order(saved: Mapping[str, Json], digest: Mapping[str, Json]) -> bool:
+    """Compares two results of `digest_of`, and raises `DataChanged` for other examples.
+
+    Returns False if they have the same examples in another order.
+    """
+    before, now = saved["arrays"], digest["arrays"]
+    if before.keys() != now.keys():
+        raise DataChanged(f"it had the arrays {_listed(before)} and now has {_listed(now)}")
+    for name, array in now.items():
+        (old_count, *old_shape), (count, *shape) = before[name]["shape"], array["shape"]
+        if old_count != count:
+            raise DataChanged(f"it had {old_count} examples and now has {count}")
+        if old_shape != shape:
+            old, new = tuple(old_shape), tuple(shape)
+            raise DataChanged(f"a row of `{name}` had the shape {old} and now has {new}")
+        if (old_dtype := before[name]["dtype"]) != array["dtype"]:
+            raise DataChanged(f"`{name}` was {old_dtype} and is now {array['dtype']}")
+    changed = [name for name in now if _has_other_values(before[name], now[name])]
+    if changed and (saved["rows"] is None or saved["rows"] != digest["rows"]):
+        verb = "has" if len(changed) == 1 else "have"
+        raise DataChanged(f"{_listed(changed)} {verb} other values", _SEED_THE_SPLIT)
+    return not changed
+
+
+def _has_other_values(before: Mapping[str, Json], now: Mapping[str, Json]) -> bool:
+    return any(before[key] != now[key] for key in ("values", "sample") if before[key] and now[key])
+
+
+def _listed(names: Any) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    others = others if len(others) < 6 else [*others[:4], f"{len(others) - 4} more"]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _hash_all(arrays: list[Any]) -> list[str]:
+    """Returns a hash of each array, and last a hash of their joint rows in any order."""
+    sums = np.zeros(len(arrays) + 1, np.uint64)
+    for rows in lazy_arrays.chunks(*arrays):
+        hashes = np.stack([_row_hashes(lazy_arrays.read(a, rows)) for a in arrays], axis=1)
+        sums[:-1] += _weights(np.arange(rows.start, rows.stop)) @ hashes
+        sums[-1:] += _row_hashes(hashes).sum()
+    return [f"{total:016x}" for total in sums.tolist()]
+
+
+def _hash_sample(array: Any) -> str:
+    size = max(_BLOCK_BYTES // lazy_arrays.row_bytes(array), 1)
+    starts = np.unique(np.linspace(0, array.shape[0] - size, _BLOCKS_SAMPLED, dtype=np.int64))
+    blocks = (_row_hashes(lazy_arrays.read(array, slice(i, i + size))) for i in starts.tolist())
+    sums = np.array([_weights(np.arange(size)) @ hashes for hashes in blocks])
+    return f"{int(_row_hashes(sums[None])[0]):016x}"
+
+
+def _row_hashes(chunk: Any) -> np.ndarray:
+    """Returns a 64-bit hash of each row of a dense, ragged or sparse array."""
+    if isinstance(chunk, tf.SparseTensor):
+        entries = np.stack([_row_hashes(chunk.indices[:, 1:]), _row_hashes(chunk.values)], axis=1)
+        chunk = tf.RaggedTensor.from_value_rowids(
+            entries.view(np.int64), chunk.indices[:, 0], chunk.dense_shape[0], validate=False
+        )
+    if isinstance(chunk, tf.RaggedTensor):
+        starts = chunk.row_splits.numpy()
+        places = np.arange(starts[-1]) - np.repeat(starts[:-1], np.diff(starts))
+        running = np.cumsum(_row_hashes(chunk.values) * _weights(places))
+        sums = np.diff(np.append(np.uint64(0), running)[starts])
+        chunk = np.stack([sums, np.diff(starts).astype(np.uint64)], axis=1)
+    return np.asarray(tf.fingerprint(chunk)).view("<u8")[:, 0]
+
+
+def _weights(places: np.ndarray) -> np.ndarray:
+    """Returns an odd factor for each place, so that a weighted sum of hashes depends on order."""
+    return places.astype(np.uint64) * 2 + 1
