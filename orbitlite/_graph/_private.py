@@ -1,20 +1,27 @@
 """The private parts of TensorFlow that reading and editing a graph needs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
-from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_callbacks
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    func_graph,
+    op_callbacks,
+    ops,
+    random_seed,
+)
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph as specialized_graph
 from tensorflow.python.ops.handle_data_util import copy_handle_data
 
 from orbitlite._compat.patches import PerThread, patched
 
-__all__ = ["specialized_graph", "value_container"]
+__all__ = ["copy_handle_data", "specialized_graph", "value_container"]
 
 _trace_graph = func_graph.func_graph_from_py_func
 _variable_accessed = resource_variable_ops.variable_accessed
@@ -40,6 +47,44 @@ def read_only_inputs(graph: tf.Graph) -> list[int]:
 
 def creation_order(variable: tf.Variable) -> int:
     return variable.handle._id
+
+
+def define_like(name: str, owner: tf.Graph, build: Callable[[tf.Graph], None]) -> str:
+    """Adds a function to the default graph's library, and returns its name.
+
+    `build` fills the new function's graph. The attributes are those of `owner`'s function `name`.
+    """
+    graph = func_graph.FuncGraph(name)
+    with graph.as_default():
+        build(graph)
+    attributes = dict(owner._functions[name].cached_definition.attr)
+    attributes.pop("_input_shapes", None)
+    function = atomic_function.from_func_graph(f"{name}_{ops.uid()}", graph, attributes)
+    tf.compat.v1.get_default_graph()._add_function_recursive(function)
+    return tf.compat.as_str(function.name)
+
+
+def share_function(name: str, owner: tf.Graph) -> None:
+    """Lets ops of the default graph call the function `name` of `owner`'s library."""
+    tf.compat.v1.get_default_graph()._add_function_recursive(owner._functions[name])
+
+
+def create_op(
+    op_type: str, inputs: Sequence[tf.Tensor], attributes: Mapping[str, Any]
+) -> tf.Operation:
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op_type, list(inputs), attrs=dict(attributes))
+
+
+def automatic_seeds(graph: tf.Graph) -> int:
+    """Returns how many op seeds TensorFlow made up in `graph`. It counts them up from 0."""
+    return random_seed._graph_to_seed_dict.get(graph, 0)
+
+
+def python_function(op: tf.Operation) -> Callable[..., Any]:
+    """Returns the function that an op of `tf.numpy_function` or `tf.py_function` calls."""
+    function = script_ops._py_funcs.get(tf.compat.as_str(op.get_attr("token")))
+    return function._func if isinstance(function, script_ops.EagerFunc) else function
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,8 +29,17 @@ class Function:
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *arguments: Any) -> Any:
         element = arguments if type(self.input_spec) is tuple else arguments[0]
-        results = self.concrete(*structure.to_tensor_list(self.input_spec, element))
+        return self.through(lambda inputs: self.concrete(*inputs), element)
+
+    def through(self, run: Callable[[list[tf.Tensor]], Any], element: Any) -> Any:
+        """Returns the result for `element`, with `run` doing the trace's work on flat tensors."""
+        results = run(structure.to_tensor_list(self.input_spec, element))
         return structure.from_compatible_tensor_list(self.output_spec, results)
+
+
+def trace(function: Callable[..., Any], spec: Any) -> Function:
+    """Traces `function` as `map` would for elements of `spec`."""
+    return Function(StructuredFunctionWrapper(function, "Dataset.map()", input_structure=spec))
 
 
 def kind_of(stage: Any) -> str:
