@@ -83,6 +83,7 @@ class Batching:
     shuffle: bool | None = False
     seed: int = 0
     loading: LoaderOptions | None = None
+    is_preprocessed: bool = False  # Whether a keras-hub task has mapped the batches already.
 
 
 def is_batched(x: object) -> bool:
@@ -128,7 +129,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     )
     # A dataset function for Keras may call its parameter anything.
     data = x if kinds.kind_of(x) else lambda input_context: x(input_context)
-    source = kinds.source_of(data, placement, model, options)
+    source = kinds.source_of(data, placement, None if how.is_preprocessed else model, options)
     source.add_stage(functools.partial(_weighted, model, how.class_weight))
     return Input(source)
 
