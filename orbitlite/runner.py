@@ -18,7 +18,16 @@ class AbstractTrainer(tf.Module, metaclass=abc.ABCMeta):
     A subclass may define `expect_steps(steps)`, to be told how many steps the run has left, and
     `diagnostics()`, to add numbers to the logs. If `train` returns normally when the data ends, it
     sets the attribute `data_exhausted`, and starts a new pass at the next call.
+
+    A Controller with an `orbitlite.CheckpointManager` seeds the random ops in `train`, and saves
+    the variables that it changes, even those that the manager's `state` does not list.
+
+    Attributes:
+        exact_resume: Whether a resumed run stops if its step has state that no checkpoint can
+            hold, such as a mutable lookup table. With False it goes on, and differs.
     """
+
+    exact_resume = True
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor) -> Output | None:

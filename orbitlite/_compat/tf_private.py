@@ -16,6 +16,8 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable, Uninit
 
 __all__ = ["DeferredTensor", "ResourceVariable", "UninitializedVariable", "watch_on_tapes"]
 
+_VARIABLE_ACCESSED = resource_variable_ops.variable_accessed.__code__
+
 
 def last_variable_creator(creator: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Like `tf.variable_creator_scope`, but `creator` runs after those of all public scopes."""
@@ -99,8 +101,12 @@ def traced_function_is_asking() -> bool:
     before it runs. There is no other way to notice that it is about to run.
     """
     frame = sys._getframe(2)
-    noting = frame.f_code is resource_variable_ops.variable_accessed.__code__
-    return noting and frame.f_back is not None and frame.f_back.f_code.co_name == "_call_flat"
+    if frame.f_code is not _VARIABLE_ACCESSED:
+        return False
+    # A watcher of variables may have wrapped that function.
+    while frame.f_back is not None and frame.f_code.co_name.endswith("accessed"):
+        frame = frame.f_back
+    return frame.f_code.co_name == "_call_flat"
 
 
 @contextlib.contextmanager

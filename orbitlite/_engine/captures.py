@@ -16,7 +16,7 @@ from orbitlite._graph import graphs
 from orbitlite._graph.traced_step import EagerWrites, TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
-from orbitlite._variables.queries import has_nan, is_seed, is_sum
+from orbitlite._variables.queries import has_nan, is_metric_state, is_seed
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._hyperparameters import Hyperparameter
 
@@ -87,7 +87,7 @@ class Captures:
             self._eager_writes = None
             self._note_unsaved(writes.op_types)
             kept = {id(stored_variable(v)) for v in (*self._known().values(), *self._managed())}
-            written = (v for v in writes.variables() if not _is_metric_state(v))
+            written = (v for v in writes.variables() if not is_metric_state(v))
             if names := [v.name for v in written if id(stored_variable(v)) not in kept]:
                 self._lost_by_step.append(
                     f"The step cannot be traced, and changes {', '.join(names)}, which no "
@@ -109,14 +109,8 @@ class Captures:
     def _note_unsaved(self, op_types: Iterable[str]) -> None:
         """Records an error for `check_exact` if any of `op_types` has state that can't be saved."""
         # Asynchronous steps never repeat anyway.
-        cures = {} if self._placement.scheduler else {graphs.KERNEL_RANDOM_OPS: _RANDOM_CURE}
-        cures[_TABLE_WRITES] = "keep the table's contents in a variable"
-        for pattern, cure in cures.items():
-            if found := sorted(filter(pattern.fullmatch, op_types)):
-                self._lost_by_step.append(
-                    f"The step uses {', '.join(found)}, whose state no checkpoint can hold. To "
-                    f"cure this, {cure}."
-                )
+        cure = None if self._placement.scheduler else _RANDOM_CURE
+        self._lost_by_step += unsavable_state(op_types, cure)
 
     def _traced_schedules(self) -> TracedStep:
         """Traces the learning-rate schedules, whose variables the step's cached trace omits."""
@@ -131,7 +125,7 @@ class Captures:
     def _classify(self, step: TracedStep, table: VariableTable) -> None:
         managed = {id(v): v for v in map(stored_variable, self._managed())}
         found = step.captured_variables([*map(stored_variable, table.values()), *managed.values()])
-        used = [v for v in found if id(v) not in managed and not _is_metric_state(v)]
+        used = [v for v in found if id(v) not in managed and not is_metric_state(v)]
         table.add_captured(used)
         self.variables = [*table.captured.values()]
         updaters = self._learner.updaters.values()  # The trace has no updates, so ask them too.
@@ -205,5 +199,16 @@ class Captures:
                     copy.assign(value)
 
 
-def _is_metric_state(variable: tf.Variable) -> bool:
-    return is_sum(variable) and variable.synchronization == tf.VariableSynchronization.ON_READ
+def unsavable_state(op_types: Iterable[str], random_cure: str | None) -> list[str]:
+    """Returns a sentence, with the cure, for each kind of op whose state no checkpoint can hold.
+
+    Random ops count only if there is a `random_cure`.
+    """
+    cures = {graphs.KERNEL_RANDOM_OPS: random_cure} if random_cure else {}
+    cures[_TABLE_WRITES] = "keep the table's contents in a variable"
+    return [
+        f"The step uses {', '.join(found)}, whose state no checkpoint can hold. To cure this, "
+        f"{cure}."
+        for pattern, cure in cures.items()
+        if (found := sorted(filter(pattern.fullmatch, op_types)))
+    ]

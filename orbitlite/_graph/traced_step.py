@@ -3,13 +3,17 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import components_of, stored_variable
 from orbitlite._graph import _private, graphs, liveness
+
+# True while a thread does something beside the step that it runs, such as opening the input.
+is_beside_step: PerThread[bool] = PerThread(False)
 
 
 class OpKind(NamedTuple):
@@ -107,6 +111,16 @@ class EagerWrites:
     def variables(self) -> list[tf.Variable]:
         """Returns the variables written while recording, a mirrored one in place of its copies."""
         return [_private.value_container(v) for i, v in self._used.items() if i in self._written]
+
+
+def on_each_variable(
+    callback: Callable[[tf.Variable], object],
+) -> contextlib.AbstractContextManager[None]:
+    """Context manager that calls `callback` before each read and after each write of a variable.
+
+    It gets a mirrored variable in place of its copies. Ops that read one implicitly may go unseen.
+    """
+    return _private.on_each_variable(lambda copy: callback(_private.value_container(copy)))
 
 
 def _kind_of(op: tf.Operation) -> OpKind:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from absl import logging
 
 from orbitlite._base.types import Json, Nest
+from orbitlite._graph.traced_step import is_beside_step
 from orbitlite._input import kinds
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.replicas import outside_strategy
@@ -41,7 +42,8 @@ class OwnIterators:
             logging.warning(message, " and ".join(before), " and ".join(identities))
             saved = None
         positions = saved or [None] * len(inputs)
-        return tf.nest.pack_sequence_as(data, [*map(_OwnInput.open, inputs, positions)])
+        with is_beside_step.set_to(True):
+            return tf.nest.pack_sequence_as(data, [*map(_OwnInput.open, inputs, positions)])
 
     def prepare_to_save(self, data: Nest, *, is_traced: bool) -> None:
         """Makes later iterators over `data` savable. `is_traced`: the step is a `tf.function`."""

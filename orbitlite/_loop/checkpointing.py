@@ -16,6 +16,7 @@ from orbitlite._base.types import Strategy
 from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._compat import tf_checkpoints
 from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.user_step import UserStep
 from orbitlite._input.resuming import ResumableInput, Verdict
 from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
@@ -24,6 +25,7 @@ from orbitlite._update.guard import NonFiniteError
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights
+from orbitlite.checkpoint._saveable import is_trainer
 from orbitlite.reporting._reporter import flatten
 from orbitlite.runner import Output
 from orbitlite.standard_runner import StandardTrainer
@@ -113,6 +115,7 @@ class Checkpointing:
         self._action_states: dict[str, UserState] = {}  # Of actions without `get_state`.
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
         self._input: ResumableInput | None = None  # The trainer's, if the manager saves it.
+        self._user_step: UserStep | None = None  # Unless the run is an orbitlite Trainer's.
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -127,6 +130,10 @@ class Checkpointing:
                     manager.track(key, state)
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
+                if not (manager.saves_trainer or is_trainer(self._trainer)):
+                    step = self._progress.global_step
+                    self._user_step = UserStep.of(self._trainer, manager, strategy, step)
+                    manager.track("step", self._user_step)
                 data = getattr(self._trainer, "checkpointed_input", lambda: None)()
                 self._input = data if isinstance(data, ResumableInput) else None
         elif manager is not None:
@@ -169,6 +176,10 @@ class Checkpointing:
         if verdict is Verdict.NEW:
             progress.stop_reason = None
         return verdict is not Verdict.EARLIER
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to call the trainer, so that all its state can be saved."""
+        return self._user_step.running() if self._user_step else contextlib.nullcontext()
 
     def finish_input(self) -> None:
         """Records that training has ended on the present data, for any later save."""

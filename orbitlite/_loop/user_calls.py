@@ -44,7 +44,7 @@ class UserCalls:
             return is_whole and is_unfinished and self.progress.interrupt(loop_end)
 
         guard = self.checkpointing.save_on_error.guard(prepare_retry, checks_weights=False)
-        with guard, summaries, timing.phase("step"):
+        with guard, summaries, timing.phase("step"), self.checkpointing.stepping():
             try:
                 output = trainer.train(tf.convert_to_tensor(num_steps, tf.int32))
                 return output or {}, getattr(trainer, "data_exhausted", False)

@@ -20,6 +20,11 @@ def is_sum(variable: tf.Variable) -> bool:
     return variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
 
 
+def is_metric_state(variable: tf.Variable) -> bool:
+    """Whether a variable is a metric's accumulator, of which each replica has its own."""
+    return is_sum(variable) and variable.synchronization == tf.VariableSynchronization.ON_READ
+
+
 def has_nan(value: tf.Tensor) -> bool:
     with tf.device("CPU:0"):
         return value.dtype.is_floating and bool(tf.reduce_any(tf.math.is_nan(value)))

@@ -23,7 +23,7 @@ from orbitlite._base.types import Json, Nest, Strategy, Variable
 from orbitlite._compat.variables import backing_variable, is_variable
 from orbitlite._input.resuming import Replay, ResumableInput
 from orbitlite.checkpoint import _format, _hyperparameters, _loading, _migrate
-from orbitlite.checkpoint._contents import Contents
+from orbitlite.checkpoint._contents import Contents, strategy_of
 from orbitlite.checkpoint._errors import Damaged, Gone, Mismatch, reading_from, together
 from orbitlite.checkpoint._folder import Retention, RunFolder
 from orbitlite.checkpoint._frozen import ProgramWeights
@@ -120,7 +120,7 @@ class CheckpointManager:
         every_secs = every_secs if self._has_interval else _DEFAULT_SECS
         self._trigger = Trigger(every_steps, every_secs, clock, self._count() or 0)
         self._retention = Retention(max_to_keep, keep_best, best_metric, higher_is_better)
-        self._background = background
+        self._background, self._strategy = background, strategy
         self._config = config and redact_config(json.loads(json.dumps(config, default=str)))
         self._init_fn = init_fn
         self._workers = contents.workers
@@ -166,6 +166,16 @@ class CheckpointManager:
     def is_saving(self) -> bool:
         """Whether this worker is still writing a checkpoint in the background."""
         return self._saver is not None and self._saver.is_busy
+
+    @property
+    def strategy(self) -> Strategy:
+        """The strategy that was given, or else that of the variables in `state`."""
+        return self._strategy or strategy_of(self.saved_variables())
+
+    @property
+    def saves_trainer(self) -> bool:
+        """Whether `state` has an `orbitlite.Trainer`, which finds all state of its step itself."""
+        return bool(self._contents.trainers)
 
     def saved_variables(self) -> list[Variable]:
         """Returns the variables that a checkpoint would hold now."""

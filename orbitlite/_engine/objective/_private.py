@@ -17,6 +17,7 @@ from orbitlite._compat.patches import PerThread, patched
 Draw = Callable[[int | None], tf.Tensor | None]
 
 _draw: PerThread[Draw | None] = PerThread(None)
+_replica_draws: list[Draw] = []  # For the threads in which a strategy runs its replicas.
 _op_seed: PerThread[int | None] = PerThread(None)
 _get_seed = random_seed.get_seed
 
@@ -54,7 +55,9 @@ def _replacement_for(name: str) -> Callable[..., tf.Tensor]:
     stateful, stateless = getattr(gen_random_ops, name), _STATELESS[name]
 
     def call(*args: Any, **kwargs: Any) -> tf.Tensor:
-        if (draw := _draw.value) is None or (seed := draw(_op_seed.value)) is None:
+        inherits = _replica_draws and tf.distribute.has_strategy()
+        draw = _draw.value or (_replica_draws[-1] if inherits else None)
+        if draw is None or (seed := draw(_op_seed.value)) is None:
             return stateful(*args, **kwargs)
         rest = {key: value for key, value in kwargs.items() if key not in ("seed", "seed2", "name")}
         return stateless(seed, *args, **rest)
@@ -72,14 +75,27 @@ _REPLACEMENTS = {name: _replacement_for(name) for name in _STATELESS}
 
 
 @contextlib.contextmanager
-def stateless_random_ops(draw: Draw) -> Iterator[None]:
-    """Context manager that makes this thread's random ops stateless, with seeds from `draw`."""
-    with (
-        _draw.set_to(draw),
-        patched(gen_random_ops, **_REPLACEMENTS),
-        patched(random_seed, get_seed=_record_seed),
-    ):
+def stateless_random_ops(draw: Draw, *, on_replicas: bool = False) -> Iterator[None]:
+    """Context manager that makes this thread's random ops stateless, with seeds from `draw`.
+
+    `on_replicas` includes the threads that `strategy.run` starts.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_draw.set_to(draw))
+        stack.enter_context(patched(gen_random_ops, **_REPLACEMENTS))
+        stack.enter_context(patched(random_seed, get_seed=_record_seed))
+        if on_replicas:
+            _replica_draws.append(draw)
+            stack.callback(_replica_draws.remove, draw)
         yield
+
+
+def is_vectorized() -> bool:
+    """Whether an op made now is in the body of a `tf.vectorized_map`, or in a function of it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and "loop_body" not in graph.get_name_scope():
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
 
 def is_inline_in(graph: tf.Graph | None) -> bool:
