@@ -65,6 +65,9 @@ class InMemorySource(SeekableSource):
         dataset = self.data.batches.for_engine(start["cursor"], self._order(start), self._own_rows)
         return dataset.take(0) if self._is_end_of_pass(start) else dataset
 
+    def batch_numbers(self) -> range:
+        return range(self._start["cursor"], 2**62, self.data.batch_size)
+
     def batches_before(self, position: InputPosition) -> int:
         cursor, data = position["cursor"], self.data
         if data.repeat:
@@ -94,7 +97,9 @@ class InMemorySource(SeekableSource):
     def prepare_to_restore(self, position: InputPosition) -> None:
         super().prepare_to_restore(position)
         was_shuffled = "cursor" in position and position.get("order", 0) is not None
-        if was_shuffled and not self.data.shuffle_seed.is_given:
+        # A stage may draw from the seed too. Positions without a digest had none that did.
+        may_draw = self._stages and "cursor" in position and "digest" in position
+        if (was_shuffled or may_draw) and not self.data.shuffle_seed.is_given:
             self._adopt(position["seed"])
 
     def _adopt(self, seed: int) -> None:

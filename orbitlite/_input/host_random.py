@@ -4,7 +4,7 @@ Data code runs on many threads, so seeding the process's generators would not do
 is inside `seeded`, the functions of `np.random` and `random` forward each call to generators of the
 calling thread. That misses code that holds the process's generators themselves: a name from
 `from random import shuffle`, scikit-learn, SciPy and PyTorch. For such code those are seeded as
-well, by one thread at a time.
+well, by one thread at a time. Eager draws of TensorFlow and Keras are forwarded too.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from orbitlite._input import eager_random
 
 _TURN_SECONDS = 60  # Then the thread whose turn it is must be waiting for this one.
 _TRIAL_CALLS = 16
@@ -52,6 +54,10 @@ class Generators:
     def entropy(self) -> random.Random:
         """Stands in for the operating system, which seeds a generator that is given no seed."""
         return random.Random(self._seed("entropy"))
+
+    @functools.cached_property
+    def tensorflow(self) -> eager_random.Seeds:
+        return eager_random.Seeds(self._seed("tensorflow"))
 
     def __enter__(self) -> "Generators":
         with contextlib.ExitStack() as stack:
@@ -205,6 +211,18 @@ _FORWARDERS: dict[Any, dict[str, Any]] = {
 _ORIGINALS = {module: {n: vars(module)[n] for n in names} for module, names in _FORWARDERS.items()}
 
 
+def _eager_seeds() -> eager_random.Seeds | None:
+    return None if (own := _thread.generators) is None else own.tensorflow
+
+
+@functools.cache
+def _other_replacements() -> list[tuple[Any, str, Any, Any]]:
+    """Returns each owner and name that is replaced singly, with its original and its forwarder."""
+    found = eager_random.replacements(_eager_seeds)
+    found[random.Random, "__init__"] = _init_random
+    return [(owner, name, getattr(owner, name), new) for (owner, name), new in found.items()]
+
+
 @contextlib.contextmanager
 def _forwarding_to(generators: Generators) -> Iterator[None]:
     outer, _thread.generators = _thread.generators, generators
@@ -220,6 +238,9 @@ def _count_context(change: int) -> None:
     with _process.counting:
         _process.contexts += change
         is_on = _process.contexts > 0
+        if _process.contexts > max(change, 0):  # Other threads keep the forwarders in place.
+            return
         for module, functions in (_FORWARDERS if is_on else _ORIGINALS).items():
             vars(module).update(functions)
-        random.Random.__init__ = _init_random if is_on else _INIT_RANDOM  # type: ignore[method-assign]
+        for owner, name, original, forwarder in _other_replacements():
+            setattr(owner, name, forwarder if is_on else original)

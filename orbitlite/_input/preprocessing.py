@@ -13,14 +13,19 @@ from absl import logging
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled, models
 from orbitlite._graph import graphs
-from orbitlite._input import conversion, pipelines
+from orbitlite._input import conversion
 from orbitlite._input.conversion import unpacked
+from orbitlite._input.tfdata import draws, stages
 
 # A transformation of a dataset that gives one batch for each batch that it takes.
 Stage = Callable[[tf.data.Dataset], tf.data.Dataset]
+# Returns a seed, and for the batches that a stage is about to get, numbers that no others have.
+Numbering = Callable[[], tuple[int, range]]
 
 _BATCHES_AHEAD = 2
 _ROWS_SAMPLED = 8
+_OfBatch = Callable[[Nest], Nest]
+_plain = tf.autograph.experimental.do_not_convert
 
 
 def in_python(model: Any, batch: Nest) -> Nest:
@@ -30,30 +35,47 @@ def in_python(model: Any, batch: Nest) -> Nest:
     return batch
 
 
-def stage_for(model: Any, dataset: tf.data.Dataset, *, may_sample: bool) -> Stage:
+def stage_for(
+    model: Any, dataset: tf.data.Dataset, *, may_sample: bool, numbering: Numbering | None = None
+) -> Stage:
     """Returns a function that maps a keras-hub model's preprocessor over data like `dataset`.
 
     An untraceable preprocessor runs in Python if `may_sample` allows reading `dataset` for shapes.
+    With a `numbering`, the preprocessor's random draws follow from the number of each batch.
     """
+    if (function := _function_for(model, dataset, may_sample)) is None:
+        return lambda dataset: dataset
+    if numbering:
+        keyed = draws.KeyedFunction(_spreading(function, dataset), dataset.element_spec)
+        if keyed.draws:
+            number = tf.TensorSpec([], tf.int64)
+            signature = [dataset.element_spec, number, number]
+            traced = tf.function(keyed.__call__, input_signature=signature, autograph=False)
+            return functools.partial(_mapped_by_number, traced, numbering)
+    return lambda dataset: dataset.map(_spreading(function, dataset)).prefetch(_BATCHES_AHEAD)
+
+
+def _function_for(model: Any, dataset: tf.data.Dataset, may_sample: bool) -> _OfBatch | None:
+    """Returns what preprocesses a batch in a graph, or None if the user has done that already."""
 
     def preprocess(batch: Nest) -> Nest:
         return model.preprocess_samples(*unpacked(batch))
 
     own = model.preprocess_samples, getattr(model, "preprocessor", None)
-    mapped = pipelines.functions_in(dataset)
-    if not any(f in own or _has_ops_of_preprocessor(model, graph) for f, graph in mapped):
+    mapped = (f for stage in stages.walk(dataset) for f in stages.functions_of(stage).values())
+    if not any(f.python in own or _has_ops_of_preprocessor(model, f.graph) for f in mapped):
         with _unless_preprocessed(model, dataset.element_spec):
             try:
                 traced = tf.function(preprocess, input_signature=[dataset.element_spec])
                 with tf.device("CPU:0"):
                     traced.get_concrete_function()  # Once, for the datasets of all epochs.
-                return functools.partial(_mapped, traced)
+                return traced
             except Exception:
                 if not may_sample:  # Only a sample tells what Python code returns.
                     raise
             logging.info("The model's preprocessor cannot be traced, so it runs in Python.")
-            return _python_stage(model, dataset)
-    return lambda dataset: dataset  # The user has preprocessed it already.
+            return _through_python(model, dataset)
+    return None
 
 
 def check_unused_in(step: tf.Graph, model: Model) -> None:
@@ -72,8 +94,8 @@ def _has_ops_of_preprocessor(model: Model, graph: tf.Graph) -> bool:
     return any(scope.search(op.name) for scope in scopes for op in graphs.ops_in(graph))
 
 
-def _python_stage(model: Any, raw: tf.data.Dataset) -> Stage:
-    """Returns a dataset transform that preprocesses in Python, with shapes sampled from `raw`."""
+def _through_python(model: Any, raw: tf.data.Dataset) -> _OfBatch:
+    """Returns a graph function that preprocesses in Python, with shapes sampled from `raw`."""
     rows = raw.unbatch().take(_ROWS_SAMPLED).batch(1)
     spec = conversion.spec_of([_call_in_python(model, b) for b in (*raw.take(1), *rows)])
     specs = tf.nest.flatten(spec)
@@ -94,17 +116,22 @@ def _python_stage(model: Any, raw: tf.data.Dataset) -> Stage:
         shaped = map(tf.ensure_shape, results, (expected.shape for expected in specs))
         return tf.nest.pack_sequence_as(spec, list(shaped))
 
-    return functools.partial(_mapped, call)
+    return call
 
 
-def _mapped(function: Callable[[Nest], Nest], dataset: tf.data.Dataset) -> tf.data.Dataset:
+def _spreading(function: _OfBatch, dataset: tf.data.Dataset) -> Callable[..., Nest]:
+    """Adapts a function of a batch to `map`, which passes a tuple as several arguments."""
     is_spread = type(dataset.element_spec) is tuple
+    return _plain(lambda *parts: function(parts if is_spread else parts[0]))
 
-    @tf.autograph.experimental.do_not_convert
-    def call(*parts: Nest) -> Nest:
-        return function(parts if is_spread else parts[0])
 
-    return dataset.map(call).prefetch(_BATCHES_AHEAD)
+def _mapped_by_number(
+    function: Callable[..., Nest], numbering: Numbering, dataset: tf.data.Dataset
+) -> tf.data.Dataset:
+    seed, numbers = numbering()
+    indices = tf.data.Dataset.range(numbers.start, numbers.stop, numbers.step)
+    call = _plain(lambda batch, index: function(batch, tf.constant(seed, tf.int64), index))
+    return tf.data.Dataset.zip((dataset, indices)).map(call).prefetch(_BATCHES_AHEAD)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@
 
 import abc
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -189,6 +190,20 @@ class SeekableSource(Source):
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:
         return self._staged(self.batches_from(self._start, self._shard))
+
+    def batch_numbers(self) -> range:
+        """Numbers the batches of `dataset`. No two batches of a run may get the same number."""
+        return range((self._start["pass"] << 40) + self._start["batches"], 2**62)
+
+    def add_preprocessor(self, model: Model) -> None:
+        source = weakref.proxy(self)  # It holds the stage.
+
+        def numbering() -> tuple[int, range]:
+            worker = 0 if source.is_global else source.options.context.input_pipeline_id
+            return source.seed + worker * seeds.SEED_LIMIT, source.batch_numbers()
+
+        may_sample = self.may_sample
+        self.add_stage(stage_for(model, self.dataset, may_sample=may_sample, numbering=numbering))
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
         self._shard = shard

@@ -1,11 +1,16 @@
 """One rule for a task's preprocessor, through every door. `tests/hub` has keras-hub's own tasks."""
 
+import random
+import shutil
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import orbitlite
+from orbitlite._input.array_source import InMemorySource
+from orbitlite._input.source import PassProgress, ReadOptions
 from orbitlite.data import ArraySource, Batches
 from tests._keras import models
 from tests._keras import test_preprocessing as text
@@ -106,3 +111,54 @@ def test_a_step_that_would_preprocess_again_is_refused():
         type("T", (Twice, orbitlite.Trainer), {})(task, task.optimizer, task.loss, raw()).train(1)
     with pytest.raises(ValueError, match=message):
         type("E", (Twice, orbitlite.Evaluator), {})(task, task.loss, raw()).evaluate()
+
+
+class NoisyTask(ImageTask):
+    """Adds noise from each kind of generator to its pixels, in a graph or in Python."""
+
+    def __init__(self, in_python):
+        super().__init__()
+        vars(self).update(noise=keras.layers.GaussianNoise(0.5), in_python=in_python)
+
+    def preprocess_samples(self, x, y=None, sample_weight=None):
+        x = np.array(x, "float32") * random.random() if self.in_python else x
+        return self.noise(self.preprocessor(x), training=True) + tf.random.normal([4]), y
+
+
+NOISY = {
+    "arrays": lambda: ArraySource((PIXELS, LABELS), 2),
+    "endless": lambda: ArraySource((PIXELS, LABELS), 4, shuffle=True, repeat=True),
+    "dataset": lambda: raw().unbatch().batch(2),
+    "list": lambda: [(PIXELS[start::3], LABELS[start::3]) for start in range(3)],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_python"),
+    [("arrays", True), ("endless", False)],
+)
+def test_a_random_preprocessor_resumes_exactly(kind, in_python, tmp_path, unseeded):
+    def train(folder, steps):
+        task = NoisyTask(in_python)
+        trainer = orbitlite.Trainer(task, task.optimizer, task.loss, NOISY[kind]())
+        with orbitlite.CheckpointManager(tmp_path / folder, trainer) as manager:
+            manager.restore_or_initialize()
+            while trainer.global_step < steps:
+                trainer.train(1)
+            manager.save()
+        return task
+
+    train("stopped", 1)
+    shutil.copytree(tmp_path / "stopped", tmp_path / "unbroken")
+    train("stopped", 5)
+    models.assert_same_weights(train("stopped", 8), train("unbroken", 8), tolerance=0)
+
+
+def test_a_random_preprocessor_draws_anew_for_each_batch_and_epoch():
+    source = InMemorySource(ArraySource((PIXELS * 0, LABELS), 4), ReadOptions())
+    source.add_preprocessor(NoisyTask(in_python=False))
+    noise = []
+    for _ in range(2):
+        noise += [float(x[0, 0]) for x, _ in source.open(None, tf.distribute.InputContext())]
+        source.next_pass(PassProgress(batches=2, has_ended=True))
+    assert len(set(noise)) == 4

@@ -25,7 +25,7 @@ def held_by(function: Callable[..., Any]) -> Iterator[object]:
         if id(value := unseen.popleft()) not in seen:
             seen[id(value)] = value
             yield value
-            unseen += _parts(value)
+            unseen.extend(_parts(value))
 
 
 def _parts(value: Any) -> Iterable[object]:

@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from orbitlite._graph import copying, graphs
 from orbitlite._graph.copying import AttrValue, Tensors
-from orbitlite._input.tfdata import python_calls, stateless
+from orbitlite._input import stateless_ops
+from orbitlite._input.tfdata import python_calls
 
 _KEY = tf.TensorSpec([], tf.int64)
 _CALLS = (
@@ -98,9 +99,13 @@ class Seeder:
             return self._pass_key(scope, op, inputs) if is_random else None
         if used and used[0] and (has_generator or op.type == "RngReadAndSkip"):
             return self._use_generator(scope, op, used[0])
-        if equivalent := stateless.equivalent_of(op):
-            seed = self._seed(scope, _given_seed(op))
-            return tf.nest.flatten(equivalent(op, seed, *inputs))
+        if _has_equivalent(op):
+            named = {name: each for name, (each,) in copying.by_argument(op, inputs).items()}
+            equivalent, seed = (
+                stateless_ops.EQUIVALENTS[op.type],
+                self._seed(scope, _given_seed(op)),
+            )
+            return tf.nest.flatten(equivalent(seed, _attributes(op) | named))
         if op.type in python_calls.OPS:
             return self._call_python(scope, op, inputs)
         if is_unseeded_dataset(op):
@@ -128,9 +133,7 @@ class Seeder:
             state = tf.raw_ops.ReadVariableOp(resource=used.handle, dtype=dtype).numpy().tolist()
         given = state[:1] if used.is_keras_generator else state
         seed = self._seed(scope, (*given, uses))
-        low, high = tf.constant(0, dtype), tf.constant(_MAX_SEED, dtype)
-        draw = tf.raw_ops.StatelessRandomUniformInt
-        return [draw(shape=op.outputs[0].shape.as_list(), seed=seed, minval=low, maxval=high)]
+        return [stateless_ops.state_words(seed, op.outputs[0].shape[0], dtype)]
 
     def _call_python(self, scope: _Scope, op: tf.Operation, inputs: Tensors) -> Tensors:
         held = []
@@ -228,7 +231,16 @@ class Seeder:
 
 def _draws(op: tf.Operation) -> bool:
     is_other = op.type in (*python_calls.OPS, "RngReadAndSkip") or is_unseeded_dataset(op)
-    return is_other or stateless.equivalent_of(op) is not None
+    return is_other or _has_equivalent(op)
+
+
+def _has_equivalent(op: tf.Operation) -> bool:
+    is_random = op.type in stateless_ops.EQUIVALENTS
+    return is_random and stateless_ops.has_equivalent(op.type, _attributes(op))
+
+
+def _attributes(op: tf.Operation) -> dict[str, Any]:
+    return {attribute.name: op.get_attr(attribute.name) for attribute in op.op_def.attr}
 
 
 def _resources_of(function: Any) -> dict[Hashable, _Resource]:

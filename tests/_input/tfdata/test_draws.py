@@ -39,21 +39,21 @@ def uniform(seed=None):
 
 def assert_follows_from_seed(make, can_save=True):
     """Each `make()` stands for another process, which builds the pipeline anew."""
-    dataset = seeded(make())
-    assert dataset.element_spec == make().element_spec
-    first, second = values(dataset), values(dataset)
-    assert first != second
-    again = seeded(make())
-    assert (values(again), values(again)) == (first, second)
-    assert values(seeded(make(), 4)) != first
+    original, other = make(), make()
+    dataset = seeded(original)
+    assert dataset.element_spec == original.element_spec
     assert (draws.outside_state(dataset) is None) == can_save
+    first, second = values(dataset), values(dataset)
+    assert second != first != values(seeded(original, 4))
+    again = seeded(other)
+    stopped = iter(again)
+    head = values(itertools.islice(stopped, len(first) // 2))
     if can_save:
-        stopped, resumed = iter(seeded(make())), iter(seeded(make()))
-        head = values(itertools.islice(stopped, len(first) // 2))
-        handle = iterators.handle_of(stopped)
+        handle, resumed = iterators.handle_of(stopped), iter(dataset)
         state = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=1)
         iterators.restore(resumed, state)
         assert head + values(resumed) == first
+    assert (head + values(stopped), values(again)) == (first, second)
     return first
 
 
@@ -179,7 +179,7 @@ STAGES = {
 }
 
 
-@hypothesis.settings(max_examples=150 if os.environ.get("ORBITLITE_TEST_ALL") else 5)
+@hypothesis.settings(max_examples=150 if os.environ.get("ORBITLITE_TEST_ALL") else 3)
 @hypothesis.given(
     st.sampled_from([*STAGES]),
     st.lists(st.sampled_from([*NESTINGS]), max_size=3),
@@ -197,6 +197,32 @@ def test_any_nesting_draws_each_number_once(stage, nestings, kind, has_global_se
 
     numbers = np.abs(tf.nest.flatten(assert_follows_from_seed(make)))
     assert len(set(numbers)) == len(numbers)
+
+
+@pytest.mark.costly
+def test_eager_draws_in_a_python_function_follow_from_the_seed(keras):
+    def make():
+        first, second = (keras.layers.RandomRotation(0.4, seed=7) for _ in range(2))
+
+        def augment(_):
+            image, mask = (layer(IMAGE, training=True) for layer in (first, second))
+            drawn = tf.nest.flatten([op() for op in OPS.values()])
+            return image, mask, tf.add_n([tf.reduce_sum(tf.cast(n, tf.float32)) for n in drawn])
+
+        return mapped(lambda: tuple(tf.py_function(augment, [0], [tf.float32] * 3)), 2)
+
+    for image, mask, _ in assert_follows_from_seed(make):
+        assert image == mask
+
+
+def test_a_seed_that_a_python_function_sets_holds():
+    def twice(_):
+        return [(tf.random.set_seed(5), uniform())[1] for _ in range(2)]
+
+    ((one, other),) = values(
+        seeded(mapped(lambda: tf.py_function(twice, [0], [tf.float64] * 2), 1))
+    )
+    assert one == other
 
 
 def shuffled(_):

@@ -1,0 +1,134 @@
+"""Stateless equivalents of TensorFlow's stateful random ops, with the same distributions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+# An op's inputs and attributes by name, as for `tf.raw_ops`.
+Arguments = Mapping[str, Any]
+
+_PHILOX = tf.random.Algorithm.PHILOX.value
+
+
+def has_equivalent(op_type: str, arguments: Arguments) -> bool:
+    is_elsewhere = arguments.get("vocab_file") or arguments.get("num_shards", 1) > 1
+    return op_type in EQUIVALENTS and not is_elsewhere  # As a sampler's weights may be.
+
+
+def state_words(seed: Any, count: int, dtype: tf.DType) -> tf.Tensor:
+    """Returns numbers that can stand for the state of a Keras or a TensorFlow generator."""
+    low, high = tf.constant(0, dtype), tf.constant(2**31 - 1, dtype)
+    return tf.raw_ops.StatelessRandomUniformInt(shape=[count], seed=seed, minval=low, maxval=high)
+
+
+def _twin(op_type: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
+    """Returns the equivalent that passes the arguments `names` on to the stateless `op_type`."""
+    twin = getattr(tf.raw_ops, op_type)
+    return lambda seed, given: twin(seed=seed, **{name: given[name] for name in names.split()})
+
+
+def _gamma(seed: tf.Tensor, given: Arguments) -> Any:
+    shape = _whole(given["shape"], given["alpha"])
+    return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=seed, alpha=given["alpha"])
+
+
+def _poisson(seed: tf.Tensor, given: Arguments) -> Any:
+    shape = _whole(given["shape"], given["rate"])
+    return tf.random.stateless_poisson(shape, seed, given["rate"], given["dtype"])
+
+
+def _whole(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
+    """The stateful ops draw `shape` values for each parameter. Their twins take the whole shape."""
+    return tf.concat([shape, tf.shape(parameter, shape.dtype)], axis=0)
+
+
+def _shuffle(seed: tf.Tensor, given: Arguments) -> Any:
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+    return tf.raw_ops.StatelessShuffle(value=given["value"], key=key, counter=counter, alg=_PHILOX)
+
+
+def _candidates(distribution: Callable[..., Any], seed: tf.Tensor, given: Arguments) -> Any:
+    """Replaces a candidate sampler: returns the sample and the expected counts.
+
+    `distribution` returns the quantile function, and the one that gives a class's probability.
+    """
+    count, (quantile, probability) = given["num_sampled"], distribution(given)
+
+    def draw(number: tf.Tensor) -> tf.Tensor:
+        uniform = tf.raw_ops.StatelessRandomUniform
+        return quantile(uniform(shape=[count], seed=seed + tf.stack([0, number]), dtype=tf.float64))
+
+    drawn = draw(tf.constant(0, tf.int64))
+    sample, tries = drawn, tf.constant(count, tf.float64)
+    if given["unique"]:
+        if count > given["range_max"]:
+            raise ValueError(
+                f"A sampler with `unique=True` cannot draw {count} of {given['range_max']} "
+                "classes. Lower its `num_sampled`."
+            )
+        (drawn,) = tf.while_loop(
+            lambda drawn: tf.size(tf.unique(drawn).y) < count,
+            lambda drawn: [tf.concat([drawn, draw(tf.size(drawn, tf.int64))], axis=0)],
+            [drawn],
+            shape_invariants=[tf.TensorShape([None])],
+        )
+        distinct, ranks = tf.unique(drawn)
+        sample, tries = distinct[:count], tf.cast(tf.argmax(ranks == count - 1) + 1, tf.float64)
+
+    def expected_count(classes: Any) -> tf.Tensor:
+        chance = probability(tf.cast(classes, tf.int64))
+        at_least_once = -tf.math.expm1(tries * tf.math.log1p(-chance))
+        return tf.cast(tf.where(tries == count, chance * count, at_least_once), tf.float32)
+
+    return sample, expected_count(given["true_classes"]), expected_count(sample)
+
+
+def _uniform_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    size = given["range_max"]
+    return (
+        lambda share: tf.cast(share * size, tf.int64),
+        lambda classes: tf.ones_like(classes, tf.float64) / size,
+    )
+
+
+def _log_uniform_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    size, scale = given["range_max"], np.log1p(given["range_max"])
+    return (
+        lambda share: tf.cast(tf.math.expm1(share * scale), tf.int64) % size,
+        lambda classes: tf.math.log1p(1 / tf.cast(classes + 1, tf.float64)) / scale,
+    )
+
+
+def _unigram_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    weights = np.power(given["unigrams"], given["distortion"], dtype=np.float64)
+    weights = np.pad(weights / weights.sum(), (given["num_reserved_ids"], 0))
+    bounds, chances = tf.constant(np.cumsum(weights)[:-1]), tf.constant(weights)
+    return (
+        lambda share: tf.searchsorted(bounds, share, "right", tf.int64),
+        lambda classes: tf.gather(chances, classes),
+    )
+
+
+# By the type of a stateful op, a function of a `(2,)` int64 seed and the op's arguments.
+EQUIVALENTS: dict[str, Callable[[tf.Tensor, Arguments], Any]] = {
+    "RandomUniform": _twin("StatelessRandomUniform", "shape dtype"),
+    "RandomUniformInt": _twin("StatelessRandomUniformInt", "shape minval maxval"),
+    "RandomStandardNormal": _twin("StatelessRandomNormal", "shape dtype"),
+    "TruncatedNormal": _twin("StatelessTruncatedNormal", "shape dtype"),
+    "Multinomial": _twin("StatelessMultinomial", "logits num_samples output_dtype"),
+    "StatefulRandomBinomial": _twin("StatelessRandomBinomial", "shape counts probs dtype"),
+    "SampleDistortedBoundingBoxV2": _twin(
+        "StatelessSampleDistortedBoundingBox",
+        "image_size bounding_boxes min_object_covered aspect_ratio_range area_range max_attempts "
+        "use_image_if_no_bounding_boxes",
+    ),
+    "RandomGamma": _gamma,
+    "RandomPoissonV2": _poisson,
+    "RandomShuffle": _shuffle,
+    "UniformCandidateSampler": functools.partial(_candidates, _uniform_classes),
+    "LogUniformCandidateSampler": functools.partial(_candidates, _log_uniform_classes),
+    "FixedUnigramCandidateSampler": functools.partial(_candidates, _unigram_classes),
+}
