@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeGuard, TypeVar
 
@@ -60,14 +61,26 @@ def encode(value: object, key: str, tensors: dict[str, tf.Tensor]) -> Json:
     return {_TENSOR: key, "dtype": tensors[key].dtype.name, "numpy": is_array}
 
 
-def decode(value: Json, load: Callable[[str, tf.DType], tf.Tensor]) -> object:
-    """Undoes `encode`, reading each tensor with `load(name, dtype)`. Tuples come back as lists."""
+def decode(
+    value: Json,
+    load: Callable[[str, tf.DType], tf.Tensor],
+    *,
+    arrays: bool = True,
+    tensors: bool = True,
+) -> Any:
+    """Undoes `encode`, reading each tensor with `load(name, dtype)`. Tuples come back as lists.
+
+    Without `arrays` or `tensors`, those are not read, and come back as None.
+    """
+    again = functools.partial(decode, load=load, arrays=arrays, tensors=tensors)
     if isinstance(value, list):
-        return [decode(item, load) for item in value]
+        return [*map(again, value)]
     if not isinstance(value, dict):
         return value
     if _TENSOR not in value:
-        return {name: decode(item, load) for name, item in value.items()}
+        return {name: again(item) for name, item in value.items()}
+    if not (arrays if value["numpy"] else tensors):
+        return None
     tensor = load(value[_TENSOR], tf.as_dtype(value["dtype"]))
     return np.asarray(tensor.numpy()) if value["numpy"] else tensor
 

@@ -37,7 +37,7 @@ class Feed(ResumableInput):
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
-        super().__init__()
+        super().__init__(placement.workers)
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
         if source.is_global and placement.input_context.num_input_pipelines > 1:
@@ -153,6 +153,12 @@ class Feed(ResumableInput):
         taken = 0 if self.is_exhausted else self._taken
         return -(-max(int(batches) - taken, 0) // self._batches_per_step)
 
+    def steps_used(self) -> int:
+        """Returns the steps that count as done in this pass, at the present size of a step."""
+        if (left := self.steps_left()) is None:
+            return 0 if self.is_exhausted else -(-self._taken // self._batches_per_step)
+        return -(-int(self.source.length or 0) // self._batches_per_step) - left
+
     @property
     def fits_one_program(self) -> bool:
         """Whether XLA can compile a whole step: not if accumulated batches vary in shape."""
@@ -203,6 +209,9 @@ class Feed(ResumableInput):
     def prepare_to_save(self) -> None:
         self.source.prepare_to_save()
         self._waits_for_steps = self.source.may_fail_in_graph
+
+    def datasets(self) -> list[tf.data.Dataset]:
+        return [self.source.dataset]
 
     def current_position(self) -> InputPosition:
         counts = {"batches": self._taken, "is_exhausted": self.is_exhausted}

@@ -71,16 +71,17 @@ class ResumableInput(abc.ABC):
     Attributes:
         restored: The position that a checkpoint gave, until `resume` opens the data there.
         is_finished: Whether training has ended on this data. A subclass clears it at each step.
+        workers: The processes that decide together.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Workers | None = None) -> None:
         self.restored: InputPosition | None = None
         self.is_finished = False
         self._last_step: int | None = None
         self._earlier: list[_Used] = []
         self._verdict: Verdict | None = None  # Of the latest `review` of `restored`.
         self._was_replaced = False
-        self.use_policy(Workers(), Replay(), restart_input=False)
+        self.use_policy(workers or Workers(), Replay(), restart_input=False)
 
     @abc.abstractmethod
     def current_position(self) -> InputPosition:
@@ -101,9 +102,13 @@ class ResumableInput(abc.ABC):
         A call with None may follow one that succeeded, if that one failed on another worker.
         """
 
+    def datasets(self) -> list[tf.data.Dataset]:
+        """Returns the `tf.data` pipelines that make the batches, to find their vocabularies."""
+        return []
+
     def use_policy(self, workers: Workers, replay: Replay, *, restart_input: bool) -> None:
         """Sets who decides together, and whether a mismatch restarts the data. Managers call it."""
-        self._workers, self._replay, self._restart_input = workers, replay, restart_input
+        self.workers, self._replay, self._restart_input = workers, replay, restart_input
 
     def get_state(self) -> dict[str, Any]:
         state = {**self._position(), "is_finished": self.is_finished, "last_step": self._last_step}
@@ -232,7 +237,7 @@ class ResumableInput(abc.ABC):
             attempt()
         except InputMismatch as error:
             report = [isinstance(error, DataChanged), error.cause, error.remedy]
-        reports = self._workers.exchange(report)
+        reports = self.workers.exchange(report)
         if not (found := [(index, each) for index, each in enumerate(reports) if each]):
             return None
         index, (is_changed, cause, remedy) = max(found, key=lambda pair: pair[1][0])

@@ -14,6 +14,7 @@ from orbitlite._callbacks.logs import as_logs
 from orbitlite._compat import callbacks as keras_callbacks
 from orbitlite._compat import compiled
 from orbitlite._engine.trainer import Trainer
+from orbitlite._input.resuming import Verdict
 from orbitlite._keras import trainable
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.inputs import Input
@@ -163,7 +164,6 @@ class Epochs:
             self.input.notify("on_epoch_end")
         self.input.notify("on_epoch_begin")
         self._input_epoch, self._pass_length = at.epoch + 1, self._count_steps()
-        self._expect_steps()
         if not (at.batch or at.open_batches):
             self._body.metrics.reset()
             at.begin_epoch(self.hooks)
@@ -171,6 +171,23 @@ class Epochs:
             captured = self._trainer.checkpointed_captures().variables
             at.resume_epoch(self.hooks, self._body.optimizers(), captured)
         self._announced = at.epoch
+        if not (at.owes_validation or at.ending):
+            self._count_steps_done()
+        self._expect_steps()
+
+    def _count_steps_done(self) -> None:
+        """Counts a resumed epoch's steps anew, as their size or the data's position may differ."""
+        at, feed = self.at, self._trainer.checkpointed_input()
+        done, length, at.length = at.batch, at.length, self.steps_per_epoch
+        if self.steps_per_epoch:
+            done = done * self.steps_per_epoch // (length or self.steps_per_epoch)
+        elif not feed.is_exhausted:
+            is_resumed = feed.restored is not None and feed.resume() is Verdict.SAME
+            # An epoch of no steps would not end with the data, which may have no batch left.
+            least = min(done, 1) if is_resumed and self._pass_length is None else 0
+            done = max(least, *feed.workers.exchange(feed.steps_used()))
+        if done != at.batch:
+            at.batch, at.open_batches = done, range(0)
 
     def _expect_steps(self) -> None:
         if self.length:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -65,6 +66,7 @@ def fit(
     steps_per_loop: int | None = None,
     model_dir: str | os.PathLike[str] | None = None,
     checkpoint_every_steps: int | None = None,
+    restart_input: bool = False,
     keep_best: int = 0,
     best_metric: str | None = None,
     higher_is_better: bool | None = None,
@@ -94,8 +96,12 @@ def fit(
         steps_per_loop: The most steps between two calls of the batch hooks. By default it is the
             compiled `steps_per_execution`, or 100 if that is 1 and no callback has such hooks.
         model_dir: A folder for checkpoints. A run that finds one there resumes from it, exactly.
+            After a finished run, other data begins a new stage, from the last weights and
+            optimizer state.
         checkpoint_every_steps: How often to save; by default, once a minute. The run is also saved
             at its end, and on SIGTERM.
+        restart_input: Whether data that cannot continue an unfinished run starts at its beginning,
+            in the epoch that the run was in. By default that is an error.
         keep_best: How many checkpoints to keep beside the newest three, the best by `best_metric`.
         best_metric: The name of a validation result, with or without its `val_`.
         higher_is_better: By default it follows from the kind of that metric or from its name, and
@@ -107,6 +113,8 @@ def fit(
 
     Raises:
         FloatingPointError: If a loss or a gradient is not finite; see `options.non_finite`.
+        CheckpointError: Before any step, if the run in `model_dir` cannot go on with this model,
+            vocabulary or data.
         Preempted: After SIGTERM or Ctrl-C, with a `model_dir`. The run is saved first.
 
     Examples:
@@ -137,6 +145,7 @@ def fit(
     every_steps = checkpoint_every_steps
     check_count("checkpoint_every_steps", every_steps, most=MAX_INT64, or_none="the default")
     check_choice("higher_is_better", higher_is_better, (None, True, False))
+    check_choice("restart_input", restart_input, (True, False))
     best = {"keep_best": keep_best or None, "best_metric": best_metric}
     if held_out is None:
         arguments.check_absent(_NOT_VALIDATED, **best)
@@ -147,13 +156,13 @@ def fit(
     if model_dir is None:
         why = "there is no `model_dir`"
         arguments.check_absent(why, checkpoint_every_steps=every_steps, **best)
+        arguments.check_absent(why, restart_input=restart_input or None)
         if options.non_finite == "rollback":
             message = '`non_finite` is "rollback", which needs checkpoints. Pass `model_dir`.'
             raise ValueError(message)
 
     trainable.count_late_changes(model)
-    stage = None if model_dir is None else stages.begin(model, model_dir)
-    hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
+    stage = None if model_dir is None else stages.begin(model, model_dir, numbers)
     if (seed := options.seed) is None:
         seed = placement.workers.exchange(stages.default_seed(stage))[0]
     # A second `fit` must not repeat the orders and dropout masks of the first. A run that has a
@@ -171,6 +180,10 @@ def fit(
     train_input = inputs.input_of(model, data, how, placement)
     train_input.check_ends("steps_per_epoch", steps_per_epoch)
     train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=len(numbers) > 1)
+    feed = Feed(train_input.source, placement, window=options.accumulation_steps)
+    stage = stage and stages.for_data(stage, model, feed, restart_input=restart_input)
+    hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
+    hooks.reset_best_scores(is_new_data=bool(stage and stage.has_new_data))
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
@@ -191,7 +204,6 @@ def fit(
     validated = validated if validation else ()
     schedule = Epochs(train_input, hooks, numbers, validated, length, steps_per_loop)
     profile = [Profile(summary_dir, profile_steps)] if summary_dir and profile_steps else []
-    feed = Feed(train_input.source, placement, window=options.accumulation_steps)
     seeded = dataclasses.replace(options, seed=seed)
 
     def new_trainer() -> tuple[Trainer, CompiledBody]:
@@ -204,6 +216,7 @@ def fit(
 
     def train(trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
         """Runs the remaining epochs. Returns False early if a callback recompiles the model."""
+        load = functools.partial(stages.load_previous, stage, trainer, model) if stage else None
         manager = stage and CheckpointManager(
             stage.folder,
             trainer,
@@ -211,7 +224,9 @@ def fit(
             keep_best=keep_best,
             best_metric=best_metric and str(best_metric).removeprefix("val_"),
             higher_is_better=higher_is_better,
-            config={"seed": seed},
+            restart_input=restart_input,
+            config={"seed": seed, **stage.config},
+            init_fn=load if stage.follows else None,
         )
         with manager or contextlib.nullcontext():
             if manager:
@@ -256,7 +271,7 @@ def fit(
         return True
 
     trainer, body = new_trainer()
-    trainer.global_step.assign(first_step)
+    trainer.global_step.assign(stage.first_step if stage else first_step)
     with contextlib.ExitStack() as stack:
         # A Controller makes its step the default of all summaries, which is not ours to change.
         stack.callback(tf.summary.experimental.set_step, tf.summary.experimental.get_step())

@@ -19,6 +19,7 @@ from orbitlite.checkpoint._hyperparameters import Hyperparameter, constants_of, 
 from orbitlite.checkpoint._manifest import VariableRecord
 from orbitlite.checkpoint._saveable import has_variables, is_trainer
 from orbitlite.checkpoint._variable_index import VariableIndex
+from orbitlite.checkpoint._vocabularies import Vocabularies
 
 
 class Contents:
@@ -39,6 +40,7 @@ class Contents:
         self._others = {k: entry for k, entry in self._entries.items() if k not in self.trainers}
         self.trainer = next(iter(self.trainers.values())) if len(self.trainers) == 1 else None
         self._index: VariableIndex | None = None
+        self._is_saved = False
         self.objects: dict[str, Stateful] = {}
         self.tracked: dict[str, Stateful] = {}
         for key, entry in self._entries.items():
@@ -55,6 +57,7 @@ class Contents:
                     "Use models, optimizers, metrics, variables, iterators of datasets that are "
                     "not distributed, and objects with `get_state` and `set_state`."
                 )
+        self.vocabularies = Vocabularies(self._entries.values(), self._datasets)
         strategy = strategy or (self.trainer.strategy if self.trainer else None)
         self._strategy = strategy = strategy or strategy_of(self.table().values())
         self.workers = workers_of(strategy)
@@ -81,6 +84,7 @@ class Contents:
 
     def prepare_to_save(self) -> None:
         """Tells each Trainer and input to expect saves, so that unsavable ones fail early."""
+        self._is_saved = True
         for trainer in self.trainers.values():
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
@@ -125,6 +129,11 @@ class Contents:
                 placement, weights = placement_of(self._strategy), self.variable_index().held(paths)
                 with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with):
                     optimizers.build(optimizer, weights)
+
+    def _datasets(self) -> list[tf.data.Dataset]:
+        # A job that saves nothing may have been given any training data.
+        inputs = self.inputs().values() if self._is_saved else ()
+        return [dataset for each in inputs for dataset in each.datasets()]
 
     def _optimizers(self) -> dict[str, Optimizer]:
         parts = {

@@ -90,11 +90,17 @@ class RunFolder:
         """Returns the folder of a training stage, such as fine-tuning. Stage 1 uses this folder."""
         return RunFolder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
+    def stage_numbers(self) -> list[int]:
+        """Returns the numbers of the `fit` stages that have a checkpoint, in order."""
+        with reading_from(self.directory):
+            names = files.names_in(self.directory)
+        found = (re.fullmatch(r"stage-(\d+)/?", name) for name in names)
+        numbers = sorted({1, *(int(match[1]) for match in found if match)})
+        return [number for number in numbers if self.stage(number).newest() is not None]
+
     def last_stage(self) -> "RunFolder":
         """Returns the folder of the last `fit` stage that has a checkpoint, or else this one."""
-        found = (re.fullmatch(r"stage-(\d+)/?", name) for name in files.names_in(self.directory))
-        stages = map(self.stage, sorted((int(match[1]) for match in found if match), reverse=True))
-        return next((stage for stage in stages if stage.newest() is not None), self)
+        return self.stage(max(self.stage_numbers(), default=1))
 
     def survey(self) -> tuple[list[int], list[int]]:
         """Returns the steps of committed checkpoints, even damaged, and those of partial saves."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from absl import logging
 
 from orbitlite._base import host_state
+from orbitlite._base.types import Json
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.queries import has_nan
@@ -141,6 +142,20 @@ def needs_of(contents: Contents, manifest: Manifest) -> set[str]:
     return {own.bundle, *(piece.bundle for _, piece in pieces_for(manifest.variables, variables))}
 
 
+def saved_states(checkpoint: CheckpointReader, workers: Workers) -> dict[str, Json]:
+    """Returns, by key, the states of this worker's objects, with None for tensors and arrays.
+
+    Only an input's arrays are read, since its `check` may need them.
+    """
+    part = checkpoint.manifest.part_of(workers.index)
+    read = functools.partial(checkpoint.tensor, part.bundle)
+    with together(workers):
+        return {
+            key: host_state.decode(state, read, arrays=key == "input", tensors=False)
+            for key, state in (part.tracked | part.objects).items()
+        }
+
+
 def overtaken_error(folder: RunFolder) -> Gone:
     return Gone(
         f"{ATTEMPTS} times in a row, a checkpoint in {folder.directory} was removed while it was "
@@ -155,6 +170,9 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     """
     path, manifest, workers = checkpoint.path, checkpoint.manifest, contents.workers
     part = manifest.part_of(workers.index)
+    if manifest.vocabularies:
+        with together(workers):
+            contents.vocabularies.check(path, manifest.vocabularies)
     with restoring_state(path, "The Trainer"):
         for key, entry in contents.objects.items():
             if key in part.objects and is_trainer(entry):  # It may have to create variables.

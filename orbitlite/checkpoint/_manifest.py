@@ -129,6 +129,15 @@ class VariableRecord:
 Records = Mapping[str, VariableRecord]
 
 
+@dataclass(frozen=True)
+class VocabularyRecord:
+    """What a resume compares of a vocabulary. `name` is a phrase for errors, such as a layer's."""
+
+    name: str
+    size: _Count
+    hash: str
+
+
 @dataclass
 class WorkerRecord:
     """The files that one worker wrote or reused in a save, and its objects' `get_state` results."""
@@ -163,6 +172,7 @@ class Manifest:
     keras_extras: dict[str, dict[str, dict[str, _Array] | None]] = field(default_factory=dict)
     optimizers: dict[str, dict[str, Json]] = field(default_factory=dict)
     settings: dict[str, _History] | None = None
+    vocabularies: list[VocabularyRecord] = field(default_factory=list)
     format: int = FORMAT
 
     def __post_init__(self) -> None:
@@ -196,8 +206,10 @@ class Manifest:
         """Returns the contents of `manifest.json`, without the checksum."""
         stored = {"format": self.format, **vars(self), "parts": [*map(vars, self.parts)]}
         stored["variables"] = {path: each.to_json() for path, each in self.variables.items()}
-        if not self.keras_extras:
-            del stored["keras_extras"]
+        stored["vocabularies"] = [*map(vars, self.vocabularies)]
+        for optional in ("keras_extras", "vocabularies"):
+            if not stored[optional]:
+                del stored[optional]
         return stored
 
     @classmethod

@@ -80,6 +80,7 @@ class Snapshot:
             keras_extras=variable_index.keras_extras(),
             trained_by=contents.trained_by(),
             optimizers=contents.optimizer_constants(),
+            vocabularies=contents.vocabularies.records(),
             **fields,
         )
         taken = self._assigned() if len(sharers) == self._workers.count else self._gathered()

@@ -34,6 +34,13 @@ def select_checkpoint(model_dir: str, choice: str) -> str:
     return os.path.expanduser(choice)
 
 
+def stage_with(model_dir: str, choice: str) -> RunFolder:
+    """Returns the folder of the last `fit` stage that has the step `choice`, or else the last."""
+    run, number = RunFolder(model_dir), choice.removeprefix("ckpt-")
+    stages = map(run.stage, reversed(run.stage_numbers()) if number.isdecimal() else ())
+    return next((stage for stage in stages if int(number) in stage.steps()), run.last_stage())
+
+
 def check_start(model_dir: str, config: Config) -> None:
     """Refuses changed `init_*` settings for a run that has a checkpoint: they would be ignored."""
     saved = _trainer_config(model_dir) if config.trainer.init_checkpoint else {}

@@ -28,13 +28,14 @@ def run_command(arguments: Sequence[str]) -> None:
         _console.start_tensorflow()
         from orbitlite import checkpoint
         from orbitlite._base import files
-        from orbitlite.cli._checkpoints import select_checkpoint
+        from orbitlite.cli._checkpoints import select_checkpoint, stage_with
 
         with _errors.as_usage_error(checkpoint.CheckpointError, ImportError, ValueError):
             for name in ("source", "path", "destination"):
                 files.checked(name, given.get(name) or "")
             if choice is not None:
-                given["source"] = select_checkpoint(given["source"], choice)
+                stage = stage_with(given["source"], choice)
+                given["source"] = select_checkpoint(stage.directory, choice)
             if command == "list":
                 print(_listing(**given))
             elif command == "export":

@@ -61,6 +61,7 @@ class TrainerConfig(TrainerOptions):
     checkpoint_interval: int = 1000
     checkpoint_secs: float | None = None
     max_to_keep: int | None = 3
+    restart_input: bool = False
     init_checkpoint: str | None = None
     init_rename: dict[str, str] | None = None
     init_skip: list[str] | None = None

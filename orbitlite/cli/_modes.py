@@ -17,6 +17,7 @@ from rich.text import Text
 from orbitlite import actions, distribute, dtensor, reporting
 from orbitlite._base import files
 from orbitlite._base.types import Nest, Strategy
+from orbitlite._input.resuming import CannotResumeInput
 from orbitlite.checkpoint import CheckpointError, CheckpointManager, warm_start
 from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.cli import _checkpoints, _secrets
@@ -29,6 +30,11 @@ from orbitlite.dtensor._rules import RuleError
 from orbitlite.runner import Output
 
 _TRACKERS: dict[str, Any] = {"mlflow": reporting.MLflowTracker, "wandb": reporting.WandbTracker}
+# The key for the remedy of an error about the training data, by whether all steps are done.
+_IN_THE_CONFIG = {
+    False: "In the config, that is `trainer.restart_input`.",
+    True: "In the config, the last step is `trainer.train_steps`.",
+}
 _USER_ERRORS = (CheckpointError, RuleError, reporting.TrackerError, files.UnknownScheme)
 
 
@@ -96,9 +102,13 @@ def run(
         if checkpoint is not None:  # The newest may be damaged, or of another model.
             controller.checkpoint_manager = manager
             controller.restore_checkpoint(checkpoint)
-        if trains and int(controller.global_step.numpy()) >= schedule.train_steps:
+        is_complete = trains and int(controller.global_step.numpy()) >= schedule.train_steps
+        try:
+            results = _drive(controller, mode, schedule)
+        except CannotResumeInput as error:
+            raise UsageError(f"{error} {_IN_THE_CONFIG[is_complete]}") from error
+        if is_complete:
             logging.info("Training is complete. To go on, raise `trainer.train_steps`.")
-        results = _drive(controller, mode, schedule)
     if is_training_chief:
         names = ", ".join(map(os.path.basename, manager.checkpoints))
         command = f"tensorboard --logdir={shlex.quote(model_dir)}"
@@ -185,6 +195,7 @@ def _checkpoint_manager(
         best_metric=metric,
         higher_is_better=better == "higher",
         read_only=read_only,
+        restart_input=schedule.restart_input,
         config=settings,
         init_fn=start if schedule.init_checkpoint else None,
     )

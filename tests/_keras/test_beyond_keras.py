@@ -105,12 +105,12 @@ def test_stages_share_a_folder_and_resume_from_a_signal_in_either(keras, tmp_pat
 
 
 def test_only_other_weights_or_another_kind_of_optimizer_begin_a_stage(keras):
-    model = models.classifier(keras)
+    model, epochs = models.classifier(keras), iter(range(1, 9))
 
     def number(optimizer=None):
         if optimizer:
             model.compile(optimizer, model.loss)
-        stages.finish(model, stage := stages.begin(model, "run"), 5)
+        stages.finish(model, stage := stages.begin(model, "run", range(next(epochs))), 5)
         return stage.number
 
     assert number(keras.optimizers.Adam(0.1)) == 1

@@ -11,6 +11,7 @@ SHORT = {"plan": "eager", "train_steps": 4, "steps_per_loop": 2, "validation_int
 @dataclasses.dataclass
 class Task:
     rate: float = 0.1
+    rows: int = 0  # If given, it trains on an `ArraySource` of that many rows.
     key: str = ""
     url: str = ""
     headers: list[str] = dataclasses.field(default_factory=list)
@@ -44,8 +45,11 @@ def build(config, strategy):
         tf_keras.metrics.MeanAbsoluteError(name=task.metric),
         tf_keras.metrics.MeanMetricWrapper(halved, name="halved"),
     ]
+    train_data = data.repeat()
+    if task.rows:
+        train_data = orbitlite.data.ArraySource((x[: task.rows],) * 2, 2, repeat=True)
     return (
-        orbitlite.Trainer(model, optimizer, loss, data.repeat(), options=config.trainer),
+        orbitlite.Trainer(model, optimizer, loss, train_data, options=config.trainer),
         orbitlite.Evaluator(model, loss, data, metrics=metrics, plan="eager"),
     )
 

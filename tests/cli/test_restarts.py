@@ -123,3 +123,17 @@ def test_a_run_keeps_the_seed_that_it_was_given(tmp_path, caplog):
     line.run(tmp_path, "trainer.train_steps=6")
     assert params(tmp_path)["trainer"]["seed"] == 7
     assert "trainer.seed" not in caplog.text
+
+
+def test_other_data_needs_a_finished_run_and_more_steps_or_restart_input(tmp_path, monkeypatch):
+    line.run(tmp_path, "task.rows=4")
+    with pytest.raises(UsageError, match=r"would get no step.*`trainer.train_steps`"):
+        line.run(tmp_path, "task.rows=6")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        die_at(patch, 6)
+        line.run(tmp_path, "task.rows=6,trainer.train_steps=8,trainer.checkpoint_interval=2")
+    with pytest.raises(UsageError, match=r"had not finished.*`trainer.restart_input`"):
+        line.run(tmp_path, "task.rows=8,trainer.train_steps=8")
+    assert line.run(tmp_path, "task.rows=8", "eval") and steps(tmp_path) == [4, 6]
+    line.run(tmp_path, "task.rows=8,trainer.train_steps=8,trainer.restart_input=true")
+    assert steps(tmp_path) == [4, 6, 8]

@@ -1,0 +1,124 @@
+"""`fit` on a folder that holds a run, with other data. Each weight counts an example's uses."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import orbitlite
+from orbitlite.cli._checkpoints import stage_with
+
+A, B, C = (np.arange(start, start + 12) for start in (0, 12, 24))
+
+
+class Killed(BaseException):
+    pass
+
+
+def counter(keras):
+    table = keras.layers.Embedding(36, 1, embeddings_initializer="zeros")
+    model = keras.Sequential([keras.Input((), dtype="int64"), table])
+    # Each row comes with the size of its batch, so that a short batch counts alike.
+    rows = lambda output: tf.cast(tf.shape(output)[0], tf.float32)  # noqa: E731
+    model.compile(keras.optimizers.SGD(1.0), lambda _, output: -output * rows(output))
+    return model
+
+
+def fit(keras, folder, ids, *, model=None, kill=None, accumulation=1, callbacks=(), **settings):
+    """Returns how often the examples of A, B and C were used, and leaves the model in `last`."""
+
+    def hear(batch, logs):
+        batches.append(batch)
+        if len(batches) == kill:
+            raise Killed
+
+    fit.last, fit.batches = model, batches = model or counter(keras), []
+    orbitlite.fit(
+        model,
+        ids,
+        ids,
+        **{"batch_size": 2, "epochs": 2, **settings},
+        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=hear), *callbacks],
+        model_dir=folder,
+        checkpoint_every_steps=1,
+        verbose=0,
+        options=orbitlite.TrainerOptions(plan="eager", accumulation_steps=accumulation),
+    )
+    counts = model.get_weights()[0].reshape(3, 12) * accumulation
+    return [sorted({*part}) for part in counts.round(3).tolist()]
+
+
+def killed(*args, **kwargs):
+    with pytest.raises(Killed):
+        fit(*args, **kwargs)
+
+
+@pytest.mark.costly
+def test_each_days_job_is_a_stage_that_resumes_and_trains_nothing_twice(keras, tmp_path, caplog):
+    fit(keras, tmp_path, A)
+    killed(keras, tmp_path, B, kill=9)
+    assert caplog.text.count("a new stage begins") == 1
+    with pytest.raises(orbitlite.CheckpointError, match="restart_input=True"):
+        fit(keras, tmp_path, C)
+    for _ in range(2):
+        assert fit(keras, tmp_path, B) == [[2], [2], [0]]
+        assert fit.last.history.history["loss"] == pytest.approx([0, -2])
+    assert fit(keras, tmp_path, C, epochs=1) == [[2], [2], [1]]
+    assert int(fit.last.optimizer.iterations) == 30
+    assert "stage-3/ckpt-30" in repr(orbitlite.warm_start(counter(keras), tmp_path))
+    folders = [stage_with(str(tmp_path), choice).directory[-7:] for choice in ("24", "best")]
+    assert folders == ["stage-2", "stage-3"]
+
+
+@pytest.mark.costly
+def test_a_loop_over_days_resumes_with_fresh_early_stopping_for_each(keras, tmp_path):
+    def script(days, kill=None):
+        model, stop = counter(keras), keras.callbacks.EarlyStopping("loss", patience=1)
+        settings = {"model": model, "callbacks": [stop], "epochs": 3, "batch_size": 6}
+        for ids in days:
+            counts = fit(keras, tmp_path, ids, **settings, kill=kill if ids is B else None)
+        return counts
+
+    with pytest.raises(Killed):
+        script([A, B], kill=4)
+    assert script([A, B, C]) == [[3], [3], [3]]
+
+
+@pytest.mark.costly
+def test_a_second_call_for_the_same_epochs_trains_again_and_one_for_more_goes_on(keras, tmp_path):
+    for _ in range(2):  # The second time, the script is only replayed.
+        calls = {"model": counter(keras), "batch_size": 12}
+        counts = [fit(keras, tmp_path, A, **calls, epochs=n)[0] for n in (1, 1, 2)]
+        assert counts[-1] == [3]
+
+
+@pytest.mark.thorough
+def test_a_new_day_with_another_optimizer_starts_from_the_last_weights(keras, tmp_path):
+    fit(keras, tmp_path, A, epochs=1)
+    (model := counter(keras)).compile(keras.optimizers.Adagrad(0.0), model.loss)
+    assert fit(keras, tmp_path, B, model=model, epochs=1) == [[1], [0], [0]]
+
+
+@pytest.mark.costly
+def test_restart_input_gives_the_unfinished_epoch_a_whole_pass(keras, tmp_path):
+    killed(keras, tmp_path, A, kill=10)
+    assert fit(keras, tmp_path, B, restart_input=True) == [[1, 2], [1], [0]]
+    assert fit.batches == [*range(6)]
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    "before, after, batches",
+    [
+        ({}, {"batch_size": 4}, [1, 2, 0, 1, 2]),
+        ({"steps_per_epoch": 6}, {"batch_size": 4, "steps_per_epoch": 3}, [1, 2, 0, 1, 2]),
+        pytest.param({}, {"batch_size": 12}, [0, 0], marks=pytest.mark.thorough),
+        pytest.param({}, {"accumulation": 2}, [1, 2, 0, 1, 2], marks=pytest.mark.thorough),
+    ],
+)
+def test_an_epoch_ends_with_its_examples_at_another_step_size(
+    keras, tmp_path, before, after, batches
+):
+    killed(keras, tmp_path, A, kill=3, **before)
+    counts = fit(keras, tmp_path, A, **after)
+    assert fit.batches == batches
+    assert counts[0] == ([2, 3] if "accumulation" in after else [2])  # The first four count double.
