@@ -5,18 +5,15 @@
 
 import collections
 import functools
-import inspect
 import random
-import re
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_candidate_sampling_ops, gen_image_ops, gen_random_ops
 
-from orbitlite._input import stateless_ops
+from orbitlite._graph import stateless_ops
 
 
 class Seeds:
@@ -30,7 +27,10 @@ class Seeds:
         self._groups: dict[Hashable, int] = {}
         self._uses = collections.Counter[int]()
 
-    def for_op(self) -> tf.Tensor:
+    def for_op(self) -> tf.Tensor | None:
+        """Returns None while a function is traced, as that may be kept and called elsewhere."""
+        if not tf.executing_eagerly():
+            return None
         return tf.constant([self._stream.getrandbits(62), 0], tf.int64)
 
     def for_generator(self, generator: object, state: Hashable) -> tf.Tensor:
@@ -46,35 +46,14 @@ Current: TypeAlias = Callable[[], Seeds | None]
 
 
 def replacements(current: Current) -> dict[tuple[Any, str], Callable[..., Any]]:
-    """Returns functions that draw from the `current` seeds, by the owner and name they replace."""
+    """Returns methods of generators that use the `current` seeds, by their owners and names."""
     found = {
         (context, "set_global_seed"): _set_seed(context.set_global_seed, current),
         (tf.random.Generator, "skip"): _advance(tf.random.Generator.skip, current),
     }
     if keras_3 := getattr(getattr(sys.modules.get("keras"), "random", None), "SeedGenerator", None):
         found[keras_3, "next"] = _advance(keras_3.next, current)
-    for op_type in stateless_ops.EQUIVALENTS:
-        name = re.sub(r"(?<!^)(?=[A-Z])", "_", op_type).lower()
-        for module in gen_random_ops, gen_image_ops, gen_candidate_sampling_ops:
-            if hasattr(module, name):
-                found[module, name] = _draw(getattr(module, name), op_type, current)
     return found
-
-
-def _draw(original: Callable[..., Any], op_type: str, current: Current) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-    defaults = {name: each.default for name, each in signature.parameters.items()}
-
-    @functools.wraps(original)
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        if (seeds := current()) and tf.executing_eagerly():
-            given = signature.bind(*args, **kwargs).arguments
-            arguments = defaults | {k: value for k, value in given.items() if value is not None}
-            if stateless_ops.has_equivalent(op_type, arguments):
-                return stateless_ops.EQUIVALENTS[op_type](seeds.for_op(), arguments)
-        return original(*args, **kwargs)
-
-    return draw
 
 
 def _advance(original: Callable[..., Any], current: Current) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from orbitlite._graph.random_ops import stateless_random_ops
 from orbitlite._input import eager_random
 
 _TURN_SECONDS = 60  # Then the thread whose turn it is must be waiting for this one.
@@ -228,7 +229,8 @@ def _forwarding_to(generators: Generators) -> Iterator[None]:
     outer, _thread.generators = _thread.generators, generators
     _count_context(+1)
     try:
-        yield
+        with stateless_random_ops(lambda _: generators.tensorflow.for_op()):
+            yield
     finally:
         _thread.generators = outer
         _count_context(-1)

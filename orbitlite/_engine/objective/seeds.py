@@ -16,6 +16,7 @@ from orbitlite._compat.seeds import drawing_from, generators_of, given_seed
 from orbitlite._engine.objective import _private
 from orbitlite._graph import rewriting
 from orbitlite._graph.passes.interface import Microbatch
+from orbitlite._graph.random_ops import stateless_random_ops
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class RunSeed(tf.train.experimental.PythonState):
                 given[key] = next_seed()
             return given[key]
 
-        return _private.stateless_random_ops(draw)
+        return stateless_random_ops(draw)
 
     def _advance(self, batch_seed: tf.Tensor) -> tf.Tensor:
         first, step = tf.unstack(tf.cast(batch_seed, tf.int64))

@@ -12,11 +12,12 @@ from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json, Strategy, Variable
 from orbitlite._compat.variables import stored_variable
 from orbitlite._engine.captures import unsavable_state
-from orbitlite._engine.objective._private import is_vectorized, stateless_random_ops
+from orbitlite._engine.objective._private import is_vectorized
 from orbitlite._engine.user_step import _private
 from orbitlite._engine.user_step._private import Function
 from orbitlite._engine.user_step.draws import CountedDraws
 from orbitlite._engine.user_step.unlisted import UnlistedVariables
+from orbitlite._graph.random_ops import stateless_random_ops
 from orbitlite._graph.traced_step import TracedStep, is_beside_step, on_each_variable
 from orbitlite._placement.workers import OwnPlacement
 from orbitlite._variables.reachable import variables_from

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._graph import copying, graphs
+from orbitlite._graph import copying, graphs, stateless_ops
 from orbitlite._graph.copying import AttrValue, Tensors
-from orbitlite._input import stateless_ops
 from orbitlite._input.tfdata import python_calls
 
 _KEY = tf.TensorSpec([], tf.int64)

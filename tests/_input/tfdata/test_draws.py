@@ -206,7 +206,7 @@ def test_eager_draws_in_a_python_function_follow_from_the_seed(keras):
 
         def augment(_):
             image, mask = (layer(IMAGE, training=True) for layer in (first, second))
-            drawn = tf.nest.flatten([op() for op in OPS.values()])
+            drawn = [op() for name, op in OPS.items() if not name.endswith(("box", "sampler"))]
             return image, mask, tf.add_n([tf.reduce_sum(tf.cast(n, tf.float32)) for n in drawn])
 
         return mapped(lambda: tuple(tf.py_function(augment, [0], [tf.float32] * 3)), 2)

@@ -10,7 +10,7 @@ import tensorflow as tf
 # An op's inputs and attributes by name, as for `tf.raw_ops`.
 Arguments = Mapping[str, Any]
 
-_PHILOX = tf.random.Algorithm.PHILOX.value
+_ALGORITHM = tf.random.Algorithm.AUTO_SELECT.value
 
 
 def has_equivalent(op_type: str, arguments: Arguments) -> bool:
@@ -30,9 +30,20 @@ def _twin(op_type: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
     return lambda seed, given: twin(seed=seed, **{name: given[name] for name in names.split()})
 
 
+def _counting_twin(op_type: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
+    """Like `_twin`, for a stateless op that takes a key and a counter in place of a seed."""
+
+    def draw(seed: tf.Tensor, given: Arguments) -> Any:
+        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        arguments = {name: given[name] for name in names.split()}
+        return getattr(tf.raw_ops, op_type)(key=key, counter=counter, alg=_ALGORITHM, **arguments)
+
+    return draw
+
+
 def _gamma(seed: tf.Tensor, given: Arguments) -> Any:
     shape = _whole(given["shape"], given["alpha"])
-    return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=seed, alpha=given["alpha"])
+    return tf.random.stateless_gamma(shape, seed, given["alpha"], dtype=given["alpha"].dtype)
 
 
 def _poisson(seed: tf.Tensor, given: Arguments) -> Any:
@@ -43,11 +54,6 @@ def _poisson(seed: tf.Tensor, given: Arguments) -> Any:
 def _whole(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     """The stateful ops draw `shape` values for each parameter. Their twins take the whole shape."""
     return tf.concat([shape, tf.shape(parameter, shape.dtype)], axis=0)
-
-
-def _shuffle(seed: tf.Tensor, given: Arguments) -> Any:
-    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
-    return tf.raw_ops.StatelessShuffle(value=given["value"], key=key, counter=counter, alg=_PHILOX)
 
 
 def _candidates(distribution: Callable[..., Any], seed: tf.Tensor, given: Arguments) -> Any:
@@ -112,12 +118,12 @@ def _unigram_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[...
     )
 
 
-# By the type of a stateful op, a function of a `(2,)` int64 seed and the op's arguments.
+# By the type of a stateful op, a function of a `(2,)` seed and the op's arguments.
 EQUIVALENTS: dict[str, Callable[[tf.Tensor, Arguments], Any]] = {
-    "RandomUniform": _twin("StatelessRandomUniform", "shape dtype"),
-    "RandomUniformInt": _twin("StatelessRandomUniformInt", "shape minval maxval"),
-    "RandomStandardNormal": _twin("StatelessRandomNormal", "shape dtype"),
-    "TruncatedNormal": _twin("StatelessTruncatedNormal", "shape dtype"),
+    "RandomUniform": _counting_twin("StatelessRandomUniformV2", "shape dtype"),
+    "RandomUniformInt": _counting_twin("StatelessRandomUniformIntV2", "shape minval maxval"),
+    "RandomStandardNormal": _counting_twin("StatelessRandomNormalV2", "shape dtype"),
+    "TruncatedNormal": _counting_twin("StatelessTruncatedNormalV2", "shape dtype"),
     "Multinomial": _twin("StatelessMultinomial", "logits num_samples output_dtype"),
     "StatefulRandomBinomial": _twin("StatelessRandomBinomial", "shape counts probs dtype"),
     "SampleDistortedBoundingBoxV2": _twin(
@@ -127,7 +133,7 @@ EQUIVALENTS: dict[str, Callable[[tf.Tensor, Arguments], Any]] = {
     ),
     "RandomGamma": _gamma,
     "RandomPoissonV2": _poisson,
-    "RandomShuffle": _shuffle,
+    "RandomShuffle": _counting_twin("StatelessShuffle", "value"),
     "UniformCandidateSampler": functools.partial(_candidates, _uniform_classes),
     "LogUniformCandidateSampler": functools.partial(_candidates, _log_uniform_classes),
     "FixedUnigramCandidateSampler": functools.partial(_candidates, _unigram_classes),
