@@ -177,7 +177,7 @@ def test_a_standard_trainers_input_resumes_in_any_pass(
         for done in (4, 2, 3):
             manager.restore(paths[done - 1])
             assert [resumed.hash_after_a_step() for _ in range(4)] == expected[done : done + 4]
-    assert ("Reading" in caplog.text) == ("cannot be saved" in caplog.text) == rereads
+    assert ("Reading" in caplog.text) == rereads
 
 
 def test_a_changed_or_unsavable_train_dataset_warns(tmp_path, caplog):

@@ -1,34 +1,13 @@
-"""Accessors for the private names of `tf.data` pipelines and of distributed datasets."""
+"""Accessors for the private names of distributed datasets."""
 
+import copy
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.experimental.ops import global_shuffle_op, shuffle_ops, snapshot
-from tensorflow.python.data.ops import directed_interleave_op, random_op, repeat_op, shuffle_op
 from tensorflow.python.distribute import input_lib
-
-# The classes of a pipeline's stages.
-SHUFFLES = (shuffle_op._ShuffleDataset, global_shuffle_op._GlobalShuffleDataset)
-_RANDOM = (random_op._RandomDataset, shuffle_ops._ShuffleAndRepeatDataset)
-SEEDED = (*SHUFFLES, *_RANDOM, snapshot._LegacySnapshotDataset)
-MIXTURE = directed_interleave_op._DirectedInterleaveDataset
-REPEAT = repeat_op._RepeatDataset
 
 dummy_batch = input_lib._dummy_tensor_fn
 spec_of_replica = input_lib._replace_per_replica_spec
-
-
-def inputs_of(stage: Any) -> list[tf.data.Dataset]:
-    return stage._inputs()
-
-
-def functions_of(stage: Any) -> list[tuple[Any, tf.Graph]]:
-    """Returns each Python function of one dataset op, such as a `map`, with its traced graph."""
-    return [(wrapper._func, wrapper.function.graph) for wrapper in stage._functions()]
-
-
-def argument_of(stage: Any, name: str) -> Any:
-    return getattr(stage, f"_{name}")
 
 
 def has_local_dataset(data: Any) -> bool:
@@ -52,6 +31,20 @@ def worker_dataset(distributed: Any) -> tuple[tf.data.Dataset, str]:
     return datasets[0], distributed._input_workers.worker_devices[0]
 
 
+def input_context_of(distributed: Any) -> tf.distribute.InputContext:
+    if isinstance(distributed, input_lib.DistributedDataset):
+        return distributed._input_context or tf.distribute.InputContext()
+    return distributed._input_contexts[0]
+
+
+def redistributed(distributed: Any, dataset: tf.data.Dataset) -> Any:
+    """Returns `dataset`, rebatched and sharded as the one that `distributed` was made of."""
+    other = copy.copy(distributed)
+    other._built = False
+    other.build(dataset_to_replace=dataset)
+    return other
+
+
 def replica_counts(distributed: Any) -> tuple[int, int]:
     """Returns how many replicas a distributed dataset feeds: in total, and on this worker."""
     local = distributed._input_workers.compute_devices_for_worker(0)
@@ -62,4 +55,4 @@ def iterator_arguments(distributed: Any) -> dict[str, Any]:
     """Returns the keyword arguments for a `DistributedIterator` or its spec over `distributed`."""
     names = ["input_workers", "element_spec", "strategy", "options", "cardinality"]
     names += ["enable_get_next_as_optional", "replica_order"]
-    return {name: argument_of(distributed, name) for name in names}
+    return {name: getattr(distributed, f"_{name}") for name in names}

@@ -1,39 +1,43 @@
-"""The sources for `tf.data`, whose position is the serialized state of an iterator."""
+"""The source for `tf.data` pipelines, whose position is the serialized state of an iterator."""
 
 import functools
 import itertools
 import math
-import secrets
 from typing import Any
 
 import tensorflow as tf
 from absl import logging
 
-from orbitlite._base.seeds import UNRECORDED
-from orbitlite._base.types import Json
-from orbitlite._input import _private, fingerprints, iterators, pipelines
+from orbitlite._base import seeds
+from orbitlite._compat.seeds import has_peers
+from orbitlite._input import _private, iterators, pipelines
+from orbitlite._input.errors import PositionLost
+from orbitlite._input.preprocessing import Stage
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
+from orbitlite._input.tfdata import choices, comparison, draws, identity, passes, splits, stages
+from orbitlite._input.tfdata.batching import Offset
+from orbitlite._input.tfdata.bookmarks import Bookmark, bookmark_in
+from orbitlite._input.tfdata.cursor import Cursor
+from orbitlite._input.tfdata.epochs import EpochCounts, with_cached_epochs_fixed
+from orbitlite._input.tfdata.origin import Origin
 from orbitlite._placement.workers import Workers
-
-_CURE = "use `tf.data`'s own sources with stateless random ops, or `orbitlite.data.ArraySource`"
 
 
 class DatasetSource(Source):
     """Reads a `tf.data.Dataset`, or for a `StandardTrainer` also a distributed dataset.
 
-    Its position holds the iterator's serialized state, each shuffle's epoch and a hash of the
-    pipeline. If the iterator cannot be saved or restored, a resume rereads the batches already
-    used.
+    If the run is saved or has several workers, it reads a remake of the pipeline in which every
+    draw follows from `seed`. Its position is a `Bookmark`.
     """
 
-    needs_count = False  # Until the iterator's state turns out not to be savable.
     may_sample = False  # A sample would use up the order of a shuffle's first epoch.
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
         super().__init__(data, options)
-        self._is_distributed = not isinstance(data, tf.data.Dataset)
-        self.dataset = pipelines.local_dataset(data) if self._is_distributed else data
-        self._counts_at_start: list[int] = []
+        self._origin = Origin(data, options.context)
+        self._is_seeded = self._is_saved = self._is_plain = False
+        self._repeats_first_pass = options.is_repeatable
+        self._revision = stages.revision_of(self._origin.dataset)
 
     @classmethod
     def accepts(cls, data: object, options: ReadOptions) -> bool:
@@ -41,133 +45,194 @@ class DatasetSource(Source):
         return is_distributed or isinstance(data, tf.data.Dataset)
 
     @property
+    def dataset(self) -> tf.data.Dataset:
+        return self._cursor.dataset if self._is_saved else self._local
+
+    @property
+    def needs_count(self) -> bool:  # type: ignore[override]
+        return self._is_saved and not self._cursor.is_savable
+
+    @property
     def length(self) -> int | float | None:
-        count = int(self.dataset.cardinality())
+        count = int(self._local.cardinality())
         special = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
         return special.get(count, count)
 
     @property
     def identity(self) -> str:
-        if not self._is_distributed:
+        if not self._origin.is_distributed:
             return self._identity_of("a dataset")
         replicas, local = _private.replica_counts(self.data)
         return f"a dataset for {local} of {replicas} replicas"
 
+    def check(self, position: InputPosition) -> None:
+        if (saved := bookmark_in(position)) is None:
+            return super().check(position)
+        kinds = position["kind"], self.identity
+        comparison.check(saved, self._origin, kinds, is_begun=self._is_begun(position, saved))
+
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        opened = self._start_pass() if position is None else self._resume(position)
-        return iterators.distribute(self.data, opened) if self._is_distributed else opened
+        splits.freeze(self._origin.dataset)  # The program may have cut another set since.
+        if self._revision != stages.revision_of(self._origin.dataset):
+            self._rebuild()
+        if position is not None:
+            opened = self._resume(position)
+        elif self._is_saved:
+            opened = self._cursor.start()
+        else:
+            if self._is_seeded and self._repeats_first_pass:
+                counts, first = self._first_epochs
+                counts.set(first)
+            opened = iter(self._local)
+        return iterators.distribute(self.data, opened) if self._origin.is_distributed else opened
 
     def position(self, progress: PassProgress) -> InputPosition:
-        is_open = progress.iterator is not None and not progress.has_ended
-        bookmark: dict[str, Json] = {
-            "counts_at_start": self._counts_at_start if is_open else self._epoch_counts.get(),
-            "counts": [],
-            "iterator": None,
-            "pipeline": self._fingerprint,
-            "seeds": [seed.value for seed in pipelines.seeds_in(self.dataset)],
-        }
-        while is_open and progress.unused == 0 and not self.needs_count:
-            try:
-                before = self._epoch_counts.get(beside_iterator=True)
-                state = iterators.serialize(progress.iterator)
-                # A thread that prefetches may just have begun an epoch.
-                if self._epoch_counts.get(beside_iterator=True) == before:
-                    bookmark |= {"counts": before, "iterator": state}
-                    break
-            except tf.errors.OpError as error:
-                self._fall_back_to_count(iterators.gist(error))
-        if self.options.for_own_step:
-            bookmark["taken"] = progress.batches if is_open else 0
-        return {"bookmark": bookmark}
+        self.prepare_to_save()
+        origin, bookmark = self._origin, self._cursor.bookmark(progress, self.length)
+        bookmark.description, bookmark.batch_sizes = origin.description, origin.batch_sizes
+        bookmark.settings, bookmark.orders = origin.choices
+        bookmark.seeds = [seed.value for seed in pipelines.seeds_in(origin.dataset)]
+        bookmark.seed, bookmark.is_plain = self.seed, self._is_plain
+        bookmark.workers, bookmark.is_comparable = origin.workers, origin.is_comparable
+        return {"bookmark": bookmark.to_json()}
+
+    def batches_before(self, position: InputPosition) -> int:
+        return self._cursor.batches_at_open
+
+    def add_stage(self, stage: Stage) -> None:
+        self._stages.append(stage)
+        self._rebuild()
+        _ = self._local  # The stage may reject the data.
+
+    def use_seed(self, seed: int) -> None:
+        self.seed, self._is_seeded, self._repeats_first_pass = seed, True, True
+        self._rebuild()
 
     def synchronize(self, workers: Workers) -> None:
-        """Gives each shuffle that has no seed the same seed on all workers."""
-        if workers.count == 1:
+        """Gives all workers one order, up to any `shard` that deals the examples out to them."""
+        if workers.count > 1:
+            self.seed, self._is_seeded = workers.exchange(self.seed)[0], True
+            self._origin.agree(workers, self.seed)
+            self._rebuild()
+            whole, is_share = self._whole, self._origin.workers > 1
+            shared = self._origin.shared_stages(whole)
+            passes.check_seeded(s for s in stages.walk(whole) if id(s) in shared or not is_share)
+
+    synchronize_shares = synchronize
+
+    def next_pass(self, progress: PassProgress) -> None:
+        self.rewind()
+
+    def rewind(self) -> None:
+        if not self._is_saved:
             return
-        remedy = "so the workers would see some examples twice and others never. Give it a `seed`."
-        if pipelines.has_unseeded_function(self.dataset):
-            raise ValueError(f"The dataset shuffles without a seed inside a function, {remedy}")
-        if not pipelines.has_unseeded_stage(self.dataset):
-            return
-        try:
-            seed = workers.exchange(secrets.randbelow(2**30))[0]
-            self.dataset = pipelines.seeded(self.dataset, seed)
-        except tf.errors.OpError as error:
-            raise ValueError(f"The dataset has a shuffle without a seed, {remedy}") from error
+        self._cursor.go_to(Offset())
+        begun = self._origin.choices
+        if (later := self._origin.chooser.for_next_pass(begun)).settings != begun.settings:
+            counts = self._cursor.counts.get()
+            self._origin.adopt(later)
+            self._rebuild()
+            self._cursor.counts.set(counts)
 
     def prepare_to_save(self) -> None:
-        dataset, _ = self.dataset, self._fingerprint  # Of its files as they are now.
-        may_run_dry = self._epoch_counts.get(beside_iterator=True)
-        if may_run_dry and dataset.options().experimental_symbolic_checkpoint:
-            logging.warning(
-                "The training data is shuffled and has `experimental_symbolic_checkpoint`, so a "
-                "resumed run may take later epochs in another order. To cure this, turn it off."
-            )
-        if pipelines.has_unseeded_stage(dataset) or pipelines.has_unseeded_function(dataset):
-            logging.warning(
-                "The training data is shuffled without a seed, so a resumed run keeps its place "
-                "but then takes another order than an unbroken one. To cure this, give each "
-                "`shuffle` and `list_files` a `seed`."
-            )
-        if reason := pipelines.outside_state(dataset):
-            self._fall_back_to_count(f"it uses {reason}")
-        if pipelines.has_mixture_that_runs_dry(dataset):
-            reason = "it mixes datasets that may all end, which TensorFlow restores wrongly"
-            self._fall_back_to_count(reason, "repeat them, or pass `stop_on_empty_dataset=True`")
+        if not self._is_saved:
+            _ = self._origin.description  # Of its files as they are now.
+            self._is_seeded = self._is_saved = True
+            self._rebuild()
 
-    def _start_pass(self) -> tf.data.Iterator:
-        if "_epoch_counts" in vars(self):  # Only runs that are saved pay for them.
-            self._counts_at_start = self._epoch_counts.get()
-        return iter(self.dataset)
+    def prepare_to_restore(self, position: InputPosition) -> None:
+        self.prepare_to_save()
+        if (saved := bookmark_in(position)) is None:
+            return
+        origin = self._origin
+        values = itertools.repeat(seeds.UNRECORDED) if saved.seeds is None else saved.seeds
+        for seed, value in zip(pipelines.seeds_in(origin.dataset), values, strict=False):
+            seed.restore(value)
+        is_same = comparison.change_of_data(saved, origin) is None
+        self._is_plain = saved.is_plain and is_same
+        if saved.description is not None:
+            self.seed = saved.seed
+            # Weights that have seen a training set keep it, whatever else has changed.
+            if identity.have_one_source(saved.description, origin.description):
+                is_own = is_same and saved.workers == origin.workers
+                origin.adopt(saved.choices, splits_only=not is_own)
+        self._rebuild()
+
+    @functools.cached_property
+    def _whole(self) -> tf.data.Dataset:
+        """The pipeline of a whole pass, before `tf.distribute` cuts it up."""
+        origin = self._origin
+        dataset = origin.chooser.applied(origin.choices) if self._is_seeded else origin.dataset
+        if not (self._is_plain or self._repeats_first_pass):
+            dataset = splits.reshuffled(dataset)
+        if self._is_seeded:
+            dataset = passes.in_fixed_order(dataset)
+            dataset = choices.seeded(dataset, self._seed_picker(dataset))
+        if not origin.is_distributed:
+            dataset = self._staged(dataset)
+        if self._is_seeded and not self._is_plain:
+            dataset = with_cached_epochs_fixed(dataset)
+            dataset = draws.seeded(dataset, self._seed_picker(dataset))
+        return dataset
+
+    @functools.cached_property
+    def _local(self) -> tf.data.Dataset:
+        return self._localized(self._whole)
+
+    @functools.cached_property
+    def _cursor(self) -> Cursor:
+        is_own = self.options.for_own_step
+        every = passes.Passes(
+            self._whole, self._localized, is_plain=self._is_plain, counts_itself=is_own
+        )
+        return Cursor(every, self._origin, for_own_step=is_own)
+
+    @functools.cached_property
+    def _first_epochs(self) -> tuple[EpochCounts, list[int]]:
+        """The counts of the stages that `seed` decides, and their values before any pass."""
+        own = filter(self._origin.chooser.is_seeded_here, stages.walk(self._whole))
+        counts = EpochCounts(self._whole, list(own))
+        return counts, counts.get()
+
+    def _rebuild(self) -> None:
+        self._revision = stages.revision_of(self._origin.dataset)
+        for name in ("_whole", "_local", "_cursor", "_first_epochs"):
+            vars(self).pop(name, None)
+
+    def _localized(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        origin = self._origin
+        return self._staged(origin.localized(dataset)) if origin.is_distributed else dataset
+
+    def _seed_picker(self, dataset: tf.data.Dataset) -> Any:
+        # The workers of a user's own step exchange nothing, so they can only share a constant.
+        is_apart = self.options.for_own_step and (self._origin.workers > 1 or has_peers())
+        shared = seeds.repeatable_seed() if is_apart else self.seed
+        return self._origin.seed_picker(dataset, shared, self.seed)
+
+    def _batches_used(self, position: InputPosition, saved: Bookmark) -> int | None:
+        return saved.taken if self.options.for_own_step else position["batches"]
+
+    def _is_begun(self, position: InputPosition, saved: Bookmark) -> bool:
+        return self._batches_used(position, saved) != 0 or any(saved.offset)
 
     def _resume(self, position: InputPosition) -> tf.data.Iterator:
-        bookmark, counts = position["bookmark"], self._epoch_counts
-        batches = bookmark["taken"] if self.options.for_own_step else position["batches"]
-        if batches is None and bookmark["iterator"] is None:
-            logging.warning("The checkpoint has no position in `train_dataset`, so it starts anew.")
-        seeds = itertools.repeat(UNRECORDED) if bookmark["seeds"] is None else bookmark["seeds"]
-        for seed, value in zip(pipelines.seeds_in(self.dataset), seeds, strict=False):
-            seed.restore(value)
-        if bookmark["pipeline"] not in (None, self._fingerprint):
-            _warn_of_change("its data, its batch size or another of its stages differs", batches)
-        elif bookmark["iterator"] is not None and not iterators.holds_error(bookmark["iterator"]):
-            options = tf.data.Options()
-            options.experimental_warm_start = False  # Nothing may run before the counts are set.
-            iterator = iter(self.dataset.with_options(options))
-            try:
-                iterators.restore(iterator, bookmark["iterator"])
-            except tf.errors.OpError as error:
-                _warn_of_change(iterators.gist(error), batches)
-            else:
-                counts.set(bookmark["counts"])
-                self._counts_at_start = bookmark["counts_at_start"]
-                return iterator
-        counts.set(bookmark["counts_at_start"])
-        iterator = self._start_pass()
-        if batches:
-            logging.info("Reading %d batches, to get to where the input was.", batches)
-            iterators.discard(iterator, batches)
-        return iterator
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        return fingerprints.of_pipeline(self.dataset)
-
-    @functools.cached_property
-    def _epoch_counts(self) -> pipelines.EpochCounts:
-        return pipelines.EpochCounts(self.dataset)
-
-    def _fall_back_to_count(self, reason: str, cure: str = _CURE) -> None:
-        if not self.needs_count:
-            self.needs_count = True
-            logging.warning(
-                "The training data's position cannot be saved: %s. On resume it is read again from "
-                "its start, up to where it was. That takes time, and is exact only if it gives the "
-                "same batches each time. To cure this, %s.",
-                *(reason, cure),
-            )
-
-
-def _warn_of_change(reason: str, batches: int | None) -> None:
-    place = f"after its first {batches} batches" if batches else "from its start"
-    logging.warning("The input pipeline is not the one saved (%s). It goes on %s.", reason, place)
+        self.prepare_to_save()
+        if (saved := bookmark_in(position)) is None:
+            raise PositionLost("its position is not that of a `tf.data` pipeline")
+        batches, origin = self._batches_used(position, saved), self._origin
+        if saved.description is None:
+            hashed = origin.dataset if origin.is_split_later else origin.localized(origin.dataset)
+            hashed = hashed if self.options.for_own_step else self._staged(hashed)
+            return self._cursor.resume_old(saved, batches, hashed)
+        is_alike = position["kind"] == self.identity and saved.batch_sizes == origin.batch_sizes
+        if not self._is_begun(position, saved):
+            self.rewind()
+            self._cursor.counts.set(saved.counts_at_start)
+            return self._cursor.start()
+        if saved.is_spent and (saved.iterator is None or not is_alike):
+            return self._cursor.resume_at_end(saved, self.length)
+        if saved.batch_sizes == origin.batch_sizes:
+            return self._cursor.resume(saved, batches)
+        logging.info("The data goes on, though %s.", comparison.change_of_size(saved, origin))
+        replicas = _private.replica_counts(self.data)[0] if origin.is_split_later else 1
+        return self._cursor.resume_resized(saved, batches, replicas, self.length)

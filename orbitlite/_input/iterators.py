@@ -4,14 +4,17 @@ import functools
 import itertools
 import re
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.distribute import input_lib
 
 from orbitlite._input import _private
 
-_FAIL_ON_OUTSIDE_STATE = 2
+_IGNORE_OUTSIDE_STATE, _FAIL_ON_OUTSIDE_STATE = 1, 2
+_KEY_PREFIX = "60d899aa0d8ce4351e7c3b419e92d25b|"  # TensorFlow's, for keys that name their stage.
 _ERROR_KEY = re.compile(rb"@@[\w.:|\[\]]*(error_message|status_msg)")
 _ENTRIES_AT_ONCE = 128
 
@@ -21,17 +24,58 @@ def handle_of(iterator: Any) -> tf.Tensor:
     return tf.nest.flatten(iterator, expand_composites=True)[0]
 
 
-def serialize(iterator: Any) -> tf.Tensor:
+def serialize(iterator: Any, *, ignore_outside_state: bool = False) -> tf.Tensor:
     """Returns the state that `tf.train.Checkpoint` would write, prefetched batches included."""
+    policy = _IGNORE_OUTSIDE_STATE if ignore_outside_state else _FAIL_ON_OUTSIDE_STATE
     with tf.device("CPU:0"):
         return tf.raw_ops.SerializeIterator(
-            resource_handle=handle_of(iterator), external_state_policy=_FAIL_ON_OUTSIDE_STATE
+            resource_handle=handle_of(iterator), external_state_policy=policy
         )
 
 
 def restore(iterator: tf.data.Iterator, state: tf.Tensor) -> None:
     with tf.device("CPU:0"):
         tf.raw_ops.DeserializeIterator(resource_handle=handle_of(iterator), serialized=state)
+
+
+def integers_in(state: tf.Tensor, name: str) -> dict[str, int]:
+    """Returns the part of a serialized state that is of the last stage whose iterator is `name`.
+
+    All of that part must be integers.
+    """
+    with tf.device("CPU:0"):
+        for entry in state:  # Later stages come first.
+            content = TensorProto.FromString(tf.io.serialize_tensor(entry).numpy()).tensor_content
+            if f"::{name}@@".encode() in content:
+                break
+        record = TensorProto().variant_val.add()
+        record.ParseFromString(content[content.index(b"\n\x14tensorflow::Iterator") :])
+        keys = [key.rpartition(":")[2] for key in record.metadata.decode().split("@@")[1:]]
+        values = tf.raw_ops.UncompressElement(
+            compressed=tf.io.parse_tensor(record.tensors[0].SerializeToString(), tf.variant),
+            output_types=[tf.int64] * len(keys),
+            output_shapes=[[]] * len(keys),
+        )
+    return dict(zip(keys, map(int, values), strict=True))
+
+
+def state_of(entries: Mapping[str, Mapping[str, int]]) -> tf.Tensor:
+    """Makes up the serialized state of a one-stage pipeline from the integers of its parts."""
+    state = TensorProto(dtype=tf.variant.as_datatype_enum)
+    state.tensor_shape.dim.add(size=len(entries))
+    for name, values in entries.items():
+        state.variant_val.add(
+            type_name="tensorflow::Iterator",
+            metadata="@@".join([f"Iterator::Root::{name}", *values]).encode(),
+            tensors=[tf.make_tensor_proto(value, tf.int64) for value in values.values()],
+        )
+    with tf.device("CPU:0"):
+        return tf.io.parse_tensor(state.SerializeToString(), tf.variant)
+
+
+def full_key(name: str, key: str) -> str:
+    """Returns `key` in the long form that some stages, such as `Dataset.random`, use in a state."""
+    return f"{_KEY_PREFIX}Iterator::Root::{name}:{key}"
 
 
 def holds_error(state: tf.Tensor) -> bool:

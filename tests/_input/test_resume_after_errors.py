@@ -83,7 +83,7 @@ def test_the_position_is_that_of_the_steps(tmp_path, caplog, data, settings):
     resumed.train(16 - step)
     unbroken.train(16)
     assert bits(resumed) == bits(unbroken)
-    assert "broke off" not in caplog.text and "not the one saved" not in caplog.text
+    assert "broke off" not in caplog.text
 
 
 def test_a_run_that_trains_on_passes_over_the_bad_batch_and_resumes_after_it(tmp_path):
@@ -122,7 +122,7 @@ def test_a_python_source_that_has_raised_raises_again_and_takes_no_step(bad, mis
     ],
     ids=["prefetch", "map", "map and batch", "batch", "interleave"],
 )
-def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, caplog, ahead):
+def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, ahead):
     def read(index):
         return tf.io.read_file(tf.strings.join([f"{tmp_path}/part", tf.as_string(index)]))
 
@@ -133,7 +133,7 @@ def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, caplog, a
     source.prepare_to_save()
 
     def position(iterator):
-        return {"batches": 1, **source.position(PassProgress(iterator))}
+        return {"batches": 1, "kind": source.identity, **source.position(PassProgress(iterator))}
 
     next(iterator := source.open(None, shard))
     deadline = time.monotonic() + 20
@@ -142,7 +142,6 @@ def test_an_error_that_was_only_fetched_ahead_is_not_resumed(tmp_path, caplog, a
     (tmp_path / "part2").write_text("2")
     np.testing.assert_array_equal([*source.open(saved, shard)], [*data][1:])
     assert not holds_error(position(source.open(None, shard))["bookmark"]["iterator"])
-    assert "not the one saved" not in caplog.text
 
 
 def test_an_error_in_the_step_itself_is_not_saved(tmp_path):

@@ -124,7 +124,7 @@ def started(settings, plan):
     feed = program.trainer.checkpointed_input()
     feed.set_state(beginning)
     if "bookmark" in beginning:  # A dataset counts its shuffle's epochs for as long as it lives.
-        feed.source._epoch_counts.set(beginning["bookmark"]["counts_at_start"])
+        feed.source._cursor.counts.set(beginning["bookmark"]["counts_at_start"])
     _hyperparameters._histories.clear()
     return program
 

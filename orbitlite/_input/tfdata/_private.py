@@ -51,10 +51,31 @@ def argument_of(stage: Any, name: str) -> Any:
     return getattr(stage, f"_{name}")
 
 
+def arguments_of(stage: Any) -> dict[str, Any]:
+    """Returns all that `stage` holds, sorted by name. Most of it was given to its constructor."""
+    return {name[1:]: value for name, value in sorted(vars(stage).items()) if name[0] == "_"}
+
+
+def is_facade(stage: Any) -> bool:
+    """Whether `stage` only presents its input, as `TFRecordDataset` does a `flat_map`."""
+    return _behind(stage) is not None
+
+
+def is_eager(stage: Any) -> bool:
+    """Whether `stage` was made completely, and outside any graph."""
+    variant = vars(stage).get("_variant_tensor_attr")
+    return variant is not None and not tf.is_symbolic_tensor(variant)
+
+
 def inputs_of(stage: Any) -> list[tf.data.Dataset]:
     """Returns the datasets that `stage` reads. A reader such as `TextLineDataset` has one too."""
     inner = _behind(stage)
     return list(stage._inputs()) if inner is None else [inner]
+
+
+def declared_inputs_of(stage: Any) -> list[tf.data.Dataset]:
+    """Returns the inputs that TensorFlow lists, which for some readers is none."""
+    return stage._inputs()
 
 
 def functions_of(stage: Any) -> dict[str, Function]:
@@ -91,7 +112,10 @@ def construct(
 def _behind(stage: Any) -> tf.data.Dataset | None:
     inner = (vars(stage).get(name) for name in _FACADES)
     datasets = (each for each in inner if isinstance(each, tf.data.Dataset))
-    return next((d for d in datasets if d._variant_tensor is stage._variant_tensor), None)
+    is_known = type(stage).__module__.startswith("tensorflow.")
+    return next(
+        (d for d in datasets if is_known or d._variant_tensor is stage._variant_tensor), None
+    )
 
 
 def _irregular_arguments(stage: Any, inputs: Sequence[tf.data.Dataset]) -> dict[str, Any]:

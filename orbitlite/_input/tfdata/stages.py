@@ -10,10 +10,22 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from orbitlite._graph import graphs
 from orbitlite._input.tfdata import _private
-from orbitlite._input.tfdata._private import Function, argument_of, functions_of, inputs_of
+from orbitlite._input.tfdata._private import (
+    Function,
+    argument_of,
+    arguments_of,
+    device_of,
+    functions_of,
+    inputs_of,
+    is_eager,
+    is_facade,
+    kind_of,
+)
 
-__all__ = ["Function", "argument_of", "functions_of", "inputs_of", "rebuild", "remade", "walk"]
+__all__ = ["Function", "argument_of", "arguments_of", "functions_of", "inputs_of"]
+__all__ += ["device_of", "is_eager", "is_facade", "kind_of"]
 
 # Takes a stage and its rebuilt inputs. Returns its replacement, or None to keep it.
 Edit: TypeAlias = Callable[[Any, list[tf.data.Dataset]], tf.data.Dataset | None]
@@ -32,22 +44,42 @@ def walk(*datasets: tf.data.Dataset) -> list[Any]:
     return list(found.values())
 
 
+def read_once_by(readers: Sequence[Any]) -> list[Any]:
+    """Returns the stages before `readers`, as far back as any `repeat`."""
+    found: dict[int, Any] = {}
+    unseen = [each for reader in readers for each in inputs_of(reader)]
+    while unseen:
+        if id(stage := unseen.pop()) not in found and kind_of(stage) != "Repeat":
+            found[id(stage)] = stage
+            unseen += inputs_of(stage)
+    return list(found.values())
+
+
 def rebuild(dataset: tf.data.Dataset, edit: Edit) -> tf.data.Dataset:
     """Returns `dataset` with the stages that `edit` replaces, and with those after them remade."""
-    return rebuild_all([dataset], edit)[-1][1]
-
-
-def rebuild_all(datasets: Sequence[tf.data.Dataset], edit: Edit) -> list[tuple[Any, Any]]:
-    """Like `rebuild`, for pipelines that share stages. Pairs each stage with what it became."""
-    originals, rebuilt = walk(*datasets), dict[int, Any]()
-    for stage in originals:
+    rebuilt: dict[int, tf.data.Dataset] = {}
+    for stage in walk(dataset):
         inputs = [rebuilt[id(each)] for each in inputs_of(stage)]
-        with _private.device_of(stage):
-            if (new := edit(stage, inputs)) is None:
-                is_same = all(a is b for a, b in zip(inputs, inputs_of(stage), strict=True))
-                new = stage if is_same else remade(stage, inputs)
-        rebuilt[id(stage)] = new
-    return [(stage, rebuilt[id(stage)]) for stage in originals]
+        is_same = all(a is b for a, b in zip(inputs, inputs_of(stage), strict=True))
+        rebuilt[id(stage)] = _edited(stage, inputs, edit, is_same)
+    return rebuilt[id(dataset)]
+
+
+def rebuild_in_place(datasets: Sequence[tf.data.Dataset], edit: Edit) -> None:
+    """Like `rebuild`, but changes the objects `datasets`. Their open iterators stay as they are."""
+    changed = set[int]()
+    for stage in walk(*datasets):
+        inputs = inputs_of(stage)
+        if (new := _edited(stage, inputs, edit, changed.isdisjoint(map(id, inputs)))) is not stage:
+            changed.add(id(stage))
+            vars(stage).update(vars(new), orbitlite_revision=revision_of(stage) + 1)
+            if stage.orbitlite_original is stage:
+                del stage.orbitlite_original
+
+
+def revision_of(dataset: tf.data.Dataset) -> int:
+    """Returns how often `dataset` has been changed in place."""
+    return getattr(dataset, "orbitlite_revision", 0)
 
 
 def remade(stage: Any, inputs: Sequence[tf.data.Dataset], **arguments: Any) -> tf.data.Dataset:
@@ -64,3 +96,26 @@ def remade(stage: Any, inputs: Sequence[tf.data.Dataset], **arguments: Any) -> t
 def original_of(stage: Any) -> Any:
     """Returns the stage of which `stage` is a remake, however often it was remade, or itself."""
     return getattr(stage, "orbitlite_original", stage)
+
+
+def stand_ins_of(stage: Any) -> Sequence[Any]:
+    """Returns the shuffles that share their epochs with the hidden stages of an `opaque` one."""
+    return getattr(stage, "orbitlite_stand_ins", ())
+
+
+def seeds_of(stage: Any) -> tuple[int, int]:
+    """Returns the two seeds of a random stage. Both are 0 if it is unseeded."""
+    return int(argument_of(stage, "seed")), int(argument_of(stage, "seed2"))
+
+
+def op_types_in(*stages: Any) -> set[str]:
+    """Returns the kinds of `stages`, and the types of the ops in their functions."""
+    functions = (function for stage in stages for function in functions_of(stage).values())
+    return {*map(kind_of, stages), *(op.type for f in functions for op in graphs.ops_in(f.graph))}
+
+
+def _edited(stage: Any, inputs: list[tf.data.Dataset], edit: Edit, has_same_inputs: bool) -> Any:
+    with device_of(stage):
+        if (new := edit(stage, inputs)) is not None:
+            return new
+        return stage if has_same_inputs else remade(stage, inputs)
