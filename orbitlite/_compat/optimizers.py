@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import backing_variable, is_variable
+from orbitlite._compat.variables import backing_variable, is_variable, scales_loss
+
+_MAX_NESTING = 3  # Of the containers in which a wrapper may keep an optimizer.
 
 
 class ScaleState(NamedTuple):
@@ -26,13 +28,47 @@ def is_optimizer(value: object) -> bool:
 
 def unwrapped(optimizer: Any) -> Any:
     """Returns the optimizer inside a LossScaleOptimizer, and any other as it is."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
+    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
 
 
 def members(optimizer: Any) -> list[Any]:
     """Returns the optimizers inside a MultiOptimizer, or else the one unwrapped optimizer."""
     inner = unwrapped(optimizer)
     return list(inner.optimizers) if is_multi(inner) else [inner]
+
+
+def held_by(optimizer: Any) -> dict[str, Any]:
+    """Returns the optimizers that a wrapper of the user's or of a library holds, at any depth.
+
+    They are named `held_0`, `held_1` and so on. Keras's own wrappers list none: see `members`.
+    """
+    found: dict[int, Any] = {}
+    seen = set(map(id, [optimizer, unwrapped(optimizer), *members(optimizer)]))
+    unseen = [(value, 0) for member in members(optimizer) for value in vars(member).values()]
+    for value, depth in unseen:
+        if isinstance(value, list | tuple | dict) and depth < _MAX_NESTING:
+            items = value.values() if isinstance(value, dict) else value
+            unseen += [(x, depth + 1) for x in items if not isinstance(x, tf.Variable | int)]
+        elif id(value) not in seen and is_optimizer(value):
+            found[id(value)] = value
+            seen |= set(map(id, [value, unwrapped(value), *members(value)]))
+            unseen += [(x, 0) for member in members(value) for x in vars(member).values()]
+    return {f"held_{index}": held for index, held in enumerate(found.values())}
+
+
+def has_slots(optimizer: Any) -> bool:
+    """Whether `optimizer` is built, or is a legacy wrapper that has made slots of its own."""
+    inner = unwrapped(optimizer)
+    return is_built(optimizer) or bool(vars(inner).get("_slots"))
+
+
+def recording_updates(
+    optimizer: Any, record: Callable[[list[Any]], object]
+) -> contextlib.AbstractContextManager[None]:
+    """Context manager in which the optimizer passes the variables to `record`, and updates none."""
+    if flavour_of(optimizer) is Flavour.KERAS_3:
+        return patched(optimizer, apply=lambda _, variables=None: record([*(variables or ())]))
+    return patched(optimizer, apply_gradients=lambda pairs, *_, **__: record([v for _, v in pairs]))
 
 
 def is_multi(inner: Any) -> bool:

@@ -103,9 +103,14 @@ def _variables_of(owner: Any, trainable_only: bool, seen: set[int]) -> Iterable[
     elif flavour is Flavour.KERAS_3:
         yield from owner.variables
     elif hasattr(owner, "apply_gradients"):
-        yield from _of_tf_keras_optimizer(getattr(owner, "inner_optimizer", owner))
+        yield from _of_tf_keras_optimizer(owner.inner_optimizer if scales_loss(owner) else owner)
     else:
         yield from _of_tf_keras_layer(owner)
+
+
+def scales_loss(optimizer: object) -> bool:
+    """Whether `optimizer` is a LossScaleOptimizer of either Keras, around an `inner_optimizer`."""
+    return any("LossScaleOptimizer" in cls.__name__ for cls in type(optimizer).__mro__)
 
 
 def recurrent_states(layers: Iterable[Any]) -> list[tf.Variable]:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._compat.optimizers import is_legacy, is_multi, learning_rate, unwrapped
+from orbitlite._compat.optimizers import held_by, is_legacy, is_multi, learning_rate, unwrapped
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable
 
@@ -26,21 +26,33 @@ def apply_gradients(
         count_update(inner)
         return
     pairs = list(zip(gradients, variables, strict=True))
+    with contextlib.ExitStack() as stack:
+        for each in (inner, *map(unwrapped, held_by(inner).values())):
+            stack.enter_context(_on_this_device(each, deduplicate))
+        if flavour_of(inner) is Flavour.KERAS_3:
+            inner.apply_gradients(pairs)
+        elif is_legacy(inner):
+            _apply_summed(inner, pairs, experimental_aggregate_gradients=False)
+        else:
+            _apply_summed(inner, pairs, skip_gradients_aggregation=True)
+
+
+@contextlib.contextmanager
+def _on_this_device(inner: Any, deduplicate: Any) -> Iterator[None]:
+    """Context manager in which an optimizer updates the variables as it sees them, and no more."""
     # An optimizer remembers the strategy that it was made in, but may now see one device alone.
-    strategy = tf.distribute.get_strategy()
+    changes: dict[str, Any] = {"_distribution_strategy": tf.distribute.get_strategy()}
+    count: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if flavour_of(inner) is Flavour.KERAS_3:
         # Keras 3 has no argument to skip its all-reduce. And it counts by reading and assigning,
         # which loses the updates of asynchronous workers.
-        changes: dict[str, Any] = {"_all_reduce_sum_gradients": list, "loss_scale_factor": None}
+        changes |= {"_all_reduce_sum_gradients": list, "loss_scale_factor": None}
         count = patched(inner._iterations, assign_add=inner._iterations._value.assign_add)
-        with count, patched(inner, _distribution_strategy=strategy, **changes):
-            inner.apply_gradients(pairs)
     elif is_legacy(inner):
-        with patched(inner, _distribution_strategy=None):
-            _apply_summed(inner, pairs, experimental_aggregate_gradients=False)
+        changes["_distribution_strategy"] = None
     else:
         # Its own compiled update is cached by variable, and would serve every device from one.
-        changes = {"_distribution_strategy": strategy, "jit_compile": False}
+        changes["jit_compile"] = False
         if deduplicate:
             changes["_deduplicate_sparse_grad"] = deduplicate
         if hasattr(inner, "_u_product_counter"):
@@ -48,8 +60,8 @@ def apply_gradients(
             changes["_u_product_counter"] = (
                 int(inner.iterations) + 1 if tf.executing_eagerly() else 1
             )
-        with patched(inner, **changes):
-            _apply_summed(inner, pairs, skip_gradients_aggregation=True)
+    with count, patched(inner, **changes):
+        yield
 
 
 def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:

@@ -1,11 +1,13 @@
 """Turns one optimizer's gradients into new weights: exchange > finite check > clip > rule."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
@@ -106,6 +108,36 @@ class Updater:
                 _private.extend(optimizer, variables)
         for weight, _, slot in optimizers.slots_of(optimizer, weights):
             place(weight, slot)
+        held = [*optimizers.held_by(optimizer).values()]
+        if held and (extends or not all(map(optimizers.is_built, held))):
+            for each, own in self._delegated(optimizer, held, variables):
+                with placement.scope(), optimizers.making_slots(each, placement.colocate_with):
+                    optimizers.build(each, own)
+                    _private.extend(each, own)
+
+    def _delegated(
+        self, wrapper: Optimizer, held: list[Optimizer], variables: list[Variable]
+    ) -> list[tuple[Optimizer, list[Variable]]]:
+        """Returns the variables that `wrapper` hands to each optimizer that it holds, by a trace.
+
+        Such a wrapper leaves it to their first update to build them, which is too late to restore.
+        """
+        found: dict[int, tuple[Optimizer, list[Variable]]] = {}
+
+        def note(optimizer: Optimizer, own: list[Variable]) -> None:
+            found[id(optimizer)] = optimizer, own
+
+        def update(_: int) -> None:
+            wrapper.apply_gradients([(tf.zeros_like(backing_variable(v)), v) for v in variables])
+
+        with contextlib.ExitStack() as stack:
+            for each in held:
+                if not optimizers.held_by(each):
+                    record = functools.partial(note, each)
+                    stack.enter_context(optimizers.recording_updates(each, record))
+            run = functools.partial(self.placement.run, update, self.placement.local_replicas)
+            graph_function(run).get_concrete_function()
+        return [*found.values()]
 
     # Traced, on every replica.
 
@@ -133,7 +165,9 @@ class Updater:
         sums, num_examples = self._exchange.reduce(sums, num_examples, variables)
         if jit_compile:
             sums = gradients.map_by_kind(lambda kind, leaf: kind.pad_for_xla(leaf), sums)
-        state = [variable for rule in self.rules for variable in variables_of(rule.optimizer)]
+        used = [rule.optimizer for rule in self.rules]
+        used += [held for each in used for held in optimizers.held_by(each).values()]
+        state = [variable for optimizer in used for variable in variables_of(optimizer)]
         state += [*variables, *self.variables, *self.gauges.variables]
         state += self._counter.variables if self._counter else []
         state = [backing_variable(variable) for variable in state]

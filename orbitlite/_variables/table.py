@@ -58,9 +58,16 @@ class VariableTable(dict[str, tf.Variable]):
         self.captured: dict[str, tf.Variable] = {}
 
     def add_part(self, name: str, part: object, others: Iterable[Variable] = ()) -> None:
-        """Adds the variables of a model, optimizer or metric, then `others`, keyed `name/<i>`."""
+        """Adds the variables of a model, optimizer or metric, then `others`, keyed `name/<i>`.
+
+        An optimizer that `part` holds becomes a part of its own, such as `optimizer/held_0`.
+        """
         self.parts[name] = part
         self.add_counters(name, [*variables_of(part), *others])
+        for key, held in optimizers.held_by(part).items() if optimizers.is_optimizer(part) else ():
+            if not any(held is known for known in self.parts.values()):
+                self.parts[f"{name}/{key}"] = held
+                self.add_counters(f"{name}/{key}", variables_of(held))
 
     def add_table(self, name: str, table: Mapping[str, Variable]) -> None:
         """Adds the variables of another table or a plain dict, with `name` before their keys."""

@@ -108,8 +108,8 @@ class Contents:
         """Returns, for each built optimizer in `state`, the paths of the weights it trains."""
         return {
             name: optimizers.built_for(optimizer, self.variable_index().variables)
-            for name, optimizer in self._entries.items()
-            if optimizers.is_optimizer(optimizer) and optimizers.is_built(optimizer)
+            for name, optimizer in _with_held(self._others).items()
+            if optimizers.has_slots(optimizer)
         }
 
     def settings(self) -> dict[str, Hyperparameter]:
@@ -123,9 +123,9 @@ class Contents:
 
     def build_optimizers(self, trained_by: Mapping[str, list[str]]) -> None:
         """Builds each unbuilt optimizer for the weights that it trained when it was saved."""
-        for name, paths in trained_by.items():
-            optimizer = self._entries.get(name)
-            if paths and optimizers.is_optimizer(optimizer) and not optimizers.is_built(optimizer):
+        # A wrapper comes last, as it might build those that it holds for other weights.
+        for name, optimizer in reversed(_with_held(self._others).items()):
+            if (paths := trained_by.get(name)) and not optimizers.has_slots(optimizer):
                 placement, weights = placement_of(self._strategy), self.variable_index().held(paths)
                 with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with):
                     optimizers.build(optimizer, weights)
@@ -141,7 +141,7 @@ class Contents:
             for key, entry in self._entries.items()
             for name, part in (parts_of(entry) if is_trainer(entry) else {"": entry}).items()
         }
-        return {key: part for key, part in parts.items() if optimizers.is_optimizer(part)}
+        return _with_held(parts)
 
     def table(self) -> VariableTable:
         """Returns the variables that a checkpoint would hold now."""
@@ -163,6 +163,18 @@ def strategy_of(variables: Iterable[tf.Variable]) -> Strategy:
     """Returns the strategy under which the variables were created, or else the one in scope."""
     found = (getattr(variable, "distribute_strategy", None) for variable in variables)
     return next(filter(None, found), None) or tf.distribute.get_strategy()
+
+
+def _with_held(parts: Mapping[str, Any]) -> dict[str, Optimizer]:
+    """Returns the optimizers among `parts`, and after them those that they hold, by key."""
+    own = {key: part for key, part in parts.items() if optimizers.is_optimizer(part)}
+    listed = set(map(id, own.values()))
+    return own | {
+        f"{key}/{name}": held
+        for key, optimizer in own.items()
+        for name, held in optimizers.held_by(optimizer).items()
+        if id(held) not in listed
+    }
 
 
 def _entries(state: object, key: str) -> Iterator[tuple[str, Any]]:

@@ -181,7 +181,7 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     index = contents.variable_index()
     saved = _migrate.upgrade_variables(manifest, index.records).variables
     saved = contents.owned(saved) if ignores_others else saved
-    match = _matching.match(index.records, saved)
+    match = _matching.match(_migrate.recorded_variables(manifest, index.records), saved)
     lacking = [f"`{key}` is not in it" for key in contents.objects if key not in part.objects]
     faults = match.faults + lacking
     if not ignores_others:

@@ -5,6 +5,7 @@
 | 0.1.0 | Pieces: format 1 has each variable whole, in one bundle | `upgrade_json` |
 | 0.1.0 | Paths, and the kind of optimizer that made each slot | `upgrade_variables` |
 | 0.1.0 | The learning rate that the program gave | `hyperparameter_histories` |
+| 0.2.0 and earlier | The slots of an optimizer inside another | `recorded_variables` |
 | 0.2.0 and earlier | Whether training had finished on its data | `upgrade_state` |
 | 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
@@ -14,6 +15,7 @@ may nest those states in its own, and the `seeds` of a dataset that is not open 
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -30,6 +32,7 @@ from orbitlite.checkpoint._hyperparameters import changed_values
 from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
 from orbitlite.checkpoint._matching import grouped, without_numbers
 
+_OF_HELD_OPTIMIZER = re.compile(r".+/held_\d+(?=/)")
 _FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
 _KEYS_NEW_IN_FORMAT_2 = ("keras_layers", "optimizers", "settings")
 _DATASET, _PYTHON = "a dataset of global batches", "a Python source of global batches"
@@ -84,6 +87,15 @@ def upgrade_variables(manifest: Manifest, live: Records) -> Manifest:
         trained_by={name: [*map(path_of, each)] for name, each in manifest.trained_by.items()},
         infinite=[*map(path_of, manifest.infinite)],
     )
+
+
+def recorded_variables(manifest: Manifest, live: Records) -> Records:
+    """Returns the `live` variables without those of held optimizers that `manifest` never saw."""
+    held = {m[0] for record in live.values() if (m := _OF_HELD_OPTIMIZER.match(record.key))}
+    unseen = tuple(f"{name}/" for name in held - manifest.optimizers.keys())
+    return {
+        p: v for p, v in live.items() if p in manifest.variables or not v.key.startswith(unseen)
+    }
 
 
 def pairs_by_position(manifest: Manifest, live: Records, saved: Records) -> dict[str, str] | None:
