@@ -22,8 +22,6 @@ from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.placement import Placement
 
 _LONGEST_LOOP = 100
-_KEEP_A_BEST = ("EarlyStopping", "ModelCheckpoint")
-_FIRST_BEST = "orbitlite_first_best"  # The attribute for the `best` that a callback was made with.
 # A method that a model has only during a hook. It saves the metrics until the end of the hook.
 KEEP_METRICS = "orbitlite_keep_metrics"
 
@@ -62,14 +60,6 @@ class FitCallbacks(CallbackRunner):
     def accept_model(self) -> None:
         """Resets `is_recompiled` to False. Call it when building a new Trainer for the model."""
         self._accepted = compiled.trainable_state(self.model), self.model.optimizer
-
-    def reset_best_scores(self, *, is_new_data: bool) -> None:
-        """For new data, makes reused callbacks forget their `best`, which Keras would keep."""
-        for callback in self._given if self.is_saved else ():
-            if any(is_keras(callback, f"callbacks.{kind}") for kind in _KEEP_A_BEST):
-                first = vars(callback).setdefault(_FIRST_BEST, getattr(callback, "best", None))
-                if is_new_data:
-                    callback.best = first
 
     def max_steps_per_loop(self, kind: str) -> int:
         """Returns the most steps between two calls of the `"train"` or `"test"` batch hooks."""

@@ -12,6 +12,7 @@ import tensorflow as tf
 from orbitlite._base import files, streams
 from orbitlite._base.checks import MAX_INT64, check_choice, check_count, check_step_range
 from orbitlite._base.types import CompiledModel, Nest, Strategy
+from orbitlite._callbacks.runner import as_list
 from orbitlite._compat import compiled
 from orbitlite._engine import overrides
 from orbitlite._engine.checks import checked_options
@@ -183,7 +184,8 @@ def fit(
     feed = Feed(train_input.source, placement, window=options.accumulation_steps)
     stage = stage and stages.for_data(stage, model, feed, restart_input=restart_input)
     hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
-    hooks.reset_best_scores(is_new_data=bool(stage and stage.has_new_data))
+    if stage:
+        stages.reset_best_scores(stage, as_list(callbacks))
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size

@@ -8,14 +8,16 @@ same order, so each call finds its own checkpoints. A daily job finds them by it
 import dataclasses
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from absl import logging
 
 from orbitlite._base import seeds
+from orbitlite._base.host_state import Stateful
 from orbitlite._base.types import CompiledModel
 from orbitlite._compat import compiled, optimizers
+from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import variables_of
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.feed import Feed
@@ -29,6 +31,9 @@ from orbitlite.checkpoint._migrate import seed_of_fit, upgrade_state
 from orbitlite.checkpoint._saveable import is_trainer
 from orbitlite.checkpoint._vocabularies import Vocabularies
 from orbitlite.keras_utils import RespectCompiledTrainableState
+
+_KEEP_A_BEST = ("EarlyStopping", "ModelCheckpoint")
+_FIRST_BEST = "orbitlite_first_best"  # The attribute for the `best` that a callback was made with.
 
 
 @dataclasses.dataclass
@@ -129,10 +134,20 @@ def for_data(stage: Stage, model: CompiledModel, feed: Feed, *, restart_input: b
     return dataclasses.replace(new, follows=previous.folder, has_new_data=bool(previous.change))
 
 
-def load_previous(stage: Stage, state: Any, model: CompiledModel) -> None:
+def reset_best_scores(stage: Stage, callbacks: Iterable[Any]) -> None:
+    """For new data, makes reused callbacks forget their `best`, which Keras would keep."""
+    for callback in callbacks:
+        if any(is_keras(callback, f"callbacks.{kind}") for kind in _KEEP_A_BEST):
+            first = vars(callback).setdefault(_FIRST_BEST, getattr(callback, "best", None))
+            if stage.has_new_data:
+                callback.best = first
+
+
+def load_previous(stage: Stage, state: Any, model: CompiledModel, **tracked: Stateful) -> None:
     """Starts a stage from the checkpoint that it `follows`, unless `model` has just come from it.
 
-    `state` is what the stage's `CheckpointManager` saves. Its input stays at its beginning.
+    `state` is what the stage's `CheckpointManager` saves. Its input stays at its beginning. Of
+    what that manager tracks, only the objects in `tracked` are restored.
     """
     if stage.follows is None:
         return
@@ -142,6 +157,8 @@ def load_previous(stage: Stage, state: Any, model: CompiledModel) -> None:
     inputs = [state.checkpointed_input()] if is_trainer(state) else []
     positions = [each.get_state() for each in inputs]
     previous = CheckpointManager(stage.follows, state, read_only=True)
+    for name, value in tracked.items():
+        previous.track(name, value)
     try:
         previous.restore_or_initialize()
     except Mismatch as error:  # That stage trained other variables, say.
