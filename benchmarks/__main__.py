@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-NAMES = ("real", "embeddings", "kernels", "speed", "scaling", "ports")
+NAMES = ("real", "embeddings", "kernels", "speed", "scaling", "ports", "array_memory")
 NAMES += ("toolbox", "checkpoints", "saving", "sharding", "monitoring", "footprint", "sweep")
 QUICK_SET = ("real", "encoder", "ranking_adagrad", "ranking_adam", "lstm")
 # Each process writes these whatever its log level, which would bury the tables.

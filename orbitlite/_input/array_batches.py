@@ -14,8 +14,6 @@ from orbitlite._input import array_storage, lazy_arrays, shards
 NO_END = 2**62
 _SCALAR = tf.TensorSpec([], tf.int64)
 _MAX_BYTES_COPIED = 32 << 20
-# Those that the user's own pipelines read from disk. Nothing tells when such a pipeline is freed.
-_KEPT_FOR_GOOD: set["ArrayBatches"] = set()
 
 
 class Order(NamedTuple):
@@ -30,8 +28,8 @@ class ArrayBatches:
 
     A dataset starts at a cursor, the count of examples taken over all epochs. It is endless with
     `repeat`, and else ends with that epoch. Arrays in memory are gathered by TensorFlow, and those
-    on disk by NumPy. Each kind of dataset is traced once, as that takes as long as hundreds of
-    training steps.
+    on disk by NumPy, for as long as this object lives. Each kind of dataset is traced once, as that
+    takes as long as hundreds of training steps.
     """
 
     def __init__(self, arrays: Nest, batch_size: int, repeat: bool) -> None:
@@ -53,7 +51,7 @@ class ArrayBatches:
     def for_engine(
         self, cursor: int, order: Order, shard: tf.distribute.InputContext | None
     ) -> tf.data.Dataset:
-        """Returns batches that can be read while this object lives. With `shard`, `OwnRows`."""
+        """Returns the batches for a `Source`. With `shard`, they are that worker's `OwnRows`."""
         is_shuffled, is_uniform = [seed is not None for seed in order], order.first == order.later
         # An epoch's order may well be as large as narrow arrays are.
         dtype = tf.int32 if self._count < 2**31 - 1 else tf.int64
@@ -70,8 +68,6 @@ class ArrayBatches:
 
         Checkpoints hold the serialized iterators of these, with their int64 row numbers.
         """
-        if self.reads_disk:
-            _KEPT_FOR_GOOD.add(self)
 
         def build(cursor: tf.Tensor, fixed: tf.Tensor) -> tf.data.Dataset:
             each = fixed if isinstance(seed, int) else seed
@@ -112,18 +108,21 @@ class ArrayBatches:
             return rows[tf.where(epoch == first, offset, tf.zeros_like(offset)) :]
 
         def batch_of(rows: tf.Tensor) -> Nest:
+            arrays = tf.nest.map_structure(lambda unbox: unbox(), boxes)
             if shard is None:
-                return self._gather(rows)
+                return self._gather(arrays, rows)
             start, stop = shards.own_span(total := shards.count_rows(rows), shard)
-            return shards.OwnRows.of(self._gather(rows[start:stop]), total)
+            return shards.OwnRows.of(self._gather(arrays, rows[start:stop]), total)
 
         size = self._batch_size if self._repeat else min(self._batch_size, self._count)
         if self.copies_epochs and shard is None and not callable(order.first):
-            return tf.data.Dataset.from_tensors(self._gather(rows_of(first))).rebatch(size)
+            epoch = self._gather(self.arrays, rows_of(first))
+            return tf.data.Dataset.from_tensors(epoch).rebatch(size)
+        boxes = tf.nest.map_structure(array_storage.boxed, self.arrays)
         epochs = tf.data.Dataset.range(first, NO_END if self._repeat else first + 1)
         return epochs.map(rows_of).rebatch(size, drop_remainder=self._repeat).map(batch_of)
 
-    def _gather(self, rows: tf.Tensor) -> Nest:
+    def _gather(self, arrays: Nest, rows: tf.Tensor) -> Nest:
         from_disk = iter(self._gather_from_disk(rows) if self.reads_disk else ())
 
         def take(leaf: Any) -> Any:
@@ -131,7 +130,7 @@ class ArrayBatches:
                 return tf.ensure_shape(next(from_disk), [rows.shape[0], *leaf.shape[1:]])
             return None if leaf is None else array_storage.gather(leaf, rows)
 
-        return tf.nest.map_structure(take, self.arrays)
+        return tf.nest.map_structure(take, arrays)
 
     def _gather_from_disk(self, rows: tf.Tensor) -> list[tf.Tensor]:
         # TensorFlow keeps the function for good, which must not keep the files open.
@@ -143,4 +142,6 @@ class ArrayBatches:
 
     def _read(self, rows: np.ndarray) -> list[np.ndarray]:
         rows = rows.astype(np.int64)
-        return [np.asarray(lazy_arrays.read(array, rows)) for array in self._on_disk]
+        batch = (np.asarray(lazy_arrays.read(array, rows)) for array in self._on_disk)
+        # `numpy_function` would encode text as ASCII.
+        return [np.char.encode(x) if x.dtype.kind == "U" else x for x in batch]

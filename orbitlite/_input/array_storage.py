@@ -1,6 +1,7 @@
 """Stores the user's arrays for batches to be gathered from: one copy, or none if on disk."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,21 @@ def stored(array: Any) -> Any:
 def gather(array: Any, rows: tf.Tensor) -> Any:
     """Gathers `rows` of what `stored` keeps in memory. It can be traced."""
     return array.take(rows) if isinstance(array, SparseRows) else tf.gather(array, rows)
+
+
+def boxed(array: Any) -> Callable[[], Any]:
+    """Returns a function that gives `array`, from `stored`, inside a function of a dataset.
+
+    Before each new dataset is read, `tf.data` rewrites it and copies every tensor that its
+    functions capture. It does not copy what a captured optional holds.
+    """
+    if isinstance(array, SparseRows):
+        parts = boxed((array.starts, array.columns, array.values))
+        return lambda: SparseRows(*parts(), row_shape=array.row_shape)  # type: ignore[misc]
+    if array is None or lazy_arrays.is_on_disk(array):
+        return lambda: array
+    box = tf.experimental.Optional.from_value(tuple(tf.nest.flatten(array, expand_composites=True)))
+    return lambda: tf.nest.pack_sequence_as(array, box.get_value(), expand_composites=True)
 
 
 def between(array: Any, start: int, stop: int) -> Any:

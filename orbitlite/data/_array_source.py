@@ -89,7 +89,8 @@ class ArraySource:
             pipelines.with_seed(dataset, self.shuffle_seed)
         else:
             dataset = self.batches.for_user(cursor, int(seed) if self.shuffle else None)
-        # A checkpoint of the user's pipeline cannot see the arrays inside a traced dataset.
+        # A checkpoint of the user's pipeline cannot see the arrays inside a traced dataset. This
+        # also keeps the source alive, which reads those on disk.
         settings = self.batch_size, self.shuffle, self.repeat
         dataset.orbitlite_identity = lambda: json.dumps([self.digest, settings], sort_keys=True)
         return dataset
