@@ -5,7 +5,16 @@ import re
 import subprocess
 import sys
 
-NAMES = ("real", "embeddings", "kernels", "speed", "scaling", "ports", "array_memory")
+NAMES = (
+    "real",
+    "embeddings",
+    "kernels",
+    "speed",
+    "scaling",
+    "ports",
+    "array_memory",
+    "augmentation",
+)
 NAMES += ("toolbox", "checkpoints", "saving", "sharding", "monitoring", "footprint", "sweep")
 QUICK_SET = ("real", "encoder", "ranking_adagrad", "ranking_adam", "lstm")
 # Each process writes these whatever its log level, which would bury the tables.

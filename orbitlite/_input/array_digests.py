@@ -4,6 +4,7 @@ A digest is the same in every process, and for an array in memory or on disk. Ar
 chunks, so hashing copies none. Of one on disk above `_MAX_BYTES_READ`, only a sample is read.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +13,15 @@ import tensorflow as tf
 
 from orbitlite._base.types import Json
 from orbitlite._input import lazy_arrays
+from orbitlite._input.array_storage import SparseRows
 from orbitlite._input.errors import DataChanged
 
 _MAX_BYTES_READ = 256 << 20
 # A sample is this many evenly spaced blocks of rows, the first and the last among them.
 _BLOCKS_SAMPLED = 64
 _BLOCK_BYTES = 1 << 20
+# What hashing one entry of a ragged or sparse array needs, and a guess at a string's length.
+_ENTRY_BYTES, _STRING_BYTES = 32, 256
 _SEED_THE_SPLIT = (
     "if the program splits or samples its data at random, give that a seed, as in "
     "`train_test_split(..., random_state=0)`"
@@ -31,9 +35,7 @@ def digest_of(arrays: Mapping[str, Any]) -> dict[str, Json]:
     one a hash of a `"sample"`. `"rows"` is a hash of all examples that ignores their order. A hash
     that was not computed is None.
     """
-    is_huge = {
-        n: a.shape[0] * lazy_arrays.row_bytes(a) > _MAX_BYTES_READ for n, a in arrays.items()
-    }
+    is_huge = {name: _is_huge(array) for name, array in arrays.items()}
     names = [n for n in sorted(arrays) if not (is_huge[n] and lazy_arrays.is_on_disk(arrays[n]))]
     with tf.device("CPU:0"):
         *values, rows = _hash_all([arrays[name] for name in names]) if names else [None]
@@ -84,10 +86,26 @@ def _listed(names: Any) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def _is_huge(array: Any) -> bool:
+    """Whether `array` is dense, and would take too long to read from disk at every start."""
+    is_dense = not isinstance(array, tf.RaggedTensor | SparseRows)
+    return is_dense and array.shape[0] * lazy_arrays.row_bytes(array) > _MAX_BYTES_READ
+
+
+def _row_cost(array: Any) -> int:
+    """Estimates the bytes that hashing a row needs, alike for an array in memory and on disk."""
+    if isinstance(array, tf.RaggedTensor | SparseRows):
+        entries = tf.size(getattr(array, "flat_values", array.values), tf.int64)
+        return _ENTRY_BYTES * (1 + int(entries) // array.shape[0])
+    dtype = tf.as_dtype(array.dtype)
+    size = _STRING_BYTES if dtype == tf.string else dtype.size
+    return max(size * math.prod(array.shape[1:]), 8)
+
+
 def _hash_all(arrays: list[Any]) -> list[str]:
     """Returns a hash of each array, and last a hash of their joint rows in any order."""
     sums = np.zeros(len(arrays) + 1, np.uint64)
-    for rows in lazy_arrays.chunks(*arrays):
+    for rows in lazy_arrays.chunks(arrays[0].shape[0], sum(map(_row_cost, arrays))):
         hashes = np.stack([_row_hashes(lazy_arrays.read(a, rows)) for a in arrays], axis=1)
         sums[:-1] += _weights(np.arange(rows.start, rows.stop)) @ hashes
         sums[-1:] += _row_hashes(hashes).sum()
@@ -95,7 +113,7 @@ def _hash_all(arrays: list[Any]) -> list[str]:
 
 
 def _hash_sample(array: Any) -> str:
-    size = max(_BLOCK_BYTES // lazy_arrays.row_bytes(array), 1)
+    size = min(max(_BLOCK_BYTES // _row_cost(array), 1), array.shape[0])
     starts = np.unique(np.linspace(0, array.shape[0] - size, _BLOCKS_SAMPLED, dtype=np.int64))
     blocks = (_row_hashes(lazy_arrays.read(array, slice(i, i + size))) for i in starts.tolist())
     sums = np.array([_weights(np.arange(size)) @ hashes for hashes in blocks])

@@ -118,15 +118,15 @@ def between(array: Any, start: int, stop: int) -> Any:
 def _as_tensor(array: Any) -> tf.Tensor:
     """Copies `array` into a tensor, a large one in chunks.
 
-    `tf.convert_to_tensor` holds two copies at once, of any array that is not aligned and
-    contiguous as a tensor is.
+    `tf.convert_to_tensor` would first need all of it as one contiguous array of the right dtype,
+    which may be a second copy.
     """
-    if lazy_arrays.has_plain_rows(array) and lazy_arrays.is_large(array):
+    if lazy_arrays.has_plain_rows(array) and lazy_arrays.is_large(array) and tf.executing_eagerly():
         first = np.asarray(lazy_arrays.read(array, slice(1)))
         if first.dtype.kind in "biufc":
             tensor = tf.raw_ops.Empty(shape=array.shape, dtype=tf.as_dtype(first.dtype))
             memory = tensors.memory_of(tensor)
-            for rows in lazy_arrays.chunks(array):
+            for rows in lazy_arrays.chunks(array.shape[0], lazy_arrays.row_bytes(array)):
                 memory[rows] = lazy_arrays.read(array, rows)
             return tensor
     return tf.convert_to_tensor(np.asarray(array))

@@ -62,18 +62,20 @@ def read(array: Any, rows: Rows) -> Any:
     return getattr(array, "iloc", array)[rows]
 
 
-def chunks(*arrays: Any) -> Iterator[slice]:
-    """Yields slices that cover the rows of equally long `arrays`, about `CHUNK_BYTES` each."""
-    count = arrays[0].shape[0]
-    size = max(CHUNK_BYTES // max(sum(map(row_bytes, arrays)), 1), 1)
+def chunks(count: int, bytes_per_row: int) -> Iterator[slice]:
+    """Yields slices that cover `count` rows, with about `CHUNK_BYTES` in each."""
+    size = max(CHUNK_BYTES // max(bytes_per_row, 1), 1)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def read_in_chunks(array: Any) -> Iterator[Any]:
+    return (read(array, rows) for rows in chunks(array.shape[0], row_bytes(array)))
+
+
 def row_bytes(array: Any) -> int:
-    """Returns the size of a row, where an axis of unknown length counts as one element."""
+    """Returns the size of a row of a dense array or tensor. A table's numbers count as 8 bytes."""
     dtype = getattr(array, "dtype", None)
-    item = getattr(dtype, "itemsize", None) or getattr(dtype, "size", 8)
-    return item * math.prod(1 if size is None else size for size in array.shape[1:])
+    return (getattr(dtype, "itemsize", 0) or getattr(dtype, "size", 8)) * math.prod(array.shape[1:])
 
 
 def is_large(array: Any) -> bool:

@@ -285,8 +285,8 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
         return weigh(*arrays)
     conversion.count_examples(arrays)
     if lazy_arrays.is_on_disk(y) and not isinstance(table, Mapping):
-        for rows in lazy_arrays.chunks(y):  # A label that the list lacks must stop the run now.
-            weigh(lazy_arrays.read(y, rows))
+        for labels in lazy_arrays.read_in_chunks(y):
+            weigh(labels)  # A label that the list lacks must stop the run now.
     return lazy_arrays.LazyArray(weigh, *arrays)
 
 
@@ -324,4 +324,4 @@ def _has_scores(y: Nest, is_sparse: bool) -> bool:
         is_binary = bool(chunk.min() >= 0 and chunk.max() <= 1)
         return is_binary and (not is_sparse or bool(np.all(chunk.sum(axis=-1) == 1)))
 
-    return all(is_hot(lazy_arrays.read(values, rows)) for rows in lazy_arrays.chunks(values))
+    return all(map(is_hot, lazy_arrays.read_in_chunks(values)))
