@@ -13,7 +13,8 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
-from orbitlite._keras.inputs import as_arrays, with_weights
+from orbitlite._keras.inputs import as_arrays
+from orbitlite._keras.weighting import with_weights
 from tests._keras import models
 from tests._keras.models import CLASSES, X
 from tests._keras.test_like_keras import both

@@ -18,6 +18,7 @@ from benchmarks import array_memory
 from orbitlite._compat import tensors
 from orbitlite._input import array_batches, iterators, lazy_arrays
 from orbitlite._keras import inputs
+from orbitlite._keras.weighting import with_weights
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource
 from tests._keras import models
@@ -83,7 +84,7 @@ def test_whether_labels_are_one_hot_is_decided_for_all_of_them_at_once(monkeypat
     labels = np.eye(3, dtype="int64")[CLASSES]
     labels[20] = [2, 2, 1]  # So each row has three class numbers.
     everything_is_large(monkeypatch)
-    batch = inputs.with_weights(models.classifier(keras_3), X, held_as("map", labels), None, {2: 5})
+    batch = with_weights(models.classifier(keras_3), X, held_as("map", labels), None, {2: 5})
     np.testing.assert_equal(batch[2][:3], np.ones((3, 3)))
     np.testing.assert_equal(batch[2][np.array([20])], [[5, 5, 1]])
 
@@ -92,7 +93,7 @@ def test_a_label_on_disk_without_a_class_weight_is_refused_at_once(monkeypatch, 
     everything_is_large(monkeypatch)
     labels = held_as("map", np.append(CLASSES[1:], 3))
     with pytest.raises(ValueError, match="from 0 to 2.* include 3"):
-        inputs.with_weights(models.classifier(keras_3), X, labels, None, [1.0, 2.0, 3.0])
+        with_weights(models.classifier(keras_3), X, labels, None, [1.0, 2.0, 3.0])
 
 
 @pytest.mark.parametrize("kind", ["array", "table", "map", "h5py"])
