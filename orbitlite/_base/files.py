@@ -111,6 +111,11 @@ def read(path: str) -> bytes:
         return file.read()
 
 
+def opened(path: str) -> IO[bytes]:
+    """Opens a file for reading and seeking."""
+    return _open(path, "rb")
+
+
 def fingerprint(path: str) -> dict[str, int]:
     """Returns a file's length and its CRC-32, or raises `tf.errors.NotFoundError`."""
     size = crc = 0

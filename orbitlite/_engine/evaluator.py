@@ -137,7 +137,7 @@ class Evaluator(runner.AbstractEvaluator):
         loss = sum(total / (count or 1) for total, count in self._terms.sums().values())
         return {"loss": np.float32(loss), **self._objective.metrics.results()}
 
-    def _step(self, window: Window, jit_compile: bool) -> None:
+    def _step(self, window: Window, jit_compile: bool) -> tf.Tensor | None:
         shard = window.shard(0)
         measure = graph_function(self._measure, jit_compile=True) if jit_compile else self._measure
         if self._placement.num_replicas == 1:
@@ -148,6 +148,10 @@ class Evaluator(runner.AbstractEvaluator):
             terms = tracing.call_even_if_empty(measure, shard) if terms is None else terms
         for index, (total, count) in enumerate(terms):
             self._terms.add(str(index), total, 0.0 if count is None else count)
+        if not self._feed.source.has_worker_batches:
+            return None
+        # Shares end unevenly, and a worker that left would hang another in the model's collectives.
+        return self._placement.all_sum([tf.cast(shard.rows, tf.float32)])[0] > 0
 
     def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
         with rewriting.scope():

@@ -96,11 +96,12 @@ def _predict(
     while True:
         run = _compiled(model, source.spec, batches, placement, plan)
         held = [source.open(None, worker)]
-        for batch in itertools.islice(held[0], steps - done if steps else None):
-            results = run(batch)
-            outputs = outputs if done else tf.nest.map_structure(lambda _: _Output(), results)
-            tf.nest.map_structure(_Output.append, outputs, results)
-            done += 1
+        with source.explaining_errors(0):
+            for batch in itertools.islice(held[0], steps - done if steps else None):
+                results = run(batch)
+                outputs = outputs if done else tf.nest.map_structure(lambda _: _Output(), results)
+                tf.nest.map_structure(_Output.append, outputs, results)
+                done += 1
         if steps and done == steps:
             break
         free_iterators(held)

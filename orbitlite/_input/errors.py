@@ -1,4 +1,10 @@
-"""The two reasons why input cannot continue from a saved position."""
+"""Why input cannot be read, or cannot continue from a saved position."""
+
+import tensorflow as tf
+
+
+class DamagedFile(tf.errors.DataLossError):
+    """A file of records is corrupted or cut off. The message names it, and the place."""
 
 
 class InputMismatch(Exception):

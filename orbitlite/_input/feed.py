@@ -12,6 +12,7 @@ from orbitlite._base.runtime import free_iterators, graph_function
 from orbitlite._base.types import Nest
 from orbitlite._graph import graphs
 from orbitlite._input import iterators, kinds, shards
+from orbitlite._input.errors import DamagedFile
 from orbitlite._input.pipelines import dataset_of
 from orbitlite._input.resuming import ResumableInput
 from orbitlite._input.shards import Shard
@@ -40,12 +41,17 @@ class Feed(ResumableInput):
         super().__init__(placement.workers)
         self.source = source = kinds.source_of(data, placement)
         self._placement, self.window_size = placement, window
-        if source.is_global and placement.input_context.num_input_pipelines > 1:
-            source.keep_own_rows(placement.input_context)
+        for offer in (source.read_own_share, source.keep_own_rows):
+            if source.is_global and placement.input_context.num_input_pipelines > 1:
+                offer(placement.input_context)
         self.is_global, self.element_spec = source.is_global, source.spec  # `run` may relax it.
-        self._batches_per_step = window * (1 if self.is_global else len(placement.local_replicas))
+        local = placement.local_replicas
+        self._is_split = self.is_global or source.has_worker_batches
+        self._batches_per_step = window * (1 if self._is_split else len(local))
         source.batches_per_step = self._batches_per_step
-        self._parts = placement.num_replicas if self.is_global else 1  # The shards of one batch.
+        # The shards of one batch, and the indices of those that this worker's replicas take.
+        self._own_parts = local if self.is_global else range(len(local) if self._is_split else 1)
+        self._parts = placement.num_replicas if self.is_global else len(self._own_parts)
         self._taken = 0  # The batches of this pass that steps have used.
         self._lost: int | None = None  # After an error, how many more were read at least.
         self._waits_for_steps = False
@@ -68,6 +74,14 @@ class Feed(ResumableInput):
 
         The loop takes fewer steps if the data ends, or if a batch needs another `element_spec`.
         """
+        done = self._run_in_pass(loop, steps)
+        while self.is_exhausted and self.source.repeats_by_passes:
+            if not (more := self._run_in_pass(loop, steps - done)):
+                break  # A whole pass has no batch.
+            done += more
+        return done
+
+    def _run_in_pass(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
         self._next_pass_if_ended()
         if self._placement.static_shapes:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
@@ -80,7 +94,8 @@ class Feed(ResumableInput):
             done = self._count(loop(iter(dataset_of(self._ahead, self.element_spec)), ahead))
         if done < steps:
             self._taken, self._lost = self._taken + (self._lost or 0), None
-            done += self._count(loop(self.iterator, steps - done))
+            with self.source.explaining_errors(self._taken):
+                done += self._count(loop(self.iterator, steps - done))
         self.source.raise_deferred()
         if is_relaxed := done < steps and self.source.relax_spec():
             self.element_spec, self._iterator = self.source.spec, None
@@ -103,7 +118,8 @@ class Feed(ResumableInput):
             self.source.raise_deferred()
         except Exception as own:
             return own is error
-        return isinstance(error, tf.errors.OpError) and "IteratorGetNext" in error.message
+        is_of_iterator = isinstance(error, tf.errors.OpError) and "IteratorGetNext" in error.message
+        return is_of_iterator or isinstance(error, DamagedFile)
 
     def _count(self, steps: int) -> int:
         self.steps_run += steps
@@ -116,7 +132,7 @@ class Feed(ResumableInput):
         """Returns the batches of the next `steps` steps, up to 32 MiB, and keeps them for `run`."""
         self._next_pass_if_ended()
         while len(self._ahead) < steps * self._batches_per_step:
-            with timing.phase("input"):
+            with timing.phase("input"), self.source.explaining_errors(self._taken):
                 batches = list(itertools.islice(self.iterator, self._batches_per_step))
             self._ahead += batches
             if not batches or shards.count_bytes(self._ahead) > _MAX_BYTES_AHEAD:
@@ -303,8 +319,8 @@ class Feed(ResumableInput):
 
         batches = [opened(box, has_data and i == 0) for i, box in enumerate(pulled)]
         replicas = self._placement.local_replicas
-        if self.is_global:
-            return [[self._shard(*batch, r) for batch in batches] for r in replicas]
+        if self._is_split:
+            return [[self._shard(*batch, part) for batch in batches] for part in self._own_parts]
         whole = [self._shard(*batch, 0) for batch in batches]
         return [whole[i :: len(replicas)] for i in range(len(replicas))]
 

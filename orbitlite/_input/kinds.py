@@ -13,17 +13,24 @@ from orbitlite._input.array_source import InMemorySource
 from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.iterator_source import IteratorSource
 from orbitlite._input.python_source import PythonSource
+from orbitlite._input.records.source import RecordSource
 from orbitlite._input.source import ReadOptions, Source
 from orbitlite._placement.placement import Placement
-from orbitlite.data import ArraySource, Batches
+from orbitlite.data import ArraySource, Batches, RecordFiles
 from orbitlite.utils import common
 
 # The first class that accepts the data reads it. `PythonSource` takes almost any iterable.
-KINDS: list[type[Source]] = [InMemorySource, DatasetSource, IteratorSource, PythonSource]
+KINDS: list[type[Source]] = [
+    InMemorySource,
+    RecordSource,
+    DatasetSource,
+    IteratorSource,
+    PythonSource,
+]
 
 _Batched: TypeAlias = tf.data.Dataset | Batches | Iterable[Nest]
 # What a Trainer or an Evaluator takes as its input.
-Data: TypeAlias = _Batched | ArraySource | Source | Callable[..., _Batched]
+Data: TypeAlias = _Batched | ArraySource | RecordFiles | Source | Callable[..., _Batched]
 _DEFAULTS = ReadOptions()
 
 
@@ -66,4 +73,6 @@ def source_of(
     # The processes of a mesh each run a copy of one pipeline, even of a dataset function's.
     if options.context is None or options.context.num_input_pipelines == 1:
         source.synchronize(placement.workers)
+    else:
+        source.synchronize_shares(placement.workers)
     return source

@@ -3,6 +3,7 @@
 # ruff: noqa: B027 (the optional hooks are empty on purpose)
 
 import abc
+import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
@@ -57,6 +58,8 @@ class Source(abc.ABC):
     may_sample = True  # Whether reading from `dataset` leaves the order of later passes alone.
     may_fail_in_graph = True  # Whether reading a batch may raise inside a running graph.
     defers_errors = False  # Whether an error only ends the iterator, until `raise_deferred`.
+    has_worker_batches = False  # Whether local replicas split each batch, though it is not global.
+    repeats_by_passes = False  # Whether it is endless, but all workers begin each pass together.
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
         self.data, self.options = data, options
@@ -127,6 +130,12 @@ class Source(abc.ABC):
         """Passes all batches through the preprocessor of `model`, a keras-hub task."""
         self.add_stage(stage_for(model, self.dataset, may_sample=self.may_sample))
 
+    def read_own_share(self, shard: tf.distribute.InputContext) -> None:
+        """Offers a source of global batches to read only a share of the data, in its own order.
+
+        A source that accepts clears `is_global`. Called before `open`, unless the order matters.
+        """
+
     def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
         """Offers a source of global batches to read only the rows that the worker `shard` needs.
 
@@ -137,6 +146,13 @@ class Source(abc.ABC):
     def synchronize(self, workers: Workers) -> None:
         """Makes all workers read the same batches, or else warns or raises. All must call it."""
 
+    def synchronize_shares(self, workers: Workers) -> None:
+        """Like `synchronize`, for a dataset function: the workers' shares must not overlap."""
+
+    def use_seed(self, seed: int) -> None:
+        """Makes every pass over validation data draw alike, and by `seed`. Call before `open`."""
+        self.seed = seed
+
     def next_pass(self, progress: PassProgress) -> None:
         """Prepares for `open` to start the next pass over the data, after the current one ended."""
 
@@ -146,6 +162,10 @@ class Source(abc.ABC):
     def relax_spec(self) -> bool:
         """Widens `spec` if a batch's shape did not fit, and returns True: call `open` again."""
         return False
+
+    def explaining_errors(self, batches: int) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which to read on after `batches`, whose errors name the example."""
+        return contextlib.nullcontext()
 
     def raise_deferred(self) -> None:
         """Raises the input error, if any, that was held back so that no step is half done."""

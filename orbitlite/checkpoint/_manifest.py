@@ -15,6 +15,7 @@ from typing import Annotated, Self, TypeVar
 
 import tensorflow as tf
 
+from orbitlite._base import by_worker
 from orbitlite._base.redaction import redact_config
 from orbitlite._base.regions import WHOLE, Region
 from orbitlite._base.types import Json
@@ -192,8 +193,14 @@ class Manifest:
         return {name: mark for name, mark in self.files.items() if bundle_of(name) in bundles}
 
     def part_of(self, worker: int) -> WorkerRecord:
-        """Returns the record that `worker` saved, or the first worker's if it saved none."""
-        return next((part for part in self.parts if part.worker == worker), self.parts[0])
+        """Returns the record that `worker` saved, or the first worker's if it saved none.
+
+        Values that were packed `by_worker` have the entries of all workers.
+        """
+        own = next((part for part in self.parts if part.worker == worker), self.parts[0])
+        objects = by_worker.merged(own.objects, [part.objects for part in self.parts])
+        tracked = by_worker.merged(own.tracked, [part.tracked for part in self.parts])
+        return replace(own, objects=objects, tracked=tracked)
 
     def with_pieces(self, pieces_of: Callable[[str, VariableRecord], Iterable[Piece]]) -> Self:
         variables = {

@@ -2,5 +2,6 @@
 
 from orbitlite.data._array_source import ArraySource
 from orbitlite.data._batches import Batches
+from orbitlite.data._record_files import RecordFiles
 
-__all__ = ["ArraySource", "Batches"]
+__all__ = ["ArraySource", "Batches", "RecordFiles"]

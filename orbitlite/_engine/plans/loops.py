@@ -38,7 +38,8 @@ class Program:
     Attributes:
         step: Runs on each replica, given its window and whether to compile its parts with XLA.
         updates: Lets the tuner suspend weight updates; None for evaluation. A training step returns
-            whether any replica had data, so workers that have none left stay in step.
+            whether any replica had data, so workers that have none left stay in step. So does an
+            evaluation's step if the source `has_worker_batches`.
         splits: Whether the step cuts each batch into micro-batches.
     """
 
@@ -113,7 +114,8 @@ class GraphLoop:
     def loop(self, timer: InputTimer, iterator: tf.data.Iterator, steps: Nest) -> tf.Tensor:
         """Runs up to `steps` steps and returns how many ran. The `eager` plan calls it untraced."""
         program, feed, placement = self.program, self.program.feed, self.program.placement
-        ends_together = bool(program.updates) and placement.input_context.num_input_pipelines > 1
+        agrees = bool(program.updates) or feed.source.has_worker_batches
+        ends_together = agrees and placement.input_context.num_input_pipelines > 1
         carrier = _Carrier(placement.is_on_cpu, timer)
 
         def body(done: tf.Tensor, _: tf.Tensor, carried: Nest) -> Nest:

@@ -1,0 +1,1 @@
+"""Reads `orbitlite.data.RecordFiles`: files > pieces > lanes > windows > parsed batches."""
