@@ -43,15 +43,13 @@ class RecordFiles:
         header: Whether each text file begins with a line of column names, which is skipped.
 
     Examples:
-        >>> import pathlib, tempfile
+        >>> import functools, pathlib, tempfile
         >>> folder = tempfile.TemporaryDirectory()
         >>> _ = pathlib.Path(folder.name, "part-0.csv").write_text("x,y\\n1,2\\n3,5\\n4,6\\n")
-        >>> def parse(lines):
-        ...     x, y = tf.io.decode_csv(lines, [0.0, 0.0])
-        ...     return x[:, None], y
+        >>> parse = functools.partial(tf.io.decode_csv, record_defaults=[0.0, 0.0])
         >>> data = orbitlite.data.RecordFiles(f"{folder.name}/*.csv", 2, parse, header=True)
         >>> orbitlite.predict(keras.layers.Identity(), data).tolist()
-        [[1.0], [3.0], [4.0]]
+        [1.0, 3.0, 4.0]
         >>> folder.cleanup()
     """
 
