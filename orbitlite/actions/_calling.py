@@ -33,6 +33,14 @@ class LoopAware(Protocol):
         """Called when training ends, also after an error."""
 
 
+@runtime_checkable
+class DataAware(Protocol):
+    """An action whose state is about one dataset, such as the patience of early stopping."""
+
+    def on_new_data(self) -> None:
+        """Called before a finished run that was restored goes on with other training data."""
+
+
 def run_actions(actions: Iterable[Action], output: Output) -> StopTraining | None:
     """Calls every action on `output`, and returns the first `StopTraining` raised, or None."""
     first = None

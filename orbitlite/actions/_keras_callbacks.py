@@ -102,6 +102,19 @@ class KerasCallbacks:
         self._hooks.call("on_test_end", logs)
         self._end_epoch(self._at.logs | {f"val_{name}": value for name, value in logs.items()})
 
+    def on_new_data(self) -> None:
+        """Starts early stopping afresh. The Controller calls it if a finished run gets new data."""
+        if not self._hooks.is_running:
+            return
+        for callback in self._hooks.callback_list.callbacks:
+            if is_keras(callback, "callbacks.EarlyStopping"):
+                callback.best = None  # Keras 3 would keep it.
+                callback.on_train_begin()
+        if self._at.has_stopped:
+            self._at.has_stopped = self._hooks.model.stop_training = False
+            self._at.next_epoch()
+            self._begin_epoch()
+
     def get_state(self) -> dict[str, Any]:
         """Returns the epoch, batch, latest logs and each callback's state, for a checkpoint."""
         at = self._at

@@ -137,6 +137,10 @@ class EarlyStopping:
             best = "none was finite" if self.best_value is None else f"best: {self.best_value:.6g}"
             raise StopTraining(f"{name} did not improve in {self._misses} checks ({best})")
 
+    def on_new_data(self) -> None:
+        """Forgets the best value. The Controller calls it if a finished run gets other data."""
+        self.best_value, self._misses = None, 0
+
     def get_state(self) -> dict[str, Json]:
         """Returns the best value and the count of outputs without improvement, for a checkpoint."""
         goal = goal_of(self.metric, self._is_higher_better())

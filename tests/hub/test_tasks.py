@@ -198,3 +198,20 @@ def test_images_that_the_program_has_preprocessed_are_not_scaled_again():
 
 def test_predict_gives_float32_under_mixed_bfloat16():
     assert orbitlite.predict(text_classifier("mixed_bfloat16"), TEXTS).dtype == np.float32
+
+
+@pytest.mark.parametrize("make", [causal_lm, text_classifier])
+def test_a_tokenizer_with_its_tokens_in_another_order_stops_a_resume(make, tmp_path):
+    with orbitlite.CheckpointManager(tmp_path, {"model": make()}) as manager:
+        manager.save()
+    tokenizer = (task := make()).preprocessor.tokenizer
+    orbitlite.CheckpointManager(tmp_path, {"model": task}, read_only=True).restore_or_initialize()
+    tokens = tokenizer.get_vocabulary()
+    tokens = [{"b": "c", "c": "b"}.get(token, token) for token in tokens]
+    if make is causal_lm:
+        tokenizer.set_vocabulary_and_merges({t: i for i, t in enumerate(tokens)}, ["Ġ a"])
+    else:
+        tokenizer.set_vocabulary(tokens)
+    manager = orbitlite.CheckpointManager(tmp_path, {"model": task}, read_only=True)
+    with pytest.raises(orbitlite.CheckpointError, match=type(tokenizer).__name__):
+        manager.restore_or_initialize()
