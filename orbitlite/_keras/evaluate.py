@@ -1,5 +1,6 @@
 """Implements `orbitlite.evaluate` and the validation of `orbitlite.fit`, with Keras callbacks."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -68,7 +69,7 @@ def evaluate(
     hooks = FitCallbacks(model, callbacks, placement)
 
     x = Batches(x) if inputs.is_listed(model, x, y) else x
-    how = Batching(batch_size=batch_size, steps=steps, loading=loading)
+    how = Batching(batch_size=batch_size, steps=steps, loading=loading, is_repeatable=True)
     found = inputs.input_of(model, (x, y, sample_weight), how, placement)
     found.check_ends("steps", steps)
     getattr(model, KEEP_METRICS, lambda: None)()  # If a callback is the caller.
@@ -174,6 +175,7 @@ class Validation(AbstractEvaluator):
     def __init__(self, data: Nest, how: Batching, hooks: FitCallbacks, *, repeats: bool) -> None:
         super().__init__(name="validation")
         x, y, weights = data
+        how = dataclasses.replace(how, is_repeatable=True)
         self._input = inputs.input_of(hooks.model, data, how, hooks.placement)
         self._input.check_ends("validation_steps", how.steps)
         self._input.check_lasts("validation_steps", how.steps, repeats=repeats)

@@ -72,6 +72,7 @@ class Batching:
     class_weight: Any = None
     shuffle: bool | None = False
     seed: int = 0
+    is_repeatable: bool = False  # As for evaluation, which reads the same examples each time.
     loading: LoaderOptions | None = None
     is_preprocessed: bool = False  # Whether a keras-hub task has mapped the batches already.
 
@@ -115,7 +116,11 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     shuffles = is_keras(given, "utils.Sequence") if how.shuffle is None else how.shuffle
     seed = how.seed if shuffles else None
     options = ReadOptions(
-        seed=how.seed, floatx=_floatx(model), shuffle_seed=seed, loading=how.loading
+        seed=how.seed,
+        is_repeatable=how.is_repeatable,
+        floatx=_floatx(model),
+        shuffle_seed=seed,
+        loading=how.loading,
     )
     # A dataset function for Keras may call its parameter anything.
     data = x if kinds.kind_of(x) else lambda input_context: x(input_context)
