@@ -88,7 +88,9 @@ class _Counter:
 
     def __init__(self, stage: Any) -> None:
         self._kind, self._spare = kind_of(stage), _spare_iterator(stage)
-        self.set(self.get() - 2)  # Making the spare began an epoch, and drew two seeds.
+        # Making the spare began an epoch, and drew two seeds. The first `get` takes long for a
+        # large buffer, and a remake has had no other epoch.
+        self.set(self.get() - 2 if stages.original_of(stage) is stage else 0)
 
     def get(self) -> int:
         return iterators.integers_in(iterators.serialize(self._spare), self._kind)[_COUNT]

@@ -72,7 +72,7 @@ def rebuild_in_place(datasets: Sequence[tf.data.Dataset], edit: Edit) -> None:
         inputs = inputs_of(stage)
         if (new := _edited(stage, inputs, edit, changed.isdisjoint(map(id, inputs)))) is not stage:
             changed.add(id(stage))
-            vars(stage).update(vars(new), orbitlite_revision=revision_of(stage) + 1)
+            vars(stage).update({**vars(new), "orbitlite_revision": revision_of(stage) + 1})
             if stage.orbitlite_original is stage:
                 del stage.orbitlite_original
 
