@@ -25,7 +25,7 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
     if cause := change_of_data(saved, origin):
         raise DataChanged(cause)
     if not is_begun or saved.is_spent:
-        return
+        return check_generators(saved, origin)
     # Further replicas of a worker only take turns at its batches, unless `tf.distribute` cuts them.
     reads_alike = saved.workers == origin.workers and not (origin.is_distributed or saved.is_plain)
     if kinds[0] != kinds[1] and not reads_alike:
@@ -41,6 +41,14 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
     if is_sharded or not is_even or batching.layout_of(origin.dataset) is None:
         why = "shards its batches" if is_sharded else "reorders, drops or mixes its batches"
         raise PositionLost(f"{change_of_size(saved, origin)}, and it {why}", KEEP_BATCH_SIZE)
+
+
+def check_generators(saved: Bookmark, origin: Origin) -> None:
+    """Raises `DataChanged` if the pipeline's generators seem to hold other data than they did."""
+    if saved.description is None or saved.workers != origin.workers:
+        return
+    if saved.description.get("held") != origin.description["held"]:
+        raise DataChanged("its generator holds other arrays, lists or files")
 
 
 def change_of_size(saved: Bookmark, origin: Origin) -> str:

@@ -156,6 +156,7 @@ class Cursor:
         self._passes.forget_digests()
         _discard(iterator := iter(dataset), batches)
         if saved.digest is not None and self._passes.digest_after(batches) != saved.digest:
+            comparison.check_generators(saved, self._origin)
             raise PositionLost(
                 f"it can only be resumed by reading it again, and its first {batches} batches are "
                 "not those that it gave before",

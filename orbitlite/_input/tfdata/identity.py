@@ -18,11 +18,12 @@ import tensorflow as tf
 
 from orbitlite._graph import graphs
 from orbitlite._input import fingerprints
-from orbitlite._input.tfdata import batching, choices, file_lists, opaque, stages
+from orbitlite._input.tfdata import batching, choices, file_lists, generators, opaque, stages
 from orbitlite._input.tfdata.stages import argument_of, kind_of
 from orbitlite._input.tfdata.tables import Table
 
 # `"files"`: their summary. `"stages"`: for each its `"name"` and the hashes of what it was given.
+# `"held"`: a hash of the data that generators hold, which `difference` leaves out.
 Description: TypeAlias = dict[str, Any]
 
 _CHANGE_NOTHING = ("Prefetch", "Options", "AssertCardinality", "CopyToDevice")
@@ -60,7 +61,8 @@ def describe(dataset: tf.data.Dataset, tables: Sequence[Table], *, is_share: boo
             entry = {"name": _name_of(stage), "inputs": " ".join(map(str, inputs))}
             entry |= _given_to(stage, hashes.get(id(stage)), id(stage) in batches, strings)
             entries.append(entry | _functions_of(stage, id(stage) in batched, strings))
-        return {"files": file_lists.summary_of(_files(dataset, strings)), "stages": entries}
+        files = file_lists.summary_of(_files(dataset, strings))
+    return {"files": files, "stages": entries, "held": generators.hash_of_held_data(dataset)}
 
 
 def difference(saved: Description, now: Description, *, is_rebatched: bool) -> str | None:

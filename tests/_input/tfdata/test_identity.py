@@ -190,3 +190,15 @@ def test_a_generator_that_does_not_repeat_itself_stops_the_resume():
     assert examples(feed_of(make([0, 1, 2, 3, 4]), feed.get_state())) == [3, 4]
     with pytest.raises(CannotResumeInput, match="first 3 batches are not those"):
         read(feed_of(make([0, 3, 2, 1, 4]), feed.get_state()), 1)
+
+
+@pytest.mark.parametrize("convert", [np.array, np.ndarray.tolist])
+def test_a_generator_over_other_data_is_told_between_passes(convert):
+    def make(rows):
+        spec, rows = tf.TensorSpec([], tf.int64), convert(rows)
+        return Dataset.from_generator(lambda: rows, output_signature=spec).batch(5)
+
+    state = feed_of(make(ROWS)).get_state()
+    assert examples(feed_of(make(ROWS[::-1]), state)) == [*ROWS[::-1]]
+    with pytest.raises(CannotResumeInput, match="generator holds other"):
+        read(feed_of(make(ROWS + 1), state), 1)
