@@ -98,7 +98,10 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
 
     @property
     def train_dataset(self) -> Any:
-        """The training data. Once set, training starts at its first batch, even after a restore."""
+        """The training data. Once set, training starts at its first batch.
+
+        A restarted script that sets it again goes on from the restored position, if that is in it.
+        """
         return self._train_dataset
 
     @train_dataset.setter
@@ -114,6 +117,8 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
         before you restore or train. A tracked distributed dataset is not prefetched to the devices.
         """
         is_traced = self._train_options.use_tf_function
+        if not self._train_input.is_saved:
+            self._train_loop_fn = None  # An earlier trace has random ops that cannot be saved.
         self._train_input.prepare_to_save(self.train_dataset, is_traced=is_traced)
         return self._train_input
 
@@ -143,7 +148,7 @@ class StandardTrainer(AbstractTrainer, metaclass=abc.ABCMeta):
             ended = tf.nest.flatten(self._train_iter) if self.data_exhausted else []
             self._train_iter = self._train_input.open(self.train_dataset)
             free_iterators(ended)
-        self.data_exhausted = False
+        self.data_exhausted = self._train_input.is_finished = False
         try:
             self._train_loop_fn(self._train_iter, num_steps)
         except loop_fns.END_OF_DATA:

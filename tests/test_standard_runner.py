@@ -180,22 +180,6 @@ def test_a_standard_trainers_input_resumes_in_any_pass(
     assert ("Reading" in caplog.text) == rereads
 
 
-def test_a_changed_or_unsavable_train_dataset_warns(tmp_path, caplog):
-    data = tf.data.Dataset.range(8).batch(2)
-    with (trainer := Hasher(data, 2)).manager(tmp_path) as manager:
-        manager.save()
-    with (trainer := Hasher(data, 1)).manager(tmp_path) as manager:
-        manager.restore_or_initialize()
-        trainer.hash.assign(0)
-        assert trainer.hash_after_a_step() == 3 * 31 + 15
-    assert "was a dataset for 2 of 2 replicas and is now a dataset, so" in caplog.text
-
-    trainer = Hasher(data, 2)
-    trainer.train_dataset = iter(trainer.train_dataset["rows"])
-    trainer.checkpointed_input()
-    assert "has a DistributedIterator, whose position cannot be saved" in caplog.text
-
-
 class Adder(orbitlite.StandardEvaluator):
     def eval_begin(self):
         return tf.constant(0, tf.int64)

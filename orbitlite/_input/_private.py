@@ -1,9 +1,10 @@
-"""Accessors for the private names of distributed datasets."""
+"""Accessors for the private names of distributed datasets and of iterators."""
 
 import copy
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.model_pb2 import ModelProto
 from tensorflow.python.distribute import input_lib
 
 dummy_batch = input_lib._dummy_tensor_fn
@@ -56,3 +57,20 @@ def iterator_arguments(distributed: Any) -> dict[str, Any]:
     names = ["input_workers", "element_spec", "strategy", "options", "cardinality"]
     names += ["enable_get_next_as_optional", "replica_order"]
     return {name: getattr(distributed, f"_{name}") for name in names}
+
+
+def dataset_behind(iterator: Any) -> Any:
+    """Returns the dataset that a plain `tf.data` iterator was made of, and else None."""
+    return getattr(iterator, "_dataset", None) if isinstance(iterator, tf.data.Iterator) else None
+
+
+def is_unread(iterator: Any) -> bool:
+    """Whether a plain iterator is known to be at its start. Its autotuner counts what it gave."""
+    if getattr(iterator, "_self_update_uid", -1) > -1:  # `tf.train.Checkpoint` has restored it.
+        return False
+    try:
+        text = tf.raw_ops.IteratorGetModelProto(iterator=iterator._iterator_resource)
+    except tf.errors.NotFoundError:  # Autotuning is off.
+        return False
+    model = ModelProto.FromString(text.numpy())
+    return model.nodes[model.output].num_elements == 0

@@ -53,6 +53,12 @@ class DatasetSource(Source):
         return self._is_saved and not self._cursor.is_savable
 
     @property
+    def is_savable_as_given(self) -> bool:
+        """Whether the state of a plain iterator over the user's pipeline would resume exactly."""
+        given = self._origin.dataset
+        return self._whole is given and self._cursor.is_savable and not pipelines.seeds_in(given)
+
+    @property
     def length(self) -> int | float | None:
         count = int(self._local.cardinality())
         special = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}

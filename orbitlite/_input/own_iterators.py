@@ -1,136 +1,227 @@
-"""The iterators that a `StandardTrainer`'s step reads, opened so that they can be saved."""
+"""The iterators that a user's own step reads, opened so that they can be saved."""
 
-from collections.abc import Iterable
+import re
+import types
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from orbitlite._base.types import Json, Nest
+from orbitlite._base.host_state import is_stateful
+from orbitlite._base.types import Nest
 from orbitlite._graph.traced_step import is_beside_step
 from orbitlite._input import kinds
-from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
-from orbitlite._placement.replicas import outside_strategy
+from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.errors import DataChanged, PositionLost
+from orbitlite._input.iterator_source import IteratorSource, UnsavableSource
+from orbitlite._input.own_reading import OwnReading
+from orbitlite._input.resuming import ResumableInput, Verdict
+from orbitlite._input.source import InputPosition, ReadOptions
+from orbitlite._variables import reachable
+
+_ITERATORS = tf.data.Iterator | tf.distribute.DistributedIterator | types.GeneratorType
+_OF_STANDARD_RUNNERS = re.compile(r"trainer/_(train|eval)_(iter|dataset)(/.*)?")
+_MAX_EARLIER = 100
 
 
-class OwnIterators:
+class OwnIterators(ResumableInput):
     """Opens a `StandardTrainer`'s `train_dataset`, and saves and restores the position in it.
 
-    Until `prepare_to_save` is called, it returns plain `iter(dataset)`s, as Orbit does.
+    Until `prepare_to_save` is called, it returns plain `iter(dataset)`s, as Orbit does. A position
+    has the `"inputs"`, one for each dataset of the nest, or None if there was no data yet. `"lost"`
+    is the cause and the remedy if those are not where training was.
+
+    Attributes:
+        is_saved: Whether `prepare_to_save` has been called.
+        is_open: Whether the latest iterators are still to be read.
+        was_moved: Whether a position has been restored since they were made.
     """
 
     def __init__(self) -> None:
-        self.is_open = False  # Whether the latest iterators are still to be read.
-        self.was_moved = False  # Whether a position has been restored since they were made.
-        self._is_saved = self._is_eager = False
-        self._inputs: list[_OwnInput] = []
-        self._resume_at: list[Json] | None = None
+        super().__init__()
+        self.is_saved = self.is_open = self.was_moved = False
+        self._data: Nest = None
+        self._is_eager = False
+        self._inputs: list[OwnReading] = []
+        self._opened: list[object] | None = None  # At a restored position, until `open`.
+        self._lost: list[str] | None = None
 
     def use(self, data: Nest) -> None:
-        """Makes the next `open` start a new pass over `data`, dropping any restored position."""
-        self._resume_at, self.is_open = None, False
-        if not (self._reads(data) and all(isinstance(x.data, Iterable) for x in self._inputs)):
-            self._inputs = []  # The next pass of an `ArraySource` would start at its cursor.
+        """Makes the next `open` start a new pass over `data`.
+
+        A restarted script makes its earlier swaps again, so a restored position is kept unless
+        training has come to it.
+        """
+        is_same = self._reads(data) and all(
+            isinstance(x.source.data, Iterable) for x in self._inputs
+        )
+        if self.is_saved and self._data is not None:
+            with is_beside_step.set_to(True):
+                self._replace(is_same)
+        self._data, self._opened, self._lost, self.is_open = data, None, None, False
+        if not is_same:  # The next pass of an `ArraySource` would start at its cursor.
+            self._inputs = []
 
     def open(self, data: Nest) -> Nest:
-        """Returns iterators nested as `data` is: at the restored position, or for a new pass."""
-        self.is_open, self.was_moved = True, False
-        inputs, saved, self._resume_at = self._inputs_for(data), self._resume_at, None
-        identities = [each.identity for each in inputs]
-        if saved is not None and (before := [entry["kind"] for entry in saved]) != identities:
-            message = "`train_dataset` was %s and is now %s, so it starts from its beginning."
-            logging.warning(message, " and ".join(before), " and ".join(identities))
-            saved = None
-        positions = saved or [None] * len(inputs)
+        """Returns iterators nested as `data` is: at the restored position, or for a new pass.
+
+        Raises:
+            CheckpointError: If `data` cannot continue from the restored position.
+        """
+        self._data = data
         with is_beside_step.set_to(True):
-            return tf.nest.pack_sequence_as(data, [*map(_OwnInput.open, inputs, positions)])
+            self.resume()
+            opened = self._opened or [each.open() for each in self._readings()]
+        self._opened, self._lost, self.is_open, self.was_moved = None, None, True, False
+        return tf.nest.pack_sequence_as(data, opened or [iter(x) for x in tf.nest.flatten(data)])
 
     def prepare_to_save(self, data: Nest, *, is_traced: bool) -> None:
         """Makes later iterators over `data` savable. `is_traced`: the step is a `tf.function`."""
-        if self.is_open and not self._is_saved:
-            logging.warning(
-                "Training began before there was a checkpoint manager, so no checkpoint has a "
-                "position in this pass over `train_dataset`. To cure this, make the manager first."
-            )
-        if not self._is_saved:
+        if not self.is_saved:
             self._inputs = []
-        self._is_saved, self._is_eager = True, not is_traced
-        if not self.is_open and data is not None:
-            self._inputs_for(data)
+            if self.is_open:
+                self._lost = [
+                    "this pass over it began before there was a checkpoint manager",
+                    "it is too late, but in the next run make the manager before training",
+                ]
+        self.is_saved, self._is_eager, self._data = True, not is_traced, data
+        self._readings()
 
-    def get_state(self) -> list[Json] | None:
-        if self._resume_at is not None or not self._inputs:
-            return self._resume_at
-        return [{"kind": each.identity, **each.position(self.is_open)} for each in self._inputs]
+    def review(self, step: int, last_step: int | None) -> Verdict:
+        if self.restored is None:
+            return super().review(step, last_step)
+        if (last_step is None or last_step > step) and self._is_yet_to_be_swapped():
+            self._last_step = last_step
+            return Verdict.SAME  # `open` decides, after the hook that may swap it.
+        verdict = super().review(step, last_step)
+        if last_step is not None and last_step < step:
+            self._verdict = Verdict.EARLIER  # The script has yet to come to the restored position.
+        return verdict
 
-    def set_state(self, state: list[Json] | None) -> None:
-        self._resume_at, self.is_open, self.was_moved = state, False, True
+    def datasets(self) -> list[tf.data.Dataset]:
+        sources = (each.source for each in self._inputs)
+        return [s.dataset for s in sources if isinstance(s, DatasetSource | IteratorSource)]
+
+    def current_position(self) -> InputPosition:
+        positions = [each.position(is_open=self.is_open) for each in self._readings()]
+        inputs = None if self._data is None else positions
+        return {"inputs": inputs, "lost": self._lost if self.is_open else None}
+
+    def prepare_to_resume(self, position: InputPosition) -> None:
+        self._opened, self._lost, self.is_open, self.was_moved = None, None, False, True
+        for each, saved in zip(self._readings(), position["inputs"] or (), strict=False):
+            each.source.prepare_to_restore(saved)
+
+    def check_position(self, position: InputPosition) -> None:
+        if self._data is None:  # A hook may yet set it, and then `move_to` checks.
+            return
+        if (saved := position["inputs"]) is not None:
+            if len(saved) != len(readings := self._readings()):
+                raise DataChanged(f"it had {len(saved)} inputs and now has {len(readings)}")
+            for each, own in zip(readings, saved, strict=True):
+                each.source.check(own)
+        if position["lost"]:
+            raise PositionLost(*position["lost"])
+
+    def move_to(self, position: InputPosition | None) -> None:
+        self._opened, self.is_open = None, False
+        if position is not None and position["inputs"] is not None:
+            self.check_position(position)
+            self._opened = [*map(OwnReading.open, self._readings(), position["inputs"])]
+            self.is_open = True
+            return
+        saved = iter((self.restored and self.restored["inputs"]) or ())
+        for each in self._readings():
+            each.restart(next(saved, None))
+
+    def _replace(self, is_same: bool) -> None:
+        if self.restored is not None and self._verdict is not Verdict.SAME:
+            self.replace_data()
+        elif is_same:
+            self.resume()  # The next pass follows from the restored one.
+        else:
+            self._retire()
+            if len(self._earlier) > _MAX_EARLIER and not self._earlier[-2].is_finished:
+                del self._earlier[-2]  # A hook that swaps the data in each loop.
+
+    def _is_yet_to_be_swapped(self) -> bool:
+        """Whether the run had replaced this data within a call of `train`, as a hook does."""
+        earlier = [used.position for used in self._earlier if not used.is_finished]
+        if not any(earlier) or self.restored is None or not self.mismatch_with(self.restored):
+            return False
+        return any(not isinstance(self.mismatch_with(p), DataChanged) for p in earlier if p)
 
     def _reads(self, data: Nest) -> bool:
-        return [*map(id, tf.nest.flatten(data))] == [id(each.data) for each in self._inputs]
+        return [*map(id, tf.nest.flatten(data))] == [id(x.source.data) for x in self._inputs]
 
-    def _inputs_for(self, data: Nest) -> list["_OwnInput"]:
-        if not self._reads(data):
-            options = ReadOptions(for_own_step=True, is_eager=self._is_eager)
-            self._inputs = [_OwnInput(x, options, self._is_saved) for x in tf.nest.flatten(data)]
+    def _readings(self) -> list[OwnReading]:
+        if self._data is not None and not self._reads(self._data):
+            self._inputs = [*map(self._reading_of, tf.nest.flatten(self._data))]
         return self._inputs
 
-
-class _OwnInput:
-    """One dataset in a nested `train_dataset`, with its position if a `Source` can read it."""
-
-    def __init__(self, data: Any, options: ReadOptions, is_saved: bool) -> None:
-        kind = kinds.kind_of(data, options) if is_saved or not isinstance(data, Iterable) else None
-        self._source = source = kind(data, options) if kind else None
-        self.data, self.identity = data, source.identity if source else f"a {type(data).__name__}"
-        self._iterator: object = None
-        if is_saved and source:
-            source.prepare_to_save()
-        elif is_saved:
-            logging.warning(
-                "`train_dataset` has %s, whose position cannot be saved, so a resumed run takes it "
-                "from its start. To cure this, pass a dataset, distributed or not, and no iterator "
-                "of it. On TPUs and parameter servers, use `orbitlite.Trainer`.",
-                self.identity,
-            )
-        self._count = _count_batches(source) if source and source.needs_count else None
-
-    def open(self, position: InputPosition | None) -> object:
-        """Returns an iterator at `position`, or with None an iterator over the next pass."""
-        if self._source is None:
-            return iter(self.data)
-        if position is not None:
-            self._source.prepare_to_restore(position)
-        elif self._iterator is not None:
-            self._source.next_pass(self._progress(is_open=False))
-        if self._count is not None:
-            self._count.assign(position.get("batches", 0) if position else 0)
-        self._iterator = self._source.open(position, tf.distribute.InputContext())
-        return self._iterator
-
-    def position(self, is_open: bool) -> InputPosition:
-        """Returns the latest iterator's position if it `is_open` (mid-pass), else a new pass's."""
-        source = self._source
-        return source.position(self._progress(is_open)) if source else {"bookmark": None}
-
-    def _progress(self, is_open: bool) -> PassProgress:
-        batches = None if self._count is None else int(self._count.numpy())
-        has_ended = self._iterator is not None and not is_open
-        return PassProgress(self._iterator, batches, has_ended=has_ended)
+    def _reading_of(self, data: object) -> OwnReading:
+        options = ReadOptions(for_own_step=True, is_eager=self._is_eager)
+        needs_source = self.is_saved or not isinstance(data, Iterable)
+        kind = (kinds.kind_of(data, options) if needs_source else None) or UnsavableSource
+        return OwnReading(kind(data, options), is_saved=self.is_saved)
 
 
-def _count_batches(source: Source) -> tf.Variable:
+class IteratorState(OwnIterators):
+    """Saves a `tf.data` iterator in a manager's `state`.
 
-    def new_count() -> tf.Variable:
-        with tf.device("CPU:0"):
-            return tf.Variable(0, dtype=tf.int64, trainable=False, name="batches_taken")
+    Nothing tells when the program reads from it, so a restore moves it at once, or raises.
+    """
 
-    @tf.autograph.experimental.do_not_convert
-    def add(*parts: Nest) -> Nest:
-        count.assign_add(1)
-        return tf.nest.pack_sequence_as(spec, tf.nest.flatten(parts))
+    def __init__(self, iterator: tf.data.Iterator) -> None:
+        super().__init__()
+        iterator.orbitlite_is_listed = True
+        self.prepare_to_save(iterator, is_traced=True)
+        self.open(iterator)
 
-    count, spec, options = outside_strategy(new_count), source.spec, tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
-    source.add_stage(lambda dataset: dataset.map(add).with_options(options))
-    return count
+    def get_state(self) -> dict[str, Any]:
+        state, self.is_finished = super().get_state(), False  # Only a final save marks it.
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        try:
+            self.open(self._data)
+        finally:
+            self.restored, self.is_finished, self.is_open = None, False, True
+
+
+class HeldIterators(OwnIterators):
+    """Saves the iterators that a trainer holds itself, in place of a `train_dataset`."""
+
+    def __init__(self, trainer: object) -> None:
+        super().__init__()
+        self._trainer = weakref.ref(trainer)
+        self._late: list[str] | None = None  # The paths of those that training made.
+        self.prepare_to_save(self._find(), is_traced=True)
+
+    def before_steps(self) -> None:
+        """Moves the iterators to any restored position, or raises `CheckpointError`."""
+        if self.was_moved or not self.is_open:
+            self.open(self._data)
+        self.is_finished = False
+
+    def current_position(self) -> InputPosition:
+        if self.is_open and self._late is None:
+            found = self._find()
+            self._late = [path for path in found if found[path] is not self._data.get(path)]
+        position = super().current_position()
+        if not self._late:
+            return position
+        cause = f"the trainer made its iterator `{self._late[0]}` while it trained"
+        remedy = "it is too late, but in the next run make it in the trainer's constructor"
+        return {**position, "lost": [cause, remedy]}
+
+    def _find(self) -> dict[str, Any]:
+        def is_end(value: object) -> bool:
+            return isinstance(value, _ITERATORS) or is_stateful(value)  # That saves itself.
+
+        found = reachable.find({"trainer": self._trainer()}, is_end).items()
+        own = {path: x for path, x in found if not _OF_STANDARD_RUNNERS.fullmatch(path)}
+        unlisted = {p: x for p, x in own.items() if not hasattr(x, "orbitlite_is_listed")}
+        return {path: x for path, x in unlisted.items() if isinstance(x, _ITERATORS)}

@@ -17,6 +17,7 @@ from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._compat import tf_checkpoints
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.user_step import UserStep
+from orbitlite._input.own_iterators import HeldIterators
 from orbitlite._input.resuming import ResumableInput, Verdict
 from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
@@ -116,6 +117,7 @@ class Checkpointing:
         self._unreported: tuple[int, str] | None = None  # A save that may not be on disk yet.
         self._input: ResumableInput | None = None  # The trainer's, if the manager saves it.
         self._user_step: UserStep | None = None  # Unless the run is an orbitlite Trainer's.
+        self._held: HeldIterators | None = None  # Of a trainer that has no `train_dataset`.
         self._warning = None
         if isinstance(manager, CheckpointManager):
             if manager.read_only:
@@ -131,9 +133,7 @@ class Checkpointing:
                 if isinstance(self._trainer, StandardTrainer):
                     manager.track("train_dataset", self._trainer.checkpointed_input())
                 if not (manager.saves_trainer or is_trainer(self._trainer)):
-                    step = self._progress.global_step
-                    self._user_step = UserStep.of(self._trainer, manager, strategy, step)
-                    manager.track("step", self._user_step)
+                    self._track_user_step(manager, strategy)
                 data = getattr(self._trainer, "checkpointed_input", lambda: None)()
                 self._input = data if isinstance(data, ResumableInput) else None
         elif manager is not None:
@@ -158,6 +158,16 @@ class Checkpointing:
                 saver.is_left_to_controller = True
                 self._survives_signals |= saver.keep_running_after_save
 
+    def _track_user_step(self, manager: CheckpointManager, strategy: Strategy) -> None:
+        """Saves what an Orbit trainer keeps beside the manager's `state`."""
+        trainer = self._trainer
+        self._user_step = UserStep.of(trainer, manager, strategy, self._progress.global_step)
+        manager.track("step", self._user_step)
+        data = trainer.train_dataset if isinstance(trainer, StandardTrainer) else None
+        if all(each is None for each in tf.nest.flatten(data)):
+            self._held = HeldIterators(trainer)
+            manager.track("iterators", self._held)
+
     def holds_state_of(self, action: object) -> bool:
         own = (state for state in self._action_states.values() if state.owner is action)
         return is_stateful(action) or any(state.get_state() for state in own)
@@ -179,6 +189,8 @@ class Checkpointing:
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which to call the trainer, so that all its state can be saved."""
+        if self._held:
+            self._held.before_steps()
         return self._user_step.running() if self._user_step else contextlib.nullcontext()
 
     def finish_input(self) -> None:

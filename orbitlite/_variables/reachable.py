@@ -1,15 +1,13 @@
-"""Finds the variables that an object can reach, and names each by the way that leads to it."""
+"""Finds what an object can reach, such as variables, and names each by the way that leads to it."""
 
 import collections
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
-
-from orbitlite._compat.variables import is_variable
 
 _MAX_ITEMS = 1000  # A longer container holds data.
 _MAX_OBJECTS = 200_000
@@ -19,11 +17,12 @@ _OPAQUE = {"tensorflow", "orbitlite", "numpy", "absl", *sys.stdlib_module_names}
 _HOLDERS = tf.Module, tf.train.ExponentialMovingAverage, types.SimpleNamespace
 
 
-def variables_from(roots: Mapping[str, object]) -> dict[str, Any]:
-    """Returns each variable that `roots` lead to by its shortest path, such as `trainer/ema/0`.
+def find(roots: Mapping[str, object], is_wanted: Callable[[object], bool]) -> dict[str, Any]:
+    """Returns each wanted object that `roots` lead to by its shortest path, as `trainer/ema/0`.
 
     Paths go through attributes, containers, and the closures and globals of the program's own
-    functions and methods. They are equal in all processes that run the same code.
+    functions and methods. They end at a wanted object, and are equal in all processes that run
+    the same code.
     """
     found: dict[str, Any] = {}
     seen: dict[int, object] = {}
@@ -33,7 +32,7 @@ def variables_from(roots: Mapping[str, object]) -> dict[str, Any]:
         if id(value) in seen:
             continue
         seen[id(value)] = value  # Kept alive, so that its id is not used again.
-        if is_variable(value):
+        if is_wanted(value):
             found[path] = value
         else:
             held = ((name, x) for name, x in _references(value) if not _is_plain(x))

@@ -9,7 +9,7 @@ from orbitlite._base.host_state import Stateful, is_stateful
 from orbitlite._base.types import Json, Optimizer, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
-from orbitlite._input.iterator_source import IteratorState
+from orbitlite._input.own_iterators import IteratorState
 from orbitlite._input.resuming import ResumableInput
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
@@ -48,7 +48,7 @@ class Contents:
                 self.objects[key or "trainer"] = entry
                 self.objects[joined(key, "input")] = entry.checkpointed_input()
             elif isinstance(entry, tf.data.Iterator):
-                self.objects[key] = IteratorState(entry, key)
+                self.objects[key] = IteratorState(entry)
             elif is_stateful(entry):
                 self.objects[key] = entry
             elif not has_variables(entry):
@@ -88,9 +88,6 @@ class Contents:
         for trainer in self.trainers.values():
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
-        for value in self.objects.values():
-            if isinstance(value, IteratorState):
-                value.get_state()
 
     def owned(self, saved: Mapping[str, VariableRecord]) -> dict[str, VariableRecord]:
         """Returns the saved variables whose model, optimizer or other owner is in `state`."""

@@ -46,9 +46,8 @@ class CheckpointManager:
         state: A Trainer. Or a dict of models, optimizers, metrics, variables, random generators,
             `tf.data` iterators, and objects with `get_state` and `set_state`. `get_state` returns
             numbers, strings, None, arrays, and lists and dicts of them; tuples come back as lists.
-            An iterator has TensorFlow's limits: it cannot be distributed, changed data goes
-            unnoticed, a shuffle needs a seed (nothing warns) and `repeat()` directly after it, and
-            a mixture needs an endless input or `stop_on_empty_dataset=True`.
+            An iterator cannot be distributed. If its pipeline is unseeded or calls Python, make the
+            manager before you read from it.
         step_counter: The variable that numbers the checkpoints; by default a Trainer's step.
             Without one, they count up from 1.
         every_steps: A save is due when the step reaches or passes a multiple of this.

@@ -25,7 +25,7 @@ from absl import logging
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json
 from orbitlite._input.feed import Feed
-from orbitlite._input.own_iterators import OwnIterators
+from orbitlite._input.own_iterators import IteratorState, OwnIterators
 from orbitlite._input.resuming import ResumableInput
 from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint._hyperparameters import changed_values
@@ -33,6 +33,7 @@ from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord
 from orbitlite.checkpoint._matching import grouped, without_numbers
 
 _OF_HELD_OPTIMIZER = re.compile(r".+/held_\d+(?=/)")
+_ITERATOR = "an iterator"
 _FIELDS_OF_FORMAT_1 = ("name", "dtype", "shape")
 _KEYS_NEW_IN_FORMAT_2 = ("keras_layers", "optimizers", "settings")
 _DATASET, _PYTHON = "a dataset of global batches", "a Python source of global batches"
@@ -185,8 +186,10 @@ def upgrade_state(
 
 
 def _upgrade_input(owner: object, state: Json, states: Mapping[str, Json]) -> Json:
-    if isinstance(owner, OwnIterators):
-        return state and [*map(_upgrade_position, state)]
+    if isinstance(owner, OwnIterators) and not isinstance(state, Mapping):
+        if isinstance(owner, IteratorState):
+            state = [{"kind": _ITERATOR, "bookmark": {"iterator": state}}]
+        return {"inputs": state and [*map(_upgrade_position, state)], "lost": None}
     if not isinstance(owner, Feed):
         return state
     is_of_dataset = "counts_at_start" in state.get("bookmark", ())
@@ -200,6 +203,8 @@ def _upgrade_input(owner: object, state: Json, states: Mapping[str, Json]) -> Js
 
 def _upgrade_position(position: dict[str, Json]) -> dict[str, Json]:
     """Adds the keys that an older release's input position lacks, each marked as not recorded."""
+    if position.get("kind") == _ITERATOR:
+        return {"mode": "unchecked", **position}
     if "cursor" in position:
         return {"seed": UNRECORDED, **position}
     if "counts_at_start" in (bookmark := position.get("bookmark") or {}):

@@ -162,17 +162,9 @@ def test_an_iterator_of_another_pipeline_leaves_everything_as_it_was(tmp_path):
     run.save(1).manager.close()
     notes, weight = Notes("fresh"), tf.Variable(tf.zeros(64))
     state = {"notes": notes, "weight": weight, "data": iter(tf.data.Dataset.range(4).batch(2))}
-    with pytest.raises(ValueError, match="`data` is not of the pipeline that was saved"):
+    with pytest.raises(ValueError, match="data has changed.*is now `batch`"):
         CheckpointManager(tmp_path, state).restore_or_initialize()
     assert (notes.state, weight[0]) == ("fresh", 0)
-
-
-def test_an_iterator_that_cannot_be_saved_says_so_at_the_start(tmp_path, caplog):
-    data = tf.data.Dataset.from_generator(lambda: range(3), tf.int32)
-    with CheckpointManager(tmp_path, {"data": iter(data)}) as manager:
-        assert "`data` cannot be saved" in caplog.text
-        manager.restore(manager.save())
-    assert "no position for the iterator `data`" in caplog.text
 
 
 def test_a_reader_and_a_warm_start_take_the_model_alone_and_so_can_tensorflow(keras, tmp_path):

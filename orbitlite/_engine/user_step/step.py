@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json, Strategy, Variable
-from orbitlite._compat.variables import stored_variable
+from orbitlite._compat.variables import is_variable, stored_variable
 from orbitlite._engine.captures import unsavable_state
 from orbitlite._engine.objective._private import is_vectorized
 from orbitlite._engine.user_step import _private
@@ -20,7 +20,7 @@ from orbitlite._engine.user_step.unlisted import UnlistedVariables
 from orbitlite._graph.random_ops import stateless_random_ops
 from orbitlite._graph.traced_step import TracedStep, is_beside_step, on_each_variable
 from orbitlite._placement.workers import OwnPlacement
-from orbitlite._variables.reachable import variables_from
+from orbitlite._variables import reachable
 
 _RANDOM_CURE = (
     "make the checkpoint manager before the step is first traced, and in a `tf.vectorized_map` or "
@@ -116,7 +116,8 @@ class UserStep:
 
     def _reachable(self) -> dict[str, Any]:
         roots = {"trainer": self._owner(), "global_step": self._global_step}
-        return variables_from({**roots, "keras.random": _private.keras_global_generator()})
+        roots["keras.random"] = _private.keras_global_generator()
+        return reachable.find(roots, is_variable)
 
     def _listed(self) -> list[tf.Variable]:
         manager, own = self._manager(), self._draws.variables if self._draws else []
