@@ -14,6 +14,7 @@ NAMES = (
     "ports",
     "array_memory",
     "augmentation",
+    "records",
 )
 NAMES += ("toolbox", "checkpoints", "saving", "sharding", "monitoring", "footprint", "sweep")
 QUICK_SET = ("real", "encoder", "ranking_adagrad", "ranking_adam", "lstm")

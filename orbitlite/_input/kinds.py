@@ -11,6 +11,7 @@ from orbitlite._compat import compiled
 from orbitlite._input import python_data
 from orbitlite._input.array_source import InMemorySource
 from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.file_shards import FileShardedSource
 from orbitlite._input.iterator_source import IteratorSource
 from orbitlite._input.python_source import PythonSource
 from orbitlite._input.records.source import RecordSource
@@ -23,6 +24,7 @@ from orbitlite.utils import common
 KINDS: list[type[Source]] = [
     InMemorySource,
     RecordSource,
+    FileShardedSource,
     DatasetSource,
     IteratorSource,
     PythonSource,

@@ -88,7 +88,7 @@ def split(
     if isinstance(batch, OwnRows):
         first, _ = own_span(total, worker)
         batch, start, stop = batch.batch, start - first, stop - first
-    return Shard(_between(batch, start, stop), tf.convert_to_tensor(stop - start))
+    return Shard(between(batch, start, stop), tf.convert_to_tensor(stop - start))
 
 
 def microbatch(
@@ -104,7 +104,7 @@ def microbatch(
         size = (total + count - 1) // count
         start, stop = tf.minimum(index * size, total), tf.minimum((index + 1) * size, total)
         real = tf.clip_by_value(shard.rows - start, 0, stop - start)
-        return Shard(_between(shard.batch, start, stop), real), start
+        return Shard(between(shard.batch, start, stop), real), start
 
     def cut(leaf: tf.Tensor) -> tf.Tensor:
         if not _is_array(leaf):
@@ -125,7 +125,7 @@ def microbatch(
 
 
 def trimmed(shard: Shard) -> Shard:
-    return Shard(_between(shard.batch, 0, shard.rows), shard.rows)
+    return Shard(between(shard.batch, 0, shard.rows), shard.rows)
 
 
 def padded(shard: Shard, size: int | tf.Tensor, filler: Nest) -> Shard:
@@ -166,7 +166,9 @@ def blank(spec: Nest) -> Nest:
     return tf.nest.map_structure(zeros, spec)
 
 
-def _between(batch: Nest, start: int | tf.Tensor, stop: int | tf.Tensor) -> Nest:
+def between(batch: Nest, start: int | tf.Tensor, stop: int | tf.Tensor) -> Nest:
+    """Returns the rows of `batch` from `start` to `stop`."""
+
     def cut(leaf: tf.Tensor) -> tf.Tensor:
         if isinstance(leaf, tf.SparseTensor):
             return slice_arrays(leaf, tf.range(start, stop))

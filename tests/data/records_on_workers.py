@@ -63,6 +63,13 @@ def main(folder, steps):
         results[name] = go_on(
             folder / name, trainer := tally(data, strategy), steps * (1 + 3 * repeat)
         )
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
+    names = tf.data.Dataset.list_files(f"{folder}/plain/*")
+    by_file = names.interleave(tf.data.TFRecordDataset).shuffle(9).batch(11).map(parse)
+    run = folder / f"by_file_{strategy.num_replicas_in_sync}"
+    for loop in (3, -1):
+        results["by file"] = go_on(run, tally(by_file.with_options(options), strategy), loop)
     data = RecordFiles(files, 11, parse)
     evaluator = GatheringEvaluator(trainer.model, Outputs(), data, strategy=strategy)
     results["mean"] = float(evaluator.evaluate()["loss"])

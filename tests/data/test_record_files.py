@@ -207,8 +207,10 @@ def test_a_run_goes_on_with_other_workers_and_uses_every_example_once(files, tmp
         return json.loads((tmp_path / "results.json").read_text())
 
     write(files / "part-002", [b"%200d" % n for n in range(95, EXAMPLES)], compression="gzip")
+    write_numbers(tmp_path / "plain", [70, 20, 25, 5])
     for workers, steps in [(2, 4), (3, 2)]:
         results = launch(workers, steps)
+        assert results["by file"] == [1] * EXAMPLES
         assert max(results["once"]) == 1 and np.ptp(results["repeated"]) <= 1 < max(
             results["repeated"]
         )

@@ -1,0 +1,136 @@
+"""The source for a `tf.data` pipeline whose options ask for `AutoShardPolicy.FILE`.
+
+`AutoShardPolicy.DATA` needs no code: each worker keeps its own rows of every global batch anyway.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._base.types import Nest
+from orbitlite._input import shards
+from orbitlite._input.dataset_source import DatasetSource
+from orbitlite._input.source import ReadOptions
+from orbitlite._input.tfdata import choices, stages
+
+_READER = re.compile(r"TFRecord|TextLine|FixedLengthRecord|Csv|CSV")
+_OPENERS = ("FlatMap", "Interleave", "ParallelInterleave")
+# Sharding comes before these, so that a worker has the same files in every pass.
+_KEEP_THE_LIST = ("Shuffle", "Repeat", "ShuffleAndRepeat", "Prefetch", "Options", "Cache")
+_ENDLESS = 2**62  # As long as the range that `enumerate` zips to its input.
+_REMEDY = "Use `AutoShardPolicy.DATA`, or `orbitlite.data.RecordFiles`, which divides any files."
+_plain = tf.autograph.experimental.do_not_convert
+
+
+class FileShardedSource(DatasetSource):
+    """Reads only every n-th file on each of n workers, and cuts each batch into n steps' rows.
+
+    That is what `tf.distribute` does. Its own op is not used, as that hides a pipeline's stages,
+    and fails on those that seed its random ops. One worker reads it as any other pipeline.
+    """
+
+    _worker: tf.distribute.InputContext | None = None
+
+    @classmethod
+    def accepts(cls, data: object, options: ReadOptions) -> bool:
+        if not isinstance(data, tf.data.Dataset) or options.context or options.for_own_step:
+            return False
+        policy = data.options().experimental_distribute.auto_shard_policy
+        return policy == tf.data.experimental.AutoShardPolicy.FILE
+
+    @property
+    def length(self) -> int | float | None:
+        if self._worker is None:
+            return super().length
+        return math.inf if self._whole.cardinality() == tf.data.INFINITE_CARDINALITY else None
+
+    @property
+    def identity(self) -> str:
+        if self._worker is None:
+            return super().identity
+        return f"a dataset that is sharded by file over {self._worker.num_input_pipelines} workers"
+
+    def read_own_share(self, shard: tf.distribute.InputContext) -> None:
+        self._worker, self.is_global, self.has_worker_batches = shard, False, True
+        self._origin.workers, self._origin.is_split_later = shard.num_input_pipelines, True
+        self._rebuild()
+
+    @functools.cached_property
+    def _whole(self) -> tf.data.Dataset:
+        whole = super()._whole
+        return whole if self._worker is None else _with_own_files(whole, self._worker)
+
+    def _localized(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset if self._worker is None else _in_parts(dataset, self._worker)
+
+    def _seed_picker(self, dataset: tf.data.Dataset) -> Callable[[Any], int]:
+        if self._worker is None:
+            return super()._seed_picker(dataset)
+        shared = set(map(id, stages.walk(*_file_lists(dataset))))
+        own = choices.derived(self.seed, -1 - self._worker.input_pipeline_id)
+        return lambda stage: self.seed if id(stage) in shared else own
+
+
+def _with_own_files(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> Any:
+    lists, workers = _file_lists(dataset), worker.num_input_pipelines
+    for count in (int(names.cardinality()) for names in lists):
+        if 0 <= count < workers:
+            raise ValueError(
+                f"The dataset has `AutoShardPolicy.FILE`, and {count} files for {workers} workers. "
+                + _REMEDY
+            )
+    ids = set(map(id, lists))
+
+    def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
+        return stage.shard(workers, worker.input_pipeline_id) if id(stage) in ids else None
+
+    return stages.rebuild(dataset, edit)
+
+
+def _file_lists(dataset: tf.data.Dataset) -> list[Any]:
+    """Returns the stages that name the pipeline's files. Raises ValueError if it has other data."""
+    lists, unseen = {}, [dataset]
+    while unseen:
+        inputs = stages.inputs_of(stage := unseen.pop())
+        is_reader = any(map(_READER.match, stages.op_types_in(stage)))
+        if is_reader and (stages.kind_of(stage) in _OPENERS or not inputs):
+            names = inputs[0] if inputs else stage  # A `CsvDataset` can only be sharded by rows.
+            while stages.kind_of(names) in _KEEP_THE_LIST:
+                (names,) = stages.inputs_of(names)
+            lists[id(names)] = names
+        elif not inputs:
+            raise ValueError(
+                "The dataset has `AutoShardPolicy.FILE`, but not all of it comes from a reader of "
+                f"files, such as `TFRecordDataset`. {_REMEDY}"
+            )
+        else:
+            unseen += [each for each in inputs if len(inputs) == 1 or not _only_counts(each)]
+    return [*lists.values()]
+
+
+def _only_counts(dataset: tf.data.Dataset) -> bool:
+    """Whether `dataset` is an endless stream of indices or random numbers beside the examples."""
+    every, count = stages.walk(dataset), int(dataset.cardinality())
+    sources = {stages.kind_of(stage) for stage in every if not stages.inputs_of(stage)}
+    return sources <= {"Range", "Random"} and not -1 < count < _ENDLESS
+
+
+def _in_parts(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> tf.data.Dataset:
+    """Cuts each batch into a part for each worker. Those of one step add up to a whole batch."""
+    workers, is_spread = worker.num_input_pipelines, type(dataset.element_spec) is tuple
+
+    def parts_of(*leaves: Nest) -> tf.data.Dataset:
+        batch = leaves if is_spread else leaves[0]
+        rows = tf.convert_to_tensor(shards.count_rows(batch))
+        turns = (tf.range(workers) + worker.input_pipeline_id) % workers
+        sizes = rows // workers + tf.cast(turns < rows % workers, tf.int32)
+        spans = tf.stack([tf.cumsum(sizes, exclusive=True), tf.cumsum(sizes)], axis=1)
+        parts = tf.data.Dataset.from_tensor_slices(tf.boolean_mask(spans, sizes > 0))
+        return parts.map(_plain(lambda span: shards.between(batch, span[0], span[1])))
+
+    with stages.device_of(dataset):
+        return dataset.flat_map(_plain(parts_of)).prefetch(workers)
