@@ -34,7 +34,7 @@ def named_in(tensors: Iterable[tf.Tensor], *, with_patterns: bool) -> set[bytes]
     names: set[bytes] = set()
     for tensor in tensors:
         if names_files(tensor):
-            names.update(tensor.numpy().flat if tensor.shape else [tensor.numpy()])
+            names.update(tf.reshape(tensor, [-1]).numpy())
         elif with_patterns and any(map(_PATTERN.search, _few_of(tensor))):
             with contextlib.suppress(tf.errors.OpError):
                 names.update(tf.io.matching_files(tf.reshape(tensor, [-1])).numpy())

@@ -154,6 +154,14 @@ def test_a_change_of_one_file_among_many_is_named(tmp_path, kind, cause):
         read(feed_of(lines(), state), 1)
 
 
+def test_a_file_that_only_a_function_names_is_watched_too(tmp_path):
+    def described(text):
+        (tmp_path / "a.txt").write_text(text)
+        return Origin(SLICES([0]).map(lambda _: tf.io.read_file(f"{tmp_path}/a.txt")), None)
+
+    assert described("a").description == described("a").description != described("b").description
+
+
 def shuffled_names(folder, _):
     names = random.sample(paths := [str(path) for path in folder.glob("*/*.txt")], len(paths))
     labels = SLICES([len(name) * int(name[-5]) for name in names])
