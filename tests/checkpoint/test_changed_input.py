@@ -1,5 +1,6 @@
 """What a Controller does when it resumes with other data. Each weight counts an example's uses."""
 
+import contextlib
 import json
 import pathlib
 
@@ -9,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
+from benchmarks import forked
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.feed import Feed
 from orbitlite._input.resuming import Replay
@@ -33,26 +35,31 @@ class Counts(tf.Module):
 
 
 def minus_sum(_, output):
-    return -output * tf.cast(len(output), tf.float32)
+    return -2 * output  # A step has two examples.
 
 
 def train(folder, ids, steps=-1, *, model=None, kill=None, stop=None, evaluates=False, **settings):
     """Runs one job on the examples `ids`, and returns how often those of A, B and C were used."""
 
     def act(_):
-        if (step := int(trainer.global_step)) == kill:
+        if (step := int(trainer.global_step.numpy())) == kill:
             raise Killed
         if step == stop:
             raise orbitlite.StopTraining("enough")
 
-    model, data = model or Counts(), ArraySource((ids, ids), 2)
-    options, sgd = orbitlite.TrainerOptions(plan="eager"), tf_keras.optimizers.legacy.SGD(1.0)
-    trainer = orbitlite.Trainer(model, sgd, minus_sum, data, options=options)
+    strategy = settings.pop("strategy", tf.distribute.get_strategy())
+    data, plan = (ids, "graph") if callable(ids) else (ArraySource((ids, ids), 2), "eager")
+    with strategy.scope():
+        model, sgd = model or Counts(), tf_keras.optimizers.legacy.SGD(1.0)
+        options = orbitlite.TrainerOptions(plan=plan)
+        trainer = orbitlite.Trainer(model, sgd, minus_sum, data, options=options)
+        evaluator = orbitlite.Evaluator(model, minus_sum, data, plan=plan)
     with orbitlite.CheckpointManager(folder, trainer, every_steps=1, **settings) as manager:
         controller = orbitlite.Controller(
             global_step=trainer.global_step,
             trainer=trainer,
-            evaluator=orbitlite.Evaluator(model, minus_sum, data, plan="eager"),
+            evaluator=evaluator,
+            strategy=strategy,
             steps_per_loop=1,
             checkpoint_manager=manager,
             train_actions=[act],
@@ -126,6 +133,97 @@ def test_a_script_that_returns_to_earlier_data_trains_on_it_again(tmp_path, kill
     with pytest.raises(Killed):
         script(kill)
     assert script() == [[2], [2], [0]]
+
+
+@pytest.mark.parametrize("is_callback", [False, True])
+def test_early_stopping_has_all_its_patience_for_new_data(keras, tmp_path, is_callback):
+    def job(ids):
+        model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(24, 1)])
+        model.set_weights([np.ones((24, 1))])
+        sgd, data = keras.optimizers.SGD(0.0), ArraySource((ids, ids * 0), 8, repeat=True)
+        options = orbitlite.TrainerOptions(plan="eager")
+        trainer = orbitlite.Trainer(model, sgd, lambda y, p: p, data, options=options)
+        with contextlib.ExitStack() as stack:
+            stop = orbitlite.actions.EarlyStopping("loss", patience=2)
+            if is_callback:
+                callbacks = [keras.callbacks.EarlyStopping("loss", patience=2)]
+                stop = orbitlite.actions.KerasCallbacks(callbacks, model, sgd)
+            controller = orbitlite.Controller(
+                global_step=trainer.global_step,
+                trainer=trainer,
+                steps_per_loop=1,
+                checkpoint_manager=stack.enter_context(
+                    orbitlite.CheckpointManager(tmp_path, trainer)
+                ),
+                train_actions=[stop],
+                reporters=[],
+            )
+            with stop if is_callback else contextlib.nullcontext():
+                controller.train(100)
+        return int(trainer.global_step)
+
+    assert [job(ids) for ids in (A, A, B, B)] == [3, 3, 6, 6]
+
+
+def test_a_standard_trainer_that_swaps_its_data_resumes_in_the_second(tmp_path):
+    class Adder(orbitlite.StandardTrainer):
+        def train_step(self, iterator):
+            self.uses.assign_add(tf.reduce_sum(tf.one_hot(next(iterator), 24), axis=0))
+            self.step.assign_add(1)
+
+    def script(days, kill=None):
+        def act(_):
+            if int(trainer.step) == kill:
+                raise Killed
+
+        datasets = [tf.data.Dataset.from_tensor_slices(ids).batch(2) for ids in days]
+        trainer = Adder(datasets[0], orbitlite.StandardTrainerOptions(False, False))
+        trainer.uses, trainer.step = tf.Variable(tf.zeros(24)), tf.Variable(0)
+        state, saving = {"uses": trainer.uses}, {"step_counter": trainer.step, "every_steps": 1}
+        with orbitlite.CheckpointManager(tmp_path, state, **saving) as manager:
+            controller = orbitlite.Controller(
+                global_step=trainer.step,
+                trainer=trainer,
+                steps_per_loop=1,
+                checkpoint_manager=manager,
+                train_actions=[act],
+                reporters=[],
+            )
+            for dataset in datasets:
+                trainer.train_dataset = dataset
+                controller.train(-1)
+        return {*trainer.uses.numpy()[: 8 * len(days)].tolist()}
+
+    with pytest.raises(Killed):
+        script([A, B], kill=7)
+    assert script([A, B]) == script([A, B, C]) == script([A, B, C]) == {1}
+
+
+def daily_jobs(send, folder):
+    """What each of two workers runs. On the last day, only the second worker's data changes."""
+    strategy = orbitlite.distribute.get_strategy()
+
+    def job(days, **settings):
+        def data(input_context):
+            ids = days[(index := input_context.input_pipeline_id)][index::2]
+            return tf.data.Dataset.from_tensor_slices((ids, ids)).batch(1)
+
+        try:
+            send(train(folder, data, strategy=strategy, **settings))
+        except (Killed, orbitlite.CheckpointError) as error:
+            send(type(error).__name__)
+
+    job([A, A])
+    job([B, B], kill=7)
+    job([B, C])
+    job([B, B])
+
+
+@pytest.mark.thorough
+def test_two_workers_go_on_to_new_data_and_stop_together(tmp_path):
+    expected = [[[1], [0], [0]], "Killed", "CannotResumeInput", [[1], [1], [0]]]
+    with forked.job(daily_jobs, tmp_path, num_workers=2) as workers:
+        assert [[worker.receive() for _ in expected] for worker in workers] == [expected] * 2
 
 
 def test_a_checkpoint_of_an_earlier_release_is_finished_if_it_is_final(tmp_path):
