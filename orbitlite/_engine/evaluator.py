@@ -87,6 +87,8 @@ class Evaluator(runner.AbstractEvaluator):
         self.steps_taken = 0
         raw_for = None if is_given else model
         source = source_of(eval_data, placement, raw_for, ReadOptions(is_repeatable=True))
+        if not is_given:
+            source.use_seed(source.seed)  # So that every evaluation, in any process, draws alike.
         self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
         self._num_weights: int | None = None  # Of the model, when it was traced.

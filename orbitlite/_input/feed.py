@@ -196,6 +196,7 @@ class Feed(ResumableInput):
             self._close()
 
     def rewind(self) -> None:
+        self.restored = None
         self._close()
         self.source.rewind()
 
@@ -245,7 +246,8 @@ class Feed(ResumableInput):
         source = self.source
         if position is None:
             source.prepare_to_restore(self.restored or self.current_position())
-            return self.rewind()
+            self._close()
+            return source.rewind()
         position = _in_its_pass(position)
         self._iterator = source.open(position, self._placement.input_context)
         self._taken, self.is_exhausted = source.batches_before(position), False

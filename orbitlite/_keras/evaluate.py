@@ -18,6 +18,7 @@ from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
+from orbitlite._input.errors import InputMismatch
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_code, own_function
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
@@ -177,6 +178,8 @@ class Validation(AbstractEvaluator):
         x, y, weights = data
         how = dataclasses.replace(how, is_repeatable=True)
         self._input = inputs.input_of(hooks.model, data, how, hooks.placement)
+        if hooks.is_saved:  # The seed is always the same, so no checkpoint has to hold it.
+            self._input.source.use_seed(how.seed)
         self._input.check_ends("validation_steps", how.steps)
         self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._hooks = hooks
@@ -220,7 +223,11 @@ class Validation(AbstractEvaluator):
         return self._start or self._input.get_state()
 
     def set_state(self, state: Json) -> None:
-        self._input.set_state(state)
+        try:
+            self._input.set_state(state)
+        except InputMismatch as mismatch:  # No training example depends on it.
+            logging.info("The validation data starts at its beginning: %s.", mismatch.cause)
+            self._input.source.rewind()
 
     def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
         """Replaces the `super().evaluate` that a user's override of `evaluate` calls.

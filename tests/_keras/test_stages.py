@@ -122,3 +122,32 @@ def test_an_epoch_ends_with_its_examples_at_another_step_size(
     counts = fit(keras, tmp_path, A, **after)
     assert fit.batches == batches
     assert counts[0] == ([2, 3] if "accumulation" in after else [2])  # The first four count double.
+
+
+@pytest.mark.costly
+def test_unseeded_validation_data_draws_alike_after_a_restart(keras, tmp_path, unseeded):
+    def history(folder, **settings):
+        rows = tf.data.Dataset.range(36).shuffle(36).map(lambda i: (i, i))
+        validation = {"validation_data": rows.batch(9), "validation_steps": 1, "batch_size": 6}
+        fit(keras, tmp_path / folder, A, **validation, **settings)
+        return fit.last.history.history["val_loss"]
+
+    with pytest.raises(Killed):
+        history("broken", kill=4)
+    assert history("broken") == history("unbroken")
+    data = tf.data.Dataset.range(36).shuffle(36).map(lambda i: (i, i)).batch(1)
+    evaluators = [
+        orbitlite.Evaluator(keras.layers.Rescaling(1.0), lambda _, p: p, data) for _ in "ab"
+    ]
+    assert len({float(each.evaluate(3)["loss"]) for each in evaluators * 2}) == 1
+
+
+@pytest.mark.thorough
+def test_other_validation_data_alone_resumes_the_run(keras, tmp_path):
+    def batches(ids):
+        while True:
+            yield ids, ids
+
+    killed(keras, tmp_path, A, kill=10, validation_data=batches(B), validation_steps=2)
+    counts = fit(keras, tmp_path, A, validation_data=batches(C[:4]), validation_steps=2)
+    assert (counts, fit.batches) == ([[2], [0], [0]], [3, 4, 5])
