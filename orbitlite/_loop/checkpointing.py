@@ -23,6 +23,7 @@ from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.destinations import Destination
 from orbitlite._update.guard import NonFiniteError
+from orbitlite.actions._calling import DataAware
 from orbitlite.actions.save_checkpoint_if_preempted import SaveCheckpointIfPreempted
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.checkpoint._errors import NonFiniteWeights
@@ -185,6 +186,8 @@ class Checkpointing:
             self.mark_unsaved()
         if verdict is Verdict.NEW:
             progress.stop_reason = None
+            for action in {id(a): a for a in self._actions if isinstance(a, DataAware)}.values():
+                action.on_new_data()
         return verdict is not Verdict.EARLIER
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
