@@ -22,6 +22,7 @@ from orbitlite._engine.plans.inner_loop import check_plan
 from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._graph import rewriting
 from orbitlite._input import conversion, kinds, shards
+from orbitlite._input.source import ReadOptions
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite.data._array_source import ArraySource
 
@@ -85,7 +86,7 @@ def _predict(
             x = conversion.to_lazy_array(x)
         x = x if compiled.preprocessing_of(model) is None else conversion.like_keras_hub(x)
         x = ArraySource((x,), batch_size or default_size)
-    source = kinds.source_of(x, placement, model)
+    source = kinds.source_of(x, placement, model, ReadOptions(is_saved=False))
     if (worker := placement.input_context).num_input_pipelines > 1:
         source.keep_own_rows(worker)
     if not steps and source.length == math.inf:

@@ -8,17 +8,22 @@ well, by one thread at a time. Eager draws of TensorFlow and Keras are forwarded
 """
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
 import random
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.random import mtrand
 
+from orbitlite._base.seeds import SEED_LIMIT
+from orbitlite._compat.seeds import global_seed
 from orbitlite._graph.random_ops import stateless_random_ops
 from orbitlite._input import eager_random
 
@@ -45,7 +50,9 @@ class Generators:
 
     @functools.cached_property
     def numpy(self) -> np.random.RandomState:
-        return np.random.RandomState(_words(self._seed("numpy")))
+        generator = np.random.RandomState(_words(self._seed("numpy")))
+        generator.random()  # Hugging Face takes a seed from the state, which is constant until now.
+        return generator
 
     @functools.cached_property
     def python(self) -> random.Random:
@@ -60,10 +67,15 @@ class Generators:
     def tensorflow(self) -> eager_random.Seeds:
         return eager_random.Seeds(self._seed("tensorflow"))
 
+    @property
+    def has_drawn(self) -> bool:
+        """Whether any code has drawn inside this context."""
+        streams = ("numpy", "python", "entropy", "tensorflow")
+        return self.used_process_wide or any(name in vars(self) for name in streams)
+
     def __enter__(self) -> "Generators":
         with contextlib.ExitStack() as stack:
-            if self.is_exclusive and _process.turn.acquire(timeout=_TURN_SECONDS):
-                stack.callback(_process.turn.release)
+            if self.is_exclusive and stack.enter_context(_turn()):
                 stack.enter_context(self._process_wide())
             stack.enter_context(_forwarding_to(self))
             self._exits.append(stack.pop_all())
@@ -78,9 +90,11 @@ class Generators:
 
     @contextlib.contextmanager
     def _process_wide(self) -> Iterator[None]:
-        programs = _get_states()
+        programs, bits = _get_states(), mtrand.get_bit_generator()
+        mtrand.set_bit_generator(_SPARE_BITS)  # Seeding the program's would fool `program_seed`.
         if self._states is None:
             _NUMPY.seed(_words(seed := self._seed("process")))
+            _NUMPY.random()
             _PYTHON.seed(self._seed("process's python"))
             if torch := _torch():
                 torch.manual_seed(seed)
@@ -92,12 +106,34 @@ class Generators:
         finally:
             self._states = _get_states()
             self.used_process_wide |= _comparable(before) != _comparable(self._states)
+            mtrand.set_bit_generator(bits)
             _set_states(programs)
 
 
 def seeded(*numbers: int | str) -> Generators:
     """Returns a context in which unseeded draws follow from `numbers`. See `Generators`."""
     return Generators(*numbers)
+
+
+def program_seed() -> int | None:
+    """Returns a hash of NumPy's global state if the program has seeded it, and else None."""
+    with _turn():
+        if mtrand.get_bit_generator().seed_seq is not None:  # `np.random.seed` drops it.
+            return None
+        return zlib.crc32(repr(_get_states()[0]).encode()) % SEED_LIMIT
+
+
+def for_iterator(seed: int) -> Generators:
+    """Returns the context for all reads of an iterator, which cannot be read again.
+
+    If the program has seeded the global generators, it draws from copies of them.
+    """
+    generators = Generators(seed)
+    if program_seed() is not None:
+        generators.numpy = copy.deepcopy(_NUMPY)
+        if global_seed() is not None:  # Whether Python's alone was seeded cannot be told.
+            generators.python = copy.deepcopy(_PYTHON)
+    return generators
 
 
 class ParallelCalls:
@@ -109,6 +145,7 @@ class ParallelCalls:
 
     def __init__(self) -> None:
         self._calls, self._takes_turns = 0, False
+        self.has_drawn = False  # Whether any call has.
 
     @contextlib.contextmanager
     def seeded(self, *numbers: int | str) -> Iterator[None]:
@@ -118,6 +155,7 @@ class ParallelCalls:
         with Generators(*numbers, is_exclusive=is_exclusive) as generators:
             yield
         self._takes_turns |= generators.used_process_wide
+        self.has_drawn = self.has_drawn or generators.has_drawn
 
 
 def _words(seed: int) -> tuple[int, int]:
@@ -128,6 +166,18 @@ def _words(seed: int) -> tuple[int, int]:
 
 _NUMPY: np.random.RandomState = np.random.shuffle.__self__  # type: ignore[attr-defined]
 _PYTHON: random.Random = random.shuffle.__self__  # type: ignore[attr-defined]
+_SPARE_BITS = np.random.MT19937(0)
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[bool]:
+    """Waits until no other thread has seeded the process's generators. Yields whether none has."""
+    is_mine = (lock := _process.turn).acquire(timeout=_TURN_SECONDS)
+    try:
+        yield is_mine
+    finally:
+        if is_mine:
+            lock.release()
 
 
 def _torch() -> Any:

@@ -1,13 +1,11 @@
-"""Inspects Python data without importing its library, and iterates over data that has indices."""
+"""Inspects Python data without importing its library, and loads data that has indices."""
 
 import collections
 import concurrent.futures
-import functools
 import math
 import multiprocessing
 import random
 import signal
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -104,43 +102,26 @@ class LoaderOptions(NamedTuple):
     max_queue_size: int = 10
 
 
-class IndexedIterator(Iterator[object]):
-    """Yields each `source[i]` once, loaded as `loading` says. `seed` shuffles a finite source."""
-
-    def __init__(self, source: Any, seed: list[int] | None, loading: LoaderOptions | None) -> None:
-        own = (name for name in LoaderOptions._fields if hasattr(source, name))  # Of a `PyDataset`.
-        loading = loading or LoaderOptions(**{name: getattr(source, name) for name in own})
-        self._length = length = length_of(source) or 0
-        self._order: Sequence[int] = range(int(min(length, sys.maxsize)))
-        if seed is not None and length < math.inf:
-            self._order = np.random.default_rng(seed).permutation(int(length)).tolist()
-        self._fetch = functools.partial(_fetched, source, loading)
-        self._taken, self._batches = 0, self._fetch(self._order)
-
-    def __next__(self) -> object:
-        batch = next(self._batches)
-        self._taken += 1
-        return batch
-
-    def get_state(self) -> dict[str, int | str]:
-        return {"taken": self._taken, "of": str(self._length)}
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        if state["of"] != str(self._length):
-            raise ValueError(f"it had {state['of']} batches, and now has {self._length}")
-        self._taken, self._batches = state["taken"], self._fetch(self._order[state["taken"] :])
+def loading_of(source: object) -> LoaderOptions:
+    """Returns the settings that a `PyDataset` has. Other data loads one batch at a time."""
+    own = (name for name in LoaderOptions._fields if hasattr(source, name))
+    return LoaderOptions(**{name: getattr(source, name) for name in own})
 
 
-def _fetched(source: Any, loading: LoaderOptions, indices: Iterable[int]) -> Iterator[object]:
+def loaded(
+    load: Callable[[int], object], indices: Iterable[int], loading: LoaderOptions
+) -> Iterator[Any]:
+    """Yields `load(index)` for each index in turn, in parallel if `loading` says so."""
     pool: concurrent.futures.Executor
     if loading.use_multiprocessing and loading.workers:
         # Forked for each pass, so that the workers see what the source's hooks have changed.
-        context, load = multiprocessing.get_context("fork"), _load_inherited
-        pool = concurrent.futures.ProcessPoolExecutor(loading.workers, context, _inherit, (source,))
+        context = multiprocessing.get_context("fork")
+        pool = concurrent.futures.ProcessPoolExecutor(loading.workers, context, _inherit, (load,))
+        load = _load_inherited
     elif loading.workers > 1:
-        pool, load = concurrent.futures.ThreadPoolExecutor(loading.workers), source.__getitem__
+        pool = concurrent.futures.ThreadPoolExecutor(loading.workers)
     else:
-        yield from (source[index] for index in indices)
+        yield from map(load, indices)
         return
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
     try:
@@ -162,14 +143,14 @@ def _result(loading: concurrent.futures.Future) -> object:
     return loading.result()
 
 
-_inherited: list[Any] = []  # In a worker process, its source.
+_inherited: list[Callable[[int], object]] = []  # In a worker process, what loads a batch.
 
 
-def _inherit(source: Any) -> None:
-    _inherited.append(source)
+def _inherit(load: Callable[[int], object]) -> None:
+    _inherited.append(load)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Else its KeyboardInterrupt reaches the parent.
     np.random.seed(random.getrandbits(32))  # Python reseeds at a fork. NumPy would repeat itself.
 
 
 def _load_inherited(index: int) -> object:
-    return _inherited[-1][index]
+    return _inherited[-1](index)

@@ -1,5 +1,6 @@
 """The source for batches that Python makes: any iterable, or an object that has indices."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -9,11 +10,24 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
-from orbitlite._base.types import Model, Nest
-from orbitlite._input import conversion, pipelines, preprocessing, python_data
-from orbitlite._input.reader import PassReader, digest_of
+from orbitlite._base import seeds
+from orbitlite._base.types import Json, Model, Nest
+from orbitlite._compat.seeds import global_seed
+from orbitlite._input import (
+    conversion,
+    host_random,
+    own_rows,
+    pipelines,
+    preprocessing,
+    python_data,
+    shards,
+)
+from orbitlite._input.errors import InputMismatch, PositionLost
+from orbitlite._input.indexed_reader import IndexedReader
+from orbitlite._input.iterator_reader import IteratorReader
+from orbitlite._input.python_workers import agree
+from orbitlite._input.reader import PassReader
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
 from orbitlite.data._batches import Batches
@@ -36,14 +50,24 @@ class PythonSource(Source):
     def __init__(self, data: Any, options: ReadOptions) -> None:
         given = data if isinstance(data, Batches) else Batches(data)
         super().__init__(given.source, options)
-        convert = functools.partial(_converted, given, options)
-        self._reader = PassReader(self.data, convert, options.shuffle_seed, options.loading)
+        self._reader = reader = _reader_of(given, options)
+        if global_seed() is None and (seed := host_random.program_seed()) is not None:
+            self.seed = seed
+        elif options.context is not None and global_seed() is None:
+            self.seed += options.context.input_pipeline_id  # Workers may each sample at random.
+        # The first batches are read for the spec, before a manager can say that it will save.
+        if options.is_saved is not False:
+            reader.seed = self.seed
+        is_bookmarked = not options.is_repeatable or python_data.is_iterator(self.data)
+        self._will_be_saved = is_bookmarked and options.is_saved is True
+        reader.is_saved = is_bookmarked and options.is_saved is not False
+        self._is_preprocessed = False
         self._raw_spec = given.element_spec  # Before any stage.
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
         self._may_relax = self._raw_spec is None and is_shared
         self._varying: list[list[int]] = []  # The varying axes that the spec allows for.
-        self._first_digest: str | None = None
+        self._workers, self._is_restoring = Workers(), False
         self._error: Exception | None = None
         self._ready: list[list[np.ndarray]] = []  # The batches that the step has yet to take.
 
@@ -61,11 +85,22 @@ class PythonSource(Source):
     def identity(self) -> str:
         return self._identity_of("a Python source")
 
+    def check(self, position: InputPosition) -> None:
+        super().check(position)
+        self._reader.check(position["bookmark"])
+
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
+        reader = self._reader
         if position is not None:
-            self._reader.seek(position["bookmark"])
+            reader.is_saved = True
+            reader.seek(position["bookmark"])
+            self._check_next_fits()
+        reader.is_saved, self._is_restoring = self._will_be_saved, False
         self._error, self._ready = None, []
         return self._own_batches() if self.options.for_own_step else iter(self.dataset)
+
+    def batches_before(self, position: InputPosition) -> int:
+        return self._reader.count
 
     def position(self, progress: PassProgress) -> InputPosition:
         reader, unused = self._reader, progress.unused
@@ -75,22 +110,55 @@ class PythonSource(Source):
 
     def add_preprocessor(self, model: Model) -> None:
         self._reader.convert = functools.partial(self._reader.convert, raw_for=model)
+        self._is_preprocessed = True
+
+    def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
+        reader = self._reader
+        if self._is_preprocessed or not (self._may_relax and isinstance(reader, IndexedReader)):
+            return
+        if own_rows.is_possible(reader.data, reader.transform):
+            reader.own_span = functools.partial(shards.own_span, shard=shard)
+            vars(self).pop("dataset", None)
+
+    def get_validation_state(self) -> Json:
+        """Returns an iterator's position, or else the draws that may decide which rows it has."""
+        if python_data.is_iterator(self.data):
+            return self._reader.mark()
+        return {"draws": self._reader.get_draws()}
+
+    def set_validation_state(self, state: Json) -> None:
+        """Undoes `get_validation_state`. Other data than the saved is read as it is."""
+        if "pass" not in state:
+            self._reader.set_draws(state["draws"])
+        elif python_data.is_iterator(self.data):
+            with contextlib.suppress(InputMismatch):
+                self._reader.check(state)
+                self._reader.seek(state)
 
     def synchronize(self, workers: Workers) -> None:
-        """Warns unless all workers have the same first batch."""
+        """Gives all workers the chief's seed and draws, or raises if their batches still differ."""
+        if workers.count > 1:
+            self.use_seed(workers.exchange(self._seed_for_first_reads())[0])
+            agree(self._reader, workers)
+            self._workers = workers
         self._infer_spec()
-        if len(set(workers.exchange(self._first_digest))) > 1:
-            logging.warning(
-                "The data's first batch differs among the workers, which each take their own rows "
-                "of it. If that is from a shuffle, some examples will be seen twice and others "
-                "never: give it a seed. To shard the data yourself, pass a function that makes it."
-            )
+
+    def use_seed(self, seed: int) -> None:
+        self.seed = seed
+        self._reader.use_seed(seed)
+
+    def notify(self, hook: str, epoch: int | None = None) -> None:
+        if self._reader.notify(hook, epoch) and self._workers.count > 1:
+            agree(self._reader, self._workers, compares_batches=False)
 
     def next_pass(self, progress: PassProgress) -> None:
         self._reader.next_pass()
 
     def rewind(self) -> None:
+        if self._is_restoring:
+            self._reader.restart()
         self._reader.rewind()
+        self._is_restoring = False
 
     def relax_spec(self) -> bool:
         if self._varying == self._reader.varying:
@@ -105,7 +173,14 @@ class PythonSource(Source):
             raise self._error
 
     def prepare_to_save(self) -> None:
-        self._reader.prepare()
+        self._will_be_saved = self._reader.is_saved = True
+        if self._reader.seed is None and not self._is_restoring:
+            self._reader.use_seed(self.seed)
+
+    def prepare_to_restore(self, position: InputPosition) -> None:
+        self._is_restoring = True
+        if position.get("kind", self.identity) == self.identity:
+            self._reader.expect(position["bookmark"])
 
     def expect_position_after(self, batches: int) -> None:
         self._reader.keep_from(self._reader.count + batches - 1)
@@ -115,15 +190,33 @@ class PythonSource(Source):
             self.expect_position_after(0)
             yield batch
 
+    def _check_next_fits(self) -> None:
+        """Raises `PositionLost` if a batch had to be cut, and the given spec fixes its length."""
+        specs = (spec for spec in tf.nest.flatten(self._raw_spec) if hasattr(spec, "shape"))
+        rows = next((spec.shape[0] for spec in specs if spec.shape.rank), None)
+        if rows is not None and self._reader.has_cut_batches:
+            cause = f"its `element_spec` has {rows} rows, which the rest of its pass does not fill"
+            raise PositionLost(cause, "use the earlier batch size, or None for the first axis")
+
+    def _seed_for_first_reads(self) -> int:
+        """Returns `seed`, unless the saved one may come only after an iterator has been read."""
+        is_early = self.options.is_saved is None and self._raw_spec is None
+        if is_early and python_data.is_iterator(self.data):
+            return seeds.repeatable_seed()
+        return self.seed
+
     def _infer_spec(self) -> None:
         if self._raw_spec is not None:
             return
-        batches = self._reader.peek()
-        if python_data.is_indexed(self.data) and (count := self.length):
+        reader = self._reader
+        if reader.seed is not None:
+            reader.use_seed(self._seed_for_first_reads())
+        batches = reader.peek()
+        if isinstance(reader, IndexedReader) and (count := self.length):
             last = _SAMPLED - 1 if math.isinf(count) else int(count) - 1
             others = np.linspace(0, last, _SAMPLED, dtype=int).tolist()
             indices = dict.fromkeys([0, last, last // 2, *others])  # The ends differ most often.
-            batches = (self._reader.convert(self.data[index]) for index in indices)
+            batches = map(reader.batch_at, indices)
         sample, size = [], 0
         for batch in batches:
             sample.append(batch)
@@ -139,7 +232,7 @@ class PythonSource(Source):
                 f"The data, a {type(self.data).__name__}, gives single examples: {spec}. Batch it "
                 "first, with `.batch(32)` say."
             )
-        self._raw_spec, self._first_digest = spec, digest_of(sample[0])
+        self._raw_spec = spec
 
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:
@@ -148,7 +241,7 @@ class PythonSource(Source):
         It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.dataset_of`.
         """
         self._infer_spec()
-        spec, fetch = self._raw_spec, weakref.WeakMethod(self._fetch)
+        spec, fetch = self._read_spec(), weakref.WeakMethod(self._fetch)
         parts = [part for part in tf.nest.flatten(spec, expand_composites=True) if part is not None]
 
         def next_arrays() -> list[np.ndarray]:  # TensorFlow keeps this function for good.
@@ -173,6 +266,12 @@ class PythonSource(Source):
             batches = reads.take_while(has_batch).map(plain(assemble))
             return self._staged(batches).with_options(pipelines.on_demand())
 
+    def _read_spec(self) -> Nest:
+        """Returns the spec of what the reader gives."""
+        if getattr(self._reader, "own_span", None) is None:
+            return self._raw_spec
+        return shards.OwnRows(tf.TensorSpec([None, 0], tf.bool), self._raw_spec)
+
     def _fetch(self) -> list[np.ndarray] | None:
         """Returns the next batch's arrays, or None at the end, on a new shape or on an error.
 
@@ -183,11 +282,11 @@ class PythonSource(Source):
             # All batches of a step are checked before it takes the first.
             step = [] if self._ready else [*itertools.islice(reader.peek(), self.batches_per_step)]
             if self._may_relax and self._varying == reader.varying:
-                for batch in step:
-                    reader.varying = reader.varying + conversion.varying_axes(batch, spec)
+                for own in map(shards.unwrapped, step):
+                    reader.varying = reader.varying + conversion.varying_axes(own, spec)
             if self._varying != reader.varying:
                 return None
-            self._ready += [conversion.components(batch, spec) for batch in step]
+            self._ready += [conversion.components(batch, self._read_spec()) for batch in step]
             next(reader)
             return self._ready.pop(0)
         except StopIteration:
@@ -195,6 +294,17 @@ class PythonSource(Source):
         except Exception as error:
             self._error = error
             return None
+
+
+def _reader_of(given: Batches, options: ReadOptions) -> PassReader:
+    data, transform = given.source, given.transform
+    reader: PassReader
+    if python_data.is_indexed(data):
+        reader = IndexedReader(data, transform, options.shuffle_seed, options.loading)
+    else:
+        reader = IteratorReader(data, transform)
+    reader.convert = functools.partial(_converted, given, options)
+    return reader
 
 
 def _converted(given: Batches, options: ReadOptions, batch: Any, raw_for: Any = None) -> Nest:

@@ -1,311 +1,272 @@
-"""Reads Python data pass by pass, and seeks to a saved position in it."""
+"""What reading Python data takes, whatever its kind: passes, seeded draws and bookmarks."""
 
-import collections
+import abc
 import contextlib
-import hashlib
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
-import numpy as np
-import tensorflow as tf
 from absl import logging
 
-from orbitlite._base import signal_count
+from orbitlite._base import host_state, signal_count
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import python_data
-from orbitlite._input.python_data import IndexedIterator, LoaderOptions, StateMethods
+from orbitlite._compat import hugging_face
+from orbitlite._input import host_random, python_data, python_identity
+from orbitlite._input.held_state import HeldState
+from orbitlite._input.python_identity import Sample
 
-_REREADS = (
-    "The training data's position cannot be saved: %s. On resume its pass is read again, up to "
-    "where it was. That takes time, and is exact only if it gives the same batches each time. To "
-    "cure this, give it `state_dict` and `load_state_dict`."
-)
-_REFUSES = "The training data refuses the saved position (%s: %.300s), so its pass is read again."
-_DIFFERS = (
-    "The training data gives other batches than in the run that was saved, so this run will not "
-    "repeat an unbroken one. It goes on after batch %d of its pass. If the data has not changed, "
-    "give each of its shuffles and random transformations a seed."
-)
+Bookmark: TypeAlias = Mapping[str, Json]
+
+_EMPTY_HOOKS = ("PyDataset.", "Sequence.")  # Those of Keras's base classes.
 
 
-class _Read(NamedTuple):
-    batch: Nest
-    place: Json  # The data's own state just before this batch, or None.
-
-
-class PassReader(Iterator[Nest]):
+class PassReader(Iterator[Nest], abc.ABC):
     """An iterator over the current pass of Python data, whose position can be bookmarked.
 
-    A bookmark has the data's own state from before the last batch that was used, and a digest of
-    that batch. Reading the batch again shows whether the state was complete. It often is not: a
-    Hugging Face stream's state omits the shuffle buffer. After an error in the middle of a loop, a
-    bookmark is that of an earlier batch, and says how many batches `further` to read.
-
-    The data is an iterable, an object that gives batches by index, or a function for each pass.
-    `seed` and `loading` apply to indexed data, and `convert` to each batch.
+    Attributes:
+        data: The user's data, or a copy of it in the order that a bookmark had.
+        transform: The user's function of each batch, if any. Batches are compared without it.
+        convert: Makes the batch to return from one of the data's. It has to apply `transform`.
+        seed: Decides what the data leaves unseeded. With None, it uses the program's generators.
+        is_saved: Whether to keep what a bookmark needs.
+        passes: The number of passes before the current one.
+        count: The batches of this pass that `next` has returned, or that count as such.
+        has_cut_batches: Whether `seek` has left this pass with batches that lack their used rows.
+        varying: Each `[array, axis]` that varies, unlike its spec. Bookmarks hold it for the owner.
     """
 
-    passes: int  # The number of passes before the current one.
-    count: int  # The batches of this pass that `next` has returned.
-    _kept: dict[int, _Read]  # By index, those that a bookmark may need.
-    _first: str | None  # The digest of the pass's first batch.
+    passes: int
+    count: int
 
-    def __init__(
-        self,
-        source: Any,
-        convert: Callable[..., Nest] = lambda x: x,
-        seed: int | None = None,
-        loading: LoaderOptions | None = None,
-    ) -> None:
-        self._source, self.convert, self._seed, self._loading = source, convert, seed, loading
-        self._is_indexed = python_data.is_indexed(source)
-        self.varying: list[list[int]] = []  # Each `[array, axis]` that varies, unlike its spec.
-        self._own_state = None if self._is_indexed else StateMethods.of(source)
-        # Hugging Face's only says where the latest iterator is, and each new one starts afresh.
-        self._is_stream = python_data.is_from(source, "datasets") and self._own_state is not None
-        self._unsavable: str | None = None  # Why the state cannot be saved.
-        self._peeked: list[_Read] = []
+    def __init__(self, data: Any, transform: Callable[[Any], Nest] | None = None) -> None:
+        self.data, self.transform = data, transform
+        self.convert: Callable[..., Nest] = transform or (lambda batch: batch)
+        self.seed: int | None = None
+        self.is_saved = False
+        self.varying: list[list[int]] = []
+        self.held = HeldState(self)
+        self._calls = host_random.ParallelCalls()
+        self._hook = -1  # The number of the latest hook: even before an epoch, and odd after it.
+        self._expected: Bookmark | None = None  # The bookmark that `seek` is going to get.
+        self._is_restored: bool | None = None  # Whether its draws are restored, once that is tried.
+        self._peeked: list[Nest] = []
         self._begin(0)
 
     def __next__(self) -> Nest:
-        read = self._peeked.pop(0) if self._peeked else self._read()
-        if self.count == 0:
-            self._first = self._digest(read.batch)
-        if self.count >= self._keep_from:
-            self._kept[self.count] = read
+        batch = self._peeked.pop(0) if self._peeked else self._read()
         self.count += 1
-        return read.batch
+        return batch
 
     def peek(self) -> Iterator[Nest]:
         with contextlib.suppress(StopIteration):
             for index in itertools.count():
                 if index == len(self._peeked):
                     self._peeked.append(self._read())
-                yield self._peeked[index].batch
-
-    def keep_from(self, index: int) -> None:
-        """Pauses recording the data's state until batch `index`, when a checkpoint is next due.
-
-        The latest recorded state is kept, in case an error forces an earlier checkpoint.
-        """
-        self._keep_from = index
-        oldest = max((i for i in self._kept if i <= min(index, self.count - 1)), default=0)
-        self._kept = {i: read for i, read in self._kept.items() if i >= oldest}
-
-    def rewind(self) -> None:
-        """Restarts the current pass. A one-shot iterator cannot, and continues where it is."""
-        is_used_up = self._has_ended and not self._peeked
-        if self.count and (is_used_up or not python_data.is_iterator(self._source)):
-            self._begin(self.passes, self._start)
+                yield self._peeked[index]
 
     def next_pass(self) -> None:
         self._begin(self.passes + 1)
 
-    # For checkpoints.
+    def notify(self, hook: str, epoch: int | None) -> bool:
+        """Calls the data's `on_epoch_begin` or `on_epoch_end`. False if it has no such method.
 
-    def prepare(self) -> None:
-        """Warns, ahead of saving, if the data has no state to save, so a resume must reread it."""
-        if not (self._own_state or self._is_indexed or StateMethods.of(self._opened())):
-            self._unsavable = f"a {type(self._source).__name__} has none"
-        if self._unsavable:
-            logging.warning(_REREADS, self._unsavable)
+        A restarted run calls the hooks of earlier epochs again. The saved draws are restored after
+        the last of those. Without `epoch`, each call counts as new.
+        """
+        method: Any = getattr(self.data, hook, None)
+        is_inherited = getattr(method, "__qualname__", "").startswith(_EMPTY_HOOKS)
+        if is_inherited and method.__module__.startswith(("keras.", "tf_keras.")):
+            method = None
+        if not callable(method):
+            return False
+        number = self._hook + 1 if epoch is None else 2 * epoch + (hook == "on_epoch_end")
+        if self.is_saved:
+            _ = self.identity  # That is of the data as it was given.
+        if (saved := self._expected) and number > saved["hook"] and self._is_restored is None:
+            self._is_restored = self._restore(saved)
+        self._hook = number
+        with self._seeded("hook", number):
+            method()
+        self._forget()
+        return True
+
+    def keep_from(self, index: int) -> None:
+        """Says that the next bookmark is due after batch `index`, so earlier ones can be rough."""
+        self._due = index + 1
+
+    # For checkpoints.
 
     def mark(self, unused: int = 0) -> dict[str, Json]:
         """Returns the position as JSON for `seek`, as if the last `unused` batches were unread."""
         count = self.count - unused
         if self._has_ended and not (unused or self._peeked):
             return {**self.mark_next_pass(), "ended_after": count}
-        bookmark = {"pass": self.passes, "start": self._start, "count": count, "first": self._first}
-        bookmark["varying"] = self.varying
-        usable = (i for i, read in self._kept.items() if read.place or i == count - 1)
-        if (index := max((i for i in usable if i < count), default=None)) is None:
-            return bookmark
-        last = self._kept[index]
-        bookmark |= {"count": index + 1, "place": last.place, "last": self._digest(last.batch)}
-        return bookmark | ({"further": further} if (further := count - index - 1) else {})
+        return {**self._bookmark(self.passes, count), **self._mark_within(count)}
 
     def mark_next_pass(self) -> dict[str, Json]:
-        start = self._start_here()
-        return {"pass": self.passes + 1, "start": start, "count": 0, "varying": self.varying}
+        return {**self._bookmark(self.passes + 1, 0), **self._mark_between()}
 
-    def seek(self, bookmark: Mapping[str, Json]) -> None:
-        """Resumes at a position from `mark`, by loading the data's state or else by rereading."""
-        self._seek(bookmark)
-        self._skip(bookmark.get("further", 0))
+    def expect(self, bookmark: Bookmark) -> None:
+        """Adopts a bookmark's seed, ahead of the hooks that precede `seek`."""
+        self._expected = self._is_restored = None
+        if "seed" in bookmark:
+            self.use_seed(None if bookmark["seed"] is None else int(bookmark["seed"]))
+            self._expected = bookmark
+        elif host_random.program_seed() is not None:  # Its release left the draws to the program.
+            self.use_seed(None)
 
-    def _seek(self, bookmark: Mapping[str, Json]) -> None:
+    def seek(self, bookmark: Bookmark) -> None:
+        """Resumes at a position from `mark`, or raises `InputMismatch`."""
+        if self._expected is None:
+            self.expect(bookmark)
         self.varying = bookmark.get("varying") or self.varying
+        try:
+            self._seek(bookmark)
+        finally:
+            self._expected = self._is_restored = None
+        self._hook = max(self._hook, int(bookmark.get("hook", -1)))
         if "ended_after" in bookmark:
-            self._replay(bookmark)
-            self.passes, self.count = self.passes - 1, bookmark["ended_after"]
-            self._has_ended = True
-            return
-        if bookmark.get("place") is not None and not self._is_one_way and self._jump(bookmark):
-            if self._is_at(bookmark):
-                return
-            if not self._is_indexed:
-                self._begin_as_saved(bookmark)
-            if self._is_indexed or self._digest(next(self.peek(), None)) != bookmark["first"]:
-                self._jump(bookmark)  # Rereading would not help.
-                logging.warning(_DIFFERS, self.count)
-                return
-            logging.warning(
-                "The training data's own position leads to another batch than it did. A shuffle "
-                "buffer does that, as in Hugging Face's `IterableDataset.shuffle`. To resume "
-                "exactly, its pass is read again. To cure this, shuffle the data by index."
-            )
-        self._replay(bookmark)
-        if not self._is_at(bookmark):
-            logging.warning(_DIFFERS, self.count)
+            length = python_data.length_of(self.data)
+            self.passes, self._has_ended = self.passes - 1, True
+            self.count = length if isinstance(length, int) else int(bookmark["ended_after"])
+            self._peeked.clear()
+
+    def restart(self) -> None:
+        """Goes to the data's beginning, after `expect` or any `seek`."""
+        self._expected = self._is_restored = None
+        self._begin(0)
+
+    def use_seed(self, seed: int | None) -> None:
+        self.seed = seed
+
+    def get_draws(self) -> dict[str, Json]:
+        """Returns the generators and orders that the data holds now."""
+        generators = host_state.with_types(self.held.get_generators())
+        return {"generators": generators, "orders": self._orders}
+
+    def set_draws(self, draws: Mapping[str, Json]) -> Callable[[], None]:
+        """Restores the result of `get_draws`. Returns a function that undoes the reordering."""
+        self.held.set_generators(host_state.from_types(draws["generators"]))
+        revert = self.held.set_orders(draws["orders"])
+        self._forget_own()
+
+        def undo() -> None:
+            revert()
+            self._forget_own()
+
+        return undo
 
     @property
-    def _is_one_way(self) -> bool:
-        return python_data.is_iterator(self._source) and self._start is None
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Json]:
+        """What tells this data, as it was given, from other data. `check` compares it."""
 
-    def _jump(self, bookmark: Mapping[str, Json]) -> bool:
-        """Loads the state in `bookmark` and rereads its last used batch. Returns False on error."""
-        self._begin_as_saved(bookmark)
-        try:
-            self._opened(bookmark["place"])
-            self.count = self._keep_from = bookmark["count"] - 1
-            self._first = bookmark["first"]
-            next(self, None)
-        except Exception as error:  # Each library refuses in its own way, some only when read.
-            logging.warning(_REFUSES, type(error).__name__, error)
-            self._begin(bookmark["pass"], self._start)
-            return False
-        finally:
-            if self._is_stream:  # Or each later iterator of this epoch would start there too.
-                self._source.load_state_dict({})
-        return True
+    @abc.abstractmethod
+    def check(self, bookmark: Bookmark) -> None:
+        """Raises `DataChanged` if `bookmark` is of other data."""
 
-    def _is_at(self, bookmark: Mapping[str, Json]) -> bool:
-        if self.count != bookmark["count"]:
-            return False
-        digest, last = bookmark.get("last"), self._kept.get(self.count - 1)
-        return digest is None or last is None or digest == self._digest(last.batch)
+    @abc.abstractmethod
+    def sample(self) -> Sample:
+        """Returns the keys of some rows, which another worker's data must have too."""
 
-    def _replay(self, bookmark: Mapping[str, Json]) -> None:
-        number, count = bookmark["pass"], bookmark["count"]
-        is_behind = (self.passes, self.count) <= (number, count)
-        if self._is_one_way:
-            if not is_behind:
-                logging.warning("An iterator cannot go back, so the data goes on where it is.")
-                return
-            while self.passes < number:  # Most have only one pass, and so are left with nothing.
-                collections.deque(self, maxlen=0)
-                self.next_pass()
-        elif self.passes != number or not is_behind or (self._own_state and not self._is_stream):
-            self._begin_as_saved(bookmark)
-        self._skip(count - self.count)
+    @abc.abstractmethod
+    def noisy_columns(self) -> set[str]:
+        """Returns the columns that differ each time they are read, whatever the seed."""
 
-    def _skip(self, batches: int) -> None:
-        if batches > 0:
-            logging.info("Reading %d batches, to get to where the input was.", batches)
-            self.keep_from(self.count + batches - 1)
-            collections.deque(itertools.islice(self, batches), maxlen=0)
+    @abc.abstractmethod
+    def rewind(self) -> None:
+        """Restarts the current pass."""
 
-    def _begin_as_saved(self, bookmark: Mapping[str, Json]) -> None:
-        try:
-            self._begin(bookmark["pass"], bookmark.get("start") or self._start)
-        except Exception as error:
-            logging.warning(_REFUSES, type(error).__name__, error)
-            self._begin(bookmark["pass"], self._start)
+    # For subclasses.
 
-    # The source's side.
+    @abc.abstractmethod
+    def _load(self) -> Nest:
+        """Returns the next batch, converted, or raises StopIteration."""
 
-    def _begin(self, number: int, start: Json = None) -> None:
-        """Starts pass `number`, first loading `start`, if given, as the data's `state_dict`."""
-        if start is not None and self._own_state:
-            self._own_state.set(start)
-        self._start = self._start_here()
+    @abc.abstractmethod
+    def _reopen(self) -> bool:
+        """Starts the data's loader again at the batch that failed. False if it cannot seek."""
+
+    @abc.abstractmethod
+    def _mark_within(self, count: int) -> dict[str, Json]:
+        """Returns the rest of the bookmark after `count` batches of this pass."""
+
+    @abc.abstractmethod
+    def _mark_between(self) -> dict[str, Json]:
+        """Returns the rest of the bookmark at the next pass's start."""
+
+    @abc.abstractmethod
+    def _seek(self, bookmark: Bookmark) -> None: ...
+
+    @abc.abstractmethod
+    def _restore(self, bookmark: Bookmark) -> bool:
+        """Restores a bookmark's draws ahead of `_seek`, and returns whether that worked."""
+
+    def _begin(self, number: int) -> None:
+        self.passes, self.count, self._due, self._has_ended = number, 0, 0, False
         self._iterator: Iterator[Any] | None = None  # Opened late, after the epoch's hooks.
         self._peeked.clear()
-        self._kept, self._first, self._has_ended = {}, None, False
-        self.passes, self.count, self._keep_from = number, 0, 0
+        self.has_cut_batches = False
+        self._forget()
 
-    def _opened(self, place: Json = None) -> Iterator[Any]:
-        if self._iterator is not None:
-            return self._iterator
-        source = self._source
-        if callable(getattr(source, "set_epoch", None)):
-            source.set_epoch(self.passes)
-        is_early = self._own_state is not None and not python_data.is_iterator(source)
-        if place is not None and self._own_state and is_early:
-            self._own_state.set(place)
-        iterator: Iterator[Any]
-        if self._is_indexed:
-            seed = None if self._seed is None else [self._seed, self.passes]
-            iterator = IndexedIterator(source, seed, self._loading)
-        else:
-            is_function = callable(source) and not isinstance(source, Iterable)
-            iterator = iter(source() if is_function else source)
-        self._position = self._own_state or StateMethods.of(iterator)
-        if place is not None and not is_early:
-            if self._position is None:
-                raise ValueError(f"a {type(source).__name__} has no position")
-            self._position.set(place)
-        self._iterator, self._resumed_at = iterator, place
-        self._is_new, self._signals = True, signal_count.current()
-        return iterator
-
-    def _read(self) -> _Read:
+    def _read(self) -> Nest:
         if self._has_ended:
             raise StopIteration
-        iterator, place = self._opened(), None
-        if self._is_new:  # A source may not know its place before it has run.
-            place, self._is_new = self._resumed_at, False
-        elif self.count + len(self._peeked) >= self._keep_from:
-            place = self._place(self._position)
+        if is_new := self._iterator is None:
+            self._signals = signal_count.current()
         try:
-            batch = next(iterator)
+            batch = self._load()
         except StopIteration:
             self._has_ended = True
+            self._forget()
             raise
         except Exception:
-            can_seek = self._position is not None and not self._unsavable
-            if not (can_seek and signal_count.rises_above(self._signals)):
+            if not (signal_count.rises_above(self._signals) and self._reopen()):
                 raise
-            self._reopen()
+            logging.info("The signal ended the data's worker processes. They have started again.")
+            self._signals = signal_count.current()
             return self._read()
-        return _Read(self.convert(batch), place)
+        if is_new:  # Some data shuffles itself when its first batch is read.
+            self._forget()
+        return batch
 
-    def _reopen(self) -> None:
-        """Restarts a loader whose processes died of a signal such as SIGTERM, at the same batch."""
-        logging.info("The signal has ended the data's worker processes. Starting them again.")
-        peeked, bookmark = [*self._peeked], self.mark(unused=-len(self._peeked))
-        handed_out = self.count, self._keep_from, self._kept, self._first
-        try:
-            self._begin(self.passes, self._start)
-            self.seek(bookmark)
-        finally:  # If this fails too, the run is saved with the bookmark that it had.
-            self.count, self._keep_from, self._kept, self._first = handed_out
-            self._peeked[:] = peeked
+    def _seeded(self, *numbers: int | str) -> contextlib.AbstractContextManager[object]:
+        """Returns the context for a rare call of the user's code."""
+        if self.seed is None:
+            return contextlib.nullcontext()
+        return host_random.seeded(self.seed, *numbers)
 
-    def _start_here(self) -> Json:
-        return None if self._is_stream else self._place(self._own_state)
+    def _seeded_batch(self, *numbers: int | str) -> contextlib.AbstractContextManager[object]:
+        """Returns the context for a call of the user's code that each batch makes."""
+        if self.seed is None:
+            return contextlib.nullcontext()
+        return self._calls.seeded(self.seed, self.passes, *numbers)
 
-    def _place(self, position: StateMethods | None) -> Json:
-        try:
-            return position.get() if position and not self._unsavable else None
-        except (TypeError, NotImplementedError) as error:
-            self._unsavable = str(error).rstrip(".")
-            return None
+    def _converted(self, batch: Any, place: int) -> Nest:
+        """Converts a batch of the data's. `place` tells it from the pass's other batches."""
+        with self._seeded_batch("transform", place):
+            return self.convert(batch)
 
-    def _digest(self, batch: Nest) -> str | None:
-        # Such a hook may change the batches between the reading of one and the next save.
-        return None if hasattr(self._source, "on_epoch_end") else digest_of(batch)
+    def _bookmark(self, number: int, count: int) -> dict[str, Json]:
+        changed = python_identity.changed(self._first_contents, self.held.contents)
+        identity = {**self.identity, "changed": changed}
+        bookmark = {"pass": number, "count": count, "seed": self.seed, "hook": self._hook}
+        return bookmark | {"varying": self.varying, "identity": identity}
 
+    @functools.cached_property
+    def _first_contents(self) -> dict[str, Json]:
+        return self.held.contents
 
-def digest_of(batch: Nest) -> str:
-    """Returns a hash of a batch's numbers and strings, which is the same in every process."""
-    digest = hashlib.sha256()
-    for leaf in tf.nest.flatten(batch, expand_composites=True):
-        array = np.asarray(leaf)
-        if array.dtype == object:
-            texts = [item for item in array.flat if isinstance(item, str | bytes)]
-            digest.update(repr(texts).encode())
-        else:
-            digest.update(array.tobytes())
-    return digest.hexdigest()[:16]
+    @functools.cached_property
+    def _orders(self) -> dict[str, Json]:
+        return self.held.get_orders(self._first_contents)
+
+    def _forget(self) -> None:
+        """Drops what is known of the data's collections, since its own code has run."""
+        if not (isinstance(self.data, list) or hugging_face.is_table(self.data)):
+            self.held.forget()
+            self._forget_own()
+
+    def _forget_own(self) -> None:
+        vars(self).pop("_orders", None)

@@ -27,6 +27,7 @@ class ReadOptions(NamedTuple):
     context: tf.distribute.InputContext | None = None  # Of the dataset function that made the data.
     seed: int | None = None  # For the draws that the data leaves unseeded; by default, drawn.
     is_repeatable: bool = False  # Every job must get the same order, so no seed may be drawn.
+    is_saved: bool | None = None  # If True, `seed` is a resumed run's. None: not known yet.
     for_own_step: bool = False  # The user's step reads the iterator, and not a `Feed`.
     is_eager: bool = False  # That step runs eagerly, so it can read a Python iterator.
     floatx: str | None = None  # The dtype for all floats in batches that Python makes.
@@ -144,7 +145,7 @@ class Source(abc.ABC):
         """
 
     def synchronize(self, workers: Workers) -> None:
-        """Makes all workers read the same batches, or else warns or raises. All must call it."""
+        """Makes all workers read the same batches, or else raises. All must call it."""
 
     def synchronize_shares(self, workers: Workers) -> None:
         """Like `synchronize`, for a dataset function: the workers' shares must not overlap."""
@@ -152,6 +153,12 @@ class Source(abc.ABC):
     def use_seed(self, seed: int) -> None:
         """Makes every pass over validation data draw alike, and by `seed`. Call before `open`."""
         self.seed = seed
+
+    def notify(self, hook: str, epoch: int | None = None) -> None:
+        """Calls the data's `on_epoch_begin` or `on_epoch_end`, if it has that method.
+
+        Training gives its `epoch`, since it repeats the calls of earlier epochs after a restart.
+        """
 
     def next_pass(self, progress: PassProgress) -> None:
         """Prepares for `open` to start the next pass over the data, after the current one ended."""

@@ -69,7 +69,7 @@ class Epochs:
         if at.has_begun or not (at.owes_validation or at.ending):
             return
         self._begin_epoch()
-        self.input.notify("on_epoch_end")
+        self.input.notify("on_epoch_end", at.epoch)
         if not at.owes_validation:
             with contextlib.suppress(StopTraining):  # `is_over` says so.
                 self._end_epoch()
@@ -159,10 +159,10 @@ class Epochs:
         at = self.at
         at.has_begun = True
         # After a restart, the input's hooks for the earlier epochs bring it to where it was.
-        for _ in range(self._input_epoch, at.epoch):
-            self.input.notify("on_epoch_begin")
-            self.input.notify("on_epoch_end")
-        self.input.notify("on_epoch_begin")
+        for epoch in range(self._input_epoch, at.epoch):
+            self.input.notify("on_epoch_begin", epoch)
+            self.input.notify("on_epoch_end", epoch)
+        self.input.notify("on_epoch_begin", at.epoch)
         self._input_epoch, self._pass_length = at.epoch + 1, self._count_steps()
         if not (at.batch or at.open_batches):
             self._body.metrics.reset()
@@ -212,7 +212,7 @@ class Epochs:
             at.logs |= as_logs(self._body.logs())  # The last batch hook may have changed metrics.
         if self.input.restarts and not trainer.data_exhausted:
             trainer.checkpointed_input().is_exhausted, at.passes = True, at.passes + 1
-        self.input.notify("on_epoch_end")
+        self.input.notify("on_epoch_end", at.epoch)
         at.owes_validation = at.epoch + 1 in self.validated
         if not at.owes_validation:
             self._end_epoch()

@@ -176,6 +176,7 @@ def fit(
         class_weight=class_weight,
         shuffle=None if shuffle is None else bool(shuffle),
         seed=seed + first_step,
+        is_saved=stage is not None,
         loading=loading,
     )
     train_input = inputs.input_of(model, data, how, placement)
@@ -189,7 +190,9 @@ def fit(
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
-        how = inputs.Batching(batch_size=size, steps=validation_steps, loading=loading)
+        how = inputs.Batching(
+            batch_size=size, steps=validation_steps, loading=loading, is_saved=how.is_saved
+        )
         validation = Validation(held_out, how, hooks, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(

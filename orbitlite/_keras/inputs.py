@@ -16,7 +16,8 @@ from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._input import array_storage, conversion, kinds, pipelines, python_data
 from orbitlite._input.python_data import LoaderOptions
-from orbitlite._input.source import PassProgress, ReadOptions, Source
+from orbitlite._input.python_source import PythonSource
+from orbitlite._input.source import ReadOptions, Source
 from orbitlite._keras import weighting
 from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
@@ -35,22 +36,21 @@ class Input:
         data = self.source.data
         return flavour_of(data) is Flavour.TF_KERAS and is_keras(data, "utils.Sequence")
 
-    def notify(self, hook: str) -> None:
-        """Calls the user's data's `on_epoch_begin` or `on_epoch_end`, if it has that method."""
-        getattr(self.source.data, hook, lambda: None)()
+    def notify(self, hook: str, epoch: int | None = None) -> None:
+        self.source.notify(hook, epoch)
 
     def count_batches(self) -> int | float | None:
         """Returns the number of global batches in the data: `inf` if endless, None if unknown."""
         return self.source.length if self.source.is_global else None
 
     def get_state(self) -> Json:
-        """Returns the position in the validation data if it is a Python iterator, else None."""
-        is_iterator = python_data.is_iterator(self.source.data)
-        return self.source.position(PassProgress())["bookmark"] if is_iterator else None
+        """Returns what a checkpoint holds of validation data: None, unless Python makes it."""
+        source = self.source
+        return source.get_validation_state() if isinstance(source, PythonSource) else None
 
     def set_state(self, state: Json) -> None:
-        if state and python_data.is_iterator(self.source.data):
-            self.source.open({"bookmark": state}, tf.distribute.InputContext())
+        if state and isinstance(self.source, PythonSource):
+            self.source.set_validation_state(state)
 
     def check_ends(self, setting: str, steps: int | None) -> None:
         """Raises ValueError for endless data without `steps`. `setting` is that argument's name."""
@@ -72,6 +72,7 @@ class Batching:
     class_weight: Any = None
     shuffle: bool | None = False
     seed: int = 0
+    is_saved: bool | None = False  # As in `ReadOptions`.
     is_repeatable: bool = False  # As for evaluation, which reads the same examples each time.
     loading: LoaderOptions | None = None
     is_preprocessed: bool = False  # Whether a keras-hub task has mapped the batches already.
@@ -118,6 +119,7 @@ def input_of(model: Model, data: Nest, how: Batching, placement: Placement) -> I
     options = ReadOptions(
         seed=how.seed,
         is_repeatable=how.is_repeatable,
+        is_saved=how.is_saved,
         floatx=_floatx(model),
         shuffle_seed=seed,
         loading=how.loading,

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._base import signal_count
-from orbitlite._input.reader import PassReader
+from orbitlite._input.iterator_reader import IteratorReader
 from tests._loop.test_default_saves import Rows, steps_in, summer_job
 from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
 
@@ -161,7 +161,7 @@ def test_a_source_that_cannot_be_opened_again_keeps_its_bookmark():
         def __iter__(self):
             return super().__iter__() if self.bad > 0 else map(fail, [0])
 
-    reader = PassReader(Gone(5, signal_count.increment))
+    reader = IteratorReader(Gone(5, signal_count.increment))
     list(itertools.islice(reader, 5))
     bookmark = reader.mark()
     with pytest.raises(OSError, match="broken"):

@@ -17,7 +17,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointManager, actions
 from orbitlite._base import signal_count
-from orbitlite._input.reader import PassReader
+from orbitlite._input.iterator_reader import IteratorReader
 from orbitlite.checkpoint import _signals
 from tests._loop.test_default_saves import Rows, run, steps_in
 from tests._loop.test_resume import Job
@@ -153,7 +153,8 @@ def test_a_signal_that_breaks_the_input_for_good_still_ends_with_status_75(tmp_p
 @pytest.mark.parametrize("peeks", [0, 3])
 @pytest.mark.parametrize("bad", [0, 1, 4, 7])
 def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, peeks):
-    reader = PassReader(Rows(bad, signal_count.increment))
+    reader = IteratorReader(Rows(bad, signal_count.increment))
+    reader.is_saved = True
     got = []
     for index in range(12):
         if index % 5 == 0:
@@ -164,7 +165,7 @@ def test_a_source_that_a_signal_has_broken_is_opened_again_at_its_place(bad, pee
 
 
 def test_a_source_is_opened_again_only_once_for_a_signal():
-    reader = PassReader(Rows(bad=2))
+    reader = IteratorReader(Rows(bad=2))
     next(reader)
     signal_count.increment()
     with pytest.raises(OSError, match="broken"):

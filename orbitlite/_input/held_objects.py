@@ -1,0 +1,128 @@
+"""Searches Python data for the random number generators and the collections that it holds."""
+
+import contextlib
+import dis
+import functools
+import os
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from orbitlite._compat import hugging_face
+from orbitlite._compat.detect import is_keras
+from orbitlite._input.generator_states import is_generator
+from orbitlite._input.python_data import is_from
+
+MAX_ITEMS = 16  # A longer list or dict holds examples, and is not searched.
+_MAX_DEPTH, _MAX_OBJECTS = 32, 2000
+_NOT_SEARCHED = (
+    *("tensorflow", "keras", "tf_keras", "keras_hub", "transformers", "orbitlite", "pandas"),
+    *("absl", "logging", "threading", "queue", "multiprocessing", "concurrent", "unittest"),
+)
+_BOOKKEEPING = ("state_dict", "_cache", "_stats", "_info")  # How such attributes' names end.
+_METHODS = ("__getitem__", "__iter__", "__next__", "__call__", "on_epoch_begin", "on_epoch_end")
+_PLAIN = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+
+
+class Held(NamedTuple):
+    """A generator, or something that has rows. `put` replaces it in the object that holds it.
+
+    A function's variables have no `put`: the rest of the program may rely on their order.
+    """
+
+    value: Any
+    put: Callable[[Any], object] | None = None
+
+
+def search(roots: Mapping[str, Held]) -> dict[str, Held]:
+    """Returns what `roots` hold in attributes and variables, by paths such as `data.indices`."""
+    found: dict[str, Held] = {}
+    seen: dict[int, tuple[str, Any]] = {}
+
+    def visit(path: str, held: Held, depth: int) -> None:
+        value, put = held
+        if id(value) in seen:
+            if (first := found.get(known := seen[id(value)][0])) and first.put and put:
+                found[known] = Held(value, functools.partial(_put_in_all, (first.put, put)))
+            return
+        if isinstance(value, _PLAIN) or depth > _MAX_DEPTH or len(seen) >= _MAX_OBJECTS:
+            return
+        seen[id(value)] = path, value
+        if hugging_face.is_table(value):  # Its rows are whole examples, so it may change in place.
+            found[path] = Held(value, put or (lambda new: vars(value).update(vars(new))))
+        elif is_generator(value) or hasattr(type(value), "shape") or "shape" in _attributes(value):
+            found[path] = held
+        if isinstance(value, list) and put:
+            found[path] = held
+        is_batches = isinstance(value, list) and not depth
+        if not (is_batches or is_generator(value) or hugging_face.is_table(value)):
+            for name, part in _parts(value, may_put=put is not None):
+                visit(path + name, part, depth + 1)
+
+    for name, root in roots.items():
+        visit(name, root, 0)
+    return found
+
+
+def _put_in_all(puts: tuple[Callable[[Any], object], ...], value: Any) -> None:
+    for put in puts:
+        put(value)
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    with contextlib.suppress(TypeError):
+        return attributes if isinstance(attributes := vars(value), dict) else {}
+    return {}
+
+
+def _parts(value: Any, may_put: bool) -> Iterator[tuple[str, Held]]:
+    if isinstance(value, dict):
+        for key, item in [*value.items()] if len(value) <= MAX_ITEMS else ():
+            put = functools.partial(value.__setitem__, key) if may_put else None
+            yield from [(f"[{key!r}]", Held(item, put))] if isinstance(key, str | int) else ()
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value) if len(value) <= MAX_ITEMS else ():
+            # A list that can be reordered is known by its rows, and not by what is at each place.
+            is_row = isinstance(value, list) and may_put and hasattr(type(item), "shape")
+            yield from () if is_row else [(f"[{index}]", Held(item))]
+    elif isinstance(value, functools.partial):
+        yield from [(".func", Held(value.func)), (".args", Held((*value.args, value.keywords)))]
+    elif isinstance(value, types.MethodType):
+        yield from [(".__self__", Held(value.__self__)), (".__func__", Held(value.__func__))]
+    elif isinstance(value, types.FunctionType | types.GeneratorType):
+        yield from ((f":{name}", Held(item)) for name, item in _variables(value).items())
+    elif is_keras(value, "utils.Sequence") or not is_from(value, *_NOT_SEARCHED):
+        attributes = _attributes(value)
+        for name, item in [*attributes.items()]:
+            if not name.endswith(_BOOKKEEPING):
+                yield f".{name}", Held(item, functools.partial(attributes.__setitem__, name))
+        for method in (getattr(type(value), name, None) for name in _METHODS):
+            if isinstance(method, types.FunctionType):
+                yield f".{method.__name__}", Held(method)
+
+
+def _variables(function: Any) -> dict[str, Any]:
+    """Returns the globals, outer variables and arguments that a function or a generator uses."""
+    if isinstance(function, types.GeneratorType):
+        if (frame := function.gi_frame) is None:
+            return {}
+        code, module = frame.f_code, frame.f_globals
+        given = {*code.co_freevars, *code.co_varnames[: code.co_argcount]}
+        outer = {name: item for name, item in frame.f_locals.items() if name in given}
+    else:
+        code, module = function.__code__, function.__globals__
+        outer = {f"default {i}": item for i, item in enumerate(function.__defaults__ or ())}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                outer[name] = cell.cell_contents
+    file = code.co_filename
+    if "-packages" in file or file.startswith((os.path.dirname(os.__file__), "<frozen")):
+        return outer  # A library's globals are no data.
+    return {name: module[name] for name in _global_names(code) if name in module} | outer
+
+
+@functools.lru_cache(maxsize=256)
+def _global_names(code: types.CodeType) -> list[str]:
+    own = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
+    return [*own, *(name for each in inner for name in _global_names(each))]
