@@ -101,13 +101,14 @@ def test_a_resumed_run_keeps_its_seed_under_another_global_one(tmp_path):
     assert resumed == expected
 
 
-def test_a_given_seed_that_changes_takes_effect_on_resume(tmp_path):
+def test_a_given_seed_that_changes_applies_on_resume_but_to_the_order_only_next_epoch(tmp_path):
     def new_trainer():
         return Recorder(source(seed=2), seed=2)
 
-    _, resumed = resumed_draws(tmp_path, Recorder(), new_trainer)
+    old, resumed = resumed_draws(tmp_path, Recorder(), new_trainer)
     (unbroken := new_trainer()).train(1)
-    assert resumed == unbroken.draws()
+    new = unbroken.draws()
+    assert resumed == {"seed": new["seed"], "example": old["example"][:2] + new["example"][2:]}
 
 
 @pytest.mark.parametrize("repeat", [True, False])
