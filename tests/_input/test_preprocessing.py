@@ -129,13 +129,23 @@ NOISY = {
     "arrays": lambda: ArraySource((PIXELS, LABELS), 2),
     "endless": lambda: ArraySource((PIXELS, LABELS), 4, shuffle=True, repeat=True),
     "dataset": lambda: raw().unbatch().batch(2),
+    "captured": lambda: (lambda rows: raw().flat_map(lambda *_: rows).batch(2))(
+        raw().unbatch().shuffle(6)
+    ),
     "list": lambda: [(PIXELS[start::3], LABELS[start::3]) for start in range(3)],
 }
 
 
 @pytest.mark.parametrize(
     ("kind", "in_python"),
-    [("arrays", True), ("endless", False)],
+    [
+        ("arrays", True),
+        ("dataset", False),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [("endless", False), ("captured", False), ("list", True)]
+        ),
+    ],
 )
 def test_a_random_preprocessor_resumes_exactly(kind, in_python, tmp_path, unseeded):
     def train(folder, steps):

@@ -14,7 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._graph import graphs
-from orbitlite._input.tfdata import _private, python_calls, seeding, stages
+from orbitlite._input.tfdata import _private, closures, python_calls, seeding, stages
+from orbitlite._input.tfdata.epochs import changes_each_pass
 
 # The keys only tell elements and passes apart. They are the same for all stages, so that two stages
 # whose ops have one seed, such as for images and for their masks, draw alike.
@@ -26,7 +27,7 @@ _KEEP_NO_STATE = re.compile(
     r"|If|Case|While|StatefulPartitionedCall|Dummy\w+|\w*Dataset\w*|StatelessRandomGetAlg"
     r"|AllCandidateSampler|CheckNumerics(V2)?|AnonymousIteratorV3|MakeIterator"
 )
-_plain = tf.autograph.experimental.do_not_convert
+_plain, _to_variant = tf.autograph.experimental.do_not_convert, tf.data.experimental.to_variant
 
 
 def seeded(dataset: tf.data.Dataset, seed_for: Callable[[Any], int]) -> tf.data.Dataset:
@@ -35,22 +36,63 @@ def seeded(dataset: tf.data.Dataset, seed_for: Callable[[Any], int]) -> tf.data.
     `seed_for` gives the seed for a stage of `dataset`. Each pass over the result draws anew. If no
     function draws, the result is `dataset` itself.
     """
-    seeder = seeding.Seeder()
+    return _seeded(dataset, seed_for, seeding.Seeder())
+
+
+def _seeded(
+    dataset: tf.data.Dataset, seed_for: Callable[[Any], int], seeder: seeding.Seeder
+) -> tf.data.Dataset:
     cached = _upstream(dataset, ("Cache", "Snapshot"), until="Repeat")
     by_index = _upstream(dataset, ("GlobalShuffle",))  # A stream of keys cannot be read by index.
 
     def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
-        if id(stage) in by_index or not draws_in(stage):
+        captured = _random_datasets_captured_by(stage)
+        if id(stage) in by_index or not (captured or _draws_in(stage)):
             return None
+        seed = seed_for(stage)
+        copies = [
+            _seeded(_with_seeds(each, seed, seeder), lambda _: seed, seeder) for each in captured
+        ]
+        seeder.replace_captures(map(_to_variant, captured), map(_to_variant, copies))
         # A resumed run fills a cache again, and must put the same elements into it.
         stream = tf.data.Dataset.random(1, rerandomize_each_iteration=id(stage) not in cached)
         keys = stages.remade(stream, [], seed=_SEED_OF_KEYS)
-        return _with_keys(stage, inputs[0], keys, seeder, seed_for(stage))
+        if (new := _with_keys(stage, inputs[0], keys, seeder, seed)) is not None and copies:
+            inner = stages.walk(*copies)  # A checkpoint must hold their epochs too.
+            new.orbitlite_stand_ins = [s for one in inner for s in (one, *stages.stand_ins_of(one))]
+        return new
 
     return stages.rebuild(dataset, edit)
 
 
-def draws_in(stage: Any) -> bool:
+def _random_datasets_captured_by(stage: Any) -> list[tf.data.Dataset]:
+    """Returns the random datasets that a stage captures, as in `flat_map(lambda _: data)`."""
+    found = []
+    for function in stages.functions_of(stage).values():
+        handles = {id(t) for t in function.concrete.captured_inputs if t.dtype == tf.variant}
+        held = closures.held_by(function.python) if handles else ()
+        found += [
+            d for d in held if isinstance(d, tf.data.Dataset) and id(_to_variant(d)) in handles
+        ]
+
+    def is_random(one: Any) -> bool:
+        return changes_each_pass(one) or _draws_in(one) or bool(_random_datasets_captured_by(one))
+
+    return [dataset for dataset in found if any(map(is_random, stages.walk(dataset)))]
+
+
+def _with_seeds(dataset: tf.data.Dataset, seed: int, seeder: seeding.Seeder) -> tf.data.Dataset:
+    """Seeds a captured dataset's shuffles, but not a fixed order, which may define a split."""
+
+    def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
+        if not changes_each_pass(stage) or any(stages.seeds_of(stage)):
+            return None
+        return stages.remade(stage, inputs, seed=(seeder.salt(seed), 1))
+
+    return stages.rebuild(dataset, edit)
+
+
+def _draws_in(stage: Any) -> bool:
     """Whether a function of `stage` draws random numbers, or calls Python, which may."""
     return any(seeding.draws_in(each.concrete) for each in stages.functions_of(stage).values())
 
@@ -121,7 +163,8 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
 
     With None, the iterator's state is all there is to save, even if TensorFlow doubts it.
     """
-    functions = (each for s in stages.walk(dataset) for each in stages.functions_of(s).values())
+    every = (s for stage in stages.walk(dataset) for s in (stage, *stages.stand_ins_of(stage)))
+    functions = (each for stage in every for each in stages.functions_of(stage).values())
     ops = [op for function in functions for op in graphs.ops_in(function.graph)]
     if any(op.type == "GeneratorDataset" for op in ops):
         return "a Python generator"

@@ -9,7 +9,7 @@ makes gives its own elements keys that follow from it.
 import collections
 import functools
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -82,12 +82,23 @@ class Seeder:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}  # Of each draw, or each group with one seed.
         self._uses = collections.Counter[int]()  # Of each generator, by its `id`.
+        self._captures: dict[Hashable, tf.Tensor] = {}
+
+    def replace_captures(self, old: Iterable[tf.Tensor], new: Iterable[tf.Tensor]) -> None:
+        """Makes the functions of later calls use the tensors `new` where they captured `old`."""
+        self._captures.update(zip((tensor.ref() for tensor in old), new, strict=True))
+
+    def salt(self, seed: int, group: Hashable = None) -> int:
+        """Returns a new number that follows from `seed`, or the one that `group` got before."""
+        name = object() if group is None else group
+        return _hashed(seed, self._numbers.setdefault(name, len(self._numbers)))
 
     def call(self, function: Any, inputs: Tensors, key: tf.Tensor, seed: int) -> Tensors:
         """Inlines a concrete function for flat `inputs`. Its draws follow from `key` and `seed`."""
         scope = _Scope(key, seed, _resources_of(function))
         edit = functools.partial(self._edit, scope)
-        return copying.inline(function.graph, [*inputs, *function.captured_inputs], edit)[0]
+        captured = [self._captures.get(each.ref(), each) for each in function.captured_inputs]
+        return copying.inline(function.graph, [*inputs, *captured], edit)[0]
 
     def _edit(self, scope: _Scope, op: tf.Operation, inputs: list[tf.Tensor]) -> Tensors | None:
         used = [scope.resources.get(t.ref()) if t.dtype == tf.resource else None for t in inputs]
@@ -113,10 +124,8 @@ class Seeder:
         return None
 
     def _salt(self, scope: _Scope, group: Hashable = None) -> int:
-        """Returns a new salt, or the one that all draws of `group` share."""
         # Draws with one seed stay in step only if they run equally often.
-        name = object() if group is None else (group, scope.branches)
-        return _hashed(scope.seed, self._numbers.setdefault(name, len(self._numbers)))
+        return self.salt(scope.seed, None if group is None else (group, scope.branches))
 
     def _seed(self, scope: _Scope, group: Hashable) -> tf.Tensor:
         return tf.stack([scope.key, tf.constant(self._salt(scope, group), tf.int64)])
@@ -256,7 +265,8 @@ def _given_seed(op: tf.Operation) -> Hashable:
         return None
     # Under a global seed, TensorFlow numbers the ops without a seed, from 0 in each graph.
     if seeds[0] != _NO_GLOBAL_SEED and seeds[1] % _MAX_SEED < graphs.automatic_seeds(op.graph):
-        alike = [each for each in op.graph.get_operations() if _seeds_of(each) == seeds]
+        same_type = (each for each in op.graph.get_operations() if each.type == op.type)
+        alike = [each for each in same_type if _seeds_of(each) == seeds]
         if alike == [op]:
             return None
     # A kernel advances by the size of its result. Two shuffles of as many rows stay in step.

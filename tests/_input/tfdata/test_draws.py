@@ -108,6 +108,7 @@ def test_each_op_keeps_its_distribution():
             assert np.abs(shares[0] - shares[1]).max() < 0.08, name  # Kolmogorov and Smirnov's.
 
 
+@pytest.mark.thorough
 def test_augmentation_in_parallel_follows_from_the_seed():
     def augment():
         image = tf.image.random_jpeg_quality(tf.image.random_hue(IMAGE, 0.2), 20, 90)
@@ -229,7 +230,13 @@ def shuffled(_):
     return Dataset.range(9).shuffle(9)
 
 
+def epochs_of_a_captured_dataset():
+    epoch = shuffled(0).map(plain(lambda n: tf.cast(n, tf.float64) + uniform()))
+    return Dataset.range(3).flat_map(plain(lambda _: epoch))
+
+
 DECIDE_ORDER = {
+    "captured": epochs_of_a_captured_dataset,
     "filter": lambda: Dataset.range(40).filter(plain(lambda _: uniform() < 0.5)),
     "inner_filter": lambda: Dataset.range(2).flat_map(
         plain(lambda _: Dataset.range(20).filter(plain(lambda _: uniform() < 0.5)))
