@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -35,7 +36,7 @@ class DatasetSource(Source):
     def __init__(self, data: Any, options: ReadOptions) -> None:
         super().__init__(data, options)
         self._origin = Origin(data, options.context)
-        self._is_seeded = self._is_saved = self._is_plain = False
+        self._is_seeded = self._is_saved = self._is_plain = self._was_opened = False
         self._repeats_first_pass = options.is_repeatable
         self._revision = stages.revision_of(self._origin.dataset)
 
@@ -78,7 +79,9 @@ class DatasetSource(Source):
         comparison.check(saved, self._origin, kinds, is_begun=self._is_begun(position, saved))
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        splits.freeze(self._origin.dataset)  # The program may have cut another set since.
+        if not self._was_opened:  # The program may have cut another set since `__init__`.
+            splits.freeze(self._origin.dataset)
+            self._was_opened = True
         if self._revision != stages.revision_of(self._origin.dataset):
             self._rebuild()
         if position is not None:
@@ -209,7 +212,7 @@ class DatasetSource(Source):
         origin = self._origin
         return self._staged(origin.localized(dataset)) if origin.is_distributed else dataset
 
-    def _seed_picker(self, dataset: tf.data.Dataset) -> Any:
+    def _seed_picker(self, dataset: tf.data.Dataset) -> Callable[[Any], int]:
         # The workers of a user's own step exchange nothing, so they can only share a constant.
         is_apart = self.options.for_own_step and (self._origin.workers > 1 or has_peers())
         shared = seeds.repeatable_seed() if is_apart else self.seed

@@ -4,6 +4,7 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 import tf_keras
 
 import orbitlite
@@ -12,7 +13,7 @@ from tests.checkpoint import two_workers
 from tests.checkpoint.small_runs import bits, source, trainer_of
 
 
-def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path, caplog):
+def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path):
     alone = trainer_of(tf_keras, source())
     alone.checkpointed_input().skip(5)
     with orbitlite.CheckpointManager(tmp_path / "alone", alone) as manager:
@@ -38,7 +39,8 @@ def test_two_workers_roll_back_are_preempted_resume_and_fail_together(tmp_path, 
     alone = trainer_of(tf_keras, two_workers.own_data)
     orbitlite.CheckpointManager(tmp_path / "shared", alone).restore_or_initialize()
     assert alone.global_step == 10
-    assert "on 2 workers and is now a dataset function for 1 replicas" in caplog.text
+    with pytest.raises(ValueError, match=r"on 2 workers and is now .* on 1 workers.*RecordFiles"):
+        alone.checkpointed_input().resume()
 
 
 def test_the_launcher_restarts_a_job_that_lost_a_worker_and_it_resumes(tmp_path):

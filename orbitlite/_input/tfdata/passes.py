@@ -40,15 +40,17 @@ class Passes:
 
     def dataset_of(self, part: tf.data.Dataset) -> tf.data.Dataset:
         """Returns the dataset to read for `part`, which is `whole` or its rest."""
-        dataset, options = self._localized(part), tf.data.Options()
+        dataset = self._localized(part)
         with stages.device_of(dataset):
             if self._digest:
                 return self._digest.watching(dataset)
             if self._counts_itself:  # Nothing may read ahead of the stage that counts.
+                options = tf.data.Options()
                 options.experimental_optimization.inject_prefetch = False
                 dataset = _prefetched(dataset).take(_NO_END).with_options(options)
             if dataset.options().experimental_symbolic_checkpoint and not self._is_plain:
                 # Such a state replays its input on restore, which would advance the epochs.
+                options = tf.data.Options()
                 options.experimental_symbolic_checkpoint = False
                 dataset = dataset.with_options(options)
         return dataset

@@ -45,14 +45,19 @@ PIPELINES = {
     "padded": lambda n: sequences().padded_batch(n).map(first_column),
     "ragged": lambda n: sequences().ragged_batch(n).map(first_column).repeat(),
     "cached": lambda n: rows().batch(n).cache().repeat(),
+    "cached passes": lambda n: rows().cache().batch(n),
     "zipped": zipped,
     "generator": lambda n: generated().shuffle(9).batch(n).repeat(),
     "buffer of batches": lambda n: Dataset.range(23).shuffle(2 * n).repeat().batch(n),
 }
 
 
-@pytest.mark.parametrize("name", PIPELINES)
-@pytest.mark.sampled
+QUICK = ("repeat last", "buffer of batches")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.thorough) for n in PIPELINES]
+)
 def test_the_examples_keep_their_order_through_several_batch_sizes(name):
     make, unbroken = PIPELINES[name], feed_of(PIPELINES[name](3))
     state, seen = unbroken.get_state(), []

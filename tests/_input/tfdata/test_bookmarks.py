@@ -77,3 +77,15 @@ def test_validation_data_draws_alike_in_each_pass_and_process():
 
     first, second = passes(1)
     assert first == second == passes(1)[0] != passes(2)[0]
+
+
+def test_a_machine_with_other_cores_keeps_the_cycle_of_an_interleave():
+    def make(cycle_length=None):
+        return Dataset.range(0, 99, 3).interleave(lambda i: Dataset.range(i, i + 3), cycle_length)
+
+    feed = feed_of(make().batch(3))
+    (cycle,) = feed.get_state()["bookmark"]["settings"]
+    assert examples(feed) == [int(row) for row in make(**cycle)]
+    there = feed_of(make(other := cycle["cycle_length"] + 1).batch(3))
+    seen = examples(there, 2)
+    assert seen + examples(feed_of(make().batch(5), there.get_state())) == [*map(int, make(other))]

@@ -107,6 +107,7 @@ def test_every_method_of_a_dataset_is_covered():
 
 
 @pytest.mark.parametrize("name", [*METHODS, *OTHERS])
+@pytest.mark.sampled
 def test_a_stage_is_remade_on_another_input(name, tmp_path):
     make = METHODS.get(name) or (lambda rows: OTHERS[name](rows, tmp_path))
     rows = Dataset.range(6)
