@@ -4,13 +4,14 @@ import contextlib
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import files
+from orbitlite._base.checks import check_choice
 from orbitlite._base.trigger import Trigger
 from orbitlite._base.types import CompiledModel
 from orbitlite._callbacks.base import StepCallback
@@ -18,12 +19,13 @@ from orbitlite._callbacks.epoch_state import EpochState
 from orbitlite._callbacks.logs import as_logs
 from orbitlite._callbacks.states import CallbackStates
 from orbitlite._compat import compiled
-from orbitlite._compat.callbacks import calling_list, ignore, starting_at
-from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import backing_variable, variables_of
-from orbitlite._input.iterators import discard
-from orbitlite._keras import own_code
+from orbitlite._compat.callbacks import calling_list, starting_at
+from orbitlite._compat.patches import override_attributes
+from orbitlite._engine.user_step import UserStep
+from orbitlite._keras import stages
 from orbitlite._placement.workers import workers_of
+from orbitlite.callbacks import _metrics, _private
+from orbitlite.callbacks._fit_input import fit_input
 from orbitlite.checkpoint import CheckpointManager, Preempted
 from orbitlite.runner import Output
 
@@ -34,14 +36,20 @@ _CLEANUPS: dict[str, Callable[[], object]] = {}
 class Resume(StepCallback):
     """Saves the run after each epoch and on SIGTERM, and resumes it when `fit` is called again.
 
-    The model must be built. A checkpoint holds the model, its optimizers, the epoch and step, the
-    running metrics and the other callbacks' state, but not the order of the data.
-    SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
+    The model must be built. A resumed run uses the examples and draws the random numbers that an
+    unbroken one would, whether or not the program sets seeds. For that, the callback reads the
+    data in Keras's place. A checkpoint also holds the model, its optimizers, the running metrics
+    and the other callbacks' state. SIGTERM or Ctrl-C raises `orbitlite.Preempted` after the save.
+
+    After a finished run, other data begins a new stage: it gets all its epochs, from the last
+    weights and optimizer state.
 
     Args:
         directory: The run's folder.
         every_steps: Also saves when the count of steps reaches or passes a multiple of this.
         max_to_keep: How many checkpoints to keep; None keeps all.
+        restart_input: Whether data that cannot continue an unfinished run starts at its beginning,
+            in the epoch that the run was in. By default `fit` then raises a `CheckpointError`.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -61,9 +69,11 @@ class Resume(StepCallback):
         *,
         every_steps: int | None = None,
         max_to_keep: int | None = 3,
+        restart_input: bool = False,
     ) -> None:
         self.directory = files.checked("directory", directory)
-        self._max_to_keep = max_to_keep
+        check_choice("restart_input", restart_input, (True, False))
+        self._max_to_keep, self._restart_input = max_to_keep, restart_input
         self._trigger = Trigger(every_steps, None, time.monotonic, step=0)
         self._in_epoch = False
 
@@ -82,32 +92,63 @@ class Resume(StepCallback):
         stack = contextlib.ExitStack()
         # If `fit` raises, this frees the folder and the signals when its callbacks are dropped.
         self._end = _CLEANUPS[self.directory] = weakref.finalize(calling, stack.close)
+        with self._ending_on_error():
+            self._start(calling, stack)
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         try:
-            self._start(calling.callbacks, stack)
+            yield
         except BaseException:
+            self._in_epoch = False
             self._end()
             raise
 
-    def _start(self, callbacks: Iterable[object], stack: contextlib.ExitStack) -> None:
-        model = self.model
-        self._position = position = EpochState()
+    def _start(self, calling: Any, stack: contextlib.ExitStack) -> None:
+        model, fit = self.model, _private.RunningFit(self.model)
+        _private.call_hooks_in_turn(calling)
         strategy, optimizers = model.distribute_strategy, compiled.optimizers_of(model)
+        workers, epochs = workers_of(strategy), fit.arguments.epochs
+        stage = stages.begin(model, self.directory, epochs)
+        seed = workers.exchange(stages.default_seed(stage))[0]
+        self._position = position = EpochState(epochs.start)
+        self._input = data = fit_input(fit, position, seed + stage.first_step)
+        stack.callback(delattr, self, "_input")  # It holds the data, and threads that read it.
+        self._stage = stage = data.choose_stage(stage, restart_input=self._restart_input)
+        position.step, self._last_epoch = stage.first_step, epochs.stop - 1
+        stages.reset_best_scores(stage, calling.callbacks)
+
+        def load_previous() -> None:
+            stages.load_previous(stage, saved, model, step=step)
+
         saved = {"model": model, "optimizers": optimizers}
         self._manager = manager = CheckpointManager(
-            self.directory, saved, max_to_keep=self._max_to_keep, strategy=strategy
+            stage.folder,
+            saved,
+            max_to_keep=self._max_to_keep,
+            restart_input=self._restart_input,
+            config={"seed": seed, **stage.config},
+            init_fn=load_previous if stage.follows else None,
+            strategy=strategy,
         )
         stack.callback(manager.close)
-        self._saved_metrics: list[np.ndarray] | None = None
-        self._catching_up = stack.enter_context(contextlib.ExitStack())
-        self._states = CallbackStates(callbacks, model, workers_of(strategy), self.directory)
+        self._states = CallbackStates(calling.callbacks, model, workers, stage.folder)
         self._states.record_attributes()
         manager.track("fit", position)
         manager.track("callbacks", self._states)
+        manager.track("step", step := UserStep.of(model, manager, strategy))
+        data.attach(manager, step)
         if path := manager.restore_or_initialize():
             logging.info("Resuming from %s, in epoch %d.", path, position.epoch + 1)
-            epoch = self.params["epochs"] if position.has_stopped else position.epoch
+            epoch = epochs.stop if position.has_stopped else position.epoch
             stack.enter_context(starting_at(model, epoch))
-        self._undo_epoch_begin = self._states.snapshot(optimizers) if position.batch else None
+        has_begun = position.batch or position.owes_validation
+        self._undo_epoch_begin = self._states.snapshot(optimizers) if has_begun else None
+        if path and epoch < epochs.stop:
+            data.resume(calling, restart_input=self._restart_input)
+        self._saved_metrics: list[np.ndarray] | None = None  # Until the metrics can take them.
+        self._during_epoch = stack.enter_context(contextlib.ExitStack())
+        self._until_validation = stack.enter_context(contextlib.ExitStack())
         self._trigger.restart(position.step)
         stack.enter_context(manager.handling_signals())
 
@@ -117,89 +158,77 @@ class Resume(StepCallback):
         undo, self._undo_epoch_begin = self._undo_epoch_begin, None
         if undo is not None:
             undo()
-            self._catching_up.callback(undo)  # Building the metrics runs the model.
-            skipping = {"on_train_batch_begin": ignore, "on_train_batch_end": self._after_skip}
-            self._catching_up.enter_context(patched(self.model, train_function=self._skip_step))
-            self._catching_up.enter_context(patched(calling_list(self), **skipping))
+        with self._ending_on_error():
+            self._during_epoch.enter_context(self._input.begin_epoch())
+        if position.metrics is not None:
+            self._resume_metrics(position.metrics)
+
+    def on_train_batch_begin(self, batch: int, logs: Output | None = None) -> None:
+        super().on_train_batch_begin(batch)
+        self._input.before_call("train")
 
     def after_steps(self, steps: int, batch: int, logs: Output) -> None:
         position = self._position
         position.step, position.batch, position.logs = position.step + steps, batch + 1, logs
-        if self._saved_metrics is not None:
-            self._add_saved_metrics(has_stepped=True)
+        if (totals := self._saved_metrics) is not None:
+            _metrics.restore(self.model, totals, has_stepped=True)
+            self._saved_metrics = None
         self._states.record_scores()
         is_preempted = self._manager.is_preempted()
         if is_preempted or self._trigger.has_passed(position.step):
-            self._record_metrics()
+            position.metrics = _metrics.totals_of(self.model)
             self._save(and_exit=is_preempted)
 
     def on_test_begin(self, logs: Output | None = None) -> None:
-        if self._in_epoch and self._saved_metrics is None:
-            self._record_metrics()  # Validation resets them.
+        if self._in_epoch:
+            self._until_validation.close()
+            if self._saved_metrics is None:
+                self._position.metrics = _metrics.totals_of(self.model)  # Validation resets them.
+            self._undo_validation = self._input.begin_validation()
+
+    def on_test_batch_begin(self, batch: int, logs: Output | None = None) -> None:
+        if self._in_epoch:
+            self._input.before_call("test")
 
     def on_test_batch_end(self, batch: int, logs: Output | None = None) -> None:
         if self._in_epoch and self._manager.is_preempted():
+            self._undo_validation()  # A resumed run repeats it.
             self._save(and_exit=True)
 
     def on_epoch_end(self, epoch: int, logs: Output | None = None) -> None:
-        self._catching_up.close()  # The epoch may be shorter than it was.
+        self._until_validation.close()
+        self._during_epoch.close()
         self._saved_metrics = None
         self._states.record_scores()
         position, self._in_epoch = self._position, False
         position.next_epoch()
         position.logs, position.metrics = {}, None
-        self._save(and_exit=self._manager.is_preempted())
+        final = "finished" if epoch == self._last_epoch else None
+        final = "stopped" if self.model.stop_training else final
+        self._save(and_exit=self._manager.is_preempted(), final=final)
 
     def on_train_end(self, logs: Output | None = None) -> None:
+        stages.finish(self.model, self._stage, self._position.step)
         self._end()
 
-    # In the part of an epoch that was trained before a restart, `fit` calls the next two instead of
-    # training and of calling the batch hooks.
+    def _resume_metrics(self, totals: list[np.ndarray]) -> None:
+        model, logs = self.model, self._position.logs
+        if not _metrics.are_built_for(model, totals):
+            self._input.build_metrics()
+        if _metrics.are_built_for(model, totals):
+            return _metrics.restore(model, totals, has_stepped=False)
+        self._saved_metrics = totals
+        if self._position.owes_validation:  # No step will build them, and Keras asks for results.
+            patch = override_attributes(model, get_metrics_result=lambda: logs)
+            self._until_validation.enter_context(patch)
 
-    def _skip_step(self, iterator: tf.data.Iterator) -> Output:
-        model, position = self.model, self._position
-        is_stock = own_code.reason_for_own_step(model, "train_step") is None
-        if is_stock and len(_metric_variables(model)) < len(position.metrics or ()):
-            # Compiled metrics get their variables from their first batch.
-            model.make_test_function()
-            model.test_function(iterator)
-        elif isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator):
-            discard(iterator, compiled.steps_per_execution(model))
-        return dict(position.logs)
-
-    def _after_skip(self, batch: int, logs: Output | None = None) -> None:
-        if batch + 1 < self._position.batch:
-            return
-        self._catching_up.close()
-        self.model.reset_metrics()
-        self._saved_metrics = self._position.metrics or []
-        if len(_metric_variables(self.model)) >= len(self._saved_metrics):
-            self._add_saved_metrics(has_stepped=False)
-
-    def _add_saved_metrics(self, *, has_stepped: bool) -> None:
-        """Restores the metrics' saved totals. With `has_stepped`, adds them to the first step's."""
-        variables, values = _metric_variables(self.model), self._saved_metrics or []
-        self._saved_metrics = None
-        if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
-            logging.warning("The metrics are not those saved, so this epoch's logs cover its rest.")
-            return
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(variable.numpy() + value if has_stepped else value)
-
-    def _record_metrics(self) -> None:
-        self._position.metrics = [np.asarray(v.numpy()) for v in _metric_variables(self.model)]
-
-    def _save(self, *, and_exit: bool) -> None:
+    def _save(self, *, and_exit: bool, final: str | None = None) -> None:
         position = self._position
         position.logs = as_logs(position.logs)
         position.has_stopped = bool(self.model.stop_training)
-        path = self._manager.save(position.step)
+        path = self._manager.save(position.step, final=final)
         self._trigger.restart(position.step)
         if and_exit:
             self._in_epoch = False
             self._end()
             raise Preempted(path)
-
-
-def _metric_variables(model: CompiledModel) -> list[tf.Variable]:
-    return [backing_variable(v) for metric in model.metrics for v in variables_of(metric)]
