@@ -12,6 +12,7 @@ from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource
 
 ROWS = np.arange(10)
+SLICES = tf.data.Dataset.from_tensor_slices
 
 
 def rows():
@@ -59,6 +60,7 @@ INPUTS = {
     "cached": lambda: rows().shuffle(10).cache().batch(4),
     "symbolic": lambda: symbolic().batch(4),
     "unordered": lambda: rows().shuffle(10).map(tf.square, 4, deterministic=False).batch(4),
+    "datasets_as_rows": lambda: SLICES([rows().shuffle(10)]).flat_map(lambda d: d).batch(4),
     "opaque": lambda: tf.function(lambda: rows().shuffle(10).batch(4))(),
     "endless_mixture": lambda: mixture(repeats=-1, seed=1).batch(4),
     "function": lambda: lambda: rows().shuffle(10, seed=1).batch(4).repeat(),

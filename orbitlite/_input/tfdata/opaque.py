@@ -1,7 +1,8 @@
 """Seeds the stages of a dataset that Python cannot see, such as one that a `tf.function` made.
 
-Only its serialized graph shows them. That holds a copy of its data, of at most 2 GiB. A dataset
-that has a function `orbitlite_identity`, which returns its digest, is taken to be seeded already.
+The datasets in `from_tensor_slices([first, second])` are hidden too. Only the serialized graph
+shows such stages. That holds a copy of the data, of at most 2 GiB. A dataset that has a function
+`orbitlite_identity`, which returns its digest, is taken to be seeded already.
 """
 
 from typing import Any
@@ -17,6 +18,9 @@ _SEED_INPUT = {"ShuffleDataset": 2, "ShuffleDatasetV3": 2, "RandomDataset": 0, "
 
 def is_opaque(stage: Any) -> bool:
     is_known = hasattr(stage, "orbitlite_identity") or hasattr(stage, "orbitlite_seed")
+    if kind_of(stage) in ("TensorSlice", "Tensor", "List"):
+        specs = tf.nest.flatten(stage.element_spec)
+        return any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
     return kind_of(stage) == "Variant" and not is_known
 
 
