@@ -50,7 +50,8 @@ class Generators:
 
     @functools.cached_property
     def numpy(self) -> np.random.RandomState:
-        generator = np.random.RandomState(_words(self._seed("numpy")))
+        generator, _thread.spare = _thread.spare or np.random.RandomState(), None
+        generator.seed(_words(self._seed("numpy")))
         generator.random()  # Hugging Face takes a seed from the state, which is constant until now.
         return generator
 
@@ -156,6 +157,7 @@ class ParallelCalls:
             yield
         self._takes_turns |= generators.used_process_wide
         self.has_drawn = self.has_drawn or generators.has_drawn
+        _thread.spare = vars(generators).get("numpy", _thread.spare)
 
 
 def _words(seed: int) -> tuple[int, int]:
@@ -209,6 +211,7 @@ def _comparable(states: list[Any]) -> list[object]:
 
 class _Thread(threading.local):
     generators: Generators | None = None
+    spare: np.random.RandomState | None = None  # Seeding one is ten times as fast as making one.
 
 
 class _Process:
