@@ -4,8 +4,9 @@ import contextlib
 import dis
 import functools
 import os
+import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from orbitlite._compat import hugging_face
@@ -19,6 +20,7 @@ _NOT_SEARCHED = (
     *("tensorflow", "keras", "tf_keras", "keras_hub", "transformers", "orbitlite", "pandas"),
     *("absl", "logging", "threading", "queue", "multiprocessing", "concurrent", "unittest"),
 )
+_LOADERS = ("datasets", "grain", "torch", "torchvision", "torchdata")
 _BOOKKEEPING = ("state_dict", "_cache", "_stats", "_info")  # How such attributes' names end.
 _METHODS = ("__getitem__", "__iter__", "__next__", "__call__", "on_epoch_begin", "on_epoch_end")
 _PLAIN = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
@@ -38,8 +40,9 @@ def search(roots: Mapping[str, Held]) -> dict[str, Held]:
     """Returns what `roots` hold in attributes and variables, by paths such as `data.indices`."""
     found: dict[str, Held] = {}
     seen: dict[int, tuple[str, Any]] = {}
+    packages = {*_LOADERS, *(_package_of(root.value) for root in roots.values())}
 
-    def visit(path: str, held: Held, depth: int) -> None:
+    def visit(path: str, held: Held, depth: int, is_data: bool) -> None:
         value, put = held
         if id(value) in seen:
             if (first := found.get(known := seen[id(value)][0])) and first.put and put:
@@ -48,20 +51,37 @@ def search(roots: Mapping[str, Held]) -> dict[str, Held]:
         if isinstance(value, _PLAIN) or depth > _MAX_DEPTH or len(seen) >= _MAX_OBJECTS:
             return
         seen[id(value)] = path, value
-        if hugging_face.is_table(value):  # Its rows are whole examples, so it may change in place.
-            found[path] = Held(value, put or (lambda new: vars(value).update(vars(new))))
-        elif is_generator(value) or hasattr(type(value), "shape") or "shape" in _attributes(value):
+        is_data &= not _is_foreign(value, packages)
+        if is_generator(value):
             found[path] = held
-        if isinstance(value, list) and put:
+        elif is_data and hugging_face.is_table(value):
+            # Its rows are whole examples, so it may change in place.
+            found[path] = Held(value, put or (lambda new: vars(value).update(vars(new))))
+        elif is_data and (_has_shape(value) or (isinstance(value, list) and put)):
             found[path] = held
         is_batches = isinstance(value, list) and not depth
         if not (is_batches or is_generator(value) or hugging_face.is_table(value)):
             for name, part in _parts(value, may_put=put is not None):
-                visit(path + name, part, depth + 1)
+                visit(path + name, part, depth + 1, is_data)
 
     for name, root in roots.items():
-        visit(name, root, 0)
+        visit(name, root, 0, True)
     return found
+
+
+def _has_shape(value: object) -> bool:
+    return hasattr(type(value), "shape") or "shape" in _attributes(value)
+
+
+def _package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _is_foreign(value: object, packages: Container[str]) -> bool:
+    """Whether `value` is a library's, such as a progress bar, whose lists are no examples."""
+    if _package_of(value) in packages or _has_shape(value) or is_keras(value, "utils.Sequence"):
+        return False
+    return "-packages" in (getattr(sys.modules.get(type(value).__module__), "__file__", None) or "")
 
 
 def _put_in_all(puts: tuple[Callable[[Any], object], ...], value: Any) -> None:

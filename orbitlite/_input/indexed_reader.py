@@ -65,6 +65,8 @@ class IndexedReader(PassReader):
     def _load(self) -> Nest:
         count = self.count + len(self._peeked)
         if self._iterator is None:
+            if self.is_saved and self._may_change:
+                _ = self.identity  # That is of the data as it was given.
             self._iterator = self._batches_from(count)
         if self.is_saved and count >= self._due and (generators := self.held.get_generators()):
             self._generators.append((count, generators))
@@ -115,7 +117,8 @@ class IndexedReader(PassReader):
         return bookmark | {"stages": [[[*batching], used] for batching, used in self._stages]}
 
     def _mark_between(self) -> dict[str, Json]:
-        return {"draws": self.get_draws(), "probe": self._probe, "shuffle_seed": self._shuffle_seed}
+        order: dict[str, Json] = {"shuffle_seed": self._shuffle_seed, "stages": []}
+        return {"draws": self.get_draws(), "probe": self._probe, **order}
 
     def _seek(self, bookmark: Bookmark) -> None:
         count = int(bookmark["count"])
@@ -129,7 +132,7 @@ class IndexedReader(PassReader):
         is_restored = self._restore(bookmark) if self._is_restored is None else self._is_restored
         if None not in (self._shuffle_seed, bookmark["shuffle_seed"]):
             self._shuffle_seed = int(bookmark["shuffle_seed"])
-        if not count and not bookmark.get("stages"):
+        if not count and not bookmark["stages"]:
             return
         if not is_restored:
             remedy = "use the earlier batch size, and give a seed to each shuffle that the data has"

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import host_state
@@ -17,6 +16,7 @@ from orbitlite._input import cursors, host_random, python_identity, row_keys
 from orbitlite._input.cursors import Cursor, Place, Trail
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.iterables import Opener
+from orbitlite._input.python_bookmarks import is_same_start
 from orbitlite._input.python_identity import ROWS_COMPARED, SEED_REMEDY, Sample
 from orbitlite._input.reader import Bookmark, PassReader
 
@@ -133,6 +133,10 @@ class IteratorReader(PassReader):
             iterator = self._open()
         elif self.is_saved and self._opener.can_seek:
             self._trail.note_place(self._due, self._state_here)
+        if isinstance(draws := self._draws, host_random.Generators):
+            # Seeding the process's generators is slow. That is skipped if nothing relies on it.
+            is_exact = self.is_saved or self.is_shared or cursor.batches < ROWS_COMPARED
+            draws.is_exclusive = is_exact or draws.used_process_wide
         # Data that can seek must not draw from a stream that began with its pass.
         with self._seeded_batch(cursor.examples) if self._opener.can_seek else self._draws:
             batch = next(iterator)
@@ -232,7 +236,7 @@ class IteratorReader(PassReader):
             return is_behind  # It is not after a rollback, which drops the batches in between.
         # Some data goes on where it was when it is opened again, so what was peeked at is kept.
         is_open = self.passes == number and not self.count and self._start is not None
-        if not (is_open and target.since == 0 and _is_same_start(self._start or {}, start)):
+        if not (is_open and target.since == 0 and is_same_start(self._start or {}, start)):
             self._begin_at(number, start)
             self._trail = Trail(Cursor(since=target.since))
         return True
@@ -336,16 +340,3 @@ class IteratorReader(PassReader):
             return other.sample()
         finally:
             self._begin_at(self.passes, start)
-
-
-def _is_same_start(one: Mapping[str, Json], other: Mapping[str, Json]) -> bool:
-    """Whether two results of `_start_here` are known to give the same pass."""
-
-    def summary(start: Mapping[str, Json]) -> list[object]:
-        orders = {path: entry["order"] for path, entry in start["draws"]["orders"].items()}
-        leaves = tf.nest.flatten(start["draws"]["generators"])
-        return [orders, start["counters"], [np.asarray(leaf).tolist() for leaf in leaves]]
-
-    if one.get("state") is not None:
-        return False
-    return "draws" not in other or ("draws" in one and summary(one) == summary(other))

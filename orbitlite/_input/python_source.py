@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +19,14 @@ from orbitlite._input import (
     own_rows,
     pipelines,
     preprocessing,
+    python_bookmarks,
     python_data,
     shards,
 )
 from orbitlite._input.errors import InputMismatch, PositionLost
 from orbitlite._input.indexed_reader import IndexedReader
 from orbitlite._input.iterator_reader import IteratorReader
+from orbitlite._input.python_dataset import dataset_from
 from orbitlite._input.python_workers import agree
 from orbitlite._input.reader import PassReader
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
@@ -61,7 +62,6 @@ class PythonSource(Source):
         is_bookmarked = not options.is_repeatable or python_data.is_iterator(self.data)
         self._will_be_saved = is_bookmarked and options.is_saved is True
         reader.is_saved = is_bookmarked and options.is_saved is not False
-        self._is_preprocessed = False
         self._raw_spec = given.element_spec  # Before any stage.
         # Workers that have a source each would not change their specs at the same step.
         is_shared = options.context is None or options.context.num_input_pipelines == 1
@@ -87,6 +87,7 @@ class PythonSource(Source):
 
     def check(self, position: InputPosition) -> None:
         super().check(position)
+        python_bookmarks.validate(position["bookmark"])
         self._reader.check(position["bookmark"])
 
     def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
@@ -110,11 +111,11 @@ class PythonSource(Source):
 
     def add_preprocessor(self, model: Model) -> None:
         self._reader.convert = functools.partial(self._reader.convert, raw_for=model)
-        self._is_preprocessed = True
+        self._reader.is_preprocessed = True
 
     def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
         reader = self._reader
-        if self._is_preprocessed or not (self._may_relax and isinstance(reader, IndexedReader)):
+        if reader.is_preprocessed or not (self._may_relax and isinstance(reader, IndexedReader)):
             return
         if own_rows.is_possible(reader.data, reader.transform):
             reader.own_span = functools.partial(shards.own_span, shard=shard)
@@ -129,8 +130,10 @@ class PythonSource(Source):
     def set_validation_state(self, state: Json) -> None:
         """Undoes `get_validation_state`. Other data than the saved is read as it is."""
         if "pass" not in state:
+            python_bookmarks.validate_draws(state["draws"])
             self._reader.set_draws(state["draws"])
         elif python_data.is_iterator(self.data):
+            python_bookmarks.validate(state)
             with contextlib.suppress(InputMismatch):
                 self._reader.check(state)
                 self._reader.seek(state)
@@ -139,6 +142,7 @@ class PythonSource(Source):
         """Gives all workers the chief's seed and draws, or raises if their batches still differ."""
         if workers.count > 1:
             self.use_seed(workers.exchange(self._seed_for_first_reads())[0])
+            self._reader.is_shared = True
             agree(self._reader, workers)
             self._workers = workers
         self._infer_spec()
@@ -180,6 +184,7 @@ class PythonSource(Source):
     def prepare_to_restore(self, position: InputPosition) -> None:
         self._is_restoring = True
         if position.get("kind", self.identity) == self.identity:
+            python_bookmarks.validate(position["bookmark"])
             self._reader.expect(position["bookmark"])
 
     def expect_position_after(self, batches: int) -> None:
@@ -236,35 +241,11 @@ class PythonSource(Source):
 
     @functools.cached_property
     def dataset(self) -> tf.data.Dataset:
-        """The remaining batches of the current pass. Use only one of its iterators at a time.
-
-        It avoids `Dataset.from_generator`, which slows all later steps: see `pipelines.dataset_of`.
-        """
+        """The remaining batches of the current pass. Use only one of its iterators at a time."""
         self._infer_spec()
-        spec, fetch = self._read_spec(), weakref.WeakMethod(self._fetch)
-        parts = [part for part in tf.nest.flatten(spec, expand_composites=True) if part is not None]
-
-        def next_arrays() -> list[np.ndarray]:  # TensorFlow keeps this function for good.
-            method = fetch()
-            arrays = method() if method else None
-            blanks = (np.zeros(0, part.dtype.as_numpy_dtype) for part in parts)
-            return [np.array(arrays is not None), *(blanks if arrays is None else arrays)]
-
-        def read(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            return tuple(tf.numpy_function(next_arrays, [], [tf.bool, *(p.dtype for p in parts)]))
-
-        def assemble(_: tf.Tensor, *tensors: tf.Tensor) -> Nest:
-            shaped = map(tf.ensure_shape, tensors, (part.shape for part in parts))
-            return tf.nest.map_structure(
-                lambda part: None if part is None else next(shaped), spec, expand_composites=True
-            )
-
-        plain = tf.autograph.experimental.do_not_convert
-        has_batch = plain(lambda flag, *_: tf.reshape(flag, []))
+        batches = self._staged(dataset_from(self._fetch, self._read_spec()))
         with tf.device("CPU:0"):
-            reads = tf.data.Dataset.from_tensors(0).repeat().map(plain(read))
-            batches = reads.take_while(has_batch).map(plain(assemble))
-            return self._staged(batches).with_options(pipelines.on_demand())
+            return batches.with_options(pipelines.on_demand())
 
     def _read_spec(self) -> Nest:
         """Returns the spec of what the reader gives."""

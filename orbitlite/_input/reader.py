@@ -30,6 +30,8 @@ class PassReader(Iterator[Nest], abc.ABC):
         convert: Makes the batch to return from one of the data's. It has to apply `transform`.
         seed: Decides what the data leaves unseeded. With None, it uses the program's generators.
         is_saved: Whether to keep what a bookmark needs.
+        is_shared: Whether other workers read the same batches.
+        is_preprocessed: Whether `convert` runs a model's preprocessor.
         passes: The number of passes before the current one.
         count: The batches of this pass that `next` has returned, or that count as such.
         has_cut_batches: Whether `seek` has left this pass with batches that lack their used rows.
@@ -43,7 +45,7 @@ class PassReader(Iterator[Nest], abc.ABC):
         self.data, self.transform = data, transform
         self.convert: Callable[..., Nest] = transform or (lambda batch: batch)
         self.seed: int | None = None
-        self.is_saved = False
+        self.is_saved = self.is_shared = self.is_preprocessed = False
         self.varying: list[list[int]] = []
         self.held = HeldState(self)
         self._calls = host_random.ParallelCalls()
@@ -245,6 +247,8 @@ class PassReader(Iterator[Nest], abc.ABC):
 
     def _converted(self, batch: Any, place: int) -> Nest:
         """Converts a batch of the data's. `place` tells it from the pass's other batches."""
+        if self.transform is None and not self.is_preprocessed:
+            return self.convert(batch)
         with self._seeded_batch("transform", place):
             return self.convert(batch)
 
@@ -262,9 +266,14 @@ class PassReader(Iterator[Nest], abc.ABC):
     def _orders(self) -> dict[str, Json]:
         return self.held.get_orders(self._first_contents)
 
+    @property
+    def _may_change(self) -> bool:
+        """Whether reading the data runs code that may change what it holds."""
+        return not (isinstance(self.data, list) or hugging_face.is_table(self.data))
+
     def _forget(self) -> None:
         """Drops what is known of the data's collections, since its own code has run."""
-        if not (isinstance(self.data, list) or hugging_face.is_table(self.data)):
+        if self._may_change:
             self.held.forget()
             self._forget_own()
 

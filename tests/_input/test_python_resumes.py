@@ -20,6 +20,7 @@ import orbitlite
 from orbitlite._input import host_random, shards
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.feed import Feed
+from orbitlite._input.iterator_reader import IteratorReader
 from orbitlite._input.python_source import PythonSource
 from orbitlite._input.resuming import CannotResumeInput
 from orbitlite._input.source import ReadOptions
@@ -186,6 +187,7 @@ def ids(batches):
     return sorted(i for batch in batches for i in batch["id"])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SOURCES)
 def test_unseeded_data_resumes_to_the_batches_of_the_unbroken_run(name, caplog):
     make, loops = SOURCES[name], [9, 99] if name == "generator" else [9, 99, 2, 99, 99]
@@ -200,6 +202,7 @@ def test_unseeded_data_resumes_to_the_batches_of_the_unbroken_run(name, caplog):
     assert not caplog.text
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted({*SOURCES} - {"table_of_batches"}))
 def test_other_batch_sizes_keep_the_place_in_examples(name):
     saved, batches = None, []
@@ -213,6 +216,7 @@ def test_other_batch_sizes_keep_the_place_in_examples(name):
 
 
 @pytest.mark.parametrize("steps", [3, 99])
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SOURCES)
 def test_other_examples_are_told_and_then_read_from_their_beginning(name, steps):
     (run := Run(SOURCES[name](4))).take(steps)
@@ -244,12 +248,15 @@ class Buffered:
 
 
 def test_a_state_that_omits_a_shuffle_buffer_is_trusted_at_no_point():
-    run, saves, batches = Run(Buffered()), [], []
-    for _ in range(N):
-        saves.append(run.save())
-        batches += run.take(1)
-    for start, saved in enumerate(saves):
-        assert Run(Buffered(), saved).take() == batches[start:], start
+    def reader():
+        (reader := IteratorReader(Buffered())).is_saved = True
+        return reader
+
+    first = reader()
+    bookmarks, batches = zip(*((first.mark(), next(first)) for _ in range(N)), strict=True)
+    for start, bookmark in enumerate(bookmarks):
+        (resumed := reader()).seek(bookmark)
+        assert tuple(resumed) == batches[start:], start
 
 
 def unrepeatable(first=0):
@@ -345,6 +352,15 @@ def test_a_worker_loads_only_its_own_rows_if_that_gives_the_same_ones(name):
         assert [x.numpy().tolist() for x in own] == [x[len(x) // 2 :] for x in whole]
 
 
+@pytest.mark.parametrize("name", ["list", "iterable"])
+def test_a_malformed_bookmark_is_refused(name):
+    (run := Run(SOURCES[name](4))).take(3)
+    state, _ = run.save()
+    for key in state["bookmark"]:
+        with pytest.raises(TypeError, match=f"`bookmark.{key}` is malformed"):
+            run.feed.set_state({**state, "bookmark": {**state["bookmark"], key: "text"}})
+
+
 def on_two_workers(work):
     barrier, values = threading.Barrier(2, timeout=60), [None, None]
 
@@ -373,6 +389,7 @@ def two_epochs_of(data, workers):
     return epochs
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SOURCES)
 def test_workers_read_the_same_batches_of_unseeded_data(name):
     data = [SOURCES[name](4) for _ in range(2)]
@@ -441,7 +458,16 @@ def endless(size):
         yield from ((batch["id"], noisy(batch)["noise"]) for batch in generate(size))
 
 
-@pytest.mark.parametrize(("make", "steps"), [(Labelled, None), (Labelled, 4), (endless, 6)])
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [
+        (Labelled, None),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in ((Labelled, 4), (endless, 6))
+        ),
+    ],
+)
 def test_fit_on_unseeded_data_resumes_to_the_bits_of_the_unbroken_run(make, steps, tmp_path):
     def fit(folder, data, stop=None):
         def hear(batch, logs):
@@ -462,3 +488,17 @@ def test_fit_on_unseeded_data_resumes_to_the_bits_of_the_unbroken_run(make, step
         with pytest.raises(orbitlite.Preempted):
             fit("broken", data, stop)
     assert fit("broken", make(8)) == expected
+
+
+def test_fit_without_checkpoints_leaves_the_draws_to_a_program_that_has_seeded_numpy():
+    def batches():
+        while True:
+            drawn.append(np.random.rand())
+            yield np.ones((2, 1)), np.ones(2)
+
+    model, drawn = keras.Sequential([keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    np.random.seed(3)
+    options = orbitlite.TrainerOptions(plan="eager")
+    orbitlite.fit(model, batches(), steps_per_epoch=2, verbose=0, options=options)
+    assert drawn == np.random.RandomState(3).rand(len(drawn)).tolist()
