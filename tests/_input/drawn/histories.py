@@ -111,11 +111,13 @@ def _runs_on_workers(program):
     )
 
 
-def _may_lose_its_place(program, change):
+def _may_lose_its_place(program, life, change):
     """Whether the manual lets this change stop a resume in the middle of a pass."""
+    is_distributed = program.door == "standard_trainer"  # By TensorFlow, which shards it too.
     if "workers" in change:
-        return program.is_function
-    return "batch_size" in change and program.source == "sequence"
+        return program.is_function or is_distributed
+    is_sharded = is_distributed and life.workers > 1
+    return "batch_size" in change and (program.source == "sequence" or is_sharded)
 
 
 def run(program, life, copy=None):
@@ -193,7 +195,7 @@ def check(seed, folder, log=lambda event: None):
             life, is_unchanged = changed, is_unchanged and changed == life
             continue
         message, steps = result
-        assert changed.day != life.day or _may_lose_its_place(program, change), message
+        assert changed.day != life.day or _may_lose_its_place(program, life, change), message
         assert "restart_input" in message and steps == 0, result
         if changed.day != life.day:
             life, is_unchanged, passes = changed, False, None
