@@ -133,7 +133,7 @@ class UnlistedVariables:
         return [record._asdict() for record in (*records, *self._waiting)]
 
     def set_state(self, state: Sequence[Mapping[str, Json]]) -> None:
-        records, listed = [_Record(**saved) for saved in state], self._listed_ids()
+        records, listed = [*map(_parsed, state)], self._listed_ids()
         live = [w for k, w in self._watched.items() if k not in listed and w.variable() is not None]
         by_path: dict[object, _Watched] = {(w.path, w.kind): w for w in live if w.path}
         pairs = [(by_path[r.path, r.kind], r) for r in records if (r.path, r.kind) in by_path]
@@ -194,6 +194,14 @@ def _can_be_saved(variable: tf.Variable) -> bool:
     is_opaque = variable.dtype.base_dtype in (tf.variant, tf.resource)
     is_on_mesh = isinstance(variable, tf.experimental.dtensor.DVariable)
     return not (is_opaque or is_on_mesh or is_metric_state(variable))
+
+
+def _parsed(saved: Mapping[str, Json]) -> _Record:
+    record = _Record(**saved)
+    kinds = str, str | None, bool, bool, bool, str | None, list | None
+    if not all([*map(isinstance, record, kinds), *map(tf.is_tensor, record.values or ())]):
+        raise TypeError("the record of an unlisted variable is malformed")
+    return record
 
 
 def _record_of(watched: _Watched) -> _Record:
