@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import orbitlite
+from benchmarks import forked
 from orbitlite.checkpoint import CheckpointError
 from tests.toy_runners import EAGER, IN_GRAPH, TRACED
 
@@ -283,3 +284,41 @@ def test_a_function_that_the_step_traced_can_be_exported(tmp_path):
     train(trainer, tmp_path / "run", 1)
     tf.saved_model.save(trainer.model, str(tmp_path / "export"))
     assert tf.saved_model.load(str(tmp_path / "export"))(tf.ones([9])).shape == [9]
+
+
+def on_two_workers(send, folder):
+    strategy = orbitlite.distribute.get_strategy()
+
+    class Noisy(orbitlite.StandardTrainer):
+        def __init__(self):
+            data = tf.data.Dataset.range(99, output_type=tf.float32).shuffle(99).batch(2)
+            super().__init__(strategy.experimental_distribute_dataset(data))
+            with strategy.scope():
+                self.step, self.sum = orbitlite.utils.create_global_step(), total()
+
+        def train_step(self, iterator):
+            def add(rows):
+                self.sum.assign_add(tf.reduce_sum(rows) + tf.random.uniform([]))
+
+            strategy.run(add, (next(iterator),))
+            self.step.assign_add(1)
+
+    def run(name, *goals, **options):
+        with strategy.scope():
+            return float(train(Noisy(), folder / name, *goals, **options).sum.values[0].numpy())
+
+    def go_back(controller):
+        if not has_gone_back:
+            has_gone_back.append(controller.restore_checkpoint(str(folder / "run" / "ckpt-3")))
+
+    has_gone_back = []
+    whole = run("run", 3, 6)
+    send([whole, run("run", 3, 6, after=go_back)])
+
+
+@thorough
+def test_two_workers_draw_their_own_numbers_and_resume(tmp_path):
+    with forked.job(on_two_workers, tmp_path, num_workers=2) as workers:
+        (whole, resumed), (other_whole, other_resumed) = (worker.receive() for worker in workers)
+    assert whole == resumed and other_whole == other_resumed
+    assert whole % 1 != other_whole % 1
