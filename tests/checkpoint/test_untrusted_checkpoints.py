@@ -228,7 +228,7 @@ def test_a_malformed_format_1_manifest_restores_or_raises_checkpoint_error(recor
 def test_an_iterators_state_that_is_marked_as_a_numpy_array_is_damage(tmp_path):
     Run(tmp_path).save(1, 2).manager.close()
     record = manifest_at(tmp_path / "ckpt-2")
-    record["parts"][0]["objects"]["data"]["numpy"] = True
+    record["parts"][0]["objects"]["data"]["inputs"][0]["bookmark"]["iterator"]["numpy"] = True
     rewrite(tmp_path / "ckpt-2", record)
     assert restored(tmp_path) == 1
 
