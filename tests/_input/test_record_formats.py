@@ -79,9 +79,16 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, content, cause):
 @pytest.mark.parametrize("within", [2, 9, 14, 22])  # The length, its CRC, the data, its CRC.
 @pytest.mark.parametrize("damage", ["flipped", "cut"])
 @pytest.mark.parametrize(("compression", "workers"), [("plain", 1), ("plain", 2), ("zlib", 1)])
-def test_a_damaged_record_names_its_file_and_offset(tmp_path, within, damage, compression, workers):
-    path = write_numbers(tmp_path, [100]) / "part-000"
-    content, offset = bytearray(path.read_bytes()), 50 * 24  # Where the second worker starts.
+@pytest.mark.parametrize("count", [100, 2100])  # A small file has a reader of its own.
+@pytest.mark.sampled
+def test_a_damaged_record_names_its_file_and_offset(
+    tmp_path, within, damage, compression, workers, count
+):
+    path = write_numbers(tmp_path, [count]) / "part-000"
+    content, offset = (
+        bytearray(path.read_bytes()),
+        count // 2 * 24,
+    )  # Where the second worker starts.
     content[offset + within] ^= 1
     path.write_bytes(COMPRESS[compression](content[: offset + within if damage == "cut" else None]))
     with pytest.raises(tf.errors.DataLossError, match=f"part-000 is damaged at .*byte {offset}: "):

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import os
 
 import hypothesis
 import numpy as np
@@ -35,6 +36,7 @@ def rest_of(streams):
     return [[*map(int, records_of(each))] for each in streams]
 
 
+@hypothesis.settings(max_examples=300 if os.environ.get("ORBITLITE_TEST_ALL") else 20)
 @hypothesis.given(
     counts=st.lists(st.sampled_from([0, 1, 7, 30, 120]), min_size=1, max_size=4).filter(any),
     form=st.sampled_from(FORMATS),
@@ -51,6 +53,7 @@ def test_any_sequence_of_jobs_uses_every_example_once(
     with pytest.MonkeyPatch.context() as patch:
         use_windows_of(patch, window if shuffle else 16 * window)
         patch.setattr(formats, "_BLOCK_BYTES", 200)
+        patch.setattr(formats, "_MAX_BATCH_ROWS", 60)
         for rows, steps in jobs:
             streams = streams_at(files, place, rows)
             taken, place = take(streams, [steps * count for count in rows])
@@ -69,6 +72,7 @@ def test_shares_are_even_for_any_files(tmp_path, counts, compression):
     np.testing.assert_allclose(sizes, 150, atol=1 if compression == "plain" else 25)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("counts", "compression"), [([40_000], "plain"), ([5000] * 8, "gzip")])
 def test_a_worker_reads_only_its_share(tmp_path, monkeypatch, counts, compression):
     files = files_in(write_numbers(tmp_path, counts, "tfrecord", compression, lambda _: 300))
@@ -79,6 +83,7 @@ def test_a_worker_reads_only_its_share(tmp_path, monkeypatch, counts, compressio
     assert len(own) == 10_000 <= sum(read) < 11_000
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("counts", [[40_000], [1000] * 40, [36_000, 2000, 2000]])
 def test_a_shuffle_mixes_sorted_files_in_a_small_window(tmp_path, monkeypatch, counts):
     use_windows_of(monkeypatch, 2000, lanes=32)
@@ -121,4 +126,4 @@ def test_the_order_of_a_pass_is_the_one_that_stored_places_refer_to(tmp_path, mo
     use_windows_of(monkeypatch, 20)
     files = files_in(write_numbers(tmp_path, [300, 5, 40], "lines"))
     orders = rest_of(streams_at(files, Place(1, 7, True), [2, 1]))
-    assert orders[0][::40] == [329, 24, 37, 166, 68, 10]
+    assert orders[0][::40] == [329, 333, 85, 95, 107, 199]

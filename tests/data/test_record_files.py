@@ -54,6 +54,7 @@ def one_with_noise(record):
     return with_noise(tf.ensure_shape(record, []))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("repeat", "function"), [(True, with_noise), (False, one_with_noise)])
 def test_an_unseeded_run_resumes_to_the_same_batches_and_draws(files, unseeded, repeat, function):
     data = RecordFiles(files, 50, function, shuffle=True, repeat=repeat)
@@ -78,6 +79,7 @@ def test_a_pass_ends_in_its_own_order_and_the_next_has_the_new_one(files):
     assert sorted(first + rest[:70]) == [*range(EXAMPLES)] and rest[70:] == [*range(10)]
 
 
+@pytest.mark.thorough
 def test_other_batch_sizes_and_replicas_use_every_example_once(files, tmp_path, strategy_of):
     for size, replicas, steps in [(7, 1, 3), (16, 4, 2), (9, 1, -1)]:
         data = RecordFiles(files, size, parse, shuffle=True)

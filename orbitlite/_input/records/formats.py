@@ -22,6 +22,7 @@ from orbitlite._input.records import tfrecords
 
 _HEAD_BYTES = 16 << 10
 _MIN_BLOCK_BYTES, _BLOCK_BYTES = 256, 128 << 10
+_MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 1024, 1 << 20
 _BOM = b"\xef\xbb\xbf"
 _BEFORE_FIRST_LINE = re.compile(rb"(%b)?\s*" % _BOM)
 _COMPRESSIONS = {b"\x1f\x8b": "GZIP"} | {b"x%c" % level: "ZLIB" for level in b"\x01\x5e\x9c\xda"}
@@ -139,9 +140,7 @@ class RecordFile:
 
     def _tfrecords(self, start: int, stop: int, is_aligned: bool) -> Iterator[Chunk]:
         offset = start if is_aligned else self._record_at_or_after(start)
-        at_once = min(max(stop - offset, 0), 8 * _BLOCK_BYTES)
-        rows = min(at_once // (self.format.record_bytes + tfrecords.FRAME) + 1, 1024)
-        batches = tfrecords.batches(self.path, self.format.compression, offset, rows)
+        batches = self._batches(offset, stop)
         try:
             while offset < stop and (records := next(batches, None)) is not None:
                 spans = np.fromiter(map(len, records), np.int64, len(records)) + tfrecords.FRAME
@@ -159,6 +158,15 @@ class RecordFile:
             problem = "corrupted record" if found > offset else "a record holds other TFRecords"
             raise self._damage(min(found, offset), problem)
 
+    def _batches(self, offset: int, stop: int) -> Iterator[np.ndarray]:
+        """Yields the TFRecords from `offset` on, in batches that go little further than `stop`."""
+        _, compression, length, record_bytes, *_ = self.format
+        span = record_bytes + tfrecords.FRAME
+        if length <= min(_MAX_BATCH_BYTES, _MAX_BATCH_ROWS * span):
+            return tfrecords.small_file(self.path, compression, offset)
+        rows = min(max(stop - offset, 0), _MAX_BATCH_BYTES) // span + 1
+        return tfrecords.batches(self.path, compression, offset, min(rows, _MAX_BATCH_ROWS))
+
     def _damage_after(self, offset: int, problem: str) -> DamagedFile:
         """Returns the error for the first record from `offset` on that cannot be read."""
         with contextlib.suppress(tf.errors.DataLossError):
@@ -169,7 +177,7 @@ class RecordFile:
 
     def _record_at_or_after(self, start: int) -> int:
         """Returns the first offset from `start` on with a valid header, or else the file's size."""
-        count = min(_HEAD_BYTES + self.format.record_bytes, 8 * _BLOCK_BYTES)
+        count = min(_HEAD_BYTES + self.format.record_bytes, _MAX_BATCH_BYTES)
         with files.opened(self.path) as file:
             for offset in range(start, self.size, count):
                 file.seek(offset)

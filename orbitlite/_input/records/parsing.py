@@ -132,7 +132,7 @@ class Parser:
         if (stream := self._stream) is None or number != self._number:
             return np.empty(0, object)
         try:
-            return stream.block(index)
+            return stream.block(index, self._rows)
         except DamagedFile as error:  # TensorFlow passes on only its text.
             self._damage = error
             raise

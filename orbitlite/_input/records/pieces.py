@@ -184,7 +184,7 @@ def _count_parts(piece: Piece, fraction: float) -> int:
     if most < 1.5 or not piece.is_seekable:
         return 1
     windows = piece.size / _bytes_per_window(piece)
-    return round(min(most, windows, max(enough, windows / 4)))
+    return round(min(most, windows, max(enough, windows / 16)))
 
 
 def _bytes_per_window(piece: Piece) -> float:

@@ -61,11 +61,15 @@ class Stream:
         self._next_index: int | None = None
         self._spans: collections.deque[_Span] = collections.deque()
 
-    def block(self, index: int) -> np.ndarray:
-        """Returns the records of block `index`, or none past the end. It is fast only in order."""
+    def block(self, index: int, rows: int = 1) -> np.ndarray:
+        """Returns block `index`, a multiple of `rows` records unless it is the last, or none.
+
+        It is fast only if the blocks are asked for in order.
+        """
         with self._lock:
             if index != self._next_index:
-                self._blocks = itertools.islice(_blocks(self._reader, self._spans), index, None)
+                blocks = _blocks(self._reader, rows, self._spans)
+                self._blocks = itertools.islice(blocks, index, None)
             self._next_index = None  # After an error, the next call meets it again.
             records = next(self._blocks, _NO_RECORDS)
             self._next_index = index + 1
@@ -190,9 +194,12 @@ class _Lane:
         return None
 
 
-def _blocks(reader: _Reader, spans: collections.deque[_Span]) -> Iterator[np.ndarray]:
-    """Yields the records in blocks while a thread reads the next window, and fills `spans`."""
-    windows = reader.windows()
+def _blocks(reader: _Reader, rows: int, spans: collections.deque[_Span]) -> Iterator[np.ndarray]:
+    """Yields the records in blocks while a thread reads the next window, and fills `spans`.
+
+    A block holds whole batches of `rows`, which `Dataset.rebatch` can then slice without a copy.
+    """
+    windows, rest = reader.windows(), _NO_RECORDS
     thread = futures.ThreadPoolExecutor(1, "orbitlite-window")
     coming = thread.submit(next, windows, None)
     while window := coming.result():
@@ -203,6 +210,11 @@ def _blocks(reader: _Reader, spans: collections.deque[_Span]) -> Iterator[np.nda
             if spans[-_WINDOWS_REMEMBERED].end - spans[0].end < _ROWS_REMEMBERED:
                 break
             spans.popleft()
+        records = np.concatenate([rest, window.records])
+        records, rest = np.split(records, [len(records) - len(records) % rows])
         sample = window.records[:: len(window.records) // 64 + 1]
-        rows = _BLOCK_BYTES // (sum(map(len, sample)) // len(sample) + pieces.RECORD_OVERHEAD) + 1
-        yield from (window.records[i : i + rows] for i in range(0, len(window.records), rows))
+        batch_bytes = rows * (sum(map(len, sample)) // len(sample) + pieces.RECORD_OVERHEAD)
+        size = rows * (_BLOCK_BYTES // batch_bytes + 1)
+        yield from (records[i : i + size] for i in range(0, len(records), size))
+    if len(rest):
+        yield rest

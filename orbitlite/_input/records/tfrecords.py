@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from orbitlite._input.records import _private
+
 HEADER = 12
 FRAME = 16  # The bytes that a record has beside its data.
 _BUFFER_BYTES = 256 << 10
@@ -37,6 +39,13 @@ def batches(path: str, compression: str, offset: int, rows: int) -> Iterator[np.
         if batch is None:
             return
         yield batch.numpy()
+
+
+def small_file(path: str, compression: str, offset: int) -> Iterator[np.ndarray]:
+    """Like `batches`, with all records in one. It spares the milliseconds that a dataset takes."""
+    records = np.array([*_private.records_in(path, compression)], object)
+    spans = np.fromiter(map(len, records), np.int64, len(records)) + FRAME
+    yield records[spans.cumsum() > offset]
 
 
 def without_rewrites() -> tf.data.Options:
