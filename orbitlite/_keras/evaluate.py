@@ -18,7 +18,6 @@ from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
-from orbitlite._input.errors import InputMismatch
 from orbitlite._input.windows import Window
 from orbitlite._keras import arguments, inputs, own_code, own_function
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
@@ -223,11 +222,7 @@ class Validation(AbstractEvaluator):
         return self._start or self._input.get_state()
 
     def set_state(self, state: Json) -> None:
-        try:
-            self._input.set_state(state)
-        except InputMismatch as mismatch:  # No training example depends on it.
-            logging.info("The validation data starts at its beginning: %s.", mismatch.cause)
-            self._input.source.rewind()
+        self._input.set_state(state)
 
     def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
         """Replaces the `super().evaluate` that a user's override of `evaluate` calls.

@@ -165,7 +165,7 @@ def test_an_input_position_is_upgraded_only_where_it_lacks_keys(data):
     current = feed.get_state()
     assert _migrate.upgrade_state(feed, current, {}) == current
     old = copy.deepcopy(current)
-    for key in ("seed", "seeds", "pipeline"):
+    for key in ("seeds", "pipeline") if data is shuffled else ("seed",):
         old.get("bookmark", old).pop(key, None)
     upgraded = _migrate.upgrade_state(feed, old, {})
     assert old != current
