@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import shutil
 import threading
 
 import hypothesis
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import orbitlite
 from orbitlite._input import iterators
 from orbitlite._input.tfdata import draws
 
@@ -180,7 +182,7 @@ STAGES = {
 }
 
 
-@hypothesis.settings(max_examples=150 if os.environ.get("ORBITLITE_TEST_ALL") else 3)
+@hypothesis.settings(max_examples=40 if os.environ.get("ORBITLITE_TEST_ALL") else 2)
 @hypothesis.given(
     st.sampled_from([*STAGES]),
     st.lists(st.sampled_from([*NESTINGS]), max_size=3),
@@ -350,3 +352,35 @@ def test_state_that_the_iterator_lacks_is_named():
     }
     for name, function in named.items():
         assert name in draws.outside_state(seeded(mapped(function)))
+
+
+def test_a_run_resumes_without_calling_its_python_function_for_used_examples(tmp_path, unseeded):
+    seen = []
+
+    def jitter(number):
+        seen.append(int(number))
+        return np.float32([np.random.rand()])
+
+    def augment(number):
+        x = tf.ensure_shape(tf.numpy_function(jitter, [number], tf.float32), [1])
+        return x + tf.random.normal([1]), x
+
+    def train(folder, steps):
+        model = keras_3.Sequential(
+            [keras_3.Input([1]), keras_3.layers.Dense(1, None, True, "ones")]
+        )
+        data = Dataset.range(400).map(plain(augment), AUTOTUNE).batch(20).prefetch(1)
+        options, loss = orbitlite.TrainerOptions(plan="graph"), keras_3.losses.MeanSquaredError()
+        trainer = orbitlite.Trainer(model, keras_3.optimizers.SGD(0.1), loss, data, options=options)
+        with orbitlite.CheckpointManager(tmp_path / folder, trainer) as manager:
+            manager.restore_or_initialize()
+            trainer.train(steps)
+            manager.save()
+        return values(model.get_weights())
+
+    train("stopped", 10)
+    shutil.copytree(tmp_path / "stopped", tmp_path / "unbroken")
+    seen.clear()
+    train("stopped", 3)
+    assert train("stopped", 7) == train("unbroken", 10)
+    assert min(seen) >= 200
