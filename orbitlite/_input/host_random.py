@@ -50,7 +50,10 @@ class Generators:
 
     @functools.cached_property
     def numpy(self) -> np.random.RandomState:
-        generator, _thread.spare = _thread.spare or np.random.RandomState(), None
+        try:
+            generator = _spares.pop()
+        except IndexError:
+            generator = np.random.RandomState()
         generator.seed(_words(self._seed("numpy")))
         generator.random()  # Hugging Face takes a seed from the state, which is constant until now.
         return generator
@@ -157,7 +160,8 @@ class ParallelCalls:
             yield
         self._takes_turns |= generators.used_process_wide
         self.has_drawn = self.has_drawn or generators.has_drawn
-        _thread.spare = vars(generators).get("numpy", _thread.spare)
+        if "numpy" in vars(generators):
+            _spares.append(generators.numpy)
 
 
 def _words(seed: int) -> tuple[int, int]:
@@ -211,7 +215,6 @@ def _comparable(states: list[Any]) -> list[object]:
 
 class _Thread(threading.local):
     generators: Generators | None = None
-    spare: np.random.RandomState | None = None  # Seeding one is ten times as fast as making one.
 
 
 class _Process:
@@ -224,6 +227,9 @@ class _Process:
 
 
 _thread, _process = _Thread(), _Process()
+# Seeding a generator is ten times as fast as making one. All threads share these, as those of
+# `tf.data` lose their thread-local values after each call.
+_spares: list[np.random.RandomState] = []
 os.register_at_fork(after_in_child=_process.renew_locks)  # Their holders are not in the child.
 
 

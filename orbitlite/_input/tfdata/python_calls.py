@@ -3,7 +3,6 @@
 import contextlib
 import io
 import queue
-import random
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -12,22 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._graph import graphs
-from orbitlite._input import host_random
+from orbitlite._input import generator_states, host_random
 from orbitlite._input.tfdata import closures
 
 OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
-Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random
-_PROCESS_WIDE = [vars(module)["shuffle"].__self__ for module in (np.random, random)]
+Generator: TypeAlias = Any  # Of NumPy, Python or PyTorch.
 _TRIAL_CALLS = 16  # Code that has not used a generator in so many calls is taken to never use it.
 _held_lock = threading.RLock()
 
 
 def generators_of(op: tf.Operation) -> list[Generator]:
     """Returns the random generators, such as a `default_rng()`, that an op's function holds."""
-    held = closures.held_by(graphs.python_function(op))
-    found = (each for each in held if isinstance(each, Generator))
-    return [g for g in found if g not in _PROCESS_WIDE and not isinstance(g, random.SystemRandom)]
+    return [*filter(generator_states.is_generator, closures.held_by(graphs.python_function(op)))]
 
 
 def may_read_stream(op: tf.Operation) -> bool:
@@ -38,17 +34,10 @@ def may_read_stream(op: tf.Operation) -> bool:
     return len(op.inputs) == seeds or any(not isinstance(each, io.IOBase) for each in streams)
 
 
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate()
-
-
 def digest_of(generator: Generator) -> int:
     """Returns a number that is equal, in this process, for generators that are in one state."""
-    return hash(tuple(np.asarray(leaf).tobytes() for leaf in _leaves(state_of(generator))))
+    leaves = tf.nest.flatten(generator_states.get(generator))
+    return hash(tuple(leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves))
 
 
 class SeededFunction:
@@ -87,15 +76,15 @@ class SeededFunction:
             return
         with _held_lock, contextlib.ExitStack() as stack:
             for place, (generator, salt) in enumerate(self._held):
-                stack.callback(_set_state, generator, state_of(generator))
+                stack.callback(generator_states.put, generator, generator_states.get(generator))
                 if place in states:
-                    _set_state(generator, states[place])
+                    generator_states.put(generator, states[place])
                 else:
-                    _seed(generator, seed, salt)
+                    generator_states.seed(generator, seed, salt)
             unused = None if self._uses_held else [digest_of(g) for g, _ in self._held]
             yield
             self._uses_held = self._uses_held or unused != [digest_of(g) for g, _ in self._held]
-            states.update(enumerate(state_of(generator) for generator, _ in self._held))
+            states.update(enumerate(generator_states.get(generator) for generator, _ in self._held))
 
 
 class SeededGenerator(SeededFunction):
@@ -121,26 +110,3 @@ class SeededGenerator(SeededFunction):
             raise
         finally:
             self._uses_process_wide |= generators.used_process_wide
-
-
-def _seed(generator: Generator, *numbers: int) -> None:
-    if isinstance(generator, random.Random):
-        generator.seed(repr(numbers))
-    elif isinstance(generator, np.random.Generator):
-        _set_state(generator, type(generator.bit_generator)(list(numbers)).state)
-    else:
-        kind = getattr(np.random, state_of(generator)["bit_generator"])
-        _set_state(generator, np.random.RandomState(kind(list(numbers))).get_state(legacy=False))
-
-
-def _set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)
-
-
-def _leaves(state: Any) -> list[Any]:
-    return [leaf if isinstance(leaf, np.ndarray) else repr(leaf) for leaf in tf.nest.flatten(state)]

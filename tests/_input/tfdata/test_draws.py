@@ -251,6 +251,7 @@ DECIDE_ORDER = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DECIDE_ORDER)
 def test_stages_that_pick_or_order_elements_follow_from_the_seed(name):
     assert_follows_from_seed(DECIDE_ORDER[name])
