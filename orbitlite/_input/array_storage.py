@@ -40,8 +40,8 @@ class SparseRows:
             rows.sum_duplicates()
         values = lazy_arrays.mapped(lambda values: values.astype(dtype), rows.data)
         with tf.device("CPU:0"):
-            starts, columns = tf.constant(rows.indptr, tf.int64), _as_tensor(rows.indices[:, None])
-            return cls(starts, columns, _as_tensor(values), rows.shape[1:])
+            starts, columns = tf.constant(rows.indptr, tf.int64), copied(rows.indices[:, None])
+            return cls(starts, columns, copied(values), rows.shape[1:])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ def stored(array: Any) -> Any:
         return array
     if lazy_arrays.is_on_disk(array) and lazy_arrays.is_large(array):
         return array
-    return tf.convert_to_tensor(array) if tf.is_tensor(array) else _as_tensor(array)
+    return tf.convert_to_tensor(array) if tf.is_tensor(array) else copied(array)
 
 
 def gather(array: Any, rows: tf.Tensor) -> Any:
@@ -115,7 +115,7 @@ def between(array: Any, start: int, stop: int) -> Any:
     return lazy_arrays.between(array, start, stop)
 
 
-def _as_tensor(array: Any) -> tf.Tensor:
+def copied(array: Any) -> tf.Tensor:
     """Copies `array` into a tensor, a large one in chunks.
 
     `tf.convert_to_tensor` would first need all of it as one contiguous array of the right dtype,
@@ -126,7 +126,7 @@ def _as_tensor(array: Any) -> tf.Tensor:
         if first.dtype.kind in "biufc":
             tensor = tf.raw_ops.Empty(shape=array.shape, dtype=tf.as_dtype(first.dtype))
             memory = tensors.memory_of(tensor)
-            for rows in lazy_arrays.chunks(array.shape[0], lazy_arrays.row_bytes(array)):
+            for rows in lazy_arrays.chunks(array.shape[0], lazy_arrays.bytes_to_read_row(array)):
                 memory[rows] = lazy_arrays.read(array, rows)
             return tensor
     return tf.convert_to_tensor(np.asarray(array))

@@ -69,7 +69,7 @@ def chunks(count: int, bytes_per_row: int) -> Iterator[slice]:
 
 
 def read_in_chunks(array: Any) -> Iterator[Any]:
-    return (read(array, rows) for rows in chunks(array.shape[0], row_bytes(array)))
+    return (read(array, rows) for rows in chunks(array.shape[0], bytes_to_read_row(array)))
 
 
 def row_bytes(array: Any) -> int:
@@ -78,8 +78,14 @@ def row_bytes(array: Any) -> int:
     return (getattr(dtype, "itemsize", 0) or getattr(dtype, "size", 8)) * math.prod(array.shape[1:])
 
 
+def bytes_to_read_row(array: Any) -> int:
+    """Returns the size of a row, or that of the rows it is computed from if they are larger."""
+    parts = array.arrays if isinstance(array, LazyArray) else ()
+    return max(row_bytes(array), sum(map(bytes_to_read_row, parts)))
+
+
 def is_large(array: Any) -> bool:
-    return bool(len(array.shape)) and array.shape[0] * row_bytes(array) > CHUNK_BYTES
+    return bool(len(array.shape)) and array.shape[0] * bytes_to_read_row(array) > CHUNK_BYTES
 
 
 def is_on_disk(array: Any) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite import keras_utils
-from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
 from orbitlite._input import array_storage, conversion, lazy_arrays, shards
 from orbitlite.keras_utils._sample_weights import per_output
@@ -93,27 +92,21 @@ def _by_class(y: Nest, table: Any, weights: Nest, losses: Nest) -> Nest:
     weigh = functools.partial(_weigh, table, is_hot)
     arrays = [y] if weights is None else [y, weights]
     if all(map(lazy_arrays.has_plain_rows, arrays)) and any(map(lazy_arrays.is_large, arrays)):
-        return _lazily(weigh, arrays, checks_labels=not isinstance(table, Mapping))
+        return _in_chunks(weigh, arrays, checks_labels=not isinstance(table, Mapping))
     return weigh(*arrays)
 
 
-def _lazily(weigh: Callable[..., Nest], arrays: list[Any], checks_labels: bool) -> Nest:
-    """Returns `weigh(labels, ...)` of large `arrays`, to be computed only as its rows are read."""
+def _in_chunks(weigh: Callable[..., Nest], arrays: list[Any], checks_labels: bool) -> Nest:
+    """Returns `weigh(labels, ...)` of large `arrays`, without ever holding a copy of them."""
     conversion.count_examples(arrays)
-    if not any(map(lazy_arrays.is_on_disk, arrays)):
-        return lazy_arrays.LazyArray(weigh, *arrays)
-    for labels in lazy_arrays.read_in_chunks(arrays[0]) if checks_labels else ():
-        weigh(labels)  # A bad label must stop the run before it trains.
-    # These are weighed batch by batch, for which eager ops would take milliseconds.
-    specs = [tf.TensorSpec([None, *array.shape[1:]], array.dtype) for array in arrays]
-    with tf.device("CPU:0"):
-        traced = graph_function(weigh).get_concrete_function(*specs)
-
-    def on_cpu(*rows: np.ndarray) -> tf.Tensor:
+    weights = lazy_arrays.LazyArray(weigh, *arrays)
+    if len(weights.shape) == 1:  # So few take little room, and would be slow to make per batch.
         with tf.device("CPU:0"):
-            return traced(*map(tf.constant, rows))
-
-    return lazy_arrays.LazyArray(on_cpu, *arrays)
+            return array_storage.copied(weights)
+    if checks_labels and lazy_arrays.is_on_disk(weights):
+        for labels in lazy_arrays.read_in_chunks(arrays[0]):
+            weigh(labels)  # A bad label must stop the run before it trains.
+    return weights
 
 
 def _weigh(table: Any, is_hot: bool | None, y: Nest, weights: Nest = None) -> Nest:

@@ -136,6 +136,7 @@ def _fit_both_ways(send, folder):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(900)
 def test_two_workers_get_the_numbers_that_whole_batches_give(tmp_path):
     with forked.job(_fit_both_ways, tmp_path, num_workers=2) as workers:
         for whole, own in [(each.receive(), each.receive()) for each in workers]:

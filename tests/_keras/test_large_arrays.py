@@ -89,9 +89,22 @@ def test_whether_labels_are_one_hot_is_decided_for_all_of_them_at_once(monkeypat
     np.testing.assert_equal(batch[2][np.array([20])], [[5, 5, 1]])
 
 
-def test_a_label_on_disk_without_a_class_weight_is_refused_at_once(monkeypatch, held_as):
+def test_wide_labels_are_weighed_a_few_rows_at_a_time(monkeypatch, held_as):
+    labels, model = held_as("map", np.eye(500)), models.classifier(keras_3)
+    model.loss = "categorical_crossentropy"
+    everything_is_large(monkeypatch, 200_000)
+    lengths, read = [], lazy_arrays.read
+    monkeypatch.setattr(
+        lazy_arrays, "read", lambda *args: lengths.append(len(rows := read(*args))) or rows
+    )
+    weights = with_weights(model, None, labels, None, {7: 2.0})[2]
+    assert np.flatnonzero(np.asarray(weights) == 2).tolist() == [7] and max(lengths) == 50
+
+
+@pytest.mark.parametrize("shape", [(36,), (18, 2)])
+def test_a_label_on_disk_without_a_class_weight_is_refused_at_once(monkeypatch, held_as, shape):
     everything_is_large(monkeypatch)
-    labels = held_as("map", np.append(CLASSES[1:], 3))
+    labels = held_as("map", np.append(CLASSES[2:], 3).reshape(shape))
     with pytest.raises(ValueError, match="from 0 to 2.* include 3"):
         with_weights(models.classifier(keras_3), X, labels, None, [1.0, 2.0, 3.0])
 
