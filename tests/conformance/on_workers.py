@@ -51,6 +51,10 @@ def tally(keras, strategy, data, epochs=1, plan="graph"):
     return {"steps": steps, "counts": model.counts.numpy().tolist(), "sum": -evaluated["loss"]}
 
 
+def parse_ids(lines):
+    return (tf.strings.to_number(lines, tf.int64),) * 2
+
+
 def uneven(batches, input_context):
     worker = input_context.input_pipeline_id
     ids = tf.data.Dataset.range(10 * worker, 10 * worker + 2 * batches[worker])
@@ -127,8 +131,10 @@ def main(folder):
     for batches in ((5, 3), (5, 0), (0, 5)):
         results[batches] = tally(keras, strategy, functools.partial(uneven, batches), epochs=2)
     lines = tf.data.TextLineDataset(str(folder / "ids.txt")).shuffle(24)
-    ids = lines.map(lambda line: (tf.strings.to_number(line, tf.int64),) * 2)
+    ids = lines.map(parse_ids)
     results["one file"] = tally(keras, strategy, ids.batch(5), epochs=2)
+    records = orbitlite.data.RecordFiles(folder / "ids.txt", 5, parse_ids, shuffle=True)
+    results["record files"] = tally(keras, strategy, records, epochs=2)
     for rule in (small_models.adamw, small_models.adagrad):
         results[rule.__name__] = [
             sharded(keras, strategy, folder, rule, on) for on in (False, True)

@@ -61,6 +61,11 @@ def test_one_file_and_an_unseeded_shuffle_give_each_example_once_an_epoch(result
     assert results[0]["one file"] == {"steps": [5, 10], "counts": [2] * 24, "sum": 48}
 
 
+def test_the_workers_shares_of_one_record_file_give_each_example_once_an_epoch(results):
+    result = results[0]["record files"]
+    assert (result["counts"], result["sum"]) == ([2] * 24, 48)
+
+
 @pytest.mark.parametrize("rule", ["adamw", "adagrad"])
 def test_a_sharded_optimizer_resumes_to_the_plain_numbers_with_half_the_state(results, rule):
     (plain, all_of_it), (sharded, share) = results[0][rule]

@@ -33,7 +33,7 @@ _UNREADABLE = {
     rb"PK\x03\x04|BZh.1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd": (
         "is compressed by zip, bzip2, xz or zstd. Unpack it, or use gzip"
     ),
-    rb"[^\0]*\0": "is not text, and as a TFRecord file it is damaged at byte 0",
+    rb"[^\0]*\0": "has a NUL byte, so it is not text, and as TFRecords it is damaged at byte 0",
     rb"[^\n]*\r[^\n]+\Z": "ends its lines with a bare carriage return. Save it with LF or CRLF",
 }
 
