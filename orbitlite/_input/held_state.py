@@ -146,7 +146,7 @@ class HeldState:
     def _restored(self, path: str, saved: Mapping[str, Json]) -> Any:
         """Returns a copy of a collection as it was saved, or None if that cannot be made."""
         (rows, keys), value = self._keys[path], self._found[path].value
-        if "value" in saved and isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and np.shape(saved.get("value", 0)) == value.shape:
             return np.array(saved["value"], value.dtype)
         if keys is None or "ranks" not in saved or saved["rows"] != self.contents[path]["rows"]:
             return None

@@ -49,7 +49,7 @@ class IndexedReader(PassReader):
 
     def batch_at(self, index: int) -> Nest:
         """Returns a batch, converted, apart from any pass."""
-        with self._seeded("sample", index):
+        with self._seeded("sample", index) if self.is_shared else contextlib.nullcontext():
             return self.convert(self.data[index])
 
     def rewind(self) -> None:
@@ -171,7 +171,10 @@ class IndexedReader(PassReader):
 
     @functools.cached_property
     def identity(self) -> dict[str, Json]:
-        return {"contents": self._first_contents, "probe": self._probe}
+        identity = {"contents": self._first_contents, "probe": self._probe}
+        if self._may_change:  # An array that loading has written to is a buffer, and no data.
+            self.held.forget()
+        return identity
 
     def check(self, bookmark: Bookmark) -> None:
         if (saved := bookmark.get("identity")) is None:

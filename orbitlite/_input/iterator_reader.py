@@ -70,9 +70,12 @@ class IteratorReader(PassReader):
         if self._opener.is_one_shot and self._origin and self.seed is not None:
             return  # Its first batches have been read, so its seed is one that a restart repeats.
         has_drawn = self._origin and self._origin.has_drawn
-        if seed != self.seed and has_drawn and not (self.count or self._opener.is_one_shot):
+        is_stale, self.seed = has_drawn and seed != self.seed, seed
+        if is_stale and not (self.count or self._opener.is_one_shot):
+            # Without a seed, later draws depend on the program's having made these.
+            peeked = len(self._peeked) + self._has_ended if seed is None else 0
             self._begin_at(self.passes, self._start or {})
-        self.seed = seed
+            collections.deque(itertools.islice(self.peek(), peeked), maxlen=0)
 
     def set_draws(self, draws: Mapping[str, Json]) -> Callable[[], None]:
         if self._peeked and not (self.count or self._opener.is_one_shot):

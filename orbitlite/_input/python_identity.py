@@ -1,5 +1,6 @@
 """Compares Python data with saved data, by what it holds and by a sample of its rows."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
@@ -13,6 +14,7 @@ Sample: TypeAlias = dict[str, list[str]]
 
 ROWS_COMPARED = 32  # Fewer could match by chance, as two classes' labels would.
 SEED_REMEDY = "use the earlier data, and give a seed to each shuffle or split that it has"
+_THROUGH_PRIVATE = r"\._\w+\.(\w+\.)*"
 
 
 def texts_of(batch: object, first_row: int = 0) -> dict[str, str]:
@@ -63,13 +65,18 @@ def compare_contents(
         elif path == "data" and EXAMPLES in before and EXAMPLES in now:
             continue  # The same examples may be in other batches.
         elif old["length"] != new["length"]:
-            what, unit = ("it", "examples") if path == EXAMPLES else (f"`{path}`", "rows")
+            what, unit = ("it", "examples") if path == EXAMPLES else (_shown(path), "rows")
             cause = f"{what} had {old['length']} {unit} and now has {new['length']}"
             raise DataChanged(cause)
         else:
-            what = "it has other examples" if path == EXAMPLES else f"`{path}` has other rows"
+            what = "it has other examples" if path == EXAMPLES else f"{_shown(path)} has other rows"
             raise DataChanged(f"{what}, though as many as before", SEED_REMEDY)
     return is_redrawn
+
+
+def _shown(path: str) -> str:
+    """Returns a path for messages, without the private attributes that lead through a library."""
+    return f"`{re.sub(_THROUGH_PRIVATE, '...', path)}`"
 
 
 def _has_rows_of(one: Json, other: Json) -> bool:

@@ -14,6 +14,9 @@ from orbitlite._base.types import Nest
 class Batches:
     """Batches from Python, each passed through a function. The source's position is still saved.
 
+    In a run that has checkpoints or several workers, whatever the source and the transform draw
+    from NumPy's, Python's or PyTorch's generators follows from the run's seed.
+
     Attributes:
         source: A batched dataset of Hugging Face or Grain, a list or any other iterable. Or a
             function without arguments that returns an iterator, which is called for each pass. Its

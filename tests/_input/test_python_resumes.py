@@ -61,7 +61,7 @@ class Shuffling(keras.utils.PyDataset):
     def __init__(self, size, first=0, **settings):
         super().__init__(**settings)
         self.size, self.ids, self.rng = size, np.arange(first, first + N), np.random.default_rng()
-        self.indices = [*range(N)]
+        self.indices, self.buffer = [*range(N)], np.random.rand(size)  # As `np.empty` may be.
         self.on_epoch_end()
 
     def __len__(self):
@@ -69,6 +69,7 @@ class Shuffling(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         batch = noisy({"id": self.ids[self.indices[index * self.size :][: self.size]]})
+        self.buffer[: len(batch["id"])] = batch["noise"]
         return batch if self.workers > 1 else {**batch, "own": self.rng.random(len(batch["id"]))}
 
     def on_epoch_end(self):
@@ -86,6 +87,7 @@ class Parallel(Shuffling):
     def __getitem__(self, index):
         rows = slice(index * self.size, (index + 1) * self.size)
         assert self.frame.name[rows].tolist() == [f"row {i}" for i in self.ids[rows]]
+        self.buffer[0] = index
         return {"id": self.ids[rows]}
 
 
