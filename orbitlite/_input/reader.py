@@ -226,7 +226,7 @@ class PassReader(Iterator[Nest], abc.ABC):
         except Exception:
             if not (signal_count.rises_above(self._signals) and self._reopen()):
                 raise
-            logging.info("The signal ended the data's worker processes. They have started again.")
+            logging.info("The signal has ended the data's worker processes. Starting them again.")
             self._signals = signal_count.current()
             return self._read()
         if is_new:  # Some data shuffles itself when its first batch is read.
@@ -253,8 +253,8 @@ class PassReader(Iterator[Nest], abc.ABC):
             return self.convert(batch)
 
     def _bookmark(self, number: int, count: int) -> dict[str, Json]:
-        changed = python_identity.changed(self._first_contents, self.held.contents)
-        identity = {**self.identity, "changed": changed}
+        identity = {**self.identity}
+        identity["changed"] = python_identity.changed(self._first_contents, self.held.contents)
         bookmark = {"pass": number, "count": count, "seed": self.seed, "hook": self._hook}
         return bookmark | {"varying": self.varying, "identity": identity}
 
