@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import free_iterators
 from orbitlite._base.types import Nest
-from orbitlite._input.own_iterators import OwnIterators
+from orbitlite._input.user_step.own_iterators import OwnIterators
 from orbitlite.runner import AbstractEvaluator, AbstractTrainer, Output
 from orbitlite.utils import loop_fns
 

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._input import lazy_arrays
-from orbitlite._input.array_storage import SparseRows
+from orbitlite._input.arrays import lazy_arrays
+from orbitlite._input.arrays.array_storage import SparseRows
 
 _COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
 _ROOT = "batch"

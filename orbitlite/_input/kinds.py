@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import compiled
-from orbitlite._input import python_data
-from orbitlite._input.array_source import InMemorySource
-from orbitlite._input.dataset_source import DatasetSource
-from orbitlite._input.file_shards import FileShardedSource
-from orbitlite._input.iterator_source import IteratorSource
-from orbitlite._input.python_source import PythonSource
+from orbitlite._input.arrays.source import InMemorySource
+from orbitlite._input.python import python_data
+from orbitlite._input.python.source import PythonSource
 from orbitlite._input.records.source import RecordSource
 from orbitlite._input.source import ReadOptions, Source
+from orbitlite._input.tfdata.file_shards import FileShardedSource
+from orbitlite._input.tfdata.source import DatasetSource
+from orbitlite._input.user_step.iterator_source import IteratorSource
 from orbitlite._placement.placement import Placement
 from orbitlite.data import ArraySource, Batches, RecordFiles
 from orbitlite.utils import common

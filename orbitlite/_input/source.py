@@ -15,7 +15,7 @@ from orbitlite._base import seeds
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.preprocessing import Stage, stage_for
-from orbitlite._input.python_data import LoaderOptions
+from orbitlite._input.python.python_data import LoaderOptions
 from orbitlite._placement.workers import Workers
 
 InputPosition: TypeAlias = Mapping[str, Json]

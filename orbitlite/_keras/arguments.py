@@ -14,7 +14,7 @@ from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._input.python_data import LoaderOptions
+from orbitlite._input.python.python_data import LoaderOptions
 from orbitlite._placement.placement import Placement
 
 

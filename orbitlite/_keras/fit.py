@@ -18,9 +18,9 @@ from orbitlite._engine import overrides
 from orbitlite._engine.checks import checked_options
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.trainer import Trainer
-from orbitlite._input import python_data
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
+from orbitlite._input.python import python_data
 from orbitlite._keras import arguments, inputs, stages, trainable
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.epochs import Epochs, Recompiled

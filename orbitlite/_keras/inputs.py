@@ -14,9 +14,11 @@ from absl import logging
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
-from orbitlite._input import array_storage, conversion, kinds, pipelines, python_data
-from orbitlite._input.python_data import LoaderOptions
-from orbitlite._input.python_source import PythonSource
+from orbitlite._input import conversion, kinds, pipelines
+from orbitlite._input.arrays import array_storage
+from orbitlite._input.python import python_data
+from orbitlite._input.python.python_data import LoaderOptions
+from orbitlite._input.python.source import PythonSource
 from orbitlite._input.source import ReadOptions, Source
 from orbitlite._keras import weighting
 from orbitlite._keras.refusals import Refusal

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from orbitlite import keras_utils
 from orbitlite._base.types import Model, Nest
-from orbitlite._input import array_storage, conversion, lazy_arrays, shards
+from orbitlite._input import conversion, shards
+from orbitlite._input.arrays import array_storage, lazy_arrays
 from orbitlite.keras_utils._sample_weights import per_output
 
 

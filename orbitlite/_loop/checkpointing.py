@@ -17,8 +17,8 @@ from orbitlite._callbacks.user_state import UserState, states_of_actions
 from orbitlite._compat import tf_checkpoints
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.user_step import UserStep
-from orbitlite._input.own_iterators import HeldIterators
 from orbitlite._input.resuming import ResumableInput, Verdict
+from orbitlite._input.user_step.own_iterators import HeldIterators
 from orbitlite._loop.recording import Recorder
 from orbitlite._loop.save_on_error import SaveOnError
 from orbitlite._placement.destinations import Destination

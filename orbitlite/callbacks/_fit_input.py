@@ -15,8 +15,8 @@ from orbitlite._compat.variables import (
     variables_of,
 )
 from orbitlite._engine.user_step import UserStep
-from orbitlite._input import python_data
 from orbitlite._input.errors import PositionLost
+from orbitlite._input.python import python_data
 from orbitlite._input.resuming import stop_for
 from orbitlite._keras import inputs, stages
 from orbitlite._placement.placement import placement_of

@@ -14,7 +14,7 @@ from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._compat.callbacks import ignore
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import override_attributes, patched, swap_class
-from orbitlite._input.python_data import LoaderOptions, is_iterator
+from orbitlite._input.python.python_data import LoaderOptions, is_iterator
 
 
 class AtDataEnd(enum.Enum):

@@ -9,8 +9,8 @@ from orbitlite._base.host_state import Stateful, is_stateful
 from orbitlite._base.types import Json, Optimizer, Strategy
 from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
-from orbitlite._input.own_iterators import IteratorState
 from orbitlite._input.resuming import ResumableInput
+from orbitlite._input.user_step.own_iterators import IteratorState
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.paths import joined

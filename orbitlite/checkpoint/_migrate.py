@@ -25,8 +25,8 @@ from absl import logging
 from orbitlite._base.seeds import UNRECORDED
 from orbitlite._base.types import Json
 from orbitlite._input.feed import Feed
-from orbitlite._input.own_iterators import IteratorState, OwnIterators
 from orbitlite._input.resuming import ResumableInput
+from orbitlite._input.user_step.own_iterators import IteratorState, OwnIterators
 from orbitlite._variables.paths import stem_of
 from orbitlite.checkpoint._hyperparameters import changed_values
 from orbitlite.checkpoint._manifest import Manifest, Records, VariableRecord

@@ -17,7 +17,7 @@ import tensorflow as tf
 from orbitlite._base.errors import CheckpointError
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import is_variable, stored_variable, variables_of
-from orbitlite._input.lookup_tables import CapturedTable, tables_in
+from orbitlite._input.tfdata.lookup_tables import CapturedTable, tables_in
 from orbitlite.checkpoint._errors import listed
 from orbitlite.checkpoint._manifest import VocabularyRecord
 

@@ -10,8 +10,9 @@ from orbitlite._base.checks import check_count, require
 from orbitlite._base.seeds import Seed, repeatable_seed
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat import seeds
-from orbitlite._input import array_digests, array_storage, conversion, lazy_arrays, pipelines
-from orbitlite._input.array_batches import NO_END, ArrayBatches
+from orbitlite._input import conversion, pipelines
+from orbitlite._input.arrays import array_digests, array_storage, lazy_arrays
+from orbitlite._input.arrays.array_batches import NO_END, ArrayBatches
 
 # The limits of a batch that repeats the data several times over.
 _MAX_ROWS = 1 << 24

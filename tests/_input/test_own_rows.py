@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 from benchmarks import forked
-from orbitlite._input import array_batches, kinds, lazy_arrays, shards
+from orbitlite._input import kinds, shards
+from orbitlite._input.arrays import array_batches, lazy_arrays
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import Placement
 from orbitlite.data import ArraySource

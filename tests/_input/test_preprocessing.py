@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._input.array_source import InMemorySource
+from orbitlite._input.arrays.source import InMemorySource
 from orbitlite._input.source import PassProgress, ReadOptions
 from orbitlite.data import ArraySource, Batches
 from tests._keras import models

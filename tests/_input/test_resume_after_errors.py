@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite import CheckpointManager
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.iterators import holds_error
 from orbitlite._input.source import PassProgress, ReadOptions
+from orbitlite._input.tfdata.source import DatasetSource
 from tests.checkpoint.small_runs import X, Y, bits
 from tests.checkpoint.test_resume import mirrored
 

@@ -16,7 +16,8 @@ import tensorflow as tf
 import orbitlite
 from benchmarks import array_memory
 from orbitlite._compat import tensors
-from orbitlite._input import array_batches, iterators, lazy_arrays
+from orbitlite._input import iterators
+from orbitlite._input.arrays import array_batches, lazy_arrays
 from orbitlite._keras import inputs
 from orbitlite._keras.weighting import with_weights
 from orbitlite._placement.placement import placement_of

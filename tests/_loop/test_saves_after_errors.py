@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._base import signal_count
-from orbitlite._input.iterator_reader import IteratorReader
+from orbitlite._input.python.iterator_reader import IteratorReader
 from tests._loop.test_default_saves import Rows, steps_in, summer_job
 from tests.checkpoint.small_runs import X, Y, bits, source, trainer_of
 

@@ -17,7 +17,7 @@ import tensorflow as tf
 import orbitlite
 from orbitlite import CheckpointManager, actions
 from orbitlite._base import signal_count
-from orbitlite._input.iterator_reader import IteratorReader
+from orbitlite._input.python.iterator_reader import IteratorReader
 from orbitlite.checkpoint import _signals
 from tests._loop.test_default_saves import Rows, run, steps_in
 from tests._loop.test_resume import Job

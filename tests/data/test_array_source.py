@@ -30,7 +30,7 @@ def test_one_pass_is_one_epoch_with_a_short_last_batch():
 def test_small_and_large_arrays_give_the_same_batches(monkeypatch, cursor):
     small = ArraySource(np.arange(7), 3, shuffle=True)
     copied, spec = batches(small, cursor), small.dataset(cursor).element_spec
-    monkeypatch.setattr("orbitlite._input.array_batches._MAX_BYTES_COPIED", 0)
+    monkeypatch.setattr("orbitlite._input.arrays.array_batches._MAX_BYTES_COPIED", 0)
     big = ArraySource(np.arange(7), 3, shuffle=True)
     assert (batches(big, cursor), big.dataset().element_spec) == (copied, spec)
 

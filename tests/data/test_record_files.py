@@ -16,7 +16,7 @@ from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource, RecordFiles
-from tests._input.record_files import parse_numbers, write, write_numbers
+from tests._input.records.record_files import parse_numbers, write, write_numbers
 from tests.data.records_on_workers import EXAMPLES, go_on, parse, tally
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._graph import graphs
-from orbitlite._input import generator_states, host_random
+from orbitlite._input.host import generator_states, host_random
 from orbitlite._input.tfdata import closures
 
 OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")

@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 from orbitlite._input import iterators
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.source import PassProgress, ReadOptions
 from orbitlite._input.tfdata import old_positions
+from orbitlite._input.tfdata.source import DatasetSource
 from tests._input.tfdata.resumes import examples, feed_of, read
 
 Dataset = tf.data.Dataset

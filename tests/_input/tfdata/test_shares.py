@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.source import PassProgress, ReadOptions
+from orbitlite._input.tfdata.source import DatasetSource
 from orbitlite._placement.workers import Workers
 
 Dataset = tf.data.Dataset

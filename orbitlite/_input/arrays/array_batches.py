@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._input import array_storage, lazy_arrays, shards
+from orbitlite._input import shards
+from orbitlite._input.arrays import array_storage, lazy_arrays
 
 NO_END = 2**62
 _SCALAR = tf.TensorSpec([], tf.int64)

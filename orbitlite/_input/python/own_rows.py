@@ -7,7 +7,7 @@ import numpy as np
 
 from orbitlite._base.types import Nest
 from orbitlite._compat import hugging_face
-from orbitlite._input import row_collections, row_keys
+from orbitlite._input.python import row_collections, row_keys
 
 # Returns the `(start, stop)` of the rows that are wanted of a batch, given its length.
 Span = Callable[[int], tuple[int, int]]

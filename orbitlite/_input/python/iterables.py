@@ -6,8 +6,8 @@ from typing import Any
 
 from orbitlite._base.types import Json
 from orbitlite._compat import hugging_face
-from orbitlite._input import python_data
-from orbitlite._input.python_data import StateMethods
+from orbitlite._input.python import python_data
+from orbitlite._input.python.python_data import StateMethods
 
 
 class Opener:

@@ -12,13 +12,14 @@ import numpy as np
 
 from orbitlite._base import host_state
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import host_random, own_rows, python_data, python_identity, row_keys
 from orbitlite._input.errors import DataChanged, PositionLost
-from orbitlite._input.held_state import EXAMPLES
-from orbitlite._input.python_data import LoaderOptions
-from orbitlite._input.python_identity import ROWS_COMPARED, Sample
-from orbitlite._input.reader import Bookmark, PassReader
-from orbitlite._input.rebatching import Batching, RestOfPass
+from orbitlite._input.host import host_random
+from orbitlite._input.python import own_rows, python_data, python_identity, row_keys
+from orbitlite._input.python.held_state import EXAMPLES
+from orbitlite._input.python.python_data import LoaderOptions
+from orbitlite._input.python.python_identity import ROWS_COMPARED, Sample
+from orbitlite._input.python.reader import Bookmark, PassReader
+from orbitlite._input.python.rebatching import Batching, RestOfPass
 from orbitlite._input.shards import OwnRows
 
 _ENDLESS_SAMPLED = 16

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from orbitlite._input import _private, iterators, pipelines
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.errors import PositionLost
-from orbitlite._input.own_reading import OwnReading
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._input.tfdata.epochs import EpochCounts
+from orbitlite._input.tfdata.source import DatasetSource
+from orbitlite._input.user_step.own_reading import OwnReading
 
 _OWN_STEP = ReadOptions(for_own_step=True)
 _BEFORE_READING = "make the checkpoint manager before anything reads from the iterator"

@@ -13,22 +13,15 @@ import tensorflow as tf
 from orbitlite._base import seeds
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat.seeds import global_seed
-from orbitlite._input import (
-    conversion,
-    host_random,
-    own_rows,
-    pipelines,
-    preprocessing,
-    python_bookmarks,
-    python_data,
-    shards,
-)
+from orbitlite._input import conversion, pipelines, preprocessing, shards
 from orbitlite._input.errors import InputMismatch, PositionLost
-from orbitlite._input.indexed_reader import IndexedReader
-from orbitlite._input.iterator_reader import IteratorReader
-from orbitlite._input.python_dataset import dataset_from
-from orbitlite._input.python_workers import agree
-from orbitlite._input.reader import PassReader
+from orbitlite._input.host import host_random
+from orbitlite._input.python import own_rows, python_bookmarks, python_data
+from orbitlite._input.python.indexed_reader import IndexedReader
+from orbitlite._input.python.iterator_reader import IteratorReader
+from orbitlite._input.python.python_dataset import dataset_from
+from orbitlite._input.python.python_workers import agree
+from orbitlite._input.python.reader import PassReader
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
 from orbitlite._placement.workers import Workers
 from orbitlite.data._batches import Batches

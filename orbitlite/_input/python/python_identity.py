@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
 from orbitlite._base.types import Json
-from orbitlite._input import row_keys
 from orbitlite._input.errors import DataChanged
-from orbitlite._input.held_state import EXAMPLES
+from orbitlite._input.python import row_keys
+from orbitlite._input.python.held_state import EXAMPLES
 
 # By column, the keys of runs of rows as `row_keys.as_text` gives them. A run may be cut short.
 Sample: TypeAlias = dict[str, list[str]]

@@ -12,12 +12,12 @@ from orbitlite._base.host_state import is_stateful
 from orbitlite._base.types import Nest
 from orbitlite._graph.traced_step import is_beside_step
 from orbitlite._input import kinds
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.errors import DataChanged, PositionLost
-from orbitlite._input.iterator_source import IteratorSource, UnsavableSource
-from orbitlite._input.own_reading import OwnReading
 from orbitlite._input.resuming import ResumableInput, Verdict
 from orbitlite._input.source import InputPosition, ReadOptions
+from orbitlite._input.tfdata.source import DatasetSource
+from orbitlite._input.user_step.iterator_source import IteratorSource, UnsavableSource
+from orbitlite._input.user_step.own_reading import OwnReading
 from orbitlite._variables import reachable
 
 _ITERATORS = tf.data.Iterator | tf.distribute.DistributedIterator | types.GeneratorType

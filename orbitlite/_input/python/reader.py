@@ -12,9 +12,10 @@ from absl import logging
 from orbitlite._base import host_state, signal_count
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat import hugging_face
-from orbitlite._input import host_random, python_data, python_identity
-from orbitlite._input.held_state import HeldState
-from orbitlite._input.python_identity import Sample
+from orbitlite._input.host import host_random
+from orbitlite._input.python import python_data, python_identity
+from orbitlite._input.python.held_state import HeldState
+from orbitlite._input.python.python_identity import Sample
 
 Bookmark: TypeAlias = Mapping[str, Json]
 

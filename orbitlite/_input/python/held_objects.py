@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from orbitlite._compat import hugging_face
 from orbitlite._compat.detect import is_keras
-from orbitlite._input.generator_states import is_generator
-from orbitlite._input.python_data import is_from
+from orbitlite._input.host.generator_states import is_generator
+from orbitlite._input.python.python_data import is_from
 
 MAX_ITEMS = 16  # A longer list or dict holds examples, and is not searched.
 _MAX_DEPTH, _MAX_OBJECTS = 32, 2000

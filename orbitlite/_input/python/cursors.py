@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import row_keys
+from orbitlite._input.python import row_keys
 
 _CURSORS_KEPT = 1 << 14  # More than a loop can have read ahead.
 _KEYS_KEPT = _PLACES_KEPT = 64

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from orbitlite._base import seeds
 from orbitlite._compat.seeds import global_seed
-from orbitlite._input import array_digests
-from orbitlite._input.array_batches import Order
+from orbitlite._input.arrays import array_digests
+from orbitlite._input.arrays.array_batches import Order
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, SeekableSource
 from orbitlite._placement.workers import Workers

@@ -13,8 +13,14 @@ from hypothesis import strategies as st
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.records import formats, pieces, stream
 from orbitlite._input.records.places import Place
-from tests._input import record_files
-from tests._input.record_files import FORMATS, files_in, records_of, streams_at, write_numbers
+from tests._input.records import record_files
+from tests._input.records.record_files import (
+    FORMATS,
+    files_in,
+    records_of,
+    streams_at,
+    write_numbers,
+)
 
 EACH_WORKERS_ROWS = st.lists(st.integers(0, 3), min_size=1, max_size=4).filter(any)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orbitlite._input.records import tfrecords
 from orbitlite.data import RecordFiles
-from tests._input.record_files import COMPRESS, FORMATS, read_all, write, write_numbers
+from tests._input.records.record_files import COMPRESS, FORMATS, read_all, write, write_numbers
 
 LINES = [b"1,caf\xc3\xa9", b"2, b ", b"3,"]
 TEXT = b"\n".join(LINES) + b"\n"

@@ -16,11 +16,12 @@ import numpy as np
 
 from orbitlite._base.types import Json
 from orbitlite._compat import hugging_face
-from orbitlite._input import generator_states, held_objects, row_collections, row_keys
-from orbitlite._input.held_objects import Held
-from orbitlite._input.python_data import is_from
-from orbitlite._input.row_collections import Rows
-from orbitlite._input.row_keys import Keys
+from orbitlite._input.host import generator_states
+from orbitlite._input.python import held_objects, row_collections, row_keys
+from orbitlite._input.python.held_objects import Held
+from orbitlite._input.python.python_data import is_from
+from orbitlite._input.python.row_collections import Rows
+from orbitlite._input.python.row_keys import Keys
 
 EXAMPLES = "examples"  # The path of the rows in all batches of a list or a `Dataset`.
 

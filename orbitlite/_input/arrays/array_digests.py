@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Json
-from orbitlite._input import lazy_arrays
-from orbitlite._input.array_storage import SparseRows
+from orbitlite._input.arrays import lazy_arrays
+from orbitlite._input.arrays.array_storage import SparseRows
 from orbitlite._input.errors import DataChanged
 
 _MAX_BYTES_READ = 256 << 20

@@ -10,7 +10,7 @@ from tensorflow.python.distribute import input_ops
 from orbitlite._input import kinds
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import PassProgress, ReadOptions
-from tests._input.record_files import parse_numbers, write_numbers
+from tests._input.records.record_files import parse_numbers, write_numbers
 
 POLICIES = tf.data.experimental.AutoShardPolicy
 COUNTS = [20, 10, 30, 10, 12]

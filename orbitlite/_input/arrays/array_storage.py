@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._compat import tensors
-from orbitlite._input import lazy_arrays
+from orbitlite._input.arrays import lazy_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

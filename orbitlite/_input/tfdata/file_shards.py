@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest
 from orbitlite._input import shards
-from orbitlite._input.dataset_source import DatasetSource
 from orbitlite._input.source import ReadOptions
 from orbitlite._input.tfdata import choices, stages
+from orbitlite._input.tfdata.source import DatasetSource
 
 _READER = re.compile(r"TFRecord|TextLine|FixedLengthRecord|Csv|CSV")
 _OPENERS = ("FlatMap", "Interleave", "ParallelInterleave")

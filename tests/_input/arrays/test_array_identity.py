@@ -8,8 +8,9 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 
-from orbitlite._input import array_digests, conversion, lazy_arrays
-from orbitlite._input.array_source import InMemorySource
+from orbitlite._input import conversion
+from orbitlite._input.arrays import array_digests, lazy_arrays
+from orbitlite._input.arrays.source import InMemorySource
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.feed import Feed
 from orbitlite._input.source import PassProgress, ReadOptions

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orbitlite._compat import hugging_face
-from orbitlite._input import row_keys
-from orbitlite._input.row_keys import Keys
+from orbitlite._input.python import row_keys
+from orbitlite._input.python.row_keys import Keys
 
 _ITEMS_SAMPLED = 16
 _VALUES_AT_ONCE = 1 << 20

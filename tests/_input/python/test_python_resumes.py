@@ -17,17 +17,18 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._input import host_random, shards
+from orbitlite._input import shards
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.feed import Feed
-from orbitlite._input.iterator_reader import IteratorReader
-from orbitlite._input.python_source import PythonSource
+from orbitlite._input.host import host_random
+from orbitlite._input.python.iterator_reader import IteratorReader
+from orbitlite._input.python.source import PythonSource
 from orbitlite._input.resuming import CannotResumeInput
 from orbitlite._input.source import ReadOptions
 from orbitlite._placement.placement import placement_of
 from orbitlite._placement.workers import Workers
 from orbitlite.data import Batches
-from tests._input.test_python_sources import ONE_BY_ONE, datasets, grain, stored
+from tests._input.python.test_python_sources import ONE_BY_ONE, datasets, grain, stored
 
 N = 46
 SYSTEM = random.SystemRandom()  # Nothing can seed it.

@@ -25,7 +25,7 @@ from numpy.random import mtrand
 from orbitlite._base.seeds import SEED_LIMIT
 from orbitlite._compat.seeds import global_seed
 from orbitlite._graph.random_ops import stateless_random_ops
-from orbitlite._input import eager_random
+from orbitlite._input.host import eager_random
 
 _TURN_SECONDS = 60  # Then the thread whose turn it is must be waiting for this one.
 _TRIAL_CALLS = 16

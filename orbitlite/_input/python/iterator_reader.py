@@ -12,13 +12,14 @@ from absl import logging
 
 from orbitlite._base import host_state
 from orbitlite._base.types import Json, Nest
-from orbitlite._input import cursors, host_random, python_identity, row_keys
-from orbitlite._input.cursors import Cursor, Place, Trail
 from orbitlite._input.errors import DataChanged, PositionLost
-from orbitlite._input.iterables import Opener
-from orbitlite._input.python_bookmarks import is_same_start
-from orbitlite._input.python_identity import ROWS_COMPARED, SEED_REMEDY, Sample
-from orbitlite._input.reader import Bookmark, PassReader
+from orbitlite._input.host import host_random
+from orbitlite._input.python import cursors, python_identity, row_keys
+from orbitlite._input.python.cursors import Cursor, Place, Trail
+from orbitlite._input.python.iterables import Opener
+from orbitlite._input.python.python_bookmarks import is_same_start
+from orbitlite._input.python.python_identity import ROWS_COMPARED, SEED_REMEDY, Sample
+from orbitlite._input.python.reader import Bookmark, PassReader
 
 
 @dataclasses.dataclass

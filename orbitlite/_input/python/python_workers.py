@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from orbitlite._base import host_state
 from orbitlite._base.types import Json
-from orbitlite._input import python_identity
-from orbitlite._input.reader import PassReader
+from orbitlite._input.python import python_identity
+from orbitlite._input.python.reader import PassReader
 from orbitlite._placement.workers import Workers
 
 

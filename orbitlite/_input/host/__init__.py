@@ -1,0 +1,1 @@
+"""Seeds the random number generators that the Python code of an input draws from."""

@@ -1,0 +1,1 @@
+"""Python data as input: iterables and indexed data, seeded, verified and sought."""

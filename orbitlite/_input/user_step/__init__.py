@@ -1,0 +1,1 @@
+"""Input for a step that reads its iterators itself, as a `StandardTrainer` does."""
