@@ -47,19 +47,27 @@ class PassProgress(NamedTuple):
 class Source(abc.ABC):
     """Input that is read in passes, and can be reopened at a position that a checkpoint stored.
 
-    A kind of input sets `dataset`, defines the abstract members, and is listed in `kinds.KINDS`.
-    If its batches can be computed from a position, it derives from `SeekableSource`.
+    A kind of input sets `dataset`, defines `accepts`, `identity`, `open` and `position`, and is
+    listed in `kinds.KINDS`. Everything else has a default. If its batches can be computed from a
+    position, it derives from `SeekableSource`.
+
+    A source never decides what to do about other data: it raises `DataChanged` or `PositionLost`
+    for `resuming`. After either, `rewind` and `open(None)` must give the data from its beginning.
     """
 
     dataset: tf.data.Dataset  # The batches of the current pass, after all stages.
-    batches_per_step = 1  # The `Feed` sets it.
+    batches_per_step = 1  # Its reader sets it.
+
+    # What a kind of input may declare about its batches.
     max_rows: int | None = None  # The length of the longest batch, if known without reading.
     has_full_batches = False  # Whether all batches are known to have `max_rows` rows.
+    has_worker_batches = False  # Whether local replicas split each batch, though it is not global.
+
+    # And about reading them.
     needs_count = True  # Whether `position` needs the number of batches used.
     may_sample = True  # Whether reading from `dataset` leaves the order of later passes alone.
     may_fail_in_graph = True  # Whether reading a batch may raise inside a running graph.
     defers_errors = False  # Whether an error only ends the iterator, until `raise_deferred`.
-    has_worker_batches = False  # Whether local replicas split each batch, though it is not global.
     repeats_by_passes = False  # Whether it is endless, but all workers begin each pass together.
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
@@ -70,6 +78,8 @@ class Source(abc.ABC):
         default = seeds.repeatable_seed if options.is_repeatable else seeds.default_seed
         # Decides every draw that the data leaves unseeded. A position holds it, and restores it.
         self.seed = default() if options.seed is None else options.seed
+
+    # What the data is.
 
     @classmethod
     @abc.abstractmethod
@@ -90,38 +100,10 @@ class Source(abc.ABC):
     def identity(self) -> str:
         """The kind of input, as a phrase like "an ArraySource of 9 examples". See also `check`."""
 
-    def check(self, position: InputPosition) -> None:
-        """Raises `DataChanged` or `PositionLost` unless `open` can continue from `position`.
-
-        `position` may be of any kind of source: its `"kind"` is that source's `identity`. This
-        reads little or no data, so `open` may still raise either error. It changes nothing, and
-        needs no `prepare_to_restore`: a position of long ago may be checked, with None for tensors.
-        """
-        if position["kind"] != self.identity:
-            raise DataChanged(f"it was {position['kind']} and is now {self.identity}")
-
-    @abc.abstractmethod
-    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
-        """Returns an iterator from `position` (None: the current pass's start) to the pass's end.
-
-        `shard` says which worker is reading. A source of global batches ignores it.
-        """
-
-    @abc.abstractmethod
-    def position(self, progress: PassProgress) -> InputPosition:
-        """Returns the position after the used batches, or the next pass's start if this ended."""
-
-    def batches_before(self, position: InputPosition) -> int:
-        """Returns how many batches of the pass count as used, once `open(position)` has returned.
-
-        After a change of batch size, that is `length` less the batches left. If the length is not
-        known, it is the examples used over the new batch size. `PassProgress.batches` counts on
-        from this number.
-        """
-        return position["batches"]
+    # Setting it up, before `open`.
 
     def add_stage(self, stage: Stage) -> None:
-        """Applies `stage`, a dataset-to-dataset function, to every pass. Call before `open`."""
+        """Applies `stage`, a dataset-to-dataset function, to every pass."""
         dataset = self.dataset
         self._stages.append(stage)
         with tf.device("CPU:0"):
@@ -131,18 +113,9 @@ class Source(abc.ABC):
         """Passes all batches through the preprocessor of `model`, a keras-hub task."""
         self.add_stage(stage_for(model, self.dataset, may_sample=self.may_sample))
 
-    def read_own_share(self, shard: tf.distribute.InputContext) -> None:
-        """Offers a source of global batches to read only a share of the data, in its own order.
-
-        A source that accepts clears `is_global`. Called before `open`, unless the order matters.
-        """
-
-    def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
-        """Offers a source of global batches to read only the rows that the worker `shard` needs.
-
-        A source that accepts gives `shards.OwnRows` from then on. It must decline if a stage or a
-        transform looks across the rows of a batch. Called before `open`, and after `add_stage`.
-        """
+    def use_seed(self, seed: int) -> None:
+        """Makes every pass over validation data draw alike, and by `seed`."""
+        self.seed = seed
 
     def synchronize(self, workers: Workers) -> None:
         """Makes all workers read the same batches, or else raises. All must call it."""
@@ -150,14 +123,26 @@ class Source(abc.ABC):
     def synchronize_shares(self, workers: Workers) -> None:
         """Like `synchronize`, for a dataset function: the workers' shares must not overlap."""
 
-    def use_seed(self, seed: int) -> None:
-        """Makes every pass over validation data draw alike, and by `seed`. Call before `open`."""
-        self.seed = seed
+    def read_own_share(self, shard: tf.distribute.InputContext) -> None:
+        """Offers a source of global batches to read only a share of the data, in its own order.
 
-    def notify(self, hook: str, epoch: int | None = None) -> None:
-        """Calls the data's `on_epoch_begin` or `on_epoch_end`, if it has that method.
+        A source that accepts clears `is_global`. It is not asked if the order matters.
+        """
 
-        Training gives its `epoch`, since it repeats the calls of earlier epochs after a restart.
+    def keep_own_rows(self, shard: tf.distribute.InputContext) -> None:
+        """Offers a source of global batches to read only the rows that the worker `shard` needs.
+
+        A source that accepts gives `shards.OwnRows` from then on. It must decline if a stage or a
+        transform looks across the rows of a batch. It is asked after `add_stage`.
+        """
+
+    # Reading it.
+
+    @abc.abstractmethod
+    def open(self, position: InputPosition | None, shard: tf.distribute.InputContext) -> Any:
+        """Returns an iterator from `position` (None: the current pass's start) to the pass's end.
+
+        `shard` says which worker is reading. A source of global batches ignores it.
         """
 
     def next_pass(self, progress: PassProgress) -> None:
@@ -165,6 +150,12 @@ class Source(abc.ABC):
 
     def rewind(self) -> None:
         """Goes back to the start of the current pass."""
+
+    def notify(self, hook: str, epoch: int | None = None) -> None:
+        """Calls the data's `on_epoch_begin` or `on_epoch_end`, if it has that method.
+
+        Training gives its `epoch`, since it repeats the calls of earlier epochs after a restart.
+        """
 
     def relax_spec(self) -> bool:
         """Widens `spec` if a batch's shape did not fit, and returns True: call `open` again."""
@@ -177,14 +168,43 @@ class Source(abc.ABC):
     def raise_deferred(self) -> None:
         """Raises the input error, if any, that was held back so that no step is half done."""
 
+    # Saving the position.
+
     def prepare_to_save(self) -> None:
-        """Starts tracking the position for checkpoints, and warns if a resume would be inexact."""
+        """Tells the source that `position` will be called. Other runs pay nothing for it."""
 
     def expect_position_after(self, batches: int) -> None:
         """Hints that `position` will next be called after `batches` more batches are read."""
 
+    @abc.abstractmethod
+    def position(self, progress: PassProgress) -> InputPosition:
+        """Returns the position after the used batches, or the next pass's start if this ended."""
+
+    # Resuming: these come before and after `open(position)`.
+
     def prepare_to_restore(self, position: InputPosition) -> None:
         """Restores state such as a seed before `open`, even if the saved `identity` differs."""
+
+    def check(self, position: InputPosition) -> None:
+        """Raises `DataChanged` or `PositionLost` unless `open` can continue from `position`.
+
+        `position` may be of any kind of source: its `"kind"` is that source's `identity`. This
+        reads little or no data, so `open` may still raise either error. It changes nothing, and
+        needs no `prepare_to_restore`: a position of long ago may be checked, with None for tensors.
+        """
+        if position["kind"] != self.identity:
+            raise DataChanged(f"it was {position['kind']} and is now {self.identity}")
+
+    def batches_before(self, position: InputPosition) -> int:
+        """Returns how many batches of the pass count as used, once `open(position)` has returned.
+
+        After a change of batch size, that is `length` less the batches left. If the length is not
+        known, it is the examples used over the new batch size. `PassProgress.batches` counts on
+        from this number.
+        """
+        return position["batches"]
+
+    # For subclasses.
 
     def _staged(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         with tf.device("CPU:0"):
