@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -18,7 +17,7 @@ from orbitlite._keras.own_function import OwnFunction
 from orbitlite._placement.placement import Placement
 from orbitlite.callbacks import _private
 
-_Step: TypeAlias = Callable[[Nest], Nest]  # From a batch to its logs.
+_Step: TypeAlias = Callable[[Pulled], Nest]  # Returns the logs.
 _Loop: TypeAlias = Callable[[tf.data.Iterator, int], int]
 
 
@@ -60,7 +59,7 @@ class KerasFunction:
             self._loop()
             if self._is_eager:
                 with contextlib.suppress(Exception):
-                    self._traced(_private.step_of(self._model, self._kind))
+                    self._traced(self._new_step())
 
     @property
     def _original(self) -> object:
@@ -82,34 +81,41 @@ class KerasFunction:
         return self._made
 
     def _new_loop(self) -> _Loop:
-        model, kind = self._model, self._kind
         if self._is_eager:
-            return functools.partial(self._host_loop, _private.step_of(model, kind))
+            return functools.partial(self._host_loop, self._new_step())
         # They stay with Keras's function, so that another `fit` need not trace the model again.
-        steps = vars(self._original).setdefault("orbitlite_steps", {})
-        key = repr(self._feed.element_spec)
+        copies = vars(self._original).setdefault("orbitlite_steps", {})
+        if (key := (repr(self._feed.element_spec), self._feed.fixed_rows())) not in copies:
+            copies[key] = _private.step_of(self._model, self._kind)
         try:
-            steps[key] = steps.get(key) or _private.step_of(model, kind)
-            return self._graph_loop(self._traced(steps[key]))
+            step = self._traced(lambda pulled: copies[key](self._batch(pulled)))
         except Exception:
-            if flavour_of(model) is Flavour.TF_KERAS:
+            if flavour_of(self._model) is Flavour.TF_KERAS:
                 raise
-        # Keras 3.16 traces for each batch's own shape, which a model may rely on.
-        return functools.partial(self._host_loop, _private.step_of(model, kind))
+            # Keras 3.16 traces for each batch's own shape, which a model may rely on.
+            return functools.partial(self._host_loop, self._new_step())
+        # A graph loop cannot call a function that has collectives: it loses their instance keys.
+        if self._placement.num_replicas > 1:
+            return functools.partial(self._host_loop, step)
+        return self._graph_loop(step)
+
+    def _new_step(self) -> _Step:
+        step = _private.step_of(self._model, self._kind)
+        return lambda pulled: step(self._batch(pulled))
 
     def _traced(self, step: _Step) -> tf.types.experimental.ConcreteFunction:
         """Traces `step` once for all batches, so its rounding is the same wherever a run starts."""
-        on_pulled = graph_function(lambda pulled: step(self._batch(pulled)))
-        return on_pulled.get_concrete_function(self._feed.nothing())
+        return graph_function(step).get_concrete_function(self._feed.nothing())
 
     def _graph_loop(self, step: tf.types.experimental.ConcreteFunction) -> _Loop:
         box, feed = tf.experimental.Optional, self._feed
-        logs_spec = tf.nest.map_structure(tf.type_spec_from_value, step.structured_outputs)
+        # The logs go with a number, since an optional must hold a tensor and they may have none.
+        logs_spec = tf.nest.map_structure(tf.type_spec_from_value, (0, step.structured_outputs))
 
         def loop(iterator: tf.data.Iterator, steps: tf.Tensor) -> Nest:
             def body(done: tf.Tensor, _: tf.Tensor, logs: tf.experimental.Optional) -> Nest:
-                has_data = self._has_data(pulled := feed.pull(iterator))
-                logs = tf.cond(has_data, lambda: box.from_value(step(pulled)), lambda: logs)
+                has_data = (pulled := feed.pull(iterator))[0].has_value()
+                logs = tf.cond(has_data, lambda: box.from_value((0, step(pulled))), lambda: logs)
                 return done + tf.cast(has_data, tf.int32), has_data, logs
 
             start = tf.constant(0), tf.constant(True), box.empty(logs_spec)
@@ -122,25 +128,21 @@ class KerasFunction:
         def run(iterator: tf.data.Iterator, steps: int) -> int:
             count, logs = traced(iterator, tf.constant(steps))
             if done := int(count):
-                self.logs = logs.get_value()
+                _, self.logs = logs.get_value()
             return done
 
         return run
 
     def _host_loop(self, step: _Step, iterator: tf.data.Iterator, steps: int) -> int:
-        pulls = (self._feed.pull(iterator) for _ in range(steps))
-        done = 0
-        for pulled in itertools.takewhile(self._has_data, pulls):
-            self.logs, done = step(self._batch(pulled)), done + 1
-        return done
-
-    def _has_data(self, pulled: Pulled) -> tf.Tensor:
-        """Whether any worker has a batch for this step."""
-        placement, has_data = self._placement, pulled[0].has_value()
-        if self._feed.is_global or placement.workers.count == 1:
-            return has_data
-        flags = [tf.cast(has_data, tf.int32)] * len(placement.local_replicas)
-        return placement.first(placement.run(placement.all_sum, flags)) > 0
+        for done in range(steps):
+            pulled = self._feed.pull(iterator)
+            has_data = bool(pulled[0].has_value())
+            if not self._feed.is_global:  # The workers' shares may differ in length.
+                has_data = any(self._placement.workers.exchange(has_data))
+            if not has_data:
+                return done
+            self.logs = step(pulled)
+        return steps
 
     def _batch(self, pulled: Pulled) -> Nest:
         """Returns one step's input as Keras's function would read it: with a part per replica."""
@@ -148,6 +150,9 @@ class KerasFunction:
         may_lack = not feed.is_global and placement.num_replicas > 1
         own = [shard for (shard,) in feed.shards(pulled, has_data=not may_lack)]
         batches = [(shards.trimmed(shard) if may_lack else shard).batch for shard in own]
+        rows = feed.fixed_rows() if feed.is_global and feed.source.has_full_batches else None
+        if rows and rows % placement.num_replicas == 0:  # A step may rely on it, as with Keras.
+            batches = _with_static_rows(batches, rows // placement.num_replicas)
         if placement.num_replicas == 1:
             return batches[0]
 
@@ -159,3 +164,11 @@ class KerasFunction:
             return per_replica(lambda context: by_id[context.replica_id_in_sync_group])
 
         return tf.nest.map_structure(distribute, *batches)
+
+
+def _with_static_rows(batches: Nest, rows: int) -> Nest:
+    def shaped(leaf: Nest) -> Nest:
+        is_open = isinstance(leaf, tf.Tensor) and leaf.shape.rank and leaf.shape[0] is None
+        return tf.ensure_shape(leaf, [rows, *leaf.shape[1:]]) if is_open else leaf
+
+    return tf.nest.map_structure(shaped, batches)

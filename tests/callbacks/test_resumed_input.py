@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._base import seeds
-from orbitlite.callbacks import Resume
+from orbitlite.callbacks import Resume, _fit_input
 
 N = 22  # With batches of 6, a pass has four steps, and the last is short.
 X = np.stack([np.arange(N), np.sin(np.arange(N)), np.cos(np.arange(N))], axis=1).astype("float32")
@@ -83,7 +83,7 @@ def sequence(keras):
 
         def __getitem__(self, index):
             rows = self.order[6 * index : 6 * index + 6]
-            return X[rows], Y[rows] + np.random.normal(size=(len(rows), 1))
+            return X[rows], Y[rows] + np.random.normal(size=(len(rows), 1)).astype("float32")
 
         def on_epoch_end(self):
             np.random.shuffle(self.order)
@@ -162,6 +162,8 @@ def test_a_fit_killed_at_an_epochs_end_resumes_however_its_steps_run(
 ):
     if (kind, how, keras.__name__) == ("unknown_length", "steps_per_execution", "tf_keras"):
         pytest.skip("tf_keras refuses that")
+    if (kind, how, keras.__name__) == ("generator", "replicas", "keras"):
+        pytest.skip("Keras 3 drops batches before it calls any callback")
 
     def make(keras):
         with strategy_of(2).scope() if how == "replicas" else contextlib.nullcontext():
@@ -253,6 +255,54 @@ def test_a_generator_that_does_not_repeat_itself_stops_the_resume(keras, tmp_pat
     fit(keras, counter(keras, run_eagerly=True), tmp_path, data(), kill_at=2)
     with pytest.raises(orbitlite.CheckpointError, match="restart_input=True"):
         fit(keras, counter(keras, run_eagerly=True), tmp_path, data())
+
+
+def test_arrays_that_divide_evenly_give_batches_of_a_static_length(keras, tmp_path):
+    model, lengths = counter(keras), set()
+
+    def train_step(batch):
+        lengths.add(batch[0].shape[0])
+        type(model).train_step(model, batch)
+        return {}
+
+    model.train_step = train_step
+    fit(keras, model, tmp_path, ARRAYS | {"batch_size": 11, "epochs": 1})
+    assert lengths == {11}
+
+
+@pytest.mark.thorough
+def test_data_that_keras_reads_itself_resumes_only_between_passes(
+    tmp_path, monkeypatch, strategy_of
+):
+    import tf_keras
+
+    monkeypatch.setattr(_fit_input, "_MIRRORED", ())  # So it is treated as a TPU is.
+
+    def start(kill_at=None, **resume):
+        with strategy_of(2).scope():
+            model = counter(tf_keras, is_random=False)
+        fit(tf_keras, model, tmp_path, ARRAYS | {"shuffle": False, "epochs": 2}, kill_at, **resume)
+        return uses(model)[:N]
+
+    start(kill_at=5)
+    with pytest.raises(orbitlite.CheckpointError, match="Keras reads the data itself"):
+        start()
+    assert start(restart_input=True) == [3] * 6 + [2] * (N - 6)
+
+
+def test_resume_names_a_keras_whose_internals_it_does_not_know(tmp_path, monkeypatch):
+    import tf_keras
+    from tf_keras.src.engine.data_adapter import DataHandler
+
+    model, made = counter(tf_keras), DataHandler.__init__
+
+    def renaming(self, *args, **kwargs):
+        made(self, *args, **kwargs)
+        del self._adapter
+
+    monkeypatch.setattr(DataHandler, "__init__", renaming)
+    with pytest.raises(RuntimeError, match=r"does not know how tf_keras 2\.\d+.* reads data"):
+        fit(tf_keras, model, tmp_path, ARRAYS)
 
 
 def test_resume_refuses_a_loop_that_is_not_that_of_fit(keras, tmp_path):
