@@ -146,7 +146,7 @@ def thorough(*values):
 
 @pytest.mark.costly
 @pytest.mark.parametrize(
-    "kind", [kind if kind in ("arrays", "endless", "sequence") else thorough(kind) for kind in DATA]
+    "kind", [kind if kind in ("arrays", "endless") else thorough(kind) for kind in DATA]
 )
 def test_a_killed_unseeded_fit_ends_as_an_unbroken_one(keras, tmp_path, monkeypatch, kind):
     data, expected = DATA[kind]
@@ -223,7 +223,7 @@ def test_examples_cut_from_a_shuffle_for_validation_are_never_trained_on(keras, 
     assert uses(model)[:N] == [0 if example in validated else 3 for example in range(N)]
 
 
-@pytest.mark.costly
+@pytest.mark.thorough
 def test_another_batch_size_keeps_the_place(keras, tmp_path):
     fit(keras, counter(keras), tmp_path, ARRAYS | {"batch_size": 2, "epochs": 1}, kill_at=5)
     fit(keras, model := counter(keras), tmp_path, ARRAYS | {"batch_size": 8, "epochs": 1})
@@ -257,6 +257,7 @@ def test_a_generator_that_does_not_repeat_itself_stops_the_resume(keras, tmp_pat
         fit(keras, counter(keras, run_eagerly=True), tmp_path, data())
 
 
+@pytest.mark.costly
 def test_arrays_that_divide_evenly_give_batches_of_a_static_length(keras, tmp_path):
     model, lengths = counter(keras), set()
 
