@@ -1,7 +1,6 @@
 """Finds the state that a step uses but no model or optimizer lists, for checkpoints to hold."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable, Mapping
 
 import tensorflow as tf
@@ -12,7 +11,7 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import is_variable, stored_variable
 from orbitlite._engine.analysis import StepAnalyzer
-from orbitlite._graph import graphs
+from orbitlite._engine.exact_resume import saved_values_hold, unsavable_state
 from orbitlite._graph.traced_step import EagerWrites, TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
@@ -20,7 +19,6 @@ from orbitlite._variables.queries import has_nan, is_metric_state, is_seed
 from orbitlite._variables.table import VariableTable
 from orbitlite.checkpoint._hyperparameters import Hyperparameter
 
-_TABLE_WRITES = re.compile(r"LookupTable(Insert|Remove)\w*")
 _RANDOM_CURE = (
     "call it outside any `tf.function` of your own, or use a stateless random op with "
     "`trainer.step_seed()`, or a `tf.random.Generator`"
@@ -168,20 +166,30 @@ class Captures:
         self._changed = {name: lazy.value_of(self._read_only[name]) for name in changed}
 
     def finish_restore(self, *, restores_nan: bool) -> None:
-        """Puts back the captured values that `set_state` set aside, overriding the checkpoint's.
+        """Puts back the captured values that `set_state` set aside, unless they were random.
 
         Also restores each replica's own copy of a variable, one with NaN only if `restores_nan`.
         """
         saved, self._saved, self._lost_by_restore = self._saved, None, []
-        while self._changed:
-            name, value = self._changed.popitem()
-            if fingerprints.of_variable(self._read_only[name]) == self._first[name]:
-                self._first[name] = saved["first"][name]  # An earlier part of the run had set it.
-            else:
-                logging.warning("`%s` was changed, and has the program's value from now on.", name)
-            self._read_only[name].assign(value)
+        self._apply_edits(saved["first"] if saved else {})
         if saved and saved["values"]:
             self._restore_replicas(saved, restores_nan)
+
+    def _apply_edits(self, saved_first: Mapping[str, Json]) -> None:
+        given, self._changed, variables = self._changed, {}, self._read_only
+        # Where the values are equal, an earlier part of the run had set what the program now does.
+        edited = [n for n in given if fingerprints.of_variable(variables[n]) != self._first[n]]
+        try:
+            if saved_values_hold({f"`{n}`": (variables[n].read_value(), given[n]) for n in edited}):
+                edited = []
+        except ValueError as error:
+            self._lost_by_restore.append(str(error))
+        for name, value in given.items():
+            if name in edited:
+                logging.warning("`%s` was changed, and has the program's value from now on.", name)
+                variables[name].assign(value)
+            else:
+                self._first[name] = saved_first[name]
 
     def _restore_replicas(self, saved: Mapping[str, Json], restores_nan: bool) -> None:
         copies = [self._placement.copies(variable) for variable in self._diverging]
@@ -197,18 +205,3 @@ class Captures:
             for copy, value in zip(each, values, strict=True):
                 if restores_nan or not has_nan(value):
                     copy.assign(value)
-
-
-def unsavable_state(op_types: Iterable[str], random_cure: str | None) -> list[str]:
-    """Returns a sentence, with the cure, for each kind of op whose state no checkpoint can hold.
-
-    Random ops count only if there is a `random_cure`.
-    """
-    cures = {graphs.KERNEL_RANDOM_OPS: random_cure} if random_cure else {}
-    cures[_TABLE_WRITES] = "keep the table's contents in a variable"
-    return [
-        f"The step uses {', '.join(found)}, whose state no checkpoint can hold. To cure this, "
-        f"{cure}."
-        for pattern, cure in cures.items()
-        if (found := sorted(filter(pattern.fullmatch, op_types)))
-    ]

@@ -17,7 +17,8 @@ WRITING_OPS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngRe
 COLLECTIVE_OPS = ("Collective", "CrossReplicaSum", "AllToAll", "Nccl")  # Prefixes too.
 # The types of ops that draw random numbers from state in their kernels, which cannot be saved.
 KERNEL_RANDOM_OPS = re.compile(
-    r"Random(?!Dataset)\w+|(Parameterized)?TruncatedNormal|Multinomial|SampleDistorted\w+"
+    r"Random(?!Dataset|IndexShuffle)\w+|(Parameterized)?TruncatedNormal|Multinomial"
+    r"|SampleDistorted\w+|\w*(Uniform|Unigram)CandidateSampler"
 )
 _STATEFUL_CALLS = ("If", "Case", "While", "StatefulPartitionedCall")
 _READ_ONLY = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,14 @@ import tensorflow as tf
 Arguments = Mapping[str, Any]
 
 _ALGORITHM = tf.random.Algorithm.AUTO_SELECT.value
+
+
+class Candidates(NamedTuple):
+    """What TensorFlow's candidate samplers return."""
+
+    sampled_candidates: tf.Tensor
+    true_expected_count: tf.Tensor
+    sampled_expected_count: tf.Tensor
 
 
 def has_equivalent(op_type: str, arguments: Arguments) -> bool:
@@ -62,6 +70,7 @@ def _candidates(distribution: Callable[..., Any], seed: tf.Tensor, given: Argume
     `distribution` returns the quantile function, and the one that gives a class's probability.
     """
     count, (quantile, probability) = given["num_sampled"], distribution(given)
+    seed = state_words(seed, 2, tf.int64)  # The seeds next to the given one are other ops'.
 
     def draw(number: tf.Tensor) -> tf.Tensor:
         uniform = tf.raw_ops.StatelessRandomUniform
@@ -89,7 +98,8 @@ def _candidates(distribution: Callable[..., Any], seed: tf.Tensor, given: Argume
         at_least_once = -tf.math.expm1(tries * tf.math.log1p(-chance))
         return tf.cast(tf.where(tries == count, chance * count, at_least_once), tf.float32)
 
-    return sample, expected_count(given["true_classes"]), expected_count(sample)
+    sample = tf.ensure_shape(sample, [count])
+    return Candidates(sample, expected_count(given["true_classes"]), expected_count(sample))
 
 
 def _uniform_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[..., Any]]:

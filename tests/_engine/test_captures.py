@@ -158,6 +158,21 @@ def test_a_read_only_capture_is_restored_unless_the_program_changed_it(tmp_path,
     assert caplog.text.count("`captured/Variable` was changed") == 2
 
 
+@pytest.mark.parametrize("plan", ["graph", pytest.param("eager", marks=pytest.mark.thorough)])
+def test_sampled_softmax_over_a_frozen_random_table_resumes(tmp_path, plan):
+    def make():
+        table = tf.Variable(tf.random.normal([50, 2]), trainable=False)
+
+        def loss(y, features):
+            labels = tf.ones([len(y), 1], tf.int64)
+            return tf.nn.sampled_softmax_loss(table, tf.zeros([50]), labels, features, 5, 50)
+
+        model = keras_3.Sequential([keras_3.Input((3,)), keras_3.layers.Dense(2)])
+        return trainer_of(model, keras_3.optimizers.SGD(), loss, plan=plan)
+
+    assert_resumes(tmp_path, make)
+
+
 def test_variables_of_one_name_keep_their_values_when_the_step_uses_them_in_another_order(tmp_path):
     for order in (1, -1):
         pair = tf.Variable(1.0), tf.Variable(100.0)

@@ -10,6 +10,7 @@ import tf_keras
 
 import orbitlite
 from benchmarks import forked
+from orbitlite._engine.user_step import unlisted
 from orbitlite.checkpoint import CheckpointError
 from tests.toy_runners import EAGER, IN_GRAPH, TRACED
 
@@ -221,7 +222,60 @@ def test_the_program_decides_what_the_step_only_reads(tmp_path):
     assert run(5.0, [1.0, 2.0], 3) == 5 * 3
 
 
-def test_an_unchanged_variable_is_not_stored(tmp_path):
+@pytest.mark.parametrize("loop", [pytest.param("traced", marks=thorough), "eager"])
+def test_a_frozen_random_projection_keeps_its_values(loop, tmp_path):
+    def work(self):
+        self.sum.assign_add(tf.matmul(tf.ones([1, 9]), self.projection)[0] + self.shift)
+
+    def make():
+        drawn = {"projection": tf.random.uniform([9, 20]), "shift": tf.random.normal([20])}
+        return Program(
+            work, LOOPS[loop], sum=total([20]), **{k: tf.Variable(drawn[k]) for k in drawn}
+        )
+
+    whole, resumed = unbroken_and_resumed(make, tmp_path)
+    again = train(make(), tmp_path / "resumed")
+    assert_same([whole.sum, whole.projection], [resumed.sum, again.projection])
+
+
+@pytest.mark.parametrize(
+    ("loop", "room", "weight", "cause"),
+    [
+        ("eager", 100, 1.0, "`trainer/teacher`, which .* omits for their size"),
+        pytest.param("traced", 1000, 2.0, "`trainer/weights`, which seem to be", marks=thorough),
+    ],
+)
+def test_random_values_that_cannot_be_restored_stop_a_resume(
+    loop, room, weight, cause, tmp_path, monkeypatch
+):
+    def make(weight):
+        held = {"teacher": tf.random.normal([99]), "weights": tf.fill([99], weight)}
+        work = lambda self: self.sum.assign_add(tf.multiply(self.teacher, self.weights))  # noqa: E731
+        return Program(
+            work, LOOPS[loop], sum=total([99]), **{k: tf.Variable(held[k]) for k in held}
+        )
+
+    monkeypatch.setattr(unlisted, "_MAX_UNCHANGED_BYTES", room)
+    train(make(1.0), tmp_path, 1)
+    with pytest.raises(CheckpointError, match=f"{cause}.*`exact_resume = False`"):
+        train(trainer := make(weight), tmp_path, 2)
+    trainer.exact_resume = False
+    assert train(trainer, tmp_path, 2).step == 2
+
+
+@pytest.mark.parametrize("loop", ["eager", pytest.param("in_graph", marks=thorough)])
+def test_sampled_classes_resume(loop, tmp_path):
+    def work(self):
+        drawn = tf.random.log_uniform_candidate_sampler([[1]], 1, 5, True, 1000)
+        self.sum.assign_add(tf.cast(drawn.sampled_candidates, tf.float32))
+
+    make = lambda: Program(work, LOOPS[loop], sum=total([5]))  # noqa: E731
+    whole, resumed = unbroken_and_resumed(make, tmp_path)
+    assert_same([whole.sum], [resumed.sum])
+
+
+def test_a_large_unchanged_variable_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(unlisted, "_MAX_UNCHANGED_BYTES", 1 << 16)
     work = lambda self: self.sum.assign_add(self.teacher[0])  # noqa: E731
     train(Program(work, sum=total(), teacher=tf.Variable(tf.ones([1 << 18]))), tmp_path, 1)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 1 << 18

@@ -11,7 +11,7 @@ import tensorflow as tf
 from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json, Strategy, Variable
 from orbitlite._compat.variables import is_variable, stored_variable
-from orbitlite._engine.captures import unsavable_state
+from orbitlite._engine.exact_resume import unsavable_state
 from orbitlite._engine.objective._private import is_vectorized
 from orbitlite._engine.user_step import _private
 from orbitlite._engine.user_step._private import Function
@@ -70,10 +70,12 @@ class UserStep:
         self._is_async = isinstance(strategy, tf.distribute.ParameterServerStrategy)
         can_count = not (self._is_async or isinstance(strategy, OwnPlacement))
         self._draws = CountedDraws(strategy) if can_count else None
-        self._variables = UnlistedVariables(self._reachable, self._listed)
+        self._variables = UnlistedVariables(
+            self._reachable, self._listed, self._stop_unless_inexact
+        )
         self._seen: weakref.WeakSet[Function] = weakref.WeakSet()
         self._thread: threading.Thread | None = None
-        self._has_run = self._is_resumed = False
+        self._has_run = self._is_resumed = self._is_traced = False
 
     def use(self, manager: _Manager, global_step: tf.Variable | None) -> None:
         self._manager, self._global_step = weakref.ref(manager), global_step
@@ -98,6 +100,8 @@ class UserStep:
                 on_each_variable(self._note_use),
             ):
                 yield
+            if not (self._has_run or self._is_traced):
+                self._variables.assume_all_used()
             self._has_run = True
         finally:
             self._thread = None
@@ -146,6 +150,8 @@ class UserStep:
             with is_beside_step.set_to(True):
                 self._check_exact(step := TracedStep.of(function))
                 self._variables.note_function(step)
+                counter = self._global_step
+                self._is_traced |= counter is None or step.writes(stored_variable(counter))
             self._seen.add(function)
         return function
 
@@ -167,8 +173,12 @@ class UserStep:
 
     def _check_exact(self, step: TracedStep) -> None:
         reasons = unsavable_state(step.op_types, None if self._is_async else _RANDOM_CURE)
-        if reasons and self._is_resumed and getattr(self._owner(), "exact_resume", True):
+        if reasons and self._is_resumed:
+            self._stop_unless_inexact(" ".join(reasons))
+
+    def _stop_unless_inexact(self, reason: str) -> None:
+        if getattr(self._owner(), "exact_resume", True):
             raise CheckpointError(
-                f"{' '.join(reasons)} Or accept that a resumed run differs from an unbroken one: "
-                f"set `exact_resume = False` on the {type(self._owner()).__name__}."
+                f"{reason} Or accept that a resumed run differs from an unbroken one: set "
+                f"`exact_resume = False` on the {type(self._owner()).__name__}."
             )

@@ -12,12 +12,14 @@ from absl import logging
 from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json
 from orbitlite._compat.variables import backing_variable, components_of, stored_variable
+from orbitlite._engine.exact_resume import saved_values_hold
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input import fingerprints
 from orbitlite._variables import lazy
 from orbitlite._variables.queries import bytes_of, is_metric_state
 
 _SMALL_BYTES = 4096
+_MAX_UNCHANGED_BYTES = 32 << 20  # What a checkpoint spends on values that may have been random.
 
 
 class _Record(NamedTuple):
@@ -30,6 +32,7 @@ class _Record(NamedTuple):
     is_setting: bool  # Whether it is a scalar float that the step reads and only the host writes.
     first: str | None  # The hash of the value that the program gave it.
     values: list[tf.Tensor] | None  # One, or one for each replica. None if it has not changed.
+    unchanged: tf.Tensor | None = None  # Its value if it has not changed, and there was room.
 
 
 @dataclasses.dataclass
@@ -44,24 +47,32 @@ class _Watched:
     is_read: bool = False  # By a traced function.
     is_written: bool = False
 
+    @property
+    def name(self) -> str:
+        return f"`{self.path}`" if self.path else self.kind
+
 
 class UnlistedVariables:
     """Saves and restores the variables that a trainer reaches, creates or captures.
 
     A restore comes before the step has run or been traced. So it sets at once the variables that
     `reachable` finds, by their paths. The others, such as slots that the first step creates, are
-    set as they come to light, by their names and order. A variable that training has not changed
-    is not stored, so a frozen teacher costs no space.
+    set as they come to light, by their names and order. Of the variables that training has not
+    changed only the smallest are stored, so a frozen teacher costs little space.
 
     Args:
         reachable: Returns variables by their paths.
         listed: Returns the variables that are saved elsewhere.
+        on_loss: Is called with the cause and the remedy if a saved value cannot be restored.
     """
 
     def __init__(
-        self, reachable: Callable[[], Mapping[str, Any]], listed: Callable[[], Iterable[Any]]
+        self,
+        reachable: Callable[[], Mapping[str, Any]],
+        listed: Callable[[], Iterable[Any]],
+        on_loss: Callable[[str], None],
     ) -> None:
-        self._reachable, self._listed = reachable, listed
+        self._reachable, self._listed, self._on_loss = reachable, listed, on_loss
         self._watched: dict[int, _Watched] = {}
         self._waiting: list[_Record] = []  # Restored, but their variables have not been seen yet.
         self._due: list[tuple[_Watched, _Record]] = []
@@ -117,6 +128,11 @@ class UnlistedVariables:
         if watched := self._find(variable):
             watched.is_used = True
 
+    def assume_all_used(self) -> None:
+        """Is called after steps that ran eagerly, as eager ops read their variables unseen."""
+        for watched in self._watched.values():
+            watched.is_used = True
+
     # For checkpoints.
 
     def get_state(self) -> list[dict[str, Json]]:
@@ -130,6 +146,7 @@ class UnlistedVariables:
         self._lacks_paths = False
         due = {id(watched): record for watched, record in self._due}
         records = [due.get(id(watched)) or _record_of(watched) for watched in own]
+        records = _within_budget(records)
         return [record._asdict() for record in (*records, *self._waiting)]
 
     def set_state(self, state: Sequence[Mapping[str, Json]]) -> None:
@@ -184,10 +201,25 @@ class UnlistedVariables:
             self._due.append((watched, record))
 
     def _restore_due(self) -> None:
-        due, self._due = self._due, []
+        due = [(watched, record) for watched, record in self._due if watched.variable() is not None]
+        self._restore_random([pair for pair in due if _starts_otherwise(*pair)])
+        self._due = []
         for watched, record in due:
-            if watched.variable() is not None:
-                _restore(watched, record)
+            _restore(watched, record)
+
+    def _restore_random(self, pairs: list[tuple[_Watched, _Record]]) -> None:
+        """Gives unchanged variables their saved values, if the program draws them at random."""
+        used = [(watched, record) for watched, record in pairs if record.is_used]
+        pairs = used or pairs
+        given = (components_of(watched.variable())[0].read_value() for watched, _ in pairs)
+        changed = {w.name: (r.unchanged, value) for (w, r), value in zip(pairs, given, strict=True)}
+        try:
+            pairs = pairs if saved_values_hold(changed) else []
+        except ValueError as error:
+            return self._on_loss(str(error)) if used else None
+        for watched, record in pairs:
+            _assign(watched, [record.unchanged])
+            watched.first = self._note_first(watched)
 
 
 def _can_be_saved(variable: tf.Variable) -> bool:
@@ -198,7 +230,7 @@ def _can_be_saved(variable: tf.Variable) -> bool:
 
 def _parsed(saved: Mapping[str, Json]) -> _Record:
     record = _Record(**saved)
-    kinds = str, str | None, bool, bool, bool, str | None, list | None
+    kinds = str, str | None, bool, bool, bool, str | None, list | None, tf.Tensor | None
     if not all([*map(isinstance, record, kinds), *map(tf.is_tensor, record.values or ())]):
         raise TypeError("the record of an unlisted variable is malformed")
     return record
@@ -213,7 +245,31 @@ def _record_of(watched: _Watched) -> _Record:
         with tf.device("CPU:0"):
             values = [tf.identity(c.read_value()) for c in copies[: None if len(hashes) > 1 else 1]]
     flags = watched.is_late, watched.is_used, is_setting
-    return _Record(watched.kind, watched.path, *flags, watched.first, values)
+    record = _Record(watched.kind, watched.path, *flags, watched.first, values)
+    is_candidate = not (values or None in hashes) and 0 < bytes_of(variable) <= _MAX_UNCHANGED_BYTES
+    return record._replace(unchanged=copies[0].read_value()) if is_candidate else record
+
+
+def _within_budget(records: list[_Record]) -> list[_Record]:
+    """Drops the largest values of unchanged variables, and moves the others to the host."""
+    sizes = {i: bytes_of(r.unchanged) for i, r in enumerate(records) if r.unchanged is not None}
+    records, total = [*records], 0
+    for index in sorted(sizes, key=lambda i: (not records[i].is_used, sizes[i])):
+        total += sizes[index]
+        with tf.device("CPU:0"):
+            kept = tf.identity(records[index].unchanged) if total <= _MAX_UNCHANGED_BYTES else None
+        records[index] = records[index]._replace(unchanged=kept)
+    return records
+
+
+def _starts_otherwise(watched: _Watched, record: _Record) -> bool:
+    """Whether the program now gives another value to an array that the saved run never changed."""
+    is_array = watched.variable().shape.rank != 0  # type: ignore[union-attr]
+    return is_array and record.values is None and _is_edited(watched, record)
+
+
+def _is_edited(watched: _Watched, record: _Record) -> bool:
+    return None not in (watched.first, record.first) and watched.first != record.first
 
 
 def _moved(live: list[_Watched], saved: list[_Record]) -> list[tuple[_Watched, _Record]]:
@@ -233,22 +289,27 @@ def _moved(live: list[_Watched], saved: list[_Record]) -> list[tuple[_Watched, _
 
 def _restore(watched: _Watched, record: _Record) -> None:
     """Gives a variable its saved value, unless the program has edited what the step only reads."""
-    copies, values = components_of(watched.variable()), record.values
-    name = f"`{watched.path}`" if watched.path else watched.kind
+    copies, values, name = components_of(watched.variable()), record.values, watched.name
     watched.is_used |= record.is_used
-    is_edited = None not in (watched.first, record.first) and watched.first != record.first
+    is_edited = _is_edited(watched, record)
     if values is None or (is_edited and record.is_setting):
         if is_edited and record.is_used:
             logging.warning("%s was changed, and has the program's value from now on.", name)
         if watched.first in (None, fingerprints.of_variable(copies[0])):
             return
-        if watched.initial is None:
+        initial = watched.initial if is_edited or record.unchanged is None else record.unchanged
+        if initial is None:
             raise CheckpointError(
                 f"The variable {name} had its first value in the checkpoint, which therefore omits "
                 "it, and has changed since. Restore in a new process, or list it in the manager's "
                 "`state`."
             )
-        values = [watched.initial]
+        values = [initial]
+    _assign(watched, values)
+
+
+def _assign(watched: _Watched, values: list[tf.Tensor]) -> None:
+    copies, name = components_of(watched.variable()), watched.name
     if len(values) not in (1, len(copies)):
         raise CheckpointError(
             f"Each of the run's {len(values)} replicas had its own value of {name}, and there are "
