@@ -64,6 +64,14 @@ def dataset_behind(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", None) if isinstance(iterator, tf.data.Iterator) else None
 
 
+def checkpoint_as(iterator: Any, other: Any | None) -> None:
+    """Makes `tf.train.Checkpoint` save and restore `other` for `iterator`. None undoes that."""
+    for name in ("_serialize_to_tensors", "_restore_from_tensors"):
+        vars(iterator).pop(name, None)
+        if other is not None:
+            vars(iterator)[name] = getattr(other, name)
+
+
 def is_unread(iterator: Any) -> bool:
     """Whether a plain iterator is known to be at its start. Its autotuner counts what it gave."""
     if getattr(iterator, "_self_update_uid", -1) > -1:  # `tf.train.Checkpoint` has restored it.

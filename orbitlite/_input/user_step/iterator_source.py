@@ -1,5 +1,6 @@
 """The sources for iterators that a user's program made itself, and for input with no position."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -74,10 +75,8 @@ class _Mover:
     """
 
     def __init__(self, iterator: tf.data.Iterator) -> None:
-        self._handle, self._dataset = (
-            iterators.handle_of(iterator),
-            _private.dataset_behind(iterator),
-        )
+        self._iterator, self._handle = weakref.ref(iterator), iterators.handle_of(iterator)
+        self._dataset = _private.dataset_behind(iterator)
         self._reading = OwnReading(source := DatasetSource(self._dataset, _OWN_STEP), is_saved=True)
         self._start = self._reading.position(is_open=False)
         self.saved: InputPosition | None = None
@@ -158,10 +157,12 @@ class _Mover:
             batches = batches.take_while(plain(lambda batch: batch.has_value()))
             batches = batches.map(plain(lambda batch: batch.get_value()))
             self._read_from(batches.with_options(pipelines.on_demand()))
+        _private.checkpoint_as(self._iterator(), opened)  # TensorFlow cannot save these stages.
         self._mode = "relayed"
 
     def _read_from(self, dataset: tf.data.Dataset) -> None:
         self._kept = dataset  # An iterator needs its dataset's functions to stay alive.
+        _private.checkpoint_as(self._iterator(), None)
         with tf.device(self._handle.device):
             variant = tf.data.experimental.to_variant(dataset)
             tf.raw_ops.MakeIterator(dataset=variant, iterator=self._handle)

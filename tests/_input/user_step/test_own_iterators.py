@@ -250,6 +250,14 @@ def test_under_tensorflows_manager_the_data_starts_again(tmp_path):
     assert (start(1), start(2)) == ([0, 1], [0, 1, 0, 1])
 
 
+def test_a_seeded_iterator_still_goes_into_tensorflows_checkpoint(tmp_path):
+    run(Reader(iterator := iter(shuffled())), tmp_path / "run", 1)
+    path = (checkpoint := tf.train.Checkpoint(data=iterator)).write(tmp_path / "own")
+    following = [next(iterator) for _ in range(3)]
+    checkpoint.read(path)
+    np.testing.assert_array_equal([next(iterator) for _ in range(3)], following)
+
+
 def test_an_iterator_that_an_earlier_release_saved_goes_on(tmp_path):
     class Earlier:
         def get_state(self):
