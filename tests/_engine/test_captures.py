@@ -214,7 +214,7 @@ def test_captured_state_with_nan_is_reset_on_restore_only_if_asked(tmp_path, cap
             trainer = orbitlite.Trainer(
                 model, keras_3.optimizers.SGD(), loss, data, options=options
             )
-        with CheckpointManager(tmp_path, trainer) as manager:
+        with CheckpointManager(tmp_path, trainer, restart_input=True) as manager:
             manager.restore_or_initialize()
             trainer.train(2)
             manager.save()
