@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from orbitlite._input import iterators
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource
@@ -57,6 +58,7 @@ INPUTS = {
     "drawn_in_python": lambda: rows().shuffle(10, seed=secrets.randbelow(2**30)).batch(4),
     "random": lambda: tf.data.Dataset.zip(rows(), random()).map(tf.add).batch(4),
     "augmented": lambda: rows().shuffle(10).map(jittered).batch(4).repeat(),
+    "fused": lambda: rows().apply(tf.data.experimental.shuffle_and_repeat(4, 1)).batch(4),
     "cached": lambda: rows().shuffle(10).cache().batch(4),
     "symbolic": lambda: symbolic().batch(4),
     "unordered": lambda: rows().shuffle(10).map(tf.square, 4, deterministic=False).batch(4),
@@ -106,6 +108,20 @@ def test_being_saved_does_not_change_the_order_of_a_dataset():
         feed.get_state()
         batches.append(take(feed))
     assert batches == [batch.numpy().tolist() for batch in plain]
+
+
+def test_a_save_serializes_an_unseeded_shuffles_buffer_only_once(monkeypatch):
+    tf.random.set_seed(None)
+    take(feed := feed_of(tf.data.Dataset.range(999).shuffle(500).batch(2)))
+    sizes, serialize = [], iterators.serialize
+
+    def noted(iterator, **options):
+        sizes.append(len(state := serialize(iterator, **options)))
+        return state
+
+    monkeypatch.setattr(iterators, "serialize", noted)
+    feed.get_state()
+    assert sum(size >= 500 for size in sizes) == 1
 
 
 def test_tensorflow_alone_loses_a_shuffles_epoch_after_a_short_last_batch(tmp_path):

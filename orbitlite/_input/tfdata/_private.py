@@ -109,6 +109,19 @@ def construct(
         return type(stage)(**{name: held[name] for name in names if name in held})
 
 
+def use_seed_generator(shuffle: Any, handle: tf.Tensor) -> None:
+    """Makes a new `shuffle` take each epoch's seeds from the resource `handle`."""
+    shuffle._variant_tensor_attr = tf.raw_ops.ShuffleDatasetV3(
+        input_dataset=shuffle._input_dataset._variant_tensor,
+        buffer_size=shuffle._buffer_size,
+        seed=shuffle._seed,
+        seed2=shuffle._seed2,
+        seed_generator=handle,
+        reshuffle_each_iteration=True,
+        **shuffle._common_args,
+    )
+
+
 def _behind(stage: Any) -> tf.data.Dataset | None:
     inner = (vars(stage).get(name) for name in _FACADES)
     datasets = (each for each in inner if isinstance(each, tf.data.Dataset))

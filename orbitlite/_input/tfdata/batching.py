@@ -14,7 +14,13 @@ from orbitlite._input.tfdata.epochs import EpochCounts
 from orbitlite._input.tfdata.stages import argument_of, kind_of
 
 # The arguments of a stage that say how large its batches are.
-ARGUMENTS = ("batch_size", "batch_sizes", "batch_size_t", "drop_remainder", "drop_remainder_t")
+ARGUMENTS: Sequence[str] = (
+    "batch_size",
+    "batch_sizes",
+    "batch_size_t",
+    "drop_remainder",
+    "drop_remainder_t",
+)
 _BATCHES = ("Batch", "ParallelBatch", "PaddedBatch")
 _OTHER_BATCHES = ("DenseToSparseBatch", "MapAndBatch", "Rebatch", "GroupByWindow")
 _ONE_FOR_ONE = ["Map", "ParallelMap", "ParseExample", "Prefetch", "Options", "Cache", "Zip"]

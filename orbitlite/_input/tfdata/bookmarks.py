@@ -31,6 +31,8 @@ class Bookmark:
     settings: list[dict[str, int]] = dataclasses.field(default_factory=list)
     orders: list[tf.Tensor | None] = dataclasses.field(default_factory=list)
     batch_sizes: list[list[int]] = dataclasses.field(default_factory=list)
+    repeats: int | None = None  # The count of its last `repeat`.
+    split_seeds: list[list[int]] = dataclasses.field(default_factory=list)  # See `held_out`.
     offset: Offset = dataclasses.field(default_factory=Offset)
     digest: int | None = None  # Of the batches used, if the iterator cannot be saved.
     is_spent: bool = False  # Whether the pass is known to have no more batches.
@@ -119,6 +121,8 @@ _IS_VALID: dict[str, _Check] = {
     "settings": _list_of(_dict_of(_is_int)),
     "orders": _list_of(_optional(_is_order)),
     "batch_sizes": _list_of(_list_of(_is_int)),
+    "repeats": _optional(_is_int),
+    "split_seeds": _list_of(lambda pair: _list_of(_is_int)(pair) and len(pair) == 2),
     "offset": lambda value: _list_of(_is_count)(value) and len(value) == len(Offset._fields),
     "digest": _optional(_is_int),
     "is_spent": _is(bool),

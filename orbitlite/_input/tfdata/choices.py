@@ -49,6 +49,13 @@ class Chooser:
         settings = [*map(self._settings_of, self._stages)]
         self.own = Choices(settings, [order_of(table.ranks) for table in self.tables])
 
+    @property
+    def split_seeds(self) -> list[list[int]]:
+        """The two seeds of each shuffle that decides a split."""
+        pairs = zip(self._stages, self.own.settings, strict=True)
+        pinned = (own for s, own in pairs if id(s) in self._pinned and kind_of(s) == "Shuffle")
+        return [[own["seed"], own["seed2"]] for own in pinned]
+
     def merged(self, base: Choices, other: Choices, ids: Collection[int]) -> Choices:
         """Returns `base`, but with the choices of `other` for the stages whose ids are in `ids`."""
 

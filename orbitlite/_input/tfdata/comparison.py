@@ -1,11 +1,17 @@
 """Tells whether a pipeline can go on from a bookmark, without reading it."""
 
+from orbitlite._input import pipelines
 from orbitlite._input.errors import DataChanged, PositionLost
-from orbitlite._input.tfdata import batching, identity
+from orbitlite._input.tfdata import batching, file_lists, identity
 from orbitlite._input.tfdata.bookmarks import Bookmark
 from orbitlite._input.tfdata.origin import Origin
 
 KEEP_BATCH_SIZE = "keep the batch size until this pass over the data has ended"
+KEEP_REPEATS = "keep the count of `repeat` until this pass over the data has ended"
+_KEEP_FILES = (
+    "go back to the earlier files (if you repaired one, `ignore_errors()` in the pipeline gets "
+    "past the damage instead)"
+)
 
 
 def change_of_data(saved: Bookmark, origin: Origin) -> str | None:
@@ -23,9 +29,17 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
     `kinds` are the source's `identity` then and now. `is_begun`: some of the pass has been used.
     """
     if cause := change_of_data(saved, origin):
-        raise DataChanged(cause)
+        files = (saved.description or {})["files"], origin.description["files"]
+        may_be_repair = files[0]["names"] == files[1]["names"] and file_lists.difference(*files)
+        raise DataChanged(cause, _KEEP_FILES if may_be_repair else None)
     if not is_begun or saved.is_spent:
         return check_generators(saved, origin)
+    for seed, value in zip(pipelines.seeds_in(origin.dataset), saved.seeds or (), strict=False):
+        if seed.is_given and seed.value != value:
+            raise PositionLost(
+                f"its `ArraySource` shuffled by the seed {value} and now has {seed.value}",
+                f"give that `seed={value}`",
+            )
     # Further replicas of a worker only take turns at its batches, unless `tf.distribute` cuts them.
     reads_alike = saved.workers == origin.workers and not (origin.is_distributed or saved.is_plain)
     if kinds[0] != kinds[1] and not reads_alike:
@@ -36,6 +50,9 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
         )
     if saved.description is None or saved.batch_sizes == origin.batch_sizes:
         return
+    if saved.repeats != origin.repeats:
+        causes = change_of_size(saved, origin), change_of_repeats(saved, origin)
+        raise PositionLost(", and ".join(causes), "change only one of them at a start")
     is_even = all(len({*map(tuple, each.batch_sizes)}) == 1 for each in (saved, origin))
     is_sharded = origin.is_split_later and origin.workers > 1
     if is_sharded or not is_even or batching.layout_of(origin.dataset) is None:
@@ -49,6 +66,11 @@ def check_generators(saved: Bookmark, origin: Origin) -> None:
         return
     if saved.description.get("held") != origin.description["held"]:
         raise DataChanged("its generator holds other arrays, lists or files")
+
+
+def change_of_repeats(saved: Bookmark, origin: Origin) -> str:
+    old, new = (f"`repeat({'' if n == -1 else n})`" for n in (saved.repeats, origin.repeats))
+    return f"its {old} is now {new}"
 
 
 def change_of_size(saved: Bookmark, origin: Origin) -> str:

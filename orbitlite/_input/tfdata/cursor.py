@@ -9,7 +9,7 @@ from absl import logging
 from orbitlite._input import iterators
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import PassProgress
-from orbitlite._input.tfdata import batching, comparison, old_positions
+from orbitlite._input.tfdata import batching, comparison, digests, old_positions, repeats
 from orbitlite._input.tfdata.batching import Offset
 from orbitlite._input.tfdata.bookmarks import Bookmark
 from orbitlite._input.tfdata.epochs import EpochCounts
@@ -107,6 +107,32 @@ class Cursor:
         self._offset = offset._replace(batches=before)
         return self.start()
 
+    def resume_repeated(self, saved: Bookmark, batches: int | None) -> tf.data.Iterator:
+        """Like `resume`, for a pipeline whose `repeat` has another count than was saved.
+
+        The saved iterator may have read ahead to the old end. So the used batches are read again,
+        with each count, and compared. If they were all, and end otherwise now, a new pass begins.
+        """
+        used = _known(batches) - saved.offset.batches
+        old = repeats.with_count(self._passes.whole, self._origin.dataset, saved.repeats or 0)
+        iterator = self._reopened(self._passes.dataset_of(self._rest(old, saved.offset)), saved)
+        expected = digests.of_next(iterator, used)
+        self._check_digest(saved, used)
+        is_spent = not iterators.discard(iterator, 1)
+        del iterator  # Its threads must not begin any more epochs.
+        counts_at_end = self.counts.get()
+        self.go_to(saved.offset)
+        if digests.of_next(iterator := self._reopened(self.dataset, saved), used) == expected:
+            self._counts_at_start, self.batches_at_open = saved.counts_at_start, _known(batches)
+            return iterator
+        if not is_spent:
+            cause = comparison.change_of_repeats(saved, self._origin)
+            raise PositionLost(f"{cause}, which changes used batches", comparison.KEEP_REPEATS)
+        del iterator
+        self.go_to(Offset())
+        self.counts.set(counts_at_end)
+        return self.start()
+
     def resume_old(
         self, saved: Bookmark, batches: int | None, hashed: tf.data.Dataset
     ) -> tf.data.Iterator:
@@ -137,33 +163,41 @@ class Cursor:
                     bookmark.counts, bookmark.iterator = before, state
 
     def _restored(self, saved: Bookmark, counts: EpochCounts) -> tf.data.Iterator | None:
-        """Returns an iterator in the saved state, unless its threads or prefetching differ."""
+        """Returns an iterator in the saved state, or None if the pipeline cannot take that."""
         if saved.iterator is None or iterators.holds_error(saved.iterator):
+            return None
+        if self._passes.lacks_cache_files():
             return None
         options = tf.data.Options()
         options.experimental_warm_start = False  # Nothing may run before the counts are set.
         iterator = iter(self.dataset.with_options(options))
         try:
             iterators.restore(iterator, saved.iterator)
-        except tf.errors.OpError:
+        except tf.errors.OpError:  # Its threads or its prefetching differ.
             return None
         counts.set(saved.counts)
         return iterator
 
     def _reread(self, dataset: tf.data.Dataset, saved: Bookmark, batches: int) -> tf.data.Iterator:
         """Reads `batches` batches, and checks that they are those that were used."""
+        _discard(iterator := self._reopened(dataset, saved), batches)
+        self._check_digest(saved, batches)
+        return iterator
+
+    def _reopened(self, dataset: tf.data.Dataset, saved: Bookmark) -> tf.data.Iterator:
         self._go_to_start_of(saved)
         self._passes.forget_digests()
-        _discard(iterator := iter(dataset), batches)
+        return iter(dataset)
+
+    def _check_digest(self, saved: Bookmark, batches: int) -> None:
         if saved.digest is not None and self._passes.digest_after(batches) != saved.digest:
             comparison.check_generators(saved, self._origin)
             raise PositionLost(
-                f"it can only be resumed by reading it again, and its first {batches} batches are "
-                "not those that it gave before",
-                "make its generators and Python functions give the same examples in the same order "
-                "at each start, for instance with a seed for each random generator of their own",
+                f"it has {self._passes.outside_state or 'changed'}, so it was read again, and its "
+                f"first {batches} batches are not those that it gave before",
+                "make it give the same examples in the same order at each start, for instance with "
+                "a seed for each random generator of its own, or with stateless random ops",
             )
-        return iterator
 
     def _go_to_start_of(self, saved: Bookmark) -> None:
         if len(saved.counts_at_start) != len(self.counts.get()):

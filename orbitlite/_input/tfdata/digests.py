@@ -1,5 +1,8 @@
 """Hashes the batches of a pipeline that cannot be saved, to check that it repeats them."""
 
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -25,9 +28,7 @@ class RunningDigest:
 
         @tf.autograph.experimental.do_not_convert
         def add(state: tf.Tensor, batch: Nest) -> tuple[tf.Tensor, Nest]:
-            leaves = tf.nest.flatten(batch, expand_composites=True)
-            hashes = [_hash(x) for x in leaves if tf.is_tensor(x) and x.dtype != tf.variant]
-            state = tf.stack([state[0] + 1, _hash(tf.stack([state[1], *hashes]))])
+            state = tf.stack([state[0] + 1, _chained(state[1], batch)])
             self._log.scatter_nd_update([[state[0] % _BATCHES_KEPT]], [state])
             return state, batch
 
@@ -40,6 +41,19 @@ class RunningDigest:
 
     def clear(self) -> None:
         self._log.assign(tf.zeros_like(self._log))
+
+
+def of_next(iterator: Iterator[Nest], batches: int) -> int:
+    """Reads up to `batches` batches, and returns a hash of them all."""
+    with tf.device("CPU:0"):
+        start = tf.constant(0, tf.int64)
+        return int(functools.reduce(_chained, itertools.islice(iterator, batches), start))
+
+
+def _chained(digest: tf.Tensor, batch: Nest) -> tf.Tensor:
+    leaves = tf.nest.flatten(batch, expand_composites=True)
+    hashes = [_hash(x) for x in leaves if tf.is_tensor(x) and x.dtype != tf.variant]
+    return _hash(tf.stack([digest, *hashes]))
 
 
 def _hash(tensor: Any) -> tf.Tensor:

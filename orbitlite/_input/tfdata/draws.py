@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._graph import graphs
-from orbitlite._input.tfdata import _private, closures, python_calls, seeding, stages
+from orbitlite._input.tfdata import _private, closures, opaque, python_calls, seeding, stages
 from orbitlite._input.tfdata.epochs import changes_each_pass
 
 # The keys only tell elements and passes apart. They are the same for all stages, so that two stages
@@ -27,6 +27,7 @@ _KEEP_NO_STATE = re.compile(
     r"|If|Case|While|StatefulPartitionedCall|Dummy\w+|\w*Dataset\w*|StatelessRandomGetAlg"
     r"|AllCandidateSampler|CheckNumerics(V2)?|AnonymousIteratorV3|MakeIterator"
 )
+_FRACTIONAL_POOLS = ("FractionalAvgPool", "FractionalMaxPool")  # They draw, yet count as stateless.
 _plain, _to_variant = tf.autograph.experimental.do_not_convert, tf.data.experimental.to_variant
 
 
@@ -168,6 +169,8 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
     ops = [op for function in functions for op in graphs.ops_in(function.graph)]
     if any(op.type == "GeneratorDataset" for op in ops):
         return "a Python generator"
+    if any(stages.kind_of(stage) == "Snapshot" for stage in stages.walk(dataset)):
+        return "a `snapshot`"  # A restored iterator may find it complete, and then fails.
     for op in ops:
         if op.type in python_calls.OPS:
             if python_calls.may_read_stream(op):
@@ -176,7 +179,9 @@ def outside_state(dataset: tf.data.Dataset) -> str | None:
             return "a shuffle without a seed inside a function"
         elif op.op_def.is_stateful and not _KEEP_NO_STATE.fullmatch(op.type):
             return f"an op with state of its own ({op.type})"
-    return None
+        elif op.type in _FRACTIONAL_POOLS and not op.get_attr("deterministic"):
+            return f"a random op that cannot be seeded ({op.type})"
+    return next(filter(None, map(opaque.outside_state, stages.walk(dataset))), None)
 
 
 def _without_keys(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -27,6 +27,23 @@ def drawn_seeds(stage: Any) -> tuple[int, int]:
     return state["seed"], state["seed2"]
 
 
+def with_shuffles_unfused(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns `dataset` with `shuffle` and `repeat` for each `shuffle_and_repeat`.
+
+    The fused stage has no epoch counter that a spare iterator could read and set.
+    """
+
+    def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
+        if kind_of(stage) != "ShuffleAndRepeat":
+            return None
+        shuffle = inputs[0].shuffle(argument_of(stage, "buffer_size"), seed=1)
+        shuffle = stages.remade(shuffle, inputs, seed=stages.seeds_of(stage))
+        shuffle.orbitlite_original = stages.original_of(stage)
+        return shuffle.repeat(argument_of(stage, "count"))
+
+    return stages.rebuild(dataset, edit)
+
+
 def with_cached_epochs_fixed(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns `dataset` with each seeded stage before a `cache` repeating its first epoch.
 
@@ -40,6 +57,23 @@ def with_cached_epochs_fixed(dataset: tf.data.Dataset) -> tf.data.Dataset:
             return None
         first = drawn_seeds(stages.remade(stage, inputs))
         return stages.remade(stage, inputs, seed=first, **ALIKE_EACH_PASS)
+
+    return stages.rebuild(dataset, edit)
+
+
+def with_twins(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns `dataset` with a tiny twin for each remade shuffle, that counts the same epochs.
+
+    Reading the counter from a shuffle itself takes as long as saving its whole buffer.
+    """
+
+    def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
+        is_remade = stages.original_of(stage) is not stage
+        if not (is_remade and kind_of(stage) == "Shuffle" and changes_each_pass(stage)):
+            return None
+        twin = stages.tiny_shuffle(stages.seeds_of(stage), reshuffles=True)
+        stages.share_epochs(shuffle := stages.remade(stage, inputs), twin)
+        return shuffle
 
     return stages.rebuild(dataset, edit)
 
@@ -87,9 +121,9 @@ class _Counter:
     """The epoch counter of one stage."""
 
     def __init__(self, stage: Any) -> None:
-        self._kind, self._spare = kind_of(stage), _spare_iterator(stage)
-        # Making the spare began an epoch, and drew two seeds. The first `get` takes long for a
-        # large buffer, and a remake has had no other epoch.
+        self._kind = kind_of(stage)
+        self._spare = _spare_iterator(getattr(stage, "orbitlite_twin", stage))
+        # Making the spare began an epoch, and drew two seeds. A remake has had no other epoch.
         self.set(self.get() - 2 if stages.original_of(stage) is stage else 0)
 
     def get(self) -> int:

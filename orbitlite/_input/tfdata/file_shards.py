@@ -13,8 +13,10 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest
 from orbitlite._input import shards
-from orbitlite._input.source import ReadOptions
+from orbitlite._input.errors import PositionLost
+from orbitlite._input.source import InputPosition, ReadOptions
 from orbitlite._input.tfdata import choices, stages
+from orbitlite._input.tfdata.bookmarks import bookmark_in
 from orbitlite._input.tfdata.source import DatasetSource
 
 _READER = re.compile(r"TFRecord|TextLine|FixedLengthRecord|Csv|CSV")
@@ -31,6 +33,9 @@ class FileShardedSource(DatasetSource):
 
     That is what `tf.distribute` does. Its own op is not used, as that hides a pipeline's stages,
     and fails on those that seed its random ops. One worker reads it as any other pipeline.
+
+    Earlier releases ignored the policy. A run that began in one goes on as it began: each worker
+    reads all files, and keeps its own rows of each batch.
     """
 
     _worker: tf.distribute.InputContext | None = None
@@ -44,13 +49,13 @@ class FileShardedSource(DatasetSource):
 
     @property
     def length(self) -> int | float | None:
-        if self._worker is None:
+        if self._worker is None or self._is_plain:
             return super().length
         return math.inf if self._whole.cardinality() == tf.data.INFINITE_CARDINALITY else None
 
     @property
     def identity(self) -> str:
-        if self._worker is None:
+        if self._worker is None or self._is_plain:
             return super().identity
         return f"a dataset that is sharded by file over {self._worker.num_input_pipelines} workers"
 
@@ -59,16 +64,32 @@ class FileShardedSource(DatasetSource):
         self._origin.workers, self._origin.is_split_later = shard.num_input_pipelines, True
         self._rebuild()
 
+    def _resume(self, position: InputPosition) -> tf.data.Iterator:
+        saved = bookmark_in(position)
+        is_old = saved is not None and saved.description is None and self._is_begun(position, saved)
+        settings = self._origin.chooser.own.settings
+        is_unseeded = any(each.get("seed") == each.get("seed2") == 0 for each in settings)
+        if self._worker is not None and is_old and is_unseeded:  # Its iterator lacks `_own_rows`.
+            raise PositionLost(
+                "it shuffles without a seed, and an earlier release ignored `AutoShardPolicy.FILE`",
+                "use `AutoShardPolicy.DATA` until this pass over the data has ended",
+            )
+        return super()._resume(position)
+
     @functools.cached_property
     def _whole(self) -> tf.data.Dataset:
         whole = super()._whole
-        return whole if self._worker is None else _with_own_files(whole, self._worker)
+        if self._worker is None or self._is_plain:
+            return whole
+        return _with_own_files(whole, self._worker)
 
     def _localized(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        return dataset if self._worker is None else _in_parts(dataset, self._worker)
+        if self._worker is None:
+            return dataset
+        return (_own_rows if self._is_plain else _in_parts)(dataset, self._worker)
 
     def _seed_picker(self, dataset: tf.data.Dataset) -> Callable[[Any], int]:
-        if self._worker is None:
+        if self._worker is None or self._is_plain:
             return super()._seed_picker(dataset)
         shared = set(map(id, stages.walk(*_file_lists(dataset))))
         own = choices.derived(self.seed, -1 - self._worker.input_pipeline_id)
@@ -117,6 +138,21 @@ def _only_counts(dataset: tf.data.Dataset) -> bool:
     every, count = stages.walk(dataset), int(dataset.cardinality())
     sources = {stages.kind_of(stage) for stage in every if not stages.inputs_of(stage)}
     return sources <= {"Range", "Random"} and not -1 < count < _ENDLESS
+
+
+def _own_rows(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> tf.data.Dataset:
+    """Keeps of each batch the rows that this worker's replicas would take of a global one."""
+    replicas, index = worker.num_replicas_in_sync, worker.input_pipeline_id
+    is_spread = type(dataset.element_spec) is tuple
+
+    def rows_of(*leaves: Nest) -> Nest:
+        batch = leaves if is_spread else leaves[0]
+        rows = tf.convert_to_tensor(shards.count_rows(batch))
+        size = (rows + replicas - 1) // replicas * (replicas // worker.num_input_pipelines)
+        return shards.between(batch, *(tf.minimum(n * size, rows) for n in (index, index + 1)))
+
+    with stages.device_of(dataset):
+        return dataset.map(_plain(rows_of))
 
 
 def _in_parts(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> tf.data.Dataset:

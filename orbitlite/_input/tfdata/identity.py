@@ -3,8 +3,8 @@
 TensorFlow restores an iterator into any pipeline of the same stages, with the old examples in its
 buffers. `Dataset.fingerprint` would copy all data into one graph of 2 GiB at most, and could not
 say what differs. A description is the same in any process that runs the same code: it leaves out
-names, threads, prefetching, the contents of variables and lookup tables, the `choices`, and the
-size of the batches.
+names, threads, prefetching, the contents of variables and lookup tables, the `choices`, the size of
+the batches, and how often all of the data is repeated.
 """
 
 import hashlib
@@ -18,7 +18,15 @@ import tensorflow as tf
 
 from orbitlite._graph import graphs
 from orbitlite._input import fingerprints
-from orbitlite._input.tfdata import batching, choices, file_lists, generators, opaque, stages
+from orbitlite._input.tfdata import (
+    batching,
+    choices,
+    file_lists,
+    generators,
+    opaque,
+    repeats,
+    stages,
+)
 from orbitlite._input.tfdata.stages import argument_of, kind_of
 from orbitlite._input.tfdata.tables import Table
 
@@ -26,7 +34,8 @@ from orbitlite._input.tfdata.tables import Table
 # `"held"`: a hash of the data that generators hold, which `difference` leaves out.
 Description: TypeAlias = dict[str, Any]
 
-_CHANGE_NOTHING = ("Prefetch", "Options", "AssertCardinality", "CopyToDevice")
+# `ignore_errors` is among them, since a program adds it to get past a damaged record.
+_CHANGE_NOTHING = ("Prefetch", "Options", "AssertCardinality", "CopyToDevice", "IgnoreErrors")
 _IGNORED_ARGUMENTS = re.compile(
     "|".join(choices.SETTINGS)
     + "|name|metadata|self_.+|(options|graph|variant_tensor)_attr|deterministic|filename|path"
@@ -45,6 +54,7 @@ def describe(dataset: tf.data.Dataset, tables: Sequence[Table], *, is_share: boo
     hashes = {id(s): table.sorted_hashes() for table in tables for s in table.sources}
     batches = set(map(id, batching.last_batch_stages(dataset)))
     batched = set(batches)  # And all stages after them.
+    ignored = dict.fromkeys(batches, batching.ARGUMENTS) | {id(repeats.outer(dataset)): ("count",)}
     places: dict[int, int] = {}
     entries: list[dict[str, str]] = []
     strings: list[tf.Tensor] = []
@@ -59,7 +69,7 @@ def describe(dataset: tf.data.Dataset, tables: Sequence[Table], *, is_share: boo
                 continue
             places[id(stage)] = len(entries)
             entry = {"name": _name_of(stage), "inputs": " ".join(map(str, inputs))}
-            entry |= _given_to(stage, hashes.get(id(stage)), id(stage) in batches, strings)
+            entry |= _given_to(stage, hashes.get(id(stage)), ignored.get(id(stage), ()), strings)
             entries.append(entry | _functions_of(stage, id(stage) in batched, strings))
         files = file_lists.summary_of(_files(dataset, strings))
     return {"files": files, "stages": entries, "held": generators.hash_of_held_data(dataset)}
@@ -98,10 +108,9 @@ def _name_of(stage: Any) -> str:
 
 
 def _given_to(
-    stage: Any, rows: np.ndarray | None, is_batch: bool, strings: list[tf.Tensor]
+    stage: Any, rows: np.ndarray | None, ignored: Sequence[str], strings: list[tf.Tensor]
 ) -> dict[str, str]:
     """Hashes a stage's arguments, and adds its texts to `strings`. `rows` stand for its arrays."""
-    ignored = batching.ARGUMENTS if is_batch else ()
     given = stages.arguments_of(stage)
     values = [v for k, v in given.items() if not (_IGNORED_ARGUMENTS.fullmatch(k) or k in ignored)]
     values = list(_plain_values(values))

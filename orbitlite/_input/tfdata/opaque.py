@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from orbitlite._graph import stateless_ops
 from orbitlite._input.tfdata import stages
 from orbitlite._input.tfdata.stages import kind_of
 
@@ -24,11 +25,21 @@ def is_opaque(stage: Any) -> bool:
     return kind_of(stage) == "Variant" and not is_known
 
 
-def calls_python(stage: Any) -> bool:
-    """Whether `stage` is opaque, and has a generator or another Python function."""
+def is_unreadable(stage: Any) -> bool:
+    """Whether `stage` is opaque, and not even a graph shows what it does."""
+    return is_opaque(stage) and _graph_or_none(stage) is None
+
+
+def outside_state(stage: Any) -> str | None:
+    """Names state that the functions inside an opaque stage keep outside the iterator, if any."""
     if not is_opaque(stage) or (graph := _graph_or_none(stage)) is None:
-        return False
-    return any("PyFunc" in node.op for each in graph.library.function for node in each.node_def)
+        return None
+    types = {node.op for function in graph.library.function for node in function.node_def}
+    if any("PyFunc" in name for name in types):
+        return "a Python function"
+    if types & {*stateless_ops.EQUIVALENTS, "RngReadAndSkip"}:
+        return "a random op in a dataset that a `tf.function` made, or that is a row of another"
+    return None
 
 
 def seeded(stage: Any, seed: int) -> tf.data.Dataset | None:
@@ -46,7 +57,7 @@ def seeded(stage: Any, seed: int) -> tf.data.Dataset | None:
         anew = any(node.attr[key].b for key in node.attr if key.endswith("_each_iteration"))
         own = [int(tf.make_ndarray(const.attr["value"].tensor)) for const in inputs[:2]]
         seeds = tuple(own) if any(own) else (seed, len(stand_ins) + 1)
-        stand_ins.append(_tiny_shuffle(seeds, anew))
+        stand_ins.append(stages.tiny_shuffle(seeds, anew))
         given = {const.name: const for const in _graph_of(stand_ins[-1]).node}
         new = next(filter(None, (_seed_inputs(other, given) for other in given.values())))
         for const, replacement in zip(inputs, new, strict=False):
@@ -58,11 +69,6 @@ def seeded(stage: Any, seed: int) -> tf.data.Dataset | None:
     copy = tf.data.experimental.from_variant(variant, stage.element_spec)
     copy.orbitlite_original, copy.orbitlite_stand_ins = stage, stand_ins
     return copy
-
-
-def _tiny_shuffle(seeds: tuple[int, ...], anew: bool) -> tf.data.Dataset:
-    rows = tf.data.Dataset.range(1)
-    return stages.remade(rows.shuffle(1, 1, anew), [rows], seed=seeds)
 
 
 def _graph_or_none(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef | None:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._input import _private, fingerprints
-from orbitlite._input.tfdata import batching, choices, identity, splits, stages
+from orbitlite._input.tfdata import batching, choices, identity, repeats, splits, stages
 from orbitlite._input.tfdata.choices import Choices, Chooser
 from orbitlite._placement.workers import Workers
 
@@ -56,6 +56,10 @@ class Origin:
     @functools.cached_property
     def batch_sizes(self) -> list[list[int]]:
         return batching.sizes_of(self.dataset)
+
+    @functools.cached_property
+    def repeats(self) -> int | None:
+        return repeats.count_of(self.dataset)
 
     @property
     def is_comparable(self) -> bool:

@@ -1,11 +1,11 @@
 """Makes a pipeline whose draws are seeded into the dataset of a pass that can be resumed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from orbitlite._graph import graphs
+from orbitlite._graph import copying, graphs
 from orbitlite._input import iterators
 from orbitlite._input.tfdata import draws, opaque, seeding, stages
 from orbitlite._input.tfdata.digests import RunningDigest
@@ -32,9 +32,10 @@ class Passes:
     ) -> None:
         self.whole, self._localized, self._is_plain = whole, localized, is_plain
         every = stages.walk(whole)
-        has_outside_state = draws.outside_state(whole) or any(map(opaque.calls_python, every))
-        self._digest = RunningDigest() if has_outside_state else None
-        self.is_savable = not (has_outside_state or any(map(_may_run_dry, every)))
+        self.outside_state = draws.outside_state(whole)
+        self._digest = RunningDigest() if self.outside_state else None
+        restores_wrongly = any(_may_run_dry(stage) or _skips_csv_header(stage) for stage in every)
+        self.is_savable = not (self.outside_state or restores_wrongly)
         is_on_device = any(kind_of(stage) == "CopyToDevice" for stage in every)
         self._counts_itself = counts_itself and self.is_savable and not (is_plain or is_on_device)
 
@@ -63,6 +64,16 @@ class Passes:
         if self._digest:
             self._digest.clear()
 
+    def lacks_cache_files(self) -> bool:
+        """Whether a `cache(filename)` has written nothing yet, as on a new machine.
+
+        A saved iterator goes on in those files. Without them, TensorFlow crashes as it restores it.
+        """
+        caches = (stage for stage in stages.walk(self.whole) if kind_of(stage) == "Cache")
+        names = filter(None, (argument_of(cache, "filename").numpy() for cache in caches))
+        exists = tf.io.gfile.exists  # The first part of an unfinished cache has the suffix `_0`.
+        return not all(exists(name + b".index") or exists(name + b"_0.index") for name in names)
+
     def batches_in(self, state: tf.Tensor | None) -> int | None:
         """Returns how many batches the iterator had given whose `state` this is, if that tells."""
         if state is None or not self._counts_itself:
@@ -86,12 +97,19 @@ def in_fixed_order(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def check_seeded(shared: Iterable[Any]) -> None:
+def check_seeded(shared: Sequence[Any]) -> None:
     """Raises ValueError if one of the stages on whose order all workers rely is still unseeded."""
     if any(seeding.is_unseeded_dataset(op) for stage in shared for op in _ops_of(stage)):
         raise ValueError(
             "The dataset shuffles without a seed inside a function, so the workers would see some "
             "examples twice and others never. Give it a `seed`."
+        )
+    if any(map(opaque.is_unreadable, shared)):
+        raise ValueError(
+            "The dataset was made by a `tf.function` or holds other datasets, and cannot be "
+            "serialized, as with over 2 GiB of data. So any shuffle in it cannot be given one "
+            "order on all workers. Make it outside the `tf.function`, and mix datasets with "
+            "`sample_from_datasets` or `choose_from_datasets`."
         )
 
 
@@ -106,6 +124,18 @@ def _prefetched(dataset: tf.data.Dataset) -> tf.data.Dataset:
         (last,) = stages.inputs_of(last)
     is_off = False in (options.autotune.enabled, options.experimental_optimization.inject_prefetch)
     return dataset if is_off or kind_of(last) == "Prefetch" else dataset.prefetch(tf.data.AUTOTUNE)
+
+
+def _skips_csv_header(stage: Any) -> bool:
+    """Whether `stage` has a `CsvDataset(header=True)`, as `make_csv_dataset` does.
+
+    A restored iterator reads the header again before it seeks, and so loses a buffer full of rows.
+    """
+    if kind_of(stage) == "Csv":
+        return bool(argument_of(stage, "header"))
+    readers = (op for op in _ops_of(stage) if "CSVDataset" in op.type)
+    headers = (copying.by_argument(op, op.inputs)["header"][0] for op in readers)
+    return any((value := tf.get_static_value(header)) is None or value for header in headers)
 
 
 def _may_run_dry(stage: Any) -> bool:

@@ -28,10 +28,14 @@ def generators_of(op: tf.Operation) -> list[Generator]:
 
 def may_read_stream(op: tf.Operation) -> bool:
     """Whether an op's function seems to take its results from a stream, and not its arguments."""
-    held = [*closures.held_by(graphs.python_function(op))]
+    held = [*closures.held_by(function := graphs.python_function(op))]
     streams = (each for each in held if isinstance(each, Iterator | queue.Queue))
-    seeds = any(isinstance(each, SeededFunction) for each in held)
-    return len(op.inputs) == seeds or any(not isinstance(each, io.IOBase) for each in streams)
+    has_seed_argument = any(isinstance(each, SeededFunction) for each in held)
+    if len(op.inputs) == has_seed_argument:  # It has no argument of its own.
+        return True
+    return any(not isinstance(each, io.IOBase) for each in streams) or closures.keeps_count(
+        function
+    )
 
 
 def digest_of(generator: Generator) -> int:

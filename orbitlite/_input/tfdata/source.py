@@ -15,11 +15,19 @@ from orbitlite._input import _private, iterators, pipelines
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.preprocessing import Stage
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, Source
-from orbitlite._input.tfdata import choices, comparison, draws, identity, passes, splits, stages
+from orbitlite._input.tfdata import (
+    choices,
+    comparison,
+    draws,
+    epochs,
+    identity,
+    passes,
+    splits,
+    stages,
+)
 from orbitlite._input.tfdata.batching import Offset
 from orbitlite._input.tfdata.bookmarks import Bookmark, bookmark_in
 from orbitlite._input.tfdata.cursor import Cursor
-from orbitlite._input.tfdata.epochs import EpochCounts, with_cached_epochs_fixed
 from orbitlite._input.tfdata.origin import Origin
 from orbitlite._placement.workers import Workers
 
@@ -57,7 +65,8 @@ class DatasetSource(Source):
     def is_savable_as_given(self) -> bool:
         """Whether the state of a plain iterator over the user's pipeline would resume exactly."""
         given = self._origin.dataset
-        return self._whole is given and self._cursor.is_savable and not pipelines.seeds_in(given)
+        has_fixed_seeds = all(seed.is_given for seed in pipelines.seeds_in(given))
+        return self._whole is given and self._cursor.is_savable and has_fixed_seeds
 
     @property
     def length(self) -> int | float | None:
@@ -99,6 +108,7 @@ class DatasetSource(Source):
         self.prepare_to_save()
         origin, bookmark = self._origin, self._cursor.bookmark(progress, self.length)
         bookmark.description, bookmark.batch_sizes = origin.description, origin.batch_sizes
+        bookmark.repeats, bookmark.split_seeds = origin.repeats, origin.chooser.split_seeds
         bookmark.settings, bookmark.orders = origin.choices
         bookmark.seeds = [seed.value for seed in pipelines.seeds_in(origin.dataset)]
         bookmark.seed, bookmark.is_plain = self.seed, self._is_plain
@@ -125,7 +135,7 @@ class DatasetSource(Source):
             self._rebuild()
             whole, is_share = self._whole, self._origin.workers > 1
             shared = self._origin.shared_stages(whole)
-            passes.check_seeded(s for s in stages.walk(whole) if id(s) in shared or not is_share)
+            passes.check_seeded([s for s in stages.walk(whole) if id(s) in shared or not is_share])
 
     synchronize_shares = synchronize
 
@@ -146,6 +156,8 @@ class DatasetSource(Source):
     def prepare_to_save(self) -> None:
         if not self._is_saved:
             _ = self._origin.description  # Of its files as they are now.
+            for stage in splits.deciding(self._origin.dataset):
+                stage.orbitlite_is_trained_on = True
             self._is_seeded = self._is_saved = True
             self._rebuild()
 
@@ -180,8 +192,8 @@ class DatasetSource(Source):
         if not origin.is_distributed:
             dataset = self._staged(dataset)
         if self._is_seeded and not self._is_plain:
-            dataset = with_cached_epochs_fixed(dataset)
-            dataset = draws.seeded(dataset, self._seed_picker(dataset))
+            dataset = epochs.with_cached_epochs_fixed(epochs.with_shuffles_unfused(dataset))
+            dataset = epochs.with_twins(draws.seeded(dataset, self._seed_picker(dataset)))
         return dataset
 
     @functools.cached_property
@@ -197,10 +209,10 @@ class DatasetSource(Source):
         return Cursor(every, self._origin, for_own_step=is_own)
 
     @functools.cached_property
-    def _first_epochs(self) -> tuple[EpochCounts, list[int]]:
+    def _first_epochs(self) -> tuple[epochs.EpochCounts, list[int]]:
         """The counts of the stages that `seed` decides, and their values before any pass."""
         own = filter(self._origin.chooser.is_seeded_here, stages.walk(self._whole))
-        counts = EpochCounts(self._whole, list(own))
+        counts = epochs.EpochCounts(self._whole, list(own))
         return counts, counts.get()
 
     def _rebuild(self) -> None:
@@ -238,6 +250,12 @@ class DatasetSource(Source):
             self.rewind()
             self._cursor.counts.set(saved.counts_at_start)
             return self._cursor.start()
+        if saved.repeats != origin.repeats:
+            logging.info(
+                "The data goes on, though %s.", comparison.change_of_repeats(saved, origin)
+            )
+            if is_alike or not saved.is_spent:
+                return self._cursor.resume_repeated(saved, batches)
         if saved.is_spent and (saved.iterator is None or not is_alike):
             return self._cursor.resume_at_end(saved, self.length)
         if saved.batch_sizes == origin.batch_sizes:

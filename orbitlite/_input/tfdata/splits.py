@@ -18,15 +18,18 @@ from orbitlite._input.tfdata import epochs, stages
 from orbitlite._input.tfdata.stages import argument_of, kind_of
 
 _CUTS = ("Take", "Skip", "Shard", "Filter")
-_RANDOM = ("Shuffle", "Random")
+
+
+def before_cuts(dataset: tf.data.Dataset, cuts: Collection[str] = _CUTS) -> list[Any]:
+    """Returns the stages whose order may decide which elements a cut keeps, inputs first."""
+    every = stages.walk(dataset)
+    before = set(map(id, stages.read_once_by([s for s in every if kind_of(s) in cuts])))
+    return [stage for stage in every if id(stage) in before]
 
 
 def deciding(dataset: tf.data.Dataset, cuts: Collection[str] = _CUTS) -> list[Any]:
     """Returns the stages before a cut that are alike in each pass: they decide what it keeps."""
-    before = stages.read_once_by(
-        [stage for stage in stages.walk(dataset) if kind_of(stage) in cuts]
-    )
-    return [stage for stage in before if not epochs.changes_each_pass(stage)]
+    return [stage for stage in before_cuts(dataset, cuts) if not epochs.changes_each_pass(stage)]
 
 
 def freeze(dataset: tf.data.Dataset) -> None:
@@ -35,9 +38,7 @@ def freeze(dataset: tf.data.Dataset) -> None:
     `dataset` is one of those sets. An unseeded shuffle gets the same seed in every process, so that
     other workers and a separate evaluation job get the same sets.
     """
-    cuts = [stage for stage in stages.walk(dataset) if kind_of(stage) in ("Take", "Skip")]
-    random = [stage for stage in stages.read_once_by(cuts) if kind_of(stage) in _RANDOM]
-    if not (moving := [*filter(epochs.changes_each_pass, random)]):
+    if not (moving := [*filter(epochs.changes_each_pass, before_cuts(dataset, ("Take", "Skip")))]):
         return
     readers = _readers_of(moving)
     if not (split := [stage for stage in moving if _is_split(stage, readers)]):
@@ -108,15 +109,20 @@ def _is_split(shuffle: Any, readers: Sequence[Any]) -> bool:
     return any(not (reads(take, skip) or reads(skip, take)) for take, skip in pairs)
 
 
-def _readers_of(sources: Sequence[Any]) -> list[Any]:
-    """Returns `sources` and all datasets in the process that read them. They do not know those."""
+def all_stages() -> list[Any]:
+    """Returns the stages of all datasets in the process, with inputs before their readers."""
     kinds, unseen = set[type](), [tf.data.Dataset]
     while unseen:  # Unlike `isinstance`, comparing types runs no code of a proxy or lazy module.
         kinds.add(kind := unseen.pop())
         unseen += kind.__subclasses__()
     live = (each for each in gc.get_objects() if type(each) in kinds)
+    return stages.walk(*filter(stages.is_eager, live))
+
+
+def _readers_of(sources: Sequence[Any]) -> list[Any]:
+    """Returns `sources` and all datasets in the process that read them. They do not know those."""
     found = {id(source): source for source in sources}
-    for stage in stages.walk(*filter(stages.is_eager, live)):
+    for stage in all_stages():
         if any(id(each) in found for each in stages.inputs_of(stage)):
             found[id(stage)] = stage
     return list(found.values())

@@ -90,7 +90,26 @@ def remade(stage: Any, inputs: Sequence[tf.data.Dataset], **arguments: Any) -> t
     new = _private.construct(stage, inputs, arguments)
     vars(new).update({k: v for k, v in vars(stage).items() if k.startswith("orbitlite_")})
     new.orbitlite_original = original_of(stage)
+    if (twin := vars(new).pop("orbitlite_twin", None)) is not None and not arguments:
+        share_epochs(new, twin)
     return new
+
+
+def tiny_shuffle(seeds: tuple[int, ...], reshuffles: bool) -> tf.data.Dataset:
+    """Returns a shuffle of one element, whose op has exactly the two `seeds`."""
+    rows = tf.data.Dataset.range(1)
+    return remade(rows.shuffle(1, 1, reshuffles), [rows], seed=seeds)
+
+
+def share_epochs(shuffle: Any, twin: Any) -> None:
+    """Gives a new `shuffle`, and its remakes, the seed generator of `twin`, a `tiny_shuffle`."""
+    if not hasattr(twin, "orbitlite_generator"):  # It lives as long as the op's second result.
+        seed, seed2 = seeds_of(twin)
+        generator = tf.raw_ops.AnonymousSeedGenerator(seed=seed, seed2=seed2, reshuffle=True)
+        twin.orbitlite_generator = generator
+        _private.use_seed_generator(twin, generator.handle)
+    _private.use_seed_generator(shuffle, twin.orbitlite_generator.handle)
+    shuffle.orbitlite_twin = twin
 
 
 def original_of(stage: Any) -> Any:

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._input import iterators
-from orbitlite._input.tfdata import draws
+from orbitlite._input.tfdata import closures, draws
 
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE
 IMAGE = np.random.default_rng(0).random((8, 8, 3), "float32")
@@ -349,10 +349,41 @@ def test_state_that_the_iterator_lacks_is_named():
     named = {
         "AssignAddVariableOp": lambda: count.assign_add(1) + 0,
         "place of its own": lambda: tf.numpy_function(lambda _: next(stream), [0], tf.int64),
+        "FractionalMaxPool": lambda: tf.nn.fractional_max_pool(IMAGE[None], [1, 1.4, 1.4, 1])[0],
         "LearnedUnigram": sampled(tf.random.learned_unigram_candidate_sampler, unique=False),
     }
     for name, function in named.items():
         assert name in draws.outside_state(seeded(mapped(function)))
+    rows = Dataset.from_tensor_slices([mapped(uniform)])
+    assert "a row of another" in draws.outside_state(rows)
+
+
+class Reader:
+    place = 0
+
+    def advance(self):
+        self.place = (self.place + 2) % 9
+
+
+def test_a_python_function_that_counts_is_told_from_one_that_computes():
+    count, state, reader = 0, {"place": 0}, Reader()
+
+    def in_a_variable(row):
+        nonlocal count
+        count += row
+
+    def in_a_dict(_):
+        state["place"] += 1
+
+    def computes(row):
+        row[0] += np.random.rand()
+        reader.last, total = row, row + 1
+        return lambda: total
+
+    assert all(map(closures.keeps_count, [in_a_variable, in_a_dict, lambda _: reader.advance()]))
+    assert not closures.keeps_count(computes)
+    counted = mapped(lambda: tf.numpy_function(in_a_variable, [0], tf.int64))
+    assert "place of its own" in draws.outside_state(seeded(counted))
 
 
 def test_a_run_resumes_without_calling_its_python_function_for_used_examples(tmp_path, unseeded):

@@ -7,9 +7,10 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import input_ops
 
-from orbitlite._input import kinds
+from orbitlite._input import iterators, kinds
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import PassProgress, ReadOptions
+from orbitlite._input.tfdata import old_positions
 from tests._input.records.record_files import parse_numbers, write_numbers
 
 POLICIES = tf.data.experimental.AutoShardPolicy
@@ -83,6 +84,30 @@ def test_it_resumes_exactly_at_the_same_size_and_else_names_record_files(folder)
         assert (
             "by file over 2 workers" in caught.value.cause and "RecordFiles" in caught.value.remedy
         )
+
+
+def test_a_run_of_an_earlier_release_goes_on_with_its_rows_of_global_batches(folder):
+    def make():
+        return with_policy(listed(folder).shuffle(9, seed=1).batch(5).map(parse_numbers))
+
+    read(iterator := iter(data := make()), 3)
+    bookmark = {"counts_at_start": [0], "counts": [2], "iterator": iterators.serialize(iterator)}
+    bookmark["pipeline"] = old_positions.hash_of(data)
+    old = {"kind": "a dataset of global batches", "batches": 3, "bookmark": bookmark}
+    shares = []
+    for worker in range(2):
+        position, batches = old, []
+        for count in (2, None):
+            (source := source_of(make(), 2, worker)).prepare_to_restore(position)
+            source.check(position)
+            batches += read(opened := source.open(position, None), count)
+            progress = PassProgress(opened, 5)
+            position = {**source.position(progress), "kind": source.identity, "batches": 5}
+        shares.append(batches)
+    assert [first + second for first, second in zip(*shares, strict=True)] == read(iterator)
+    (unseeded := source_of(with_policy(interleaved(folder).batch(5)), 2)).prepare_to_restore(old)
+    with pytest.raises(PositionLost, match=r"AutoShardPolicy\.DATA"):
+        unseeded.open(old, None)
 
 
 def test_workers_draw_other_numbers(folder):

@@ -75,10 +75,10 @@ def test_a_pipeline_that_parses_examples_is_described_alike_each_time():
     assert described() == described()
 
 
-def pipeline(data=ROWS, factor=1, offset=0, count=-1, calls=None, ahead=0):
+def pipeline(data=ROWS, factor=1, offset=0, extra=1, calls=None, ahead=0):
     offset = tf.constant(offset, tf.int64)
     mapped = SLICES(data).map(lambda i: i * factor + offset, calls)
-    batches = mapped.shuffle(10).repeat(count).batch(2)
+    batches = mapped.concatenate(mapped.repeat(extra)).shuffle(10).repeat().batch(2)
     return batches.prefetch(ahead) if ahead else batches
 
 
@@ -88,7 +88,7 @@ def pipeline(data=ROWS, factor=1, offset=0, count=-1, calls=None, ahead=0):
         ({"data": ROWS + 100}, "stage 1 of its pipeline, `from_tensor_slices`, has other arrays"),
         ({"factor": 3}, "stage 2 of its pipeline, `map`, has another function"),
         ({"offset": 50}, "`map`, has another function"),
-        ({"count": 3}, "`repeat`, has other arguments"),
+        ({"extra": 3}, "`repeat`, has other arguments"),
     ],
 )
 def test_a_change_is_named(change, cause):

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.ops import from_generator_op
 
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.source import PassProgress, ReadOptions
@@ -79,3 +80,13 @@ def test_a_dataset_function_takes_other_workers_only_between_passes():
         share(3).check(position(1))
     with pytest.raises(DataChanged, match="`range`, has other arguments"):
         share(3, rows=36).check(position(0))
+
+
+@pytest.mark.thorough
+def test_a_dataset_that_no_graph_can_describe_is_refused():
+    functions, spec = [lambda state: state] * 3, tf.TensorSpec([], tf.int32)
+    counting = from_generator_op._GeneratorDataset(0, *functions, spec)
+    variant = tf.data.experimental.to_variant(counting.shuffle(4).take(8).batch(2))
+    hidden = tf.data.experimental.from_variant(variant, tf.TensorSpec([None], tf.int32))
+    with pytest.raises(ValueError, match="cannot be serialized"):
+        synchronized([source_of(hidden) for _ in range(2)])

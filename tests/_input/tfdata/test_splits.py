@@ -2,10 +2,12 @@
 
 import secrets
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import orbitlite
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
 from tests._input.tfdata.resumes import examples, feed_of
@@ -42,6 +44,27 @@ def test_the_sets_are_disjoint_and_survive_a_restart(name):
     assert [sorted(examples(evaluated)), plain(test)] == held_out
     for epoch in (seen + examples(resumed), examples(resumed)):
         assert sorted(epoch + held_out[0] + held_out[1]) == [*range(30)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["once", "each pass", "drawn seed"])
+def test_a_job_that_only_evaluates_gets_the_split_of_the_checkpoint(tmp_path, name):
+    def new_model():
+        return keras.Sequential([keras.Input(()), keras.layers.Embedding(30, 1)])
+
+    train, validation, _ = split(name)
+    pairs = train.map(lambda rows: (rows, rows))
+    trainer = orbitlite.Trainer(new_model(), keras.optimizers.SGD(), keras.losses.huber, pairs)
+    with orbitlite.CheckpointManager(tmp_path, trainer) as manager:
+        manager.save()
+    own, unrelated = split(name)[1], Dataset.range(40).shuffle(40, 1, False).take(5).batch(5)
+    other_run = feed_of((sets := split("seeded"))[0])
+    before = plain(unrelated), sorted(examples(other_run))
+    reader = orbitlite.CheckpointManager(tmp_path, {"model": new_model()}, read_only=True)
+    reader.restore_or_initialize()
+    assert plain(own) == plain(validation)
+    assert (plain(unrelated), sorted(examples(other_run))) == before
+    assert not {*plain(sets[1])} & {*before[1]}
 
 
 def test_a_test_set_that_was_read_before_training_stays_held_out():
