@@ -28,6 +28,7 @@ class EpochState:
     owes_validation: bool = False
     ending: dict[str, Any] | None = None  # In `on_epoch_end`: its `logs`, and the callbacks `done`.
     passes: int = 0  # In `fit`: how often the training data has ended.
+    has_run_out: bool = False  # In `fit`: whether the latest loop found no more data at all.
     length: int | None = None  # In `fit`: the `steps_per_epoch` that `batch` counts towards.
     last_length: int | None = None  # In `fit`: the steps of the previous epoch.
     step: int = 0  # Under `Resume`: the steps of all epochs.

@@ -7,6 +7,9 @@
 | Unfinished | Other examples | An error, or with `restart_input` the data starts at its beginning |
 | Any | The same, but its position is lost | Likewise |
 | Any | What an earlier call trained on, before other data | That call is not repeated |
+
+The last row lets a script that loops over days be run again. For it, a checkpoint keeps a record of
+each earlier dataset: its last position, which identifies it, without any buffered examples.
 """
 
 import abc
@@ -27,6 +30,12 @@ from orbitlite._placement.workers import Workers
 
 # The keys that a saved state has beside those of the position.
 _OWN_KEYS = ("is_finished", "last_step", "earlier")
+_IS_REPEATED = (
+    "The run has trained on this data already, and then on other data, so this call takes no step."
+)
+_IS_PAST = (
+    "Training to step %d takes no step, as the run is at step %d, though the data has changed: %s."
+)
 
 
 class CannotResumeInput(CheckpointError, ValueError):
@@ -43,7 +52,7 @@ class Verdict(enum.Enum):
 
 
 class _Used(NamedTuple):
-    """Data that a run trained on before its present data."""
+    """The record of data that a run has trained on."""
 
     position: InputPosition | None  # None stands for any data that was not recorded.
     is_finished: bool = False
@@ -176,32 +185,36 @@ class ResumableInput(abc.ABC):
     ) -> Verdict:
         is_changed = isinstance(mismatch, DataChanged)
         if is_changed and self._was_trained_earlier(step, last_step):
-            logging.info("The run has trained on this data already, and moved on to other data.")
             return Verdict.EARLIER
         if last_step is None or last_step > step:
             return self._restart_or_raise(mismatch)
         if not is_changed:  # The position does not matter, as there is no step to take.
             return Verdict.EARLIER
         has_gaps = self._restart_input or any(used.position is None for used in self._earlier)
-        if has_gaps and last_step < step:
+        if has_gaps and last_step < step:  # It may be an earlier call, whose data has no record.
+            logging.warning(_IS_PAST, last_step, step, mismatch.cause)
             return Verdict.EARLIER
         raise CannotResumeInput(
             f"The training data is not what the run has trained on: {mismatch.cause}. It would get "
             f"no step, since the run is at step {step} and is to end at step {last_step}. Steps "
             f"count from the run's beginning, so add the new data's steps to {step}, or use a new "
-            "folder."
+            f"folder.{advice_for(mismatch)}"
         )
 
     def _was_trained_earlier(self, step: int, last_step: int | None) -> bool:
         replay = self._replay
         is_reached = last_step is not None and last_step <= step
-        for index, used in enumerate(self._earlier):
+        records = [*enumerate(self._earlier)]
+        # A restarted script comes with its data in order, so the search begins where it last ended.
+        for index, used in records[replay.index :] + records[: replay.index]:
             # Early stopping may have ended that call before its last step.
             is_same_call = last_step is None or last_step == used.last_step
             is_repeated = is_same_call and used.is_finished and index >= replay.index
             if used.position is None or not (is_reached or is_repeated):
                 continue
             if not isinstance(self.mismatch_with(used.position), DataChanged):
+                if not (replay.index or replay.is_at_index):  # Once, for a loop over many days.
+                    logging.warning(_IS_REPEATED)
                 replay.index, replay.is_at_index = max(index, replay.index), True
                 return True
         return False
@@ -212,8 +225,8 @@ class ResumableInput(abc.ABC):
         if not (is_new or self._restart_input or self._was_replaced):
             raise stop_for(mismatch)
         what = "has changed" if is_changed else "cannot continue from where it was"
-        message = "The training data %s (%s), so it starts from its beginning."
-        logging.info(message, "is new" if is_new else what, mismatch.cause)
+        message = "The training data %s (%s), so it starts from its beginning.%s"
+        logging.info(message, "is new" if is_new else what, mismatch.cause, advice_for(mismatch))
         self.move_to(None)
         if is_changed:
             self._retire()
@@ -264,6 +277,11 @@ def stop_for(mismatch: InputMismatch) -> CannotResumeInput:
         f"{mismatch.remedy or default}. Or pass `restart_input=True`, which keeps the weights and "
         "starts the data at its beginning."
     )
+
+
+def advice_for(mismatch: InputMismatch) -> str:
+    """Returns a sentence, or "", for a user who did not mean to change the data."""
+    return f" To keep the data the same: {mismatch.remedy}." if mismatch.remedy else ""
 
 
 def _parse(saved: Mapping[str, Json]) -> _Used:

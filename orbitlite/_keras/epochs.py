@@ -133,7 +133,7 @@ class Epochs:
         taken = int(self._trainer.global_step.numpy()) - self._first_step
         at.batch, at.passes = at.batch + taken, at.passes + data_ended
         logs, is_empty_pass = _take_logs(output), self._is_new_pass and not taken
-        at.logs = logs if taken else at.logs
+        at.logs, at.has_run_out = logs if taken else at.logs, is_empty_pass
         self._steps_taken += taken
         keras_callbacks.set_step_count(self.hooks.model, "train", self._steps_taken)
         if is_empty_pass:

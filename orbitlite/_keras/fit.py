@@ -286,6 +286,7 @@ def fit(
             stage = stage and stages.after(stage, model)
     if stage:
         stages.finish(model, stage, int(trainer.global_step.numpy()))
+        stages.prune(stage, trainer.strategy)
     return model.history
 
 

@@ -8,32 +8,35 @@ same order, so each call finds its own checkpoints. A daily job finds them by it
 import dataclasses
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from absl import logging
 
 from orbitlite._base import seeds
 from orbitlite._base.host_state import Stateful
-from orbitlite._base.types import CompiledModel
+from orbitlite._base.types import CompiledModel, Strategy
 from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import variables_of
-from orbitlite._input.errors import DataChanged
 from orbitlite._input.feed import Feed
-from orbitlite._input.resuming import position_in, stop_for
+from orbitlite._input.resuming import CannotResumeInput, advice_for, stop_for
+from orbitlite._keras.saved_stages import SavedStage, SavedStages, remove_weights
 from orbitlite.checkpoint import CheckpointManager, warm_start
-from orbitlite.checkpoint._errors import Mismatch, restoring_state, together
+from orbitlite.checkpoint._errors import Mismatch, together
 from orbitlite.checkpoint._folder import RunFolder
-from orbitlite.checkpoint._loading import CheckpointFinder, saved_states
-from orbitlite.checkpoint._manifest import Manifest
-from orbitlite.checkpoint._migrate import seed_of_fit, upgrade_state
+from orbitlite.checkpoint._migrate import seed_of_fit
 from orbitlite.checkpoint._saveable import is_trainer
 from orbitlite.checkpoint._vocabularies import Vocabularies
 from orbitlite.keras_utils import RespectCompiledTrainableState
 
 _KEEP_A_BEST = ("EarlyStopping", "ModelCheckpoint")
 _FIRST_BEST = "orbitlite_first_best"  # The attribute for the `best` that a callback was made with.
+_BEGINS = (
+    "The training data is new (%s), so a new stage begins in %s, from the weights of step %d. A "
+    "run that should start afresh needs a folder of its own.%s"
+)
+_ONLY_RESTORES = "The run has trained on this data already, so this call only restores %s. %s"
 
 
 @dataclasses.dataclass
@@ -48,8 +51,9 @@ class Stage:
     epochs: range  # Those that the latest call asked for.
     last_step: int = 0
     first_number: int = 0  # If a callback began this stage, the one in which its `fit` began.
-    follows: str | None = None  # The previous stage's folder, if this has no checkpoint yet.
+    follows: str | None = None  # The previous stage's last checkpoint, if this has none yet.
     has_new_data: bool = False  # Whether it has none, and the previous stage had other data.
+    passed: Sequence[SavedStage] = ()  # If it has none, those that were skipped to get to it.
 
     @property
     def folder(self) -> str:
@@ -59,18 +63,6 @@ class Stage:
     def config(self) -> dict[str, int]:
         """What the `config` of its checkpoints must hold, for `for_data` to read."""
         return {"first_stage": self.first_number or self.number} if self.number > 1 else {}
-
-
-class _SavedStage(NamedTuple):
-    """What the newest checkpoint of a stage says about the data of the present call."""
-
-    number: int
-    folder: str
-    manifest: Manifest
-    epoch: int  # The first that is not complete.
-    change: DataChanged | None = None  # How the present data differs from the stage's, if it does.
-    is_unfinished: bool = False  # Whether it is the last stage, and its training has not ended.
-    may_have_earlier_data: bool = False  # Of which an earlier release kept no record.
 
 
 # For each model, the stage that it finished last in each folder.
@@ -95,43 +87,48 @@ def begin(model: CompiledModel, model_dir: str, epochs: range) -> Stage:
 def for_data(stage: Stage, model: CompiledModel, feed: Feed, *, restart_input: bool) -> Stage:
     """Returns the first stage from `stage` on that has the data of `feed`, or else a new one.
 
-    It reads only manifests and input positions. All workers must call it.
+    All workers must call it.
 
     Raises:
         CheckpointError: If the last stage has other data and has not finished, unless
             `restart_input`. With that, the stage goes on with the new data. Also if a new stage
             has another vocabulary than the previous one.
     """
-    new, previous = stage, None
-    for saved in _saved_stages(stage, feed):
+    run = SavedStages(stage.model_dir, feed)
+    if (last := run.last) is None:
+        return stage
+    new, previous, passed, came_from = stage, None, [], _last_stage(model, stage.model_dir)
+    for saved in run.starting_at(stage.number - 1):
         if saved.number >= stage.number:  # Else this process has just come from it.
-            if saved.change is None:
+            if saved.change is None and _is_of_call(saved, last, stage.epochs, came_from):
+                if came_from is None:
+                    _say_if_only_restored(saved, last, stage.epochs)
                 # Stages that a callback ended by compiling the model may have no checkpoint.
-                first = saved.manifest.config and saved.manifest.config.get("first_stage")
-                first = first if isinstance(first, int) else new.number
-                if not new.number <= first < saved.number:
+                first = saved.config.get("first_stage")
+                if not (isinstance(first, int) and new.number <= first < saved.number):
                     return dataclasses.replace(new, number=saved.number)
                 new = dataclasses.replace(new, number=first)
                 break
-            if saved.is_unfinished:
+            if saved is last and saved.change is not None and not saved.is_finished:
                 has_epochs = saved.epoch < stage.epochs.stop
-                # An earlier release kept all data in one stage, so this may be an earlier call.
-                is_earlier = saved.may_have_earlier_data and not has_epochs
-                if is_earlier or (restart_input and has_epochs):
+                is_earlier_call = saved.may_have_earlier_data and not has_epochs
+                if is_earlier_call or (restart_input and has_epochs):
                     return dataclasses.replace(new, number=saved.number)
                 if not restart_input:
                     raise stop_for(saved.change)
-            step = saved.manifest.step
+            step = saved.step
             new = dataclasses.replace(new, number=saved.number + 1, first_step=step, first_number=0)
+            passed += [saved] if saved.has_weights else []
         previous = saved
     if previous is None:
         return new
+    vocabularies = Vocabularies([model], feed.datasets)
     with together(feed.workers):
-        Vocabularies([model], feed.datasets).check(previous.folder, previous.manifest.vocabularies)
-    if previous.change is not None:
-        message = "The training data is new (%s), so a new stage begins in %s, from step %d."
-        logging.warning(message, previous.change.cause, new.folder, new.first_step)
-    return dataclasses.replace(new, follows=previous.folder, has_new_data=bool(previous.change))
+        vocabularies.check(previous.path, previous.vocabularies)
+    vocabularies.restore_bins(previous.vocabularies)
+    if change := previous.change:
+        logging.warning(_BEGINS, change.cause, new.folder, new.first_step, advice_for(change))
+    return dataclasses.replace(new, follows=previous.path, has_new_data=bool(change), passed=passed)
 
 
 def reset_best_scores(stage: Stage, callbacks: Iterable[Any]) -> None:
@@ -151,19 +148,19 @@ def load_previous(stage: Stage, state: Any, model: CompiledModel, **tracked: Sta
     """
     if stage.follows is None:
         return
-    last = _last_stage(model, stage.model_dir)
-    if last is not None and os.path.normpath(last.folder) == os.path.normpath(stage.follows):
+    last, folder = _last_stage(model, stage.model_dir), os.path.dirname(stage.follows)
+    if last is not None and os.path.normpath(last.folder) == os.path.normpath(folder):
         return
     inputs = [state.checkpointed_input()] if is_trainer(state) else []
     positions = [each.get_state() for each in inputs]
-    previous = CheckpointManager(stage.follows, state, read_only=True)
+    previous = CheckpointManager(folder, state, read_only=True)
     for name, value in tracked.items():
         previous.track(name, value)
     try:
-        previous.restore_or_initialize()
+        previous.restore(stage.follows)
     except Mismatch as error:  # That stage trained other variables, say.
         logging.info("The new stage takes only the weights of the previous one. %s", error)
-        warm_start(state if inputs else model, previous.latest_checkpoint)
+        warm_start(state if inputs else model, stage.follows)
     for each, position in zip(inputs, positions, strict=True):
         each.set_state(position)
 
@@ -186,31 +183,60 @@ def default_seed(stage: Stage | None) -> int:
 def finish(model: CompiledModel, stage: Stage, step: int) -> None:
     """Records that `stage` ended at `step`, so that the next `fit` can continue or follow it."""
     ended = dataclasses.replace(stage, trained=_trained(model), last_step=step)
-    ended.follows, ended.has_new_data = None, False
+    ended.follows, ended.has_new_data, ended.passed = None, False, ()
     _finished.setdefault(model, {})[os.path.normpath(stage.model_dir)] = ended
 
 
-def _saved_stages(stage: Stage, feed: Feed) -> Iterator[_SavedStage]:
-    """Yields the stages that have a checkpoint, from the one before `stage` on. A collective."""
-    run, workers = RunFolder(stage.model_dir), feed.workers
-    numbers = sorted({number for own in workers.exchange(run.stage_numbers()) for number in own})
-    finder = CheckpointFinder(workers, needs=lambda _: set())
-    for number in numbers:
-        if number < stage.number - 1 or (checkpoint := finder.newest(run.stage(number))) is None:
-            continue
-        manifest, states = checkpoint.manifest, saved_states(checkpoint, workers)
-        with restoring_state(checkpoint.path, "`input`"):
-            epoch = (states.get("epochs") or states.get("fit") or {}).get("epoch", 0)
-            saved = _SavedStage(number, run.stage(number).directory, manifest, int(epoch))
-            if "input" in states:  # `callbacks.Resume` once saved none.
-                state = upgrade_state(feed, states["input"], states, is_final=bool(manifest.final))
-                mismatch = feed.mismatch_with(position_in(state))
-                saved = saved._replace(
-                    change=mismatch if isinstance(mismatch, DataChanged) else None,
-                    is_unfinished=number == numbers[-1] and not state["is_finished"],
-                    may_have_earlier_data=any(e["position"] is None for e in state["earlier"]),
-                )
-        yield saved
+def prune(stage: Stage, strategy: Strategy, max_to_keep: int | None = 3) -> None:
+    """Bounds the disk space of a daily job, once its new `stage` has ended. A collective.
+
+    Of the stages that it skipped, only the newest keep their weights: `max_to_keep` with `stage`.
+    A stage that a call of the script came through is not among them, as a restart will need it.
+    """
+    for saved in stage.passed[: -max(max_to_keep - 1, 1)] if max_to_keep else ():
+        remove_weights(saved, strategy)
+
+
+def _is_of_call(
+    saved: SavedStage, last: SavedStage, epochs: range, came_from: Stage | None
+) -> bool:
+    """Whether a call for `epochs` belongs to the stage `saved`, which has the same data.
+
+    `came_from` is the stage of the process's previous call.
+
+    Raises:
+        CheckpointError: If it does, but the run has moved on too far to repeat the call.
+    """
+    has_ended_early = saved.has_stopped or saved.has_run_out
+    if has_ended_early and came_from is not None and came_from.number == saved.number:
+        return True
+    is_followed = saved.is_finished and last.change is not None  # By other data.
+    if is_followed and epochs and epochs.start >= saved.epoch:
+        return False  # It comes back to this data, for further epochs.
+    if not saved.has_weights:
+        raise CannotResumeInput(
+            f"The run has trained on this data already, up to step {saved.step}. It has had other "
+            "data since, and no longer has the weights of that step. Leave this call out, or "
+            f"delete {saved.path} to train on the data again."
+        )
+    if is_followed and saved.epoch < epochs.stop and not has_ended_early:
+        raise CannotResumeInput(
+            f"`epochs` is {epochs.stop}, but the run went on to other data after {saved.epoch} "
+            f"epochs on this, so more epochs in {saved.folder.directory} would not reach its last "
+            f"weights. Keep `epochs={saved.epoch}`, or pass `initial_epoch={saved.epoch}` to train "
+            "the last weights on this data."
+        )
+    return True
+
+
+def _say_if_only_restored(saved: SavedStage, last: SavedStage, epochs: range) -> None:
+    """Tells a sweep, or a job that got old data, that its first call will not train the model."""
+    if not (last.is_finished and epochs and (saved.epoch >= epochs.stop or saved.has_stopped)):
+        return
+    why = "To train anew, use another folder."
+    if last.change is not None:
+        why = f"Other data followed it, up to step {last.step}."
+    logging.warning(_ONLY_RESTORES, saved.path, why)
 
 
 def _last_stage(model: CompiledModel, model_dir: str) -> Stage | None:

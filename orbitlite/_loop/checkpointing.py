@@ -258,6 +258,8 @@ class Checkpointing:
             elif store is not None and (is_asked or self.exact):
                 is_unsaved = step != self._saved_step or final not in (None, store.final)
                 if store.is_due() if check_interval else is_asked or is_unsaved:
+                    if self._progress.is_done_training:  # The job may not live to its final save.
+                        self.finish_input()
                     path = store.save(step, check_interval=False, final=final)
                     self._saved_step = step
         if path:

@@ -77,6 +77,13 @@ class Progress:
     def can_save(self) -> bool:
         return self.schedule is None or self.schedule.can_save
 
+    @property
+    def is_done_training(self) -> bool:
+        """Whether the running call has taken its last step, though an evaluation may be left."""
+        is_over = self.schedule.is_over if self.schedule else self.data_ended
+        is_reached = self.last_step is not None and self.step >= self.last_step
+        return self.is_running and (is_over or is_reached or self.stop_reason is not None)
+
     def get_state(self) -> dict[str, Json]:
         # A run to the end of the data that was saved there must not start on another pass.
         is_done = self.data_ended and self.last_step is None

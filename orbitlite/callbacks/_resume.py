@@ -209,6 +209,7 @@ class Resume(StepCallback):
 
     def on_train_end(self, logs: Output | None = None) -> None:
         stages.finish(self.model, self._stage, self._position.step)
+        stages.prune(self._stage, self.model.distribute_strategy, self._max_to_keep)
         self._end()
 
     def _resume_metrics(self, totals: list[np.ndarray]) -> None:

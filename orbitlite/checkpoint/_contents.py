@@ -40,7 +40,6 @@ class Contents:
         self._others = {k: entry for k, entry in self._entries.items() if k not in self.trainers}
         self.trainer = next(iter(self.trainers.values())) if len(self.trainers) == 1 else None
         self._index: VariableIndex | None = None
-        self._is_saved = False
         self.objects: dict[str, Stateful] = {}
         self.tracked: dict[str, Stateful] = {}
         for key, entry in self._entries.items():
@@ -84,7 +83,6 @@ class Contents:
 
     def prepare_to_save(self) -> None:
         """Tells each Trainer and input to expect saves, so that unsavable ones fail early."""
-        self._is_saved = True
         for trainer in self.trainers.values():
             trainer.checkpointed_input().prepare_to_save()
             trainer.checkpointed_captures().enable()
@@ -128,9 +126,7 @@ class Contents:
                     optimizers.build(optimizer, weights)
 
     def _datasets(self) -> list[tf.data.Dataset]:
-        # A job that saves nothing may have been given any training data.
-        inputs = self.inputs().values() if self._is_saved else ()
-        return [dataset for each in inputs for dataset in each.datasets()]
+        return [dataset for each in self.inputs().values() for dataset in each.datasets()]
 
     def _optimizers(self) -> dict[str, Optimizer]:
         parts = {

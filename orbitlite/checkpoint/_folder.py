@@ -91,16 +91,16 @@ class RunFolder:
         return RunFolder(os.path.join(self.directory, f"stage-{number}")) if number > 1 else self
 
     def stage_numbers(self) -> list[int]:
-        """Returns the numbers of the `fit` stages that have a checkpoint, in order."""
+        """Returns the numbers of the `fit` stages in order, even of any without a checkpoint."""
         with reading_from(self.directory):
             names = files.names_in(self.directory)
         found = (re.fullmatch(r"stage-(\d+)/?", name) for name in names)
-        numbers = sorted({1, *(int(match[1]) for match in found if match)})
-        return [number for number in numbers if self.stage(number).newest() is not None]
+        return sorted({1, *(int(match[1]) for match in found if match)})
 
     def last_stage(self) -> "RunFolder":
         """Returns the folder of the last `fit` stage that has a checkpoint, or else this one."""
-        return self.stage(max(self.stage_numbers(), default=1))
+        stages = (self.stage(number) for number in reversed(self.stage_numbers()) if number > 1)
+        return next((stage for stage in stages if stage.newest() is not None), self)
 
     def survey(self) -> tuple[list[int], list[int]]:
         """Returns the steps of committed checkpoints, even damaged, and those of partial saves."""

@@ -110,16 +110,19 @@ class CheckpointFinder:
         raise overtaken_error(folder)
 
     def saves(
-        self, folder: RunFolder, timeout: float | None, timeout_fn: Callable[[], bool] | None
+        self,
+        get_folder: Callable[[], RunFolder],
+        timeout: float | None,
+        timeout_fn: Callable[[], bool] | None,
     ) -> Iterator[str]:
-        """Polls `folder`, and yields an id whenever the chief sees a new checkpoint.
+        """Polls the folder that `get_folder` returns, and yields an id for each new checkpoint.
 
         Ends after `timeout` seconds without one, unless `timeout_fn` is given and returns False.
         """
         seen, start, has_said = None, time.monotonic(), False
         while True:
             left = math.inf if timeout is None else start + timeout - time.monotonic()
-            newest, left = self.workers.exchange([folder.newest_save(), left])[0]
+            newest, left = self.workers.exchange([(folder := get_folder()).newest_save(), left])[0]
             if newest not in (None, seen):
                 yield newest
                 seen, start, has_said = newest, time.monotonic(), False
@@ -214,6 +217,7 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
                     continue
             layout_of(variable).fill(read)
     index.refresh(match.pairs)
+    contents.vocabularies.restore_bins(manifest.vocabularies)
     with restoring_state(path, "The Trainer"):
         for trainer in contents.trainers.values():
             trainer.checkpointed_captures().finish_restore(restores_nan=contents.is_exact)

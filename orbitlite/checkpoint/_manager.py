@@ -61,7 +61,7 @@ class CheckpointManager:
         higher_is_better: By default inferred from the kind of metric, or else from its name. It is
             an error if neither tells.
         read_only: For a job that evaluates. It takes no lock, writes nothing, and ignores saved
-            entries that are not in `state`.
+            entries that are not in `state`. In a folder of `fit`, it reads the last stage.
         restart_input: Whether training data that cannot continue from its saved position starts at
             its beginning. By default that is an error, unless it is new data after a finished run.
         background: Whether `save` returns as soon as it has a snapshot, which is one more copy in
@@ -146,20 +146,21 @@ class CheckpointManager:
     @property
     def checkpoints(self) -> list[str]:
         """The checkpoints' paths, oldest first. Waits for this worker's background save."""
-        return [self._folder.path(step) for step in self._settled().steps()]
+        folder = self._settled()
+        return [folder.path(step) for step in folder.steps()]
 
     @property
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint, if there is one."""
-        step = self._settled().newest()
-        return None if step is None else self._folder.path(step)
+        step = (folder := self._settled()).newest()
+        return None if step is None else folder.path(step)
 
     @property
     def best_checkpoint(self) -> str | None:
         """With `keep_best`, the path of the best checkpoint, if one has been evaluated."""
         self.settle_direction()
-        best = self._retention.best(self._settled().metrics())
-        return self._folder.path(best[0]) if best else None
+        best = self._retention.best((folder := self._settled()).metrics())
+        return folder.path(best[0]) if best else None
 
     @property
     def is_saving(self) -> bool:
@@ -381,7 +382,7 @@ class CheckpointManager:
                 whichever checkpoint is marked as final.
         """
         loaded = None
-        for _ in self._finder.saves(self._folder, timeout, timeout_fn):
+        for _ in self._finder.saves(self._folder_to_read, timeout, timeout_fn):
             try:
                 if (found := self._newest()) is None:
                     continue
@@ -407,7 +408,10 @@ class CheckpointManager:
 
     def _newest(self) -> CheckpointReader | None:
         is_writer = self._saver is not None and self._saver.destination.is_mine
-        return self._finder.newest(self._folder, sets_aside=is_writer)
+        return self._finder.newest(self._folder_to_read(), sets_aside=is_writer)
+
+    def _folder_to_read(self) -> RunFolder:
+        return self._folder.last_stage() if self.read_only else self._folder
 
     def _prepare_to_restore(self) -> None:
         self.sync()
@@ -442,7 +446,7 @@ class CheckpointManager:
     def _settled(self) -> RunFolder:
         if self._saver is not None:
             self._saver.wait()
-        return self._folder
+        return self._folder_to_read()
 
     def _require_saver(self) -> Saver:
         if self._saver is None:

@@ -132,11 +132,13 @@ Records = Mapping[str, VariableRecord]
 
 @dataclass(frozen=True)
 class VocabularyRecord:
-    """What a resume compares of a vocabulary. `name` is a phrase for errors, such as a layer's."""
+    """What a resume compares of a vocabulary."""
 
-    name: str
+    name: str  # A phrase for errors, such as a layer's.
     size: _Count
     hash: str
+    place: str = ""  # Alike in any process. Vocabularies in one place are told apart by order.
+    bins: list[float] | None = None  # The boundaries that `adapt` found, which a resume restores.
 
 
 @dataclass

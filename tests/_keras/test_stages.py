@@ -1,10 +1,14 @@
 """`fit` on a folder that holds a run, with other data. Each weight counts an example's uses."""
 
+import shutil
+import signal
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import orbitlite
+from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.cli._checkpoints import stage_with
 
 A, B, C = (np.arange(start, start + 12) for start in (0, 12, 24))
@@ -62,6 +66,7 @@ def test_each_days_job_is_a_stage_that_resumes_and_trains_nothing_twice(keras, t
     for _ in range(2):
         assert fit(keras, tmp_path, B) == [[2], [2], [0]]
         assert fit.last.history.history["loss"] == pytest.approx([0, -2])
+    assert caplog.text.count("only restores") == 1
     assert fit(keras, tmp_path, C, epochs=1) == [[2], [2], [1]]
     assert int(fit.last.optimizer.iterations) == 30
     assert "stage-3/ckpt-30" in repr(orbitlite.warm_start(counter(keras), tmp_path))
@@ -89,6 +94,75 @@ def test_a_second_call_for_the_same_epochs_trains_again_and_one_for_more_goes_on
         calls = {"model": counter(keras), "batch_size": 12}
         counts = [fit(keras, tmp_path, A, **calls, epochs=n)[0] for n in (1, 1, 2)]
         assert counts[-1] == [3]
+
+
+def days(count):
+    return [np.roll(A, day)[: 12 - day] for day in range(count)]
+
+
+@pytest.mark.thorough
+def test_a_daily_job_keeps_the_weights_of_three_stages_and_knows_all_its_data(keras, tmp_path):
+    def with_weights():
+        folders = map(RunFolder(str(tmp_path)).stage, range(1, 8))
+        return [sum(bool(f.manifest(step).variables) for step in f.steps()) for f in folders]
+
+    for ids in days(6):
+        fit(keras, tmp_path, ids, epochs=1)
+    assert with_weights() == [0, 0, 0, 3, 3, 3, 0]
+    with pytest.raises(orbitlite.CheckpointError, match=r"already.*delete .*stage-2/ckpt-12"):
+        fit(keras, tmp_path, days(2)[1], epochs=1)
+    shutil.rmtree(tmp_path / "stage-2")
+    fit(keras, tmp_path, days(2)[1], epochs=1)
+    assert with_weights() == [0, 0, 0, 0, 3, 3, 3]
+    assert fit.last.get_weights()[0].sum() == pytest.approx(sum(map(len, days(6))) + 11)
+
+
+@pytest.mark.thorough
+def test_stages_that_the_script_comes_through_or_has_ranked_keep_their_weights(keras, tmp_path):
+    ranked = {"validation_data": (C, C), "keep_best": 1, "best_metric": "loss"}
+    for day, ids in enumerate(days(5)):
+        fit(keras, tmp_path, B, epochs=1)
+        fit(keras, tmp_path, ids, epochs=1, model=fit.last, **ranked if day == 0 else {})
+    folders = [*map(RunFolder(str(tmp_path)).stage, range(1, 7))]
+    has_weights = [bool(f.manifest(f.newest()).variables) for f in folders]
+    assert has_weights == [True, True, False, True, True, True]
+
+
+@pytest.mark.thorough
+def test_data_that_comes_back_never_trains_an_earlier_stage_on(keras, tmp_path, caplog):
+    fit(keras, tmp_path, A, epochs=1, batch_size=12)
+    fit(keras, tmp_path, B, initial_epoch=1, epochs=2, batch_size=12)
+    with pytest.raises(orbitlite.CheckpointError, match="`initial_epoch=1`"):
+        fit(keras, tmp_path, A, epochs=3)
+    assert fit(keras, tmp_path, A, epochs=1) == [[1], [0], [0]]
+    assert "Other data followed it" in caplog.text
+    assert fit(keras, tmp_path, A, initial_epoch=2, epochs=3, batch_size=12) == [[2], [1], [0]]
+
+    model = counter(keras)
+    with orbitlite.CheckpointManager(tmp_path, {"model": model}, read_only=True) as reader:
+        assert [*reader.follow(timeout=0)] == [reader.latest_checkpoint]
+    np.testing.assert_array_equal(model.get_weights(), fit.last.get_weights())
+
+
+@pytest.mark.thorough
+def test_a_loop_over_days_whose_generators_run_out_can_be_run_again(keras, tmp_path):
+    for _ in range(2):
+        model = counter(keras)
+        for ids in (A, B):
+            batches = ((each, each) for each in ids.reshape(6, 2))
+            orbitlite.fit(model, batches, epochs=5, steps_per_epoch=4, model_dir=tmp_path)
+        assert model.get_weights()[0].ravel().tolist() == [1] * 24 + [0] * 12
+
+
+@pytest.mark.thorough
+def test_a_job_that_is_preempted_in_its_last_validation_has_finished(keras, tmp_path):
+    class Preempt(keras.callbacks.Callback):
+        def on_test_end(self, logs=None):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(orbitlite.checkpoint.Preempted):
+        fit(keras, tmp_path, A, epochs=1, validation_data=(C, C), callbacks=[Preempt()])
+    assert fit(keras, tmp_path, B, epochs=1) == [[1], [1], [0]]
 
 
 @pytest.mark.thorough

@@ -99,6 +99,19 @@ def test_other_data_stops_an_unfinished_run_and_loses_nothing(tmp_path):
     assert train(tmp_path, A, restart_input=True) == [[1], [0], [0]]
 
 
+def test_a_run_is_finished_at_its_last_step_and_no_longer_once_it_goes_on(tmp_path, monkeypatch):
+    def die(*args, **kwargs):
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(orbitlite.Evaluator, "evaluate", die)
+        killed(tmp_path, A, 4, evaluates=True)
+    assert train(tmp_path, B, 6) == [[1], [0, 1], [0]]
+    killed(tmp_path, B, 9, kill=8)
+    with pytest.raises(orbitlite.CheckpointError, match="had not finished"):
+        train(tmp_path, C, 12)
+
+
 def test_restart_input_starts_other_data_at_its_beginning(tmp_path):
     killed(tmp_path, A, kill=3)
     assert train(tmp_path, B, restart_input=True) == [[0, 1], [1], [0]]
@@ -107,7 +120,7 @@ def test_restart_input_starts_other_data_at_its_beginning(tmp_path):
 def test_new_data_that_would_get_no_step_is_an_error(tmp_path):
     train(tmp_path, A, 4)
     for steps in (4, 3):
-        with pytest.raises(orbitlite.CheckpointError, match="add the new data's steps to 4"):
+        with pytest.raises(orbitlite.CheckpointError, match=r"steps to 4.*give that a seed"):
             train(tmp_path, B, steps)
 
 

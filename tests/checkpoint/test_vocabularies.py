@@ -36,7 +36,7 @@ HOLDERS = {
     "StringLookup": lambda k, words: adapted(k.layers.StringLookup(), words),
     "IntegerLookup": lambda k, words: k.layers.IntegerLookup(vocabulary=[*map(ord, words[::3])]),
     "TextVectorization": lambda k, words: k.layers.TextVectorization(vocabulary=words[::3]),
-    "Discretization": lambda k, words: adapted(k.layers.Discretization(num_bins=3), numbers(words)),
+    "Discretization": lambda k, words: k.layers.Discretization(sorted(numbers(words))[::2]),
     "word_preprocessor": feature_space,
     "table `part`": lambda k, words: tf.lookup.StaticHashTable(table(words), -1),
     "lookup table `part`": lambda k, words: [tf.lookup.StaticVocabularyTable(table(words), 1)],
@@ -81,6 +81,71 @@ def test_statistics_that_were_adapted_again_are_restored_or_stop_the_resume(kera
             assert kind == "idf"
         else:
             np.testing.assert_array_equal(second(x), first(x))
+
+
+@pytest.mark.parametrize("names", [[None] * 12, [f"feature_{i}" for i in range(12)]])
+def test_layers_that_swap_their_vocabularies_stop_a_resume(keras, names):
+    def vocabularies(order):
+        words = keras.Input((), dtype="string")
+        layers = [
+            keras.layers.StringLookup(vocabulary=[str(i)], name=name)
+            for i, name in zip(order, names, strict=True)
+        ]
+        return _vocabularies.Vocabularies([keras.Model(words, [each(words) for each in layers])])
+
+    saved = vocabularies(range(12)).records()
+    vocabularies(range(12)).check("run", saved)
+    with pytest.raises(orbitlite.CheckpointError, match="StringLookup .* has other entries"):
+        vocabularies([1, 0, *range(2, 12)]).check("run", saved)
+
+
+def test_a_pipeline_may_look_up_in_any_order_but_not_swap_tables_or_change_bins(keras):
+    def vocabularies(order="ab", words="ab", edge=0.1):
+        layers = {
+            name: keras.layers.StringLookup(vocabulary=[word], name=name)
+            for name, word in zip("ab", words, strict=True)
+        }
+        unnamed = {name: keras.layers.StringLookup(vocabulary=[name * 2]) for name in order}
+        bins = keras.layers.Discretization([edge])
+        data = tf.data.Dataset.from_tensors(("a", [1.0])).map(
+            lambda word, x: ({n: (layers[n](word), unnamed[n](word)) for n in order}, bins(x))
+        )
+        return _vocabularies.Vocabularies([], lambda: [data])
+
+    saved = vocabularies().records()
+    vocabularies(order="ba").check("run", saved)
+    for change in ({"words": "ba"}, {"edge": 0.2}):
+        with pytest.raises(orbitlite.CheckpointError, match="in the input pipeline has other"):
+            vocabularies(**change).check("run", saved)
+
+
+@pytest.mark.thorough
+def test_layers_that_adapt_to_shuffled_data_at_each_start_resume_exactly(keras, tmp_path):
+    x = np.random.default_rng(0).normal(size=(512, 1)).astype("float32")
+    ids = (np.arange(512) % 8)[:, None]  # All are equally frequent.
+
+    def run(folder, order, epochs, rows=slice(None)):
+        def shuffled(values):
+            return tf.data.Dataset.from_tensor_slices(values).shuffle(512, seed=order).batch(16)
+
+        bins = keras.layers.Discretization(num_bins=16, epsilon=0.1)
+        lookup = keras.layers.IntegerLookup()
+        bins.adapt(shuffled(x)), lookup.adapt(shuffled(ids))
+        run.bins = bins.bin_boundaries
+        inputs = keras.Input((1,)), keras.Input((1,), dtype="int64")
+        table = keras.layers.Embedding(16, 1, embeddings_initializer="zeros")
+        model = keras.Model(inputs, table(bins(inputs[0])) + table(lookup(inputs[1])))
+        model.compile("sgd", "mse")
+        options = orbitlite.TrainerOptions(plan="graph", seed=0)
+        settings = {"epochs": epochs, "model_dir": tmp_path / folder, "options": options}
+        orbitlite.fit(model, (x[rows], ids[rows]), x[rows, None], **settings, verbose=0)
+        return table.get_weights()[0].tolist()
+
+    run("broken", 1, 1)
+    first = run.bins
+    assert run("broken", 2, 2) != run("other", 2, 2) and run.bins != first
+    assert run("broken", 2, 2) == run("unbroken", 1, 2)
+    assert run("broken", 3, 1, slice(256)) == run("unbroken", 1, 1, slice(256))
 
 
 def test_a_vocabulary_is_hashed_again_only_when_it_is_replaced(keras, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Finds the static lookup tables that the functions of a `tf.data` pipeline read."""
+"""Finds the static lookup tables and the bins that the functions of a `tf.data` pipeline use."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,25 @@ class CapturedTable(NamedTuple):
         """Returns all keys and their values, in no particular order."""
         dtypes = {"Tkeys": self.key_dtype, "Tvalues": self.value_dtype}
         return tf.raw_ops.LookupTableExportV2(table_handle=self.handle, **dtypes)
+
+
+class CapturedBins(NamedTuple):
+    """The boundaries that a `Discretization` had when it was traced. `layer` is its name scope."""
+
+    boundaries: tuple[float, ...]
+    layer: str | None
+
+
+def bins_in(*datasets: tf.data.Dataset) -> list[CapturedBins]:
+    """Returns the bins into which the stages of `datasets` sort numbers."""
+    functions = (f for stage in stages.walk(*datasets) for f in stages.functions_of(stage).values())
+    found = (
+        CapturedBins(tuple(op.get_attr("boundaries")), op.name.rpartition("/")[0] or None)
+        for function in functions
+        for op in graphs.ops_in(function.graph)
+        if op.type == "Bucketize"
+    )
+    return list({bins.boundaries: bins for bins in found}.values())
 
 
 def tables_in(*datasets: tf.data.Dataset) -> list[CapturedTable]:
