@@ -40,7 +40,7 @@ class RecordFiles:
         repeat: Whether the data is endless. On one worker, batches are then always full, and may
             span two passes. Otherwise the last batch of a pass may be short.
         seed: Decides the orders and the draws of `parse`; by default, the run's seed.
-        header: Whether each text file begins with a line of column names, which is skipped.
+        header: Whether each text file begins with the same line of column names, which is skipped.
 
     Examples:
         >>> import functools, pathlib, tempfile

@@ -3,6 +3,7 @@
 import json
 import pathlib
 import sys
+import time
 
 import keras
 import tensorflow as tf
@@ -74,6 +75,16 @@ def main(folder, steps):
     evaluator = GatheringEvaluator(trainer.model, Outputs(), data, strategy=strategy)
     results["mean"] = float(evaluator.evaluate()["loss"])
     results["rows"] = orbitlite.predict(keras.layers.Identity(), data, strategy=strategy).tolist()
+    # Some workers have no record or no row of a batch, and one is slow.
+    delay = 0.0 if orbitlite.distribute.is_chief(strategy) else 0.2
+
+    def slowly(records):
+        late = tf.numpy_function(lambda x: time.sleep(delay) or x, [records], tf.string)
+        return parse(tf.ensure_shape(late, records.shape))
+
+    data = RecordFiles(folder / "single", 2, slowly, shuffle=True, repeat=True)
+    for _ in range(2):
+        results["single"] = go_on(folder / "single_run", tally(data, strategy), 2)
     if orbitlite.distribute.is_chief(strategy):
         (folder / "results.json").write_text(json.dumps(results))
 

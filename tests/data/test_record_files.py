@@ -17,6 +17,7 @@ from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
 from orbitlite.data import ArraySource, RecordFiles
 from tests._input.records.record_files import parse_numbers, write, write_numbers
+from tests._input.test_preprocessing import NoisyTask
 from tests.data.records_on_workers import EXAMPLES, go_on, parse, tally
 
 
@@ -70,6 +71,29 @@ def test_an_unseeded_run_resumes_to_the_same_batches_and_draws(files, unseeded, 
     assert not np.array_equal(first.astype(int), second.astype(int))
     assert len({*(first % 1), *(second % 1)}) > 230
     assert read(feed_of(data), 1) != batches[:1]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_random_preprocessor_resumes_exactly(files, tmp_path, unseeded, repeat):
+    def as_pixels(records):
+        numbers = parse_numbers(records)
+        return tf.tile(tf.cast(numbers[:, None], tf.float32), [1, 4]), numbers % 3
+
+    def train(folder, steps):
+        task, data = NoisyTask(False), RecordFiles(files, 50, as_pixels, True, repeat)
+        trainer = orbitlite.Trainer(task, task.optimizer, task.loss, data)
+        with orbitlite.CheckpointManager(tmp_path / folder, trainer) as manager:
+            manager.restore_or_initialize()
+            while trainer.global_step < steps:
+                trainer.train(1)
+            manager.save()
+        return task.get_weights()
+
+    train("stopped", 1)
+    shutil.copytree(tmp_path / "stopped", tmp_path / "unbroken")
+    train("stopped", 4)
+    np.testing.assert_equal(train("stopped", 7), train("unbroken", 7))
 
 
 def test_a_pass_ends_in_its_own_order_and_the_next_has_the_new_one(files):
@@ -210,8 +234,10 @@ def test_a_run_goes_on_with_other_workers_and_uses_every_example_once(files, tmp
 
     write(files / "part-002", [b"%200d" % n for n in range(95, EXAMPLES)], compression="gzip")
     write_numbers(tmp_path / "plain", [70, 20, 25, 5])
+    write(tmp_path / "single", [b"0"])
     for workers, steps in [(2, 4), (3, 2)]:
         results = launch(workers, steps)
+        assert results["single"][0] == sum(results["single"]) == 4 * (workers - 1)
         assert results["by file"] == [1] * EXAMPLES
         assert max(results["once"]) == 1 and np.ptp(results["repeated"]) <= 1 < max(
             results["repeated"]

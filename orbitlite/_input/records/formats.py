@@ -20,7 +20,7 @@ from orbitlite._base import files
 from orbitlite._input.errors import DamagedFile
 from orbitlite._input.records import tfrecords
 
-_HEAD_BYTES = 16 << 10
+_HEAD_BYTES, _HEADER_BYTES = 16 << 10, 1 << 10
 _MIN_BLOCK_BYTES, _BLOCK_BYTES = 256, 128 << 10
 _MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 1024, 1 << 20
 _BOM = b"\xef\xbb\xbf"
@@ -56,6 +56,7 @@ class Format(NamedTuple):
     length: int  # After decompression, which makes it an estimate.
     record_bytes: int  # The length of a long record.
     first_line: int  # An offset inside the first line that is not blank.
+    header: bytes  # The start of that line, if it names the columns.
     checksum: int  # Of the first bytes after decompression, so without gzip's time stamp.
 
 
@@ -86,15 +87,17 @@ class RecordFile:
                 compression = ""
         length, head = self.size * len(head) // max(len(stored), 1), head[:_HEAD_BYTES]
         if tfrecords.is_header(head):
-            found = "TFRecord", compression, length, tfrecords.longest_in(head), 0
+            found = "TFRecord", compression, length, tfrecords.longest_in(head), 0, b""
             return Format(*found, zlib.crc32(head))
         for pattern, problem in _UNREADABLE.items():
             if re.match(pattern, head, re.DOTALL):
                 raise ValueError(f"{self.path} {problem}.")
         line_bytes = len(head) // (head.count(b"\n") + 1)
         first_line = next(_BEFORE_FIRST_LINE.finditer(head)).end()
+        header = head[first_line : first_line + _HEADER_BYTES] if self.has_header else b""
+        header = header.partition(b"\n")[0].rstrip()
         kind = "text" if head else None
-        return Format(kind, compression, length, line_bytes, first_line, zlib.crc32(head))
+        return Format(kind, compression, length, line_bytes, first_line, header, zlib.crc32(head))
 
     def read(self, start: int, count: int) -> bytes:
         """Returns up to `count` stored bytes."""
@@ -153,7 +156,8 @@ class RecordFile:
         if offset < stop and not self._ends_at(offset):
             raise self._damage_after(offset, "truncated record")
         # Whoever reads on from `stop` searches for a header, and would pass over a damaged one.
-        is_cut = stop <= offset < self.size and not self.format.compression
+        # It could also find one inside a record.
+        is_cut = stop <= offset and stop < self.size and not self.format.compression
         if is_cut and (found := self._record_at_or_after(stop)) != offset:
             problem = "corrupted record" if found > offset else "a record holds other TFRecords"
             raise self._damage(min(found, offset), problem)

@@ -21,13 +21,14 @@ T = TypeVar("T")
 _TAIL_BYTES = 4 << 10
 _MAX_LISTING_BYTES = 1 << 28
 _NAMES_SHOWN = 3
+_REMOTE_FILES_SAMPLED = 4
 _REQUESTS_AT_ONCE = 32
 
 
 class _Entry(NamedTuple):
     name: str  # The path below the folder that all files share, so that the folder may move.
     size: int
-    checksum: int | None  # Of both ends of a local file. Sampling a remote one costs too much.
+    checksum: int | None  # Of both ends. Only a few remote files have one, as it takes requests.
 
 
 class Listing:
@@ -65,14 +66,19 @@ class Listing:
         folders = zip(*(file.path.split("/")[:-1] for file in self.files), strict=False)
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, folders)
         skip = sum(len(names[0]) + 1 for names in shared)
-        return [_Entry(file.path[skip:], file.size, _checksum(file)) for file in self.files]
+        remote = sorted(file.path for file in self.files if not file.is_local)
+        unsampled = {*remote} - {*remote[:: len(remote) // _REMOTE_FILES_SAMPLED + 1]}
+        return [
+            _Entry(file.path[skip:], file.size, None if file.path in unsampled else _checksum(file))
+            for file in self.files
+        ]
 
 
 def list_files(patterns: Sequence[str], *, has_header: bool) -> Listing:
     """Returns the files of each pattern, path or folder in turn, sorted by name and each once.
 
     Raises:
-        ValueError: If a pattern has no file, all files are empty, or they are of several kinds.
+        ValueError: If a pattern has no file, or the files are empty or differ in kind or header.
     """
     paths: dict[str, None] = {}
     for pattern in patterns:
@@ -96,7 +102,19 @@ def list_files(patterns: Sequence[str], *, has_header: bool) -> Listing:
         )
     if has_header and "TFRecord" in kinds:
         raise ValueError(f"`header` is True, but {kinds['TFRecord']} is not text. Leave it out.")
+    _check_headers([file for file in examined if file.format.header])
     return Listing(found)
+
+
+def _check_headers(found: list[RecordFile]) -> None:
+    """Raises if files have other columns, or if some have no header and would lose a record."""
+    for first, other in itertools.pairwise(found):
+        old, new = (file.format.header.decode(errors="replace") for file in (first, other))
+        if old != new:
+            raise ValueError(
+                f"`header` is True, but {first.path} begins with {old!r} and {other.path} with "
+                f"{new!r}. Give every file the same first line, and the same order of columns."
+            )
 
 
 def _matches(pattern: str) -> Iterator[str]:
@@ -137,9 +155,7 @@ def _each(function: Callable[[str], T], paths: list[str]) -> list[T]:
         return [*pool.map(function, paths)]
 
 
-def _checksum(file: RecordFile) -> int | None:
-    if not file.is_local:
-        return None
+def _checksum(file: RecordFile) -> int:
     # Compressed data ends with a checksum of all of its content.
     count = 8 if file.format.compression else _TAIL_BYTES
     return zlib.crc32(file.read(max(file.size - count, 0), count), file.format.checksum)

@@ -7,6 +7,7 @@ import zlib
 import pytest
 import tensorflow as tf
 
+from orbitlite._input.errors import DataChanged
 from orbitlite._input.records import tfrecords
 from orbitlite.data import RecordFiles
 from tests._input.records.record_files import COMPRESS, FORMATS, read_all, write, write_numbers
@@ -45,6 +46,15 @@ def test_lines_read_like_clean_ones(tmp_path, content, compression):
     for workers in (1, 7):
         assert sorted(read_all(tmp_path, workers=workers)) == LINES
         assert sorted(read_all(tmp_path, header=True, workers=workers)) == LINES[1:]
+
+
+@pytest.mark.parametrize("line", ["y,x", "3,4"])
+def test_files_with_other_columns_or_without_their_header_are_refused(tmp_path, line):
+    (tmp_path / "a").write_bytes(b"x,y\n1,2\n")
+    (tmp_path / "b").write_bytes(b"\xef\xbb\xbfx,y\r\n")
+    (tmp_path / "c").write_text(f"{line}\n5,6\n")
+    with pytest.raises(ValueError, match=f"/b begins with 'x,y' and .*/c with '{line}'"):
+        RecordFiles(tmp_path, 1, len, header=True)
 
 
 def test_text_may_begin_like_zlib(tmp_path):
@@ -105,9 +115,10 @@ def test_a_compressed_file_that_is_cut_off_between_records_is_damaged(tmp_path, 
         read_all(tmp_path)
 
 
-def test_records_that_hold_tfrecords_are_never_misread(tmp_path):
+@pytest.mark.parametrize("count", [1, 3])
+def test_records_that_hold_tfrecords_are_never_misread(tmp_path, count):
     inner = write(tmp_path / "data", [b"inner"] * 20).read_bytes()
-    assert read_all(write(tmp_path / "data", [inner] * 3)) == [inner] * 3
+    assert read_all(write(tmp_path / "data", [inner] * count)) == [inner] * count
     with pytest.raises(tf.errors.DataLossError, match="holds other TFRecords"):
         read_all(tmp_path, workers=2)
 
@@ -130,6 +141,17 @@ def test_files_of_another_file_system_are_read_through_gfile(tmp_path, form):
         with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
             file.write(write(tmp_path / name, LINES, *form).read_bytes())
     assert sorted(read_all(f"{folder}/*", workers=3)) == sorted(LINES * 2)
+
+
+def test_remote_files_of_the_same_names_and_sizes_are_told_apart(tmp_path):
+    def listing(day):
+        for index in range(9):
+            with tf.io.gfile.GFile(f"ram://{tmp_path.name}/{day}/part-{index}", "w") as file:
+                file.write(f"{day},{index}\n")
+        return RecordFiles(f"ram://{tmp_path.name}/{day}/*", 1, len).listing
+
+    with pytest.raises(DataChanged, match="part-0, part-3, part-6 were changed"):
+        listing(2).in_order_of(listing(1).description)
 
 
 def test_wrong_patterns_are_refused(tmp_path):
