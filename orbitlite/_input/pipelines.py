@@ -50,8 +50,12 @@ def with_seed(dataset: tf.data.Dataset, seed: Seed) -> tf.data.Dataset:
 
 
 def seeds_in(dataset: tf.data.Dataset) -> list[Seed]:
-    """Returns the seeds that `with_seed` attached anywhere in the pipeline, in a stable order."""
-    return [s.orbitlite_seed for s in stages.walk(dataset) if hasattr(s, "orbitlite_seed")]
+    """Returns the seeds that `with_seed` attached anywhere in the pipeline, in a stable order.
+
+    The given ones come last, since the checkpoints of earlier releases lack them.
+    """
+    found = (s.orbitlite_seed for s in stages.walk(dataset) if hasattr(s, "orbitlite_seed"))
+    return sorted(found, key=lambda seed: seed.is_given)
 
 
 def functions_in(dataset: tf.data.Dataset) -> list[tuple[Any, tf.Graph]]:

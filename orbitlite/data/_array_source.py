@@ -80,7 +80,8 @@ class ArraySource:
         """Returns the batches as a dataset, for further `tf.data` stages or a `StandardTrainer`.
 
         A checkpoint of that pipeline holds the seed. On several workers or inside a `tf.function`
-        the dataset draws no seed: without `seed` or a global one, it uses 0.
+        the dataset draws no seed: without `seed` or a global one, it uses 0. A resume within a
+        pass stops if that, or `seed`, is not the saved one.
 
         Args:
             cursor: The examples to skip. Without `repeat`, the dataset ends with that epoch.
@@ -90,10 +91,14 @@ class ArraySource:
             pipelines.with_seed(dataset, self.shuffle_seed)
         else:
             dataset = self.batches.for_user(cursor, int(seed) if self.shuffle else None)
+            if self.shuffle:
+                pipelines.with_seed(dataset, Seed(int(seed)))
         # A checkpoint of the user's pipeline cannot see the arrays inside a traced dataset. This
         # also keeps the source alive, which reads those on disk.
         settings = self.batch_size, self.shuffle, self.repeat
-        dataset.orbitlite_identity = lambda: json.dumps([self.digest, settings], sort_keys=True)
+        dataset.orbitlite_identity = lambda: json.dumps(
+            [self.digest["arrays"], settings], sort_keys=True
+        )
         return dataset
 
     @functools.cached_property

@@ -13,7 +13,6 @@ from orbitlite._input import shards
 from orbitlite._input.arrays import array_storage, lazy_arrays
 
 NO_END = 2**62
-_SCALAR = tf.TensorSpec([], tf.int64)
 _MAX_BYTES_COPIED = 32 << 20
 
 
@@ -50,19 +49,28 @@ class ArrayBatches:
         self._traces: dict[object, Callable[..., tf.data.Dataset]] = {}
 
     def for_engine(
-        self, cursor: int, order: Order, shard: tf.distribute.InputContext | None
+        self,
+        cursor: int,
+        order: Order,
+        shard: tf.distribute.InputContext | None,
+        moved: np.ndarray | None,
     ) -> tf.data.Dataset:
-        """Returns the batches for a `Source`. With `shard`, they are that worker's `OwnRows`."""
+        """Returns the batches for a `Source`. With `shard`, they are that worker's `OwnRows`.
+
+        With `moved`, the first epoch reads row `moved[i]` in place of row `i`.
+        """
         is_shuffled, is_uniform = [seed is not None for seed in order], order.first == order.later
         # An epoch's order may well be as large as narrow arrays are.
         dtype = tf.int32 if self._count < 2**31 - 1 else tf.int64
 
-        def build(cursor: tf.Tensor, *seeds: tf.Tensor) -> tf.data.Dataset:
+        def build(cursor: tf.Tensor, rows: tf.Tensor, *seeds: tf.Tensor) -> tf.data.Dataset:
             first, later = (s if used else None for s, used in zip(seeds, is_shuffled, strict=True))
-            return self._build(cursor, Order(first, first if is_uniform else later), dtype, shard)
+            order = Order(first, first if is_uniform else later)
+            return self._build(cursor, order, dtype, shard, None if moved is None else rows)
 
-        key = (*is_shuffled, is_uniform, shard and repr(shard))
-        return self._traced(key, build, cursor, *(seed or 0 for seed in order))
+        key = (*is_shuffled, is_uniform, shard and repr(shard), moved is None)
+        rows = 0 if moved is None else moved
+        return self._traced(key, build, cursor, rows, *(seed or 0 for seed in order))
 
     def for_user(self, cursor: int, seed: int | Callable[[], tf.Tensor] | None) -> tf.data.Dataset:
         """Returns batches for further stages. `seed` may be a function that reads it in a graph.
@@ -79,10 +87,11 @@ class ArrayBatches:
 
     def _traced(self, key: object, build: Callable[..., Any], *numbers: Any) -> tf.data.Dataset:
         with tf.device("CPU:0"):
+            tensors = [tf.constant(number, tf.int64) for number in numbers]
             if key not in self._traces:
-                specs = [_SCALAR] * len(numbers)
+                specs = map(tf.TensorSpec.from_tensor, tensors)
                 self._traces[key] = graph_function(build).get_concrete_function(*specs)
-            return self._traces[key](*(tf.constant(number, tf.int64) for number in numbers))
+            return self._traces[key](*tensors)
 
     def _build(
         self,
@@ -90,6 +99,7 @@ class ArrayBatches:
         order: Order,
         dtype: tf.DType,
         shard: tf.distribute.InputContext | None,
+        moved: tf.Tensor | None = None,
     ) -> tf.data.Dataset:
         first, offset = cursor // self._count, cursor % self._count
 
@@ -106,6 +116,8 @@ class ArrayBatches:
             else:
                 branches = (lambda seed=seed: shuffled(seed, epoch) for seed in order)
                 rows = tf.cond(epoch == first, *branches)
+            if moved is not None:
+                rows = tf.where(epoch == first, tf.gather(tf.cast(moved, dtype), rows), rows)
             return rows[tf.where(epoch == first, offset, tf.zeros_like(offset)) :]
 
         def batch_of(rows: tf.Tensor) -> Nest:

@@ -14,12 +14,13 @@ import tensorflow as tf
 from orbitlite._base.types import Json
 from orbitlite._input.arrays import lazy_arrays
 from orbitlite._input.arrays.array_storage import SparseRows
-from orbitlite._input.errors import DataChanged
+from orbitlite._input.errors import DataChanged, PositionLost
 
 _MAX_BYTES_READ = 256 << 20
-# A sample is this many evenly spaced blocks of rows, the first and the last among them.
-_BLOCKS_SAMPLED = 64
-_BLOCK_BYTES = 1 << 20
+# A sample is so many evenly spaced blocks of rows, or fewer of huge rows. It includes both ends.
+_BLOCKS_SAMPLED = 1024
+_BLOCK_BYTES = 64 << 10
+_MAX_ROWS_SORTED = 1 << 20  # A checkpoint within an epoch has 4 bytes for each.
 # What hashing one entry of a ragged or sparse array needs, and a guess at a string's length.
 _ENTRY_BYTES, _STRING_BYTES = 32, 256
 _SEED_THE_SPLIT = (
@@ -29,16 +30,17 @@ _SEED_THE_SPLIT = (
 
 
 def digest_of(arrays: Mapping[str, Any]) -> dict[str, Json]:
-    """Describes equally long arrays from `array_storage.stored`, by name, as JSON.
+    """Describes equally long arrays from `array_storage.stored`, by name.
 
     `"arrays"` has the `"dtype"` and `"shape"` of each, a hash of all its `"values"`, and for a huge
-    one a hash of a `"sample"`. `"rows"` is a hash of all examples that ignores their order. A hash
-    that was not computed is None.
+    one a hash of a `"sample"`. `"rows"` is a hash of all examples that ignores their order, and
+    `"by_hash"` a tensor of the row numbers, sorted by the examples' hashes. What would cost too
+    much is None.
     """
     is_huge = {name: _is_huge(array) for name, array in arrays.items()}
     names = [n for n in sorted(arrays) if not (is_huge[n] and lazy_arrays.is_on_disk(arrays[n]))]
     with tf.device("CPU:0"):
-        *values, rows = _hash_all([arrays[name] for name in names]) if names else [None]
+        *values, rows, by_hash = _hash_all([arrays[n] for n in names]) if names else [None, None]
         by_name = dict(zip(names, values, strict=True))
         described = {
             name: {
@@ -49,7 +51,9 @@ def digest_of(arrays: Mapping[str, Any]) -> dict[str, Json]:
             }
             for name, array in arrays.items()
         }
-    return {"arrays": described, "rows": rows if len(names) == len(arrays) else None}
+    if len(names) < len(arrays):
+        rows = by_hash = None
+    return {"arrays": described, "rows": rows, "by_hash": by_hash}
 
 
 def is_in_same_order(saved: Mapping[str, Json], digest: Mapping[str, Json]) -> bool:
@@ -74,6 +78,26 @@ def is_in_same_order(saved: Mapping[str, Json], digest: Mapping[str, Json]) -> b
         verb = "has" if len(changed) == 1 else "have"
         raise DataChanged(f"{_listed(changed)} {verb} other values", _SEED_THE_SPLIT)
     return not changed
+
+
+def moved_rows(saved: Mapping[str, Json], digest: Mapping[str, Json]) -> np.ndarray | None:
+    """Returns where each row of the `saved` digest is now, or None if their order is the same.
+
+    Raises:
+        DataChanged: For other examples.
+        PositionLost: If the rows are in another order, and were too many for theirs to be saved.
+    """
+    if is_in_same_order(saved, digest):
+        return None
+    before, now = np.asarray(saved.get("by_hash")), np.asarray(digest["by_hash"])
+    is_known = before.ndim == now.ndim == 1 and np.array_equal(np.sort(before), np.sort(now))
+    if not is_known:
+        raise PositionLost(
+            "it has the same rows in another order",
+            "if the program shuffles them, as with `sklearn.utils.shuffle`, give that a seed or "
+            "leave it to `shuffle=True`",
+        )
+    return now[before.argsort()]
 
 
 def _has_other_values(before: Mapping[str, Json], now: Mapping[str, Json]) -> bool:
@@ -102,19 +126,23 @@ def _row_cost(array: Any) -> int:
     return max(size * math.prod(array.shape[1:]), 8)
 
 
-def _hash_all(arrays: list[Any]) -> list[str]:
-    """Returns a hash of each array, and last a hash of their joint rows in any order."""
-    sums = np.zeros(len(arrays) + 1, np.uint64)
-    for rows in lazy_arrays.chunks(arrays[0].shape[0], sum(map(_row_cost, arrays))):
+def _hash_all(arrays: list[Any]) -> list[Any]:
+    """Returns a hash of each array, and then the `"rows"` and `"by_hash"` of `digest_of`."""
+    count, sums, kept = arrays[0].shape[0], np.zeros(len(arrays) + 1, np.uint64), []
+    for rows in lazy_arrays.chunks(count, sum(map(_row_cost, arrays))):
         hashes = np.stack([_row_hashes(lazy_arrays.read(a, rows)) for a in arrays], axis=1)
         sums[:-1] += _weights(np.arange(rows.start, rows.stop)) @ hashes
-        sums[-1:] += _row_hashes(hashes).sum()
-    return [f"{total:016x}" for total in sums.tolist()]
+        sums[-1:] += (of_examples := _row_hashes(hashes)).sum()
+        if count <= _MAX_ROWS_SORTED:
+            kept.append(of_examples)
+    by_hash = tf.constant(np.concatenate(kept).argsort(), tf.int32) if kept else None
+    return [*(f"{total:016x}" for total in sums.tolist()), by_hash]
 
 
 def _hash_sample(array: Any) -> str:
     size = min(max(_BLOCK_BYTES // _row_cost(array), 1), array.shape[0])
-    starts = np.unique(np.linspace(0, array.shape[0] - size, _BLOCKS_SAMPLED, dtype=np.int64))
+    count = np.clip(_MAX_BYTES_READ // (size * _row_cost(array)), 2, _BLOCKS_SAMPLED)
+    starts = np.unique(np.linspace(0, array.shape[0] - size, count, dtype=np.int64))
     blocks = (_row_hashes(lazy_arrays.read(array, slice(i, i + size))) for i in starts.tolist())
     sums = np.array([_weights(np.arange(size)) @ hashes for hashes in blocks])
     return f"{int(_row_hashes(sums[None])[0]):016x}"

@@ -3,16 +3,19 @@
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import seeds
 from orbitlite._compat.seeds import global_seed
-from orbitlite._input.arrays import array_digests
+from orbitlite._input import conversion
+from orbitlite._input.arrays import array_digests, array_storage
 from orbitlite._input.arrays.array_batches import Order
-from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import InputPosition, PassProgress, ReadOptions, SeekableSource
 from orbitlite._placement.workers import Workers
 from orbitlite.data._array_source import ArraySource
+
+_ROWS_COMPARED = 256  # Among workers.
 
 
 class InMemorySource(SeekableSource):
@@ -20,7 +23,8 @@ class InMemorySource(SeekableSource):
 
     Its position has the `"cursor"`, which counts the examples read in all epochs, the `"seed"`, and
     a `"digest"` of the arrays. `"order"` is the seed that shuffled the cursor's epoch, or None if
-    none did: that epoch ends in its own order, even if the program now asks for another.
+    none did: that epoch ends in its own order, even if the program now asks for another, or has
+    shuffled the arrays themselves.
     """
 
     data: ArraySource
@@ -53,16 +57,12 @@ class InMemorySource(SeekableSource):
     def check(self, position: InputPosition) -> None:
         if "cursor" not in position or "digest" not in position:
             return super().check(position)
-        is_in_order = array_digests.is_in_same_order(position["digest"], self.data.digest)
-        if not is_in_order and self._is_within_epoch(position["cursor"]):
-            raise PositionLost(
-                "it has the same rows in another order",
-                "if the program shuffles them, as with `sklearn.utils.shuffle`, give that a seed "
-                "or leave it to `shuffle=True`",
-            )
+        array_digests.is_in_same_order(position["digest"], self.data.digest)
+        self._moved_rows(position)
 
     def batches_from(self, start: InputPosition, shard: tf.distribute.InputContext) -> Any:
-        dataset = self.data.batches.for_engine(start["cursor"], self._order(start), self._own_rows)
+        order, moved = self._order(start), self._moved_rows(start)
+        dataset = self.data.batches.for_engine(start["cursor"], order, self._own_rows, moved)
         return dataset.take(0) if self._is_end_of_pass(start) else dataset
 
     def batch_numbers(self) -> range:
@@ -76,7 +76,10 @@ class InMemorySource(SeekableSource):
         return int(self.length) - math.ceil((data.num_examples - used) / data.batch_size)
 
     def position(self, progress: PassProgress) -> InputPosition:
-        return {**self._place_after(progress), "seed": self.seed, "digest": self.data.digest}
+        place, digest = self._place_after(progress), self.data.digest
+        if not self._is_within_epoch(place["cursor"]):
+            digest = digest | {"by_hash": None}
+        return {"digest": digest, **place, "seed": self.seed}
 
     def next_pass(self, progress: PassProgress) -> None:
         self._move_to(self._place_after(progress))
@@ -90,6 +93,8 @@ class InMemorySource(SeekableSource):
     def synchronize(self, workers: Workers) -> None:
         if not (self.data.shuffle_seed.is_given or self.options.is_repeatable):
             self._adopt(workers.exchange(self.seed)[0])
+        if workers.count > 1:
+            self._compare_with(workers)
 
     def prepare_to_save(self) -> None:
         _ = self.data.digest  # Now, as the first save may have only seconds before a shutdown.
@@ -101,6 +106,27 @@ class InMemorySource(SeekableSource):
         may_draw = self._stages and "cursor" in position and "digest" in position
         if (was_shuffled or may_draw) and not self.data.shuffle_seed.is_given:
             self._adopt(position["seed"])
+
+    def _compare_with(self, workers: Workers) -> None:
+        """Raises unless all workers have as many examples, and the same first ones."""
+        count = self.data.num_examples
+        stop = min(count, _ROWS_COMPARED)
+        arrays = conversion.by_path(self.data.batches.arrays, "arrays")
+        first = {name: array_storage.between(array, 0, stop) for name, array in arrays.items()}
+        found = workers.exchange([count, array_digests.digest_of(first)["arrays"]])
+        if any(each != found[0] for each in found):
+            raise ValueError(
+                "The arrays differ among the workers, in their rows or the order of those. Each "
+                "takes its own rows of a batch, so some examples would be used twice and others "
+                "never. Give all workers the same arrays, and a seed to each shuffle or split that "
+                "makes them. To shard the data yourself, pass a function that makes a dataset."
+            )
+
+    def _moved_rows(self, position: InputPosition) -> np.ndarray | None:
+        """Returns where the rows of the position's epoch are now, if they have been reordered."""
+        if "digest" not in position or not self._is_within_epoch(position["cursor"]):
+            return None
+        return array_digests.moved_rows(position["digest"], self.data.digest)
 
     def _adopt(self, seed: int) -> None:
         self.seed = seed
@@ -118,11 +144,15 @@ class InMemorySource(SeekableSource):
         cursor, order = start["cursor"], self._order(start)
         if not self._is_end_of_pass(start):
             cursor = self.data.advanced(cursor, progress.batches - self.batches_before(start))
-        return {
+        is_same_epoch = cursor // count == start["cursor"] // count
+        place = {
             "batches": 0 if progress.has_ended else progress.batches,
             "cursor": cursor,
-            "order": order.first if cursor // count == start["cursor"] // count else order.later,
+            "order": order.first if is_same_epoch else order.later,
         }
+        if is_same_epoch and self._is_within_epoch(start["cursor"]) and "digest" in start:
+            place["digest"] = start["digest"]  # Of the arrays as they were when the epoch began.
+        return place
 
     def _is_within_epoch(self, cursor: int) -> bool:
         return cursor % self.data.num_examples > 0

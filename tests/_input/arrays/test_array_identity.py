@@ -1,13 +1,13 @@
 """Arrays that a run resumes on are the saved ones, or the run is told how they differ."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
 
+import orbitlite
+from orbitlite._compat import seeds
 from orbitlite._input import conversion
 from orbitlite._input.arrays import array_digests, lazy_arrays
 from orbitlite._input.arrays.source import InMemorySource
@@ -16,6 +16,7 @@ from orbitlite._input.feed import Feed
 from orbitlite._input.source import PassProgress, ReadOptions
 from orbitlite._keras import inputs
 from orbitlite._placement.placement import placement_of
+from orbitlite._placement.workers import Workers
 from orbitlite.data import ArraySource
 from tests._keras import models
 
@@ -37,8 +38,7 @@ def source_of(arrays, batch_size=4, **settings):
 
 
 def saved(source, batches=1):
-    position = {**source.position(PassProgress(batches=batches)), "kind": source.identity}
-    return json.loads(json.dumps(position))
+    return {**source.position(PassProgress(batches=batches)), "kind": source.identity}
 
 
 def take(feed, steps):
@@ -54,8 +54,8 @@ def take(feed, steps):
     return taken
 
 
-def feed_of(batch_size=4, state=None, **settings):
-    feed = Feed(ArraySource(ROWS, batch_size, **settings), placement_of(None))
+def feed_of(batch_size=4, state=None, rows=ROWS, **settings):
+    feed = Feed(ArraySource(rows, batch_size, **settings), placement_of(None))
     if state:
         feed.set_state(state)
     return feed
@@ -69,8 +69,8 @@ def test_every_kind_of_array_is_known_by_its_values_and_their_order(monkeypatch,
     source_of(make(ROWS), batch_size=5, shuffle=True).check(position)
     with pytest.raises(DataChanged, match="`arrays` has other values.*train_test_split"):
         source_of(make(np.where(ROWS == 7, 12, ROWS))).check(position)
-    with pytest.raises(PositionLost, match="same rows in another order.*sklearn.utils.shuffle"):
-        source_of(make(ROWS[::-1])).check(position)
+    moved = array_digests.moved_rows(position["digest"], source_of(make(ROWS[::-1])).data.digest)
+    assert moved.tolist() == ROWS[::-1].tolist()
 
 
 def test_a_digest_is_the_same_in_every_process_and_release():
@@ -96,8 +96,37 @@ def test_other_arrays_are_named(arrays, cause, batches):
     assert caught.value.cause == cause
 
 
-def test_between_two_passes_the_rows_may_come_in_another_order():
-    source_of((X[::-1], ROWS[::-1])).check(saved(source_of((X, ROWS)), batches=3))
+@pytest.mark.parametrize("settings", [{}, {"shuffle": True, "seed": 1, "repeat": True}], ids=str)
+def test_an_epoch_ends_in_its_own_order_if_each_start_shuffles_the_arrays(settings):
+    values, used, state = np.minimum(ROWS, 9), [], None  # Some rows are equal.
+    for seed in range(3):
+        rows = np.random.default_rng(seed).permutation(values)
+        used += take(feed := feed_of(4, state, rows, **settings), 1)
+        state = feed.get_state()
+    first = np.random.default_rng(0).permutation(values)
+    assert used == take(feed_of(rows=first, **settings), 3)
+    second_epoch = ArraySource(rows, 12, **settings).dataset(12).take(1).get_single_element()
+    assert (take(feed, 3) or take(feed, 3)) == second_epoch.numpy().tolist()
+
+
+def test_the_order_of_very_many_rows_may_change_only_between_two_passes(monkeypatch):
+    monkeypatch.setattr(array_digests, "_MAX_ROWS_SORTED", 11)
+    source_of(ROWS[::-1]).check(saved(source_of(ROWS), batches=3))
+    with pytest.raises(PositionLost, match="same rows in another order.*sklearn.utils.shuffle"):
+        source_of(ROWS[::-1]).check(saved(source_of(ROWS)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_workers_with_other_arrays_are_refused(kind):
+    def join(rows):
+        workers = Workers(0, 2, lambda value: sent.append(value) or [sent[0], value])
+        source_of(KINDS[kind](rows)).synchronize(workers)
+
+    sent = []
+    join(ROWS)
+    join(ROWS)
+    with pytest.raises(ValueError, match="arrays differ among the workers"):
+        join(ROWS[::-1])
 
 
 def test_a_position_without_a_digest_is_compared_by_length_alone():
@@ -110,7 +139,7 @@ def test_a_position_without_a_digest_is_compared_by_length_alone():
 
 def test_only_a_run_that_is_saved_hashes_its_arrays_and_only_once(monkeypatch):
     calls = []
-    monkeypatch.setattr(array_digests, "digest_of", calls.append)
+    monkeypatch.setattr(array_digests, "digest_of", lambda arrays: calls.append(arrays) or {})
     feed = feed_of()
     assert take(feed, 9) == take(feed, 9) and not calls
     feed.prepare_to_save()
@@ -130,7 +159,7 @@ def test_of_a_huge_memory_map_only_a_sample_is_read(monkeypatch, tmp_path):
     source_of(mapped).check(in_memory)
     with pytest.raises(DataChanged):
         source_of(values).check(in_memory)
-    mapped[-1] = -1
+    mapped[2500:2525] = -1  # As when a file of fixed size gets one more day of 200.
     with pytest.raises(DataChanged):
         source_of(mapped).check(position)
 
@@ -176,6 +205,26 @@ def test_the_steps_left_follow_a_new_batch_size(used, batch_size, left):
     resumed.resume()
     assert resumed.steps_left() == left
     assert first + take(resumed, left) == ROWS.tolist()
+
+
+@pytest.mark.thorough
+def test_a_pipeline_on_a_source_keeps_its_order_on_other_workers_or_stops(monkeypatch, unseeded):
+    def feed(has_peers, state=None, seed=None):
+        monkeypatch.setattr(seeds, "has_peers", lambda: has_peers)
+        made = Feed(ArraySource(ROWS, 4, shuffle=True, seed=seed).dataset(), placement_of(None))
+        made.prepare_to_save()
+        if state:
+            made.set_state(state)
+            made.resume()
+        return made
+
+    first = take(among_peers := feed(True), 1)
+    assert sorted(first + take(feed(False, among_peers.get_state()), 2)) == ROWS.tolist()
+    first, state = take(alone := feed(False), 1), alone.get_state()
+    (seed,) = state["bookmark"]["seeds"]
+    with pytest.raises(orbitlite.CheckpointError, match=f"give that `seed={seed}`"):
+        feed(True, state)
+    assert sorted(first + take(feed(True, state, seed), 2)) == ROWS.tolist()
 
 
 def test_an_unseeded_source_takes_the_global_seed_or_else_that_of_the_run():
