@@ -196,6 +196,10 @@ class Checkpointing:
             self._held.before_steps()
         return self._user_step.running() if self._user_step else contextlib.nullcontext()
 
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to call the evaluator, so that it leaves training exact."""
+        return self._user_step.evaluating() if self._user_step else contextlib.nullcontext()
+
     def finish_input(self) -> None:
         """Records that training has ended on the present data, for any later save."""
         if self._input:

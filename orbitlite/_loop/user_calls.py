@@ -54,7 +54,8 @@ class UserCalls:
 
     def evaluate(self, evaluator: AbstractEvaluator, steps: int, summaries: _Context) -> Output:
         guard = self.checkpointing.save_on_error.guard(lambda _: self.progress.interrupt())
-        with guard, summaries, timing.phase("evaluation", whole=True):
+        phase = timing.phase("evaluation", whole=True)
+        with guard, summaries, phase, self.checkpointing.evaluating():
             return evaluator.evaluate(tf.convert_to_tensor(steps, tf.int32)) or {}
 
     @contextlib.contextmanager

@@ -112,6 +112,30 @@ def test_draws_differ_among_steps_replicas_and_runs(strategy_of, tmp_path):
     assert len({*draws("a"), *draws("b")}) == 12
 
 
+@thorough
+def test_an_evaluation_that_shares_a_function_changes_no_draw_of_the_step(tmp_path):
+    def run(folder, evaluations):
+        noise, seen = tf.function(lambda: tf.random.normal([])), []
+
+        class Evaluator(orbitlite.AbstractEvaluator):
+            def evaluate(self, num_steps):
+                seen.append(float(noise()))
+
+        def evaluate(controller):
+            controller.evaluator = Evaluator()
+            for _ in range(evaluations):
+                controller.evaluate()
+            if folder == "whole" and controller.global_step == 3:
+                shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+
+        trainer = Program(lambda self: self.sum.assign_add(noise()), sum=total())
+        train(trainer, tmp_path / folder, 3, 6, after=evaluate)
+        assert len(set(seen)) == 2 * evaluations
+        return trainer.sum.numpy()
+
+    assert run("whole", 2) == run("resumed", 1)
+
+
 def test_ops_with_equal_seeds_draw_equal_numbers(tmp_path):
     def work(self):
         self.pair.assign([tf.random.uniform([], seed=5) for _ in range(2)])

@@ -1,7 +1,8 @@
 """Seeds the stateful random ops of a step whose beginning and end are not known."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from orbitlite._placement.workers import workers_of
 
 _SEED_RANGE = 2**31 - 1  # XLA keeps only 32 bits of each half of a seed.
 _STREAMS_PER_SEED = 1_000_003
+_STRIDE = 1_327_217_884  # The range over the golden ratio, whose multiples stay far apart.
 _NAME = "counted_seed"
 
 
@@ -30,6 +32,9 @@ class CountedDraws:
         self._seed.agree(self._workers.exchange)
         self._initializers = itertools.count(1)
         self._given: dict[object, tf.Tensor] = {}  # The seeds of traced ops that have a `seed`.
+        # The counts of training at the latest evaluation, and the evaluations' own since then.
+        self._aside: tuple[list[int], list[int]] = [], []
+        self._paused: list[int] | None = None  # The counts of training, during an evaluation.
         # Each copy holds a stream's seed and its count, as a restore may come after the tracing.
         self._shared, self._own = outside_strategy(self._new_variables)
         self._copies = [self._shared, *components_of(self._own)]
@@ -66,8 +71,21 @@ class CountedDraws:
                 fixed = tf.constant([self._seed.value % _SEED_RANGE, -next(self._initializers)])
             graphs.replace_uses(op.outputs[0], fixed)
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Context manager whose draws come from other streams, and change no later draw."""
+        counts, (latest, own) = self._counts(), self._aside
+        self._assign(own if counts == latest else [0] * len(counts), (sum(counts) + 1) * _STRIDE)
+        self._paused = counts
+        try:
+            yield
+        finally:
+            self._paused = None
+            self._aside = counts, self._counts()
+            self._assign(counts)
+
     def get_state(self) -> dict[str, Json]:
-        return {"seed": self._seed.value, "counts": [int(c.numpy()[1]) for c in self._copies]}
+        return {"seed": self._seed.value, "counts": self._paused or self._counts()}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         seed, counts = int(state["seed"]), [*map(int, state["counts"])]
@@ -86,11 +104,15 @@ class CountedDraws:
         stream.assign_add(tf.constant([0, 1], tf.int64), read_value=False)
         return tf.cast(stream.read_value(), tf.int32, name=_NAME)
 
-    def _assign(self, counts: list[int]) -> None:
+    def _counts(self) -> list[int]:
+        return [int(copy.numpy()[1]) for copy in self._copies]
+
+    def _assign(self, counts: list[int], offset: int = 0) -> None:
+        base = self._seed.value * _STREAMS_PER_SEED + offset
         first = self._workers.index * (local := len(self._copies) - 1) + 1
         streams = [0, *range(first, first + local)]
         for copy, stream, count in zip(self._copies, streams, counts, strict=True):
-            copy.assign([(self._seed.value * _STREAMS_PER_SEED + stream) % _SEED_RANGE, count])
+            copy.assign([(base + stream) % _SEED_RANGE, count])
 
     def _new_variables(self) -> tuple[tf.Variable, tf.Variable]:
         shared = tf.Variable([0, 0], False, dtype=tf.int64, name="shared_draws")

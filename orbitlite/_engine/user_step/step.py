@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from orbitlite._base.errors import CheckpointError
 from orbitlite._base.types import Json, Strategy, Variable
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import is_variable, stored_variable
 from orbitlite._engine.exact_resume import unsavable_state
 from orbitlite._engine.objective._private import is_vectorized
@@ -75,7 +76,7 @@ class UserStep:
         )
         self._seen: weakref.WeakSet[Function] = weakref.WeakSet()
         self._thread: threading.Thread | None = None
-        self._has_run = self._is_resumed = self._is_traced = False
+        self._has_run = self._is_resumed = self._is_traced = self._is_evaluating = False
 
     def use(self, manager: _Manager, global_step: tf.Variable | None) -> None:
         self._manager, self._global_step = weakref.ref(manager), global_step
@@ -88,25 +89,23 @@ class UserStep:
         Raises:
             CheckpointError: Before a resumed run calls a function whose state was not saved.
         """
-        if self._thread is not None:
+        with self._hooked(), on_each_variable(self._note_use):
+            yield
+        if not (self._has_run or self._is_traced):
+            self._variables.assume_all_used()
+        self._has_run = True
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Context manager around an evaluation, whose draws change none of training's.
+
+        It may share a `tf.function` with the step, and be the first to trace it.
+        """
+        if self._draws is None or self._thread is not None:
             yield
             return
-        self._thread = threading.current_thread()
-        try:
-            with (
-                stateless_random_ops(self._seed_for, on_replicas=True),
-                _private.around_each_function(self._trace),
-                _private.first_variable_creator(self._create),
-                on_each_variable(self._note_use),
-            ):
-                yield
-            if not (self._has_run or self._is_traced):
-                self._variables.assume_all_used()
-            self._has_run = True
-        finally:
-            self._thread = None
-            if self._draws:
-                self._draws.forget_graphs()
+        with self._hooked(), self._draws.aside(), override_attributes(self, _is_evaluating=True):
+            yield
 
     def get_state(self) -> dict[str, Json]:
         draws = self._draws and self._draws.get_state()
@@ -117,6 +116,24 @@ class UserStep:
         if self._draws and state["draws"]:
             self._draws.set_state(state["draws"])
         self._is_resumed |= not self._has_run  # Going back within one process is no resume.
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        if self._thread is not None:
+            yield
+            return
+        self._thread = threading.current_thread()
+        try:
+            with (
+                stateless_random_ops(self._seed_for, on_replicas=True),
+                _private.around_each_function(self._trace),
+                _private.first_variable_creator(self._create),
+            ):
+                yield
+        finally:
+            self._thread = None
+            if self._draws:
+                self._draws.forget_graphs()
 
     def _reachable(self) -> dict[str, Any]:
         roots = {"trainer": self._owner(), "global_step": self._global_step}
@@ -146,7 +163,8 @@ class UserStep:
             with is_beside_step.set_to(True):
                 return trace()
         function = trace()
-        if function not in self._seen and not tf.inside_function() and self._is_in_step():
+        is_new = not (function in self._seen or self._is_evaluating)
+        if is_new and not tf.inside_function() and self._is_in_step():
             with is_beside_step.set_to(True):
                 self._check_exact(step := TracedStep.of(function))
                 self._variables.note_function(step)
@@ -162,7 +180,7 @@ class UserStep:
             if self._draws:
                 self._draws.detach(arguments.get("initial_value"))
             variable = next_creator(**arguments)
-            if isinstance(variable, tf.Variable):
+            if isinstance(variable, tf.Variable) and not self._is_evaluating:
                 self._variables.note_created(stored_variable(variable))
         return variable
 
