@@ -11,7 +11,7 @@ from orbitlite._compat import models, optimizers
 from orbitlite._compat.variables import is_variable, parts_of, recurrent_states
 from orbitlite._input.resuming import ResumableInput
 from orbitlite._input.user_step.own_iterators import IteratorState
-from orbitlite._placement.placement import placement_of
+from orbitlite._placement.placement import Placement, placement_of
 from orbitlite._placement.workers import OwnPlacement, workers_of
 from orbitlite._variables.paths import joined
 from orbitlite._variables.table import VariableTable
@@ -121,9 +121,14 @@ class Contents:
         # A wrapper comes last, as it might build those that it holds for other weights.
         for name, optimizer in reversed(_with_held(self._others).items()):
             if (paths := trained_by.get(name)) and not optimizers.has_slots(optimizer):
-                placement, weights = placement_of(self._strategy), self.variable_index().held(paths)
+                placement, weights = self._placement(), self.variable_index().held(paths)
                 with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with):
                     optimizers.build(optimizer, weights)
+
+    def _placement(self) -> Placement:
+        if isinstance(self._strategy, tf.distribute.experimental.CentralStorageStrategy):
+            return Placement(self._strategy)  # No Trainer runs on it, but Keras's `fit` does.
+        return placement_of(self._strategy)
 
     def _datasets(self) -> list[tf.data.Dataset]:
         return [dataset for each in self.inputs().values() for dataset in each.datasets()]

@@ -4,7 +4,9 @@ import contextlib
 import signal
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import orbitlite
@@ -72,3 +74,18 @@ def test_a_callback_that_watches_another_metric_starts_afresh(tmp_path, caplog):
         fit("Resume", model, tmp_path, epochs, [stopper])
     assert (stopper.monitor, stopper.best) == ("val_big", 99)
     assert "watched 'loss' and now watches 'val_big'" in caplog.text
+
+
+@pytest.mark.thorough
+def test_central_storage_resumes_between_epochs(tmp_path):
+    def run(folder, epochs):
+        with tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]).scope():
+            model = tf_keras.Sequential(
+                [tf_keras.Input([3]), tf_keras.layers.Dense(1, None, 1, "ones")]
+            )
+            model.compile("adam", "mse")
+        fit("Resume", model, tmp_path / folder, epochs, [])
+        return model.get_weights()
+
+    run("resumed", 1)
+    np.testing.assert_equal(run("resumed", 2), run("whole", 2))
