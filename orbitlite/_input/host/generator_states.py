@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-_PROCESS_WIDE = [vars(module)["shuffle"].__self__ for module in (np.random, random)]
+from orbitlite._input.host.global_generators import NUMPY, PYTHON
+
 _LEAST_ENTROPY = 1 << 96  # NumPy takes 128 bits from the system for a generator without a seed.
 
 
@@ -14,7 +15,7 @@ def is_generator(value: object) -> bool:
     """Whether `value` is a generator whose state can be set, other than the process's own."""
     torch = getattr(sys.modules.get("torch"), "Generator", ())
     is_one = isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, torch))
-    return is_one and not isinstance(value, random.SystemRandom) and value not in _PROCESS_WIDE
+    return is_one and not isinstance(value, random.SystemRandom) and value not in (NUMPY, PYTHON)
 
 
 def given_seed(generator: Any) -> str | None:

@@ -4,7 +4,8 @@ Data code runs on many threads, so seeding the process's generators would not do
 is inside `seeded`, the functions of `np.random` and `random` forward each call to generators of the
 calling thread. That misses code that holds the process's generators themselves: a name from
 `from random import shuffle`, scikit-learn, SciPy and PyTorch. For such code those are seeded as
-well, by one thread at a time. Eager draws of TensorFlow and Keras are forwarded too.
+well, by one thread at a time: see `global_generators`. Eager draws of TensorFlow and Keras are
+forwarded too.
 """
 
 import contextlib
@@ -12,22 +13,19 @@ import copy
 import functools
 import hashlib
 import os
+import pkgutil
 import random
-import sys
 import threading
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.random import mtrand
 
-from orbitlite._base.seeds import SEED_LIMIT
 from orbitlite._compat.seeds import global_seed
 from orbitlite._graph.random_ops import stateless_random_ops
-from orbitlite._input.host import eager_random
+from orbitlite._input.host import eager_random, global_generators
+from orbitlite._input.host.global_generators import NUMPY, PYTHON
 
-_TURN_SECONDS = 60  # Then the thread whose turn it is must be waiting for this one.
 _TRIAL_CALLS = 16
 
 
@@ -47,6 +45,7 @@ class Generators:
         self._numbers = tuple(n if isinstance(n, str) else int(n) for n in numbers)
         self._states: list[Any] | None = None  # Of the process's generators, at the latest exit.
         self._exits: list[contextlib.ExitStack] = []
+        self.forks = 0  # The processes that were forked inside this context.
 
     @functools.cached_property
     def numpy(self) -> np.random.RandomState:
@@ -54,8 +53,7 @@ class Generators:
             generator = _spares.pop()
         except IndexError:
             generator = np.random.RandomState()
-        generator.seed(_words(self._seed("numpy")))
-        generator.random()  # Hugging Face takes a seed from the state, which is constant until now.
+        global_generators.seed_numpy(generator, self._seed("numpy"))
         return generator
 
     @functools.cached_property
@@ -79,14 +77,18 @@ class Generators:
 
     def __enter__(self) -> "Generators":
         with contextlib.ExitStack() as stack:
-            if self.is_exclusive and stack.enter_context(_turn()):
-                stack.enter_context(self._process_wide())
             stack.enter_context(_forwarding_to(self))
+            if self.is_exclusive and stack.enter_context(global_generators.borrowed()):
+                stack.enter_context(self._process_wide())
             self._exits.append(stack.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.pop().close()
+
+    def for_child(self) -> "Generators":
+        """Returns generators for the latest forked process, so that no two draw alike."""
+        return Generators(*self._numbers, "fork", self.forks)
 
     def _seed(self, purpose: str) -> int:
         text = repr((purpose, self._numbers)).encode()
@@ -94,37 +96,21 @@ class Generators:
 
     @contextlib.contextmanager
     def _process_wide(self) -> Iterator[None]:
-        programs, bits = _get_states(), mtrand.get_bit_generator()
-        mtrand.set_bit_generator(_SPARE_BITS)  # Seeding the program's would fool `program_seed`.
         if self._states is None:
-            _NUMPY.seed(_words(seed := self._seed("process")))
-            _NUMPY.random()
-            _PYTHON.seed(self._seed("process's python"))
-            if torch := _torch():
-                torch.manual_seed(seed)
+            global_generators.seed(self._seed("process"), self._seed("process's python"))
         else:
-            _set_states(self._states)
-        before = self._states or _get_states()
+            global_generators.set_states(self._states)
+        before = self._states or global_generators.get_states()
         try:
             yield
         finally:
-            self._states = _get_states()
-            self.used_process_wide |= _comparable(before) != _comparable(self._states)
-            mtrand.set_bit_generator(bits)
-            _set_states(programs)
+            self._states = global_generators.get_states()
+            self.used_process_wide |= not global_generators.are_equal(before, self._states)
 
 
 def seeded(*numbers: int | str) -> Generators:
     """Returns a context in which unseeded draws follow from `numbers`. See `Generators`."""
     return Generators(*numbers)
-
-
-def program_seed() -> int | None:
-    """Returns a hash of NumPy's global state if the program has seeded it, and else None."""
-    with _turn():
-        if mtrand.get_bit_generator().seed_seq is not None:  # `np.random.seed` drops it.
-            return None
-        return zlib.crc32(repr(_get_states()[0]).encode()) % SEED_LIMIT
 
 
 def for_iterator(seed: int) -> Generators:
@@ -133,10 +119,10 @@ def for_iterator(seed: int) -> Generators:
     If the program has seeded the global generators, it draws from copies of them.
     """
     generators = Generators(seed)
-    if program_seed() is not None:
-        generators.numpy = copy.deepcopy(_NUMPY)
+    if global_generators.program_seed() is not None:
+        generators.numpy = copy.deepcopy(NUMPY)
         if global_seed() is not None:  # Whether Python's alone was seeded cannot be told.
-            generators.python = copy.deepcopy(_PYTHON)
+            generators.python = copy.deepcopy(PYTHON)
     return generators
 
 
@@ -164,52 +150,6 @@ class ParallelCalls:
             _spares.append(generators.numpy)
 
 
-def _words(seed: int) -> tuple[int, int]:
-    return divmod(seed, 1 << 32)
-
-
-# The process's own generators.
-
-_NUMPY: np.random.RandomState = np.random.shuffle.__self__  # type: ignore[attr-defined]
-_PYTHON: random.Random = random.shuffle.__self__  # type: ignore[attr-defined]
-_SPARE_BITS = np.random.MT19937(0)
-
-
-@contextlib.contextmanager
-def _turn() -> Iterator[bool]:
-    """Waits until no other thread has seeded the process's generators. Yields whether none has."""
-    is_mine = (lock := _process.turn).acquire(timeout=_TURN_SECONDS)
-    try:
-        yield is_mine
-    finally:
-        if is_mine:
-            lock.release()
-
-
-def _torch() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
-
-
-def _get_states() -> list[Any]:
-    numpy: Any = _NUMPY.get_state(legacy=False)
-    # As a list, the state can be compared, and loads twenty times as fast.
-    numpy["state"] = {name: np.asarray(part).tolist() for name, part in numpy["state"].items()}
-    torch = _torch()
-    return [numpy, _PYTHON.getstate(), torch and torch.get_state()]
-
-
-def _set_states(states: list[Any]) -> None:
-    _NUMPY.set_state(states[0])
-    _PYTHON.setstate(states[1])
-    if states[2] is not None:
-        _torch().set_state(states[2])
-
-
-def _comparable(states: list[Any]) -> list[object]:
-    numpy, python, torch = states
-    return [numpy["state"], python, None if torch is None else np.asarray(torch).tobytes()]
-
-
 # Forwarding to the calling thread's generators.
 
 
@@ -219,30 +159,61 @@ class _Thread(threading.local):
 
 class _Process:
     def __init__(self) -> None:
-        self.contexts = 0  # That any thread is in.
-        self.renew_locks()
-
-    def renew_locks(self) -> None:
-        self.turn, self.counting = threading.RLock(), threading.Lock()
+        self.contexts, self.counting = 0, threading.Lock()  # The contexts that any thread is in.
 
 
 _thread, _process = _Thread(), _Process()
 # Seeding a generator is ten times as fast as making one. All threads share these, as those of
 # `tf.data` lose their thread-local values after each call.
 _spares: list[np.random.RandomState] = []
-os.register_at_fork(after_in_child=_process.renew_locks)  # Their holders are not in the child.
 
 
-def _forwarder(original: Callable[..., Any], generator: str, name: str) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        own = _thread.generators
-        if own is None:
-            return original(*args, **kwargs)
-        if name == "seed" and own.is_exclusive:  # The user's seed is meant for all draws.
-            original(*args, **kwargs)
-        return getattr(getattr(own, generator), name)(*args, **kwargs)
+def _before_fork() -> None:
+    if own := _thread.generators:
+        own.forks += 1
 
-    return forward
+
+def _after_fork_in_child() -> None:
+    _process.counting = threading.Lock()  # Its holder is not in the child.
+    if own := _thread.generators:
+        _thread.generators = own.for_child()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+class _Forwarder:
+    """Replaces a module's function, and calls a method of the calling thread's `generator`.
+
+    Code may keep it, so it passes for the original: when pickled, as a key, or in a class's body.
+    """
+
+    def __init__(self, module: Any, name: str, generator: str, method: str | None = None) -> None:
+        self.__wrapped__, self._path = getattr(module, name), f"{module.__name__}:{name}"
+        self._generator, self._method = generator, method or name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own: Generators | global_generators.StandIns | None
+        if own := _thread.generators:
+            if self._method == "seed" and own.is_exclusive:  # That is meant for all draws.
+                self.__wrapped__(*args, **kwargs)
+        elif own := global_generators.stand_ins():
+            own.has_drawn = True
+        else:
+            return self.__wrapped__(*args, **kwargs)
+        return getattr(getattr(own, self._generator), self._method)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._path,)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == getattr(other, "__wrapped__", other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
 
 def _init_random(self: random.Random, x: Any = None) -> None:
@@ -252,23 +223,15 @@ def _init_random(self: random.Random, x: Any = None) -> None:
 
 
 _INIT_RANDOM = random.Random.__init__
-_FORWARDERS: dict[Any, dict[str, Any]] = {
-    np.random: {
-        name: _forwarder(getattr(np.random, name), "numpy", name)
-        for name in np.random.__all__
-        if hasattr(_NUMPY, name)
-    },
-    random: {
-        name: _forwarder(getattr(random, name), "python", name)
-        for name in random.__all__
-        if hasattr(_PYTHON, name)
-    },
-    # `SeedSequence` calls this for each generator that has no seed.
-    np.random.bit_generator: {
-        "randbits": _forwarder(vars(np.random.bit_generator)["randbits"], "entropy", "getrandbits")
-    },
-}
-_ORIGINALS = {module: {n: vars(module)[n] for n in names} for module, names in _FORWARDERS.items()}
+# The namespace, name and forwarder of each function that is replaced.
+_FORWARDERS = [
+    (vars(module), name, _Forwarder(module, name, kind))
+    for module, kind, generator in [(np.random, "numpy", NUMPY), (random, "python", PYTHON)]
+    for name in module.__all__
+    if hasattr(generator, name)
+]
+_BITS = np.random.bit_generator  # Its `randbits` seeds each generator that is given no seed.
+_FORWARDERS += [(vars(_BITS), "randbits", _Forwarder(_BITS, "randbits", "entropy", "getrandbits"))]
 
 
 def _eager_seeds() -> eager_random.Seeds | None:
@@ -301,7 +264,8 @@ def _count_context(change: int) -> None:
         is_on = _process.contexts > 0
         if _process.contexts > max(change, 0):  # Other threads keep the forwarders in place.
             return
-        for module, functions in (_FORWARDERS if is_on else _ORIGINALS).items():
-            vars(module).update(functions)
+        for names, name, new in _FORWARDERS:
+            if names[name] is new or names[name] is new.__wrapped__:  # Else the program patched it.
+                names[name] = new if is_on else new.__wrapped__
         for owner, name, original, forwarder in _other_replacements():
             setattr(owner, name, forwarder if is_on else original)

@@ -1,18 +1,21 @@
-"""Searches Python data for the random number generators and the collections that it holds."""
+"""Searches Python data for the random number generators, collections and file names it holds."""
 
 import contextlib
+import copy
 import dis
 import functools
+import itertools
 import os
 import sys
 import types
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from orbitlite._compat import hugging_face
 from orbitlite._compat.detect import is_keras
 from orbitlite._input.host.generator_states import is_generator
 from orbitlite._input.python.python_data import is_from
+from orbitlite._input.python.row_keys import length_of
 
 MAX_ITEMS = 16  # A longer list or dict holds examples, and is not searched.
 _MAX_DEPTH, _MAX_OBJECTS = 32, 2000
@@ -23,7 +26,9 @@ _NOT_SEARCHED = (
 _LOADERS = ("datasets", "grain", "torch", "torchvision", "torchdata")
 _BOOKKEEPING = ("state_dict", "_cache", "_stats", "_info")  # How such attributes' names end.
 _METHODS = ("__getitem__", "__iter__", "__next__", "__call__", "on_epoch_begin", "on_epoch_end")
-_PLAIN = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+_PLAIN = (bytes, int, float, type, types.ModuleType, types.NoneType)
+
+Put: TypeAlias = Callable[[Any], object]
 
 
 class Held(NamedTuple):
@@ -33,40 +38,71 @@ class Held(NamedTuple):
     """
 
     value: Any
-    put: Callable[[Any], object] | None = None
+    put: Put | None = None
 
 
-def search(roots: Mapping[str, Held]) -> dict[str, Held]:
-    """Returns what `roots` hold in attributes and variables, by paths such as `data.indices`."""
-    found: dict[str, Held] = {}
+class Found(NamedTuple):
+    """The result of `search`."""
+
+    held: dict[str, Held]  # By paths such as `data.indices`.
+    other_lengths: set[int | None]  # Of whatever else has rows, and cannot be reordered with those.
+    texts: set[str]  # Any of which may name a file.
+
+
+def search(roots: Mapping[str, Held]) -> Found:
+    """Returns what `roots` hold in their attributes, and in their functions' variables."""
+    found, other_lengths, texts = result = Found({}, set(), set())
     seen: dict[int, tuple[str, Any]] = {}
     packages = {*_LOADERS, *(_package_of(root.value) for root in roots.values())}
 
     def visit(path: str, held: Held, depth: int, is_data: bool) -> None:
         value, put = held
+        if isinstance(value, str | os.PathLike):
+            return texts.add(str(value))
         if id(value) in seen:
             if (first := found.get(known := seen[id(value)][0])) and first.put and put:
                 found[known] = Held(value, functools.partial(_put_in_all, (first.put, put)))
-            return
+            elif isinstance(value, dict):  # Only its first holder would get the reordered copy.
+                other_lengths.update(_column_lengths(value))
+            return None
         if isinstance(value, _PLAIN) or depth > _MAX_DEPTH or len(seen) >= _MAX_OBJECTS:
-            return
+            return None
         seen[id(value)] = path, value
         is_data &= not _is_foreign(value, packages)
+        is_listed = isinstance(value, list) or (type(value) is tuple and len(value) > MAX_ITEMS)
         if is_generator(value):
             found[path] = held
         elif is_data and hugging_face.is_table(value):
             # Its rows are whole examples, so it may change in place.
             found[path] = Held(value, put or (lambda new: vars(value).update(vars(new))))
-        elif is_data and (_has_shape(value) or (isinstance(value, list) and put)):
+        elif is_data and (_has_shape(value) or (put and is_listed)):
             found[path] = held
+        elif is_listed or _has_shape(value):
+            other_lengths.add(length_of(value))
         is_batches = isinstance(value, list) and not depth
-        if not (is_batches or is_generator(value) or hugging_face.is_table(value)):
-            for name, part in _parts(value, may_put=put is not None):
-                visit(path + name, part, depth + 1, is_data)
+        if is_batches or is_generator(value) or hugging_face.is_table(value):
+            return None
+        if _has_unsearched_columns(value):
+            other_lengths.update(_column_lengths(value))
+        for name, part in _parts(value, put):
+            visit(path + name, part, depth + 1, is_data)
+        return None
 
     for name, root in roots.items():
         visit(name, root, 0, True)
-    return found
+    return result
+
+
+def _has_unsearched_columns(value: object) -> bool:
+    if isinstance(value, dict):
+        return len(value) > MAX_ITEMS
+    is_encoding = isinstance(value, Mapping) and is_from(value, "transformers")
+    return is_encoding or (isinstance(value, list) and len(value) <= MAX_ITEMS)
+
+
+def _column_lengths(columns: Any) -> Iterator[int | None]:
+    items = columns.values() if isinstance(columns, Mapping) else columns
+    return map(length_of, itertools.islice(items, MAX_ITEMS))
 
 
 def _has_shape(value: object) -> bool:
@@ -84,7 +120,7 @@ def _is_foreign(value: object, packages: Container[str]) -> bool:
     return "-packages" in (getattr(sys.modules.get(type(value).__module__), "__file__", None) or "")
 
 
-def _put_in_all(puts: tuple[Callable[[Any], object], ...], value: Any) -> None:
+def _put_in_all(puts: tuple[Put, ...], value: Any) -> None:
     for put in puts:
         put(value)
 
@@ -95,15 +131,27 @@ def _attributes(value: object) -> dict[str, Any]:
     return {}
 
 
-def _parts(value: Any, may_put: bool) -> Iterator[tuple[str, Held]]:
+def _items(mapping: dict[Any, Any], put: Put | None) -> Iterator[tuple[str, Held]]:
+    """Yields a dict's parts. They are replaced in a copy, as other code may share the dict."""
+    own = copy.copy(mapping)
+
+    def put_item(key: object, item: object) -> None:
+        own[key] = item
+        if put:
+            put(own)
+
+    for key, item in [*own.items()]:
+        if isinstance(key, str | int):
+            yield f"[{key!r}]", Held(item, put and functools.partial(put_item, key))
+
+
+def _parts(value: Any, put: Put | None) -> Iterator[tuple[str, Held]]:
     if isinstance(value, dict):
-        for key, item in [*value.items()] if len(value) <= MAX_ITEMS else ():
-            put = functools.partial(value.__setitem__, key) if may_put else None
-            yield from [(f"[{key!r}]", Held(item, put))] if isinstance(key, str | int) else ()
+        yield from _items(value, put) if len(value) <= MAX_ITEMS else ()
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value) if len(value) <= MAX_ITEMS else ():
             # A list that can be reordered is known by its rows, and not by what is at each place.
-            is_row = isinstance(value, list) and may_put and hasattr(type(item), "shape")
+            is_row = isinstance(value, list) and put and hasattr(type(item), "shape")
             yield from () if is_row else [(f"[{index}]", Held(item))]
     elif isinstance(value, functools.partial):
         yield from [(".func", Held(value.func)), (".args", Held((*value.args, value.keywords)))]
@@ -122,7 +170,7 @@ def _parts(value: Any, may_put: bool) -> Iterator[tuple[str, Held]]:
 
 
 def _variables(function: Any) -> dict[str, Any]:
-    """Returns the globals, outer variables and arguments that a function or a generator uses."""
+    """Returns the globals, outer variables, arguments and strings of a function or generator."""
     if isinstance(function, types.GeneratorType):
         if (frame := function.gi_frame) is None:
             return {}
@@ -138,7 +186,16 @@ def _variables(function: Any) -> dict[str, Any]:
     file = code.co_filename
     if "-packages" in file or file.startswith((os.path.dirname(os.__file__), "<frozen")):
         return outer  # A library's globals are no data.
-    return {name: module[name] for name in _global_names(code) if name in module} | outer
+    used = {name: module[name] for name in _global_names(code) if name in module}
+    return used | outer | {repr(text): text for text in _strings(code)}
+
+
+def _strings(code: types.CodeType) -> Iterator[str]:
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from _strings(const)
+        elif isinstance(const, str):
+            yield const
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,8 @@ has the rows that it had: restoring never changes which examples the data has.
 import contextlib
 import copy
 import functools
+import glob
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,6 +31,8 @@ _MAX_BYTES_HASHED = 256 << 20
 _MAX_ROWS = 1 << 24  # Whose order is saved, at four bytes each.
 _MAX_BYTES_SAVED = 64 << 20  # Of one array whose values have changed.
 _FILES_SAMPLED = 16
+_MAX_PAIRS = 4
+_MAX_NAME = 1024
 
 
 class HeldState:
@@ -43,7 +47,7 @@ class HeldState:
 
     def forget(self) -> None:
         """Drops what is known of the data, after code has run that may have changed it."""
-        for name in ("_found", "_generators", "_keys", "contents"):
+        for name in ("_search", "_found", "_generators", "_keys", "contents"):
             vars(self).pop(name, None)
 
     # Random number generators.
@@ -88,8 +92,20 @@ class HeldState:
 
     @functools.cached_property
     def contents(self) -> dict[str, Json]:
-        """Each collection's `length`, and digests of its `rows` and their `order`, or else None."""
-        return {path: _summary(self._found[path].value, *each) for path, each in self._keys.items()}
+        """Each collection's `length`, and digests of its `rows` and their `order`, or else None.
+
+        Labels also have `pairs`: see `is_relabelled`.
+        """
+        return {
+            path: {**_summary(self._found[path].value, rows, keys), "pairs": self._pairs(path)}
+            for path, (rows, keys) in self._keys.items()
+        }
+
+    def file_sizes(self) -> list[int]:
+        """Returns the sizes of the local files whose names or patterns the data holds."""
+        names = (t for t in self._search.texts if len(t) < _MAX_NAME and t.isprintable())
+        files = (glob.glob(name) if "*" in name and "." in name else [name] for name in names)
+        return sorted(os.path.getsize(f) for each in files for f in each if os.path.isfile(f))
 
     def get_orders(self, first: Mapping[str, Json]) -> dict[str, Json]:
         """Returns `contents`, with what restores each order. `first` is their earliest version.
@@ -115,11 +131,9 @@ class HeldState:
         are reordered or none.
         """
         found, now, copies = self._found, self.contents, {}
-        stuck = {row_keys.length_of(x) for path, (x, _) in found.items() if path not in now}
+        stuck = self._unknown_lengths()
         for path, entry in now.items():
-            if entry["order"] is None:  # A short list of objects is no collection of examples.
-                stuck |= {entry["length"]} - {*range(held_objects.MAX_ITEMS + 1)}
-            elif entry["order"] != saved.get(path, entry)["order"]:
+            if entry["order"] not in (None, saved.get(path, entry)["order"]):
                 if (restored := self._restored(path, saved[path])) is None:
                     stuck.add(entry["length"])
                 else:
@@ -129,9 +143,9 @@ class HeldState:
         undo = []
         for path, restored in copies.items():
             value, put = found[path]
-            is_table = hugging_face.is_table(value)
-            stands_alone = is_table or path in ("data", EXAMPLES) or _is_permutation(value)
+            stands_alone = path in ("data", EXAMPLES) or _is_permutation(value)
             if put and (stands_alone or now[path]["length"] not in stuck):
+                is_table = hugging_face.is_table(value)
                 undo.append(functools.partial(put, copy.copy(value) if is_table else value))
                 put(restored)
 
@@ -149,7 +163,10 @@ class HeldState:
         (rows, keys), value = self._keys[path], self._found[path].value
         if isinstance(value, np.ndarray) and np.shape(saved.get("value", 0)) == value.shape:
             return np.array(saved["value"], value.dtype)
-        if keys is None or "ranks" not in saved or saved["rows"] != self.contents[path]["rows"]:
+        now = self.contents[path]
+        if keys is None or "ranks" not in saved or saved["rows"] != now["rows"]:
+            return None
+        if is_relabelled(saved, now):
             return None
         if not np.array_equal(np.sort(saved["ranks"]), np.arange(len(keys))):
             return None
@@ -159,12 +176,36 @@ class HeldState:
             return rows.reordered(order)
         return None
 
+    def _unknown_lengths(self) -> set[int | None]:
+        """Returns the lengths of the collections that have no keys, and so may be in any order."""
+        keyed = {path for path, (_, keys) in self._keys.items() if keys is not None}
+        unkeyed = (x for path, (x, _) in self._found.items() if path not in keyed)
+        # A short list of objects is no collection of examples.
+        long = (x for x in unkeyed if not isinstance(x, list) or len(x) > held_objects.MAX_ITEMS)
+        return {*map(row_keys.length_of, long), *self._search.other_lengths}
+
+    def _pairs(self, path: str) -> list[str]:
+        """If a collection looks like labels, returns a digest of it with each parallel one."""
+        if (keys := self._keys[path][1]) is None or path in ("data", EXAMPLES):
+            return []
+        if not _has_few_values(keys) or len(keys) in self._unknown_lengths():
+            return []
+        others = (each for name, (_, each) in sorted(self._keys.items()) if name != path)
+        parallel = (each for each in others if each is not None and len(each) == len(keys))
+        varied = itertools.islice((each for each in parallel if np.ptp(each)), _MAX_PAIRS)
+        pairs = (row_keys.combined([keys, other], len(keys)) for other in varied)
+        return [f"{row_keys.in_any_order(each):x}" for each in pairs]
+
     @functools.cached_property
-    def _found(self) -> dict[str, Held]:
+    def _search(self) -> held_objects.Found:
         holder = self._holder
         data = Held(holder.data, functools.partial(setattr, holder, "data"))
-        found = held_objects.search({"data": data, "transform": Held(holder.transform)})
-        return found | ({EXAMPLES: data} if "data" in found else {})
+        return held_objects.search({"data": data, "transform": Held(holder.transform)})
+
+    @functools.cached_property
+    def _found(self) -> dict[str, Held]:
+        found = self._search.held
+        return found | ({EXAMPLES: found["data"]} if "data" in found else {})
 
     @functools.cached_property
     def _generators(self) -> dict[str, Any]:
@@ -189,8 +230,23 @@ class HeldState:
         return keyed
 
 
+def is_relabelled(saved: Mapping[str, Json], now: Mapping[str, Json]) -> bool:
+    """Whether labels have moved, but not with any other collection, as a shuffle would move them.
+
+    Each class then has as many examples as before, but other ones.
+    """
+    has_moved = saved["order"] != now["order"] and saved["pairs"] and now["pairs"]
+    return bool(has_moved) and {*saved["pairs"]}.isdisjoint(now["pairs"])
+
+
+def _has_few_values(keys: Keys) -> bool:
+    return 2 * np.count_nonzero(np.diff(np.sort(keys))) < len(keys)
+
+
 def _is_permutation(value: Any) -> bool:
-    is_ints = type(value[0]) is int if isinstance(value, list) else np.ndim(value) == 1
+    if hugging_face.is_table(value):
+        return False
+    is_ints = type(value[0]) is int if isinstance(value, list | tuple) else np.ndim(value) == 1
     is_ints = is_ints and np.asarray(value).dtype.kind in "iu"
     return is_ints and np.array_equal(np.sort(value), np.arange(len(value)))
 
@@ -205,7 +261,7 @@ def _summary(value: Any, rows: Rows, keys: Keys | None) -> dict[str, Json]:
     if keys is None:
         return {"length": rows.length, "rows": None, "order": None}
     digest = row_keys.in_any_order(keys)
-    is_listed = isinstance(value, list | np.ndarray) and len(value) == len(keys)
+    is_listed = isinstance(value, list | tuple | np.ndarray) and len(value) == len(keys)
     if is_listed and isinstance(value[0], str | os.PathLike):  # Files may change under their names.
         names = (value[index] for index in np.argsort(keys)[:_FILES_SAMPLED])
         paths = (name for name in names if isinstance(name, str | os.PathLike))

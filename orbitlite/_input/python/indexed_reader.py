@@ -161,12 +161,19 @@ class IndexedReader(PassReader):
         _ = self.identity
         revert, saved = self.set_draws(bookmark["draws"]), bookmark["probe"]
         differing = python_identity.differing(saved["sample"], now := self._sample(saved))
-        if not differing or python_identity.tells_order(now, {*now} - differing):
+        if not differing:
             return True
-        if self.held.contents and differing <= self._noisy(saved):
+        wrong = differing - self._noisy(saved)
+        if self.held.contents and not wrong:
             return True
         revert()
-        return False
+        # If one column came into place while a wrong one did not move, examples were torn apart.
+        moved = python_identity.differing(self._sample(saved), now)
+        varies = functools.partial(python_identity.tells_order, now)
+        if not varies({*now} - differing) or (varies(moved - differing) and varies(wrong - moved)):
+            return False
+        self.set_draws(bookmark["draws"])
+        return True
 
     # What tells data apart.
 

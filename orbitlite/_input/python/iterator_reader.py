@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +16,7 @@ from orbitlite._base import host_state
 from orbitlite._base.types import Json, Nest
 from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.host import host_random
-from orbitlite._input.python import cursors, python_identity, row_keys
+from orbitlite._input.python import cursors, python_data, python_identity, row_keys
 from orbitlite._input.python.cursors import Cursor, Place, Trail
 from orbitlite._input.python.iterables import Opener
 from orbitlite._input.python.python_bookmarks import is_same_start
@@ -46,6 +48,7 @@ class IteratorReader(PassReader):
         self._origin: _Origin | None = None
         self._noisy: set[str] = set()  # Columns that need not match, as others show the order.
         self._is_random = False  # Whether the data was seen to differ each time it is read.
+        self._examples: int | None = None  # In the latest pass that was read to its end.
         self._draws: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         super().__init__(data, transform)
 
@@ -68,11 +71,12 @@ class IteratorReader(PassReader):
             self._begin_at(0, self._origin.start if self._origin else {})
 
     def use_seed(self, seed: int | None) -> None:
-        if self._opener.is_one_shot and self._origin and self.seed is not None:
-            return  # Its first batches have been read, so its seed is one that a restart repeats.
-        has_drawn = self._origin and self._origin.has_drawn
-        is_stale, self.seed = has_drawn and seed != self.seed, seed
-        if is_stale and not (self.count or self._opener.is_one_shot):
+        origin, is_new, self.seed = self._origin, seed != self.seed, seed
+        if not (origin and is_new) or self.count:
+            return
+        if not origin.has_drawn:  # What has been read is the same with any seed.
+            origin.seed, self._draws = seed, self._draws_of_pass()
+        elif not self._opener.is_one_shot:
             # Without a seed, later draws depend on the program's having made these.
             peeked = len(self._peeked) + self._has_ended if seed is None else 0
             self._begin_at(self.passes, self._start or {})
@@ -117,16 +121,19 @@ class IteratorReader(PassReader):
             start |= {"draws": self.get_draws(), "counters": self.held.get_counters()}
         return start
 
+    def _draws_of_pass(self) -> contextlib.AbstractContextManager[Any]:
+        if self._opener.is_one_shot and self.seed is not None:
+            return host_random.for_iterator(self.seed)
+        return self._seeded(self.passes)
+
     def _open(self, state: Json = None) -> Iterator[Any]:
         self._start = self._start_here()
         if self._origin is None:
             self._origin, self._is_origin = _Origin(self._start, self.seed), True
-            if self.is_saved:
-                _ = self._first_contents
-            if self._opener.is_one_shot and self.seed is not None:
-                self._draws = host_random.for_iterator(self.seed)
-        if not self._opener.is_one_shot:
-            self._draws = self._seeded(self.passes)
+            if self.is_saved:  # These are of the data as it was given.
+                _ = self._first_contents, self._sizes
+        if self._is_origin or not self._opener.is_one_shot:
+            self._draws = self._draws_of_pass()
         with self._draws:
             self._iterator = self._opener.open(self.passes, state)
         return self._iterator
@@ -143,7 +150,11 @@ class IteratorReader(PassReader):
             draws.is_exclusive = is_exact or draws.used_process_wide
         # Data that can seek must not draw from a stream that began with its pass.
         with self._seeded_batch(cursor.examples) if self._opener.can_seek else self._draws:
-            batch = next(iterator)
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                self._examples = cursor.examples
+                raise
         rows = row_keys.count_rows(batch)
         keys = row_keys.of_batch(batch) if self.is_saved else None
         is_origin = self._is_origin and cursor.examples < ROWS_COMPARED and self.seed is not None
@@ -163,7 +174,8 @@ class IteratorReader(PassReader):
     def _reopen(self) -> bool:
         if not self._opener.can_seek:
             return False
-        bookmark = {"pass": self.passes, **self._mark_within(self._trail.end.batches)}
+        bookmark = {"pass": self.passes, "identity": self.identity}
+        bookmark |= self._mark_within(self._trail.end.batches)
         handed_out = self.count, self._due, self._trail, self._start, [*self._peeked]
         try:
             self._begin_at(self.passes, bookmark["start"])
@@ -193,6 +205,7 @@ class IteratorReader(PassReader):
         if "cursor" not in bookmark:
             return self._seek_by_count(bookmark)
         number, target = int(bookmark["pass"]), Cursor.parse(bookmark["cursor"])
+        self._examples = bookmark["identity"]["examples"]
         if self._is_restored:
             return None
         is_rebatched = bookmark["rows"] != (self._origin and self._origin.batch_rows)
@@ -289,13 +302,27 @@ class IteratorReader(PassReader):
     @property
     def identity(self) -> dict[str, Json]:
         origin = self._origin or _Origin({}, self.seed)
+        if self._trail.end.batches == self._length:  # `fit` does not read past a known length.
+            self._examples = self._trail.end.examples
         return {
             "contents": self._first_contents,
             "sample": self._origin and self.sample(),
             "rows": origin.batch_rows,
             "seed": origin.seed,
             "generators": origin.start.get("draws", {}).get("generators"),
+            "sizes": self._sizes,
+            "examples": self._examples,
         }
+
+    @functools.cached_property
+    def _length(self) -> int | float | None:
+        return python_data.length_of(self.data)
+
+    @functools.cached_property
+    def _sizes(self) -> str:
+        """A hash of the data's length and its files' sizes. Those may be logs, so it is a hint."""
+        sizes = self._length, self.held.file_sizes()
+        return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
 
     def check(self, bookmark: Bookmark) -> None:
         self._is_random = False
@@ -303,10 +330,36 @@ class IteratorReader(PassReader):
             return
         if "sample" not in saved:
             raise DataChanged("it gave its batches by index, and is now an iterable")
-        if python_identity.compare_contents(saved, self._first_contents) or not saved["sample"]:
-            return
+        is_redrawn = python_identity.compare_contents(saved, self._first_contents)
+        if saved["sample"] and not is_redrawn:
+            self._check_first_rows(saved)
+        # Within a pass, training comes to any appended rows.
+        is_at_end = Cursor.parse(bookmark["cursor"]).examples in (0, saved["examples"])
+        if is_at_end and saved["examples"] and saved["sizes"] != self._sizes:
+            self._check_length(saved)
+
+    def _check_length(self, saved: Mapping[str, Json]) -> None:
+        """Reads a whole pass to count its examples."""
+        if saved["rows"] != self.identity["rows"]:
+            return  # It may drop the examples that fill no batch.
+        if self._opener.is_one_way:  # If it is the same, it has been used up anyway.
+            collections.deque(self, maxlen=0)
+            now, self._was_reread = self._trail.end.examples, True
+        else:
+            with self._read_apart(self.seed, None) as other:
+                now = sum(map(row_keys.count_rows, other))
+        if now != saved["examples"]:
+            raise DataChanged(f"it had {saved['examples']} examples and now has {now}")
+
+    def _check_first_rows(self, saved: Mapping[str, Json]) -> None:
         if not (differing := python_identity.differing(saved["sample"], self.sample())):
             return
+        origin = self._origin
+        if self._opener.is_one_way and origin and origin.has_drawn and origin.seed != saved["seed"]:
+            raise PositionLost(
+                "it is an iterator that drew random numbers before the saved seed was known",
+                "pass `orbitlite.data.Batches(function)`, with a function that makes the iterator",
+            )
         if not self._opener.is_one_way and saved["seed"] is not None:
             seed, generators = int(saved["seed"]), saved["generators"]
             now = self._sample_with(seed, generators)
@@ -335,12 +388,17 @@ class IteratorReader(PassReader):
         return python_identity.differing(first, second)
 
     def _sample_with(self, seed: int, generators: Json) -> Sample:
-        """Returns the first rows as they would be with other draws. The pass then begins anew."""
+        with self._read_apart(seed, generators) as other:
+            return other.sample()
+
+    @contextlib.contextmanager
+    def _read_apart(self, seed: int | None, generators: Json) -> Iterator["IteratorReader"]:
+        """Yields a reader of the data as it was given, with other draws. Restarts this pass."""
         start, other = self._start or self._start_here(), IteratorReader(self.data)
         self._begin_at(self.passes, self._origin.start if self._origin else start)
         try:
             self.held.set_generators(host_state.from_types(generators) or {})
             other.seed = seed
-            return other.sample()
+            yield other
         finally:
             self._begin_at(self.passes, start)

@@ -20,7 +20,7 @@ class _Optional:
 # dict for those keys. The key `str` stands for all keys.
 _COUNT, _TEXT = _Optional(int), _Optional(str)
 _SAMPLE = {str: [str]}
-_CONTENTS = {str: {"length": int, "rows": _TEXT, "order": _TEXT}}
+_CONTENTS = {str: {"length": int, "rows": _TEXT, "order": _TEXT, "pairs": [str]}}
 _DRAWS = {"generators": dict, "orders": _CONTENTS}
 _CURSOR = (int, int, int, {str: int})
 _PROBE = {
@@ -43,7 +43,7 @@ _OF_ITERABLE = {
     "identity": {
         **_IDENTITY,
         **{"sample": _Optional(_SAMPLE), "rows": _COUNT, "seed": _COUNT},
-        "generators": _Optional(dict),
+        **{"generators": _Optional(dict), "sizes": str, "examples": _COUNT},
     },
     "start": {"state": _Optional(dict)},
     "cursor": _CURSOR,

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from orbitlite._base.types import Json
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.python import row_keys
-from orbitlite._input.python.held_state import EXAMPLES
+from orbitlite._input.python.held_state import EXAMPLES, is_relabelled
 
 # By column, the keys of runs of rows as `row_keys.as_text` gives them. A run may be cut short.
 Sample: TypeAlias = dict[str, list[str]]
@@ -60,7 +60,7 @@ def compare_contents(
     before, is_redrawn = saved["contents"], False
     for path in sorted({*before} & {*now} - {*ignored}):
         old, new = before[path], now[path]
-        if _has_rows_of(new, old) or path in saved["changed"]:
+        if path in saved["changed"] or (_has_rows_of(new, old) and not is_relabelled(old, new)):
             is_redrawn |= old["order"] != new["order"]
         elif path == "data" and EXAMPLES in before and EXAMPLES in now:
             continue  # The same examples may be in other batches.

@@ -12,7 +12,7 @@ from absl import logging
 from orbitlite._base import host_state, signal_count
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat import hugging_face
-from orbitlite._input.host import host_random
+from orbitlite._input.host import global_generators, host_random
 from orbitlite._input.python import python_data, python_identity
 from orbitlite._input.python.held_state import HeldState
 from orbitlite._input.python.python_identity import Sample
@@ -116,7 +116,9 @@ class PassReader(Iterator[Nest], abc.ABC):
         if "seed" in bookmark:
             self.use_seed(None if bookmark["seed"] is None else int(bookmark["seed"]))
             self._expected = bookmark
-        elif host_random.program_seed() is not None:  # Its release left the draws to the program.
+        elif (
+            global_generators.program_seed() is not None
+        ):  # Its release left the draws to the program.
             self.use_seed(None)
 
     def seek(self, bookmark: Bookmark) -> None:

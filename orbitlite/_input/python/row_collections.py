@@ -27,9 +27,11 @@ class Rows(NamedTuple):
 
 
 def rows_of(value: Any) -> Rows | None:
-    """Returns the rows of an array, a list, a pandas table or a Hugging Face `Dataset`."""
+    """Returns the rows of an array, list, tuple, pandas table or Hugging Face `Dataset`."""
     if hugging_face.is_table(value):
         return Rows(len(value), value.data.nbytes, lambda: _of_table(value), value.select)
+    if type(value) is tuple and (rows := rows_of([*value])):
+        return rows._replace(reordered=lambda at: tuple(rows.reordered(at)))
     if isinstance(value, list):
         cost = len(value) * _cost_of(value[0]) if value else 0
         return Rows(len(value), cost, lambda: _of_list(value), lambda at: [value[i] for i in at])

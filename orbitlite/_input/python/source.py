@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base import seeds
 from orbitlite._base.types import Json, Model, Nest
 from orbitlite._compat.seeds import global_seed
 from orbitlite._input import conversion, pipelines, preprocessing, shards
 from orbitlite._input.errors import InputMismatch, PositionLost
-from orbitlite._input.host import host_random
+from orbitlite._input.host import global_generators
 from orbitlite._input.python import own_rows, python_bookmarks, python_data
 from orbitlite._input.python.indexed_reader import IndexedReader
 from orbitlite._input.python.iterator_reader import IteratorReader
@@ -45,7 +44,7 @@ class PythonSource(Source):
         given = data if isinstance(data, Batches) else Batches(data)
         super().__init__(given.source, options)
         self._reader = reader = _reader_of(given, options)
-        if global_seed() is None and (seed := host_random.program_seed()) is not None:
+        if global_seed() is None and (seed := global_generators.program_seed()) is not None:
             self.seed = seed
         elif options.context is not None and global_seed() is None:
             self.seed += options.context.input_pipeline_id  # Workers may each sample at random.
@@ -134,7 +133,7 @@ class PythonSource(Source):
     def synchronize(self, workers: Workers) -> None:
         """Gives all workers the chief's seed and draws, or raises if their batches still differ."""
         if workers.count > 1:
-            self.use_seed(workers.exchange(self._seed_for_first_reads())[0])
+            self.use_seed(workers.exchange(self.seed)[0])
             self._reader.is_shared = True
             agree(self._reader, workers)
             self._workers = workers
@@ -181,7 +180,10 @@ class PythonSource(Source):
             self._reader.expect(position["bookmark"])
 
     def expect_position_after(self, batches: int) -> None:
-        self._reader.keep_from(self._reader.count + batches - 1)
+        reader = self._reader
+        reader.keep_from(reader.count + batches - 1)
+        if not (self._will_be_saved or reader.is_shared or self.options.is_repeatable):
+            reader.seed = None  # Training has begun with no checkpoints, so no draw need repeat.
 
     def _own_batches(self) -> Iterator[Nest]:
         for batch in self._reader:
@@ -196,19 +198,10 @@ class PythonSource(Source):
             cause = f"its `element_spec` has {rows} rows, which the rest of its pass does not fill"
             raise PositionLost(cause, "use the earlier batch size, or None for the first axis")
 
-    def _seed_for_first_reads(self) -> int:
-        """Returns `seed`, unless the saved one may come only after an iterator has been read."""
-        is_early = self.options.is_saved is None and self._raw_spec is None
-        if is_early and python_data.is_iterator(self.data):
-            return seeds.repeatable_seed()
-        return self.seed
-
     def _infer_spec(self) -> None:
         if self._raw_spec is not None:
             return
         reader = self._reader
-        if reader.seed is not None:
-            reader.use_seed(self._seed_for_first_reads())
         batches = reader.peek()
         if isinstance(reader, IndexedReader) and (count := self.length):
             last = _SAMPLED - 1 if math.isinf(count) else int(count) - 1

@@ -1,10 +1,14 @@
 """Python data that sets no seed resumes with every example once, or says why it cannot."""
 
 import concurrent.futures
+import contextlib
 import copy
+import inspect
 import itertools
 import json
+import multiprocessing
 import os
+import pickle
 import random
 import signal
 import threading
@@ -20,7 +24,7 @@ import orbitlite
 from orbitlite._input import shards
 from orbitlite._input.errors import DataChanged
 from orbitlite._input.feed import Feed
-from orbitlite._input.host import host_random
+from orbitlite._input.host import global_generators, host_random
 from orbitlite._input.python.iterator_reader import IteratorReader
 from orbitlite._input.python.source import PythonSource
 from orbitlite._input.resuming import CannotResumeInput
@@ -154,8 +158,9 @@ SOURCES = {
 class Run:
     """Reads data as `fit` does, in a process that has drawn a seed of its own."""
 
-    def __init__(self, data, saved=None, shuffles=False):
-        seed = next(seeds)
+    def __init__(self, data, saved=None, shuffles=False, knows_seed=True):
+        # `fit` has the saved seed before it reads the data, and only a generator needs that.
+        seed = 0 if knows_seed and inspect.isgenerator(data) else next(seeds)
         options = ReadOptions(seed=seed, shuffle_seed=seed if shuffles else None)
         self.source = PythonSource(data, options)
         self.feed, self.epoch = Feed(self.source, placement_of(None)), 0
@@ -299,6 +304,97 @@ def test_data_that_differs_only_after_its_first_rows_is_told():
         Run(data(1), run.save()).take()
 
 
+def test_a_generator_that_drew_before_its_saved_seed_was_known_stops():
+    first = (run := Run(generate(4), knows_seed=False)).take(3)
+    assert first != Run(generate(4), knows_seed=False).take(3)
+    with pytest.raises(CannotResumeInput, match="cannot continue.*drew.*Batches"):
+        Run(generate(4), run.save(), knows_seed=False).take()
+
+
+def test_rows_that_were_appended_to_a_file_are_new_data(tmp_path):
+    def read(day=tmp_path / "day.txt", log=tmp_path / "log.txt"):
+        with log.open("a") as file:
+            file.write("Reading.")
+        yield from cut([*map(int, day.read_text().split())], 4)
+
+    def resumed(make, rows, state):
+        (tmp_path / "day.txt").write_text(" ".join(map(str, range(rows))))
+        return Run(make(), state and ({**state, "is_finished": True}, 0))
+
+    for make in read, lambda: Batches(read):
+        (run := resumed(make, N, None)).take()
+        if make is not read:  # As in `fit`, a later pass stops at the length of the first.
+            run.take(12)
+        state, _ = run.save()
+        resumed(make, N, state).source.check(state)
+        if make is read:
+            with pytest.raises(ValueError, match="cannot start again"):
+                resumed(make, N + 1, state)
+        else:
+            with pytest.raises(DataChanged, match="had 46 examples and now has 47"):
+                resumed(make, N + 1, None).source.check(state)
+
+
+class Paired:
+    """Shuffles its inputs and labels together. `hold` wraps the inputs, and `get` unwraps them."""
+
+    def __init__(self, hold, get, labels=np.arange(N) % 2):  # noqa: B008
+        order = SYSTEM.sample(range(N), N)
+        self.x, self.y, self.get = hold(np.array(order) + 0.5), labels[order], get
+
+    def __iter__(self):
+        return (self[index] for index in range(N // 2))
+
+    def __getitem__(self, index):
+        rows = slice(2 * index, 2 * index + 2)
+        return {"id": np.array(self.get(self.x)[rows]).astype(int), "y": self.y[rows]}
+
+
+HOLDERS = {
+    "dict": (lambda x: {"a": x}, lambda x: x["a"]),
+    "wide_dict": (lambda x: dict.fromkeys(range(20), x), lambda x: x[0]),
+    "list_of_inputs": (lambda x: [x, -x], lambda x: x[0]),
+    "tuple": (tuple, list),
+    "closure": (lambda x: lambda rows=[*x]: rows, lambda x: x()),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_saved_orders_never_part_inputs_from_their_labels(name):
+    def source(data):
+        return PythonSource(data, ReadOptions())
+
+    state = source(first := Paired(*HOLDERS[name])).get_validation_state()
+    data = Paired(*HOLDERS[name])
+    shared, before = data.x, [*data.get(data.x)]
+    source(data).set_validation_state(state)
+    assert all(np.array_equal(batch["id"] % 2, batch["y"]) for batch in data)
+    assert np.array_equal(data.y, first.y) == (name in ("dict", "tuple"))
+    assert [*data.get(shared)] == before
+
+
+def test_a_pass_stops_if_only_the_labels_can_be_put_in_their_saved_order():
+    class Transposed(Paired, keras.utils.PyDataset):
+        def __init__(self):
+            keras.utils.PyDataset.__init__(self)
+            Paired.__init__(self, lambda x: x[None], lambda x: x[0])
+
+        def __len__(self):
+            return N // 2
+
+    (run := Run(Transposed())).take(3)
+    with pytest.raises(CannotResumeInput, match="not in the order"):
+        Run(data := Transposed(), run.save()).take()
+    assert all(np.array_equal(batch["id"] % 2, batch["y"]) for batch in data)
+
+
+def test_other_labels_with_as_many_of_each_class_are_other_data():
+    state, _ = Run(Paired(np.array, np.array)).save()
+    Run(Paired(np.array, np.array)).source.check(state)
+    with pytest.raises(DataChanged, match="`data.y` has other rows"):
+        Run(Paired(np.array, np.array, 1 - np.arange(N) % 2)).source.check(state)
+
+
 def test_files_that_have_changed_under_their_names_are_other_data(tmp_path):
     class Files(Shuffling):
         def __init__(self, text):
@@ -416,7 +512,7 @@ def draws():
 
 def test_seeded_code_repeats_itself_and_leaves_the_programs_generators_alone():
     def states():
-        return repr(np.random.get_state()[2:]), random.getstate(), host_random.program_seed()
+        return repr(np.random.get_state()[2:]), random.getstate(), global_generators.program_seed()
 
     np.random.normal()  # It keeps a second number for the next call.
     before, results = states(), []
@@ -426,7 +522,56 @@ def test_seeded_code_repeats_itself_and_leaves_the_programs_generators_alone():
     assert results[0] == results[1] and not {*results[0][:4]} & {*results[2][:4]}
     assert states() == before and before[2] is None
     np.random.seed(1)
-    assert host_random.program_seed() is not None
+    assert global_generators.program_seed() is not None
+
+
+def test_the_programs_other_threads_continue_its_streams():
+    def draw():
+        return np.random.normal(), random.random()
+
+    def three_draws(context):
+        np.random.seed(1), random.seed(1)
+        first = draw()
+        with context, concurrent.futures.ThreadPoolExecutor(1) as pool, context:
+            second = pool.submit(draw).result()
+        return first, second, draw()
+
+    assert three_draws(host_random.seeded(7)) == three_draws(contextlib.nullcontext())
+
+
+def test_functions_that_were_taken_inside_seeded_code_pass_for_the_originals(monkeypatch):
+    monkeypatch.setattr(random, "random", patch := lambda: 0.5)
+    with host_random.seeded(7):
+
+        class Holder:
+            uniform = np.random.uniform
+
+        pickled = pickle.dumps([np.random.seed, np.random.rand, random.shuffle])
+    assert Holder().uniform(2, 2) == 2 and Holder.uniform in {np.random.uniform}
+    assert pickle.loads(pickled)[0] is np.random.seed and random.random is patch
+
+
+def test_processes_that_seeded_code_forks_draw_apart_and_repeatably():
+    def forked():
+        (child := context.Process(target=lambda: results.put(draws()[:4]))).start()
+        child.join(60)
+        return results.get(timeout=60)
+
+    results = (context := multiprocessing.get_context("fork")).Queue()
+    with host_random.seeded(7):
+        first, second = forked(), forked()
+    with host_random.seeded(7):
+        assert forked() == first and not {*first} & {*second}
+
+
+def test_training_without_checkpoints_uses_the_programs_generators():
+    def transform(batch):
+        seen.append(np.random.rand)
+        return batch
+
+    seen, source = [], PythonSource(Batches(cut(range(N), 4), transform), ReadOptions())
+    Feed(source, placement_of(None)).run(lambda iterator, _: len([*iterator]), 99)
+    assert seen[-1] is np.random.rand
 
 
 def test_calls_on_many_threads_draw_what_they_draw_alone():
