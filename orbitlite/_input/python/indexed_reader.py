@@ -136,7 +136,7 @@ class IndexedReader(PassReader):
         if not count and not bookmark["stages"]:
             return
         if not is_restored:
-            remedy = "use the earlier batch size, and give a seed to each shuffle that the data has"
+            remedy = "use the earlier batch size, or seed each of its shuffles and use a new folder"
             raise PositionLost("its examples are not in the order that they had", remedy)
         saved, now = _batching_of(bookmark["probe"], bookmark["shuffle_seed"]), self._batching()
         self._stages = [(Batching(*batching), used) for batching, used in bookmark["stages"]]

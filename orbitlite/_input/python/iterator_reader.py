@@ -20,8 +20,10 @@ from orbitlite._input.python import cursors, python_data, python_identity, row_k
 from orbitlite._input.python.cursors import Cursor, Place, Trail
 from orbitlite._input.python.iterables import Opener
 from orbitlite._input.python.python_bookmarks import is_same_start
-from orbitlite._input.python.python_identity import ROWS_COMPARED, SEED_REMEDY, Sample
+from orbitlite._input.python.python_identity import ROWS_COMPARED, Sample
 from orbitlite._input.python.reader import Bookmark, PassReader
+
+_SEED_REMEDY = "give a seed to each random draw of the data, and use a new folder"
 
 
 @dataclasses.dataclass
@@ -221,7 +223,7 @@ class IteratorReader(PassReader):
         if cause := self._read_to(target):
             if is_rebatched:
                 raise PositionLost(f"with another batch size, {cause}", "use the earlier one")
-            raise (PositionLost if self._is_random else DataChanged)(cause, SEED_REMEDY)
+            raise PositionLost(cause, _SEED_REMEDY) if self._is_random else DataChanged(cause)
         return None
 
     def _jump(self, number: int, start: Json, place: Place, arrives: Callable[[], bool]) -> bool:
@@ -294,7 +296,7 @@ class IteratorReader(PassReader):
         may_jump = state and self._origin and self._opener.can_seek
         is_there = may_jump and self._jump(number, start, Place(cursor, state), arrives)
         if not is_there and self._go_to_start(number, start, Cursor(0, rows)) and not arrives():
-            raise PositionLost(f"its batch number {count} is not what it was", SEED_REMEDY)
+            raise PositionLost(f"its batch number {count} is not what it was", _SEED_REMEDY)
         collections.deque(itertools.islice(self, int(bookmark.get("further", 0))), maxlen=0)
 
     # What tells data apart.
@@ -358,7 +360,7 @@ class IteratorReader(PassReader):
         if self._opener.is_one_way and origin and origin.has_drawn and origin.seed != saved["seed"]:
             raise PositionLost(
                 "it is an iterator that drew random numbers before the saved seed was known",
-                "pass `orbitlite.data.Batches(function)`, with a function that makes the iterator",
+                "pass `orbitlite.data.Batches(generator_function)`, and use a new folder",
             )
         if not self._opener.is_one_way and saved["seed"] is not None:
             seed, generators = int(saved["seed"]), saved["generators"]

@@ -13,7 +13,6 @@ from orbitlite._input.python.held_state import EXAMPLES, is_relabelled
 Sample: TypeAlias = dict[str, list[str]]
 
 ROWS_COMPARED = 32  # Fewer could match by chance, as two classes' labels would.
-SEED_REMEDY = "use the earlier data, and give a seed to each shuffle or split that it has"
 _THROUGH_PRIVATE = r"\._\w+\.(\w+\.)*"
 
 
@@ -41,7 +40,7 @@ def tells_order(sample: Sample, columns: Iterable[str]) -> bool:
 
 def other_rows(columns: Collection[str]) -> DataChanged:
     """Returns the error for a sample that differs in `columns`."""
-    return DataChanged(f"its batches have other values in `{min(columns)}`", SEED_REMEDY)
+    return DataChanged(f"its batches have other values in `{min(columns)}`")
 
 
 def changed(first: Mapping[str, Json], now: Mapping[str, Json]) -> list[str]:
@@ -70,7 +69,7 @@ def compare_contents(
             raise DataChanged(cause)
         else:
             what = "it has other examples" if path == EXAMPLES else f"{_shown(path)} has other rows"
-            raise DataChanged(f"{what}, though as many as before", SEED_REMEDY)
+            raise DataChanged(f"{what}, though as many as before")
     return is_redrawn
 
 
