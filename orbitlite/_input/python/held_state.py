@@ -240,7 +240,7 @@ def is_relabelled(saved: Mapping[str, Json], now: Mapping[str, Json]) -> bool:
 
 
 def _has_few_values(keys: Keys) -> bool:
-    return 2 * np.count_nonzero(np.diff(np.sort(keys))) < len(keys)
+    return 2 * int(np.count_nonzero(np.diff(np.sort(keys)))) < len(keys)
 
 
 def _is_permutation(value: Any) -> bool:

@@ -176,7 +176,7 @@ class IteratorReader(PassReader):
     def _reopen(self) -> bool:
         if not self._opener.can_seek:
             return False
-        bookmark = {"pass": self.passes, "identity": self.identity}
+        bookmark: dict[str, Json] = {"pass": self.passes, "identity": self.identity}
         bookmark |= self._mark_within(self._trail.end.batches)
         handed_out = self.count, self._due, self._trail, self._start, [*self._peeked]
         try:
