@@ -11,6 +11,7 @@ from absl import logging
 
 from orbitlite._base import host_state
 from orbitlite._base.types import Json
+from orbitlite._input.tfdata import held_out
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import layout_of
 from orbitlite._variables.queries import has_nan
@@ -206,6 +207,10 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
 
     targets = {theirs: index.variables[ours] for ours, theirs in match.pairs.items()}
     checkpoint.expect({name: saved[name] for name in targets}, targets)
+    if ignores_others:  # A job that only evaluates must hold out what the training did.
+        states = saved_states(checkpoint, workers)
+        with restoring_state(path, "The training input"):
+            held_out.adopt_splits(states)
     _restore_host_state(checkpoint, contents)
     with together(workers):
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.

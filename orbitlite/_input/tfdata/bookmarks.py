@@ -35,6 +35,7 @@ class Bookmark:
     split_seeds: list[list[int]] = dataclasses.field(default_factory=list)  # See `held_out`.
     offset: Offset = dataclasses.field(default_factory=Offset)
     digest: int | None = None  # Of the batches used, if the iterator cannot be saved.
+    sample: list[str] | None = None  # A `Sample` of what its Python code yields.
     is_spent: bool = False  # Whether the pass is known to have no more batches.
     workers: int = 1  # How many read a share each.
     is_comparable: bool = True  # Whether it would have this description at any number of workers.
@@ -104,7 +105,7 @@ def _is_order(value: Any) -> bool:
 def _is_description(value: Any) -> bool:
     is_summary = _dict_of(lambda part: isinstance(part, str | int), *_SUMMARY)
     are_stages = _list_of(_dict_of(_is(str), "name"))
-    is_dict = isinstance(value, Mapping)
+    is_dict = isinstance(value, Mapping) and _dict_of(_is(str))(value.get("named", {}))
     return is_dict and is_summary(value.get("files")) and are_stages(value.get("stages"))
 
 
@@ -125,6 +126,7 @@ _IS_VALID: dict[str, _Check] = {
     "split_seeds": _list_of(lambda pair: _list_of(_is_int)(pair) and len(pair) == 2),
     "offset": lambda value: _list_of(_is_count)(value) and len(value) == len(Offset._fields),
     "digest": _optional(_is_int),
+    "sample": _optional(lambda pair: _list_of(_is(str))(pair) and len(pair) == 2),
     "is_spent": _is(bool),
     "workers": _is_count,
     "is_comparable": _is(bool),

@@ -34,14 +34,28 @@ def held_by(function: Callable[..., Any]) -> Iterator[Any]:
             unseen.extend(_parts(value))
 
 
+def texts_in(function: Callable[..., Any]) -> set[str]:
+    """Returns the strings that are written in the program's own code in `function`."""
+    unseen, texts = [each.__code__ for each in _own_functions(function)], set[str]()
+    while unseen:
+        constants = unseen.pop().co_consts
+        texts.update(each for each in constants if isinstance(each, str))
+        unseen += [each for each in constants if isinstance(each, types.CodeType)]
+    return texts
+
+
 def keeps_count(function: Callable[..., Any]) -> bool:
     """Whether the program's own code in `function` adds to a number that outlives the call."""
+    return any(_COUNTING.search(_bytecode(each.__code__)) for each in _own_functions(function))
+
+
+def _own_functions(function: Callable[..., Any]) -> list[types.FunctionType]:
+    """Returns the program's functions that `function` holds, and the methods that those name."""
     held = [*held_by(function)]
     own = [*filter(_is_own_function, held)]
     names = {name for each in own for name in _names(each.__code__)}
     methods = (vars(kind).get(name) for kind in {*map(type, held)} for name in names)
-    own += filter(_is_own_function, methods)
-    return any(_COUNTING.search(_bytecode(each.__code__)) for each in own)
+    return [*own, *filter(_is_own_function, methods)]
 
 
 def _bytecode(code: types.CodeType) -> str:
@@ -83,15 +97,12 @@ def _parts(value: Any) -> Iterable[object]:
         items = list(value.values()) if isinstance(value, dict) else value
         return items if len(items) <= _MAX_ITEMS else ()
     kind = type(value)
-    if isinstance(value, type | types.ModuleType) or _is_opaque(kind):
+    if kind.__name__ == "_GeneratorState":  # Where `from_generator` keeps the program's function.
+        return [*filter(callable, vars(value).values())]
+    if isinstance(value, type | types.ModuleType) or kind.__module__.partition(".")[0] in _OPAQUE:
         return ()
     call = inspect.getattr_static(kind, "__call__", None)
     return [*getattr(value, "__dict__", {}).values(), call]
-
-
-def _is_opaque(kind: type) -> bool:
-    is_of_generator = kind.__name__ == "_GeneratorState"  # Where `from_generator` keeps its own.
-    return kind.__module__.partition(".")[0] in _OPAQUE and not is_of_generator
 
 
 def _cells(function: types.FunctionType) -> Iterator[object]:

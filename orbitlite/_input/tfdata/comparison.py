@@ -5,6 +5,7 @@ from orbitlite._input.errors import DataChanged, PositionLost
 from orbitlite._input.tfdata import batching, file_lists, identity
 from orbitlite._input.tfdata.bookmarks import Bookmark
 from orbitlite._input.tfdata.origin import Origin
+from orbitlite._input.tfdata.samples import Sample
 
 KEEP_BATCH_SIZE = "keep the batch size until this pass over the data has ended"
 KEEP_REPEATS = "keep the count of `repeat` until this pass over the data has ended"
@@ -32,8 +33,10 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
         files = (saved.description or {})["files"], origin.description["files"]
         may_be_repair = files[0]["names"] == files[1]["names"] and file_lists.difference(*files)
         raise DataChanged(cause, _KEEP_FILES if may_be_repair else None)
+    if cause := _change_in_python(saved, origin):
+        raise DataChanged(cause)
     if not is_begun or saved.is_spent:
-        return check_generators(saved, origin)
+        return
     for seed, value in zip(pipelines.seeds_in(origin.dataset), saved.seeds or (), strict=False):
         if seed.is_given and seed.value != value:
             raise PositionLost(
@@ -60,12 +63,19 @@ def check(saved: Bookmark, origin: Origin, kinds: tuple[str, str], *, is_begun: 
         raise PositionLost(f"{change_of_size(saved, origin)}, and it {why}", KEEP_BATCH_SIZE)
 
 
-def check_generators(saved: Bookmark, origin: Origin) -> None:
-    """Raises `DataChanged` if the pipeline's generators seem to hold other data than they did."""
+def _change_in_python(saved: Bookmark, origin: Origin) -> str | None:
+    """Says how the data of the pipeline's generators and Python functions differs, if it does."""
     if saved.description is None or saved.workers != origin.workers:
-        return
+        return None
     if saved.description.get("held") != origin.description["held"]:
-        raise DataChanged("its generator holds other arrays, lists or files")
+        return "its generator holds other arrays, lists or files"
+    files = origin.description["named"]  # One that only one run has may be the generator's cache.
+    for name, digest in saved.description.get("named", {}).items():
+        if files.get(name, digest) != digest:
+            return f"the file {name}, which its generator names, has changed"
+    if saved.sample and (own := origin.sampler.take()) and own.contradicts(Sample(*saved.sample)):
+        return "its Python code yields other examples"
+    return None
 
 
 def change_of_repeats(saved: Bookmark, origin: Origin) -> str:

@@ -191,7 +191,6 @@ class Cursor:
 
     def _check_digest(self, saved: Bookmark, batches: int) -> None:
         if saved.digest is not None and self._passes.digest_after(batches) != saved.digest:
-            comparison.check_generators(saved, self._origin)
             raise PositionLost(
                 f"it has {self._passes.outside_state or 'changed'}, so it was read again, and its "
                 f"first {batches} batches are not those that it gave before",

@@ -1,12 +1,9 @@
-"""Hashes the data that the generator of a `from_generator` holds, without running it.
-
-The hash is only a hint, as a scratch buffer looks like data. It decides where nothing else can: at
-the end of a pass, where there are no batches to read again and compare.
-"""
+"""Hashes the data that the generator of a `from_generator` holds or names, without running it."""
 
 import hashlib
 import os
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,14 +19,26 @@ _MOST_ITEMS_READ = 1 << 20
 
 def hash_of_held_data(dataset: tf.data.Dataset) -> str:
     """Returns a hash of the arrays, lists and files that generators hold, in any order of rows."""
-    parts = set[bytes]()
+    parts = {_summary(held) for call in _calls_in(dataset) for held in closures.held_by(call)}
+    return _hash(repr(sorted(parts - {b""})).encode())
+
+
+def files_in_code(dataset: tf.data.Dataset) -> dict[str, str]:
+    """Returns a hash of the size and start of each file that the code of a generator names."""
+    texts = {text for call in _calls_in(dataset) for text in closures.texts_in(call)}
+    return {name: _hash(start) for name in sorted(texts) if (start := _summary(name))}
+
+
+def _calls_in(dataset: tf.data.Dataset) -> Iterator[Any]:
     for stage in stages.walk(dataset):
         functions = stages.functions_of(stage).values()
         ops = [op for function in functions for op in graphs.ops_in(function.graph)]
         if any(op.type == "GeneratorDataset" for op in ops):
-            calls = (graphs.python_function(op) for op in ops if op.type in python_calls.OPS)
-            parts.update(_summary(held) for call in calls for held in closures.held_by(call))
-    return hashlib.sha256(repr(sorted(parts - {b""})).encode()).hexdigest()[:12]
+            yield from (graphs.python_function(op) for op in ops if op.type in python_calls.OPS)
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def _summary(held: Any) -> bytes:

@@ -31,7 +31,7 @@ from orbitlite._input.tfdata.stages import argument_of, kind_of
 from orbitlite._input.tfdata.tables import Table
 
 # `"files"`: their summary. `"stages"`: for each its `"name"` and the hashes of what it was given.
-# `"held"`: a hash of the data that generators hold, which `difference` leaves out.
+# `"held"` and `"named"`: hashes of the data that generators hold, and of the files in their code.
 Description: TypeAlias = dict[str, Any]
 
 # `ignore_errors` is among them, since a program adds it to get past a damaged record.
@@ -72,7 +72,8 @@ def describe(dataset: tf.data.Dataset, tables: Sequence[Table], *, is_share: boo
             entry |= _given_to(stage, hashes.get(id(stage)), ignored.get(id(stage), ()), strings)
             entries.append(entry | _functions_of(stage, id(stage) in batched, strings))
         files = file_lists.summary_of(_files(dataset, strings))
-    return {"files": files, "stages": entries, "held": generators.hash_of_held_data(dataset)}
+    held, named = generators.hash_of_held_data(dataset), generators.files_in_code(dataset)
+    return {"files": files, "stages": entries, "held": held, "named": named}
 
 
 def difference(saved: Description, now: Description, *, is_rebatched: bool) -> str | None:

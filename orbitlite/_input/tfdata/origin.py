@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._input import _private, fingerprints
-from orbitlite._input.tfdata import batching, choices, identity, repeats, splits, stages
+from orbitlite._input.tfdata import batching, choices, identity, repeats, samples, splits, stages
 from orbitlite._input.tfdata.choices import Choices, Chooser
 from orbitlite._placement.workers import Workers
 
@@ -52,6 +52,10 @@ class Origin:
     def description(self) -> identity.Description:
         is_share = self.context is not None and not self.is_split_later
         return identity.describe(self.dataset, self.chooser.tables, is_share=is_share)
+
+    @functools.cached_property
+    def sampler(self) -> samples.Sampler:
+        return samples.Sampler(self.dataset)
 
     @functools.cached_property
     def batch_sizes(self) -> list[list[int]]:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,14 +28,16 @@ def generators_of(op: tf.Operation) -> list[Generator]:
 
 def may_read_stream(op: tf.Operation) -> bool:
     """Whether an op's function seems to take its results from a stream, and not its arguments."""
-    held = [*closures.held_by(function := graphs.python_function(op))]
-    streams = (each for each in held if isinstance(each, Iterator | queue.Queue))
-    has_seed_argument = any(isinstance(each, SeededFunction) for each in held)
-    if len(op.inputs) == has_seed_argument:  # It has no argument of its own.
-        return True
-    return any(not isinstance(each, io.IOBase) for each in streams) or closures.keeps_count(
-        function
-    )
+    function = graphs.python_function(op)
+    has_seed_argument = any(isinstance(each, SeededFunction) for each in closures.held_by(function))
+    return len(op.inputs) == has_seed_argument or keeps_place(function, in_files=False)
+
+
+def keeps_place(function: Callable[..., Any], *, in_files: bool = True) -> bool:
+    """Whether `function` holds an iterator, a queue or a counter, or `in_files`, an open file."""
+    streams = (s for s in closures.held_by(function) if isinstance(s, Iterator | queue.Queue))
+    has_stream = any(in_files or not isinstance(each, io.IOBase) for each in streams)
+    return has_stream or closures.keeps_count(function)
 
 
 def digest_of(generator: Generator) -> int:

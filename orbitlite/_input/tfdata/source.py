@@ -113,6 +113,9 @@ class DatasetSource(Source):
         bookmark.seeds = [seed.value for seed in pipelines.seeds_in(origin.dataset)]
         bookmark.seed, bookmark.is_plain = self.seed, self._is_plain
         bookmark.workers, bookmark.is_comparable = origin.workers, origin.is_comparable
+        has_ended = progress.has_ended or bookmark.is_spent
+        sample = origin.sampler.take() if has_ended else origin.sampler.taken
+        bookmark.sample = list(sample) if sample else None
         return {"bookmark": bookmark.to_json()}
 
     def batches_before(self, position: InputPosition) -> int:
@@ -155,7 +158,7 @@ class DatasetSource(Source):
 
     def prepare_to_save(self) -> None:
         if not self._is_saved:
-            _ = self._origin.description  # Of its files as they are now.
+            _ = self._origin.description, self._origin.sampler  # Of its data as it is now.
             for stage in splits.deciding(self._origin.dataset):
                 stage.orbitlite_is_trained_on = True
             self._is_seeded = self._is_saved = True

@@ -414,5 +414,5 @@ def test_a_run_resumes_without_calling_its_python_function_for_used_examples(tmp
     shutil.copytree(tmp_path / "stopped", tmp_path / "unbroken")
     seen.clear()
     train("stopped", 3)
-    assert train("stopped", 7) == train("unbroken", 10)
+    assert train("stopped", 6) == train("unbroken", 9)
     assert min(seen) >= 200
