@@ -8,7 +8,7 @@ import re
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 64  # A longer list or dict is data.
@@ -55,7 +55,7 @@ def _own_functions(function: Callable[..., Any]) -> list[types.FunctionType]:
     own = [*filter(_is_own_function, held)]
     names = {name for each in own for name in _names(each.__code__)}
     methods = (vars(kind).get(name) for kind in {*map(type, held)} for name in names)
-    return [*own, *filter(_is_own_function, methods)]
+    return own + [method for method in methods if _is_own_function(method)]
 
 
 def _bytecode(code: types.CodeType) -> str:
@@ -79,7 +79,7 @@ def _bytecode(code: types.CodeType) -> str:
     return " ".join(name for name in names if not name.startswith(("SWAP", "ROT", "EXTENDED")))
 
 
-def _is_own_function(value: Any) -> bool:
+def _is_own_function(value: Any) -> TypeGuard[types.FunctionType]:
     is_function = isinstance(value, types.FunctionType)
     return is_function and not value.__code__.co_filename.startswith(_LIBRARIES)
 
