@@ -30,6 +30,10 @@ from orbitlite._placement.workers import Workers
 
 # The keys that a saved state has beside those of the position.
 _OWN_KEYS = ("is_finished", "last_step", "earlier")
+IF_SPLIT_ANEW = (
+    "If only a random split was drawn anew, training on it leaks held-out rows: give the split a "
+    "seed, and use a new folder."
+)
 _IS_REPEATED = (
     "The run has trained on this data already, and then on other data, so this call takes no step."
 )
@@ -198,7 +202,7 @@ class ResumableInput(abc.ABC):
             f"The training data is not what the run has trained on: {mismatch.cause}. It would get "
             f"no step, since the run is at step {step} and is to end at step {last_step}. Steps "
             f"count from the run's beginning, so add the new data's steps to {step}, or use a new "
-            f"folder.{advice_for(mismatch)}"
+            "folder. If the program makes or splits its data at random, give that a seed."
         )
 
     def _was_trained_earlier(self, step: int, last_step: int | None) -> bool:
@@ -224,9 +228,12 @@ class ResumableInput(abc.ABC):
         is_new = is_changed and self.is_finished
         if not (is_new or self._restart_input or self._was_replaced):
             raise stop_for(mismatch)
-        what = "has changed" if is_changed else "cannot continue from where it was"
-        message = "The training data %s (%s), so it starts from its beginning.%s"
-        logging.info(message, "is new" if is_new else what, mismatch.cause, advice_for(mismatch))
+        message = "The training data %s (%s), so it starts from its beginning."
+        if is_new:
+            logging.warning(f"{message} {IF_SPLIT_ANEW}", "is new", mismatch.cause)
+        else:
+            what = "has changed" if is_changed else "cannot continue from where it was"
+            logging.info(message, what, mismatch.cause)
         self.move_to(None)
         if is_changed:
             self._retire()
@@ -265,23 +272,16 @@ def position_in(state: Mapping[str, Any]) -> InputPosition:
 
 def stop_for(mismatch: InputMismatch) -> CannotResumeInput:
     """Returns the error that tells the user why the run stops for `mismatch`, and what to do."""
-    is_changed = isinstance(mismatch, DataChanged)
-    problem = (
-        "The training data has changed, and the run had not finished"
-        if is_changed
-        else "The training data cannot continue from its saved position"
-    )
-    default = "go back to the earlier data" if is_changed else "run the program as it was"
+    problem = "cannot continue from its saved position"
+    remedy, caveat = mismatch.remedy or "run the program as it was", ""
+    if isinstance(mismatch, DataChanged):
+        problem = "has changed, and the run had not finished"
+        remedy, caveat = "go back to the earlier data", f" {IF_SPLIT_ANEW}"
     return CannotResumeInput(
-        f"{problem}: {mismatch.cause}. Nothing was trained. To go on from where the run was, "
-        f"{mismatch.remedy or default}. Or pass `restart_input=True`, which keeps the weights and "
-        "starts the data at its beginning."
+        f"The training data {problem}: {mismatch.cause}. Nothing was trained. To go on from where "
+        f"the run was, {remedy}. Or pass `restart_input=True`, which keeps the weights and starts "
+        f"the data at its beginning.{caveat}"
     )
-
-
-def advice_for(mismatch: InputMismatch) -> str:
-    """Returns a sentence, or "", for a user who did not mean to change the data."""
-    return f" To keep the data the same: {mismatch.remedy}." if mismatch.remedy else ""
 
 
 def _parse(saved: Mapping[str, Json]) -> _Used:

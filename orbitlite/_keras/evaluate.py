@@ -26,7 +26,7 @@ from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
-from orbitlite._placement.placement import placement_of
+from orbitlite._placement.placement import Placement, placement_of
 from orbitlite._update.averages import Averages
 from orbitlite.data import Batches
 from orbitlite.runner import AbstractEvaluator, Output
@@ -172,16 +172,17 @@ class CompiledEvaluator(Evaluator):
 class Validation(AbstractEvaluator):
     """Runs `fit`'s validation after an epoch, through the model's `evaluate` override, if any."""
 
-    def __init__(self, data: Nest, how: Batching, hooks: FitCallbacks, *, repeats: bool) -> None:
+    def __init__(
+        self, model: CompiledModel, data: Nest, how: Batching, placement: Placement, repeats: bool
+    ) -> None:
         super().__init__(name="validation")
         x, y, weights = data
         how = dataclasses.replace(how, is_repeatable=True)
-        self._input = inputs.input_of(hooks.model, data, how, hooks.placement)
-        if hooks.is_saved:  # The seed is always the same, so no checkpoint has to hold it.
-            self._input.source.use_seed(how.seed)
-        self._input.check_ends("validation_steps", how.steps)
-        self._input.check_lasts("validation_steps", how.steps, repeats=repeats)
-        self._hooks = hooks
+        self.input = inputs.input_of(model, data, how, placement)
+        if how.is_saved:  # The seed is always the same, so no checkpoint has to hold it.
+            self.input.source.use_seed(how.seed)
+        self.input.check_ends("validation_steps", how.steps)
+        self.input.check_lasts("validation_steps", how.steps, repeats=repeats)
         self._start: Json = None  # The state before a validation that has yet to end.
         self._call_override = functools.partial(
             overrides.call_around,
@@ -194,12 +195,13 @@ class Validation(AbstractEvaluator):
             _use_cached_eval_dataset=True,
         )
 
-    def use_trainer(self, trainer: Trainer, body: CompiledBody) -> None:
-        model, placement, plan = body.model, self._hooks.placement, trainer.options.plan
+    def use_trainer(self, trainer: Trainer, body: CompiledBody, hooks: FitCallbacks) -> None:
+        self._hooks = hooks
+        model, placement, plan = body.model, hooks.placement, trainer.options.plan
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
             plan = placement.plans[0]
         uses_keras = isinstance(body, TrainFunctionBody)
-        setting = self._input, self._hooks, plan, trainer.averages, uses_keras
+        setting = self.input, self._hooks, plan, trainer.averages, uses_keras
         self._make = functools.partial(CompiledEvaluator, *setting)
         self._evaluator = self._make()
 
@@ -219,10 +221,10 @@ class Validation(AbstractEvaluator):
 
     def get_state(self) -> Json:
         """Returns the position in a validation generator, which is not rewound between epochs."""
-        return self._start or self._input.get_state()
+        return self._start or self.input.get_state()
 
     def set_state(self, state: Json) -> None:
-        self._input.set_state(state)
+        self.input.set_state(state)
 
     def _stand_in(self, count: tf.Tensor, model: CompiledModel, *args: Any, **kwargs: Any) -> Any:
         """Replaces the `super().evaluate` that a user's override of `evaluate` calls.

@@ -183,17 +183,13 @@ def fit(
     train_input.check_ends("steps_per_epoch", steps_per_epoch)
     train_input.check_lasts("steps_per_epoch", steps_per_epoch, repeats=len(numbers) > 1)
     feed = Feed(train_input.source, placement, window=options.accumulation_steps)
-    stage = stage and stages.for_data(stage, model, feed, restart_input=restart_input)
-    hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
-    if stage:
-        stages.reset_best_scores(stage, as_list(callbacks))
     validation = None
     if held_out is not None:
         size = validation_batch_size or batch_size
         how = inputs.Batching(
             batch_size=size, steps=validation_steps, loading=loading, is_saved=how.is_saved
         )
-        validation = Validation(held_out, how, hooks, repeats=len(validated) > 1)
+        validation = Validation(model, held_out, how, placement, repeats=len(validated) > 1)
     else:
         arguments.warn_of_unused(
             _NOT_VALIDATED,
@@ -205,6 +201,12 @@ def fit(
         why, unused = "the data makes its own batches", held_out and validation_batch_size
         arguments.warn_of_unused(why, batch_size=batch_size, validation_batch_size=unused)
 
+    if stage:
+        validation_input = validation.input if validation else None
+        stage = stages.for_data(stage, model, feed, validation_input, restart_input=restart_input)
+    hooks = FitCallbacks(model, callbacks, placement, stage.folder if stage else None)
+    if stage:
+        stages.reset_best_scores(stage, as_list(callbacks))
     length = None if steps_per_epoch == -1 else steps_per_epoch
     validated = validated if validation else ()
     schedule = Epochs(train_input, hooks, numbers, validated, length, steps_per_loop)
@@ -216,7 +218,7 @@ def fit(
         trainer, body = trainer_of(feed, arguments.options_for(model, seeded, placement), hooks)
         schedule.use_trainer(trainer, body)
         if validation:
-            validation.use_trainer(trainer, body)
+            validation.use_trainer(trainer, body, hooks)
         return trainer, body
 
     def train(trainer: Trainer, body: CompiledBody, stack: contextlib.ExitStack) -> bool:
@@ -234,7 +236,8 @@ def fit(
             init_fn=load if stage.follows else None,
         )
         with manager or contextlib.nullcontext():
-            if manager:
+            if stage and manager:
+                manager.track("split", stage.split)
                 manager.track("epochs", schedule.at)
                 manager.track("callbacks", hooks)
                 if validation:

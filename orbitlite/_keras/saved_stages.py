@@ -33,6 +33,7 @@ class SavedStage(NamedTuple):
     has_stopped: bool  # Whether a callback ended it.
     has_run_out: bool  # Whether its data ended before its epochs did.
     input: Mapping[str, Json] | None  # The input's state. `callbacks.Resume` once saved none.
+    split: Json  # A hash of its training and validation rows together, if they were arrays.
     change: DataChanged | None  # How the present data differs from the stage's, if it does.
 
     @property
@@ -93,6 +94,7 @@ class SavedStages:
                 has_stopped=manifest.final == "stopped",
                 has_run_out=bool(epochs.get("has_run_out")),
                 input=state,
+                split=states.get("split"),
                 change=mismatch if isinstance(mismatch, DataChanged) else None,
             )
 
@@ -104,7 +106,8 @@ def remove_weights(stage: SavedStage, strategy: Strategy) -> None:
     """
     if any(workers_of(strategy).exchange(any(stage.folder.metrics().values()))):
         return
-    record = {"input": _Constant(stage.input), "epochs": _Constant({"epoch": stage.epoch})}
+    states = {"input": stage.input, "epochs": {"epoch": stage.epoch}, "split": stage.split}
+    record = {key: Constant(state) for key, state in states.items()}
     folder = stage.folder.directory
     try:
         with CheckpointManager(
@@ -116,11 +119,13 @@ def remove_weights(stage: SavedStage, strategy: Strategy) -> None:
 
 
 @dataclasses.dataclass
-class _Constant:
-    state: Json
+class Constant:
+    """A value that checkpoints hold for `SavedStages` to read. A restore leaves it as it is."""
+
+    state: Json = None
 
     def get_state(self) -> Json:
         return self.state
 
     def set_state(self, state: Json) -> None:
-        self.state = state
+        pass

@@ -20,21 +20,24 @@ from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import variables_of
 from orbitlite._input.feed import Feed
-from orbitlite._input.resuming import CannotResumeInput, advice_for, stop_for
-from orbitlite._keras.saved_stages import SavedStage, SavedStages, remove_weights
+from orbitlite._input.resuming import IF_SPLIT_ANEW, CannotResumeInput, stop_for
+from orbitlite._keras.inputs import Input
+from orbitlite._keras.saved_stages import Constant, SavedStage, SavedStages, remove_weights
+from orbitlite._placement.workers import Workers
 from orbitlite.checkpoint import CheckpointManager, warm_start
 from orbitlite.checkpoint._errors import Mismatch, together
 from orbitlite.checkpoint._folder import RunFolder
 from orbitlite.checkpoint._migrate import seed_of_fit
 from orbitlite.checkpoint._saveable import is_trainer
 from orbitlite.checkpoint._vocabularies import Vocabularies
+from orbitlite.data import ArraySource
 from orbitlite.keras_utils import RespectCompiledTrainableState
 
 _KEEP_A_BEST = ("EarlyStopping", "ModelCheckpoint")
 _FIRST_BEST = "orbitlite_first_best"  # The attribute for the `best` that a callback was made with.
 _BEGINS = (
-    "The training data is new (%s), so a new stage begins in %s, from the weights of step %d. A "
-    "run that should start afresh needs a folder of its own.%s"
+    "The training data is new (%s), so a new stage begins in %s, from the weights of step %d. "
+    + IF_SPLIT_ANEW
 )
 _ONLY_RESTORES = "The run has trained on this data already, so this call only restores %s. %s"
 
@@ -53,7 +56,8 @@ class Stage:
     first_number: int = 0  # If a callback began this stage, the one in which its `fit` began.
     follows: str | None = None  # The previous stage's last checkpoint, if this has none yet.
     has_new_data: bool = False  # Whether it has none, and the previous stage had other data.
-    passed: Sequence[SavedStage] = ()  # If it has none, those that were skipped to get to it.
+    passed: Sequence[SavedStage] = ()  # Those that the call skipped to get to it.
+    split: Constant = dataclasses.field(default_factory=Constant)  # See `_hash_of_all_rows`.
 
     @property
     def folder(self) -> str:
@@ -84,51 +88,45 @@ def begin(model: CompiledModel, model_dir: str, epochs: range) -> Stage:
     return Stage(model_dir, last.number + 1, last.last_step, trained, kinds, epochs)
 
 
-def for_data(stage: Stage, model: CompiledModel, feed: Feed, *, restart_input: bool) -> Stage:
+def for_data(
+    stage: Stage, model: CompiledModel, feed: Feed, validation: Input | None, *, restart_input: bool
+) -> Stage:
     """Returns the first stage from `stage` on that has the data of `feed`, or else a new one.
 
-    All workers must call it.
+    All workers must call it. The stage's manager must track its `split`, as `"split"`.
 
     Raises:
-        CheckpointError: If the last stage has other data and has not finished, unless
-            `restart_input`. With that, the stage goes on with the new data. Also if a new stage
-            has another vocabulary than the previous one.
+        CheckpointError: Unless `restart_input`, if the last stage has other data and has not
+            finished, or if a stage's rows are divided anew between `feed` and `validation`. Also
+            if a new stage has another vocabulary than the previous one.
     """
-    run = SavedStages(stage.model_dir, feed)
+    run, came_from = SavedStages(stage.model_dir, feed), _last_stage(model, stage.model_dir)
+    stage = dataclasses.replace(stage, split=Constant(_hash_of_all_rows(feed, validation)))
     if (last := run.last) is None:
         return stage
-    new, previous, passed, came_from = stage, None, [], _last_stage(model, stage.model_dir)
+    before: list[SavedStage] = []  # The first may be the one that this process has come from.
     for saved in run.starting_at(stage.number - 1):
-        if saved.number >= stage.number:  # Else this process has just come from it.
-            if saved.change is None and _is_of_call(saved, last, stage.epochs, came_from):
-                if came_from is None:
-                    _say_if_only_restored(saved, last, stage.epochs)
-                # Stages that a callback ended by compiling the model may have no checkpoint.
-                first = saved.config.get("first_stage")
-                if not (isinstance(first, int) and new.number <= first < saved.number):
-                    return dataclasses.replace(new, number=saved.number)
-                new = dataclasses.replace(new, number=first)
-                break
-            if saved is last and saved.change is not None and not saved.is_finished:
-                has_epochs = saved.epoch < stage.epochs.stop
-                is_earlier_call = saved.may_have_earlier_data and not has_epochs
-                if is_earlier_call or (restart_input and has_epochs):
-                    return dataclasses.replace(new, number=saved.number)
-                if not restart_input:
-                    raise stop_for(saved.change)
-            step = saved.step
-            new = dataclasses.replace(new, number=saved.number + 1, first_step=step, first_number=0)
-            passed += [saved] if saved.has_weights else []
-        previous = saved
-    if previous is None:
-        return new
-    vocabularies = Vocabularies([model], feed.datasets)
-    with together(feed.workers):
-        vocabularies.check(previous.path, previous.vocabularies)
-    vocabularies.restore_bins(previous.vocabularies)
-    if change := previous.change:
-        logging.warning(_BEGINS, change.cause, new.folder, new.first_step, advice_for(change))
-    return dataclasses.replace(new, follows=previous.path, has_new_data=bool(change), passed=passed)
+        is_candidate = saved.number >= stage.number and saved.change is None
+        if is_candidate and _is_of_call(saved, last, stage.epochs, came_from):
+            if came_from is None:
+                _say_if_only_restored(saved, last, stage.epochs)
+            new, first = _skipping(stage, before), saved.config.get("first_stage")
+            # Stages that a callback ended by compiling the model may have no checkpoint.
+            if isinstance(first, int) and new.number <= first < saved.number:
+                return _following(dataclasses.replace(new, number=first), before, model, feed)
+            return dataclasses.replace(new, number=saved.number, passed=())
+        before.append(saved)
+
+    if not restart_input:
+        _check_split(stage, before, feed.workers)
+    if last.number >= stage.number and last.change is not None and not last.is_finished:
+        has_epochs = last.epoch < stage.epochs.stop
+        is_earlier_call = last.may_have_earlier_data and not has_epochs
+        if is_earlier_call or (restart_input and has_epochs):
+            return dataclasses.replace(_skipping(stage, before[:-1]), number=last.number)
+        if not restart_input:
+            raise stop_for(last.change)
+    return _following(_skipping(stage, before), before, model, feed)
 
 
 def reset_best_scores(stage: Stage, callbacks: Iterable[Any]) -> None:
@@ -188,13 +186,57 @@ def finish(model: CompiledModel, stage: Stage, step: int) -> None:
 
 
 def prune(stage: Stage, strategy: Strategy, max_to_keep: int | None = 3) -> None:
-    """Bounds the disk space of a daily job, once its new `stage` has ended. A collective.
+    """Bounds the disk space of a daily job, once its `stage` has ended. A collective.
 
     Of the stages that it skipped, only the newest keep their weights: `max_to_keep` with `stage`.
     A stage that a call of the script came through is not among them, as a restart will need it.
     """
     for saved in stage.passed[: -max(max_to_keep - 1, 1)] if max_to_keep else ():
         remove_weights(saved, strategy)
+
+
+def _skipping(stage: Stage, before: Sequence[SavedStage]) -> Stage:
+    """Returns `stage`, or the next one after the stages `before` if it is among them."""
+    if not before or before[-1].number < stage.number:
+        return stage
+    passed = [each for each in before if each.number >= stage.number and each.has_weights]
+    number, step = before[-1].number + 1, before[-1].step
+    return dataclasses.replace(stage, number=number, first_step=step, first_number=0, passed=passed)
+
+
+def _following(new: Stage, before: Sequence[SavedStage], model: CompiledModel, feed: Feed) -> Stage:
+    """Returns `new`, which has no checkpoint, set to start from the last of the stages `before`."""
+    if not before:
+        return new
+    previous, vocabularies = before[-1], Vocabularies([model], feed.datasets)
+    with together(feed.workers):
+        vocabularies.check(previous.path, previous.vocabularies)
+    vocabularies.restore_bins(previous.vocabularies)
+    if change := previous.change:
+        logging.warning(_BEGINS, change.cause, new.folder, new.first_step)
+    return dataclasses.replace(new, follows=previous.path, has_new_data=bool(change))
+
+
+def _hash_of_all_rows(feed: Feed, validation: Input | None) -> str | None:
+    """Hashes the training and validation rows together, in any order. None unless in arrays."""
+    parts: list[Any] = [feed.source.data, validation and validation.source.data]
+    if not all(isinstance(part, ArraySource) for part in parts):
+        return None
+    sums = [part.digest["rows"] for part in parts]  # Each is a sum of its rows' hashes.
+    return None if None in sums else f"{sum(int(each, 16) for each in sums) % 2**64:016x}"
+
+
+def _check_split(stage: Stage, before: Iterable[SavedStage], workers: Workers) -> None:
+    """Raises if an earlier stage had the same rows, but held out other ones. A collective."""
+    rows = stage.split.state
+    same = (saved.path for saved in before if saved.change and rows and saved.split == rows)
+    if path := next(filter(None, workers.exchange(next(same, None))), None):
+        raise CannotResumeInput(
+            f"The training and validation rows are those of {path}, but they are divided anew, so "
+            "the saved model may have trained on rows that are now held out. Nothing was trained. "
+            "Give the split a seed, or save it, and use a new folder. Or pass "
+            "`restart_input=True`, which keeps the weights and accepts the leak."
+        )
 
 
 def _is_of_call(

@@ -102,8 +102,10 @@ class SourcedInput(FitInput):
         fit.read_through(self._training)
 
     def choose_stage(self, stage: stages.Stage, *, restart_input: bool) -> stages.Stage:
-        feed = self._training.feed
-        return stages.for_data(stage, self._fit.model, feed, restart_input=restart_input)
+        feed, validation = self._training.feed, self._validation.input if self._validation else None
+        return stages.for_data(
+            stage, self._fit.model, feed, validation, restart_input=restart_input
+        )
 
     def attach(self, manager: CheckpointManager, step: UserStep) -> None:
         self._step, self._training.function.scope = step, step.running

@@ -135,6 +135,7 @@ class Resume(StepCallback):
         self._states = CallbackStates(calling.callbacks, model, workers, stage.folder)
         self._states.record_attributes()
         manager.track("fit", position)
+        manager.track("split", stage.split)
         manager.track("callbacks", self._states)
         manager.track("step", step := UserStep.of(model, manager, strategy))
         data.attach(manager, step)

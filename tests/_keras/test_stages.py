@@ -1,5 +1,6 @@
 """`fit` on a folder that holds a run, with other data. Each weight counts an example's uses."""
 
+import contextlib
 import shutil
 import signal
 
@@ -163,6 +164,24 @@ def test_a_job_that_is_preempted_in_its_last_validation_has_finished(keras, tmp_
     with pytest.raises(orbitlite.checkpoint.Preempted):
         fit(keras, tmp_path, A, epochs=1, validation_data=(C, C), callbacks=[Preempt()])
     assert fit(keras, tmp_path, B, epochs=1) == [[1], [1], [0]]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("door", ["fit", "killed fit", "Resume"])
+def test_a_split_that_is_drawn_anew_stops_the_run(keras, tmp_path, door):
+    def run(seed, kill=None, **settings):
+        held, ids = np.split(np.random.default_rng(seed).permutation(36), [8])
+        if door != "Resume":
+            return fit(keras, tmp_path, ids, validation_data=(held, held), kill=kill, **settings)
+        resume = orbitlite.callbacks.Resume(tmp_path, **settings)
+        return counter(keras).fit(ids, ids, validation_data=(held, held), callbacks=[resume])
+
+    with contextlib.suppress(Killed):
+        run(0, kill=3 if door == "killed fit" else None)
+    with pytest.raises(orbitlite.CheckpointError, match=r"divided anew.*accepts the leak"):
+        run(1)
+    run(1, restart_input=True)
+    run(1)
 
 
 @pytest.mark.thorough

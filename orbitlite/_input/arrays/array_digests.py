@@ -23,10 +23,6 @@ _BLOCK_BYTES = 64 << 10
 _MAX_ROWS_SORTED = 1 << 20  # A checkpoint within an epoch has 4 bytes for each.
 # What hashing one entry of a ragged or sparse array needs, and a guess at a string's length.
 _ENTRY_BYTES, _STRING_BYTES = 32, 256
-_SEED_THE_SPLIT = (
-    "if the program splits or samples its data at random, give that a seed, as in "
-    "`train_test_split(..., random_state=0)`"
-)
 
 
 def digest_of(arrays: Mapping[str, Any]) -> dict[str, Json]:
@@ -76,7 +72,7 @@ def is_in_same_order(saved: Mapping[str, Json], digest: Mapping[str, Json]) -> b
     changed = [name for name in now if _has_other_values(before[name], now[name])]
     if changed and (saved["rows"] is None or saved["rows"] != digest["rows"]):
         verb = "has" if len(changed) == 1 else "have"
-        raise DataChanged(f"{_listed(changed)} {verb} other values", _SEED_THE_SPLIT)
+        raise DataChanged(f"{_listed(changed)} {verb} other values")
     return not changed
 
 

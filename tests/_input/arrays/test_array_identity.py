@@ -67,7 +67,7 @@ def test_every_kind_of_array_is_known_by_its_values_and_their_order(monkeypatch,
     position = saved(source_of(make(ROWS)))
     monkeypatch.setattr(lazy_arrays, "CHUNK_BYTES", 40)
     source_of(make(ROWS), batch_size=5, shuffle=True).check(position)
-    with pytest.raises(DataChanged, match="`arrays` has other values.*train_test_split"):
+    with pytest.raises(DataChanged, match="`arrays` has other values"):
         source_of(make(np.where(ROWS == 7, 12, ROWS))).check(position)
     moved = array_digests.moved_rows(position["digest"], source_of(make(ROWS[::-1])).data.digest)
     assert moved.tolist() == ROWS[::-1].tolist()
