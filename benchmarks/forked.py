@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-_PRELOAD = ["tensorflow", "keras", "tf_keras", "orbitlite.controller", "orbitlite._engine.trainer"]
+PRELOAD = ["tensorflow", "keras", "tf_keras", "orbitlite.controller", "orbitlite._engine.trainer"]
 _starting = threading.Lock()
 
 
@@ -24,7 +24,7 @@ class Worker:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # Killed ones leak.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOAD)
+        context.set_forkserver_preload(PRELOAD)
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_main, args=(function, theirs, tf_config, args))
         with _starting, theirs:

@@ -222,6 +222,7 @@ def _check_next_day(program, life, start, before, rng):
 
 def main(count, first_seed=0):
     """Checks that many histories, and returns how many failed."""
+    forked.PRELOAD += ["datasets", "orbitlite.callbacks", "orbitlite.fitting", training.__name__]
     failed = 0
     for seed in range(first_seed, first_seed + count):
         events = []
