@@ -74,7 +74,7 @@ def test_a_test_set_that_was_read_before_training_stays_held_out():
 
 
 def test_an_unsaved_run_is_split_too_and_still_gets_new_orders(caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "absl")
     train, validation, _ = split("each pass")
     feed = Feed(train, placement_of(None))
     first, second = examples(feed), examples(feed)
