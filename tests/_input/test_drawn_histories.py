@@ -7,7 +7,8 @@ import pytest
 
 from tests._input.drawn import histories, inputs
 
-SEEDS = range(20 if os.environ.get("ORBITLITE_TEST_ALL") else 4)
+# 17 is an Orbit program on two workers, whose data draws its seeds and file order in Python.
+SEEDS = range(20) if os.environ.get("ORBITLITE_TEST_ALL") else (1, 7, 9, 17)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

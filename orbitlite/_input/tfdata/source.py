@@ -228,8 +228,8 @@ class DatasetSource(Source):
         return self._staged(origin.localized(dataset)) if origin.is_distributed else dataset
 
     def _seed_picker(self, dataset: tf.data.Dataset) -> Callable[[Any], int]:
-        # The workers of a user's own step exchange nothing, so they can only share a constant.
-        is_apart = self.options.for_own_step and (self._origin.workers > 1 or has_peers())
+        # Workers whose own steps read undistributed data exchange nothing, so share a constant.
+        is_apart = self.options.for_own_step and not self._origin.is_distributed and has_peers()
         shared = seeds.repeatable_seed() if is_apart else self.seed
         return self._origin.seed_picker(dataset, shared, self.seed)
 

@@ -13,11 +13,12 @@ from orbitlite._base.types import Nest
 from orbitlite._graph.traced_step import is_beside_step
 from orbitlite._input import kinds
 from orbitlite._input.errors import DataChanged, PositionLost
-from orbitlite._input.resuming import ResumableInput, Verdict
+from orbitlite._input.resuming import Replay, ResumableInput, Verdict
 from orbitlite._input.source import InputPosition, ReadOptions
 from orbitlite._input.tfdata.source import DatasetSource
 from orbitlite._input.user_step.iterator_source import IteratorSource, UnsavableSource
 from orbitlite._input.user_step.own_reading import OwnReading
+from orbitlite._placement.workers import Workers
 from orbitlite._variables import reachable
 
 _ITERATORS = tf.data.Iterator | tf.distribute.DistributedIterator | types.GeneratorType
@@ -39,11 +40,11 @@ class OwnIterators(ResumableInput):
     """
 
     def __init__(self) -> None:
+        self._inputs: list[OwnReading] = []
         super().__init__()
         self.is_saved = self.is_open = self.was_moved = False
         self._data: Nest = None
         self._is_eager = False
-        self._inputs: list[OwnReading] = []
         self._opened: list[object] | None = None  # At a restored position, until `open`.
         self._lost: list[str] | None = None
 
@@ -87,6 +88,10 @@ class OwnIterators(ResumableInput):
                 ]
         self.is_saved, self._is_eager, self._data = True, not is_traced, data
         self._readings()
+
+    def use_policy(self, workers: Workers, replay: Replay, *, restart_input: bool) -> None:
+        super().use_policy(workers, replay, restart_input=restart_input)
+        self._synchronize()
 
     def review(self, step: int, last_step: int | None) -> Verdict:
         if self.restored is None:
@@ -158,7 +163,12 @@ class OwnIterators(ResumableInput):
     def _readings(self) -> list[OwnReading]:
         if self._data is not None and not self._reads(self._data):
             self._inputs = [*map(self._reading_of, tf.nest.flatten(self._data))]
+            self._synchronize()
         return self._inputs
+
+    def _synchronize(self) -> None:
+        for each in self._inputs:
+            each.synchronize(self.workers)
 
     def _reading_of(self, data: object) -> OwnReading:
         options = ReadOptions(for_own_step=True, is_eager=self._is_eager)

@@ -5,6 +5,7 @@ import tensorflow as tf
 from orbitlite._base.types import Nest
 from orbitlite._input.source import InputPosition, PassProgress, Source
 from orbitlite._placement.replicas import outside_strategy
+from orbitlite._placement.workers import Workers
 
 
 class OwnReading:
@@ -19,6 +20,14 @@ class OwnReading:
         if is_saved:
             source.prepare_to_save()
         self._count = _count_batches(source) if source.needs_count else None
+        # The workers of undistributed data may be meant to differ, by their seeds say.
+        self._must_agree = is_saved and isinstance(source.data, tf.distribute.DistributedDataset)
+
+    def synchronize(self, workers: Workers) -> None:
+        """Gives all workers one order of a distributed dataset, before it is first read."""
+        if self._must_agree and self.iterator is None and workers.count > 1:
+            self.source.synchronize(workers)
+            self._must_agree = False
 
     def open(self, position: InputPosition | None = None) -> object:
         """Returns an iterator at `position`, or with None an iterator over the next pass."""

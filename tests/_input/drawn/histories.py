@@ -159,7 +159,7 @@ def check_counts(program, result, day, passes):
     assert program.repeat or passes in (None, uses[0]), f"Not {passes} passes: {uses}"
 
 
-def check(seed, folder, log=lambda event: None):
+def check(seed, folder, log):
     """Raises AssertionError unless the history of that seed uses each example once a pass."""
     rng = random.Random(seed)
     log(program := draw_program(rng))
