@@ -7,8 +7,9 @@ import pytest
 
 from tests._input.drawn import histories, inputs
 
-# 17 is an Orbit program on two workers, whose data draws its seeds and file order in Python.
-SEEDS = range(20) if os.environ.get("ORBITLITE_TEST_ALL") else (1, 7, 9, 17)
+# 17 and 33 are Orbit programs on two workers. One's data draws its seeds and file order in Python,
+# and the other's is augmented and sharded by file.
+SEEDS = range(40) if os.environ.get("ORBITLITE_TEST_ALL") else (7, 9, 17, 33)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -5,7 +5,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +14,10 @@ from orbitlite._base.types import Nest
 from orbitlite._input import shards
 from orbitlite._input.errors import PositionLost
 from orbitlite._input.source import InputPosition, ReadOptions
-from orbitlite._input.tfdata import choices, stages
+from orbitlite._input.tfdata import choices, own_files, stages
 from orbitlite._input.tfdata.bookmarks import bookmark_in
 from orbitlite._input.tfdata.source import DatasetSource
 
-_READER = re.compile(r"TFRecord|TextLine|FixedLengthRecord|Csv|CSV")
-_OPENERS = ("FlatMap", "Interleave", "ParallelInterleave")
-# Sharding comes before these, so that a worker has the same files in every pass.
-_KEEP_THE_LIST = ("Shuffle", "Repeat", "ShuffleAndRepeat", "Prefetch", "Options", "Cache")
-_ENDLESS = 2**62  # As long as the range that `enumerate` zips to its input.
-_REMEDY = "Use `AutoShardPolicy.DATA`, or `orbitlite.data.RecordFiles`, which divides any files."
 _plain = tf.autograph.experimental.do_not_convert
 
 
@@ -81,7 +74,7 @@ class FileShardedSource(DatasetSource):
         whole = super()._whole
         if self._worker is None or self._is_plain:
             return whole
-        return _with_own_files(whole, self._worker)
+        return own_files.sharded(whole, self._worker)
 
     def _localized(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         if self._worker is None:
@@ -91,53 +84,9 @@ class FileShardedSource(DatasetSource):
     def _seed_picker(self, dataset: tf.data.Dataset) -> Callable[[Any], int]:
         if self._worker is None or self._is_plain:
             return super()._seed_picker(dataset)
-        shared = set(map(id, stages.walk(*_file_lists(dataset))))
+        shared = set(map(id, stages.walk(*own_files.lists_in(dataset))))
         own = choices.derived(self.seed, -1 - self._worker.input_pipeline_id)
         return lambda stage: self.seed if id(stage) in shared else own
-
-
-def _with_own_files(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> Any:
-    lists, workers = _file_lists(dataset), worker.num_input_pipelines
-    for count in (int(names.cardinality()) for names in lists):
-        if 0 <= count < workers:
-            raise ValueError(
-                f"The dataset has `AutoShardPolicy.FILE`, and {count} files for {workers} workers. "
-                + _REMEDY
-            )
-    ids = set(map(id, lists))
-
-    def edit(stage: Any, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
-        return stage.shard(workers, worker.input_pipeline_id) if id(stage) in ids else None
-
-    return stages.rebuild(dataset, edit)
-
-
-def _file_lists(dataset: tf.data.Dataset) -> list[Any]:
-    """Returns the stages that name the pipeline's files. Raises ValueError if it has other data."""
-    lists, unseen = {}, [dataset]
-    while unseen:
-        inputs = stages.inputs_of(stage := unseen.pop())
-        is_reader = any(map(_READER.match, stages.op_types_in(stage)))
-        if is_reader and (stages.kind_of(stage) in _OPENERS or not inputs):
-            names = inputs[0] if inputs else stage  # A `CsvDataset` can only be sharded by rows.
-            while stages.kind_of(names) in _KEEP_THE_LIST:
-                (names,) = stages.inputs_of(names)
-            lists[id(names)] = names
-        elif not inputs:
-            raise ValueError(
-                "The dataset has `AutoShardPolicy.FILE`, but not all of it comes from a reader of "
-                f"files, such as `TFRecordDataset`. {_REMEDY}"
-            )
-        else:
-            unseen += [each for each in inputs if len(inputs) == 1 or not _only_counts(each)]
-    return [*lists.values()]
-
-
-def _only_counts(dataset: tf.data.Dataset) -> bool:
-    """Whether `dataset` is an endless stream of indices or random numbers beside the examples."""
-    every, count = stages.walk(dataset), int(dataset.cardinality())
-    sources = {stages.kind_of(stage) for stage in every if not stages.inputs_of(stage)}
-    return sources <= {"Range", "Random"} and not -1 < count < _ENDLESS
 
 
 def _own_rows(dataset: tf.data.Dataset, worker: tf.distribute.InputContext) -> tf.data.Dataset:

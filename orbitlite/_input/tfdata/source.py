@@ -21,6 +21,7 @@ from orbitlite._input.tfdata import (
     draws,
     epochs,
     identity,
+    own_files,
     passes,
     splits,
     stages,
@@ -197,6 +198,8 @@ class DatasetSource(Source):
         if self._is_seeded and not self._is_plain:
             dataset = epochs.with_cached_epochs_fixed(epochs.with_shuffles_unfused(dataset))
             dataset = epochs.with_twins(draws.seeded(dataset, self._seed_picker(dataset)))
+            if origin.is_distributed and origin.is_split_later and origin.workers > 1:
+                dataset = own_files.for_distribution(dataset, origin.context)
         return dataset
 
     @functools.cached_property

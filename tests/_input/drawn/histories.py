@@ -155,7 +155,10 @@ def check_counts(program, result, day, passes):
     assert not uses[is_held_out].any(), f"Trained on held-out examples: {uses}"
     uses = uses[~is_held_out]
     assert uses.any(), "The data was not trained on."
-    assert np.ptp(uses) <= bool(program.repeat), f"Some examples were used more often: {uses}"
+    # TensorFlow gives each worker some of the files, and each then has passes of its own length.
+    may_drift = program.door == "standard_trainer" and program.source in inputs.READ_FROM_FILES
+    for share in inputs.in_files(uses, program.num_files) if may_drift else [uses]:
+        assert np.ptp(share) <= bool(program.repeat), f"Some examples were used more often: {uses}"
     assert program.repeat or passes in (None, uses[0]), f"Not {passes} passes: {uses}"
 
 
@@ -213,6 +216,9 @@ def _check_next_day(program, life, start, before, rng):
     kind, result = start(life, may_be_killed=rng.random() < 0.4)
     if kind == "at the kill":
         kind, result = start(life)
+    if kind == "stopped" and program.source == "from_generator" and program.repeat:
+        assert "restart_input" in result[0]  # In mid-pass, new data looks like another order.
+        kind, result = start(dataclasses.replace(life, restart_input=True))
     assert kind == "finished", result
     is_fit = program.door in ("fit", "resume_callback")
     check_counts(program, result, life.day, training.EPOCHS if is_fit else 1)
@@ -232,6 +238,8 @@ def main(count, first_seed=0):
             except Exception:
                 failed += 1
                 print(f"Seed {seed}:", *events, traceback.format_exc(-1), sep="\n", flush=True)
+        if seed % 10 == 9:
+            print(f"Checked up to seed {seed}.", flush=True)
     print(f"{count - failed} histories used every example once a pass, and {failed} did not.")
     return failed
 

@@ -20,12 +20,16 @@ def ids_of(day):
     return np.arange(day * SIZE, (day + 1) * SIZE)
 
 
+def in_files(values, num_files):
+    """Cuts a day's values, one for each example, into those of each file. Files differ in size."""
+    return np.split(values, [SIZE * part**2 // num_files**2 + 1 for part in range(1, num_files)])
+
+
 def write_files(folder, num_files):
     """Writes each day's examples as TFRecord files, as compressed lines, and as a file each."""
     for day in range(DAYS):
         (root := folder / f"day{day}").mkdir(parents=True)
-        cuts = [SIZE * part**2 // num_files**2 + 1 for part in range(1, num_files)]  # Uneven.
-        for part, ids in enumerate(np.split(ids_of(day), cuts)):
+        for part, ids in enumerate(in_files(ids_of(day), num_files)):
             with tf.io.TFRecordWriter(str(root / f"{part}.tfrecord")) as writer:
                 for id_ in ids:
                     example = tf.train.Example()
@@ -147,6 +151,7 @@ DATASETS = {
     "from_generator": _from_generator,
     "mixture": _mixture,
 }
+READ_FROM_FILES = ("tfrecords", "shuffled_file_names")
 
 
 # The other kinds of source.
