@@ -117,7 +117,9 @@ def _may_lose_its_place(program, life, change):
     if "workers" in change:
         return program.is_function or is_distributed
     is_sharded = is_distributed and life.workers > 1
-    return "batch_size" in change and (program.source == "sequence" or is_sharded)
+    # Python that draws for each batch gives other values, which cannot be told from other data.
+    is_redrawn = program.source in inputs.PYTHON and program.augment is not None
+    return "batch_size" in change and (program.source == "sequence" or is_sharded or is_redrawn)
 
 
 def run(program, life, copy=None):
