@@ -280,6 +280,7 @@ def test_a_secret_that_training_fetches_or_copies_is_not_saved(make, monkeypatch
     assert TOKEN not in repr(state) and second.count == 2
 
 
+@pytest.mark.costly
 def test_a_callbacks_own_weights_generators_and_helpers_resume(keras, tmp_path):
     class Keeper(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):

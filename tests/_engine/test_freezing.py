@@ -93,6 +93,7 @@ def restarted(trainer, new, folder):
     return new
 
 
+@pytest.mark.costly
 @hypothesis.settings(max_examples=5)
 @hypothesis.example([(1, True), (2, False)], 1)
 @hypothesis.example([(0, False), (1, True)], 1)

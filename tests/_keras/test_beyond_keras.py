@@ -234,6 +234,7 @@ def scripted(keras, scores):
     return model
 
 
+@pytest.mark.costly
 def test_the_controller_keeps_the_best_epoch_and_records_each_validation(keras, tmp_path):
     model, recorder = scripted(keras, [3.0, 1.0, 2.0, 2.0, 2.0, 2.0]), Recorder()
     own = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: tf.summary.scalar("own", 1))

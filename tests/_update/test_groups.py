@@ -52,6 +52,7 @@ def by_hand(keras, kind):
 
 
 @pytest.mark.costly
+@pytest.mark.costly
 @pytest.mark.parametrize(
     ("name", "replicas", "options"),
     [

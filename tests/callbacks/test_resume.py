@@ -64,6 +64,7 @@ def run(keras, folder, *extra, resume_first=False):
     return model, history, counter.step
 
 
+@pytest.mark.costly
 def test_an_interrupted_fit_ends_as_an_unbroken_one(keras, tmp_path):
     expected, expected_history, steps = run(keras, tmp_path / "unbroken")
     rates = expected_history.history["learning_rate" if keras.__name__ == "keras" else "lr"]

@@ -97,6 +97,7 @@ def test_the_head_sees_each_token_once_and_never_more_than_a_chunk(keras):
     assert seen == [12] * 22
 
 
+@pytest.mark.costly
 def test_fit_gives_the_history_of_keras_and_the_model_saves(keras, tmp_path):
     def compiled(loss):
         model = small.language_model(keras, dropout=0, blocks=0)

@@ -59,6 +59,7 @@ def test_the_global_seed_is_used_when_no_seed_is_given(setter):
     assert Recorder(seed=0).options.seed == source(seed=0).seed == 0
 
 
+@pytest.mark.costly
 def test_an_unseeded_run_resumes_to_the_bits_of_an_unbroken_one(keras, tmp_path):
     def new_trainer(seed=None, order=None):
         data = ArraySource((X, Y), 12, shuffle=True, repeat=True, seed=order)
