@@ -178,7 +178,9 @@ class BatchStream(ResumableInput):
 
     def _progress(self) -> PassProgress:
         unused = len(self._ahead) if self._lost is None else None
-        return PassProgress(self._iterator, self._taken, unused, self.is_exhausted)
+        return PassProgress(
+            self._iterator, self._taken, unused, self.is_exhausted, self.is_finished
+        )
 
     def _next_pass_if_ended(self) -> None:
         self.resume()

@@ -42,6 +42,7 @@ class PassProgress(NamedTuple):
     batches: Any = 0  # Used by completed steps. It may be None unless the source `needs_count`.
     unused: int | None = 0  # Further batches taken from the iterator. None after an error.
     has_ended: bool = False
+    is_finished: bool = False  # Whether training has ended, though the pass may not have.
 
 
 class Source(abc.ABC):

@@ -8,8 +8,8 @@ import pytest
 from tests._input.drawn import histories, inputs
 
 # 17 and 33 are Orbit programs on two workers. One's data draws its seeds and file order in Python,
-# and the other's is augmented and sharded by file.
-SEEDS = range(40) if os.environ.get("ORBITLITE_TEST_ALL") else (7, 9, 17, 33)
+# and the other's is augmented and sharded by file. 84 gives an endless generator a second day.
+SEEDS = range(90) if os.environ.get("ORBITLITE_TEST_ALL") else (9, 17, 33, 84)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

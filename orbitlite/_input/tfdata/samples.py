@@ -1,7 +1,7 @@
 """Hashes the first elements that a pipeline's Python code yields, which no description can show.
 
-A generator may open any file or database. So once a pass has ended, and can no longer be disturbed,
-its first elements are read again with a fixed seed. Another process compares its own with them.
+A generator may open any file or database. So once a pass or the training has ended, its first
+elements are read again with a fixed seed. Another process compares its own with them.
 """
 
 import hashlib

@@ -114,8 +114,8 @@ class DatasetSource(Source):
         bookmark.seeds = [seed.value for seed in pipelines.seeds_in(origin.dataset)]
         bookmark.seed, bookmark.is_plain = self.seed, self._is_plain
         bookmark.workers, bookmark.is_comparable = origin.workers, origin.is_comparable
-        has_ended = progress.has_ended or bookmark.is_spent
-        sample = origin.sampler.take() if has_ended else origin.sampler.taken
+        is_idle = progress.has_ended or progress.is_finished or bookmark.is_spent
+        sample = origin.sampler.take() if is_idle else origin.sampler.taken
         bookmark.sample = list(sample) if sample else None
         return {"bookmark": bookmark.to_json()}
 

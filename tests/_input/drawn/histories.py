@@ -218,7 +218,11 @@ def _check_next_day(program, life, start, before, rng):
     kind, result = start(life, may_be_killed=rng.random() < 0.4)
     if kind == "at the kill":
         kind, result = start(life)
-    if kind == "stopped" and program.source == "from_generator" and program.repeat:
+    if (
+        kind == "stopped"
+        and program.source == "from_generator"
+        and program.door == "standard_trainer"
+    ):
         assert "restart_input" in result[0]  # In mid-pass, new data looks like another order.
         kind, result = start(dataclasses.replace(life, restart_input=True))
     assert kind == "finished", result
