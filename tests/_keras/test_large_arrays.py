@@ -62,10 +62,10 @@ def sources(model, data, class_weight):
 def described(sources):
     def plain(leaf):
         leaf = tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
-        return leaf.numpy().tolist()
+        return leaf.numpy().tolist() if tf.is_tensor(leaf) else leaf
 
     return [
-        (source.spec, source.data.digest, tf.nest.map_structure(plain, [*source.dataset]))
+        (source.spec, tf.nest.map_structure(plain, [source.data.digest, *source.dataset]))
         for source in sources
     ]
 
