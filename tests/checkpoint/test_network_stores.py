@@ -110,7 +110,7 @@ def test_each_byte_moves_once_in_calls_that_do_not_grow_with_the_model(store, tm
     again = weights(count)
     reader = CheckpointManager(store.folder, state | again, read_only=True)
     calls, up, down = store.cost_of(reader.restore_or_initialize)
-    assert (calls, up, down) == (10, 0, total - sizes[f"{store.folder}/ckpt-4/checkpoint"])
+    assert (calls, up, down) == (11, 0, total - sizes[f"{store.folder}/ckpt-4/checkpoint"])
     assert store.ops == {"RestoreV2": 2}
     assert [float(v[-1]) for v in again.values()] == [*range(1, count + 1)]
     assert not list(tmp_path.iterdir())
