@@ -46,6 +46,12 @@ def check_positive(setting: str, value: object, *, or_none: str | None = None) -
     require(setting, value, or_none if value is None else is_between(value, 0), remedy)
 
 
+def check_seed(seed: object) -> None:
+    """Requires a whole number that fits int64, or None."""
+    is_seed = seed is None or (isinstance(seed, numbers.Integral) and abs(int(seed)) <= MAX_INT64)
+    require("seed", seed, is_seed, "Use a whole number that fits int64, or None")
+
+
 def check_choice(setting: str, value: object, choices: Sequence[object]) -> None:
     require(setting, value, value in choices, f"Use one of {', '.join(map(str, choices))}")
 

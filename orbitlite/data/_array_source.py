@@ -3,10 +3,9 @@
 import functools
 import json
 
-import numpy as np
 import tensorflow as tf
 
-from orbitlite._base.checks import check_count, require
+from orbitlite._base.checks import check_count, check_seed
 from orbitlite._base.seeds import Seed, repeatable_seed
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat import seeds
@@ -54,8 +53,7 @@ class ArraySource:
         repeat: bool = False,
     ) -> None:
         check_count("batch_size", batch_size)
-        is_seed = seed is None or (isinstance(seed, int | np.integer) and abs(int(seed)) < 2**63)
-        require("seed", seed, is_seed, "Use a whole number that fits int64, or None")
+        check_seed(seed)
         self.num_examples = conversion.count_examples(arrays)
         if not self.num_examples:
             raise ValueError("`arrays` holds no example. Give arrays of at least one row.")

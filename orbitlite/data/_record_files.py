@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from orbitlite._base import files
-from orbitlite._base.checks import check_count, require
+from orbitlite._base.checks import check_count, check_seed, require
 from orbitlite._base.types import Nest
 from orbitlite._input.records.listing import list_files
 
@@ -68,8 +67,7 @@ class RecordFiles:
         require("parse", parse, callable(parse), "Use a function of a vector of records")
         for name, flag in {"shuffle": shuffle, "repeat": repeat, "header": header}.items():
             require(name, flag, flag in (True, False), "Use True or False")
-        is_seed = seed is None or (isinstance(seed, int | np.integer) and abs(int(seed)) < 2**63)
-        require("seed", seed, is_seed, "Use a whole number that fits int64, or None")
+        check_seed(seed)
         self.batch_size, self.parse = int(batch_size), parse
         self.shuffle, self.repeat, self.header = bool(shuffle), bool(repeat), bool(header)
         self.seed = None if seed is None else int(seed)

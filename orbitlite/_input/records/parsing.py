@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
+from orbitlite._input import pipelines
 from orbitlite._input.errors import DamagedFile
-from orbitlite._input.records import pieces, tfrecords
+from orbitlite._input.records import pieces
 from orbitlite._input.records.formats import RecordFile
 from orbitlite._input.records.stream import Stream
 from orbitlite._input.tfdata.draws import KeyedFunction
@@ -122,7 +123,7 @@ class Parser:
         batches = elements.map(_plain(parse), threads, deterministic=True)
         if not self._takes_batches:
             batches = batches.batch(self._rows, drop_remainder=self._is_full)
-        return batches.prefetch(_BATCHES_AHEAD).with_options(tfrecords.without_rewrites())
+        return batches.prefetch(_BATCHES_AHEAD).with_options(pipelines.on_demand())
 
     def _arguments(self) -> tuple[int, int, int]:
         return self._number, self._seed, self._first_batch

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from orbitlite._input import pipelines
 from orbitlite._input.records import _private
 
 HEADER = 12
@@ -32,7 +33,7 @@ def batches(path: str, compression: str, offset: int, rows: int) -> Iterator[np.
         variant = tf.raw_ops.BatchDataset(input_dataset=variant, batch_size=rows, **_SIGNATURE)
         dataset = tf.data.experimental.from_variant(variant, tf.TensorSpec([None], tf.string))
         # A dataset with `byte_offsets` cannot be turned into a graph, which every rewrite does.
-        iterator = iter(dataset.with_options(without_rewrites()))
+        iterator = iter(dataset.with_options(pipelines.on_demand()))
     while True:
         with tf.device("CPU:0"):
             batch = next(iterator, None)
@@ -46,15 +47,6 @@ def small_file(path: str, compression: str, offset: int) -> Iterator[np.ndarray]
     records = np.array([*_private.records_in(path, compression)], object)
     spans = np.fromiter(map(len, records), np.int64, len(records)) + FRAME
     yield records[spans.cumsum() > offset]
-
-
-def without_rewrites() -> tf.data.Options:
-    """Returns options under which a pipeline runs as written, and starts at its first read."""
-    options = tf.data.Options()
-    options.autotune.enabled = options.experimental_warm_start = False
-    options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.inject_prefetch = False
-    return options
 
 
 def is_header(data: bytes) -> bool:

@@ -7,8 +7,8 @@ import zlib
 import pytest
 import tensorflow as tf
 
+from orbitlite._input import pipelines
 from orbitlite._input.errors import DataChanged
-from orbitlite._input.records import tfrecords
 from orbitlite.data import RecordFiles
 from tests._input.records.record_files import COMPRESS, FORMATS, read_all, write, write_numbers
 
@@ -178,7 +178,7 @@ def test_tensorflow_cannot_rewrite_a_dataset_with_byte_offsets(tmp_path):
         filenames=[str(write(tmp_path / "a", LINES))], **arguments
     )
     dataset = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
-    assert len([*dataset.with_options(tfrecords.without_rewrites())]) == len(LINES)
+    assert len([*dataset.with_options(pipelines.on_demand())]) == len(LINES)
     with pytest.raises(tf.errors.InternalError, match="3 inputs specified of 4"):
         iter(dataset)
 
