@@ -14,7 +14,7 @@ from orbitlite._compat.layer_calls import mask_of
 from orbitlite._compat.patches import patched
 from orbitlite._engine.objective.chunks import ChunkedOutput, update_metric
 from orbitlite._engine.objective.losses import Term, divided, is_stock_loss, metric_weights
-from orbitlite._engine.objective.metrics import Metrics
+from orbitlite._engine.objective.metrics import Metrics, state_of
 from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
 from orbitlite._engine.step import current_step
 from orbitlite._engine.tracing import call_user_code, create_eagerly
@@ -38,6 +38,10 @@ class ModelMetrics(Metrics):
         self._metrics: list[Metric] | None = None
         self._is_settled = False  # Whether a step has run since the reset. The first can add some.
         self._methods: dict[str, Callable[[], Nest]] = {}
+
+    def variables(self) -> list[tf.Variable]:
+        """Returns the state of the model's metrics. Keras creates most at their first update."""
+        return state_of([compiled.loss_tracker(self._model), *compiled.all_metrics(self._model)])
 
     def reset(self) -> None:
         self._is_settled = False

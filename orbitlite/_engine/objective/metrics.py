@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeGuard
 
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orbitlite._base.types import Metric, Nest
 from orbitlite._compat.detect import is_keras
-from orbitlite._compat.variables import backing_variable, variables_of
+from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._engine.objective.losses import Masks, combined_weights, metric_weights, unreduced
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
@@ -38,6 +38,9 @@ class Means:
     def add(self, name: str, total: tf.Tensor, count: tf.Tensor) -> None:
         self.declare(name).assign_add([tf.cast(total, tf.float32), tf.cast(count, tf.float32)])
 
+    def variables(self) -> list[tf.Variable]:
+        return list(self._sums.values())
+
     def sums(self) -> dict[str, np.ndarray]:
         return {name: variable.numpy() for name, variable in self._sums.items()}
 
@@ -61,6 +64,13 @@ class Metrics:
         self.names = tf.nest.pack_sequence_as(metrics, names)  # Nested as the metrics were given.
         named = zip(names, tf.nest.flatten(metrics), strict=True)
         self.by_name = {name: _placed(one, placement, may_copy) for name, one in named if name}
+        for name, metric in self.by_name.items():
+            if not is_metric(metric):
+                self._means.declare(name)
+
+    def variables(self) -> list[tf.Variable]:
+        """Returns every variable that updating the metrics may write."""
+        return state_of(filter(is_metric, self.by_name.values())) + self._means.variables()
 
     def update(
         self, name: str, y_true: Nest, weights: Nest, masks: Masks, metric: Nest, y_pred: Nest
@@ -91,6 +101,12 @@ class Metrics:
 
 def is_metric(value: object) -> TypeGuard[Metric]:
     return is_keras(value, "metrics.Metric")
+
+
+def state_of(metrics: Iterable[Metric]) -> list[tf.Variable]:
+    """Returns each `tf.Variable` of Keras `metrics` once."""
+    found = (stored_variable(variable) for metric in metrics for variable in variables_of(metric))
+    return list({id(variable): variable for variable in found}.values())
 
 
 def results_of(metrics: Mapping[str, Metric]) -> dict[str, Nest]:
