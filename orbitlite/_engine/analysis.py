@@ -61,7 +61,7 @@ class StepAnalyzer:
         def forward(iterator: tf.data.Iterator) -> None:
             # A trace that created variables is repeated, and then sees them all.
             traces.append((VariablesByOptimizer(), len(variables_of(model))))
-            learner.placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
+            learner.placement.run(on_replica, feed.shards_to_inspect(iterator))
 
         if not self.body.is_custom:  # Created inside, this variable would cost a second trace.
             learner.means.declare("loss")

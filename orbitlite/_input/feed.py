@@ -28,6 +28,12 @@ class Feed(BatchStream):
     (`shards.OwnRows`). With per-replica batches, the local replicas take one each in turn, as in
     `tf.distribute`. `window` is the number of batches accumulated per step. `data` is a `Source`,
     or anything that `kinds.source_of` takes.
+
+    Shards are padded on a TPU, to one size, and on a mesh, to divide over its batch axis.
+
+    Attributes:
+        tolerates_padding: Tells whether masking keeps padded rows out of all of the step's results.
+            It is called only if there is padding. If it says no, a mesh runs the batch unsplit.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
@@ -43,6 +49,7 @@ class Feed(BatchStream):
         self._own_parts = local if self.is_global else range(len(local) if self._is_split else 1)
         self._parts = placement.num_replicas if self.is_global else len(self._own_parts)
         self._waits_for_steps = False
+        self.tolerates_padding: Callable[[], bool] = lambda: False
 
     # On the host.
 
@@ -62,11 +69,11 @@ class Feed(BatchStream):
         if isinstance(batch, shards.OwnRows):  # This worker may have fewer rows than the first.
             own, total = shards.split(batch.batch, 0, 1), shards.count_rows(batch)
             batch = shards.padded(own, total, filler=own.batch).batch
-        return self._shard(batch, tf.constant(bool(batches)), 0)
+        return self._shards([(batch, tf.constant(bool(batches)))], 0, self.known_rows())[0]
 
     def local_batches(self, batch: Nest) -> list[Nest]:
         """Returns each local replica's rows of a global batch."""
-        return [self._shard(batch, None, index).batch for index in self._placement.local_replicas]
+        return [self._shards([(batch, None)], i)[0].batch for i in self._placement.local_replicas]
 
     def known_rows(self) -> int:
         """Returns the most rows that a replica's shard can have, or 0 if the source cannot tell."""
@@ -78,12 +85,19 @@ class Feed(BatchStream):
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
     @property
+    def must_pad(self) -> bool:
+        """Whether a step may get padding even if it does not tolerate that, as on a TPU."""
+        if not self._placement.static_shapes or self._placement.is_mesh:
+            return False
+        return (rows := self.fixed_rows()) is None or rows % self._parts > 0
+
+    @property
     def fits_one_program(self) -> bool:
         """Whether XLA can compile a whole step: not if accumulated batches vary in shape."""
         return self._packer is None or self._packer.is_static
 
     def _run_in_pass(self, loop: Callable[[tf.data.Iterator, int], int], steps: int) -> int:
-        if self._placement.static_shapes:
+        if self._placement.static_shapes and not self._placement.is_mesh:
             _ = self._batch_size  # It may look ahead, which is too late once `loop` is tracing.
         spec = self.element_spec
         done = super()._run_in_pass(loop, steps)
@@ -133,6 +147,14 @@ class Feed(BatchStream):
             return self._cut(pulled, has_data)
         return [[box.get_value()] for box in pulled[1:]]
 
+    def shards_to_inspect(self, iterator: tf.data.Iterator) -> list[list[Shard]]:
+        """Returns shards for a trace that never runs. On a mesh, of the first batch's size."""
+        cut = self.shards(self.pull(iterator), has_data=True)
+        if not self._placement.is_mesh:
+            return cut
+        size = self._batch_size + -self._batch_size % self._placement.rows_multiple
+        return [[shards.padded_if_short(shard, size) for shard in own] for own in cut]
+
     def window(self, shards: list[Shard]) -> Window:
         """Turns one replica's list from `Feed.shards` into the `Window` that a step accumulates."""
         return Window.of(shards) if self._packer is None else self._packer.unpack(shards[0])
@@ -161,16 +183,30 @@ class Feed(BatchStream):
         batches = [opened(box, has_data and i == 0) for i, box in enumerate(pulled)]
         replicas = self._placement.local_replicas
         if self._is_split:
-            return [[self._shard(*batch, part) for batch in batches] for part in self._own_parts]
-        whole = [self._shard(*batch, 0) for batch in batches]
+            return [self._shards(batches, part) for part in self._own_parts]
+        whole = self._shards(batches, 0)
         return [whole[i :: len(replicas)] for i in range(len(replicas))]
 
-    def _shard(self, batch: Nest, present: tf.Tensor | None, index: int) -> Shard:
-        shard = shards.split(batch, index, self._parts, self._placement.input_context)
-        if self._placement.static_shapes:
-            size, multiple = -(-self._batch_size // self._parts), self._placement.rows_multiple
-            shard = shards.padded(shard, size + -size % multiple, filler=shards.unwrapped(batch))
-        return shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
+    def _shards(
+        self, batches: Sequence[tuple[Nest, tf.Tensor | None]], index: int, least: int = 0
+    ) -> list[Shard]:
+        """Returns shard `index` of each `(batch, is it present?)`, padded alike if need be.
+
+        On a mesh, the size depends on these batches and on `least` alone, so a resume repeats it.
+        """
+        placement = self._placement
+        cut = [shards.split(b, index, self._parts, placement.input_context) for b, _ in batches]
+        if placement.is_mesh:
+            sizes = [least, *(shards.count_rows(shard.batch) for shard in cut)]
+            size = tf.reduce_max(sizes) if any(map(tf.is_tensor, sizes)) else max(sizes)
+            cut = [shards.padded_if_short(s, size + -size % placement.rows_multiple) for s in cut]
+        elif placement.static_shapes:
+            size, fillers = -(-self._batch_size // self._parts), (b for b, _ in batches)
+            cut = [shards.padded(s, size, shards.unwrapped(next(fillers))) for s in cut]
+        return [
+            shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
+            for shard, (_, present) in zip(cut, batches, strict=True)
+        ]
 
     @functools.cached_property
     def _batch_size(self) -> int:

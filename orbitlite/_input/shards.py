@@ -97,14 +97,16 @@ def microbatch(
     """Returns micro-batch `index` of `count`, and the row of the shard at which it starts.
 
     A static shape stays static if it divides evenly. If the shard is spread over `groups` devices
-    of a mesh, each of them then takes its part of the micro-batch from its own rows.
+    of a mesh, each of them then takes its part of the micro-batch from its own rows. Otherwise
+    the last micro-batches are short or empty, and only one may fail to divide by `groups`.
     """
     total = count_rows(shard.batch)
     if not isinstance(total, int) or total % (count * groups):
-        size = (total + count - 1) // count
-        start, stop = tf.minimum(index * size, total), tf.minimum((index + 1) * size, total)
-        real = tf.clip_by_value(shard.rows - start, 0, stop - start)
-        return Shard(between(shard.batch, start, stop), real), start
+        size = microbatch_size(total, count, groups)
+        least = min if isinstance(total, int) and isinstance(index, int) else tf.minimum
+        start, stop = least(index * size, total), least((index + 1) * size, total)
+        real = tf.minimum(tf.maximum(shard.rows - start, 0), stop - start)
+        return Shard(between(shard.batch, start, stop), real), tf.convert_to_tensor(start)
 
     def cut(leaf: tf.Tensor) -> tf.Tensor:
         if not _is_array(leaf):
@@ -122,6 +124,11 @@ def microbatch(
     if tf.get_static_value(shard.rows) == total:
         real = tf.constant(groups * size)
     return Shard(tf.nest.map_structure(cut, shard.batch), real), tf.convert_to_tensor(index * size)
+
+
+def microbatch_size(total: Any, count: int, groups: int) -> Any:
+    """Returns the least multiple of `groups` such that `count` micro-batches hold `total` rows."""
+    return (total + count * groups - 1) // (count * groups) * groups
 
 
 def trimmed(shard: Shard) -> Shard:
@@ -147,6 +154,13 @@ def padded(shard: Shard, size: int | tf.Tensor, filler: Nest) -> Shard:
         return tf.gather(tf.concat([leaf, fill[:1]], axis=0), rows)
 
     return Shard(tf.nest.map_structure(pad, shard.batch, filler), shard.rows)
+
+
+def padded_if_short(shard: Shard, size: int | tf.Tensor) -> Shard:
+    """Pads `shard` to `size` rows with its own first row, but copies nothing if it has them."""
+    if not tf.is_tensor(size):
+        return shard if static_rows(shard.batch) == size else padded(shard, size, shard.batch)
+    return tf.cond(shard.rows < size, lambda: padded(shard, size, shard.batch), lambda: shard)
 
 
 def blank(spec: Nest) -> Nest:

@@ -1,12 +1,12 @@
 """Windows: the batches that are accumulated into one update, and their packing for graph loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._input.shards import Shard, microbatch
+from orbitlite._input.shards import Shard, microbatch, microbatch_size, static_rows
 
 
 class Window(NamedTuple):
@@ -31,15 +31,25 @@ class Window(NamedTuple):
         """
         if count == 1:
             return self
+        used = [] if may_loop else [*self._filled_microbatches(count, groups)]
 
-        def cut(index: int | tf.Tensor) -> tuple[Shard, tf.Tensor]:
-            whole = self.shard(index // count if self.size > 1 else 0)
-            return microbatch(whole, index % count, count, groups)
+        def cut(index: int | tf.Tensor) -> tuple[int | tf.Tensor, Shard, tf.Tensor]:
+            batch, part = (index // count, index % count) if may_loop else used[index]
+            whole = self.shard(batch if self.size > 1 else 0)
+            return batch, *microbatch(whole, part, count, groups)
 
+        size = self.size * count if may_loop else len(used)
         loops = may_loop and (self.is_packed or self.size == 1)
         # On a mesh, the rows of a micro-batch are not contiguous.
-        origin = (lambda index: (index // count, cut(index)[1])) if groups == 1 else None
-        return Window(self.size * count, self.rows, lambda i: cut(i)[0], loops, origin, count)
+        origin = (lambda index: cut(index)[::2]) if groups == 1 else None
+        return Window(size, self.rows, lambda index: cut(index)[1], loops, origin, count)
+
+    def _filled_microbatches(self, count: int, groups: int) -> Iterator[tuple[int, int]]:
+        """Yields each `(batch, micro-batch)` that gets a row, as DTensor fails on empty arrays."""
+        for batch in range(self.size):
+            rows = static_rows(self.shard(batch).batch) or count * groups
+            filled = -(-rows // microbatch_size(rows, count, groups))
+            yield from ((batch, part) for part in range(filled))
 
 
 class WindowPacker:

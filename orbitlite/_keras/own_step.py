@@ -32,8 +32,8 @@ def check_own_step(
         return
     if any(isinstance(loss, ChunkedCrossentropy) for loss in compiled.losses_of(model)):
         raise Refusal.CHUNKS.error(f"`loss` is a ChunkedCrossentropy, but {reason}")
-    multiple = placement.num_replicas * placement.rows_multiple
-    if placement.static_shapes and ((rows := feed.fixed_rows()) is None or rows % multiple):
+    if feed.must_pad:
+        multiple = placement.num_replicas
         raise Refusal.PADDING.error(f"Batches are padded to a multiple of {multiple}, but {reason}")
 
 

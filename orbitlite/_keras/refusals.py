@@ -44,8 +44,8 @@ class Refusal(enum.Enum):
         "Drop the override, or use `SparseCategoricalCrossentropy`",
     )
     PADDING = (
-        "Batches of several sizes on a mesh or a TPU, with a step of the model's own, which "
-        "would take padding for data",
+        "Batches of several sizes on a TPU, with a step of the model's own, which would take "
+        "padding for data",
         "Use `drop_remainder=True`, or arrays whose length divides by `batch_size`",
     )
 

@@ -37,11 +37,15 @@ class TensorLayouts:
 
     def by_rows(self, tensor: tf.Tensor, row_axis: int = 0) -> tf.Tensor:
         """Shards dimension `row_axis` over the mesh's batch axis, or replicates if indivisible."""
-        mesh, axis, rank = self._mesh, self._batch_axis, tensor.shape.rank
-        rows = tensor.shape[row_axis] if rank > row_axis else None
+        return _moved(tensor, self.row_layout(tensor.shape, row_axis))
+
+    def row_layout(self, shape: tf.TensorShape, row_axis: int) -> dtensor.Layout:
+        """Returns the layout that `by_rows` gives to a tensor of `shape`."""
+        mesh, axis = self._mesh, self._batch_axis
+        rows = shape[row_axis] if shape.rank > row_axis else None
         if axis is None or rows is None or rows % mesh.dim_size(axis):
-            return self.whole(tensor)
-        return _moved(tensor, dtensor.Layout.batch_sharded(mesh, axis, rank, row_axis))
+            return dtensor.Layout.replicated(mesh, shape.rank)
+        return dtensor.Layout.batch_sharded(mesh, axis, shape.rank, row_axis)
 
     def blank(self, slices: Tensors, length: int) -> Tensors:
         """Returns zeros shaped `[length, *t.shape]` per `t` in `slices`, for a loop to fill."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequenc
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from absl import logging
 from tensorflow.experimental import dtensor
 
 from orbitlite._base.runtime import graph_function
@@ -32,6 +33,11 @@ T = TypeVar("T")
 _PATHS_SHOWN = 6
 # Counts are sent as this dtype: DTensor compiles an int32 in, and anew whenever it changes.
 _COUNT = tf.uint32
+_MANY_SHAPES = 16
+_COMPILES_OFTEN = (
+    "Batches have come in over %d shapes, and DTensor compiles the step for each. To save that "
+    "time and memory, use a few batch sizes and sequence lengths."
+)
 
 
 class MeshPlacement(Placement):
@@ -186,11 +192,17 @@ class MeshPlacement(Placement):
         def on_mesh(*args: Nest) -> Nest:
             return function(*_map_tensors(lambda leaf: _recast(leaf, _COUNT, tf.int32), args))
 
-        traced, persistent = graph_function(on_mesh), functools.cache(_refusals.RetryingFunction)
+        traced = graph_function(on_mesh)
 
         def sent(leaf: tf.Tensor) -> tf.Tensor:
-            axes = [self._batch_axis if i == row_axis else None for i in range(leaf.shape.rank)]
-            return scatter(_recast(leaf, tf.int32, _COUNT), self._layout_of(axes))
+            layout = self._layouts.row_layout(leaf.shape, row_axis)
+            return scatter(_recast(leaf, tf.int32, _COUNT), layout)
+
+        @functools.cache
+        def retrying(concrete: tf.types.experimental.ConcreteFunction) -> Callable[..., Nest]:
+            if retrying.cache_info().currsize == _MANY_SHAPES:
+                logging.warning(_COMPILES_OFTEN, _MANY_SHAPES)
+            return _refusals.RetryingFunction(concrete)
 
         def launch(*args: Nest) -> Nest:
             args = _map_tensors(sent, args)
@@ -198,7 +210,7 @@ class MeshPlacement(Placement):
                 concrete = traced.get_concrete_function(*args)
             self.initialize_deferred()
             with _private.renaming_new_loops():
-                results = persistent(concrete)(args, list(self._layers.values()))
+                results = retrying(concrete)(args, list(self._layers.values()))
                 return _map_tensors(lambda leaf: tf.constant(gather(leaf)), results)
 
         return launch

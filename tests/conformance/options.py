@@ -29,12 +29,12 @@ def sgd(keras):
     return keras.optimizers.SGD(0.1, momentum=0.5, weight_decay=0.5)
 
 
-def train(keras, strategy, plan, options, whole_batches=False):
+def train(keras, strategy, plan, options):
     """Returns the loss and the weights after one epoch, and the Trainer's memory table.
 
-    Each replica has another count of tokens. Without `whole_batches` the last batch is short.
+    Each replica has another count of tokens. The last batch is short.
     """
-    model, batches = {"blocks": 1, "dropout": 0.0}, small_models.data(drop_remainder=whole_batches)
+    model, batches = {"blocks": 1, "dropout": 0.0}, small_models.data()
     # A model of this size fits any real limit, so the budget is offered only micro-batches.
     with mock.patch.object(Budget, "_candidates", lambda *_: [MemoryPlan(2)]):
         trainer = small_models.trainer_of(
@@ -51,13 +51,12 @@ def on_two_workers(send, cases):
 
 
 def on_a_mesh(send, cases):
-    """A mesh pads a short batch, and the mean in a block's `add_loss` would include the padding."""
     mesh = orbitlite.dtensor.create_mesh({"batch": 2, "model": 2}, device_type="CPU")
     sharding = orbitlite.dtensor.Sharding(mesh, {"up/kernel": (None, "model")})
-    _send_results(send, sharding, cases, whole_batches=True)
+    _send_results(send, sharding, cases)
 
 
-def _send_results(send, strategy, cases, **settings):
+def _send_results(send, strategy, cases):
     for flavour, plan, option in cases:
-        send(train(importlib.import_module(flavour), strategy, plan, OPTIONS[option], **settings))
+        send(train(importlib.import_module(flavour), strategy, plan, OPTIONS[option]))
         gc.freeze()  # As in conftest.py.

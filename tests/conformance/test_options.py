@@ -31,10 +31,10 @@ JOBS = {"two_workers": (options.on_two_workers, 2), "mesh": (options.on_a_mesh, 
 
 
 @functools.cache
-def on_one_device(keras, has_groups, whole_batches=False):
+def on_one_device(keras, has_groups):
     """Of the options, only groups may change the numbers."""
     groups = options.OPTIONS["groups"] if has_groups else {}
-    return options.train(keras, None, "graph", groups, whole_batches)[0]
+    return options.train(keras, None, "graph", groups)[0]
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def test_an_option_keeps_one_devices_numbers(placement, flavour, plan, option, s
     else:
         strategy = strategy_of(1 if placement == "one_device" else 2)
         results = [options.train(keras, strategy, plan, settings)]
-    expected = on_one_device(keras, "groups" in settings, whole_batches=placement == "mesh")
+    expected = on_one_device(keras, "groups" in settings)
     for numbers, memory in results:
         np.testing.assert_allclose(numbers, expected, **ROUNDING)
         assert ("2 micro-batches" in memory) == ("memory_limit" in settings)

@@ -18,15 +18,16 @@ class Blocks:
     """Reads a feed in blocks: runs of equally shaped batches, stacked along a new first axis.
 
     A block's length depends on the shape of its batches alone, and what is not filled is zeros.
-    So XLA compiles once for each shape of batch, however many steps a loop has.
+    So XLA compiles once for each shape of batch, however many steps a loop has. With `same_rows`,
+    the steps of a block also have equal padding, so that `without_padding` can cut it off.
     """
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, same_rows: bool = False) -> None:
         def fill_on_host(*args: Nest) -> Nest:
             with tf.device("CPU:0"):  # Else each batch would go to a GPU and back, then the block.
                 return self._fill(*args)
 
-        self._feed, self._nothing = feed, feed.nothing()
+        self._feed, self._same_rows, self._nothing = feed, same_rows, feed.nothing()
         self._take = graph_function(fill_on_host).get_concrete_function(
             tf.data.IteratorSpec(feed.element_spec), self._nothing, tf.TensorSpec([], tf.int32)
         )
@@ -56,9 +57,12 @@ class Blocks:
 
         def fits(count: tf.Tensor, pulled: Pulled, limit: tf.Tensor) -> tf.Tensor:
             is_fit = pulled[0].has_value() & (count < limit)
-            leaves = shapes.leaves(feed.shards(pulled, has_data=False)) if varying else []
+            cut = feed.shards(pulled, has_data=False) if varying or self._same_rows else []
+            leaves = shapes.leaves(cut)
             for i in varying:
                 is_fit &= tf.reduce_all(tf.shape(leaves[i]) == tf.shape(first[i]))
+            for shard, like in zip(cut[0], template[0], strict=True) if self._same_rows else ():
+                is_fit &= shard.rows == like.rows
             return is_fit
 
         def filled(state: Nest, limit: tf.Tensor, read: Callable[[], Pulled]) -> Nest:
@@ -78,6 +82,21 @@ class Blocks:
         state = filled((0, pulled, arrays), all_but_last, lambda: feed.pull(iterator))
         count, held, arrays = filled(state, capacity, feed.nothing)
         return shapes.packed_like(template, [array.stack() for array in arrays]), count, held
+
+
+def without_padding(block: list[Shard]) -> list[Shard]:
+    """Drops the padded rows and missing batches of a block with `same_rows`. If none: `block`."""
+    rows = [int(shard.rows.numpy()[0]) for shard in block]
+    # Axis 0 is the step, so a leaf without a second axis is a scalar of its batch.
+    sizes = (leaf.shape[1] for leaf in shapes.leaves(block) if leaf.shape.rank > 1)
+    if min(rows) == next(sizes, 1):
+        return block
+
+    def cut(shard: Shard, rows: int) -> Shard:
+        leaves = (x[:, :rows] if x.shape.rank > 1 else x for x in shapes.leaves(shard))
+        return shapes.packed_like(shard, leaves)
+
+    return [cut(*pair) for pair in zip(block, rows, strict=True) if pair[1]] or block
 
 
 def for_each_step(

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
+from absl import logging
 
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
-from orbitlite._engine.plans.blocks import Blocks, for_each_step
+from orbitlite._engine.plans.blocks import Blocks, for_each_step, without_padding
 from orbitlite._engine.plans.input_wait import InputTimer
 from orbitlite._engine.plans.shapes import SeenShapes, are_fixed, leaves, packed_like
 from orbitlite._engine.suspension import LearnerUpdates
@@ -29,6 +30,10 @@ Plan = Callable[[tf.data.Iterator, int], int]
 _COUNT = tf.TensorSpec([], tf.int32)
 _FIRST_BLOCK_STEPS = 16  # Nothing runs while a loop's first block is read, so that is short.
 _MAX_SCHEDULED = 64  # Each scheduled step holds its batch in the coordinator's memory.
+_UNSPLIT = (
+    "Each device of the mesh computes whole batches, since padding would change this step's "
+    "results. To split them, use a batch size that divides by %d."
+)
 
 
 @dataclasses.dataclass
@@ -70,7 +75,7 @@ class Program:
     @functools.cached_property
     def blocks(self) -> Blocks:
         """Stacks many steps' batches, for the plans whose graph cannot hold an iterator."""
-        return Blocks(self.feed)
+        return Blocks(self.feed, same_rows=self.placement.is_mesh)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Nest]:
@@ -231,7 +236,11 @@ class BlockLoop:
 
 
 class HostFedLoop:
-    """The `graph` plan on a mesh: the host stacks many batches, and one graph runs their steps."""
+    """The `graph` plan on a mesh: the host stacks many batches, and one graph runs their steps.
+
+    A batch that does not divide over the batch axis is padded if that changes no result. Else each
+    device computes all of it. DTensor compiles once for each shape.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -244,11 +253,17 @@ class HostFedLoop:
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         done, held, blocks = 0, None, self._program.blocks
+        multiple = self._program.placement.rows_multiple
         while done < steps:
             with timing.phase("input"):
                 (block,), count, held = blocks.take(iterator, held, steps - done)
             if not count:
                 break
+            exact = without_padding(block)
+            if exact is not block and not self._program.feed.tolerates_padding():
+                block = exact
+                if count > 1 and any(int(shard.rows[0]) % multiple for shard in block):
+                    logging.log_first_n(logging.WARNING, _UNSPLIT, 1, multiple)
             done += int(self._launch(block, tf.constant(count)))
         return done
 

@@ -15,7 +15,7 @@ def assert_fits_alike(keras, kind, rules):
     def weights(strategy):
         model = scenarios.seeded(kind([keras.Input((3,)), keras.layers.Dense(2, name="head")]))
         model.compile(keras.optimizers.SGD(0.1), "mse")
-        x, y = scenarios.FEATURES[:16], scenarios.TARGETS[:16]
+        x, y = scenarios.FEATURES[:11], scenarios.TARGETS[:11]
         orbitlite.fit(model, x, y, 8, shuffle=False, verbose=0, strategy=strategy)
         return np.hstack([np.ravel(weight.numpy()) for weight in model.trainable_variables])
 

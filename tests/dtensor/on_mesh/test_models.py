@@ -17,7 +17,7 @@ from orbitlite.dtensor import Sharding, _refusals, create_mesh
 pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
 rng = np.random.default_rng(0)
-# In batches of 4, the second is padded.
+# In batches of 4, the second does not divide over the mesh.
 TOKENS = rng.integers(1, 8, (7, 5)).astype(np.int32) * (np.arange(5) < rng.integers(2, 6, (7, 1)))
 IMAGES = rng.normal(size=(7, 7, 6, 2)).astype(np.float32)
 ANSWERS = np.float32([[0], [1], [1], [0], [1], [0], [0]])
