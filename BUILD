@@ -126,6 +126,7 @@ py_library(
         "orbitlite/fitting.py",
         "orbitlite/launch.py",
         "orbitlite/losses.py",
+        "orbitlite/metrics.py",
     ] + glob([
         "orbitlite/_keras/*.py",
         "orbitlite/callbacks/*.py",

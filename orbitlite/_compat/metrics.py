@@ -1,6 +1,6 @@
 """Reads the function inside a metric, and which metrics a compiled model reports."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -31,14 +31,47 @@ def by_result_name(model: Any) -> dict[str, Any]:
     return _as_given(model) | {metric.name: metric for metric in compiled.all_metrics(model)}
 
 
+def container_of(model: Any) -> Any:
+    """Returns the object in which Keras keeps the metrics given to `compile`, or None."""
+    is_keras_3 = flavour_of(model) is Flavour.KERAS_3
+    return model._compile_metrics if is_keras_3 else model.compiled_metrics
+
+
+def as_compiled(model: Any) -> tuple[Any, Any]:
+    """Returns the `metrics` and the `weighted_metrics` as they were given to `compile`."""
+    if (container := container_of(model)) is None:
+        return None, None
+    return container._user_metrics, container._user_weighted_metrics
+
+
+def update_calls(container: Any, y: Any, y_pred: Any, weights: Any) -> Iterator[tuple[Any, ...]]:
+    """Yields `(name in logs, metric, y, y_pred, sample_weight)` for a built container's metrics.
+
+    The tensors are the caller's own, where tf_keras would change their ranks and dtypes.
+    """
+    if is_keras_3 := flavour_of(container) is Flavour.KERAS_3:
+        y, outputs, weights = map(container._flatten_y, (y, y_pred, weights))
+        plain, weighted = container._flat_metrics, container._flat_weighted_metrics
+    else:
+        given = (container._conform_to_outputs(y_pred, one) for one in (y, y_pred, weights))
+        y, outputs, weights = map(tf.nest.flatten, given)
+        plain, weighted = container._metrics, container._weighted_metrics
+    weights = weights if len(weights) >= len(y) else weights[:1] * len(y)
+    for groups, factors in ((plain, [None] * len(y)), (weighted, weights)):
+        for group, *arguments in zip(groups, y, outputs, factors, strict=False):
+            prefix = f"{group.output_name}_" if is_keras_3 and group and group.output_name else ""
+            for metric in filter(None, group.metrics if is_keras_3 and group else group or ()):
+                if arguments[0] is not None:
+                    yield prefix + metric.name, metric, *arguments
+
+
 def _as_given(model: Any) -> dict[str, Any]:
     """Maps `name` and `{output}_{name}` to each metric given to `compile`, if not built yet."""
-    is_keras_3 = flavour_of(model) is Flavour.KERAS_3
-    container = model._compile_metrics if is_keras_3 else model.compiled_metrics
+    container = container_of(model)
     if container is None or container.built:
         return {}
     found: dict[str, Any] = {}
-    for given in (container._user_metrics, container._user_weighted_metrics):
+    for given in as_compiled(model):
         outputs = [*(getattr(model, "output_names", None) or ())]
         outputs += given if isinstance(given, Mapping) else ()
         for metric in tf.nest.flatten(given):

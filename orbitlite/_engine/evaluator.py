@@ -14,10 +14,14 @@ from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.objective.objective import ModelObjective, Objective
+from orbitlite._engine.over_all_examples import recording
+from orbitlite._engine.over_all_examples.collector import Collector
+from orbitlite._engine.over_all_examples.metric import among, check_takes_weights
 from orbitlite._engine.plans.inner_loop import InnerLoop
-from orbitlite._engine.plans.loops import Program
+from orbitlite._engine.plans.loops import Program, build_plan
 from orbitlite._graph import rewriting
 from orbitlite._input import preprocessing
+from orbitlite._input.conversion import unpacked
 from orbitlite._input.feed import Feed
 from orbitlite._input.kinds import Data, source_of
 from orbitlite._input.shards import Shard
@@ -43,11 +47,13 @@ class Evaluator(runner.AbstractEvaluator):
         eval_data: Any data that a `Trainer` takes. Each evaluation reads it from its start, but
             continues an iterator. A shuffled source without a seed is read with the seed 0.
         strategy: A strategy or a `Sharding`; by default, the strategy in scope.
-        metrics: Keras metrics or functions. For several outputs, nested as the outputs are.
+        metrics: Keras metrics, functions, or `OverAllExamples`. For several outputs, nested as the
+            outputs are.
         weights: Pairs of a variable and the value that it has during each evaluation, such as
             `trainer.averages`.
         plan: How steps are compiled; see `TrainerOptions`. `"auto"` counts the batches of all
-            evaluations as its run, and is not tuned on several workers.
+            evaluations as its run, and is not tuned on several workers. With an `OverAllExamples`
+            it is not tuned either, and `"xla_loop"` runs as `"xla_step"`.
 
     Attributes:
         steps_taken: The number of batches in the latest evaluation.
@@ -92,9 +98,14 @@ class Evaluator(runner.AbstractEvaluator):
         self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
         self._num_weights: int | None = None  # Of the model, when it was traced.
+        self._collector = Collector(placement) if among(metrics) else None
+        if not is_given and isinstance(unpacked(source.spec)[2], tf.TypeSpec):
+            check_takes_weights(*among(metrics))
         # Workers evaluate different numbers of batches, so they could not tune in step.
-        is_untuned = plan == "auto" and placement.workers.count > 1
-        self._loop = InnerLoop(self._program, placement.plans[0] if is_untuned else plan)
+        if plan == "auto" and (placement.workers.count > 1 or self._collector):
+            plan = placement.plans[0]
+        build = self._collector.build_plan if self._collector else build_plan
+        self._loop = InnerLoop(self._program, plan, build)
 
     def compute_loss(self, batch: Nest, training: bool) -> tuple[Nest, Nest]:
         """Returns the unreduced losses and the predictions for `batch`. Runs traced."""
@@ -102,6 +113,15 @@ class Evaluator(runner.AbstractEvaluator):
 
     def evaluate(self, num_steps: tf.Tensor | int = -1) -> runner.Output:
         """Returns `"loss"` and each metric over `num_steps` batches, or with -1 over all."""
+        if self._collector is None:
+            return self._evaluate(num_steps)
+        try:
+            results = self._evaluate(num_steps)
+            return {**results, **self._collector.results(taken_names=results)}
+        finally:
+            self._collector.clear()
+
+    def _evaluate(self, num_steps: tf.Tensor | int) -> runner.Output:
         if tracing.overrides(self.compute_loss, Evaluator.compute_loss):
             self._objective.override_compute_loss(self.compute_loss)
         self._terms.reset()
@@ -143,21 +163,28 @@ class Evaluator(runner.AbstractEvaluator):
         shard = window.shard(0)
         measure = graph_function(self._measure, jit_compile=True) if jit_compile else self._measure
         if self._placement.num_replicas == 1:
-            terms = measure(shard)
+            measured = measure(shard)
         else:
             in_branch = functools.partial(tracing.unless_empty, shard, lambda: measure(shard))
-            terms = tracing.unless_collective(in_branch, jit_compile)
-            terms = tracing.call_even_if_empty(measure, shard) if terms is None else terms
+            measured = tracing.unless_collective(in_branch, jit_compile)
+            measured = measured or tracing.call_even_if_empty(measure, shard)
+        terms, rows = measured
+        recording.put_back(rows)
         for index, (total, count) in enumerate(terms):
             self._terms.add(str(index), total, 0.0 if count is None else count)
+        return self._had_data(shard)
+
+    def _had_data(self, shard: Shard) -> tf.Tensor | None:
+        """Returns whether any replica has rows, if workers read their own files, and else None."""
         if not self._feed.source.has_worker_batches:
             return None
         # Shares end unevenly, and a worker that left would hang another in the model's collectives.
         return self._placement.all_sum([tf.cast(shard.rows, tf.float32)])[0] > 0
 
-    def _measure(self, shard: Shard) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
+    def _measure(self, shard: Shard) -> Nest:
+        """Returns each loss's sum and divisor, and the rows for any `OverAllExamples` metric."""
         with rewriting.scope():
             terms = self._objective.measure(shard, training=False)
         if self._objective.has_custom_forward and not tf.executing_eagerly():
             preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
-        return [(term.total, term.divisor) for term in terms]
+        return [(term.total, term.divisor) for term in terms], recording.take()

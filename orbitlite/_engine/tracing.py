@@ -81,15 +81,23 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
     traced = []
 
     def run() -> Nest:
-        traced.append(function())
+        result = function()
+        traced.append(tf.nest.map_structure(describe, result))
         # TensorFlow itself objects only where replicas talk through `merge_call`. On TPUs, and
         # under XLA on GPUs, they do not.
         if graphs.has_collective(tf.compat.v1.get_default_graph()):
             raise _CollectiveInBranchError
-        return traced[0]
+        return result
+
+    def describe(leaf: Nest) -> Nest:  # An array may be ragged, or have no static shape.
+        is_array = isinstance(leaf, tf.Tensor | tf.RaggedTensor)
+        return tf.type_spec_from_value(leaf) if is_array else leaf
 
     def zeros() -> Nest:  # `tf.cond` traces its first branch first.
-        return gradients.map_by_kind(lambda kind, leaf: kind.zero(leaf), traced[0])
+        rest = gradients.map_by_kind(lambda kind, leaf: kind.zero(leaf), traced[0])
+        return tf.nest.map_structure(
+            lambda leaf: shards.blank(leaf) if isinstance(leaf, tf.TypeSpec) else leaf, rest
+        )
 
     return tf.cond(shard.rows > 0, run, zeros)
 

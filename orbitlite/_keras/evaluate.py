@@ -17,9 +17,10 @@ from orbitlite._compat import metrics as keras_metrics
 from orbitlite._engine import overrides
 from orbitlite._engine.evaluator import Evaluator, NothingToEvaluate
 from orbitlite._engine.options import TrainerOptions
+from orbitlite._engine.over_all_examples.metric import among
 from orbitlite._engine.trainer import Trainer
 from orbitlite._input.windows import Window
-from orbitlite._keras import arguments, inputs, own_code, own_function
+from orbitlite._keras import arguments, inputs, over_all_examples, own_code, own_function
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
@@ -95,11 +96,19 @@ class CompiledEvaluator(Evaluator):
         placement.adopt(model.metrics)
         objective = CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
-        super().__init__(model, objective, eval_input.source, **settings)
+        whole = among(keras_metrics.as_compiled(model))
+        super().__init__(model, objective, eval_input.source, metrics=whole, **settings)
         self._input, self._hooks = eval_input, hooks
         options = TrainerOptions(plan=arguments.compiled_plan(model, placement))
         self._may_fall_back = own_function.can_run(model, self._feed, placement, options)
         self._function = self._own_step = None
+        if whole:  # Only the engine's step returns their rows.
+            if reason := own_code.reason_for_own_function(model, "test"):
+                raise Refused(
+                    f"The metric {whole[0].name!r} needs orbitlite's own evaluation loop, but "
+                    f"{reason}. Override `test_step` instead, or score `orbitlite.predict`."
+                )
+            self._may_fall_back = uses_keras = False
         self._has_had_data = False
         if (reason := own_code.reason_for_own_function(model, "test")) or uses_keras:
             if not self._may_fall_back:
@@ -118,7 +127,8 @@ class CompiledEvaluator(Evaluator):
         self._hooks.call("on_test_begin")
         self._input.notify("on_epoch_begin")
         try:
-            logs, self._has_had_data = super().evaluate(num_steps), True
+            with over_all_examples.intercepted(self.model):
+                logs, self._has_had_data = as_logs(super().evaluate(num_steps)), True
         except NothingToEvaluate:
             if not self._has_had_data:
                 raise
@@ -162,11 +172,11 @@ class CompiledEvaluator(Evaluator):
         results, own = self._objective.metrics.results(), self._function or self._own_step
         return as_logs(own.logs(results) if own else results)
 
-    def _step(self, window: Window, jit_compile: bool) -> None:
-        if self._own_step:
-            self._own_step(window.shard(0))
-        else:
-            super()._step(window, jit_compile)
+    def _step(self, window: Window, jit_compile: bool) -> tf.Tensor | None:
+        if self._own_step is None:
+            return super()._step(window, jit_compile)
+        self._own_step(window.shard(0))
+        return self._had_data(window.shard(0))
 
 
 class Validation(AbstractEvaluator):

@@ -23,7 +23,7 @@ from orbitlite._engine.trainer import Trainer
 from orbitlite._engine.training_loop import TrainingLoop
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard
-from orbitlite._keras import own_code, own_function, trainable
+from orbitlite._keras import over_all_examples, own_code, own_function, trainable
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
@@ -134,8 +134,10 @@ class CompiledBody(StepBody):
         skipped = {"skipped_updates": loop.skipped_updates} if non_finite == "skip" else {}
         return {**self.logs(), **skipped}
 
-    def scope(self) -> contextlib.AbstractContextManager[object]:
-        return _as_compiled(self.model)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with _as_compiled(self.model), over_all_examples.intercepted(self.model):
+            yield
 
     def needs_build_trace(self) -> bool:
         # Tracing would run an eager model's Python once more. Only a restore cannot do without.

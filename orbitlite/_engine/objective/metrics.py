@@ -12,6 +12,7 @@ from orbitlite._base.types import Metric, Nest
 from orbitlite._compat.detect import is_keras
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._engine.objective.losses import Masks, combined_weights, metric_weights, unreduced
+from orbitlite._engine.over_all_examples.metric import OverAllExamples
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._placement.placement import Placement
 from orbitlite.utils.common import get_value
@@ -65,7 +66,7 @@ class Metrics:
         named = zip(names, tf.nest.flatten(metrics), strict=True)
         self.by_name = {name: _placed(one, placement, may_copy) for name, one in named if name}
         for name, metric in self.by_name.items():
-            if not is_metric(metric):
+            if not (is_metric(metric) or isinstance(metric, OverAllExamples)):
                 self._means.declare(name)
 
     def variables(self) -> list[tf.Variable]:

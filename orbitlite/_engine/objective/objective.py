@@ -21,6 +21,8 @@ from orbitlite._engine.objective.chunks import ChunkedOutput, HeadCall
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.losses import Term, is_stock_loss, to_loss_term, unreduced
 from orbitlite._engine.objective.metrics import Metrics
+from orbitlite._engine.over_all_examples import recording
+from orbitlite._engine.over_all_examples.metric import OverAllExamples
 from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard, count_rows
@@ -58,6 +60,7 @@ class Objective(abc.ABC):
 
     metrics: Metrics
     has_custom_forward = False  # Whether the user's code, and not the objective, calls the model.
+    sees_whole_batch = False  # Whether every replica now passes the same whole batch.
 
     def __init__(self, model: Model, losses: Sequence[object], placement: Placement) -> None:
         self._model, self._losses, self._placement = model, losses, placement
@@ -87,6 +90,7 @@ class Objective(abc.ABC):
         output_losses = self._output_losses(outputs, shard.batch)
         if update_metrics:  # First, as a chunked loss computes its metrics while it is reduced.
             chunked = [one.values for one in output_losses if isinstance(one.values, ChunkedOutput)]
+            recording.start(shard, is_on_all_replicas=self.sees_whole_batch)
             self._update_metrics(outputs.predictions, shard, chunked)
         terms = [self._reduce(one, shard, training, update_metrics) for one in output_losses]
         added = [tf.reduce_sum(loss) for loss in models.added_losses(self._model)]
@@ -241,8 +245,11 @@ class ModelObjective(Objective):
         for output, names, labels, weights in matched:
             masks = [self.padding_mask(shard), mask_of(output)]
             for name in filter(None, tf.nest.flatten(names)):
+                if isinstance(metric := metrics.by_name[name], OverAllExamples):
+                    recording.record(name, metric, labels, output, weights)
+                    continue
                 update = functools.partial(metrics.update, name, labels, weights, masks)
-                chunks.update_metric(chunked, name, metrics.by_name[name], output, update)
+                chunks.update_metric(chunked, name, metric, output, update)
 
 
 def _matched(outputs: Nest, values: Nest, setting: str) -> list[Nest]:

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import tensorflow as tf
@@ -28,7 +28,10 @@ class InnerLoop:
         expected_steps: How many steps the run has left, if that is known.
     """
 
-    def __init__(self, program: Program, plan: str) -> None:
+    def __init__(
+        self, program: Program, plan: str, build: Callable[..., Plan] = build_plan
+    ) -> None:
+        self._build = build
         self._program, placement = program, program.placement
         self._is_tuned = plan == "auto" and placement.tunable
         self.plan = placement.plans[0] if plan == "auto" and not self._is_tuned else plan
@@ -179,7 +182,7 @@ class InnerLoop:
     def _use(self, name: str, plan: Plan | None = None) -> None:
         """Switches to plan `name`, reusing `plan` if compiled. Raises ValueError if unsupported."""
         check_plan(name, self._program.placement, self._program.feed.element_spec)
-        self._plan = plan or build_plan(name, self._program, self._shapes)
+        self._plan = plan or self._build(name, self._program, self._shapes)
         self.plan, self._spec = name, self._program.feed.element_spec
         self._is_warm = plan is not None  # Trials have compiled it.
 
