@@ -79,6 +79,10 @@ class Feed(BatchStream):
         """Returns the most rows that a replica's shard can have, or 0 if the source cannot tell."""
         return -(-(self.source.max_rows or 0) // self._parts)
 
+    def shard_rows(self, batch: Nest) -> int:
+        """Returns the rows of the first replica's shard of `batch`, without any padding."""
+        return -(-int(shards.count_rows(batch)) // self._parts)
+
     def fixed_rows(self) -> int | None:
         """Returns the number of rows that every batch has, or None if batches may differ."""
         source = self.source
