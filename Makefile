@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?=
 
-.PHONY: demo finetune example-lora example-new-head example-recommender
+.PHONY: demo finetune example-contrastive example-lora example-new-head example-recommender
 .PHONY: test test-all test-accelerators test-hub test-hub-quick test-oldest test-wheel
-.PHONY: lint docs bench bench-pretrained chaos clean
+.PHONY: lint docs bench bench-contrastive bench-pretrained chaos clean
 
 demo: $(VENV)/.installed
 	$(BIN)/orbitlite --experiment=digits --mode=train_and_eval --model_dir=runs/digits
@@ -15,7 +15,7 @@ finetune: .venv-hub/.installed
 	.venv-hub/bin/python examples/finetune_language_model.py $(ARGS)
 
 # Without its cache the tuner starts afresh, so each run's times are those of a first run.
-example-lora example-new-head example-recommender: example-%: .venv-hub/.installed
+example-contrastive example-lora example-new-head example-recommender: example-%: .venv-hub/.installed
 	ORBITLITE_CACHE_DIR=off .venv-hub/bin/python -m examples.$(subst -,_,$*)
 
 # In two halves, since a process keeps the graphs of every test that it has run: see conftest.py.
@@ -64,6 +64,9 @@ lint: $(VENV)/.installed
 
 bench: $(VENV)/.orbit $(VENV)/.jax
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-contrastive: .venv-hub/.installed
+	.venv-hub/bin/python -m benchmarks.coupling contrastive $(ARGS)
 
 bench-pretrained: .venv-hub/.installed
 	.venv-hub/bin/pip install --quiet --no-deps tf-models-official==2.20.0
