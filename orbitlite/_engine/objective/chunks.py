@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest
 from orbitlite._compat import metrics, models, tf_private
 from orbitlite._compat.detect import is_keras
@@ -53,6 +54,30 @@ class HeadCall(NamedTuple):
         layer, (_, *args), kwargs, _ = self.call
         kwargs = {name: value for name, value in kwargs.items() if name != "mask"}
         return call_user_code(lambda: layer(hidden, *args, **kwargs))
+
+    def parameters(self) -> tuple[list[tf.Variable], Tensors]:
+        """Returns the variables, and the tensors besides `hidden`, whose gradients a tape wants.
+
+        A trace finds them, as they may be arguments, or come from a closure or another layer.
+        """
+        layer, (*positions, width) = self.call.layer, self.hidden.shape
+        one_token = tf.TensorSpec([1] * len(positions) + [width], self.hidden.dtype)
+        traced = graph_function(lambda x: self(x)).get_concrete_function(one_token)
+        used = [*map(backing_variable, variables_of(layer)), *traced.variables]
+        by_handle = {id(variable.handle): variable for variable in reversed(used)}
+        variables = [v for v in reversed(by_handle.values()) if tf_private.is_watched(v.handle)]
+        others = [t for t in traced.captured_inputs if id(t) not in by_handle]
+        tensors = [t for t in others if tf.is_symbolic_tensor(t) and tf_private.is_watched(t)]
+        logits = traced.structured_outputs.shape
+        if (tensors and logits[:-1].num_elements() != 1) or tf.resource in (
+            t.dtype for t in tensors
+        ):
+            raise ValueError(
+                f"The head {layer.name!r} uses {[tensor.name for tensor in tensors]} besides its "
+                f"input, and turns one position into the shape {logits}, so it cannot be computed "
+                f"in chunks. {_REMEDY}"
+            )
+        return variables, tensors
 
 
 def possible_heads(model: Model, head: Model | str | None) -> list[Model]:
@@ -194,8 +219,10 @@ class ChunkedOutput:
         # With weights of at most 1, float16 neither overflows nor loses the small probabilities.
         unit = tf.reduce_max(tf.abs(weights))
         hidden = self.head.hidden
-        variables = map(backing_variable, variables_of(self.head.call.layer))
-        trained = [v for v in variables if tf_private.is_watched(v.handle)]
+        variables, tensors = self.head.parameters()
+        trained = [*variables, *tensors]
+        totals = [tf.zeros(variable.shape, variable.dtype) for variable in variables]
+        totals += [tf.zeros_like(tensor, self._dtype) for tensor in tensors]
         inputs = [hidden] if tf_private.is_watched(hidden) else []
 
         def on_chunk(x: tf.Tensor, labels: tf.Tensor, scale: tf.Tensor) -> tuple[Tensors, Tensors]:
@@ -203,16 +230,18 @@ class ChunkedOutput:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(sources)
                 logits = tf.cast(self.head(x), self._dtype)
-                total = tf.reduce_sum(tf.math.multiply_no_nan(self.loss(labels, logits), scale))
+                losses = self.loss.per_position(labels, logits)
+                total = tf.reduce_sum(tf.math.multiply_no_nan(losses, scale))
             found = tape.gradient(total, sources, unconnected_gradients="zero")
             by_token = [tf.cast(gradient, self._dtype) for gradient in found[: len(inputs)]]
             by_token += [metric.per_token(labels, logits) for metric in self.metrics]
-            return by_token, [total, *map(tf.convert_to_tensor, found[len(inputs) :])]
+            pairs = zip(map(tf.convert_to_tensor, found[len(inputs) :]), totals, strict=True)
+            return by_token, [total, *(tf.cast(gradient, like.dtype) for gradient, like in pairs)]
 
         joined, sums = self.placement.chunk_loop.run(
             on_chunk,
             [hidden, self._labels, tf.math.divide_no_nan(weights, unit)],
-            [tf.zeros([], self._dtype), *(tf.zeros(v.shape, v.dtype) for v in trained)],
+            [tf.zeros([], self._dtype), *totals],
             self._shape,
             self.loss.chunk_size or max(_LEAST_TOKENS, _LEAST_LOGITS // self.output.shape[-1]),
         )
@@ -226,5 +255,5 @@ class ChunkedOutput:
         placeholder = masked(tf.stack([zeros, zeros], axis=-1), mask_of(self.output))
         for metric, values in zip(self.metrics, joined[len(inputs) :], strict=True):
             metric.update(values, placeholder)
-        sources = [*inputs, *(variable.handle for variable in trained)]
+        sources = [*inputs, *(variable.handle for variable in variables), *tensors]
         return term._replace(total=tf_private.with_gradients(sums[0] * unit, sources, gradients))

@@ -14,11 +14,14 @@ import tensorflow as tf
 from orbitlite._base.checks import require
 from orbitlite._base.types import Metric, Model, Nest
 from orbitlite._compat import models
-from orbitlite._compat.detect import is_keras
 from orbitlite._compat.layer_calls import mask_of
 from orbitlite._engine.objective import chunks
 from orbitlite._engine.objective.chunks import ChunkedOutput, HeadCall
-from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
+from orbitlite._engine.objective.crossentropy import (
+    ChunkedCrossentropy,
+    chunked_loss_in,
+    reduction_of,
+)
 from orbitlite._engine.objective.losses import Term, is_stock_loss, to_loss_term, unreduced
 from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.over_all_examples import recording
@@ -112,10 +115,10 @@ class Objective(abc.ABC):
 
     def _unreduced(self, loss: Nest, labels: Nest, output: Nest, outputs: ModelOutputs) -> Nest:
         """Returns the per-element `loss` of `output`, or a `ChunkedOutput` to compute it later."""
-        # `compile` wraps a function in a loss object.
-        inner = getattr(loss, "fn", loss) if is_keras(loss, "losses.Loss") else loss
-        if outputs.head_calls is None or not isinstance(inner, ChunkedCrossentropy):
+        if (inner := chunked_loss_in(loss)) is None:
             return unreduced(loss, labels, output)
+        if outputs.head_calls is None:
+            return inner.per_position(labels, output)
         head = chunks.head_of(output, outputs.head_calls, self._model)
         return ChunkedOutput(inner, labels, output, head, self._placement)
 
@@ -142,7 +145,7 @@ class Objective(abc.ABC):
             rows=shard.rows,
             weights=losses.sample_weight,
             masks=(self.padding_mask(shard), mask_of(losses.output)),
-            reduction=losses.loss.reduction if is_keras(losses.loss, "losses.Loss") else None,
+            reduction=reduction_of(losses.loss),
             one_row_each=training and losses.one_row_each,
         )
         values = losses.values

@@ -21,6 +21,30 @@ def metrics_of(keras):
     return [keras.metrics.SparseCategoricalAccuracy(), top, entropy, is_sure]
 
 
+def with_a_borrowing_head(keras, vocabulary):
+    """Its head has no weights. It gets a matrix as an argument, and the rest from closures."""
+
+    class Head(keras.layers.Layer):
+        def call(self, hidden, matrix):
+            return tf.matmul(hidden, matrix, transpose_b=True) * scales[-1] + model.bias
+
+    class Tied(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = keras.layers.Embedding(vocabulary, 4), Head(name="head")
+            self.bias = self.add_weight(name="bias", shape=(vocabulary,))
+            self.log_scale = self.add_weight(name="log_scale", shape=(1,))
+
+        def call(self, tokens):
+            hidden = self.table(tokens)
+            scales.append(tf.exp(self.log_scale))
+            return self.head(hidden, tf.convert_to_tensor(self.table.embeddings))
+
+    scales, model = [], Tied()
+    model(tf.zeros([1, 6], tf.int32))
+    return small.scenarios.seeded(model)
+
+
 @hypothesis.given(st.floats(0, 0.9), st.sampled_from([None, -100, 3]), st.integers(0, 99))
 def test_chunked_loss_equals_crossentropy_of_smoothed_one_hot_labels(smoothing, ignored, seed):
     random = np.random.default_rng(seed)
@@ -75,6 +99,73 @@ def test_chunks_match_whole_logits_in_float16_and_with_a_frozen_head(keras, dtyp
         return small.outcome(trainer)
 
     np.testing.assert_allclose(run(loss), run(loss.__call__), atol=1e-5 if frozen else 3e-3)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("replicas", "chunk_size", "options"),
+    [
+        (2, 7, {}),
+        pytest.param(1, None, {}, marks=pytest.mark.thorough),
+        pytest.param(1, 7, {"plan": "xla_step"}, marks=pytest.mark.thorough),
+        pytest.param(1, 7, {"plan": "xla_loop"}, marks=pytest.mark.thorough),
+        pytest.param(1, 7, {"plan": "eager"}, marks=pytest.mark.thorough),
+        pytest.param(
+            2, 7, {"accumulation_steps": 2, "recompute": "auto"}, marks=pytest.mark.thorough
+        ),
+    ],
+)
+def test_all_that_the_head_borrows_gets_its_gradient(
+    keras, strategy_of, replicas, chunk_size, options
+):
+    def run(loss):
+        with (strategy := strategy_of(replicas)).scope():
+            model, optimizer = with_a_borrowing_head(keras, VOCABULARY), keras.optimizers.SGD(0.5)
+        settings = {"strategy": strategy, "options": orbitlite.TrainerOptions(**options)}
+        return small.outcome(orbitlite.Trainer(model, optimizer, loss, small.data(), **settings))
+
+    actual = run(ChunkedCrossentropy("head", chunk_size=chunk_size))
+    np.testing.assert_allclose(actual, run(small.whole_loss(keras)), **ROUNDING)
+
+
+def test_a_head_with_an_argument_for_each_example_is_refused(keras):
+    class Head(keras.layers.Layer):
+        def call(self, hidden, scales):
+            return hidden * scales
+
+    tokens = keras.Input((6,), dtype="int32")
+    hidden, scales = (keras.layers.Embedding(VOCABULARY, n)(tokens) for n in (VOCABULARY, 1))
+    model, loss = (
+        keras.Model(tokens, Head(name="head")(hidden, scales)),
+        ChunkedCrossentropy("head"),
+    )
+    with pytest.raises(ValueError, match="'head' uses .* besides its input"):
+        orbitlite.Trainer(model, keras.optimizers.SGD(), loss, small.data()).train(1)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(
+    ("reduction", "plan"),
+    [
+        ("mean_with_sample_weight", "graph"),
+        pytest.param("mean_with_sample_weight", "eager", marks=pytest.mark.thorough),
+        pytest.param("sum", "graph", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_reduction_applies_and_is_never_ignored(keras, reduction, plan):
+    model = small.language_model(keras, dropout=0, blocks=0, tied=True)
+    loss = ChunkedCrossentropy(reduction=reduction, chunk_size=7)
+    loss = ChunkedCrossentropy.from_config(loss.get_config())
+    answers = (np.median(WEIGHTS) < WEIGHTS).astype("float32")
+    total = np.sum(ChunkedCrossentropy()(LABELS, model(TOKENS)) * answers)
+    wanted = pytest.approx(total if reduction == "sum" else total / answers.sum(), rel=1e-5)
+    batch = orbitlite.data.ArraySource((TOKENS, LABELS, answers), len(TOKENS))
+    assert orbitlite.Evaluator(model, loss, batch, plan=plan).evaluate()["loss"] == wanted
+    model.compile("sgd", loss)
+    options = orbitlite.TrainerOptions(plan=plan)
+    assert orbitlite.fit(model, batch, verbose=0, options=options).history["loss"] == [wanted]
+    with pytest.raises(ValueError, match="which `model.fit`, .* would ignore"):
+        model.evaluate(TOKENS, LABELS, verbose=0)
 
 
 @pytest.mark.costly
@@ -180,7 +271,14 @@ def test_chunked_loss_refuses_a_custom_compute_loss_or_train_step(keras):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"head": 3}, {"ignore_class": 0.5}, {"label_smoothing": 1}, {"chunk_size": 0}]
+    "bad",
+    [
+        {"head": 3},
+        {"ignore_class": 0.5},
+        {"label_smoothing": 1},
+        {"reduction": "none"},
+        {"chunk_size": 0},
+    ],
 )
 def test_chunked_loss_names_a_bad_argument(bad):
     with pytest.raises(ValueError, match=f"`{next(iter(bad))}` is"):
