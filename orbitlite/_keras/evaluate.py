@@ -83,6 +83,7 @@ class CompiledEvaluator(Evaluator):
     """Evaluates `hooks.model` like `model.evaluate`, with its compiled metrics and test hooks."""
 
     model: CompiledModel
+    _objective: CompiledObjective
 
     def __init__(
         self,
@@ -173,10 +174,13 @@ class CompiledEvaluator(Evaluator):
         return as_logs(own.logs(results) if own else results)
 
     def _step(self, window: Window, jit_compile: bool) -> tf.Tensor | None:
-        if self._own_step is None:
+        if self._own_step:
+            self._own_step(window.shard(0))
+            return self._had_data(window.shard(0))
+        source = self._feed.source  # With batches of their own, workers do not keep in step.
+        in_step = source.is_global or source.has_worker_batches or self._placement.workers.count < 2
+        with self._objective.logging_losses(window.rows, may_exchange=in_step):
             return super()._step(window, jit_compile)
-        self._own_step(window.shard(0))
-        return self._had_data(window.shard(0))
 
 
 class Validation(AbstractEvaluator):

@@ -13,13 +13,14 @@ from orbitlite._compat import compiled
 from orbitlite._compat.layer_calls import mask_of
 from orbitlite._compat.patches import patched
 from orbitlite._engine.objective.chunks import ChunkedOutput, update_metric
-from orbitlite._engine.objective.losses import Term, divided, is_stock_loss, metric_weights
+from orbitlite._engine.objective.crossentropy import chunked_loss_in, reduction_of
+from orbitlite._engine.objective.losses import Term, is_stock_loss, metric_weights
 from orbitlite._engine.objective.metrics import Metrics, state_of
 from orbitlite._engine.objective.objective import ModelOutputs, Objective, OutputLosses
-from orbitlite._engine.step import current_step
 from orbitlite._engine.tracing import call_user_code, create_eagerly
 from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard
+from orbitlite._keras.loss_log import LossLog, TokenTerm
 from orbitlite._keras.refusals import Refused
 from orbitlite._placement.placement import Placement
 
@@ -33,7 +34,7 @@ class ModelMetrics(Metrics):
 
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
         super().__init__((), placement)  # The model holds the metrics, and updates them.
-        self._model = model
+        self._model, self.losses = model, LossLog(placement)
         self._may_trace = plan != "eager" and not placement.is_mesh
         self._metrics: list[Metric] | None = None
         self._is_settled = False  # Whether a step has run since the reset. The first can add some.
@@ -41,16 +42,18 @@ class ModelMetrics(Metrics):
 
     def variables(self) -> list[tf.Variable]:
         """Returns the state of the model's metrics. Keras creates most at their first update."""
-        return state_of([compiled.loss_tracker(self._model), *compiled.all_metrics(self._model)])
+        metrics = [compiled.loss_tracker(self._model), *compiled.all_metrics(self._model)]
+        return state_of(metrics) + self.losses.variables()
 
     def reset(self) -> None:
         self._is_settled = False
         self._call("reset_metrics")
+        self.losses.reset()
 
     def results(self) -> dict[str, Nest]:
         results = unnested(self._call("get_metrics_result"))
         self._is_settled = True
-        return results
+        return results | {n: loss for n, loss in self.losses.results().items() if n in results}
 
     def _call(self, name: str) -> Nest:
         model = self._model
@@ -76,9 +79,23 @@ def _has_stock_metrics(model: CompiledModel) -> bool:
 class CompiledObjective(Objective):
     """Computes the losses and metrics passed to `compile`, and logs them in the model's metrics."""
 
+    metrics: ModelMetrics
+
     def __init__(self, model: CompiledModel, placement: Placement, plan: str) -> None:
         super().__init__(model, compiled.losses_of(model), placement)
         self.metrics = ModelMetrics(model, placement, plan)
+
+    def logging_losses(
+        self, rows: tf.Tensor, may_exchange: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """Context manager for a step that has `rows` on this replica, and whose losses are logged.
+
+        A summed loss needs the rows of all replicas. Without `may_exchange` they count as equal.
+        """
+        placement, has_sum = self._placement, "sum" in map(reduction_of, self._losses)
+        if has_sum and may_exchange:
+            return self.metrics.losses.recording(placement.all_sum(tf.cast(rows, tf.float32)))
+        return self.metrics.losses.recording(rows * placement.num_replicas)
 
     def loss_terms(
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
@@ -89,7 +106,7 @@ class CompiledObjective(Objective):
                 "There is no loss. Pass `loss` to `compile` and `y` to `fit`, or call `add_loss`."
             )
         if update_metrics:
-            self._track_loss(compiled.loss_tracker(self._model), terms, shard, training)
+            self.metrics.losses.add(compiled.loss_tracker(self._model), terms, shard.rows, training)
         return terms
 
     def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
@@ -111,8 +128,10 @@ class CompiledObjective(Objective):
 
     def _reduce(self, losses: OutputLosses, shard: Shard, training: bool, track: bool) -> Term:
         term = super()._reduce(losses, shard, training, track)
+        if term.divisor is not None and _counts_tokens(losses):
+            term = TokenTerm(*term)
         if track:
-            self._track_loss(losses.tracker, [term], shard, training)
+            self.metrics.losses.add(losses.tracker, [term], shard.rows, training)
         if losses.factor is None:
             return term
         return term._replace(total=term.total * tf.cast(losses.factor, term.total.dtype))
@@ -146,26 +165,23 @@ class CompiledObjective(Objective):
                 stack.enter_context(patched(metric, update_state=guarded))
             call_user_code(container.update_state, y, predictions, weights)
 
-    def _track_loss(
-        self, tracker: Metric | None, terms: Sequence[Term], shard: Shard, training: bool
-    ) -> None:
-        """Adds this shard's estimate of the batch's loss to `tracker`, a Keras `Mean` metric."""
-        if tracker is None or not terms:
-            return
-        num_microbatches = current_step().window.num_microbatches if training else 1
-        shards = self._placement.num_replicas * num_microbatches
-        values = [
-            t.total * shards if t.divisor is None else divided(t.total, t.divisor) for t in terms
-        ]
-        loss = tf.add_n([tf.cast(value, tracker.dtype) for value in values])
-        rows = tf.cast(shard.rows, tracker.dtype)
-        if training:  # The engine drops the update of a loss that is not finite.
-            loss, rows = (tf.where(tf.math.is_finite(loss), v, 0) for v in (loss, rows))
-        tracker.update_state(loss, sample_weight=rows)
-
     def _labels_and_weights(self, batch: Nest, predictions: Nest) -> tuple[Nest, Nest]:
         _, y, weights = unpacked(batch)
         if isinstance(weights, Mapping) and not isinstance(predictions, Mapping):
             by_position = [one for _, one in self._by_output(predictions, sample_weight=weights)]
             weights = tf.nest.pack_sequence_as(predictions, by_position)
         return y, weights
+
+
+def _counts_tokens(losses: OutputLosses) -> bool:
+    """Whether the mean of `losses` may divide by something else than a multiple of their rows."""
+    values, chunked = losses.values, chunked_loss_in(losses.loss)
+    if losses.sample_weight is not None and reduction_of(losses.loss) == "mean_with_sample_weight":
+        return True
+    if mask_of(losses.output) is not None or isinstance(values, tf.RaggedTensor):
+        return True
+    if chunked:
+        return chunked.ignore_class is not None
+    # A loss of the user's may have picked its tokens out, as with `tf.boolean_mask`.
+    may_be_picked = not losses.one_row_each and tf.convert_to_tensor(values).shape.rank == 1
+    return may_be_picked or mask_of(values) is not None

@@ -1,6 +1,8 @@
 """Runs a model's own `train_step` or `test_step` as a step of the engine."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -8,12 +10,14 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, models, optimizers
+from orbitlite._compat.detect import Flavour, flavour_of
+from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.backward import sum_over_window
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
-from orbitlite._engine.step import Step
+from orbitlite._engine.step import BuildOnlyStep, Step
 from orbitlite._engine.tracing import call_user_code, rollback_unless, unless_empty, zero_if_empty
 from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
@@ -38,7 +42,11 @@ def check_own_step(
 
 
 class OwnStep:
-    """Runs a model's overridden `train_step` or `test_step`, and keeps its latest logs."""
+    """Runs a model's overridden `train_step` or `test_step`, and keeps its latest logs.
+
+    The replicas' logs are combined as in `model.fit`: Keras 3 averages them, and tf_keras adds
+    those that each replica computed by itself.
+    """
 
     def __init__(self, model: CompiledModel, name: str, placement: Placement) -> None:
         self._model = model
@@ -48,6 +56,10 @@ class OwnStep:
         self._method = getattr(model, name) if inside is None else inside.__get__(model)
         self._names: set[str] = set()
         self._latest = Means(placement)
+        is_split = placement.num_replicas > 1 and not placement.static_shapes  # TPUs do not add.
+        may_add = is_split and flavour_of(model) is Flavour.TF_KERAS
+        self._adds = may_add and cast(Any, model).distribute_reduction_method in ("auto", "sum")
+        self._added: set[str] = set()
 
     def __call__(self, shard: Shard, may_be_missing: bool = False) -> None:
         """Runs the model's step on a replica. An empty `shard` changes no metric or BatchNorm."""
@@ -63,7 +75,9 @@ class OwnStep:
         rows = tf.cast(shard.rows, tf.float32)
         for name, value in logs.items():
             sums = self._latest.declare(name)
-            sums.assign(tf.where(had_data, tf.stack([value * rows, rows]), sums.read_value()))
+            is_added = name in self._added
+            pair = [value, 1 / placement.num_replicas] if is_added else [value * rows, rows]
+            sums.assign(tf.where(had_data, tf.stack(pair), sums.read_value()))
 
     def logs(self, results: Mapping[str, Nest]) -> Mapping[str, Nest]:
         """Returns the last step's logs, or the metrics' `results` if both have the same keys."""
@@ -76,10 +90,14 @@ class OwnStep:
         return latest | {n: v for n, v in results.items() if n in self._names and n not in latest}
 
     def _logs_of(self, shard: Shard) -> dict[str, tf.Tensor]:
-        logs = call_user_code(self._method, shard.batch)
+        with _merged_tensors() if self._adds else contextlib.nullcontext() as merged:
+            logs = call_user_code(self._method, shard.batch)
         if not isinstance(logs, Mapping):
             raise ValueError(f"The model's step returned {logs!r}. Return a dict of scalars.")
         self._names = set(logs := unnested(logs))
+        if merged is not None:
+            own = (name for name, value in logs.items() if isinstance(value, tf.Tensor))
+            self._added = {name for name in own if not any(logs[name] is one for one in merged)}
         tensors = {name: tf.cast(value, tf.float32) for name, value in logs.items()}
         scalars = {name: value for name, value in tensors.items() if not value.shape.rank}
         arrays = tensors.keys() - scalars.keys()
@@ -91,16 +109,42 @@ class OwnStep:
         return scalars
 
 
+@contextlib.contextmanager
+def _merged_tensors() -> Iterator[list[tf.Tensor]]:
+    """Context manager that lists what replicas compute together, like a metric's result."""
+    context, merged = tf.distribute.get_replica_context(), list[tf.Tensor]()
+    merge_call = context.merge_call
+
+    @tf.autograph.experimental.do_not_convert
+    def noting(*args: Nest, **kwargs: Nest) -> Nest:
+        merged.extend(tf.nest.flatten(result := merge_call(*args, **kwargs)))
+        return result
+
+    with patched(context, merge_call=noting):
+        yield merged
+
+
 class TrainStepInterceptor(Interceptor):
     """Sends the updates of a model's `train_step` through the engine's `Updater`.
 
     The gradients are then all-reduced, checked for NaN and clipped, and XLA can compile the update.
+    As in Keras, the replicas' gradients are added. If the model was compiled with a mean loss, they
+    are first weighted by their rows, so that uneven shards give one device's update too.
     """
 
     def __init__(self, model: CompiledModel, placement: Placement, options: TrainerOptions) -> None:
         super().__init__(compiled.optimizers_of(model), on_nested=self._apply_directly)
         self._placement = placement
         self._needs_gradients = options.clip_norm is not None or options.accumulation_steps > 1
+        reductions = [getattr(x, "reduction", "mean") for x in compiled.losses_of(model) if x]
+        self._is_mean = bool(reductions) and not {"sum", "none", None} & set(reductions)
+
+    def apply(self, step: Step, call: ApplyCall) -> None:
+        """Applies the gradients of a step that has one batch."""
+        if isinstance(step, BuildOnlyStep) or self._is_weighted_by_rows(call):
+            return step.apply(call)
+        sums = self._plain_sums(step, call, step.window.rows, tf.constant(1.0))
+        step.apply_sums(call.optimizer, call.variables, sums)
 
     def accumulate(self, step: Step, own_step: OwnStep) -> None:
         """Runs `train_step` on each accumulated batch, then applies the summed gradients once."""
@@ -109,7 +153,11 @@ class TrainStepInterceptor(Interceptor):
         def sums_of(shard: Shard, may_be_missing: bool) -> list[GradientSums]:
             def collect(call: ApplyCall) -> None:
                 calls.append(call)
-                per_call.append(step.sums_of(call, shard.rows))
+                if self._is_weighted_by_rows(call):
+                    per_call.append(step.sums_of(call, shard.rows))
+                else:
+                    batch_rows = self._placement.all_sum(tf.cast(shard.rows, tf.float32))
+                    per_call.append(self._plain_sums(step, call, shard.rows, batch_rows))
 
             per_call: list[GradientSums] = []
             calls.clear()
@@ -129,6 +177,16 @@ class TrainStepInterceptor(Interceptor):
             sums = sum_over_window(lambda i: sums_of(window.shard(i), i > 0), None, unrolled)
         for call, total in zip(calls, sums, strict=True):
             step.apply_sums(call.optimizer, call.variables, total)
+
+    def _is_weighted_by_rows(self, call: ApplyCall) -> bool:
+        return self._is_mean or call.is_summed or self._placement.num_replicas == 1
+
+    def _plain_sums(
+        self, step: Step, call: ApplyCall, rows: tf.Tensor, weight: tf.Tensor
+    ) -> GradientSums:
+        """Gives each replica that has `rows` an equal share of its batch's `weight` in the step."""
+        share = weight / self._placement.num_replicas
+        return step.sums_of(call, tf.where(rows > 0, share, 0.0))._replace(divisor=share)
 
     def _apply_directly(self, call: ApplyCall) -> None:
         """Runs Keras's own update for an `apply_gradients` in a nested function, cond or loop."""

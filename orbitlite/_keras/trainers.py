@@ -6,6 +6,7 @@ compiled losses. `TrainStepBody` runs the model's own `train_step`, and takes ov
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import cast
@@ -79,7 +80,7 @@ def finalize_weights(trainer: Trainer) -> None:
         with _as_compiled(model):
             inner.finalize_variable_values(variables_of(model, trainable_only=True))
     for variable, average in trainer.averages or ():
-        variable.assign(average.read_value())
+        variable.assign(tf.cast(average.read_value(), variable.dtype))
 
 
 def continue_from(trainer: Trainer, earlier: Trainer) -> None:
@@ -101,6 +102,7 @@ class CompiledBody(StepBody):
     """The default step of `fit`: minimizes the compiled losses, as `model.fit` would."""
 
     model: CompiledModel
+    objective: CompiledObjective
     follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
 
     def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
@@ -109,6 +111,12 @@ class CompiledBody(StepBody):
         self.metrics = self.objective.metrics  # They accumulate until an epoch resets them.
         self._placement, self._options, self._hooks = placement, options, hooks
         self._optimizers: list[Optimizer] = []
+
+    def __call__(self, step: Step) -> Mapping[str, tf.Tensor]:
+        if self.is_custom:
+            return super().__call__(step)
+        with self.objective.logging_losses(step.window.rows):
+            return super().__call__(step)
 
     def logs(self) -> Mapping[str, Nest]:
         return self.metrics.results()
@@ -152,6 +160,7 @@ class CompiledBody(StepBody):
 
     def add_variables(self, table: VariableTable) -> None:
         table.add_counters("metrics", [v for m in self.model.metrics for v in variables_of(m)])
+        table.add_counters("loss_sums", self.metrics.losses.variables())
 
     def _run(self, loop: TrainingLoop, steps: int) -> None:
         loop.run(steps)
@@ -171,7 +180,7 @@ class TrainStepBody(CompiledBody):
         step = current_step()
         if step.window.size > 1 and not isinstance(step, BuildOnlyStep):
             return self._interceptor.accumulate(step, self._own_step)
-        with self._interceptor.redirect_to(step.apply):
+        with self._interceptor.redirect_to(functools.partial(self._interceptor.apply, step)):
             self._own_step(Shard(batch, step.window.shard(0).rows))
         if isinstance(step, BuildOnlyStep):
             self._list_optimizers()

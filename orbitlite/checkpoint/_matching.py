@@ -115,9 +115,13 @@ def ambiguity_error(path: str, ours: Records, ambiguous: Mapping[str, str]) -> M
 
 
 def _is_optional(path: str, stored: VariableRecord) -> bool:
-    """Whether a variable may go unpaired: if captured, or a learning rate (schedules have none)."""
+    """Whether a variable may go unpaired.
+
+    It may if it is captured, a learning rate (schedules have none), or a running sum of `fit`'s
+    masked losses (other losses and earlier releases have none).
+    """
     is_rate = stored.role == "counter" and "learning_rate" in path.rpartition("/")[2]
-    return is_rate or stored.role == "captured"
+    return is_rate or stored.role == "captured" or "loss_sums" in stored.key.split("/")
 
 
 def _named(path: str, stored: VariableRecord) -> str:
