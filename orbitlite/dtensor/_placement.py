@@ -27,7 +27,7 @@ from orbitlite._variables.queries import bytes_of, is_seed
 from orbitlite.dtensor import _loops, _private, _refusals, _variables
 from orbitlite.dtensor._layouts import TensorLayouts, exchange, gather, packed, regions_of, scatter
 from orbitlite.dtensor._rules import Assignment, MeshRules, RuleError
-from orbitlite.dtensor._variables import DeferredVariable, ShardedVariable, shard
+from orbitlite.dtensor._variables import DeferredVariable, MeshVariable, shard
 
 T = TypeVar("T")
 _PATHS_SHOWN = 6
@@ -145,7 +145,7 @@ class MeshPlacement(Placement):
         for assignment in assignments:
             variable = stored_variable(assignment.variable)
             layout = self._layout_of(assignment.axes)
-            if not isinstance(variable, ShardedVariable) or variable.layout != layout:
+            if not isinstance(variable, MeshVariable) or variable.layout != layout:
                 moves.append((assignment.path, variable, layout))
         if not moves:
             return
@@ -186,7 +186,7 @@ class MeshPlacement(Placement):
 
     def holds(self, variable: tf.Variable) -> bool:
         variable = stored_variable(variable)
-        return isinstance(variable, ShardedVariable) and variable.layout.mesh == self._mesh
+        return isinstance(variable, MeshVariable) and variable.layout.mesh == self._mesh
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         def on_mesh(*args: Nest) -> Nest:

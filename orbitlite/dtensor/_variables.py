@@ -78,7 +78,7 @@ class DeferredInitializers:
 
 
 class MeshLayout(VariableLayout):
-    """Tells a checkpoint which slices of a `ShardedVariable` a process holds, and fills them."""
+    """Tells a checkpoint which slices of a `MeshVariable` a process holds, and fills them."""
 
     def regions(self) -> list[Region]:
         return regions_of(self.variable.layout, self.variable.shape)
@@ -98,7 +98,8 @@ class MeshLayout(VariableLayout):
         ]
 
 
-class ShardedVariable(dtensor.DVariable):
+# Not `ShardedVariable`: tf_keras takes any class of that name for a list of variables.
+class MeshVariable(dtensor.DVariable):
     """A `DVariable` that the host can treat as one whole array.
 
     So `get_weights`, `set_weights`, metrics and checkpoints work as they are. Where a variable
@@ -193,14 +194,14 @@ class ShardedVariable(dtensor.DVariable):
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:
-    """Makes `variable` a `ShardedVariable` of `value` in place, managed by `owner`'s mesh."""
+    """Makes `variable` a `MeshVariable` of `value` in place, managed by `owner`'s mesh."""
     if dtensor.is_dtensor(value) and dtensor.fetch_layout(value) != layout:
         value = gather(value)
     if not dtensor.is_dtensor(value):
         value = scatter(value, layout)
     handle = dtensor.DVariable(value).handle
     vars(variable).pop("pending_value", None)  # The initializer of a lazy variable.
-    swap_class(variable, ShardedVariable)
+    swap_class(variable, MeshVariable)
     set_handle(variable, handle)
     variable.layout = dtensor.fetch_layout(value)
     variable.distribute_strategy, variable.initializers = owner.strategy, owner.initializers
@@ -219,12 +220,12 @@ def gathered(model: object) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # Without DTensor there is nothing to do, and `model` may be any object.
         for variable in variables_of(model) if tf_private.dtensor_has_started() else ():
-            if isinstance(stored := stored_variable(variable), ShardedVariable):
+            if isinstance(stored := stored_variable(variable), MeshVariable):
                 _move_to_host(stored, stack)
         yield
 
 
-def _move_to_host(variable: ShardedVariable, undo: contextlib.ExitStack) -> None:
+def _move_to_host(variable: MeshVariable, undo: contextlib.ExitStack) -> None:
     """Turns a sharded variable into an ordinary CPU variable, until the stack `undo` closes."""
     # One resource serves each time, so that what was traced for one export fits the next.
     with tf.device(variable.device):

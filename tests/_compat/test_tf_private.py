@@ -7,7 +7,7 @@ from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
 from orbitlite._compat import tf_private
 from orbitlite._variables import lazy
-from orbitlite.dtensor._variables import ShardedVariable
+from orbitlite.dtensor._variables import MeshVariable
 from orbitlite.state import _private, _stand_in
 
 
@@ -111,7 +111,7 @@ def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
     [
         (lazy.LazyInitVariable, tf_private.ResourceVariable, {"_checked", "_handle"}),
         (
-            ShardedVariable,
+            MeshVariable,
             tf.experimental.dtensor.DVariable,
             {"_ensure_initialized", "_save_as_bf16"},
         ),
