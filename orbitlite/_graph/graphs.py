@@ -7,9 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from orbitlite._graph import _private
-from orbitlite._graph._private import automatic_seeds, copy_op, python_function, replace_input
+from orbitlite._graph._private import (
+    automatic_seeds,
+    copy_op,
+    on_each_op,
+    python_function,
+    replace_input,
+)
 
-__all__ = ["automatic_seeds", "copy_op", "python_function", "replace_input"]
+__all__ = ["automatic_seeds", "copy_op", "on_each_op", "python_function", "replace_input"]
 
 SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")  # They need none of their input's values.
 # Prefixes of the types of ops that write the variable in their first input.

@@ -1,15 +1,26 @@
 """Runs, extends and patches Keras's optimizers through their private names."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled as is_deterministic
 
 from orbitlite._compat.detect import Flavour, flavour_of
-from orbitlite._compat.optimizers import held_by, is_legacy, is_multi, learning_rate, unwrapped
+from orbitlite._compat.optimizers import (
+    held_by,
+    is_legacy,
+    is_multi,
+    learning_rate,
+    members,
+    unwrapped,
+)
 from orbitlite._compat.patches import patched
-from orbitlite._compat.variables import backing_variable
+from orbitlite._compat.variables import backing_variable, is_variable
+
+__all__ = ["is_deterministic"]
 
 
 def apply_gradients(
@@ -137,31 +148,68 @@ def decay_of(optimizer: Any, variable: Any, group_decay: float | None = None) ->
 
 
 def adjusting(
-    inner: Any, settings: Iterable[tuple[Any, tuple[float, float | None]]]
+    inner: Any, settings: Iterable[tuple[Any, tuple[float, float | None]]], reached: set[Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Context manager that makes optimizer `inner` use per-variable rates and weight decays.
 
     `settings` holds `(variable, (learning-rate scale, weight decay or None for the optimizer's))`.
+    `reached` gets `(id(variable), the group's name for the setting)` as each is applied.
     """
-    by_key = {inner._var_key(variable): pair for variable, pair in settings}
+    by_key = {inner._var_key(variable): (id(variable), *pair) for variable, pair in settings}
+    decays = [name for name in vars(inner) if name in ("weight_decay", "adam_weight_decay")]  # Muon
     step, decay = inner.update_step, inner._apply_weight_decay
 
-    def adjusted(variable: Any) -> contextlib.AbstractContextManager[None]:
-        scale, group_decay = by_key[inner._var_key(variable)]
+    def adjusted(variable: Any, setting: str) -> contextlib.AbstractContextManager[None]:
+        owner, scale, group_decay = by_key[inner._var_key(variable)]
+        reached.add((owner, setting))
         rate = {"_learning_rate": learning_rate(inner) * scale} if scale != 1 else {}
-        decayed = {} if group_decay is None else {"weight_decay": group_decay}
+        decayed = {} if group_decay is None else dict.fromkeys(decays, group_decay)
         return patched(inner, **rate, **decayed)
 
     def update_step(gradient: Any, variable: Any, *rate: Any) -> None:
-        with adjusted(variable):  # Only Keras 3 passes the rate.
-            step(gradient, variable, *(inner.learning_rate for _ in rate))
+        with adjusted(variable, "learning_rate_scale"):
+            if by_key[inner._var_key(variable)][1]:  # Ftrl divides by its rate.
+                step(gradient, variable, *(inner.learning_rate for _ in rate))  # Keras 3 passes it.
 
     def apply_weight_decay(variables: Sequence[Any]) -> None:
         for variable in variables:
-            with adjusted(variable):
+            with adjusted(variable, "weight_decay"):
                 decay([variable])
 
     return patched(inner, update_step=update_step, _apply_weight_decay=apply_weight_decay)
+
+
+def assignable_rate(optimizer: Any) -> Any:
+    """Returns the learning rate that a callback can set, or None if it follows a schedule."""
+    inner = unwrapped(optimizer)
+    if is_multi(inner):
+        inner = getattr(inner._optimizer_map, "default_optimizer", inner.optimizers[0])
+    rate = inner._hyper.get("learning_rate") if is_legacy(inner) else inner._learning_rate
+    return backing_variable(rate) if is_variable(rate) else None if callable(rate) else rate
+
+
+@contextlib.contextmanager
+def scaling_rate(optimizer: Any, factor: tf.Tensor) -> Iterator[None]:
+    """Context manager in which the optimizer's learning rate is multiplied by `factor`."""
+    inners = [*members(optimizer), *map(unwrapped, held_by(optimizer).values())]
+    rates = [(rate := learning_rate(inner)) * tf.cast(factor, rate.dtype) for inner in inners]
+    with contextlib.ExitStack() as stack:
+        for inner, scaled in zip(inners, rates, strict=True):
+            legacy = {"_decayed_lr": functools.partial(tf.cast, scaled)}
+            changes = legacy if is_legacy(inner) else {"_learning_rate": scaled}
+            stack.enter_context(patched(inner, **changes))
+        yield
+
+
+def replace_slot(optimizer: Any, slot: Any, new: tf.Variable) -> None:
+    """Makes the variable `new`, which may have another dtype, one of the optimizer's slots."""
+    inner = unwrapped(optimizer)
+    if flavour_of(inner) is Flavour.KERAS_3:
+        slot._value, slot._dtype = new, new.dtype.name
+        return
+    for held in (value for value in vars(inner).values() if isinstance(value, list)):
+        for index in [i for i, item in enumerate(held) if item is slot]:
+            held[index] = new
 
 
 def updating_with(

@@ -7,12 +7,15 @@ import tensorflow as tf
 
 from orbitlite._base.types import Variable
 from orbitlite._compat.variables import backing_variable
+from orbitlite._update import precision
 from orbitlite._update.exchange import Exchange
 from orbitlite._update.gradients import is_replaced
 
 
 class Averages:
     """An exponential moving average of each variable. Iterating gives `(variable, average)`.
+
+    The average of a 16-bit variable is float32.
 
     Args:
         variables: The weights to average.
@@ -32,10 +35,7 @@ class Averages:
         self._replaced |= {id(backing_variable(v)) for v in variables if is_replaced(v)}
         for variable in map(backing_variable, variables):
             if id(variable) not in known:
-                with self._exchange.placement.colocate_with(variable):
-                    # Through a callable, so that a dry run need not read the variable.
-                    like = {"shape": variable.shape, "dtype": variable.dtype, "trainable": False}
-                    average = tf.Variable(lambda v=variable: v.read_value(), name="average", **like)
+                average = precision.wide_copy(variable, "average", self._exchange.placement)
                 self._pairs.append((variable, average))
                 self._exchange.place_slot(average)
 
@@ -46,7 +46,8 @@ class Averages:
         """Moves the averages towards the weights, in the graph, if an update was `applied`."""
         rate = tf.where(applied, 1 - self._decay, 0.0)
         for variable, average in self._pairs:
-            target = self._exchange.extent_of([average]).cut(variable.read_value())
+            part = self._exchange.extent_of([average]).cut(variable.read_value())
+            target = precision.widened(part)
             if id(variable) in self._replaced:
                 average.assign(target)
             else:
@@ -60,5 +61,6 @@ def substituted(weights: Iterable[tuple[Variable, tf.Tensor]]) -> Iterator[None]
         for held, value in weights:
             variable = backing_variable(held)
             stack.callback(variable.assign, variable.read_value())
-            variable.assign(tf.convert_to_tensor(value, variable.dtype))
+            value = tf.convert_to_tensor(value, dtype_hint=variable.dtype)
+            variable.assign(tf.cast(value, variable.dtype))
         yield

@@ -12,9 +12,10 @@ from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers, tf_private
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._placement.placement import Placement
-from orbitlite._update import gradients
+from orbitlite._update import gradients, lookups
 from orbitlite._update.gradients import DENSE, REPLACEMENT, SPARSE, Gradient, GradientSums, of_kind
 from orbitlite._update.options import UpdateOptions
+from orbitlite._update.precision import widened
 from orbitlite._update.rows import write_rows
 from orbitlite._update.rules import rule_class_for
 from orbitlite._update.rules.base import Extent, UpdateRule
@@ -43,6 +44,7 @@ class Exchange:
         """Returns `sums` (the loss and gradients) and `num_examples`, summed over all replicas."""
         grads = sums.gradients
         sparse = {i: self._gather_rows(g) for i, g in of_kind(SPARSE, grads).items()}
+        sparse = {i: lookups.merged(slices, variables[i]) for i, slices in sparse.items()}
         # Each replica fills a row of its own, so the one all-reduce also gathers the replacements.
         stacks = {i: self._in_own_row(g.value) for i, g in of_kind(REPLACEMENT, grads).items()}
         loss, divisor, dense, num_examples, stacks = self.placement.all_sum(
@@ -141,14 +143,16 @@ class ShardedExchange(Exchange):
                 self._sync_rows(copy, share, tf.unique(sparse[i].indices).y)
             else:
                 whole.append((copy, share))
-        stacks = placement.all_stack([share.cut(copy.read_value()) for copy, share in whole])
+        # The collectives of GPUs have no bfloat16.
+        stacks = placement.all_stack([widened(share.cut(v.read_value())) for v, share in whole])
         for (copy, share), parts in zip(whole, stacks, strict=True):
-            copy.assign(share.joined(parts), read_value=False)
+            copy.assign(share.joined(tf.cast(parts, copy.dtype)), read_value=False)
 
     def _sync_rows(self, table: tf.Variable, share: Share, rows: tf.Tensor) -> None:
         """All-gathers the updated `rows` of an embedding `table`, each from its owning replica."""
         own = rows[rows // share.size == tf.cast(self.placement.replica_id(), rows.dtype)]
-        changed = self._gather_rows(tf.IndexedSlices(tf.gather(table.read_value(), own), own))
+        values = widened(tf.gather(table.read_value(), own))
+        changed = self._gather_rows(tf.IndexedSlices(values, own))
         write_rows(table, changed.indices, changed.values)
 
 

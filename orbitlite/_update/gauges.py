@@ -8,6 +8,7 @@ import tensorflow as tf
 from orbitlite._base.types import Optimizer
 from orbitlite._compat.optimizers import learning_rate
 from orbitlite._placement.placement import Placement
+from orbitlite._update import rates
 from orbitlite._update.groups import optimizer_of
 from orbitlite._update.guard import LossScale
 from orbitlite._update.options import ParameterGroup
@@ -52,17 +53,20 @@ class Gauges:
         self, optimizer: Optimizer, groups: Sequence[ParameterGroup], scale: LossScale | None
     ) -> None:
         self._optimizer, self._groups, self._scale = optimizer, groups, scale
-        rates = ["learning_rate", *(f"learning_rate/{group.label}" for group in groups)]
-        self._names = (*rates, "gradient_norm", *(["loss_scale"] if scale else []))
+        names = ["learning_rate", *(f"learning_rate/{group.label}" for group in groups)]
+        self._names = (*names, "gradient_norm", *(["loss_scale"] if scale else []))
         self._readings = tf.Variable([0.0] * len(self._names), trainable=False, name="gauges")
         self.variables = [self._readings, *([scale.overflows] if scale else [])]
 
     def rates(self) -> list[tf.Tensor]:
         """Returns the next update's learning rate, followed by each parameter group's."""
-        return [learning_rate(self._optimizer)] + [
-            learning_rate(optimizer_of(group, self._optimizer)) * group.learning_rate_scale
-            for group in self._groups
-        ]
+        found = [learning_rate(self._optimizer)]
+        for group in self._groups:
+            own = optimizer_of(group, self._optimizer)
+            rate, factor = learning_rate(own), rates.factor_for(own, self._optimizer)
+            rate = rate if factor is None else tf.cast(rate, factor.dtype) * factor
+            found.append(rate * group.learning_rate_scale)
+        return found
 
     def record(self, gradient_norm: tf.Tensor, had_data: tf.Tensor) -> None:
         """Stores the learning rates, gradient norm and loss scale, if the step `had_data`."""

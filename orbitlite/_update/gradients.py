@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
+from orbitlite._update import lookups
+from orbitlite._update.precision import widened
 from orbitlite._update.rows import Rows
 
 _SMALL = 1 << 14  # Copying fewer elements costs about as much as starting a kernel.
@@ -191,16 +193,21 @@ def of_kind(kind: DenseKind, gradients: Sequence[Gradient]) -> dict[int, Gradien
 
 
 def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
-    """Sets the gradients' static shapes, and wraps those of float8 scales in `Replacement`."""
+    """Readies one shard's gradients to be added to others: of static shape, and at least 32 bits.
+
+    Those of float8 scales become a `Replacement`, and sparse ones may get keys; see `lookups`.
+    """
     results = []
     for gradient, variable in zip(gradients, variables, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
             values = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
-            gradient = tf.IndexedSlices(values, gradient.indices)
+            gradient = lookups.with_keys(
+                tf.IndexedSlices(widened(values), gradient.indices), variable
+            )
         elif gradient is not None:
             gradient = tf.convert_to_tensor(gradient)  # A custom step may pass a variable.
             gradient.set_shape(variable.shape)  # DTensor has no `ensure_shape`.
-            gradient = Replacement(gradient) if is_replaced(variable) else gradient
+            gradient = Replacement(gradient) if is_replaced(variable) else widened(gradient)
         results.append(gradient)
     return results
 
@@ -231,6 +238,10 @@ def map_by_kind(function: Callable[[DenseKind, Gradient], Nest], structure: Nest
         lambda leaf: function(kind_of(leaf), leaf) if isinstance(leaf, Gradient) else leaf,
         structure,
     )
+
+
+def cast(gradient: Gradient, dtype: tf.DType) -> Gradient:
+    return kind_of(gradient).scale(gradient, lambda values: tf.cast(values, dtype))
 
 
 def divide(gradients: Sequence[Gradient], divisor: tf.Tensor | None) -> list[Gradient]:

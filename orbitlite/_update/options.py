@@ -23,7 +23,8 @@ class ParameterGroup:
             `exclude_from_weight_decay` still holds.
         optimizer: A separate optimizer for these variables, created in the strategy's scope. A
             config gives `"Adagrad"`, or `{"class_name": "Adagrad", "config": {...}}`. It is in the
-            Trainer's checkpoints, but not in `model.save`. No optimizer may then set
+            Trainer's checkpoints, but not in `model.save`. When a callback scales the main
+            optimizer's rate, this one's is scaled alike. No optimizer may then set
             `global_clipnorm` or `use_ema`: use the options `clip_norm` and `ema_decay`.
         name: The logs report the group's rate as `learning_rate/<name>`. By default the pattern.
 

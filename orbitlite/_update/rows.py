@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
+from orbitlite._update import _private
 
 
 class Rows(NamedTuple):
@@ -47,8 +48,15 @@ def deduplicate(gradients: Sequence[tf.Tensor | tf.IndexedSlices]) -> list[tf.Te
 
 def write_rows(table: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:
     """Replaces distinct rows of a table, in place."""
+    values = tf.cast(values, table.dtype)
     if tf_private.is_in_xla():
         table.assign(tf.tensor_scatter_nd_update(table, indices[:, None], values))
+        return
+    if "GPU" in table.device and _private.is_deterministic():
+        # TensorFlow would scatter on the host, and copy the table there and back. This op stays on
+        # the GPU. It ignores who else holds its input, such as a save, so it gets a copy.
+        copy = tf.raw_ops.DeepCopy(x=table.read_value())
+        table.assign(tf.raw_ops.InplaceUpdate(x=copy, i=tf.cast(indices, tf.int32), v=values))
         return
     tf.raw_ops.ResourceScatterUpdate(resource=table.handle, indices=indices, updates=values)
     # After a sparse access, TensorFlow copies a variable at each dense read. Keras 3 makes one for

@@ -12,10 +12,10 @@ from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
 from orbitlite._placement.placement import Placement
-from orbitlite._update import _private, gradients, groups
+from orbitlite._update import _private, gradients, groups, precision, rates
 from orbitlite._update.exchange import exchange_for
 from orbitlite._update.gauges import Gauges, LoopCounter
-from orbitlite._update.gradients import GradientSums
+from orbitlite._update.gradients import Gradient, GradientSums
 from orbitlite._update.guard import Guard, LossScale
 from orbitlite._update.options import ParameterGroup, UpdateOptions
 from orbitlite._update.rules import UpdateRule, rule_class_for
@@ -51,6 +51,7 @@ class Updater:
         computes_in_float16: bool = False,
     ) -> None:
         groups.check(optimizer, options.groups)
+        rates.record(optimizer, options.groups)
         self.placement, self._main, self._counter = placement, optimizer, counter
         self._clip_norm, self._group_of = options.clip_norm, group_of or {}
         own_optimizers = (groups.optimizer_of(group, optimizer) for group in options.groups)
@@ -64,7 +65,7 @@ class Updater:
         for rule, own in self._partition(variables):
             # Another Updater may have built a group's optimizer for other variables.
             extends = rule.optimizer is not optimizer
-            self._create_slots(rule.optimizer, [variables[i] for i in own], extends)
+            self._create_slots(rule, [variables[i] for i in own], extends)
         with placement.scope():
             self._scale = LossScale.of(optimizer, computes_in_float16)
             self.guard = Guard(options.max_skips_in_a_row)
@@ -80,7 +81,7 @@ class Updater:
     def extend(self, variables: Sequence[Variable]) -> None:
         """Creates slots for any of `variables` that has none, such as an unfrozen one."""
         for rule, own in self._partition(variables):
-            self._create_slots(rule.optimizer, [variables[i] for i in own], extends=True)
+            self._create_slots(rule, [variables[i] for i in own], extends=True)
 
     def trains(self, variable: tf.Variable) -> bool:
         return id(stored_variable(variable)) in self._trained
@@ -92,21 +93,29 @@ class Updater:
         for rule in self.rules:
             yield rule, [i for i, owner in enumerate(owners) if owner is rule.optimizer]
 
-    def _create_slots(self, optimizer: Optimizer, variables: list[Variable], extends: bool) -> None:
+    def _create_slots(self, rule: UpdateRule, variables: list[Variable], extends: bool) -> None:
         """Creates optimizer slots, sharding each as it is made, as whole ones may fill memory."""
         placement, weights = self.placement, [backing_variable(v) for v in variables]
+        optimizer = rule.optimizer
         self._trained.update(id(stored_variable(weight)) for weight in weights)
         constrained = {id(backing_variable(v)) for v in variables if v.constraint is not None}
 
         def place(weight: tf.Variable, slot: Variable) -> None:
-            if id(weight) not in constrained:  # A constraint needs the whole new weight.
+            # A constraint needs the whole new weight. A 16-bit slot is about to be replaced.
+            if id(weight) not in constrained and not (rule.is_fused and precision.is_narrow(slot)):
                 self._exchange.place_slot(stored_variable(slot))
 
         with placement.scope(), optimizers.making_slots(optimizer, placement.colocate_with, place):
             optimizers.build(optimizer, variables)
             if extends:
                 _private.extend(optimizer, variables)
+        precision.check(optimizer, weights, rule.is_fused)
         for weight, _, slot in optimizers.slots_of(optimizer, weights):
+            if rule.is_fused and precision.is_narrow(slot):
+                old = stored_variable(slot)
+                new = precision.wide_copy(old, old.name.partition(":")[0], placement)
+                _private.replace_slot(optimizer, slot, new)
+                slot = new
             place(weight, slot)
         held = [*optimizers.held_by(optimizer).values()]
         if held and (extends or not all(map(optimizers.is_built, held))):
@@ -114,6 +123,7 @@ class Updater:
                 with placement.scope(), optimizers.making_slots(each, placement.colocate_with):
                     optimizers.build(each, own)
                     _private.extend(each, own)
+                precision.check(each, weights, is_fused=False)
 
     def _delegated(
         self, wrapper: Optimizer, held: list[Optimizer], variables: list[Variable]
@@ -205,8 +215,26 @@ class Updater:
             divisor = excess if divisor is None else tf.cast(excess, divisor.dtype) * divisor
         pairs = zip(gradients.divide(sums.gradients, divisor), variables, strict=True)
         used = [(gradients.kind_of(g).for_optimizer(g, v), v) for g, v in pairs if g is not None]
+        # Before the main optimizer's update, which moves its schedule on.
+        factors = {rule: rates.factor_for(rule.optimizer, self._main) for rule in self.rules}
         for rule, own in self._partition([variable for _, variable in used]):
             if own:
-                rule.apply(*zip(*(used[i] for i in own), strict=True))
+                _apply_rule(rule, [used[i] for i in own], factors[rule])
             elif rule.optimizer is self._main:  # Schedules and callbacks go by its count.
                 _private.count_update(rule.optimizer)
+
+
+def _apply_rule(
+    rule: UpdateRule, pairs: Sequence[tuple[Gradient, Variable]], factor: tf.Tensor | None
+) -> None:
+    """Runs `rule`, with its learning rate multiplied by any `factor`."""
+    apply = functools.partial(rule.apply, *zip(*pairs, strict=True))
+
+    def apply_scaled() -> None:
+        with _private.scaling_rate(rule.optimizer, factor):
+            apply()
+
+    if factor is None:
+        apply()
+    else:  # At a rate of 0 a momentum would still move the weights, and Ftrl would divide by it.
+        tf.cond(factor != 0, apply_scaled, lambda: None)

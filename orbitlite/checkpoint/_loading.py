@@ -214,7 +214,8 @@ def load(checkpoint: CheckpointReader, contents: Contents, *, ignores_others: bo
     _restore_host_state(checkpoint, contents)
     with together(workers):
         for ours, theirs in match.pairs.items():  # One at a time, to need little memory.
-            variable, read = index.variables[ours], checkpoint.reader(saved[theirs])
+            variable = index.variables[ours]
+            read = checkpoint.reader(saved[theirs], index.records[ours].dtype)
             may_be_nan = saved[theirs].role == "captured" and theirs in manifest.infinite
             if may_be_nan and any(map(has_nan, read(layout_of(variable).regions()))):
                 logging.warning("`%s` holds NaN in %s. %s", ours, path, _OF_NAN[contents.is_exact])

@@ -30,6 +30,7 @@ SUFFIX = r"\.(index|data-[0-9]{5}-of-[0-9]{5})"
 _MAX_RANK = 254  # TensorFlow's.
 _MAX_SPLIT_AXES = 8
 _T = TypeVar("_T")
+_WIDENED = ({"bfloat16", "float32"}, {"float16", "float32"})
 
 
 def _is_shape(value: Json) -> bool:
@@ -119,7 +120,9 @@ class VariableRecord:
         return f"{self.dtype} of shape {self.shape}"
 
     def fits(self, other: Self) -> bool:
-        return (self.dtype, self.shape) == (other.dtype, other.shape)
+        """Whether one can be loaded from the other. State of a 16-bit weight may have 32 bits."""
+        is_cast = self.role in ("slot", "average") and {self.dtype, other.dtype} in _WIDENED
+        return self.shape == other.shape and (self.dtype == other.dtype or is_cast)
 
     def to_json(self) -> Json:
         others = _without_empty({**vars(self), "pieces": [p.to_json() for p in self.pieces]})

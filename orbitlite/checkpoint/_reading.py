@@ -89,9 +89,13 @@ class CheckpointReader:
             if piece not in self.substitutes:
                 self._expected[piece.bundle][piece] = stored
 
-    def reader(self, stored: VariableRecord) -> RegionReader:
+    def reader(self, stored: VariableRecord, dtype: str | None = None) -> RegionReader:
+        """Returns a function that reads regions of a saved variable, cast to any `dtype`."""
         pieces = [(p.region, functools.partial(self.piece, stored, p)) for p in stored.pieces]
-        return functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
+        read = functools.partial(regions.assembled, pieces=pieces, shape=stored.shape)
+        if dtype in (None, stored.dtype):
+            return read
+        return lambda wanted: [tf.cast(value, dtype) for value in read(wanted)]
 
     def tensor(self, bundle: str, key: str, dtype: tf.DType) -> tf.Tensor:
         """Reads the tensor `key`, which was part of an object's `get_state` result."""

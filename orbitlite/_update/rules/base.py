@@ -11,11 +11,11 @@ from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers, tf_private
 from orbitlite._compat.variables import backing_variable, stored_variable
 from orbitlite._placement.placement import Placement
-from orbitlite._update import _private, rows
+from orbitlite._update import _private, gradients, rows
 from orbitlite._update.gradients import Gradient
 from orbitlite._update.options import ParameterGroup
 
-_UNADJUSTED = (1.0, None)
+_SETTINGS, _UNADJUSTED = ("learning_rate_scale", "weight_decay"), (1.0, None)
 
 
 class Extent(NamedTuple):
@@ -89,11 +89,33 @@ class UpdateRule:
         """
         settings = [(w, self._adjustment(w)) for w in map(backing_variable, variables)]
         deduplicate = rows.deduplicate if self.placement.static_shapes else None
+        grads = [
+            gradients.cast(g, stored_variable(v).dtype)
+            for g, v in zip(grads, variables, strict=True)
+        ]
+        reached: set[tuple[int, str]] = set()
         with contextlib.ExitStack() as stack:
             if any(adjustment != _UNADJUSTED for _, adjustment in settings):
                 for member in optimizers.members(self.optimizer):
-                    stack.enter_context(_private.adjusting(member, settings))
+                    stack.enter_context(_private.adjusting(member, settings, reached))
             _private.apply_gradients(self.optimizer, grads, variables, deduplicate)
+        # Eagerly, Keras's own accumulation leaves the update out of most calls.
+        inner = optimizers.unwrapped(self.optimizer)
+        if not (tf.executing_eagerly() and getattr(inner, "gradient_accumulation_steps", None)):
+            self._check_adjusted([v for v in variables if not gradients.is_replaced(v)], reached)
+
+    def _check_adjusted(self, variables: Sequence[Variable], reached: set[tuple[int, str]]) -> None:
+        """Raises ValueError if the optimizer's update has passed a group's setting by."""
+        for weight in map(backing_variable, variables):
+            for name, value, default in zip(
+                _SETTINGS, self._adjustment(weight), _UNADJUSTED, strict=True
+            ):
+                if value != default and (id(weight), name) not in reached:
+                    raise ValueError(
+                        f"The group {self.group_of[id(weight)].label!r} has `{name}` = {value}, "
+                        f"but {type(optimizers.unwrapped(self.optimizer)).__name__} updates "
+                        "weights in a way of its own. Give the group an `optimizer` instead."
+                    )
 
     def slots_of(self, weights: Sequence[tf.Variable]) -> dict[int, dict[str, tf.Variable]]:
         """Returns the slots that the rule reads and writes, by the weight's id and by kind."""

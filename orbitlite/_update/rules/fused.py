@@ -17,6 +17,7 @@ from orbitlite._placement.replicas import outside_strategy, spec_of
 from orbitlite._update import _private, formulas, gradients
 from orbitlite._update.formulas import Formula, Slots
 from orbitlite._update.gradients import Gradient
+from orbitlite._update.precision import wide, widened
 from orbitlite._update.rows import Rows, write_rows
 from orbitlite._update.rules.base import Extent, UpdateRule
 
@@ -36,7 +37,10 @@ class _Rates(NamedTuple):
 
 
 class FusedRule(UpdateRule):
-    """Updates weights by a `Formula`. Keras still counts iterations and applies constraints."""
+    """Updates weights by a `Formula`. Keras still counts iterations and applies constraints.
+
+    A 16-bit weight has float32 slots and arithmetic, and only its new value is rounded.
+    """
 
     is_fused = True
     supports_extents = True
@@ -69,7 +73,8 @@ class FusedRule(UpdateRule):
         def update(gradient: Gradient, weight: tf.Variable) -> None:
             state = {_WEIGHT: stored_variable(weight), **slots[id(weight)]}
             scale, group_decay = self._adjustment(weight)
-            decay, dtype = _private.decay_of(optimizer, weight, group_decay), state[_WEIGHT].dtype
+            decay = _private.decay_of(optimizer, weight, group_decay)
+            dtype = wide(state[_WEIGHT].dtype)
             decay = None if decay is None else tf.cast(decay, dtype) * tf.cast(rate, dtype)
             rates = _Rates(size_in(dtype), decay)
             if scale != 1:
@@ -120,7 +125,7 @@ class FusedRule(UpdateRule):
     ) -> None:
         """Applies a sparse gradient. Unless `is_row_wise`, other rows get a zero-gradient step."""
         slices = extent.select(slices)
-        rows, values = Rows.of(slices), tf.cast(slices.values, state[_WEIGHT].dtype)
+        rows, values = Rows.of(slices), tf.cast(slices.values, rates.size.dtype)
         in_slots = rows.indices - extent.start if extent.start else rows.indices
         indices = dict.fromkeys(state, in_slots) | {_WEIGHT: rows.indices}
         gradient = rows.sum(values)
@@ -183,9 +188,10 @@ def write_step(
 def _new_values(
     formula: Formula, gradient: tf.Tensor, square: tf.Tensor, rates: _Rates, old: Slots
 ) -> Slots:
-    weight = old[_WEIGHT] if rates.decay is None else old[_WEIGHT] - old[_WEIGHT] * rates.decay
+    weight = widened(old[_WEIGHT])
+    weight = weight if rates.decay is None else weight - weight * rates.decay
     change, slots = formula.step(gradient, square, rates.size, old)
-    return {_WEIGHT: weight - change, **slots}
+    return {_WEIGHT: tf.cast(weight - change, old[_WEIGHT].dtype), **slots}
 
 
 @functools.lru_cache(maxsize=256)

@@ -88,10 +88,11 @@ def export_weights(
         )
 
     def read(full_path: str) -> tf.Tensor:
+        dtype = variables[full_path].dtype  # An average may have more bits.
         full_path = replaced.get(full_path, full_path)
         if live:
-            return layout_of(live.index.variables[full_path]).read_whole()
-        return checkpoint.reader(variables[full_path])([WHOLE])[0]
+            return tf.cast(layout_of(live.index.variables[full_path]).read_whole(), dtype)
+        return checkpoint.reader(variables[full_path], dtype)([WHOLE])[0]
 
     own = within(variables, name)
     lora_scales = within({v.lora["b"]: v.lora["scale"] for v in own.values() if v.lora}, name)

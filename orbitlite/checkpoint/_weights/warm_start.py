@@ -138,9 +138,9 @@ def _run_loaders(live: LiveModel, plan: LoadPlan) -> dict[str, LazyArray]:
 def _load(live: LiveModel, arrays: Mapping[str, LazyArray]) -> None:
     averages = {stored.owner: path for path, stored in live.index.records.items() if stored.owner}
     for own, array in arrays.items():
-        read = array.cast(tf.as_dtype(live.records[own].dtype)).read
         weight = joined(live.name, own)
         for path in filter(None, [weight, averages.get(weight)]):
+            read = array.cast(tf.as_dtype(live.index.records[path].dtype)).read
             layout_of(live.index.variables[path]).fill(read)
     live.index.refresh({joined(live.name, own) for own in arrays})
 
