@@ -13,6 +13,7 @@ from orbitlite._engine.memory.budget import Budget, MemoryPlan
 from orbitlite._update.rules import fused
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, _refusals, create_mesh
+from tests._engine.objective.test_chunked_loss import with_a_borrowing_head
 
 pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
@@ -185,6 +186,17 @@ def test_a_chunked_loss_and_recomputation_match_one_device(keras, accumulation_s
     assert_close(run(sharding, chunked, recompute="up|down"), run(None, whole))
     assert any("recomputed/" in node.name for node in launched)
     assert any(node.op == "TensorScatterUpdate" for node in launched)  # The loop over chunks.
+
+
+@pytest.mark.thorough
+def test_all_that_a_chunked_head_borrows_gets_its_gradient(keras):
+    def run(sharding, loss):
+        build = functools.partial(with_a_borrowing_head, keras, 8)
+        return trained(keras, sharding, build, (TOKENS, TOKENS[::-1].copy()), loss)
+
+    chunked = orbitlite.losses.ChunkedCrossentropy("head", chunk_size=4)
+    whole = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    assert_close(run(fully_sharded(), chunked), run(None, whole))
 
 
 # The update.
