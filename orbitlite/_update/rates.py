@@ -26,7 +26,7 @@ def record(main: Optimizer, groups: Sequence[ParameterGroup]) -> None:
         if id(main) not in (known := _first.setdefault(own, {})):
             with tf.init_scope():
                 given = map(_private.assignable_rate, (main, own))
-                known[id(main)] = [None if one is None else float(np.array(one)) for one in given]
+                known[id(main)] = [None if one is None else float(np.asarray(one)) for one in given]
 
 
 def factor_for(own: Optimizer, main: Optimizer) -> tf.Tensor | None:

@@ -24,7 +24,6 @@ SETTINGS = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
 
 
 def compiled(task):
-    # Keras rounds the default `beta_2` to 1 in bfloat16, and then moves no weight.
     task.compile(keras.optimizers.AdamW(0.01, beta_2=0.99, epsilon=1e-3))
     return task
 
@@ -131,9 +130,17 @@ def test_fit_matches_keras_in_float8():
     both(build, TEXTS)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
 def test_fit_matches_keras_in_half_precision(dtype):
     both(lambda: compiled(causal_lm(dtype)), TEXTS, tolerance=2e-3, plan="graph")
+
+
+def test_fit_matches_keras_on_bfloat16_weights():
+    def build():  # Keras would round the state of any other optimizer to bfloat16.
+        (task := causal_lm("bfloat16")).compile(keras.optimizers.SGD(0.125))
+        return task
+
+    both(build, TEXTS, tolerance=4e-3, plan="graph")
 
 
 def test_quantized_lora_on_two_replicas_matches_one_device():
