@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from orbitlite._base.types import CompiledModel, Nest
+from orbitlite._base.types import CompiledModel, Nest, Variable
 from orbitlite._compat import compiled
 from orbitlite._compat import metrics as keras_metrics
 from orbitlite._compat.patches import patched
+from orbitlite._compat.variables import variables_of
 from orbitlite._engine.over_all_examples import recording
-from orbitlite._engine.over_all_examples.metric import OverAllExamples, among, check_takes_weights
+from orbitlite._engine.over_all_examples.metric import among, check_takes_weights
 from orbitlite._engine.tracing import call_user_code, create_eagerly
 
 
@@ -37,7 +38,7 @@ def intercepted(model: CompiledModel) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             names = set()
             for name, wrapper, labels, output, weights in calls:
-                if isinstance(metric := keras_metrics.wrapped_function(wrapper), OverAllExamples):
+                for metric in among(wrapper):
                     if name in names:
                         raise ValueError(f"Two metrics are called {name!r}. Give one another name.")
                     names.add(name)
@@ -48,6 +49,15 @@ def intercepted(model: CompiledModel) -> Iterator[None]:
 
     with patched(container, update_state=update_state):
         yield
+
+
+def saved_variables(model: CompiledModel) -> list[Variable]:
+    """Returns the variables of the model's metrics, but not the idle ones of these wrappers.
+
+    A run can therefore resume with an `OverAllExamples` added or removed.
+    """
+    idle = {id(v) for one in compiled.all_metrics(model) if among(one) for v in variables_of(one)}
+    return [v for metric in model.metrics for v in variables_of(metric) if id(v) not in idle]
 
 
 @tf.autograph.experimental.do_not_convert

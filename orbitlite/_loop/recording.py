@@ -109,6 +109,12 @@ class Recorder:
                     relay.finish(deadline)
 
 
+def _write_result(name: str, value: Any, step: tf.Variable) -> None:
+    """Writes a number as a scalar, and an array, such as an F1 for each class, as a histogram."""
+    write = tf.summary.histogram if np.ndim(value) else tf.summary.scalar
+    write(name, value, step=step)
+
+
 class _ScalarManager(SummaryManager):
     def write_numbers(self, numbers: Mapping[str, float]) -> None:
         """Writes all scalars with one op, which costs less than one call of `tf.summary.scalar`."""
@@ -135,7 +141,7 @@ class SummaryFolder:
     def open(self, step: tf.Variable) -> SummaryManager:
         """Returns a summary manager, which writes nothing if another worker writes the folder."""
         writes = self.destination is not None and self.destination.is_mine
-        return _ScalarManager(self._path if writes else None, tf.summary.scalar, step)
+        return _ScalarManager(self._path if writes else None, _write_result, step)
 
     def rewind(self, first_step: int, since: float | None) -> None:
         """Hides summaries of steps from `first_step` on that were written before this process.

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
+from orbitlite._input.shards import Shard
 from orbitlite.data import ArraySource, Batches
 from orbitlite.metrics import OverAllExamples
 
@@ -148,7 +149,7 @@ def test_the_name_is_that_of_the_function():
         OverAllExamples("f1")
 
 
-@pytest.mark.costly
+@pytest.mark.thorough
 def test_a_trainer_skips_it_and_an_evaluator_sees_the_averages_and_chunked_logits(keras):
     ids, calls = np.arange(12).reshape(4, 3) % 5, []
     model = keras.Sequential([keras.layers.Embedding(5, 2), keras.layers.Dense(5)])
@@ -163,3 +164,27 @@ def test_a_trainer_skips_it_and_an_evaluator_sees_the_averages_and_chunked_logit
         variable.assign(average)
     (logits,) = calls
     np.testing.assert_allclose(logits, model(ids), atol=1e-6)
+
+
+def test_a_batch_that_every_replica_passes_whole_counts_once(strategy_of):
+    evaluator, calls = watched(Doubling(), ArraySource((X[:8], Y[:8]), 8), strategy=strategy_of(2))
+    objective, whole = evaluator._objective, Shard((X[:8], Y[:8]), 8)
+    measure, objective.sees_whole_batch = objective.measure, True
+    objective.measure = lambda _, training: measure(
+        tf.nest.map_structure(tf.constant, whole), training
+    )
+    evaluator.evaluate()
+    np.testing.assert_array_equal(calls[0][0], Y[:8])
+
+
+def test_a_controller_writes_an_array_as_a_histogram(tmp_path):
+    data, metrics = ArraySource((X, Y), 9), [OverAllExamples(lambda _, p: p[0], "row")]
+    evaluator = orbitlite.Evaluator(Doubling(), no_loss, data, metrics=metrics, plan="eager")
+    step = tf.Variable(0, dtype=tf.int64)
+    orbitlite.Controller(
+        global_step=step, evaluator=evaluator, eval_summary_dir=tmp_path
+    ).evaluate()
+    records = tf.data.TFRecordDataset([*map(str, tmp_path.glob("events.*"))]).as_numpy_iterator()
+    values = [v for record in records for v in tf.compat.v1.Event.FromString(record).summary.value]
+    kinds = {value.tag: value.metadata.plugin_data.plugin_name for value in values}
+    assert (kinds["loss"], kinds["row"]) == ("scalars", "histograms")

@@ -28,7 +28,7 @@ def compiled(keras, kind=None, **settings):
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_fit_validates_with_it_keeps_the_best_and_stops_early(
     keras, strategy_of, replicas, tmp_path
 ):
@@ -50,7 +50,7 @@ def test_fit_validates_with_it_keeps_the_best_and_stops_early(
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_own_steps_update_it(keras, strategy_of, replicas):
     class Own(keras.Model):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
@@ -84,6 +84,7 @@ def test_outputs_and_weights_are_matched_as_for_other_metrics(keras):
     assert logs["tanh_total"] == pytest.approx(total(1 - Y, np.tanh(X), weights))
 
 
+@pytest.mark.costly
 def test_what_cannot_work_is_refused_before_training(keras):
     class OwnFunction(keras.Model):
         def make_test_function(self, force=False):
@@ -103,11 +104,13 @@ def test_what_cannot_work_is_refused_before_training(keras):
         orbitlite.evaluate(compiled(keras, Nested), X, Y, **QUIET)
 
 
-def test_a_saved_model_loads_with_its_function(keras, tmp_path):
-    model, path = compiled(keras), str(tmp_path / "model.keras")
+@pytest.mark.costly
+@pytest.mark.parametrize("file", ["model.keras", "model.h5"])
+def test_a_saved_model_loads_with_its_function(keras, tmp_path, file):
+    model, path = compiled(keras, metrics=[OverAllExamples(f1)]), str(tmp_path / file)
     logs = orbitlite.evaluate(model, X, Y, **QUIET)
     model.save(path)
-    known = {"OverAllExamples": OverAllExamples}
+    known = {"OverAllExamples": OverAllExamples, "mse": keras.losses.MeanSquaredError()}
     with pytest.raises((TypeError, ValueError), match=r"custom_objects\['f1'\]"):
         keras.models.load_model(path, known)
     loaded = keras.models.load_model(path, known | {"f1": f1})

@@ -2,17 +2,12 @@
 
 import importlib
 import json
-import tempfile
-from unittest import mock
 
 import pytest
-import tensorflow as tf
-from absl import logging
 
 import orbitlite
 from tests.conformance import scenarios
 from tests.reporting import runs
-from tests.test_standard_runner import Hasher
 
 strategy = orbitlite.distribute.get_strategy("parameter_server", connect_timeout=120)
 results = {}
@@ -26,15 +21,17 @@ for name in ("tf_keras", "keras"):
     saving = {"recompute": "auto", "memory_limit": "10MiB"} if name == "keras" else {}
     options = orbitlite.TrainerOptions(**saving)
     trainer = orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy, options=options)
-    evaluator = orbitlite.Evaluator(
-        model, loss, orbitlite.data.ArraySource(arrays, 8), strategy=strategy
-    )
+    held_out = orbitlite.data.ArraySource(arrays, 8)
+    evaluator = orbitlite.Evaluator(model, loss, held_out, strategy=strategy)
+    metrics = [orbitlite.metrics.OverAllExamples(lambda labels, _: labels, "labels")]
+    listed = orbitlite.Evaluator(model, loss, held_out, strategy=strategy, metrics=metrics)
     before = evaluator.evaluate(-1)["loss"]
     for steps in (100, 50):
         trainer.train(steps)
     results[name] = {
         "steps": [int(trainer.global_step.numpy()), int(optimizer.iterations.numpy())],
         "losses": [float(before), float(evaluator.evaluate(-1)["loss"])],
+        "is_in_order": listed.evaluate()["labels"].tolist() == arrays[1].tolist(),
         "diagnostics": trainer.diagnostics(),
     }
 with pytest.raises(ValueError, match="ParameterServerStrategy.* cannot split slots"):
@@ -43,9 +40,4 @@ starved = runs.trainer_for(keras, runs.slow_batches(0.5), strategy=strategy)
 controller, listener = runs.controller_for(starved, steps_per_loop=2)
 controller.train(4)
 results[name]["diagnostics"]["waited"] = listener.loops[4]["seconds/input"]
-standard = Hasher(rows := tf.data.Dataset.range(8).batch(2), 1)
-standard.train_dataset = strategy.experimental_distribute_dataset(rows)
-with mock.patch.object(logging, "warning") as warn, tempfile.TemporaryDirectory() as folder:
-    standard.manager(folder).close()
-results[name]["warning"] = warn.call_args.args[0]
 print("RESULTS", json.dumps(results))

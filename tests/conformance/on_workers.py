@@ -61,6 +61,31 @@ def uneven(batches, input_context):
     return ids.map(lambda i: (i, i)).batch(2)
 
 
+def all_examples(keras, strategy, folder):
+    """Returns what an `OverAllExamples` gets of several kinds of data, on this worker."""
+
+    def seen(data):
+        calls = []
+        metric = orbitlite.metrics.OverAllExamples(lambda y, _: calls.append(y) or len(y), "count")
+        evaluator = orbitlite.Evaluator(model, loss, data, strategy=strategy, metrics=[metric])
+        return evaluator.evaluate()["count"], [[row.tolist() for row in y] for y in calls]
+
+    with strategy.scope():
+        model, loss = Tally(), lambda _, y_pred: y_pred
+        compiled = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Identity()])
+        compiled.compile(loss="mse", metrics=[orbitlite.metrics.OverAllExamples(np.dot)])
+    texts = tf.ragged.constant([[b"a" * i] * (i % 3) for i in range(9)])
+    records = orbitlite.data.RecordFiles(folder / "ids.txt", 5, parse_ids)
+    return {
+        "arrays": seen(orbitlite.data.ArraySource((np.arange(9),) * 2, 4)),
+        "texts": seen(tf.data.Dataset.from_tensor_slices((np.arange(9), texts)).batch(4)),
+        "uneven": seen(functools.partial(uneven, (1, 3))),
+        "one has none": seen(functools.partial(uneven, (0, 2)))[0],
+        "files": seen(records),
+        "compiled": orbitlite.evaluate(compiled, records, verbose=0)[1],
+    }
+
+
 def whole_run(keras, strategy, folder):
     """Runs a Controller with a tuned plan, summaries and an export, all in one folder."""
     with strategy.scope():
@@ -139,6 +164,7 @@ def main(folder):
         results[rule.__name__] = [
             sharded(keras, strategy, folder, rule, on) for on in (False, True)
         ]
+    results["all examples"] = all_examples(keras, strategy, folder)
     results["whole run"] = whole_run(keras, strategy, folder / "run")
     is_chief = orbitlite.distribute.is_chief(strategy)
     (folder / f"{'chief' if is_chief else 'other'}.pickle").write_bytes(pickle.dumps(results))

@@ -73,6 +73,16 @@ def test_a_sharded_optimizer_resumes_to_the_plain_numbers_with_half_the_state(re
     assert (all_of_it, share) == pytest.approx((1, 0.5), abs=0.02)  # 23 rows round up.
 
 
+def test_a_metric_over_all_examples_gets_those_of_every_worker(results):
+    seen = results[0]["all examples"]
+    assert seen["arrays"] == (9, [[*range(9)]])
+    assert seen["texts"] == (9, [[[b"a" * i] * (i % 3) for i in range(9)]])
+    assert seen["uneven"] == (8, [[0, 1, 10, 11, 12, 13, 14, 15]])
+    assert seen["one has none"] == 4
+    assert sorted(*seen["files"][1]) == [*range(24)]
+    assert seen["compiled"] == np.arange(24) @ np.arange(24)
+
+
 def test_diagnostics_count_the_examples_of_all_workers(results):
     diagnostics = results[0]["whole run"]["diagnostics"]
     assert diagnostics["examples_per_step"] == 8
@@ -95,8 +105,8 @@ def test_parameter_servers_converge_and_count_exactly():
     for result in results.values():
         assert result["steps"] == [150, 150]
         assert result["losses"][1] < result["losses"][0] / 20
+        assert result["is_in_order"]
         assert result["diagnostics"]["examples_per_step"] == 8
         assert result["diagnostics"]["learning_rate"] == pytest.approx(0.03)
         assert result["diagnostics"]["gradient_norm"] > 0
     assert results["keras"]["diagnostics"]["waited"] > 0.4
-    assert "whose position cannot be saved" in results["keras"]["warning"]

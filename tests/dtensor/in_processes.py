@@ -11,11 +11,13 @@ import pytest
 import tensorflow as tf
 from absl import flags
 
-from orbitlite import CheckpointManager, cli, dtensor
+from orbitlite import CheckpointManager, Evaluator, cli, dtensor
 from orbitlite._base import files
 from orbitlite._input.feed import Feed
 from orbitlite._placement.placement import placement_of
+from orbitlite.data import ArraySource
 from orbitlite.distribute import is_chief
+from orbitlite.metrics import OverAllExamples
 
 HERE = pathlib.Path(__file__).parent
 TABLE = np.arange(16, dtype=np.float32).reshape(8, 2)
@@ -23,6 +25,11 @@ SMALL = {
     "trainer": {"train_steps": 4, "steps_per_loop": 2, "validation_steps": 2, "plan": "graph"},
     "task": {"num_layers": 1, "width": 8, "num_heads": 2, "sequence_length": 8},
 }
+
+
+class Identity(tf.Module):
+    def __call__(self, x):
+        return x
 
 
 def save_in_shards(sharding, folder):
@@ -61,6 +68,11 @@ def run_text_lm(send, folder):
     shuffled = tf.data.Dataset.range(20).shuffle(20).batch(20)
     feeds = [Feed(data, placement_of(sharding)) for data in (shuffled, lambda: shuffled)]
     send([next(iter(feed.look_ahead(1))).numpy().tolist() for feed in feeds])
+
+    metrics = [OverAllExamples(lambda _, predictions: predictions, "rows")]
+    data = ArraySource((TABLE[:7], TABLE[:7]), 4)
+    evaluator = Evaluator(Identity(), tf.subtract, data, strategy=sharding, metrics=metrics)
+    send(evaluator.evaluate()["rows"])
 
     rules = {"table|base": ("batch", None)}
     send(save_in_shards(dtensor.Sharding(sharding.mesh, rules), folder.with_name("shards")))

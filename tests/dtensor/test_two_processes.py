@@ -25,6 +25,8 @@ def test_text_lm_on_a_2x2_mesh_of_two_processes_matches_one_device(tmp_path):
         # A shuffle without a seed gets one, in a dataset and in what a function returns.
         orders, others = (worker.receive() for worker in workers)
         assert orders == others and all(order != sorted(order) for order in orders)
+        for worker in workers:  # What a metric over all examples gets.
+            np.testing.assert_array_equal(worker.receive(), in_processes.TABLE[:7])
         # Each reads only its own shards, and both fall back when those of one are damaged.
         for index, worker in enumerate(workers):
             read, tables, initializations = worker.receive()

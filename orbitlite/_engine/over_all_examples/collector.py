@@ -1,20 +1,17 @@
-"""Runs an evaluation's steps one at a time, keeps their rows, and calls each metric's function."""
+"""Keeps the rows of an evaluation's steps, gathers them, and calls each metric's function."""
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Json, Nest
 from orbitlite._engine.over_all_examples import arrays, recording
+from orbitlite._engine.over_all_examples.loop import CollectingLoop
 from orbitlite._engine.over_all_examples.metric import OverAllExamples
 from orbitlite._engine.plans.loops import Plan, Program
-from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import Placement
-from orbitlite._placement.replicas import spec_of
 
 # For each shard of a step and each metric, the name of the result and its flattened arguments.
 _Step: TypeAlias = list[tuple[str, list[np.ndarray | None]]]
@@ -30,49 +27,8 @@ class Collector:
         self._steps: list[_Step] = []
 
     def build_plan(self, name: str, program: Program, _: object) -> Plan:
-        """Returns a loop in Python, which runs steps as the plan `name` would and keeps rows."""
-        feed, placement = program.feed, self._placement
-
-        def read(iterator: tf.data.Iterator) -> Nest:
-            pulled = feed.pull(iterator)
-            return pulled[0].has_value(), feed.shards(pulled, has_data=False)
-
-        def on_replica(shards: list[Shard]) -> recording.Recorded:
-            with recording.recording(shards[0], self._metrics):
-                program.plain_step(shards, compiles_parts=name.startswith("xla"))
-                return recording.take()
-
-        def step(shards: list[list[Shard]]) -> Nest:
-            rows = placement.run(on_replica, shards)
-            is_alone = placement.num_replicas == 1
-            return [rows] if is_alone else placement.strategy.experimental_local_results(rows)
-
-        @functools.cache
-        def traced() -> Nest:
-            if name == "eager":
-                return read, step
-            spec = tf.data.IteratorSpec(feed.element_spec)
-            reader, launch = (
-                graph_function(read).get_concrete_function(spec),
-                placement.launcher(step),
-            )
-            if placement.is_mesh:
-                return reader, launch
-            specs = tf.nest.map_structure(spec_of, reader.structured_outputs[1])
-            return reader, launch.get_concrete_function(specs)  # type: ignore[attr-defined]
-
-        def loop(iterator: tf.data.Iterator, steps: int) -> int:
-            reader, launch = traced()
-            for done in range(steps):
-                has_data, shards = reader(iterator)
-                if feed.source.has_worker_batches:  # The step's collectives need every worker.
-                    has_data = any(placement.workers.exchange(bool(has_data)))
-                if not has_data:
-                    return done
-                self._keep(launch(shards))
-            return steps
-
-        return loop
+        """Takes the place of `loops.build_plan`, whose loops return nothing but a count."""
+        return CollectingLoop(name, program, self._metrics, self._keep)
 
     def results(self, taken_names: Collection[str]) -> dict[str, Nest]:
         """Calls each metric's function on all workers' rows. All return the same, or all raise."""
@@ -100,6 +56,7 @@ class Collector:
         self._steps, self._structures = [], {}
 
     def _keep(self, of_replicas: list[recording.Recorded]) -> None:
+        """Keeps the real rows of one step, given what each local replica has recorded."""
         self._steps.append(step := [])
         for recorded in of_replicas:
             for name, updates in recorded.items():

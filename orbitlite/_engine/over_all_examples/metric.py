@@ -10,6 +10,7 @@ import tensorflow as tf
 from orbitlite._base.checks import require
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat.detect import Flavour, flavour_of
+from orbitlite._compat.metrics import wrapped_function
 
 
 class OverAllExamples:
@@ -82,7 +83,9 @@ class OverAllExamples:
 
 
 def among(metrics: Nest) -> list[OverAllExamples]:
-    return [one for one in tf.nest.flatten(metrics) if isinstance(one, OverAllExamples)]
+    """Returns each `OverAllExamples` in nested `metrics`, also from inside Keras's wrapper."""
+    unwrapped = (wrapped_function(one) or one for one in tf.nest.flatten(metrics))
+    return [one for one in unwrapped if isinstance(one, OverAllExamples)]
 
 
 def check_takes_weights(*metrics: OverAllExamples) -> None:

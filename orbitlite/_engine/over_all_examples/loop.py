@@ -1,0 +1,62 @@
+"""The loop of an evaluation whose steps return rows: Python launches one step at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import Nest
+from orbitlite._engine.over_all_examples import recording
+from orbitlite._engine.over_all_examples.metric import OverAllExamples
+from orbitlite._engine.plans.loops import Program
+from orbitlite._input.shards import Shard
+from orbitlite._placement.replicas import spec_of
+
+
+@dataclasses.dataclass(eq=False)
+class CollectingLoop:
+    """Runs each step as `plan` would, on any placement, and hands its rows to `keep`."""
+
+    plan: str
+    program: Program
+    metrics: dict[str, OverAllExamples]  # Filled in, by name, as the step is traced.
+    keep: Callable[[list[recording.Recorded]], None]  # Takes the rows of each local replica.
+
+    def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
+        read, step = (self._read, self._step) if self.plan == "eager" else self._traced
+        for done in range(steps):
+            has_data, shards = read(iterator)
+            if self.program.feed.source.has_worker_batches:  # A collective needs every worker.
+                has_data = any(self.program.placement.workers.exchange(bool(has_data)))
+            if not has_data:
+                return done
+            self.keep(step(shards))
+        return steps
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Callable[..., Nest], Callable[..., Nest]]:
+        iterator = tf.data.IteratorSpec(self.program.feed.element_spec)
+        read = graph_function(self._read).get_concrete_function(iterator)
+        step: Any = self.program.placement.launcher(self._step)
+        if self.program.placement.is_mesh:  # Its shapes are static.
+            return read, step
+        specs = tf.nest.map_structure(spec_of, read.structured_outputs[1])
+        return read, step.get_concrete_function(specs)
+
+    def _read(self, iterator: tf.data.Iterator) -> tuple[tf.Tensor, list[list[Shard]]]:
+        pulled = self.program.feed.pull(iterator)
+        return pulled[0].has_value(), self.program.feed.shards(pulled, has_data=False)
+
+    def _step(self, shards: list[list[Shard]]) -> list[recording.Recorded]:
+        def on_replica(own: list[Shard]) -> recording.Recorded:
+            with recording.recording(own[0], self.metrics):
+                self.program.plain_step(own, compiles_parts=self.plan.startswith("xla"))
+                return recording.take()
+
+        placement = self.program.placement
+        rows = placement.run(on_replica, shards)
+        is_alone = placement.num_replicas == 1
+        return [rows] if is_alone else [*placement.strategy.experimental_local_results(rows)]
