@@ -192,6 +192,15 @@ def compiled_metrics(model: Any, y: Any, y_pred: Any) -> Any:
     return container
 
 
+def has_built_metrics(model: Any) -> bool:
+    """Whether Keras has created the compiled metrics and loss trackers, as it does on first use."""
+    if _is_keras_3(model):
+        containers = model._compile_loss, model._compile_metrics
+    else:
+        containers = model.compiled_loss, model.compiled_metrics
+    return all(container is None or container.built for container in containers)
+
+
 def is_stock(method: Any) -> bool:
     """Whether a function, method or class is defined by Keras 3 or tf_keras, not by the user."""
     return _package_of(method) in (flavour.value for flavour in Flavour)

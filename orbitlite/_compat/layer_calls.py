@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,8 +11,6 @@ import tensorflow as tf
 from orbitlite._compat.detect import Flavour, flavour_of, is_keras
 from orbitlite._compat.patches import patched
 
-# A layer's mask, and the logits behind a softmax, from which a loss avoids underflow.
-_MARKS = ("_keras_mask", "_keras_logits")
 _MASK_READERS = {
     "keras": ("keras.src.backend.common.masking", "get_keras_mask"),
     "tf_keras": ("tf_keras.src.utils.losses_utils", "get_mask"),
@@ -56,9 +54,21 @@ def inner_layers(layer: Any) -> list[Any]:
 
 def marked_like(tensor: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     """Returns `tensor`, with the mask and the logits that Keras has attached to `other`."""
-    for name in _MARKS:
-        if (mark := getattr(other, name, None)) is not None:
-            setattr(tensor, name, mark)
+    return marked(tensor, marks_of(other))
+
+
+def marks_of(tensor: Any) -> dict[str, tf.Tensor]:
+    """Returns a layer's mask, and the logits behind a softmax, which losses prefer to it."""
+    found = {
+        "_keras_mask": mask_of(tensor),
+        "_keras_logits": getattr(tensor, "_keras_logits", None),
+    }
+    return {name: mark for name, mark in found.items() if mark is not None}
+
+
+def marked(tensor: tf.Tensor, marks: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    for name, mark in marks.items():
+        setattr(tensor, name, mark)
     return tensor
 
 

@@ -11,8 +11,15 @@ from tensorflow.dtensor.python import api as _dtensor_api
 from tensorflow.python.checkpoint.tensor_callable import Callable as DeferredTensor
 from tensorflow.python.eager import lift_to_graph, record
 from tensorflow.python.eager.tape import variable_accessed as watch_on_tapes
-from tensorflow.python.ops import control_flow_util, resource_variable_ops, summary_ops_v2
+from tensorflow.python.ops import (
+    control_flow_util,
+    custom_gradient,
+    resource_variable_ops,
+    summary_ops_v2,
+)
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
+
+from orbitlite._compat.patches import PerThread, patched
 
 __all__ = ["DeferredTensor", "ResourceVariable", "UninitializedVariable", "watch_on_tapes"]
 
@@ -73,6 +80,33 @@ def with_gradients(
         result = tf.identity(value)
     record.record_operation("WithGradients", [result], list(sources), gradients)
     return result
+
+
+@contextlib.contextmanager
+def finding_custom_gradients() -> Iterator[list[str]]:
+    """Yields a list of the names of the user's custom gradients that this thread calls."""
+    found: list[str] = []
+    lists = _custom_gradients.set_to([*_custom_gradients.value, found])
+    with lists, patched(custom_gradient, **_NOTING_DECORATORS):
+        yield found
+
+
+def _noting(decorator: Callable[..., Any]) -> Callable[..., Any]:
+    def note(function: Any, *args: Any) -> Any:
+        # The gradients that TensorFlow and orbitlite define are linear, like those of their ops.
+        if not str(getattr(function, "__module__", "")).startswith(("tensorflow.", "orbitlite.")):
+            for found in _custom_gradients.value:
+                found.append(getattr(function, "__name__", "a layer"))
+        return decorator(function, *args)
+
+    return note
+
+
+_custom_gradients = PerThread[list[list[str]]]([])
+_NOTING_DECORATORS = {
+    name: _noting(getattr(custom_gradient, name))
+    for name in ("_eager_mode_decorator", "_graph_mode_decorator")
+}
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:

@@ -11,7 +11,6 @@ from orbitlite._base.types import Nest, Optimizer, Variable
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.backward import Measure
 from orbitlite._engine.bodies import StepBody
-from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.step import Body, BuildOnlyStep, Learner, Step, VariablesByOptimizer
 from orbitlite._graph import graphs, rewriting
 from orbitlite._graph.traced_step import TracedStep
@@ -126,24 +125,15 @@ class GradientsOnlyStep(Step):
 
     Attributes:
         trained: The variables that each optimizer would update.
-        scalar_losses: How many losses are one scalar for the whole batch, not one per example.
     """
 
     def __init__(self, learner: Learner, batch: Nest) -> None:
         super().__init__(learner, Window.of([shards.split(batch, 0, 1)]))
         self.gradients: list[tf.Tensor] = []
         self.trained = VariablesByOptimizer()
-        self.scalar_losses = 0
 
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
-        def counting_scalars(shard: shards.Shard) -> Sequence[Term]:
-            terms, leaves = measure(shard), tf.nest.flatten(shard.batch, expand_composites=True)
-            inputs = {leaf.op for leaf in leaves if tf.is_symbolic_tensor(leaf)}
-            scalars = (term.total for term in terms if term.was_scalar)
-            self.scalar_losses += sum(bool(inputs & graphs.ancestors(one)) for one in scalars)
-            return terms
-
-        backward = self._backward(counting_scalars, optimizer, variables)
+        backward = self._backward(measure, optimizer, variables)
         sums = backward.on_whole_batch(self.window.shard(0), self._seed_table(0))
         self._collect(optimizer, variables, sums.gradients)
         return sums.loss

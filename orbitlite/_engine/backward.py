@@ -3,7 +3,8 @@
 A term is a sum, to be divided by a count over all batches and replicas. Terms that share their
 count are added, and divided at the very end. Otherwise the counts are needed before the backward
 pass, so they are computed first, by only the forward ops that they depend on.
-float8 layers need them first too, since they round and record the gradient that reaches them.
+They come first too where a gradient is not linear in the one that reaches it: float8 layers round
+it, and a custom gradient may clip it.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest, Variable
+from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
 from orbitlite._engine.objective.losses import Term, divided
@@ -22,6 +24,7 @@ from orbitlite._engine.objective.seeds import LayerSeeds
 from orbitlite._graph import graphs, rewriting
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window
+from orbitlite._placement import gathering
 from orbitlite._update import gradients
 from orbitlite._update.gradients import GradientSums
 from orbitlite._update.updater import Updater
@@ -40,6 +43,8 @@ class Backward:
         updater: Supplies the placement and any loss scale. The gradients come back unscaled.
         statistics: The BatchNorm variables that the forward pass may write.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
+        has_custom_gradient: Whether the user's code defines a gradient. A trace may show that too.
+        has_collective: Whether `measure` is known to run one, which saves a trace.
     """
 
     measure: Measure
@@ -48,6 +53,8 @@ class Backward:
     seeds: LayerSeeds
     statistics: Sequence[tf.Variable]
     jit_compile: bool
+    has_custom_gradient: bool = False
+    has_collective: bool = False
 
     def __post_init__(self) -> None:
         self.placement = self.updater.placement
@@ -63,9 +70,10 @@ class Backward:
         if window.size == self.placement.num_replicas == 1:
             run = self.on_whole_batch
             return (graph_function(run, jit_compile=True) if self.jit_compile else run)(*first)
-        traced = tracing.unless_collective(lambda: self._traced(*first), self.jit_compile)
+        is_padded, traced = self.placement.static_shapes, None
+        if is_padded or not self.has_collective:
+            traced = tracing.unless_collective(lambda: self._traced(*first))
         has_collective = traced is not None and graphs.has_collective(traced.graph)
-        is_padded = self.placement.static_shapes
         if traced is None or not _can_count_first(traced) or (has_collective and not is_padded):
             return self._unrolled([(window.shard(i), seed_table(i)) for i in range(window.size)])
 
@@ -108,9 +116,11 @@ class Backward:
         return self._backward(tape, terms, _divisors(terms, counts)), _counts_of(terms)
 
     def _divides_last(self, terms: Sequence[Term]) -> bool:
-        are_alike = all(t.by_rows for t in terms) or all(t.divisor is None for t in terms)
-        share_a_count = len(terms) == 1 or are_alike
-        return share_a_count and not any(map(gradients.is_replaced, self.variables))
+        share_a_count = len(terms) == 1 or all(t.by_rows for t in terms)
+        is_linear = not (
+            self.has_custom_gradient or any(map(gradients.is_replaced, self.variables))
+        )
+        return (share_a_count and is_linear) or all(t.divisor is None for t in terms)
 
     def _traced(self, shard: Shard, table: SeedTable) -> tf.types.experimental.ConcreteFunction:
         return self._function.get_concrete_function(shard, table, _COUNTS)
@@ -128,7 +138,7 @@ class Backward:
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
-            with _after(totals), tracing.rollback_unless(shard.rows > 0, self.statistics):
+            with after(totals), tracing.rollback_unless(shard.rows > 0, self.statistics):
                 given = shard if self.placement.static_shapes else trimmed(shard)
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
@@ -145,9 +155,17 @@ class Backward:
         return totals[0]
 
     def _forward(self, shard: Shard, table: SeedTable) -> tuple[tf.GradientTape, Sequence[Term]]:
-        with rewriting.scope(), tf.GradientTape(watch_accessed_variables=False) as tape:
+        with (
+            rewriting.scope(),
+            tf_private.finding_custom_gradients() as custom_gradients,
+            gathering.is_called.set_to(False),
+            tf.GradientTape(watch_accessed_variables=False) as tape,
+        ):
             tape.watch(self._weights)
-            return tape, self._seeded_measure(shard, table)
+            terms = self._seeded_measure(shard, table)
+            self.has_collective |= gathering.is_called.value and self.placement.num_replicas > 1
+        self.has_custom_gradient |= bool(custom_gradients)
+        return tape, terms
 
     def _backward(
         self,
@@ -162,8 +180,15 @@ class Backward:
         scale = None if (value := self.updater.loss_scale()) is None else divided(value, later)
         top = tf.constant(1.0) if scale is None else scale
         factors = [divided(tf.cast(top, term.total.dtype), divisor) for term, divisor in pairs]
+        targets = [term.total for term in terms]
         with rewriting.scope():
-            found = tape.gradient([term.total for term in terms], self._weights, factors)
+            if self.has_collective and len(terms) > 1:
+                # A tape takes several targets in any order, and replicas must gather in one.
+                with tape:
+                    products = zip(targets, factors, strict=True)
+                    targets = [tf.add_n([tf.cast(t * f, tf.float32) for t, f in products])]
+                factors = [tf.constant(1.0)]
+            found = tape.gradient(targets, self._weights, factors)
             rewriting.after_backward()
         if all(gradient is None for gradient in found):
             raise ValueError(
@@ -190,7 +215,7 @@ def _divisors(terms: Sequence[Term], counts: tf.Tensor) -> list[tf.Tensor | None
     return [None if term.divisor is None else count for term, count in pairs]
 
 
-def _after(results: Nest) -> contextlib.AbstractContextManager[None]:
+def after(results: Nest) -> contextlib.AbstractContextManager[None]:
     """Context manager that orders new ops after `results`, to hold one batch's activations only."""
     tensors = tf.nest.flatten(results, expand_composites=True)
     return tf.control_dependencies([tensor for tensor in tensors if tensor is not None])
@@ -201,7 +226,7 @@ def sum_over_window(at: Callable[[int | tf.Tensor], Nest], like: Nest, window: W
     if not window.is_packed:
         total = at(0)
         for index in range(1, window.size):
-            with _after(total):
+            with after(total):
                 total = gradients.add(total, at(index))
         return total
 

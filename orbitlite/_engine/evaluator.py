@@ -1,5 +1,6 @@
 """The Evaluator: loss and metrics in which each example counts once, however it is batched."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 
@@ -7,13 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite import runner
+from orbitlite._base.checks import check_choice
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
+from orbitlite._engine.coupling.check import CouplingCheck
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.objective.objective import ModelObjective, Objective
+from orbitlite._engine.options import LOSS_SCOPES
 from orbitlite._engine.over_all_examples import recording
 from orbitlite._engine.over_all_examples.collector import Collector
 from orbitlite._engine.over_all_examples.metric import among, check_takes_weights
@@ -54,6 +58,8 @@ class Evaluator(runner.AbstractEvaluator):
         plan: How steps are compiled; see `TrainerOptions`. `"auto"` counts the batches of all
             evaluations as its run, and is not tuned on several workers. With an `OverAllExamples`
             it is not tuned either, and `"xla_loop"` runs as `"xla_step"`.
+        loss_scope: As in `TrainerOptions`. A loss or metric that compares examples sees one batch
+            at a time, and is averaged over the batches by their examples.
 
     Attributes:
         steps_taken: The number of batches in the latest evaluation.
@@ -75,11 +81,13 @@ class Evaluator(runner.AbstractEvaluator):
         metrics: Nest = (),
         weights: Iterable[tuple[Variable, tf.Tensor]] | None = None,
         plan: str = "graph",
+        loss_scope: str = "batch",
     ) -> None:
         super().__init__(name="evaluator")
         self._placement = placement = placement_of(strategy)
         self.strategy = placement.strategy
         checks.check_model(model)
+        check_choice("loss_scope", loss_scope, LOSS_SCOPES)
         self.model = model
         placement.adopt(parts_of(self).values())
         checks.check_placed(parts_of(self), placement)
@@ -97,6 +105,14 @@ class Evaluator(runner.AbstractEvaluator):
             source.use_seed(source.seed)  # So that every evaluation, in any process, draws alike.
         self._feed = Feed(source, placement)
         self._program = Program(self._step, self._feed, placement)
+        self._coupling = CouplingCheck(
+            self._objective,
+            placement,
+            self._feed,
+            lambda: [*parts_of(self).values()],
+            loss_scope,
+            training=False,
+        )
         self._num_weights: int | None = None  # Of the model, when it was traced.
         self._collector = Collector(placement) if among(metrics) else None
         if not is_given and isinstance(unpacked(source.spec)[2], tf.TypeSpec):
@@ -133,6 +149,7 @@ class Evaluator(runner.AbstractEvaluator):
         if self._num_weights not in (None, self._count_weights()):  # As after `enable_lora`.
             self._loop.retrace(self._program)
         with self._with_weights():
+            self._keep_numbers_when_split()
             self.steps_taken = done = self._run(int(num_steps))
         self._num_weights = self._count_weights()
         self._feed.rewind()  # Frees the pipeline's buffers until next time.
@@ -151,6 +168,15 @@ class Evaluator(runner.AbstractEvaluator):
     def _run(self, steps: int) -> int:
         return self._loop.run(steps)
 
+    def _keep_numbers_when_split(self) -> None:
+        """Adapts the step to its replicas if it is no sum over examples."""
+        check, objective = self._coupling, self._objective
+        if self._placement.num_replicas > 1 and not check.coupling and not objective.is_built():
+            check.trace(functools.partial(objective.measure, training=False))
+        if check.settle():
+            self._program = dataclasses.replace(self._program, gathers=check.split.exchanges)
+            self._loop.retrace(self._program)
+
     def _count_weights(self) -> int:
         return sum(map(models.count_own_weights, models.all_layers(self.model)))
 
@@ -166,17 +192,23 @@ class Evaluator(runner.AbstractEvaluator):
             measured = measure(shard)
         else:
             in_branch = functools.partial(tracing.unless_empty, shard, lambda: measure(shard))
-            measured = tracing.unless_collective(in_branch, jit_compile)
-            measured = measured or tracing.call_even_if_empty(measure, shard)
+            measured = None if self._program.gathers else tracing.unless_collective(in_branch)
+            measured = measured or tracing.call_even_if_empty(self._measure, shard)
         terms, rows = measured
         recording.put_back(rows)
+        split = self._coupling.split
+        if not (split.whole_batch and split.whole_batch.coupling.in_loss) and split.summed_terms:
+            # As on one device, where a scalar counts as its batch's mean.
+            everyone = self._placement.all_sum(own := tf.cast(shard.rows, tf.float32))
+            for index in split.summed_terms:
+                terms[index] = tf.cast(terms[index][0], tf.float32) * everyone, own
         for index, (total, count) in enumerate(terms):
             self._terms.add(str(index), total, 0.0 if count is None else count)
         return self._had_data(shard)
 
     def _had_data(self, shard: Shard) -> tf.Tensor | None:
-        """Returns whether any replica has rows, if workers read their own files, and else None."""
-        if not self._feed.source.has_worker_batches:
+        """Returns whether any replica has rows, if workers must end together, and else None."""
+        if not (self._feed.source.has_worker_batches or self._program.gathers):
             return None
         # Shares end unevenly, and a worker that left would hang another in the model's collectives.
         return self._placement.all_sum([tf.cast(shard.rows, tf.float32)])[0] > 0
@@ -184,7 +216,10 @@ class Evaluator(runner.AbstractEvaluator):
     def _measure(self, shard: Shard) -> Nest:
         """Returns each loss's sum and divisor, and the rows for any `OverAllExamples` metric."""
         with rewriting.scope():
-            terms = self._objective.measure(shard, training=False)
+            whole = self._coupling.split.whole_batch
+            terms = (
+                whole.measure(shard) if whole else self._objective.measure(shard, training=False)
+            )
         if self._objective.has_custom_forward and not tf.executing_eagerly():
             preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
         return [(term.total, term.divisor) for term in terms], recording.take()

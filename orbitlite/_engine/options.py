@@ -18,6 +18,7 @@ from orbitlite._update.options import ParameterGroup, UpdateOptions, check_patte
 
 PLANS = ("auto", "eager", "graph", "xla_step", "xla_loop")
 NON_FINITE = ("raise", "skip", "rollback")
+LOSS_SCOPES = ("batch", "shard")
 MAX_ACCUMULATION_STEPS = 2**16  # A step reads all of its batches before it runs.
 
 
@@ -72,6 +73,10 @@ class TrainerOptions:
         exact_resume: Whether a run that is saved stops if it has state that a resume would lose,
             such as a lookup table that the step writes. False accepts that a resumed run differs,
             and resets captured state that holds NaN.
+        loss_scope: What a loss, metric or layer sees if it compares examples. With `"batch"`, a
+            loss or metric gets all examples of a step, and a model that needs them stops a split.
+            With `"shard"`, each sees only one replica's, accumulated batch's or micro-batch's, so
+            the numbers depend on the split; `memory_limit` may then split BatchNorm's batch too.
 
     Examples:
         >>> options = orbitlite.TrainerOptions(accumulation_steps=4, clip_norm=1.0)
@@ -97,10 +102,12 @@ class TrainerOptions:
     memory_limit: str | int | None = None
     groups: Any | None = None
     exact_resume: bool = True
+    loss_scope: str = "batch"
 
     def __post_init__(self) -> None:
         check_choice("plan", self.plan, PLANS)
         check_choice("non_finite", self.non_finite, NON_FINITE)
+        check_choice("loss_scope", self.loss_scope, LOSS_SCOPES)
         check_count("accumulation_steps", self.accumulation_steps, most=MAX_ACCUMULATION_STEPS)
         check_count("max_skips_in_a_row", self.max_skips_in_a_row, most=MAX_INT64)
         check_count("max_rollbacks", self.max_rollbacks, most=MAX_INT64)

@@ -10,6 +10,8 @@ from orbitlite._compat import models
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
+from orbitlite._engine.coupling.check import Split
+from orbitlite._engine.coupling.gradient_cache import coupled_sums
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
 from orbitlite._engine.options import TrainerOptions, update_options
@@ -20,6 +22,7 @@ from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import count_rows, trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
+from orbitlite._update import lookups
 from orbitlite._update.averages import Averages
 from orbitlite._update.exchange import exchange_for
 from orbitlite._update.gauges import LoopCounter
@@ -41,6 +44,7 @@ class Learner:
     Attributes:
         means: The running means of the scalars that steps return.
         updaters: Each optimizer's `Updater`, by the optimizer's id, in the order of first use.
+        split: How the step keeps one device's numbers on several shards.
         is_prepared: Whether `prepare` has set `layer_seeds`, `recomputation` and the three below.
         averages: The moving averages of the weights, if `ema_decay` is set.
         own_metrics: The metrics that a subclass of the Trainer holds, by name.
@@ -61,6 +65,7 @@ class Learner:
         self.run_seed = RunSeed(options.seed, placement, global_step)
         self.updaters: dict[int, Updater] = {}
         self.num_microbatches = 1
+        self.split = Split()
         self.is_prepared = False
         self.averages: Averages | None = None
 
@@ -127,7 +132,8 @@ class Learner:
         multiple, may_loop = self.placement.rows_multiple, not self.placement.is_mesh
         microbatches = window.in_microbatches(self.num_microbatches, multiple, may_loop)
         step = Step(self, microbatches, jit_compile)
-        with self.recomputation.step():
+        is_split = microbatches.size * self.placement.num_replicas > 1
+        with self.recomputation.step(), lookups.tracking(window, is_split):
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)
         if step.results:
@@ -197,7 +203,10 @@ class Step:
     def learn(self, measure: Measure, optimizer: Optimizer, variables: list[Variable]) -> tf.Tensor:
         """Differentiates the loss `measure(shard)`, updates `variables`, and returns the loss."""
         backward = self._backward(measure, optimizer, variables)
-        sums = backward.on_window(self.window, self._seed_table)
+        if whole_batch := self._learner.split.whole_batch:
+            sums = coupled_sums(whole_batch, backward, self.window, self._seed_table)
+        else:
+            sums = backward.on_window(self.window, self._seed_table)
         self.results.append(self.apply_sums(optimizer, variables, sums))
         return self.results[-1].loss
 
@@ -223,7 +232,8 @@ class Step:
     ) -> Backward:
         learner = self._learner
         updater, seeds = learner.updater(optimizer, variables), learner.layer_seeds
-        return Backward(measure, variables, updater, seeds, learner.statistics, self._jit_compile)
+        settings = learner.statistics, self._jit_compile, learner.split.has_custom_gradient
+        return Backward(measure, variables, updater, seeds, *settings)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         """Calls the user's step `function`, with random layers using this step's seeds."""

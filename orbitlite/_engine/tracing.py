@@ -56,11 +56,11 @@ def create_eagerly(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> t
         return next_creator(**kwargs)
 
 
-def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
+def unless_collective(trace: Callable[[], T]) -> T | None:
     """Calls `trace`, which wraps code in a `tf.function` or `tf.cond`. Returns None if it cannot.
 
     It cannot in eager mode, nor if the code has a collective, such as a synchronized BatchNorm,
-    which must run on all replicas, whether or not they have examples.
+    which must run on all replicas, whether or not they have examples, and outside XLA.
     """
     if tf.executing_eagerly():
         return None
@@ -69,7 +69,7 @@ def unless_collective(trace: Callable[[], T], jit_compile: bool) -> T | None:
     except _CollectiveInBranchError:
         return None
     except RuntimeError as error:
-        if jit_compile or "merge_call" not in str(error):
+        if "merge_call" not in str(error):
             raise
         return None
 

@@ -19,6 +19,7 @@ from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._engine.bodies import StepBody
 from orbitlite._engine.building import Builder
 from orbitlite._engine.captures import Captures
+from orbitlite._engine.coupling.check import CouplingCheck
 from orbitlite._engine.freezing import FreezingHistory, TrainableChange
 from orbitlite._engine.memory.budget import Budget
 from orbitlite._engine.objective.losses import Term, to_loss_term
@@ -37,7 +38,7 @@ from orbitlite._input.kinds import Data, source_of
 from orbitlite._input.shards import Shard
 from orbitlite._input.source import ReadOptions
 from orbitlite._placement.placement import placement_of
-from orbitlite._update import groups
+from orbitlite._update import groups, rates
 from orbitlite._update.averages import Averages, substituted
 from orbitlite._variables.table import VariableTable
 from orbitlite.utils.common import create_global_step
@@ -104,6 +105,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             grouped = groups.with_optimizers(groups_of(options), model)
         if optimizer is not None:
             checks.check_update(optimizer, update_options(options, grouped), placement)
+            rates.record(optimizer, grouped)
         if own := [group.optimizer for group in grouped if group.optimizer is not None]:
             self.group_optimizers = own  # As an attribute, they are placed and saved.
         placement.adopt(parts_of(self))
@@ -130,7 +132,15 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._updates = LearnerUpdates(self._learner, analyzer.analysis)
         self._loop = InnerLoop(self._program(), options.plan)
         self._training_loop = TrainingLoop(self._loop, self._learner, self._feed)
-        self._budget = Budget(analyzer, options, self.checkpointed_variables)
+        self._coupling = CouplingCheck(
+            body.objective,
+            placement,
+            self._feed,
+            lambda: [*self._parts().values()],
+            options.loss_scope,
+            training=True,
+        )
+        self._budget = Budget(analyzer, options, self.checkpointed_variables, self._coupling)
         self._captures = Captures(analyzer, self.checkpointed_variables, self._find_captures)
         self._freezing = FreezingHistory(self._parts)
         self._is_built = False
@@ -248,8 +258,9 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         Raises:
             FloatingPointError: If a loss or a gradient was not finite; see `non_finite`.
-            ValueError: Before the first step, if nothing fits `memory_limit`, or if a run that is
-                saved could not resume exactly; see `exact_resume`.
+            ValueError: Before the first step, if nothing fits `memory_limit`, if a split would
+                change the numbers (see `loss_scope`), or if a run that is saved could not resume
+                exactly (see `exact_resume`).
             CheckpointError: Before the first step after a restore, if the data cannot continue
                 from its saved position; see the manager's `restart_input`.
         """
@@ -257,6 +268,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         try:
             with self._step_body.scope():
                 self._build_to_fit()
+                self._keep_numbers_when_split()
                 self._check_exact_resume()
                 result = self._step_body.train(self._training_loop, int(num_steps))
                 self._check_exact_resume()  # An untraceable step has only now shown its state.
@@ -365,6 +377,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._follow_trainable()
         changes = [change.to_json() for change in self._freezing.changes]
         optional = {"trainable": changes, "memory": self._budget.get_state()}
+        optional["coupling"] = self._coupling.get_state()
         optional["captures"] = self._captures.get_state()
         always = {"plan": self._loop.get_state(), "seed": self._learner.run_seed.value}
         return always | {key: value for key, value in optional.items() if value}
@@ -374,6 +387,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         self._learner.run_seed.restore(state.get("seed", UNRECORDED))
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
+        self._coupling.set_state(state.get("coupling"))
         self._captures.set_state(state.get("captures"))
 
     def _optional_state(self) -> tf.train.experimental.PythonState:
@@ -417,6 +431,13 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             if not has_room:
                 self._loop.rule_out_xla("`memory_limit` leaves no room for it")
 
+    def _keep_numbers_when_split(self) -> None:
+        """Adapts the step if it is no sum over examples. One of the user's own is left as it is."""
+        learner = self._learner
+        if not self._step_body.is_custom and self._coupling.settle(learner.num_microbatches):
+            learner.split = self._coupling.split
+            self._loop.retrace(self._program())
+
     def _follow_trainable(self) -> None:
         if changes := self._freezing.unrecorded():
             self._change_trainable(changes)
@@ -437,5 +458,5 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def _program(self) -> Program:
         step = functools.partial(self._learner.run, self._run_body)
-        is_split = self._learner.num_microbatches > 1
-        return Program(step, self._feed, self._placement, self._updates, is_split)
+        splits, gathers = self._learner.num_microbatches > 1, self._learner.split.exchanges
+        return Program(step, self._feed, self._placement, self._updates, splits, gathers)

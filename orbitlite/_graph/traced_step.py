@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -111,6 +111,14 @@ class EagerWrites:
     def variables(self) -> list[tf.Variable]:
         """Returns the variables written while recording, a mirrored one in place of its copies."""
         return [_private.value_container(v) for i, v in self._used.items() if i in self._written]
+
+
+def on_each_op(callback: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Context manager that calls `callback(type, inputs, outputs)` after each op of this thread.
+
+    The callback may return tensors to replace the outputs of a traced op.
+    """
+    return _private.on_each_op(callback)
 
 
 def on_each_variable(

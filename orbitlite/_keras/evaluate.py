@@ -51,6 +51,7 @@ def evaluate(
     *,
     strategy: Strategy | None = None,
     plan: str = "auto",
+    loss_scope: str = "batch",
 ) -> Any:
     """Evaluates a compiled model of either Keras on the engine, and returns what Keras does.
 
@@ -61,6 +62,7 @@ def evaluate(
     Args:
         strategy: A strategy or a `Sharding`; by default, the strategy that the model was made in.
         plan: How steps are compiled, as for the Evaluator.
+        loss_scope: What a loss or metric sees if it compares examples, as for the Evaluator.
     """
     level = arguments.check_shared(model, x, batch_size, verbose)
     steps = arguments.count_of_steps(model, "steps", steps)
@@ -74,7 +76,7 @@ def evaluate(
     found = inputs.input_of(model, (x, y, sample_weight), how, placement)
     found.check_ends("steps", steps)
     getattr(model, KEEP_METRICS, lambda: None)()  # If a callback is the caller.
-    evaluator = CompiledEvaluator(found, hooks, plan)
+    evaluator = CompiledEvaluator(found, hooks, plan, loss_scope)
     with hooks.evaluating(level, evaluator.length(steps or -1)):
         return _as_asked(model, evaluator.evaluate(steps or -1), return_dict)
 
@@ -90,6 +92,7 @@ class CompiledEvaluator(Evaluator):
         eval_input: Input,
         hooks: FitCallbacks,
         plan: str,
+        loss_scope: str,
         averages: Averages | None = None,
         uses_keras: bool = False,  # Whether to run the model's own test function in any case.
     ) -> None:
@@ -97,6 +100,7 @@ class CompiledEvaluator(Evaluator):
         placement.adopt(model.metrics)
         objective = CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
+        settings["loss_scope"] = loss_scope
         whole = among(keras_metrics.as_compiled(model))
         super().__init__(model, objective, eval_input.source, metrics=whole, **settings)
         self._input, self._hooks = eval_input, hooks
@@ -169,6 +173,10 @@ class CompiledEvaluator(Evaluator):
                 self._function = own_function.OwnFunction(self.model, "test", self._feed, reason)
         return self._function.run(steps)
 
+    def _keep_numbers_when_split(self) -> None:
+        if not (self._function or self._own_step):  # Those keep Keras's meaning.
+            super()._keep_numbers_when_split()
+
     def _loop_result(self) -> Output:
         results, own = self._objective.metrics.results(), self._function or self._own_step
         return as_logs(own.logs(results) if own else results)
@@ -179,6 +187,7 @@ class CompiledEvaluator(Evaluator):
             return self._had_data(window.shard(0))
         source = self._feed.source  # With batches of their own, workers do not keep in step.
         in_step = source.is_global or source.has_worker_batches or self._placement.workers.count < 2
+        in_step = in_step or self._program.gathers
         with self._objective.logging_losses(window.rows, may_exchange=in_step):
             return super()._step(window, jit_compile)
 
@@ -215,7 +224,14 @@ class Validation(AbstractEvaluator):
         if plan not in ("auto", "eager", arguments.compiled_plan(model, placement)):
             plan = placement.plans[0]
         uses_keras = isinstance(body, TrainFunctionBody)
-        setting = self.input, self._hooks, plan, trainer.averages, uses_keras
+        setting = (
+            self.input,
+            self._hooks,
+            plan,
+            trainer.options.loss_scope,
+            trainer.averages,
+            uses_keras,
+        )
         self._make = functools.partial(CompiledEvaluator, *setting)
         self._evaluator = self._make()
 

@@ -43,12 +43,20 @@ class LossLog:
         return self._step_rows.set_to(step_rows)
 
     def add(
-        self, tracker: Metric | None, terms: Sequence[Term], rows: tf.Tensor, training: bool
+        self,
+        tracker: Metric | None,
+        terms: Sequence[Term],
+        rows: tf.Tensor,
+        training: bool,
+        is_whole: bool,
     ) -> None:
-        """Adds the loss of a shard of `rows` rows, which is the sum of `terms`, to `tracker`."""
+        """Adds the loss of a shard of `rows` rows, which is the sum of `terms`, to `tracker`.
+
+        `is_whole` says that the shard holds all rows of its step.
+        """
         if tracker is None or not terms or (step_rows := self._step_rows.value) is None:
             return
-        rows = tf.cast(rows, tracker.dtype)
+        rows, step_rows = tf.cast(rows, tracker.dtype), rows if is_whole else step_rows
 
         def value_of(term: Term) -> tf.Tensor:
             if term.divisor is not None:

@@ -93,6 +93,7 @@ class CompiledObjective(Objective):
         A summed loss needs the rows of all replicas. Without `may_exchange` they count as equal.
         """
         placement, has_sum = self._placement, "sum" in map(reduction_of, self._losses)
+        has_sum = has_sum or bool(self.summed_terms)
         if has_sum and may_exchange:
             return self.metrics.losses.recording(placement.all_sum(tf.cast(rows, tf.float32)))
         return self.metrics.losses.recording(rows * placement.num_replicas)
@@ -106,8 +107,11 @@ class CompiledObjective(Objective):
                 "There is no loss. Pass `loss` to `compile` and `y` to `fit`, or call `add_loss`."
             )
         if update_metrics:
-            self.metrics.losses.add(compiled.loss_tracker(self._model), terms, shard.rows, training)
+            self._log(compiled.loss_tracker(self._model), terms, shard, training)
         return terms
+
+    def is_built(self) -> bool:
+        return super().is_built() and compiled.has_built_metrics(self._model)
 
     def _output_losses(self, outputs: ModelOutputs, batch: Nest) -> list[OutputLosses]:
         y, weights = self._labels_and_weights(batch, outputs.predictions)
@@ -131,7 +135,7 @@ class CompiledObjective(Objective):
         if term.divisor is not None and _counts_tokens(losses):
             term = TokenTerm(*term)
         if track:
-            self.metrics.losses.add(losses.tracker, [term], shard.rows, training)
+            self._log(losses.tracker, [term], shard, training)
         if losses.factor is None:
             return term
         return term._replace(total=term.total * tf.cast(losses.factor, term.total.dtype))
@@ -164,6 +168,11 @@ class CompiledObjective(Objective):
                 guarded = functools.partial(guarded_update, metric, metric.update_state)
                 stack.enter_context(patched(metric, update_state=guarded))
             call_user_code(container.update_state, y, predictions, weights)
+
+    def _log(
+        self, tracker: Metric | None, terms: Sequence[Term], shard: Shard, training: bool
+    ) -> None:
+        self.metrics.losses.add(tracker, terms, shard.rows, training, self.sees_whole_batch)
 
     def _labels_and_weights(self, batch: Nest, predictions: Nest) -> tuple[Nest, Nest]:
         _, y, weights = unpacked(batch)

@@ -106,13 +106,18 @@ def call_on_copies(
             return function(*args)
 
     if tf.executing_eagerly():
-        with posing_as(copies):
-            return outside_strategy(call_eagerly)
+        return call_alone(call_eagerly, copies)
     compiled = graph_function(function, jit_compile=jit_compile)
     specs = tf.nest.map_structure(spec_of, args)
     with posing_as(copies):
         concrete = outside_strategy(lambda: compiled.get_concrete_function(*specs))
     return concrete(*args)
+
+
+def call_alone(function: Callable[[], T], copies: Sequence[tuple[tf.Variable, tf.Variable]]) -> T:
+    """Calls `function` with no strategy, with each variable redirected to one local copy."""
+    with posing_as(copies):
+        return outside_strategy(function)
 
 
 def outside_strategy(function: Callable[[], T]) -> T:

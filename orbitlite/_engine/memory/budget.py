@@ -1,5 +1,6 @@
 """Chooses the cheapest micro-batches and recomputation with which a step fits `memory_limit`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -10,10 +11,13 @@ from orbitlite._base.sizes import in_bytes, in_units
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.analysis import StepAnalyzer
+from orbitlite._engine.coupling.check import CouplingCheck
+from orbitlite._engine.coupling.gradient_cache import written_by
 from orbitlite._engine.memory import footprint
 from orbitlite._engine.memory.footprint import StepMemory
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import shards
+from orbitlite._variables.queries import is_metric_state
 from orbitlite._variables.table import VariableTable
 
 # The executor's order and the allocator's gaps add to the estimate.
@@ -23,6 +27,9 @@ _RECOMPUTATION_COST = 0.3
 _MICROBATCH_COST = 0.02
 # XLA's trials hold a second program, and its peak is not estimated.
 _ROOM_FOR_XLA = 2
+# The whole batch's outputs are held as collected, in order, by the loss, and as their gradient.
+_COPIES_OF_OUTPUTS = 6
+_ALLOW = '`loss_scope="shard"` allows that.'
 
 
 class MemoryPlan(NamedTuple):
@@ -42,10 +49,14 @@ class Budget:
     """Fits one Trainer's step into its `memory_limit`, and describes the step's memory."""
 
     def __init__(
-        self, analyzer: StepAnalyzer, options: TrainerOptions, table: Callable[[], VariableTable]
+        self,
+        analyzer: StepAnalyzer,
+        options: TrainerOptions,
+        table: Callable[[], VariableTable],
+        check: CouplingCheck,
     ) -> None:
         self._analyzer, self._options, self._table = analyzer, options, table
-        self._learner, self._feed = analyzer.learner, analyzer.feed
+        self._learner, self._feed, self._check = analyzer.learner, analyzer.feed, check
         self._placement = analyzer.learner.placement
         self._limit = in_bytes("memory_limit", options.memory_limit) if options.memory_limit else 0
         self._plan: MemoryPlan | None = None
@@ -135,30 +146,36 @@ class Budget:
                 memory = StepMemory(*(round(big + share * (small - big)) for big, small in pairs))
             return self._by_category(memory, plan)
 
-        counts, needs = [*self._microbatch_counts()], dict[MemoryPlan, int]()
-        change = self._what_microbatches_change(measured(MemoryPlan()))
-        for plan in self._candidates(counts, bool(change)):
-            needs[plan] = need = base + round(_MARGIN * devices * sum(estimated(plan).values()))
+        def need_of(plan: MemoryPlan) -> int:
+            return base + round(_MARGIN * devices * sum(estimated(plan).values()))
+
+        counts, needs, obstacle = [*self._microbatch_counts()], dict[MemoryPlan, int](), None
+        if len(counts) > 1 and (plain := need_of(MemoryPlan())) > limit:
+            rows_that_fit = max(self._rows * (limit - base) // (plain - base), 1)
+            obstacle = self._obstacle_to_microbatches(batch, rows_that_fit)
+        for plan in self._candidates([1] if obstacle else counts):
+            needs[plan] = need = need_of(plan)
             if need <= limit:
                 message = "Memory: %s, for about %s of the %s allowed."
                 logging.info(message, self._in_words(plan), in_units(need), in_units(limit))
-                if plan.num_microbatches > 1 and change:
-                    logging.warning("Micro-batches can change the numbers: %s.", change)
                 return plan, _ROOM_FOR_XLA * need <= limit
+        unsplit = f"Micro-batches would change the numbers, since {obstacle}. {_ALLOW} " * bool(
+            obstacle
+        )
         best = min(needs, key=needs.__getitem__)
         whose = "the process" if placement.host_devices else "a device"
         raise ValueError(
             f"`memory_limit` is {in_units(limit)}, but {whose} needs at least "
-            f"{in_units(needs[best])}, with {self._in_words(best)}. Raise the limit. "
+            f"{in_units(needs[best])}, with {self._in_words(best)}. {unsplit}Raise the limit. "
             f"{self.advice()} Training then takes, on a device:\n"
             + footprint.table(self._of_variables() | estimated(best))
         )
 
-    def _candidates(self, counts: list[int], changes_numbers: bool) -> list[MemoryPlan]:
-        """Lists memory plans, fastest first, or fewest micro-batches first if `changes_numbers`."""
+    def _candidates(self, counts: list[int]) -> list[MemoryPlan]:
+        """Lists memory plans, fastest first."""
         may_recompute = self._options.recompute is None and self._learner.has_layers
         plans = [MemoryPlan(k, recomputes) for k in counts for recomputes in {False, may_recompute}]
-        return sorted(plans, key=lambda plan: (changes_numbers * plan.num_microbatches, plan.cost))
+        return sorted(plans, key=lambda plan: plan.cost)
 
     def _microbatch_counts(self) -> Iterator[int]:
         """Yields the fewest micro-batches for each micro-batch size. Static shapes split evenly."""
@@ -169,14 +186,15 @@ class Budget:
             if not rows % count if is_static else -(-rows // -(-rows // count)) == count:
                 yield count
 
-    def _what_microbatches_change(self, memory: StepMemory) -> str | None:
-        if self._learner.statistics:
-            return "BatchNorm now takes its statistics over a micro-batch"
-        if memory.scalar_losses:
-            return "a scalar loss, as from `add_loss`, is unchanged only if it is a mean over rows"
-        if self._analyzer.body.objective.has_custom_loss():
-            return "if your own loss compares examples, it now sees fewer"
-        return None
+    def _obstacle_to_microbatches(self, batch: Nest, rows: int) -> str | None:
+        """Returns why micro-batches of about `rows` rows would change the numbers, or None."""
+        if self._options.loss_scope == "batch":
+            step, counters = self._analyzer.analysis().step, written_by(self._learner.layer_seeds)
+            own = {id(copy) for counter in counters for copy in self._placement.copies(counter)}
+            for variable in filter(step.writes, step.variables):
+                if id(variable) not in own and not is_metric_state(variable):
+                    return f"each would update {variable.name!r}, as BatchNorm does its statistics"
+        return self._check.obstacle_to_microbatches(rows)
 
     def _in_words(self, plan: MemoryPlan) -> str:
         count = plan.num_microbatches
@@ -192,7 +210,12 @@ class Budget:
         with override_attributes(self._learner, recomputation=None):  # Restored on exit.
             self._set_recomputation(plan)
             microbatch = shards.split(batch, 0, plan.num_microbatches).batch
-            return footprint.of_step(self._analyzer, microbatch)
+            with (
+                self._check.without_loss()
+                if plan.num_microbatches > 1
+                else contextlib.nullcontext()
+            ):
+                return footprint.of_step(self._analyzer, microbatch)
 
     def _largest_shard(self) -> shards.Shard:
         """Returns an upcoming shard to measure, padded to full size in case it is a short one."""
@@ -206,6 +229,17 @@ class Budget:
         is_accumulated = plan.num_microbatches * self._options.accumulation_steps > 1
         held = {"gradients": memory.gradients * (2 if is_accumulated else 1)}
         held |= {"activations": memory.activations, "logits": memory.logits}
+        if (
+            is_accumulated
+            and (coupling := self._check.coupling)
+            and self._options.loss_scope == "batch"
+        ):
+            rows = self._rows * self._placement.num_replicas * self._options.accumulation_steps
+            held |= (
+                {"gathered outputs": _COPIES_OF_OUTPUTS * rows * coupling.output_bytes}
+                if coupling.output_bytes
+                else {}
+            )
         return held | ({"runtime": memory.runtime} if self._placement.host_devices else {})
 
     def _of_variables(self) -> dict[str, int]:
@@ -214,6 +248,7 @@ class Budget:
     def _settings(self) -> Mapping[str, Json]:
         options, placement, feed = self._options, self._placement, self._feed
         chosen = [options.recompute, options.shard_optimizer, options.accumulation_steps]
+        chosen += ["shard"] * (options.loss_scope == "shard")
         devices = placement.num_replicas, placement.rows_multiple
         return {
             "limit": self._limit,

@@ -25,14 +25,12 @@ class StepMemory(NamedTuple):
         activations: What the forward pass keeps for the backward pass, and scratch space.
         logits: The input of the cross-entropy, and all other tensors with a value per class.
         runtime: The graph and its kernels, which are in the host's memory.
-        scalar_losses: A count, not bytes: the losses that are one scalar for the whole batch.
     """
 
     gradients: int
     activations: int
     logits: int
     runtime: int
-    scalar_losses: int = 0
 
 
 def of_variables(entries: Iterable[VariableInfo], placement: Placement) -> dict[str, int]:
@@ -54,7 +52,7 @@ def of_step(analyzer: StepAnalyzer, batch: Nest) -> StepMemory:
         devices = 1 if buffer.shape in weight_shapes else step.placement.rows_multiple
         sizes["logits" if is_wide else "activations"] += buffer.size // devices
     runtime = _RUNTIME_BYTES + _RUNTIME_BYTES_PER_OP * peak.ops
-    return StepMemory(**sizes, runtime=runtime, scalar_losses=step.scalar_losses)
+    return StepMemory(**sizes, runtime=runtime)
 
 
 def table(sizes: Mapping[str, int]) -> str:

@@ -20,7 +20,7 @@ class Term(NamedTuple):
     total: tf.Tensor
     divisor: tf.Tensor | None  # None for a plain sum.
     by_rows: bool = False  # Whether `divisor` is the number of examples, which terms can share.
-    was_scalar: bool = False  # Whether the loss returned a scalar, taken as a mean over examples.
+    was_scalar: bool = False  # Whether the loss returned a scalar, and not one for each example.
 
 
 def divided(total: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
@@ -64,11 +64,12 @@ def to_loss_term(
     masks: Masks = (),
     reduction: str | None = None,
     one_row_each: bool = False,
+    is_sum: bool = False,
 ) -> Term:
     """Masks, weights and reduces one array of losses to a `Term`.
 
     Args:
-        losses: Unreduced losses. A scalar counts as the mean over the examples.
+        losses: Unreduced losses. A scalar counts as the mean over the examples, unless `is_sum`.
         rows: The number of real examples.
         weights: Sample weights for the leading axes of `losses`.
         reduction: A Keras loss's `reduction`. By default, the divisor is the number of losses.
@@ -84,6 +85,8 @@ def to_loss_term(
                 "The loss returned a scalar, so the batch's sample weights cannot be applied. "
                 "Return one loss for each example."
             )
+        if is_sum:
+            return Term(losses, None, was_scalar=True)
         return Term(tf.math.multiply_no_nan(losses, examples), examples, True, was_scalar=True)
 
     if masks:

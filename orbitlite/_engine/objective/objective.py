@@ -22,7 +22,7 @@ from orbitlite._engine.objective.crossentropy import (
     chunked_loss_in,
     reduction_of,
 )
-from orbitlite._engine.objective.losses import Term, is_stock_loss, to_loss_term, unreduced
+from orbitlite._engine.objective.losses import Term, to_loss_term, unreduced
 from orbitlite._engine.objective.metrics import Metrics
 from orbitlite._engine.over_all_examples import recording
 from orbitlite._engine.over_all_examples.metric import OverAllExamples
@@ -39,6 +39,7 @@ class ModelOutputs(NamedTuple):
     predictions: Nest
     head_calls: Sequence[HeadCall] | None = None  # For a chunked loss to repeat, if any.
     losses: Nest = None  # Unreduced, if the user's `compute_loss` has computed them already.
+    added: Sequence[tf.Tensor] | None = None  # By default, `added_losses` of the latest pass.
 
 
 class OutputLosses(NamedTuple):
@@ -51,6 +52,7 @@ class OutputLosses(NamedTuple):
     one_row_each: bool  # Whether `values` is known to have one row for each example.
     factor: Nest = None  # The output's entry in the `loss_weights` of `compile`.
     tracker: Metric | None = None  # The metric that reports this output's loss.
+    is_sum: bool = False  # Whether a scalar is the sum over the examples, and not their mean.
 
 
 class Objective(abc.ABC):
@@ -64,6 +66,8 @@ class Objective(abc.ABC):
     metrics: Metrics
     has_custom_forward = False  # Whether the user's code, and not the objective, calls the model.
     sees_whole_batch = False  # Whether every replica now passes the same whole batch.
+    defers_metrics = False  # Whether `loss_terms` now leaves the metrics to `update_metrics`.
+    summed_terms: tuple[int, ...] = ()  # The scalar terms that are sums, as indices from the end.
 
     def __init__(self, model: Model, losses: Sequence[object], placement: Placement) -> None:
         self._model, self._losses, self._placement = model, losses, placement
@@ -91,24 +95,35 @@ class Objective(abc.ABC):
     ) -> list[Term]:
         """Returns a sum and a divisor for each output's loss, regularizer and `add_loss` loss."""
         output_losses = self._output_losses(outputs, shard.batch)
-        if update_metrics:  # First, as a chunked loss computes its metrics while it is reduced.
+        # First, as a chunked loss computes its metrics while it is reduced.
+        if update_metrics and not self.defers_metrics:
             chunked = [one.values for one in output_losses if isinstance(one.values, ChunkedOutput)]
-            recording.start(shard, is_on_all_replicas=self.sees_whole_batch)
-            self._update_metrics(outputs.predictions, shard, chunked)
+            self.update_metrics(outputs, shard, chunked)
+        added = self.added_losses() if outputs.added is None else outputs.added
+        summed = () if self.sees_whole_batch else self.summed_terms
+        is_sum = (index in summed for index in range(-len(output_losses) - len(added), 0))
+        output_losses = [one._replace(is_sum=next(is_sum)) for one in output_losses]
         terms = [self._reduce(one, shard, training, update_metrics) for one in output_losses]
-        added = [tf.reduce_sum(loss) for loss in models.added_losses(self._model)]
-        return terms + [to_loss_term(loss, shard.rows) for loss in added]
+        return terms + [to_loss_term(loss, shard.rows, is_sum=next(is_sum)) for loss in added]
+
+    def update_metrics(
+        self, outputs: ModelOutputs, shard: Shard, chunked: Sequence[ChunkedOutput] = ()
+    ) -> None:
+        recording.start(shard, is_on_all_replicas=self.sees_whole_batch)
+        self._update_metrics(outputs.predictions, shard, chunked)
+
+    def added_losses(self) -> list[tf.Tensor]:
+        """Returns the regularizers, and the `add_loss` losses of the latest forward pass."""
+        return [tf.reduce_sum(loss) for loss in models.added_losses(self._model)]
+
+    def is_built(self) -> bool:
+        """Whether `measure` is sure to create no variable."""
+        return models.is_built(self._model) and not self.has_custom_forward
 
     def padding_mask(self, shard: Shard) -> tf.Tensor | None:
         """Returns which rows of a shard are real, or None where shards are never padded."""
         is_padded = self._placement.static_shapes
         return tf.range(count_rows(shard.batch)) < shard.rows if is_padded else None
-
-    def has_custom_loss(self) -> bool:
-        """Whether the user's code computes a loss, which may then compare the rows of a batch."""
-        named = (type(None), str, ChunkedCrossentropy)
-        are_stock = (isinstance(x, named) or is_stock_loss(x) for x in self._losses)
-        return self.has_custom_forward or not all(are_stock)
 
     def _head_layers(self) -> list[Model]:
         return [layer for head in self._heads for layer in chunks.possible_heads(self._model, head)]
@@ -147,6 +162,7 @@ class Objective(abc.ABC):
             masks=(self.padding_mask(shard), mask_of(losses.output)),
             reduction=reduction_of(losses.loss),
             one_row_each=training and losses.one_row_each,
+            is_sum=losses.is_sum,
         )
         values = losses.values
         return values.to_loss_term(reduce) if isinstance(values, ChunkedOutput) else reduce(values)

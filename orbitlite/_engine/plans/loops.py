@@ -44,8 +44,9 @@ class Program:
         step: Runs on each replica, given its window and whether to compile its parts with XLA.
         updates: Lets the tuner suspend weight updates; None for evaluation. A training step returns
             whether any replica had data, so workers that have none left stay in step. So does an
-            evaluation's step if the source `has_worker_batches`.
+            evaluation's step if it `gathers`, or if the source `has_worker_batches`.
         splits: Whether the step cuts each batch into micro-batches.
+        gathers: Whether the step joins the outputs of shards, in numbers that only a run shows.
     """
 
     step: Callable[[Window, bool], Nest]
@@ -53,6 +54,7 @@ class Program:
     placement: Placement
     updates: LearnerUpdates | None = None
     splits: bool = False
+    gathers: bool = False
 
     def plain_step(self, shards: list[Shard], compiles_parts: bool = False) -> Nest:
         """Runs a replica's step. `compiles_parts` XLA-compiles gradients and update separately."""
@@ -70,7 +72,8 @@ class Program:
         """Whether XLA can compile the step whole, not forward/backward and update separately."""
         is_fixed = self.placement.static_shapes or are_fixed(self.feed.element_spec)
         fits = self.feed.fits_one_program and (is_fixed or not self.splits)
-        return "xla_loop" in self.placement.plans and fits
+        is_static = self.placement.static_shapes or not self.gathers
+        return "xla_loop" in self.placement.plans and fits and is_static
 
     @functools.cached_property
     def blocks(self) -> Blocks:
@@ -119,7 +122,7 @@ class GraphLoop:
     def loop(self, timer: InputTimer, iterator: tf.data.Iterator, steps: Nest) -> tf.Tensor:
         """Runs up to `steps` steps and returns how many ran. The `eager` plan calls it untraced."""
         program, feed, placement = self.program, self.program.feed, self.program.placement
-        agrees = bool(program.updates) or feed.source.has_worker_batches
+        agrees = bool(program.updates) or program.gathers or feed.source.has_worker_batches
         ends_together = agrees and placement.input_context.num_input_pipelines > 1
         carrier = _Carrier(placement.is_on_cpu, timer)
 

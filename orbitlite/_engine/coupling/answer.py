@@ -1,0 +1,61 @@
+"""What the probe found out about a step."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from orbitlite._base.types import Json
+
+
+@dataclasses.dataclass(frozen=True)
+class Coupling:
+    """Where a step lets one example affect another. With the defaults, it is a sum over examples.
+
+    Attributes:
+        in_model: What couples examples before the model's outputs exist, in words, or "".
+        in_loss: Whether a loss must see the outputs of the whole batch.
+        in_metrics: Whether a metric must.
+        can_gather: Whether the outputs and labels have a row for each example, to be joined.
+        ignores_padding: Whether zeros after a sequence's end leave losses and metrics unchanged.
+        summed_terms: The scalar loss terms that are sums and not means, as indices from the end.
+        has_batch_scalars: Whether a scalar loss term depends on the examples, so cannot be masked.
+        has_custom_gradient: Whether the user's code defines a gradient, which may not be linear.
+        has_fixed_rows: Whether the model runs only on its usual number of rows.
+        output_bytes: The size of one example's outputs and labels, if they must be gathered.
+        fingerprint: A hash of the step's kinds of ops, by which a resumed run notices an edit.
+    """
+
+    in_model: str = ""
+    in_loss: bool = False
+    in_metrics: bool = False
+    can_gather: bool = True
+    ignores_padding: bool = False
+    summed_terms: tuple[int, ...] = ()
+    has_batch_scalars: bool = False
+    has_custom_gradient: bool = False
+    has_fixed_rows: bool = False
+    output_bytes: int = 0
+    fingerprint: str = ""
+
+    @property
+    def is_sum(self) -> bool:
+        return not (self.in_model or self.in_loss or self.in_metrics)
+
+    def to_json(self) -> dict[str, Json]:
+        return {**vars(self), "summed_terms": [*self.summed_terms]}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Json]) -> Self:
+        defaults = vars(cls())
+        return cls(**{key: type(defaults[key])(saved[key]) for key in defaults if key in saved})
+
+    @classmethod
+    def strictest(cls, answers: Iterable["Coupling"]) -> "Coupling":
+        """Combines the answers of workers, which saw different rows: any finding counts."""
+        first, *others = answers
+        for other in others:
+            found = {key: value or vars(other)[key] for key, value in vars(first).items()}
+            found["can_gather"] = first.can_gather and other.can_gather
+            found["ignores_padding"] = first.ignores_padding and other.ignores_padding
+            first = cls(**found)
+        return first

@@ -1,0 +1,270 @@
+"""Probes a step once it is going to be split, and decides how it has to run, or stops it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+from absl import logging
+
+from orbitlite._base import timing
+from orbitlite._base.runtime import graph_function
+from orbitlite._base.types import Json, Nest
+from orbitlite._compat.patches import override_attributes
+from orbitlite._engine.coupling import samples, sandbox
+from orbitlite._engine.coupling.answer import Coupling
+from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.coupling.probe import Probe, run_probe
+from orbitlite._engine.coupling.whole_batch import WholeBatch
+from orbitlite._engine.objective.losses import Term
+from orbitlite._engine.objective.objective import Objective
+from orbitlite._input import shards
+from orbitlite._input.feed import Feed
+from orbitlite._placement import gathering
+from orbitlite._placement.placement import Placement
+
+_ACCEPT = 'accept other numbers than one device gives, with `loss_scope="shard"`'
+
+
+class CouplingError(ValueError):
+    """Raised before the first step if a split would change a step's numbers."""
+
+
+class Split(NamedTuple):
+    """What a step has to do, beyond adding up its shards' results, to give one device's numbers.
+
+    Attributes:
+        whole_batch: Runs the objective, if its loss or metrics need all examples at once.
+        summed_terms: See `Coupling`.
+        has_custom_gradient: Whether the loss must be divided before its backward pass.
+        exchanges: Whether the objective runs collectives, so that replicas must keep in step.
+    """
+
+    whole_batch: WholeBatch | None = None
+    summed_terms: tuple[int, ...] = ()
+    has_custom_gradient: bool = False
+    exchanges: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class CouplingCheck:
+    """Holds the probe's answer for one objective. All workers must call its methods together.
+
+    Attributes:
+        parts: Returns the model, and whatever else holds layers and variables of the step.
+        loss_scope: As in `TrainerOptions`.
+        coupling: The answer, or None before the probe.
+        split: What `settle` has made of the answer.
+    """
+
+    objective: Objective
+    placement: Placement
+    feed: Feed
+    parts: Callable[[], Sequence[object]]
+    loss_scope: str
+    training: bool
+    coupling: Coupling | None = None
+    split: Split = dataclasses.field(default_factory=Split)
+    _saved: Coupling | None = None
+    _settled_for: object = None
+
+    def get_state(self) -> Json:
+        return (answer := self.coupling or self._saved) and answer.to_json()
+
+    def set_state(self, state: Json) -> None:
+        """Adopts a saved answer, as other rows might give another, and other rounding with it."""
+        if state:
+            self._saved, self.coupling = Coupling.from_json(state), None
+
+    def find(self, rows: int | None = None) -> Coupling | None:
+        """Returns the answer, or None at the data's end. The model may get `rows` rows at once."""
+        if self.coupling is None:
+            with timing.phase("compiling"):
+                self.coupling = self._probe(rows)
+        return self.coupling
+
+    def settle(self, num_microbatches: int = 1) -> bool:
+        """Prepares the objective for its split. Returns whether the step must be traced again.
+
+        Raises:
+            CouplingError: If the split would change the numbers, unless `loss_scope` is "shard".
+        """
+        replicas, batches = self.placement.num_replicas, self.feed.window_size
+        is_split = replicas * batches * num_microbatches > 1
+        if is_split and self.find() is None:
+            return False
+        coupling, before = self.coupling if is_split and self.coupling else Coupling(), self.split
+        if (key := (coupling, in_turn := batches * num_microbatches > 1)) != self._settled_for:
+            whole_batch = self._whole_batch(coupling, in_turn)
+            exchanges = bool(whole_batch) or (not coupling.is_sum and self._gathers_by_itself)
+            self.split = Split(
+                whole_batch, coupling.summed_terms, coupling.has_custom_gradient, exchanges
+            )
+            self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
+        return self.split != before
+
+    def obstacle_to_microbatches(self, rows: int) -> str | None:
+        """Returns why micro-batches of `rows` rows would change the numbers, or None."""
+        coupling = self.find(rows) or Coupling()
+        if coupling.has_fixed_rows:
+            return "the model takes only one batch size"
+        if self.loss_scope == "shard" or coupling.is_sum:
+            return None
+        if culprit := coupling.in_model or self._what_cannot_be_gathered(coupling, in_turn=True):
+            return f"{culprit} couples the examples of a batch"
+        if self.placement.is_mesh or self._gathers_by_itself:
+            return "the loss or a metric compares the examples of a batch"
+        return None
+
+    def without_loss(self) -> contextlib.AbstractContextManager[None]:
+        """Context manager for measuring a micro-batch, on which a coupled loss never runs."""
+
+        def measure(shard: shards.Shard, training: bool) -> list[Term]:
+            outputs = self.objective.forward(shard.batch, training)
+            columns = Comparison.of(self.objective, outputs, shard).columns().tensors
+            return [Term(tf.reduce_sum(c * c), None) for c in columns if c.dtype.is_floating]
+
+        if self.loss_scope == "shard" or not (self.coupling and self.coupling.in_loss):
+            return contextlib.nullcontext()
+        return override_attributes(self.objective, measure=measure)
+
+    def _whole_batch(self, coupling: Coupling, in_turn: bool) -> WholeBatch | None:
+        """Decides how to run a step. `in_turn` is whether a replica has several shards of it."""
+        if coupling.is_sum or self.loss_scope == "shard":
+            return None
+        if (coupling.in_model or coupling.in_loss) and self._gathers_by_itself:
+            if in_turn:
+                self._stop(coupling.in_model or "the loss", in_turn)
+            coupling = dataclasses.replace(coupling, in_model="", in_loss=False)
+            if coupling.is_sum:
+                return None
+        if culprit := coupling.in_model or self._what_cannot_be_gathered(coupling, in_turn):
+            self._stop(culprit, in_turn)
+        what = "The loss" if coupling.in_loss else "A metric"
+        logging.info("%s compares examples, so it gets the outputs of the whole batch.", what)
+        is_one_batch = self.feed.is_global and self.feed.window_size == 1
+        rows = shards.static_rows(self.feed.element_spec) if is_one_batch else None
+        return WholeBatch(self.objective, self.placement, coupling, self.training, rows)
+
+    def _what_cannot_be_gathered(self, coupling: Coupling, in_turn: bool) -> str | None:
+        what = "the loss" if coupling.in_loss else "a metric"
+        if not coupling.can_gather:
+            return f"{what}, whose outputs or labels are sparse or have no row for each example,"
+        if self.placement.static_shapes and not self.placement.is_mesh:
+            rows = self.feed.fixed_rows()
+            if in_turn or rows is None or rows % self.placement.num_replicas:
+                return f"{what}, which on a TPU needs one batch a step and `drop_remainder=True`,"
+        return None
+
+    def _stop(self, culprit: str, in_turn: bool) -> None:
+        replicas, batches = self.placement.num_replicas, self.feed.window_size
+        split = [f"over {replicas} replicas"] * (replicas > 1)
+        split += [f"into {batches} accumulated batches"] * (batches > 1)
+        gather = "call `orbitlite.distribute.all_gather` where it needs the other examples"
+        if in_turn:
+            gather = f"use one batch a step, and on replicas {gather}"
+        raise CouplingError(
+            f"{culprit[0].upper()}{culprit[1:]} makes an example's result depend on the others in "
+            f"its batch, but a step is split {' and '.join(split) or 'into micro-batches'}. Return "
+            "each example's outputs from the model and compare them in `loss`, which gets the "
+            f"whole batch. Or {gather}. Or {_ACCEPT}."
+        )
+
+    @functools.cached_property
+    def _gathers_by_itself(self) -> bool:
+        """Whether the user's code exchanges tensors among replicas, which the probe cannot see."""
+        if self.placement.num_replicas == 1:
+            return False
+        found: list[str] = []
+
+        def measure(shard: shards.Shard) -> None:
+            with _noting_collectives(found):
+                self.objective.measure(shard, self.training)
+
+        # BatchNorm may be synchronized, and a loss that is made for whole batches may fail.
+        with sandbox.without_batch_statistics(self.parts()), contextlib.suppress(Exception):
+            self.trace(measure)
+        return bool(found)
+
+    def trace(self, function: Callable[[shards.Shard], object]) -> None:
+        """Traces `function` on each replica's first shard, which creates the variables it needs."""
+        feed = self.feed
+
+        def on_replica(local: list[shards.Shard]) -> None:
+            with sandbox.inlining_functions():
+                function(feed.window(local).shard(0))
+
+        def run(iterator: tf.data.Iterator) -> None:
+            self.placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
+
+        graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
+
+    def _probe(self, rows: int | None) -> Coupling | None:
+        answer, failure = None, None
+        batch = samples.upcoming_rows(self.feed)
+        try:
+            answer = None if batch is None else self._probe_rows(batch, rows)
+        except Exception as error:
+            failure = error
+        own = [
+            failure and f"{type(failure).__name__}: {failure}"[:500],
+            answer and answer.to_json(),
+        ]
+        failures, answers = zip(*self.placement.workers.exchange(own), strict=True)
+        if any(failures) and self.loss_scope == "shard":
+            return Coupling(has_custom_gradient=True, has_batch_scalars=True)
+        if any(failures):
+            failure = failure or CouplingError(
+                f"Another worker failed: {max(filter(None, failures))}"
+            )
+            failure.add_note(
+                "This came from running the step on a few rows, to see whether a split changes its "
+                f"numbers. If the step is fine, {_ACCEPT}."
+            )
+            raise failure
+        found = [Coupling.from_json(each) for each in answers if each]
+        return Coupling.strictest(found) if found else None
+
+    def _probe_rows(self, batch: Nest, rows: int | None) -> Coupling:
+        feed, parts = self.feed, self.parts()
+        specs, leaves = map(tf.nest.flatten, (shards.unwrapped(feed.element_spec), batch))
+        lengths = {
+            size
+            for spec, leaf in zip(specs, leaves, strict=True)
+            if isinstance(leaf, tf.Tensor) and spec.shape.rank
+            for size, static in zip(leaf.shape[1:], spec.shape[1:], strict=True)
+            if static is None
+        }
+        usual = feed.shard_rows(feed.look_ahead(1)[0])
+        make = functools.partial(
+            Probe, self.objective, self.placement, parts, self.training, batch, lengths
+        )
+        probe = functools.partial(run_probe, make, usual, rows or usual, self._saved)
+        with override_attributes(self.objective, summed_terms=()):
+            everything = [*parts, *self.objective.metrics.variables()]
+            return sandbox.on_one_device(self.placement, everything, probe)
+
+
+@contextlib.contextmanager
+def _noting_collectives(found: list[str]) -> Iterator[None]:
+    """Context manager that adds to `found` each way in which this replica exchanges tensors."""
+    context = tf.distribute.get_replica_context()
+
+    def noting(name: str) -> Callable[..., Nest]:
+        own = getattr(context, name)
+
+        @tf.autograph.experimental.do_not_convert
+        def call(*args: Nest, **kwargs: Nest) -> Nest:
+            found.append(name)
+            return own(*args, **kwargs)
+
+        return call
+
+    methods = {name: noting(name) for name in ("all_gather", "all_reduce")}
+    with override_attributes(context, **methods), gathering.is_called.set_to(False):
+        try:
+            yield
+        finally:
+            found += ["all_gather"] * gathering.is_called.value

@@ -1,0 +1,137 @@
+"""Probes the second phase of a step by itself: the losses and metrics, given outputs and labels."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._engine.coupling import samples
+from orbitlite._engine.coupling.additivity import Totals, are_close, ways_to_add
+from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.objective.losses import Term, divided
+from orbitlite._engine.objective.objective import Objective
+from orbitlite._placement.gathering import padded_to
+
+# What a metric's variables hold at first. From 0, a maximum of negative numbers would add up.
+_STARTS = (64, -64)
+
+
+@dataclasses.dataclass
+class LossProbe:
+    """Tries an objective's losses and metrics on the outputs of a few rows.
+
+    Attributes:
+        is_parallel: Whether the parts stand for replicas, and not for batches that follow in turn.
+        isolated: Returns a context in which the user's code leaves no trace.
+    """
+
+    objective: Objective
+    training: bool
+    is_parallel: bool
+    rounding: float
+    isolated: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def terms(self, comparison: Comparison) -> list[Term]:
+        outputs, shard = comparison.outputs, comparison.shard
+        return self.objective.loss_terms(outputs, shard, self.training, update_metrics=False)
+
+    def ways_to_add_losses(self, real: Comparison) -> list[set[str]] | None:
+        """Returns the ways in which each output's loss adds up, or None if the loss fails."""
+        real = _sample_of(real)
+        try:
+            ways = self._ways_to_add(real)
+        except Exception:
+            return None
+        for variant in (_made_up(real), real.edited_outputs(samples.with_nan_row)):
+            with contextlib.suppress(Exception):  # The user's loss may check its arguments.
+                ways = [a & b for a, b in zip(ways, self._ways_to_add(variant), strict=True)]
+        return ways
+
+    def metrics_add_up(self, real: Sequence[Comparison]) -> bool:
+        """Whether the metrics' state is the same after `real[0]` and after its parts, the rest."""
+        if not self.objective.metrics.variables():
+            return True
+        if not real[0].has_rows():
+            return self._changes_add_up(real, _STARTS[0])
+        sample = _sample_of(real[0])
+        if not self._changes_add_up([sample, *_parts_of(sample)], _STARTS[0]):
+            return False
+        with contextlib.suppress(Exception):
+            sample = _made_up(sample)
+            return self._changes_add_up([sample, *_parts_of(sample)], _STARTS[1])
+        return True
+
+    def metric_changes(self, in_turn: Sequence[Comparison], start: int) -> list[np.ndarray]:
+        """Returns how updating the metrics with each of `in_turn` changes their variables."""
+        variables = [v for v in self.objective.metrics.variables() if v.dtype.is_numeric]
+        with self.isolated():
+            for variable in variables:
+                variable.assign(tf.cast(tf.fill(tf.shape(variable), start), variable.dtype))
+            for comparison in in_turn:
+                self.objective.update_metrics(comparison.outputs, comparison.shard)
+            return [variable.numpy().astype(np.float64) - start for variable in variables]
+
+    def ignores_padding(self, real: Comparison, lengths: set[int]) -> bool:
+        """Whether zeros at the end of each axis with one of these `lengths` change no result."""
+
+        def longer(column: tf.Tensor) -> tf.Tensor:
+            widths = [size + 2 * (size in lengths) for size in column.shape[1:]]
+            return padded_to(column, tf.constant([column.shape[0], *widths]))
+
+        def results(comparison: Comparison) -> list[np.ndarray]:
+            with self.isolated():
+                losses = [divided(term.total, term.divisor) for term in self.terms(comparison)]
+            return [*losses, *self.metric_changes([comparison], 0)]
+
+        with contextlib.suppress(Exception):
+            padded = real.edited(lambda columns: [*map(longer, columns)], real.rows)
+            pairs = zip(results(real), results(padded), strict=True)
+            return bool(lengths) and all(are_close(*pair, self.rounding) for pair in pairs)
+        return False
+
+    def _ways_to_add(self, whole: Comparison) -> list[set[str]]:
+        columns = whole.replace(y=None, weights=None).columns().tensors
+        outputs = [column for column in columns if column.dtype.is_floating]
+        with self.isolated(), tf.GradientTape(persistent=True) as tape:
+            tape.watch(outputs)
+            pieces = [(piece.rows, self.terms(piece)) for piece in (whole, *_parts_of(whole))]
+
+        def totals(term: Term, rows: int) -> Totals:
+            gradients = tape.gradient(term.total, outputs, unconnected_gradients="zero")
+            return Totals.of(term, rows, [tf.convert_to_tensor(g).numpy() for g in gradients])
+
+        return ways_to_add(
+            [[totals(t, rows) for t in terms] for rows, terms in pieces], self.rounding
+        )
+
+    def _changes_add_up(self, pieces: Sequence[Comparison], start: int) -> bool:
+        whole, *parts = pieces
+        runs = [[part] for part in parts] if self.is_parallel else [parts]
+        changes = [self.metric_changes(run, start) for run in ([whole], *runs)]
+        return all(are_close(a, sum(b), self.rounding, 1.0) for a, *b in zip(*changes, strict=True))
+
+
+def _sample_of(comparison: Comparison) -> Comparison:
+    """Returns some rows of the outputs and labels, in no type narrower than float32."""
+
+    def widened(columns: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        narrow = (tf.float16, tf.bfloat16)
+        return [tf.cast(c, tf.float32) if c.dtype in narrow else c for c in columns]
+
+    rows = samples.ROWS
+    return comparison.for_metrics().edited(lambda c: widened(samples.spread(c, rows)), rows)
+
+
+def _made_up(comparison: Comparison) -> Comparison:
+    relabelled = comparison.replace(y=samples.made_up_labels(comparison.y))
+    return relabelled.edited_outputs(samples.made_up_output)
+
+
+def _parts_of(whole: Comparison) -> list[Comparison]:
+    first = samples.FIRST_PART
+    return [
+        whole.edited(lambda columns: [column[:first] for column in columns], first),
+        whole.edited(lambda columns: [column[first:] for column in columns], whole.rows - first),
+    ]

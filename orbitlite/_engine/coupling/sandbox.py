@@ -1,0 +1,141 @@
+"""Runs the user's code so that it leaves no trace, and so that equal rows give equal results."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._compat import layer_calls, models
+from orbitlite._compat.variables import stored_variable, variables_of
+from orbitlite._engine.coupling import _private
+from orbitlite._engine.coupling._private import inlining_functions
+from orbitlite._graph import graphs, traced_step
+from orbitlite._graph.traced_step import TracedStep
+from orbitlite._input.host import host_random
+from orbitlite._placement import replicas
+from orbitlite._placement.placement import Placement
+
+T = TypeVar("T")
+
+_SILENCED_OPS = ("Print", "Write", "LookupTableInsert", "LookupTableRemove")  # Prefixes.
+_LARGEST_GATE = 1 << 22  # Reading a larger variable, an embedding table, may copy it.
+
+
+def on_one_device(placement: Placement, parts: Sequence[object], function: Callable[[], T]) -> T:
+    """Calls `function` with no strategy, on the first replica's variables of `parts`."""
+    variables = [stored_variable(variable) for part in parts for variable in variables_of(part)]
+    on_read = [v for v in variables if v.synchronization == tf.VariableSynchronization.ON_READ]
+
+    def call() -> T:
+        with undoing_writes():
+            _open_gates([v for v in variables if v.trainable], placement)
+            return function()
+
+    return replicas.call_alone(call, [(v, placement.copies(v)[0]) for v in on_read])
+
+
+@contextlib.contextmanager
+def isolated(parts: Sequence[object]) -> Iterator[None]:
+    """Context manager for one call of the user's code, after which all that it wrote is put back.
+
+    Noise is the same for every row, and BatchNorm uses its moving statistics. What is left to
+    make a row's result depend on the rest of its batch is the coupling that the probe looks for.
+    """
+    with (
+        undoing_writes(),
+        inlining_functions(),  # A `tf.function` would keep a trace without noise.
+        _private.around_eager_ops(_without_noise_or_output),
+        traced_step.on_each_op(_traced_without_noise),
+        host_random.seeded(0),
+        tf.summary.record_if(False),
+        without_batch_statistics(parts),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_batch_statistics(parts: Sequence[object]) -> Iterator[None]:
+    """Context manager in which BatchNorm layers run as in inference."""
+
+    def infer(call: layer_calls.Call) -> Any:
+        if "training" in call.kwargs:
+            call.kwargs["training"] = False
+        return call.run()
+
+    with contextlib.ExitStack() as stack:
+        for layer in models.all_layers(*parts):
+            if getattr(layer, "moving_mean", None) is not None:
+                stack.enter_context(layer_calls.intercepting(layer, infer))
+        yield
+
+
+@contextlib.contextmanager
+def undoing_writes() -> Iterator[None]:
+    """Context manager that, on exit, restores each variable that this thread has written eagerly.
+
+    A saved value shares its variable's memory until the write, so only what is written is copied.
+    """
+    saved: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
+
+    def save(handle: tf.Tensor) -> None:
+        if id(handle) not in saved and tf.raw_ops.VarIsInitializedOp(resource=handle):
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=_private.dtype_behind(handle))
+            saved[id(handle)] = handle, value
+
+    def around_op(op_type: str, arguments: Sequence[Any], run: _private.Run) -> Any:
+        if op_type.startswith(graphs.WRITING_OPS):
+            save(arguments[0])
+        return run()
+
+    def before_call(function: tf.types.experimental.ConcreteFunction) -> None:
+        step = TracedStep.of(function)
+        for copy in filter(step.writes, step.variables):
+            save(copy.handle)
+
+    try:
+        with _private.around_eager_ops(around_op), _private.before_traced_calls(before_call):
+            yield
+    finally:
+        for handle, value in saved.values():
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def _open_gates(variables: Sequence[tf.Variable], placement: Placement) -> None:
+    """Fills the weights that are all 0, which hide what lies behind them until training starts."""
+    for variable in variables:
+        copy, size = placement.copies(variable)[0], variable.shape.num_elements()
+        if copy.dtype.is_floating and size and size <= _LARGEST_GATE and not copy.numpy().any():
+            values = 0.1 * np.sin(np.arange(1, size + 1, dtype=np.float32)).reshape(copy.shape)
+            copy.assign(tf.cast(values, copy.dtype))
+
+
+def _without_noise_or_output(op_type: str, arguments: Sequence[Any], run: _private.Run) -> Any:
+    if op_type.startswith(_SILENCED_OPS):
+        return None
+    result = run()
+    steady = _steady(op_type, arguments, result)
+    return result if steady is None else steady
+
+
+def _traced_without_noise(op_type: str, inputs: Any, outputs: Any) -> list[tf.Tensor] | None:
+    if not outputs or not tf.is_symbolic_tensor(outputs[0]):
+        return None
+    steady = _steady(op_type, inputs, outputs[0])
+    return None if steady is None else [steady]
+
+
+def _steady(op_type: str, inputs: Sequence[Any], drawn: tf.Tensor) -> tf.Tensor | None:
+    """Returns a result that a random op could give, and that no row's position affects, or None."""
+    kind = op_type.removeprefix("Stateless").removesuffix("V2").removesuffix("V3")
+    if kind in ("RandomUniform", "RandomNormal", "TruncatedNormal", "RandomGamma"):
+        return tf.zeros_like(drawn) + 0.9  # Dropout keeps everything.
+    if kind in ("RandomPoisson", "RandomBinomial"):
+        return tf.ones_like(drawn)
+    if kind == "RandomUniformInt":  # The bounds are its last inputs, and attributes follow them.
+        low = [each for each in inputs if tf.is_tensor(each)][-2]
+        return tf.zeros_like(drawn) + tf.cast(low, drawn.dtype)
+    if kind == "Multinomial":
+        return tf.zeros_like(drawn) + tf.argmax(inputs[0], -1, drawn.dtype)[:, None]
+    return None
