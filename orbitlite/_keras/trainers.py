@@ -159,7 +159,7 @@ class CompiledBody(StepBody):
         return {f"used_optimizers/{i}": one for i, one in enumerate(self._optimizers)}
 
     def add_variables(self, table: VariableTable) -> None:
-        table.add_counters("metrics", [v for m in self.model.metrics for v in variables_of(m)])
+        table.add_counters("metrics", over_all_examples.saved_variables(self.model))
         table.add_counters("loss_sums", self.metrics.losses.variables())
 
     def _run(self, loop: TrainingLoop, steps: int) -> None:

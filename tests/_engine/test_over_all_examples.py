@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 import orbitlite
-from orbitlite._input.shards import Shard
 from orbitlite.data import ArraySource, Batches
 from orbitlite.metrics import OverAllExamples
 
@@ -166,15 +165,19 @@ def test_a_trainer_skips_it_and_an_evaluator_sees_the_averages_and_chunked_logit
     np.testing.assert_allclose(logits, model(ids), atol=1e-6)
 
 
-def test_a_batch_that_every_replica_passes_whole_counts_once(strategy_of):
-    evaluator, calls = watched(Doubling(), ArraySource((X[:8], Y[:8]), 8), strategy=strategy_of(2))
-    objective, whole = evaluator._objective, Shard((X[:8], Y[:8]), 8)
-    measure, objective.sees_whole_batch = objective.measure, True
-    objective.measure = lambda _, training: measure(
-        tf.nest.map_structure(tf.constant, whole), training
-    )
-    evaluator.evaluate()
-    np.testing.assert_array_equal(calls[0][0], Y[:8])
+@pytest.mark.parametrize(
+    "plan", ["graph", *(pytest.param(p, marks=pytest.mark.thorough) for p in ("eager", "xla_step"))]
+)
+def test_an_example_counts_once_where_every_replica_sees_the_whole_batch(strategy_of, plan):
+    def centered(labels, predictions):
+        return tf.square(predictions - tf.reduce_mean(predictions, axis=0))
+
+    metrics = [OverAllExamples(lambda _, predictions: predictions, "rows")]
+    data, settings = ArraySource((X, Y), 4), {"strategy": strategy_of(4), "plan": plan}
+    evaluator = orbitlite.Evaluator(Doubling(), centered, data, metrics=metrics, **settings)
+    results = evaluator.evaluate()
+    assert results["loss"] == pytest.approx(8 / 9 * np.var(2 * X[:4, 0]))
+    np.testing.assert_array_equal(results["rows"], 2 * X)
 
 
 def test_a_controller_writes_an_array_as_a_histogram(tmp_path):

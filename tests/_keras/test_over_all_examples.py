@@ -115,3 +115,24 @@ def test_a_saved_model_loads_with_its_function(keras, tmp_path, file):
         keras.models.load_model(path, known)
     loaded = keras.models.load_model(path, known | {"f1": f1})
     assert orbitlite.evaluate(loaded, X, Y, **QUIET) == logs
+
+
+@pytest.mark.thorough
+def test_a_run_resumes_with_it_added(keras, tmp_path):
+    settings = {"validation_data": (X, Y), "model_dir": tmp_path, **QUIET}
+    orbitlite.fit(compiled(keras, metrics=["mae"]), X, Y, **settings)
+    history = orbitlite.fit(model := compiled(keras), X, Y, epochs=2, **settings).history
+    assert history["val_f1"] == [f1(Y, model(X).numpy())]
+
+
+@pytest.mark.thorough
+def test_it_stands_beside_a_loss_that_compares_examples(keras, strategy_of):
+    def centered(y_true, y_pred):
+        return tf.square(y_pred - tf.reduce_mean(y_pred))
+
+    with strategy_of(2).scope():
+        model = compiled(keras)
+        model.compile("sgd", centered, metrics=[OverAllExamples(f1)])
+    options = orbitlite.TrainerOptions(accumulation_steps=2)
+    history = orbitlite.fit(model, X, Y, validation_data=(X, Y), options=options, **QUIET).history
+    assert history["val_f1"] == [f1(Y, model(X).numpy())]
