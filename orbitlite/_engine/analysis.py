@@ -11,6 +11,7 @@ from orbitlite._base.types import Nest, Optimizer, Variable
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.backward import Measure
 from orbitlite._engine.bodies import StepBody
+from orbitlite._engine.objective.layer_seeds import DrawnShapes
 from orbitlite._engine.step import Body, BuildOnlyStep, Learner, Step, VariablesByOptimizer
 from orbitlite._graph import graphs, rewriting
 from orbitlite._graph.traced_step import TracedStep
@@ -41,6 +42,7 @@ class StepAnalyzer:
     body: StepBody
     run_body: Body  # Calls `body` as a training step does.
     cached: tuple[object, Analysis] | None = None
+    _drawn: dict[int, DrawnShapes] = dataclasses.field(default_factory=dict)  # By a batch's rows.
 
     def analysis(self) -> Analysis:
         if self.cached and self.cached[0] == self._cache_key():
@@ -88,15 +90,36 @@ class StepAnalyzer:
             ).get_concrete_function(batch)
 
         seeds = learner.layer_seeds
-        with seeds.inspecting(), seeds.in_use(), learner.recomputation.in_use():
+        with seeds.inspecting() as drawn, seeds.in_use(), learner.recomputation.in_use():
             try:
                 function = trace(replicas=1)
             except RuntimeError as error:
                 if "merge_call" not in str(error):
                     raise
                 function = trace(len(placement.local_replicas))  # As for a synchronized BatchNorm.
+        self._drawn.setdefault(int(shards.count_rows(batch)), drawn)
         traced = TracedStep.of(function, results=steps[0].gradients)
         return self._remember(traced, steps[0].trained).step, steps[0]
+
+    def microbatches_change_draws(self, batch: Nest) -> bool:
+        """Whether cutting one replica's `batch` into micro-batches would change a random number.
+
+        It would unless each draw is one scalar for the batch, or has a first axis that grows with
+        the rows. To tell, a step that draws is traced for a single row too.
+        """
+
+        def drawn(part: Nest) -> DrawnShapes:
+            if (rows := int(shards.count_rows(part))) not in self._drawn:
+                self.trace_gradients(part)
+            return self._drawn[rows]
+
+        if not (self.learner.run_seed.by_row and (whole := drawn(batch))):
+            return False  # An earlier release's run goes on as it would have.
+        if not all(shape is not None and shape.is_fully_defined() for shape in whole):
+            return True
+        rows, single = int(shards.count_rows(batch)), drawn(shards.between(batch, 0, 1))
+        grown = [[s[0] * rows, *s[1:]] if s and s.rank and s[0] else s for s in single]
+        return whole != grown
 
     def _with_seeds(self, step: Step) -> Nest:
         """Runs the body with real seeds, as training reuses a model's `tf.function` traced here."""

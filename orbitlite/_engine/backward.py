@@ -19,8 +19,8 @@ from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
+from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.losses import Term, divided
-from orbitlite._engine.objective.seeds import LayerSeeds
 from orbitlite._graph import graphs, rewriting
 from orbitlite._input.shards import Shard, trimmed
 from orbitlite._input.windows import Window

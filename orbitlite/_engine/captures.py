@@ -101,8 +101,8 @@ class Captures:
         """Returns orbitlite's variables: seeds, logged update statistics, BatchNorm statistics."""
         learner = self._learner
         gauges = (v for updater in learner.updaters.values() for v in updater.gauges.variables)
-        seeds = learner.run_seed.variable, learner.run_seed.op_counter
-        return [*learner.layer_seeds.counters, *gauges, *seeds, *learner.statistics]
+        seeds = learner.run_seed.variable, *learner.layer_seeds.written
+        return [*gauges, *seeds, *learner.statistics]
 
     def _note_unsaved(self, op_types: Iterable[str]) -> None:
         """Records an error for `check_exact` if any of `op_types` has state that can't be saved."""

@@ -43,7 +43,8 @@ class TrainerOptions:
             checkpoint of its `CheckpointManager`, and skips all batches up to the last bad one.
         max_skips_in_a_row: How many steps in a row `"skip"` may skip before it raises.
         max_rollbacks: How many rollbacks a run may have, across restarts.
-        seed: With the step and the replica, decides dropout masks and `Trainer.step_seed`. In
+        seed: With the step and an example's row in the step's batch, decides its dropout masks and
+            what `tf.random` ops and `Trainer.step_seed` draw for it, on any plan and split. In
             `[0, 2**31)`. None takes the seed of `set_random_seed` if the program has set one, and
             else draws one; a resumed run then keeps the seed that it began with.
         flops_per_example: The floating-point operations of training on one example. If it is set,

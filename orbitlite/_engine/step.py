@@ -12,14 +12,14 @@ from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
 from orbitlite._engine.coupling.check import Split
 from orbitlite._engine.coupling.gradient_cache import coupled_sums
+from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.metrics import Means, is_metric
-from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
+from orbitlite._engine.objective.seeds import RunSeed
 from orbitlite._engine.options import TrainerOptions, update_options
 from orbitlite._engine.tracing import call_user_code
 from orbitlite._graph import rewriting
-from orbitlite._graph.passes.interface import Microbatch
 from orbitlite._graph.recomputation import Recomputation
-from orbitlite._input.shards import count_rows, trimmed
+from orbitlite._input.shards import trimmed
 from orbitlite._input.windows import Window
 from orbitlite._placement.placement import Placement
 from orbitlite._update import lookups
@@ -80,7 +80,7 @@ class Learner:
         self._group_of = members_of(self._update_options.groups, self._named_models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
-            self.layer_seeds = LayerSeeds(self._models, self.run_seed)
+            self.layer_seeds = LayerSeeds(self._models, self.run_seed, self.placement)
             if self._options.ema_decay is not None:
                 trainable = variables_of(model, trainable_only=True)
                 exchange = exchange_for(self.placement, self._update_options)
@@ -220,6 +220,15 @@ class Step:
         rewriting.after_backward()
         return call.to_sums(self._learner.updater(call.optimizer, call.variables), rows)
 
+    def per_batch(self, function: Callable[..., Nest]) -> tuple[Callable[..., Nest], Callable]:
+        """Wraps a user's step `function` for accumulation, so that each batch draws its own rows.
+
+        Returns a wrapper that takes seeds as a last argument, and what gives a batch's by index.
+        """
+        if not (seeds := self._learner.layer_seeds).by_row:
+            return lambda *args: function(*args[:-1]), lambda index: None
+        return seeds.repeatable(function), self._seed_table
+
     def apply_sums(
         self, optimizer: Optimizer, variables: list[Variable], sums: GradientSums
     ) -> UpdateResult:
@@ -240,12 +249,7 @@ class Step:
         return self._learner.layer_seeds.repeatable(function)(self._seed_table(0))
 
     def _seed_table(self, index: int | tf.Tensor) -> tf.Tensor | None:
-        microbatch = None
-        if self.window.origin:
-            rows = tf.convert_to_tensor(count_rows(self.window.shard(index).batch))
-            index, start = self.window.origin(index)
-            microbatch = Microbatch(start, rows)
-        return self._learner.layer_seeds.table(self._learner.run_seed.for_batch(index), microbatch)
+        return self._learner.layer_seeds.for_shard(self.window, index)
 
 
 class VariablesByOptimizer:

@@ -125,8 +125,8 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         # `fit` has another objective, but neither overrides nor calls `compute_loss`.
         self._objective = cast(ModelObjective, body.objective)
         self._adopt_compute_loss()
-        self._show_seed(self._learner.run_seed.value)
-        self._learner.run_seed.on_restore = self._show_seed
+        self.options = dataclasses.replace(options, seed=self._learner.run_seed.value)
+        self._learner.run_seed.on_restore = self._follow_seed
         analyzer = StepAnalyzer(self._learner, self._feed, self._step_body, self._run_body)
         self._builder = Builder(analyzer, self._parts, options.plan == "eager", is_raw)
         self._updates = LearnerUpdates(self._learner, analyzer.analysis)
@@ -193,9 +193,17 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
         return current_step().learn(measure, optimizer, [*variables])
 
+    @tf.autograph.experimental.do_not_convert
     def step_seed(self) -> tf.Tensor:
-        """Returns a seed for stateless random ops that differs for each step and each replica."""
-        return self._learner.run_seed.for_batch()
+        """Returns a seed for stateless random ops that differs for each step and each replica.
+
+        Passed as it is to an op that draws `[rows, ...]` numbers, it gives each example the
+        numbers that it would get on one device.
+        """
+        learner = self._learner
+        if not learner.is_prepared:
+            return learner.run_seed.for_batch()
+        return learner.layer_seeds.step_seed()
 
     # The host's side.
 
@@ -379,12 +387,15 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         optional = {"trainable": changes, "memory": self._budget.get_state()}
         optional["coupling"] = self._coupling.get_state()
         optional["captures"] = self._captures.get_state()
-        always = {"plan": self._loop.get_state(), "seed": self._learner.run_seed.value}
+        seed = self._learner.run_seed
+        always = {"plan": self._loop.get_state(), "seed": seed.value, "draws_by_row": seed.by_row}
         return always | {key: value for key, value in optional.items() if value}
 
     def set_state(self, state: Mapping[str, Json]) -> None:
         """Restores the seed, plan and other non-variable `state` that `get_state` returned."""
-        self._learner.run_seed.restore(state.get("seed", UNRECORDED))
+        self._learner.run_seed.restore(
+            state.get("seed", UNRECORDED), by_row=state.get("draws_by_row") is True
+        )
         self._loop.set_state(state["plan"])
         self._budget.set_state(state.get("memory"))
         self._coupling.set_state(state.get("coupling"))
@@ -393,8 +404,10 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _optional_state(self) -> tf.train.experimental.PythonState:
         return self._learner.run_seed
 
-    def _show_seed(self, seed: int) -> None:
-        self.options = dataclasses.replace(self.options, seed=seed)
+    def _follow_seed(self, draws_otherwise: bool) -> None:
+        self.options = dataclasses.replace(self.options, seed=self._learner.run_seed.value)
+        if draws_otherwise:
+            self._loop.retrace(self._program())
 
     def _parts(self) -> dict[str, object]:
         """Returns the models, optimizers, metrics and variables to checkpoint, once, by path."""

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from orbitlite._graph import row_draws
+from orbitlite._graph.row_draws import keyed_ops
+
 # An op's inputs and attributes by name, as for `tf.raw_ops`.
 Arguments = Mapping[str, Any]
 
@@ -38,13 +41,16 @@ def _twin(op_type: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
     return lambda seed, given: twin(seed=seed, **{name: given[name] for name in names.split()})
 
 
-def _counting_twin(op_type: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
-    """Like `_twin`, for a stateless op that takes a key and a counter in place of a seed."""
+def _counting_twin(function: str, names: str) -> Callable[[tf.Tensor, Arguments], Any]:
+    """Like `_twin`, for a stateless op that takes a key and a counter in place of a seed.
+
+    The op's `function` is looked up at each call, since `row_draws` may have replaced it.
+    """
 
     def draw(seed: tf.Tensor, given: Arguments) -> Any:
-        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        key, counter = keyed_ops.stateless_random_get_key_counter(seed)
         arguments = {name: given[name] for name in names.split()}
-        return getattr(tf.raw_ops, op_type)(key=key, counter=counter, alg=_ALGORITHM, **arguments)
+        return getattr(keyed_ops, function)(key=key, counter=counter, alg=_ALGORITHM, **arguments)
 
     return draw
 
@@ -70,11 +76,12 @@ def _candidates(distribution: Callable[..., Any], seed: tf.Tensor, given: Argume
     `distribution` returns the quantile function, and the one that gives a class's probability.
     """
     count, (quantile, probability) = given["num_sampled"], distribution(given)
-    seed = state_words(seed, 2, tf.int64)  # The seeds next to the given one are other ops'.
+    # The seeds next to the given one are other ops'.
+    seed = state_words(row_draws.for_all_rows(seed), 2, tf.int64)
 
     def draw(number: tf.Tensor) -> tf.Tensor:
-        uniform = tf.raw_ops.StatelessRandomUniform
-        return quantile(uniform(shape=[count], seed=seed + tf.stack([0, number]), dtype=tf.float64))
+        uniform = tf.random.stateless_uniform
+        return quantile(uniform([count], seed + tf.stack([0, number]), dtype=tf.float64))
 
     drawn = draw(tf.constant(0, tf.int64))
     sample, tries = drawn, tf.constant(count, tf.float64)
@@ -130,11 +137,13 @@ def _unigram_classes(given: Arguments) -> tuple[Callable[..., Any], Callable[...
 
 # By the type of a stateful op, a function of a `(2,)` seed and the op's arguments.
 EQUIVALENTS: dict[str, Callable[[tf.Tensor, Arguments], Any]] = {
-    "RandomUniform": _counting_twin("StatelessRandomUniformV2", "shape dtype"),
-    "RandomUniformInt": _counting_twin("StatelessRandomUniformIntV2", "shape minval maxval"),
-    "RandomStandardNormal": _counting_twin("StatelessRandomNormalV2", "shape dtype"),
-    "TruncatedNormal": _counting_twin("StatelessTruncatedNormalV2", "shape dtype"),
-    "Multinomial": _twin("StatelessMultinomial", "logits num_samples output_dtype"),
+    "RandomUniform": _counting_twin("stateless_random_uniform_v2", "shape dtype"),
+    "RandomUniformInt": _counting_twin("stateless_random_uniform_int_v2", "shape minval maxval"),
+    "RandomStandardNormal": _counting_twin("stateless_random_normal_v2", "shape dtype"),
+    "TruncatedNormal": _counting_twin("stateless_truncated_normal_v2", "shape dtype"),
+    "Multinomial": lambda seed, given: tf.random.stateless_categorical(
+        given["logits"], given["num_samples"], seed, given["output_dtype"]
+    ),
     "StatefulRandomBinomial": _twin("StatelessRandomBinomial", "shape counts probs dtype"),
     "SampleDistortedBoundingBoxV2": _twin(
         "StatelessSampleDistortedBoundingBox",
@@ -143,7 +152,7 @@ EQUIVALENTS: dict[str, Callable[[tf.Tensor, Arguments], Any]] = {
     ),
     "RandomGamma": _gamma,
     "RandomPoissonV2": _poisson,
-    "RandomShuffle": _counting_twin("StatelessShuffle", "value"),
+    "RandomShuffle": _counting_twin("stateless_shuffle", "value"),
     "UniformCandidateSampler": functools.partial(_candidates, _uniform_classes),
     "LogUniformCandidateSampler": functools.partial(_candidates, _log_uniform_classes),
     "FixedUnigramCandidateSampler": functools.partial(_candidates, _unigram_classes),

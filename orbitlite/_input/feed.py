@@ -161,7 +161,9 @@ class Feed(BatchStream):
 
     def window(self, shards: list[Shard]) -> Window:
         """Turns one replica's list from `Feed.shards` into the `Window` that a step accumulates."""
-        return Window.of(shards) if self._packer is None else self._packer.unpack(shards[0])
+        if self._packer is None:
+            return Window.of(shards, self._numbers_rows)
+        return self._packer.unpack(shards[0], self._numbers_rows)
 
     @functools.cached_property
     def _packer(self) -> WindowPacker | None:
@@ -207,10 +209,23 @@ class Feed(BatchStream):
         elif placement.static_shapes:
             size, fillers = -(-self._batch_size // self._parts), (b for b, _ in batches)
             cut = [shards.padded(s, size, shards.unwrapped(next(fillers))) for s in cut]
+        has_total = self._numbers_rows and self._parts > 1
         return [
-            shard if present is None else Shard(shard.batch, tf.where(present, shard.rows, 0))
-            for shard, (_, present) in zip(cut, batches, strict=True)
+            Shard(
+                shard.batch,
+                shard.rows if present is None else tf.where(present, shard.rows, 0),
+                tf.convert_to_tensor(shards.count_rows(batch)) if has_total else None,
+            )
+            for shard, (batch, present) in zip(cut, batches, strict=True)
         ]
+
+    @property
+    def _numbers_rows(self) -> bool:
+        """Whether a step has several shards, which are dense and cut from global batches."""
+        placement, specs = self._placement, tf.nest.flatten(self.element_spec)
+        is_dense = not any(isinstance(s, tf.RaggedTensorSpec | tf.SparseTensorSpec) for s in specs)
+        is_global = self._parts == placement.num_replicas and not placement.is_mesh
+        return is_dense and is_global and self._parts * self.window_size > 1
 
     @functools.cached_property
     def _batch_size(self) -> int:

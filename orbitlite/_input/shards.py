@@ -13,6 +13,7 @@ class Shard(NamedTuple):
 
     batch: Nest
     rows: tf.Tensor
+    total: tf.Tensor | None = None  # The batch's rows on all replicas, for `Window.totals`.
 
 
 class OwnRows(NamedTuple):

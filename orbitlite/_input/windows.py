@@ -19,10 +19,31 @@ class Window(NamedTuple):
     # Takes a micro-batch's index, and returns its batch's index and its first row.
     origin: Callable[[int | tf.Tensor], tuple[int | tf.Tensor, tf.Tensor]] | None = None
     num_microbatches: int = 1  # Into how many shards each batch has been cut.
+    totals: tf.Tensor | None = None  # Each batch's rows on all replicas, if batches are global.
 
     @classmethod
-    def of(cls, shards: Sequence[Shard]) -> "Window":
-        return cls(len(shards), tf.add_n([shard.rows for shard in shards]), shards.__getitem__)
+    def of(cls, shards: Sequence[Shard], is_global: bool = False) -> "Window":
+        own = [Shard(shard.batch, shard.rows) for shard in shards]
+        sizes = [shard.rows if shard.total is None else shard.total for shard in shards]
+        totals = tf.stack(sizes) if is_global else None
+        return cls(len(own), tf.add_n([s.rows for s in own]), own.__getitem__, totals=totals)
+
+    def first_row(self, batch: int | tf.Tensor, replica: tf.Tensor, replicas: int) -> tf.Tensor:
+        """Returns the row among all the step's examples at which a replica's shard starts."""
+        earlier = tf.gather(tf.cumsum(self.totals, exclusive=True), batch)
+        return earlier + replica * ((tf.gather(self.totals, batch) + replicas - 1) // replicas)
+
+    def differs_from_first(self, index: int | tf.Tensor) -> int | tf.Tensor:
+        """Returns 1 if the examples of shard `index` have another shape than shard 0's, else 0."""
+        if self.size == self.num_microbatches:
+            return 0
+        pairs = zip(*(_tensors(self.shard(i).batch) for i in (index, 0)), strict=True)
+        gaps = [
+            tf.shape(own)[1:] != tf.shape(first)[1:]
+            for own, first in pairs
+            if own.shape.rank and not _has_rows_like(own, first)
+        ]
+        return tf.cast(tf.reduce_any(tf.concat(gaps, 0)), tf.int32) if gaps else 0
 
     def in_microbatches(self, count: int, groups: int, may_loop: bool) -> "Window":
         """Cuts each shard, spread over `groups` mesh devices, into `count` micro-batches.
@@ -42,7 +63,7 @@ class Window(NamedTuple):
         loops = may_loop and (self.is_packed or self.size == 1)
         # On a mesh, the rows of a micro-batch are not contiguous.
         origin = (lambda index: cut(index)[::2]) if groups == 1 else None
-        return Window(size, self.rows, lambda index: cut(index)[1], loops, origin, count)
+        return Window(size, self.rows, lambda i: cut(i)[1], loops, origin, count, self.totals)
 
     def _filled_microbatches(self, count: int, groups: int) -> Iterator[tuple[int, int]]:
         """Yields each `(batch, micro-batch)` that gets a row, as DTensor fails on empty arrays."""
@@ -67,7 +88,8 @@ class WindowPacker:
         columns = [[tensor.shape for tensor in column] for column in zip(*tensors, strict=True)]
         self._shapes = [c[0].most_specific_common_supertype(c[1:]) for c in columns]
         rows = tf.TensorSpec([size], tf.int32)
-        self.specs = [Shard(tuple(map(self._spec_of, each)), rows) for each in tensors]
+        total = () if like[0].total is None else rows  # An optional cannot hold None.
+        self.specs = [Shard(tuple(map(self._spec_of, each)), rows, total) for each in tensors]
         self.is_static = all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(self.specs))
 
     def pack(self, read: Callable[[], tuple[tf.Tensor, list[Shard]]]) -> Nest:
@@ -81,7 +103,7 @@ class WindowPacker:
                 [x[None]] if len(specs) == 1 else [tf.reshape(x, [-1]), tf.shape(x)[None]]
                 for x, specs in zip(_tensors(shard.batch), spec.batch, strict=True)
             ]
-            return Shard(parts, shard.rows[None])
+            return Shard(parts, shard.rows[None], () if shard.total is None else shard.total[None])
 
         def add(index: tf.Tensor, has_data: tf.Tensor, arrays: list[tf.TensorArray]) -> Nest:
             is_there, shards = read()
@@ -96,7 +118,7 @@ class WindowPacker:
         joined = [tf.ensure_shape(a.concat(), s.shape) for a, s in zip(arrays, specs, strict=True)]
         return has_data, tf.nest.pack_sequence_as(self.specs, joined)
 
-    def unpack(self, packed: Shard) -> Window:
+    def unpack(self, packed: Shard, is_global: bool = False) -> Window:
         """Returns the `Window` of batches in a shard from `pack`. Runs traced, on a replica."""
 
         def shard(index: int | tf.Tensor) -> Shard:
@@ -108,7 +130,9 @@ class WindowPacker:
             )
             return Shard(batch, tf.gather(packed.rows, index))
 
-        return Window(self._size, tf.reduce_sum(packed.rows), shard, is_packed=True)
+        sizes = packed.total if tf.is_tensor(packed.total) else packed.rows
+        totals = sizes if is_global else None
+        return Window(self._size, tf.reduce_sum(packed.rows), shard, is_packed=True, totals=totals)
 
     def _spec_of(self, tensor: tf.Tensor) -> tuple[tf.TensorSpec, ...]:
         if tensor.shape.is_fully_defined():
@@ -124,6 +148,10 @@ def _taken(index: int | tf.Tensor, packed: Sequence[tf.Tensor], shape: tf.Tensor
     sizes = tf.reduce_prod(tf.cast(shapes, tf.int64), axis=1)
     start = tf.reduce_sum(sizes[:index])
     return tf.ensure_shape(tf.reshape(values[start : start + sizes[index]], shapes[index]), shape)
+
+
+def _has_rows_like(own: tf.Tensor, other: tf.Tensor) -> bool:
+    return own.shape[1:].is_fully_defined() and own.shape[1:] == other.shape[1:]
 
 
 def _tensors(batch: Nest) -> list[tf.Tensor]:

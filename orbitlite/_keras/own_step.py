@@ -167,14 +167,17 @@ class TrainStepInterceptor(Interceptor):
 
         def in_loop(index: int | tf.Tensor) -> list[GradientSums]:
             shard = window.shard(index)
-            return unless_empty(shard, lambda: traced(shard, False))
+            return unless_empty(shard, lambda: traced(shard, False, seeds(index)))
 
+        def unrolled(index: int | tf.Tensor) -> list[GradientSums]:
+            return seeded(window.shard(index), index > 0, seeds(index))
+
+        seeded, seeds = step.per_batch(sums_of)
         if window.is_packed and self._placement.num_replicas == 1 and not tf.executing_eagerly():
-            traced = graph_function(sums_of).get_concrete_function(window.shard(0), False)
+            traced = graph_function(seeded).get_concrete_function(window.shard(0), False, seeds(0))
             sums = sum_over_window(in_loop, traced.structured_outputs, window)
         else:  # The step may run collectives, which a graph loop cannot hold.
-            unrolled = window._replace(is_packed=False)
-            sums = sum_over_window(lambda i: sums_of(window.shard(i), i > 0), None, unrolled)
+            sums = sum_over_window(unrolled, None, window._replace(is_packed=False))
         for call, total in zip(calls, sums, strict=True):
             step.apply_sums(call.optimizer, call.variables, total)
 

@@ -10,8 +10,8 @@
 | 0.2.0 and earlier | Seeds, and parts of the input's position | `upgrade_state`, `seed_of_fit` |
 
 Upgrades happen in memory. The stored files stay readable by the release that wrote them. Some
-gaps only their owners can fill: a Trainer's `seed` and an action's `goal`, since a user's subclass
-may nest those states in its own, and the `seeds` of a dataset that is not open yet.
+gaps only their owners can fill: a Trainer's `seed` and `draws_by_row` and an action's `goal`, since
+a user's subclass may nest those states in its own, and the `seeds` of a dataset that is not open.
 """
 
 import dataclasses

@@ -8,6 +8,7 @@ Memory Limited Setup" (2021).
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -20,8 +21,8 @@ from orbitlite._engine.backward import Backward, SeedTable, after
 from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.coupling.comparison import Columns
 from orbitlite._engine.coupling.whole_batch import Rows, WholeBatch
+from orbitlite._engine.objective.layer_seeds import Calls
 from orbitlite._engine.objective.losses import Term, divided
-from orbitlite._engine.objective.seeds import LayerSeeds
 from orbitlite._graph import graphs, rewriting
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.shards import Shard, trimmed
@@ -40,7 +41,8 @@ def coupled_sums(
     if window.size > 1 or (backward.jit_compile and not whole.placement.static_shapes):
         # XLA cannot compile a gather, but it can the two passes on either side of it.
         return GradientCache(whole, backward, window, seed_table).sums()
-    in_one_pass = dataclasses.replace(backward, measure=whole.measure, has_collective=True)
+    measure = functools.partial(whole.measure, around_loss=backward.seeds.on_whole_batch)
+    in_one_pass = dataclasses.replace(backward, measure=measure, has_collective=True)
     return in_one_pass.on_window(window, seed_table)
 
 
@@ -59,6 +61,9 @@ class GradientCache:
     seed_table: Tables
     _columns: Columns = dataclasses.field(init=False)  # As the first pass has traced them.
     _is_used: list[bool] = dataclasses.field(init=False)  # By the loss, for each float column.
+    # The draws that a shard's forward pass has made, and its counters. The loss's follow them.
+    _calls: Calls = dataclasses.field(init=False)
+    _counts: list[tuple[tf.Variable, tf.Tensor]] = dataclasses.field(init=False)
 
     def sums(self) -> GradientSums:
         """Returns what `Backward.on_window` does, and updates the metrics once."""
@@ -130,16 +135,19 @@ class GradientCache:
 
     @contextlib.contextmanager
     def _undoing(self, traced: tf.types.experimental.ConcreteFunction | None) -> Iterator[None]:
+        seeds = self.backward.seeds
         if tf.executing_eagerly():
             with sandbox.undoing_writes():
                 yield
+                self._counts = seeds.counts(self._calls)
             return
-        written = [*self.backward.statistics, *written_by(self.backward.seeds)]
+        written = [*self.backward.statistics, *seeds.written]
         if traced is not None:
             step = TracedStep.of(traced)
             written = [*filter(step.writes, step.variables)]
         before = [variable.read_value() for variable in written]
         yield
+        self._counts = seeds.counts(self._calls)
         for variable, value in zip(written, before, strict=True):
             variable.assign(value)
 
@@ -148,6 +156,7 @@ class GradientCache:
             outputs = self.whole.objective.forward(shard.batch, training=True)
             batch = index // self.window.num_microbatches
             rows, self._columns = self.whole.rows_of(outputs, shard, batch, index)
+            self._calls = self.backward.seeds.calls()
             return rows
 
         with rewriting.scope(layer_spans=None):
@@ -158,7 +167,12 @@ class GradientCache:
         whole, backward = self.whole, self.backward
         columns = [tensor for tensor in gathered.tensors if tensor.dtype.is_floating]
         weights = [*map(backing_variable, backward.variables)]  # A learned temperature, say.
-        compare = backward.seeds.repeatable(lambda: whole.compare(gathered, self._columns))
+
+        def run() -> list[Term]:
+            with backward.seeds.on_whole_batch(), _holding(self._counts):
+                return whole.compare(gathered, self._columns)
+
+        compare = backward.seeds.repeatable(run, after=self._calls)
         with rewriting.scope(layer_spans=None), tf.GradientTape(False, False) as tape:
             tape.watch([columns, weights])
             losses = [divided(term.total, term.divisor) for term in compare(self.seed_table(0))]
@@ -192,9 +206,15 @@ class GradientCache:
         return self.whole.shard_terms(self.whole.objective.forward(shard.batch, True), shard)
 
 
-def written_by(seeds: LayerSeeds) -> list[tf.Variable]:
-    """Returns the variables in which a forward pass may count its draws."""
-    return [*seeds.counters, vars(seeds)["_run_seed"].op_counter]
+@contextlib.contextmanager
+def _holding(values: Sequence[tuple[tf.Variable, tf.Tensor]]) -> Iterator[None]:
+    """Context manager in which each variable has the value that it is paired with."""
+    before = [(variable, variable.read_value()) for variable, _ in values]
+    for variable, value in values:
+        variable.assign(value)
+    yield
+    for variable, value in before:
+        variable.assign(value)
 
 
 def _joined(*parts: Rows) -> Rows:

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -64,12 +64,18 @@ class WholeBatch:
     training: bool
     fixed_rows: int | None
 
-    def measure(self, shard: Shard) -> list[Term]:
-        """Is `Objective.measure` for a step of one batch. Each replica must call it, even empty."""
+    def measure(
+        self, shard: Shard, around_loss: Callable[[], Any] = contextlib.nullcontext
+    ) -> list[Term]:
+        """Is `Objective.measure` for a step of one batch. Each replica must call it, even empty.
+
+        `around_loss` returns a context manager for the code that sees the whole batch.
+        """
         outputs = self.objective.forward(shard.batch, self.training)
         own, columns = self.rows_of(outputs, shard)
         gathered = self.gather(own)
-        terms = self.compare(gathered, columns)
+        with around_loss():
+            terms = self.compare(gathered, columns)
         if not self.coupling.in_loss:
             return self.shard_terms(outputs, shard)
         share = tf.cast(self.reports_loss(gathered), tf.float32)

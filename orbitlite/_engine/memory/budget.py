@@ -12,7 +12,6 @@ from orbitlite._base.types import Json, Nest
 from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.analysis import StepAnalyzer
 from orbitlite._engine.coupling.check import CouplingCheck
-from orbitlite._engine.coupling.gradient_cache import written_by
 from orbitlite._engine.memory import footprint
 from orbitlite._engine.memory.footprint import StepMemory
 from orbitlite._engine.options import TrainerOptions
@@ -189,12 +188,19 @@ class Budget:
     def _obstacle_to_microbatches(self, batch: Nest, rows: int) -> str | None:
         """Returns why micro-batches of about `rows` rows would change the numbers, or None."""
         if self._options.loss_scope == "batch":
-            step, counters = self._analyzer.analysis().step, written_by(self._learner.layer_seeds)
+            step, counters = self._analyzer.analysis().step, self._learner.layer_seeds.written
             own = {id(copy) for counter in counters for copy in self._placement.copies(counter)}
             for variable in filter(step.writes, step.variables):
                 if id(variable) not in own and not is_metric_state(variable):
                     return f"each would update {variable.name!r}, as BatchNorm does its statistics"
-        return self._check.obstacle_to_microbatches(rows)
+        obstacle = self._check.obstacle_to_microbatches(rows)
+        if obstacle or self._options.loss_scope == "shard":
+            return obstacle
+        with self._check.without_loss():
+            if not self._analyzer.microbatches_change_draws(batch):
+                return None
+        why = "on a mesh" if self._placement.is_mesh else "whose first axis is not the examples'"
+        return f"the step draws random numbers {why}"
 
     def _in_words(self, plan: MemoryPlan) -> str:
         count = plan.num_microbatches

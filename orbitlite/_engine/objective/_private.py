@@ -1,7 +1,29 @@
-"""Tells in what kind of graph a random op is being made."""
+"""Tells in what kind of graph a random op is being made, and keeps seeded traces apart."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.ops import control_flow_v2_func_graphs
+
+from orbitlite._compat.patches import PerThread, patched
+
+_make_context = function_context.make_function_context
+_owner: PerThread[object] = PerThread(None)
+
+
+@contextlib.contextmanager
+def traces_of(owner: object) -> Iterator[None]:
+    """Context manager in which a `tf.function` reuses only traces made with the same `owner`."""
+    with _owner.set_to(owner), patched(function_context, make_function_context=_owned_context):
+        yield
+
+
+def _owned_context(*args: Any, **kwargs: Any) -> Any:
+    key = _make_context(*args, **kwargs)
+    return key if _owner.value is None else key._replace(context=(key.context, _owner.value))
 
 
 def is_vectorized() -> bool:

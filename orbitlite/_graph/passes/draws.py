@@ -1,7 +1,7 @@
-"""Gives a micro-batch the random numbers that its rows would get in the whole batch.
+"""Offsets a micro-batch's random numbers in the runs that seed each shard apart.
 
-TensorFlow's generator is a counter, and an array takes its values in row-major order. So a
-micro-batch only needs to start at a later count.
+Those are runs that release 0.3.0 or an earlier one began, and runs on a mesh. In all others,
+`row_draws.py` does this and more. What this pass draws must not change.
 """
 
 import tensorflow as tf

@@ -231,7 +231,7 @@ def test_the_microbatches_of_a_shard_hold_each_real_row_once(total, count, group
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float64, tf.bfloat16])
-def test_a_microbatch_draws_the_random_numbers_of_its_rows(dtype, jit_compile):
+def test_a_microbatch_of_an_earlier_releases_run_draws_the_numbers_of_its_rows(dtype, jit_compile):
     def draw(rows):
         kinds = tf.random.stateless_uniform, tf.random.stateless_normal
         numbers = [kind([rows, 7], [1, 2], dtype=dtype) for kind in kinds]

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orbitlite._engine.objective.seeds import LayerSeeds, RunSeed
+from orbitlite._engine.objective.layer_seeds import LayerSeeds
+from orbitlite._engine.objective.seeds import RunSeed
 from orbitlite._placement.placement import placement_of
 
 
 def layer_seeds(layer):
-    return LayerSeeds([layer], RunSeed(0, placement_of(None), tf.Variable(0, dtype=tf.int64)))
+    placement = placement_of(None)
+    return LayerSeeds([layer], RunSeed(0, placement, tf.Variable(0, dtype=tf.int64)), placement)
 
 
 def test_a_recomputed_layer_draws_the_same_mask_and_touches_no_state(keras):

@@ -159,14 +159,17 @@ def test_a_tensorflow_checkpoint_keeps_a_drawn_seed(is_async, tmp_path):
     resumed.train(3)
     tf.train.Checkpoint(trainer=resumed).restore(path).assert_consumed()
     assert resumed.draws()["seed"] == first.draws()["seed"]
+    assert resumed.get_state()["draws_by_row"]
 
 
 def test_a_tensorflow_checkpoint_without_a_seed_resumes_with_seed_zero(tmp_path):
     old, resumed = Recorder(seed=0), Recorder()
+    old.set_state({**old.get_state(), "draws_by_row": False})
     path = tf.train.Checkpoint(trainer=old).save(tmp_path / "ckpt")
     assert not [name for name, _ in tf.train.list_variables(path) if "host-state" in name]
     tf.train.Checkpoint(trainer=resumed).restore(path).assert_consumed()
     assert resumed.draws()["seed"] == old.draws()["seed"]
+    assert not resumed.get_state()["draws_by_row"]
 
 
 @pytest.mark.parametrize("release", ["154cc1d", "ad62173"])
