@@ -121,3 +121,100 @@ def test_bad_groups_are_refused_at_construction(groups, settings, message):
 
     with pytest.raises(ValueError, match=message):
         small.trainer_of(keras, groups=groups, rule=lambda _: keras.optimizers.SGD(**settings))
+
+
+def two_layers(keras, main, groups, **options):
+    """Returns a compiled model of the layers `a` and `b`, and arguments for `fit`."""
+    dense = [keras.layers.Dense(2, name=name, bias_initializer="ones") for name in "ab"]
+    model = scenarios.seeded(keras.Sequential([keras.Input((2,)), *dense]))
+    model.compile(main, "mse")
+    options = orbitlite.TrainerOptions(groups=groups, **{"plan": "graph", **options})
+    return model, {"x": np.eye(2), "y": np.ones((2, 2)), "options": options, "verbose": 0}
+
+
+def vector(layer):
+    return np.concatenate([weight.ravel() for weight in layer.get_weights()])
+
+
+NAMES = ["Adadelta", "Adafactor", "Adamax", "Ftrl", "Lamb", "Nadam", "RMSprop", "ScheduleFreeAdamW"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Muon", *(pytest.param(n, marks=pytest.mark.thorough) for n in NAMES)]
+)
+def test_every_optimizer_takes_a_groups_rate_and_decay(keras, name):
+    if not (kind := getattr(keras.optimizers, name, None)):
+        pytest.skip(f"This Keras has no {name}.")
+
+    def made(rate, decay):
+        return kind(
+            rate, weight_decay=decay, **{"adam_weight_decay": decay} if name == "Muon" else {}
+        )
+
+    groups = [
+        ParameterGroup("^a/", learning_rate_scale=0.5, weight_decay=0.0),
+        ParameterGroup("^b/", learning_rate_scale=0.0),
+    ]
+    model, given = two_layers(keras, made(0.1, 0.5), groups, plan="eager")
+    alone, _ = two_layers(keras, made(0.05, 0.0), [])
+    orbitlite.fit(model, **given)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((alone(np.eye(2)) - 1) ** 2)
+    own = alone.layers[0].trainable_variables
+    alone.optimizer.apply_gradients(zip(tape.gradient(loss, own), own, strict=True))
+    np.testing.assert_allclose(vector(model), vector(alone), **ROUNDING)
+
+
+def test_an_optimizer_that_passes_a_groups_setting_by_is_refused():
+    import keras
+
+    class Own(keras.optimizers.SGD):
+        def _backend_update_step(self, grads, variables, rate):
+            for gradient, variable in zip(grads, variables, strict=True):
+                variable.assign_sub(rate * gradient)
+
+    model, given = two_layers(keras, Own(), [ParameterGroup("^a/", learning_rate_scale=0.5)])
+    with pytest.raises(ValueError, match="`learning_rate_scale` = 0.5, but Own .* an `optimizer`"):
+        orbitlite.fit(model, **given)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("by", ["callback", pytest.param("schedule", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", ["Adam", pytest.param("Ftrl", marks=pytest.mark.thorough)])
+def test_nothing_moves_at_a_rate_of_zero(keras, by, name):
+    rate = keras.optimizers.schedules.PolynomialDecay(0.1, 1, 0.0) if by == "schedule" else 0.1
+    groups = [ParameterGroup("^a/", optimizer=getattr(keras.optimizers, name)(0.1))]
+    model, given = two_layers(keras, keras.optimizers.Adam(rate), groups)
+    seen = [vector(model)]
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(vector(model)))]
+    if by == "callback":
+        callbacks += [keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 * (epoch == 0))]
+    orbitlite.fit(model, **given, epochs=2, callbacks=callbacks)
+    assert (seen[1] != seen[0]).all()
+    np.testing.assert_array_equal(seen[2], seen[1])
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("kind", ["fused", pytest.param("unfused", marks=pytest.mark.thorough)])
+def test_a_groups_rate_follows_a_callback_through_a_resume(keras, tmp_path, kind):
+    class Unfused(keras.optimizers.SGD):
+        pass
+
+    def trained(groups, *stages, **settings):
+        model, given = two_layers(keras, keras.optimizers.SGD(0.1), groups)
+        callbacks = [keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) / 2)]
+        for epochs in stages:
+            orbitlite.fit(model, **given, epochs=epochs, callbacks=callbacks, **settings)
+        return vector(model)
+
+    def own():
+        make = keras.optimizers.SGD if kind == "fused" else Unfused
+        if kind == "unfused" and hasattr(keras.optimizers, "legacy") and keras.__name__ != "keras":
+            make = keras.optimizers.legacy.SGD
+        return [ParameterGroup("^a/", optimizer=make(0.3))]
+
+    wanted = trained([ParameterGroup("^a/", learning_rate_scale=3)], 3)
+    trained(own(), 2, model_dir=tmp_path)
+    np.testing.assert_allclose(trained(own(), 3, model_dir=tmp_path), wanted, **ROUNDING)
+    if kind == "unfused":
+        np.testing.assert_allclose(trained(own(), 2, 1), wanted, **ROUNDING)
