@@ -10,7 +10,7 @@ import tensorflow as tf
 from orbitlite._compat.patches import PerThread
 from orbitlite._graph import _private
 from orbitlite._graph.passes import PASSES
-from orbitlite._graph.passes.interface import Context
+from orbitlite._graph.passes.interface import Context, MeshLayouts
 
 # The context of the innermost `scope`. Each mirrored replica has a thread.
 current: PerThread[Context | None] = PerThread(None)
@@ -34,6 +34,11 @@ def scope(**settings: Any) -> Iterator[None]:
         with _private.on_each_op(_rewrite_op), _private.on_each_graph(_rewrite_graph):
             yield
             _rewrite_graph(graph)
+
+
+def mesh_layouts() -> MeshLayouts | None:
+    """Returns the mesh's layouts if this thread is tracing a step on a mesh, else None."""
+    return current.value.layouts if current.value else None
 
 
 def after_backward() -> None:

@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
+from orbitlite._graph.rewriting import mesh_layouts
 from orbitlite._update import lookups
 from orbitlite._update.precision import widened
-from orbitlite._update.rows import Rows
+from orbitlite._update.rows import Rows, needs_static_shapes
 
 _SMALL = 1 << 14  # Copying fewer elements costs about as much as starting a kernel.
 
@@ -102,6 +103,8 @@ class SparseKind(DenseKind):
         return gradient.values
 
     def norm_values(self, gradient: Gradient) -> tf.Tensor:
+        if mesh_layouts():  # Summed by distinct row, the slices would be whole on every device.
+            return tf.convert_to_tensor(gradient)
         return Rows.of(gradient).sum(gradient.values)
 
     def scale(self, gradient: Gradient, function: _Elementwise) -> Gradient:
@@ -110,13 +113,15 @@ class SparseKind(DenseKind):
     def add(self, first: Gradient, second: Gradient) -> Gradient:
         if kind_of(second) is not self:
             return super().add(first, second)
-        values = tf.concat([first.values, second.values], axis=0)
-        indices = tf.concat([first.indices, tf.cast(second.indices, first.indices.dtype)], axis=0)
-        return tf.IndexedSlices(values, indices, first.dense_shape)
+        join = (
+            layouts.joined if (layouts := mesh_layouts()) else functools.partial(tf.concat, axis=0)
+        )
+        indices = join([first.indices, tf.cast(second.indices, first.indices.dtype)])
+        return tf.IndexedSlices(join([first.values, second.values]), indices, first.dense_shape)
 
     def zero(self, like: Gradient) -> Gradient:
         # XLA needs one shape from both branches of a `tf.cond`, and skips a negative index.
-        count = (like.values.shape[0] or 0) if tf_private.is_in_xla() else 0
+        count = (like.values.shape[0] or 0) if needs_static_shapes() else 0
         values = tf.zeros([count, *like.values.shape[1:]], like.dtype)
         return tf.IndexedSlices(values, -tf.ones([count], like.indices.dtype))
 
@@ -150,7 +155,10 @@ class SparseKind(DenseKind):
 
     def for_optimizer(self, gradient: Gradient, variable: Variable) -> Gradient:
         shape = tf.constant(variable.shape.as_list(), gradient.indices.dtype)
-        return tf.IndexedSlices(gradient.values, gradient.indices, shape)
+        indices = gradient.indices
+        if mesh_layouts():  # Unlike XLA, it fails to read at -1. No other row may count as touched.
+            indices = tf.where(indices < 0, tf.maximum(tf.reduce_max(indices), 0), indices)
+        return tf.IndexedSlices(gradient.values, indices, shape)
 
 
 class ReplacementKind(DenseKind):
@@ -200,10 +208,11 @@ def canonical(gradients: Sequence[Gradient], variables: Sequence[Variable]) -> l
     results = []
     for gradient, variable in zip(gradients, variables, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
-            values = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
-            gradient = lookups.with_keys(
-                tf.IndexedSlices(widened(values), gradient.indices), variable
-            )
+            values = widened(tf.ensure_shape(gradient.values, [None, *variable.shape[1:]]))
+            keys = lookups.with_keys(tf.IndexedSlices(values, gradient.indices), variable).indices
+            if layouts := mesh_layouts():
+                values, keys = layouts.pinned_slices(values, keys, like=gradient.indices)
+            gradient = tf.IndexedSlices(values, keys)
         elif gradient is not None:
             gradient = tf.convert_to_tensor(gradient)  # A custom step may pass a variable.
             gradient.set_shape(variable.shape)  # DTensor has no `ensure_shape`.

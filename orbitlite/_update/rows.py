@@ -6,15 +6,21 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from orbitlite._compat import tf_private
+from orbitlite._graph.rewriting import mesh_layouts
 from orbitlite._update import _private
+
+
+def needs_static_shapes() -> bool:
+    """Whether the ops being traced are for XLA or DTensor, where no length may depend on data."""
+    return tf_private.is_in_xla() or mesh_layouts() is not None
 
 
 class Rows(NamedTuple):
     """The distinct table rows that a sparse gradient touches.
 
     Attributes:
-        indices: Each row's index, once. XLA needs static shapes, so under it the list is padded
-            with negative indices, to which it writes nothing.
+        indices: Each row's index, once. If shapes must be static, the list is padded with
+            negative indices, to which XLA writes nothing.
         segments: For each slice of the gradient, the position of its row in `indices`.
     """
 
@@ -23,7 +29,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, slices: tf.IndexedSlices) -> "Rows":
-        if not tf_private.is_in_xla():
+        if not needs_static_shapes():
             return cls(*tf.unique(slices.indices))
         order = tf.argsort(slices.indices)
         rising = tf.gather(slices.indices, order)
@@ -37,7 +43,9 @@ class Rows(NamedTuple):
 
 
 def deduplicate(gradients: Sequence[tf.Tensor | tf.IndexedSlices]) -> list[tf.Tensor]:
-    """Sums the repeated rows of each sparse gradient, in static shapes under XLA."""
+    """Sums the repeated rows of each sparse gradient, in static shapes under XLA or on a mesh."""
+    if mesh_layouts():
+        return [*map(tf.convert_to_tensor, gradients)]
     return [
         tf.IndexedSlices((rows := Rows.of(g)).sum(g.values), rows.indices, g.dense_shape)
         if isinstance(g, tf.IndexedSlices)

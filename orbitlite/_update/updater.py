@@ -11,6 +11,8 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Optimizer, Variable
 from orbitlite._compat import optimizers
 from orbitlite._compat.variables import backing_variable, stored_variable, variables_of
+from orbitlite._graph.passes.interface import MeshLayouts
+from orbitlite._graph.rewriting import mesh_layouts
 from orbitlite._placement.placement import Placement
 from orbitlite._update import _private, gradients, groups, precision, rates
 from orbitlite._update.exchange import exchange_for
@@ -173,6 +175,8 @@ class Updater:
             self._exchange.check(rule.optimizer)  # A setting may have become a tensor since.
         num_examples = tf.cast(num_examples, tf.float32)
         sums, num_examples = self._exchange.reduce(sums, num_examples, variables)
+        if layouts := mesh_layouts():
+            sums = sums._replace(gradients=self._for_mesh(sums.gradients, variables, layouts))
         if jit_compile:
             sums = gradients.map_by_kind(lambda kind, leaf: kind.pad_for_xla(leaf), sums)
         used = [rule.optimizer for rule in self.rules]
@@ -187,6 +191,19 @@ class Updater:
             reduced, weights = [sums.gradients[i] for i in own], [variables[i] for i in own]
             self._exchange.sync_weights(rule, reduced, weights)
         return result
+
+    def _for_mesh(
+        self, grads: Sequence[Gradient], variables: Sequence[Variable], layouts: MeshLayouts
+    ) -> list[Gradient]:
+        """Gives sparse gradients their table's shape, or sums them now if that changes nothing."""
+        results, sparse = list(grads), gradients.of_kind(gradients.SPARSE, grads)
+        for rule, own in self._partition(variables):
+            for i in sparse.keys() & own:
+                slices = gradients.SPARSE.for_optimizer(sparse[i], variables[i])
+                split = functools.partial(layouts.as_rows_of, stored_variable(variables[i]))
+                slices = gradients.SPARSE.scale(slices, split)
+                results[i] = slices if rule.reads_slices else tf.convert_to_tensor(slices)
+        return results
 
     def _apply_if_finite(
         self, variables: Sequence[Variable], sums: GradientSums, num_examples: tf.Tensor

@@ -47,6 +47,27 @@ class TensorLayouts:
             return dtensor.Layout.replicated(mesh, shape.rank)
         return dtensor.Layout.batch_sharded(mesh, axis, shape.rank, row_axis)
 
+    def pinned_slices(self, *tensors: tf.Tensor, like: tf.Tensor) -> Tensors:
+        """Pins the parts of a sparse gradient whose indices are `like`: by rows, if DTensor can.
+
+        It cannot split the concatenation by which TensorFlow adds several lookups' gradients.
+        """
+        is_joined = tf.is_symbolic_tensor(like) and like.op.type == "ConcatV2"
+        return [*map(self.whole if is_joined else self.by_rows, tensors)]
+
+    def as_rows_of(self, table: dtensor.DVariable, rows: tf.Tensor) -> tf.Tensor:
+        """Like `by_rows`, but also splits the other dimensions as a step reads those of `table`."""
+        first = self.row_layout(rows.shape, 0).sharding_specs[0]
+        own = table.layout.sharding_specs[1:]
+        others = [dtensor.UNSHARDED if axis == self._batch_axis else axis for axis in own]
+        return _moved(rows, dtensor.Layout([first, *others], self._mesh))
+
+    def joined(self, tensors: Tensors) -> tf.Tensor:
+        """Concatenates rows in an order that lets each device keep its own, if they all divide."""
+        groups, rest = min(self.groups_of(t.shape[0]) for t in tensors), tensors[0].shape[1:]
+        parts = [self.by_rows(tf.reshape(self.by_rows(t), [groups, -1, *rest])) for t in tensors]
+        return self.by_rows(tf.reshape(self.by_rows(tf.concat(parts, axis=1)), [-1, *rest]))
+
     def blank(self, slices: Tensors, length: int) -> Tensors:
         """Returns zeros shaped `[length, *t.shape]` per `t` in `slices`, for a loop to fill."""
         return [self.by_rows(tf.zeros([length, *like.shape], like.dtype), 1) for like in slices]

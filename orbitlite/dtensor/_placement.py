@@ -57,6 +57,7 @@ class MeshPlacement(Placement):
         index, count = min(mesh.local_device_ids()) // local, mesh.size // local
         self.workers = Workers(index, count, functools.partial(exchange, mesh))
         self.initializers = _variables.DeferredInitializers(self.workers)
+        _refusals.run_own_ops_unsplit()
         self._batch_axis = rules.batch_axis
         self._layouts = TensorLayouts(mesh, self._batch_axis)
         self.chunk_loop = _loops.MeshChunkLoop(self._layouts)
@@ -240,7 +241,7 @@ class MeshPlacement(Placement):
         return dtensor.relayout(tf.identity(own), self._slot_layout(weight))
 
     def update(self, function: Callable[..., T], *args: Nest, **_: object) -> T:
-        with _variables.reads_as_stored.set_to(True):
+        with _variables.reads_as_stored.set_to(True), _private.dividing_slices_statically():
             return function(*args)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -48,6 +49,24 @@ def _diverted(rnn: Callable[..., Any], loop: Callable[..., Any]) -> Callable[...
         return loop(rnn, **inspect.signature(rnn).bind(*args, **kwargs).arguments)
 
     return diverted
+
+
+def dividing_slices_statically() -> contextlib.AbstractContextManager[None]:
+    """Context manager in which Keras 3 divides `IndexedSlices` by a tensor in static shapes.
+
+    It has a branch that adds the rows whose divisor is 0, to give them NaN, which DTensor cannot
+    compile. Here those rows stay out.
+    """
+    if (sparse := sys.modules.get("keras.src.backend.tensorflow.sparse")) is None:
+        return contextlib.nullcontext()
+    union, thread = sparse.indexed_slices_union_indices_and_values, threading.current_thread()
+
+    def own_rows(slices: tf.IndexedSlices, indices: tf.Tensor, values: Any = None) -> Any:
+        if values is not None or threading.current_thread() is not thread:
+            return union(slices, indices, values)
+        return slices.indices, slices.values, None
+
+    return patched(sparse, indexed_slices_union_indices_and_values=own_rows)
 
 
 @contextlib.contextmanager

@@ -52,6 +52,11 @@ class RetryingFunction:
                 )
 
 
+def run_own_ops_unsplit() -> None:
+    """Saves a refusal and a compilation for the op by which an update finds a lookup's rows."""
+    os.environ[_UNSPLIT + "UnsortedSegmentMax".upper()] = "1"
+
+
 def _run_unsplit(op: str, graph: tf.Graph) -> bool:
     """Tells DTensor to run op type `op` replicated. False if already told, or if it is unsafe."""
     name, definition = _UNSPLIT + op.upper(), graph.op_def_for_type(op)

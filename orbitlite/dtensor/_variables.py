@@ -149,8 +149,19 @@ class MeshVariable(dtensor.DVariable):
         return super().assign_sub(*args, **kwargs)
 
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
-        """Reads the whole variable, then gathers rows, since DTensor has no sparse gradients."""
+        """Reads the whole variable, then gathers rows, since DTensor has no op for both."""
         return tf.gather(self.value(), indices, name=name)
+
+    # Nor has it ops to write some rows of a variable, as optimizers do with a sparse gradient.
+
+    def scatter_add(self, sparse_delta: tf.IndexedSlices, *_: object, **__: object) -> tf.Variable:
+        return self.assign_add(self._by_row(sparse_delta.values, sparse_delta))
+
+    def scatter_sub(self, sparse_delta: tf.IndexedSlices, *_: object, **__: object) -> tf.Variable:
+        return self.assign_sub(self._by_row(sparse_delta.values, sparse_delta))
+
+    def _by_row(self, values: tf.Tensor, slices: tf.IndexedSlices) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(values, slices.indices, self.shape[0])
 
     def _ensure_initialized(self) -> None:
         is_needed = tf.executing_eagerly() or not needs_no_values.value
@@ -190,7 +201,17 @@ class MeshVariable(dtensor.DVariable):
         # nothing, its gradient does: into the variable's own layout.
         batch_axis = self.distribute_strategy.batch_axis
         axes = [dtensor.UNSHARDED if a == batch_axis else a for a in self.layout.sharding_specs]
-        return dtensor.relayout(read(), dtensor.Layout(axes, self.layout.mesh))
+        return _gathered_for_use(read(), dtensor.Layout(axes, self.layout.mesh))
+
+
+def _gathered_for_use(weight: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
+    """Like `dtensor.relayout`, but keeps a lookup's gradient sparse, as it is on one device."""
+
+    def gradient(upstream: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor]:
+        is_sparse = isinstance(upstream, tf.IndexedSlices)
+        return [upstream if is_sparse else dtensor.relayout_like(upstream, weight)]
+
+    return tf_private.with_gradients(dtensor.relayout(weight, layout), [weight], gradient)
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:

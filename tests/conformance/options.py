@@ -24,11 +24,6 @@ OPTIONS = {
 OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in each.items()}
 
 
-def sgd(keras):
-    """Keras 3's Adam would square a repeated id's slices one by one, which a mesh does not do."""
-    return keras.optimizers.SGD(0.1, momentum=0.5, weight_decay=0.5)
-
-
 def train(keras, strategy, plan, options):
     """Returns the loss and the weights after one epoch, and the Trainer's memory table.
 
@@ -38,7 +33,7 @@ def train(keras, strategy, plan, options):
     # A model of this size fits any real limit, so the budget is offered only micro-batches.
     with mock.patch.object(Budget, "_candidates", lambda *_: [MemoryPlan(2)]):
         trainer = small_models.trainer_of(
-            keras, strategy, model=model, batches=batches, rule=sgd, plan=plan, **options
+            keras, strategy, model=model, batches=batches, plan=plan, **options
         )
         loss = trainer.train(-1)["loss"]
         memory = trainer.describe_memory() if "memory_limit" in options else ""

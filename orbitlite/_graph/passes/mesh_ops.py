@@ -174,6 +174,7 @@ _RULES: dict[str, Callable[[tf.Operation, MeshLayouts], tf.Tensor | None]] = {
     "DepthwiseConv2dNative": _depthwise,
     "DepthwiseConv2dNativeBackpropFilter": _depthwise_kernel_gradient,
     "DepthwiseConv2dNativeBackpropInput": _depthwise_image_gradient,
+    "EnsureShape": lambda op, _: op.inputs[0] if op.inputs[0].shape.is_fully_defined() else None,
     "ReverseV2": _reverse,
     "SelectV2": _select,
     "SoftplusGrad": lambda op, _: op.inputs[0] * tf.sigmoid(op.inputs[1]),

@@ -125,6 +125,11 @@ class UpdateRule:
                 found[id(weight)][kind] = stored_variable(slot)
         return found
 
+    @property
+    def reads_slices(self) -> bool:
+        """Whether a sparse gradient may give another update than the dense sum of its slices."""
+        return True
+
     def is_row_wise(self, weight: tf.Variable) -> bool:
         """Whether a sparse gradient is known to change only its own rows of this weight."""
         return False

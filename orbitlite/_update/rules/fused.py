@@ -53,8 +53,8 @@ class FusedRule(UpdateRule):
     def check_lazy_rows(self) -> None:
         if self.placement.is_mesh:
             raise ValueError(
-                "`lazy_rows` is True, but on a mesh an embedding's gradient is dense, and names no "
-                "rows. Use False, or a `tf.distribute` strategy."
+                "`lazy_rows` is True, but on a mesh every update writes a whole table. Use "
+                "False, or a `tf.distribute` strategy."
             )
 
     def apply(self, grads: Sequence[Gradient], variables: Sequence[Variable]) -> None:
@@ -68,7 +68,7 @@ class FusedRule(UpdateRule):
         size_in = functools.cache(lambda dtype: formula.step_size(tf.cast(rate, dtype), iterations))
         tables = (weights[i] for i in gradients.of_kind(gradients.SPARSE, grads))
         moved_whole = {id(table): table for table in tables if not self.is_row_wise(table)}
-        self._advise(moved_whole.values(), weights)
+        self._advise(() if self.placement.is_mesh else moved_whole.values(), weights)
 
         def update(gradient: Gradient, weight: tf.Variable) -> None:
             state = {_WEIGHT: stored_variable(weight), **slots[id(weight)]}
@@ -83,11 +83,27 @@ class FusedRule(UpdateRule):
             if not isinstance(gradient, tf.IndexedSlices) or extent.axis:
                 dense = tf.cast(tf.convert_to_tensor(gradient), dtype)
                 return self._update_dense(formula, extent, dense, rates, state)
+            if self.placement.is_mesh:
+                return self._update_table(formula, gradient, rates, state)
             is_row_wise = id(weight) not in moved_whole
             return self._update_rows(formula, extent, gradient, rates, state, is_row_wise)
 
         with _private.updating_with(optimizer, self._clip, update):
             _private.apply_gradients(optimizer, grads, variables, deduplicate=list)
+
+    @property
+    def reads_slices(self) -> bool:
+        is_linear = isinstance(formulas.of(self.optimizer), formulas.SGD | formulas.Lion)
+        is_clipped = any(map(self._limit, ("clipnorm", "global_clipnorm", "clipvalue")))
+        return is_clipped or (self._squares_slices and not is_linear)
+
+    @property
+    def _squares_slices(self) -> bool:
+        """Keras 3 adds the squares of a row's slices, unless a global clip has made them dense.
+
+        tf_keras always squares their sum.
+        """
+        return flavour_of(self.optimizer) is Flavour.KERAS_3 and not self._limit("global_clipnorm")
 
     def is_row_wise(self, weight: tf.Variable) -> bool:
         formula = formulas.of(self.optimizer)
@@ -99,20 +115,35 @@ class FusedRule(UpdateRule):
         return bool((formula := formulas.of(self.optimizer)) and formula.kinds.get(kind))
 
     def _update_dense(
-        self, formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
+        self,
+        formula: Formula,
+        extent: Extent,
+        gradient: tf.Tensor,
+        rates: _Rates,
+        state: _State,
+        square: tf.Tensor | None = None,
     ) -> None:
         is_small = state[_WEIGHT].shape.num_elements() < _COMPILED_FROM
         if is_small or tf.executing_eagerly() or tf_private.is_in_xla():
-            write_step(formula, extent, gradient, rates, state)
+            write_step(formula, extent, gradient, rates, state, square)
         elif self.placement.is_mesh:
             # DTensor would inline a function with `jit_compile`, and run it op by op. Ops that are
             # marked like this are compiled once DTensor has split them.
             with tf.xla.experimental.jit_scope():
-                write_step(formula, extent, gradient, rates, state)
+                write_step(formula, extent, gradient, rates, state, square)
         else:
             specs = tf.nest.map_structure(spec_of, (gradient, rates))
             variables = tuple((kind, spec_of(variable)) for kind, variable in state.items())
-            _program(formula, extent, *specs, variables)(gradient, rates, state)
+            _program(formula, extent, *specs, variables)(gradient, rates, state, None)
+
+    def _update_table(
+        self, formula: Formula, slices: tf.IndexedSlices, rates: _Rates, state: _State
+    ) -> None:
+        """Applies a sparse gradient by dense ops, since DTensor cannot write a variable's rows."""
+        slices = gradients.cast(slices, rates.size.dtype)
+        squares = gradients.SPARSE.scale(slices, tf.square)
+        square = tf.convert_to_tensor(squares) if self._squares_slices else None
+        self._update_dense(formula, Extent(), tf.convert_to_tensor(slices), rates, state, square)
 
     def _update_rows(
         self,
@@ -129,11 +160,7 @@ class FusedRule(UpdateRule):
         in_slots = rows.indices - extent.start if extent.start else rows.indices
         indices = dict.fromkeys(state, in_slots) | {_WEIGHT: rows.indices}
         gradient = rows.sum(values)
-        # Keras 3 adds the squares of a row's slices, unless a global clip has made the gradient
-        # dense. tf_keras always squares their sum.
-        is_keras_3 = flavour_of(self.optimizer) is Flavour.KERAS_3
-        by_slice = is_keras_3 and not self._limit("global_clipnorm")
-        square = rows.sum(tf.square(values)) if by_slice else tf.square(gradient)
+        square = rows.sum(tf.square(values)) if self._squares_slices else tf.square(gradient)
         old = {kind: tf.gather(variable, indices[kind]) for kind, variable in state.items()}
         new = _new_values(formula, gradient, square, rates, old)
         if not is_row_wise:
@@ -172,13 +199,19 @@ class FusedRule(UpdateRule):
 
 
 def write_step(
-    formula: Formula, extent: Extent, gradient: tf.Tensor, rates: _Rates, state: _State
+    formula: Formula,
+    extent: Extent,
+    gradient: tf.Tensor,
+    rates: _Rates,
+    state: _State,
+    square: tf.Tensor | None = None,
 ) -> None:
     """Updates the slice `extent` of a weight, and its slots (both in `state`), from `gradient`."""
     old = {kind: variable.read_value() for kind, variable in state.items()}
     old[_WEIGHT] = extent.cut(old[_WEIGHT])
     gradient = extent.cut(gradient) if gradient.shape.rank else gradient
-    for kind, value in _new_values(formula, gradient, tf.square(gradient), rates, old).items():
+    square = tf.square(gradient) if square is None else square
+    for kind, value in _new_values(formula, gradient, square, rates, old).items():
         if kind == _WEIGHT and extent.stop is not None:
             extent.cut(state[kind]).assign(value)
         else:
@@ -207,4 +240,6 @@ def _program(
     It is traced on specs, since a trace keeps alive its variables and the strategy in scope.
     """
     compiled = graph_function(functools.partial(write_step, formula, extent), jit_compile=True)
-    return outside_strategy(lambda: compiled.get_concrete_function(gradient, rates, dict(state)))
+    return outside_strategy(
+        lambda: compiled.get_concrete_function(gradient, rates, dict(state), None)
+    )
