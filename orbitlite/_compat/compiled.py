@@ -5,6 +5,7 @@ form of `loss` and `metrics` that either Keras accepts means the same in orbitli
 """
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -130,6 +131,13 @@ def losses_of(model: Any) -> list[Any]:
 def loss_tracker(model: Any) -> Any:
     """Returns the compiled model's `Mean` metric that reports `"loss"`, weighted by examples."""
     return model._loss_tracker if _is_keras_3(model) else model.compiled_loss._total_loss_mean
+
+
+def own_loss_function(model: Any, training: bool) -> Callable[[Any, Any, Any, Any], Any]:
+    """Returns `compute_loss` as Keras's step calls it: a function of `x, y, y_pred, weights`."""
+    if _is_keras_3(model) and model._compute_loss_has_training_arg:
+        return functools.partial(model.compute_loss, training=training)
+    return model.compute_loss
 
 
 def loss_calls(model: Any, y: Any, y_pred: Any, weights: Any) -> list[tuple[Any, ...]]:

@@ -1,5 +1,6 @@
 """Patches one object, not its class: overrides its attributes for a while, or swaps its class."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -79,3 +80,36 @@ class PerThread(threading.local, Generic[T]):
     def set_to(self, value: T) -> contextlib.AbstractContextManager[None]:
         """Returns a context manager that sets this thread's `value`, and restores it on exit."""
         return override_attributes(self, value=value)
+
+
+# The values that `override_property` shows this thread, by the object's id and the name.
+overridden_properties: PerThread[dict[tuple[int, str], Any]] = PerThread({})
+_open_overrides: collections.Counter[int] = collections.Counter()
+
+
+@contextlib.contextmanager
+def override_property(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Context manager in which this thread reads `value` from a property, one for each `target`."""
+    with _lock:
+        if not _open_overrides[id(target)]:
+            swap_class(target, _with_overridable(target.__class__, name))
+        _open_overrides[id(target)] += 1
+    try:
+        with overridden_properties.set_to(
+            overridden_properties.value | {(id(target), name): value}
+        ):
+            yield
+    finally:
+        with _lock:
+            _open_overrides[id(target)] -= 1
+            if not _open_overrides[id(target)]:
+                swap_class(target, target.__class__.__base__)
+
+
+@functools.cache
+def _with_overridable(cls: Any, name: str) -> type:
+    def read(self: object) -> Any:
+        value = overridden_properties.value.get((id(self), name), _ABSENT)
+        return getattr(cls, name).__get__(self) if value is _ABSENT else value
+
+    return type(cls.__name__, (cls,), {name: property(read), "__module__": cls.__module__})

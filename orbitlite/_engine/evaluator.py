@@ -14,7 +14,7 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
-from orbitlite._engine.coupling.check import CouplingCheck
+from orbitlite._engine.coupling.check import CouplingCheck, trace_on_replicas
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.options import LOSS_SCOPES
@@ -172,7 +172,8 @@ class Evaluator(runner.AbstractEvaluator):
         """Adapts the step to its replicas if it is no sum over examples."""
         check, objective = self._coupling, self._objective
         if self._placement.num_replicas > 1 and not check.coupling and not objective.is_built():
-            check.trace(functools.partial(objective.measure, training=False))
+            measure = functools.partial(objective.measure, training=False)
+            trace_on_replicas(measure, self._feed, self._placement)
         if check.settle():
             self._program = dataclasses.replace(self._program, gathers=check.split.exchanges)
             self._loop.retrace(self._program)

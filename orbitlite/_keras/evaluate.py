@@ -24,6 +24,7 @@ from orbitlite._keras import arguments, inputs, over_all_examples, own_code, own
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
+from orbitlite._keras.own_loss import OwnLossObjective
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
@@ -98,7 +99,10 @@ class CompiledEvaluator(Evaluator):
     ) -> None:
         model, placement = hooks.model, hooks.placement
         placement.adopt(model.metrics)
-        objective = CompiledObjective(model, placement, plan)
+        is_split = placement.num_replicas > 1 and loss_scope == "batch"
+        is_own = is_split and own_code.has_only_own_loss(model, "test_step")
+        own_loss = OwnLossObjective(model, placement, plan) if is_own else None
+        objective = own_loss or CompiledObjective(model, placement, plan)
         settings = {"strategy": placement.strategy, "weights": averages, "plan": plan}
         settings["loss_scope"] = loss_scope
         whole = among(keras_metrics.as_compiled(model))
@@ -121,7 +125,8 @@ class CompiledEvaluator(Evaluator):
             self._function = own_function.OwnFunction(model, "test", self._feed, reason)
         elif reason := own_code.reason_for_own_step(model, "test_step"):
             check_own_step(reason, model, self._feed, placement)
-            self._own_step = OwnStep(model, "test_step", placement)
+            if not (own_loss and own_loss.prepare(self._feed, training=False)):
+                self._own_step = OwnStep(model, "test_step", placement, loss_scope)
 
     def length(self, steps: int) -> int | None:
         counts = [n for n in (self._input.count_batches(), steps) if n and 0 < n < math.inf]

@@ -22,6 +22,7 @@ from orbitlite._engine.tracing import call_user_code, rollback_unless, unless_em
 from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
+from orbitlite._keras.own_metrics import checking_metrics
 from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
 from orbitlite._update.gradients import GradientSums
@@ -48,7 +49,9 @@ class OwnStep:
     those that each replica computed by itself.
     """
 
-    def __init__(self, model: CompiledModel, name: str, placement: Placement) -> None:
+    def __init__(
+        self, model: CompiledModel, name: str, placement: Placement, loss_scope: str
+    ) -> None:
         self._model = model
         self._placement = placement
         # A `tf.function` around the step would prevent collectives between the replicas.
@@ -60,6 +63,7 @@ class OwnStep:
         may_add = is_split and flavour_of(model) is Flavour.TF_KERAS
         self._adds = may_add and cast(Any, model).distribute_reduction_method in ("auto", "sum")
         self._added: set[str] = set()
+        self._checks_metrics = placement.num_replicas > 1 and loss_scope == "batch"
 
     def __call__(self, shard: Shard, may_be_missing: bool = False) -> None:
         """Runs the model's step on a replica. An empty `shard` changes no metric or BatchNorm."""
@@ -90,8 +94,12 @@ class OwnStep:
         return latest | {n: v for n, v in results.items() if n in self._names and n not in latest}
 
     def _logs_of(self, shard: Shard) -> dict[str, tf.Tensor]:
-        with _merged_tensors() if self._adds else contextlib.nullcontext() as merged:
+        with contextlib.ExitStack() as stack:
+            if self._checks_metrics:
+                stack.enter_context(checking_metrics(self._model, self._placement))
+            merged = stack.enter_context(_merged_tensors()) if self._adds else None
             logs = call_user_code(self._method, shard.batch)
+        self._checks_metrics = False
         if not isinstance(logs, Mapping):
             raise ValueError(f"The model's step returned {logs!r}. Return a dict of scalars.")
         self._names = set(logs := unnested(logs))

@@ -48,6 +48,12 @@ class Refusal(enum.Enum):
         "padding for data",
         "Use `drop_remainder=True`, or arrays whose length divides by `batch_size`",
     )
+    METRIC_STATE = (
+        "A metric whose state does not add up over replicas, such as a running maximum, in a step "
+        "of the model's own",
+        "Pass it to `compile` and drop the override, or accept the sum of the replicas' states "
+        'with `loss_scope="shard"`',
+    )
 
     def error(self, case: str) -> Refused:
         """Builds the exception to raise. `case` names the offending part of the user's call."""

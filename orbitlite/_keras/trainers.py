@@ -1,8 +1,8 @@
 """Makes the Trainer of `fit`, with the step body that suits the compiled model.
 
 The engine takes over as much of the step as it can. `CompiledBody` runs all of it, from the
-compiled losses. `TrainStepBody` runs the model's own `train_step`, and takes over its updates.
-`TrainFunctionBody` leaves the whole step to Keras.
+compiled losses, and `OwnLossBody` from the model's `compute_loss`. `TrainStepBody` runs the model's
+own `train_step`, and takes over its updates. `TrainFunctionBody` leaves the whole step to Keras.
 """
 
 import contextlib
@@ -28,8 +28,10 @@ from orbitlite._keras import over_all_examples, own_code, own_function, trainabl
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
+from orbitlite._keras.own_loss import OwnLossObjective
 from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
+from orbitlite._placement.placement import Placement
 from orbitlite._update.guard import NonFiniteError
 from orbitlite._variables.table import VariableTable
 from orbitlite.keras_utils import RespectCompiledTrainableState
@@ -62,6 +64,8 @@ def trainer_of(
     if reason is None:
         check_own_step(own_step, model, feed, placement)
         try:
+            if own_loss := _own_loss(model, feed, placement, options):
+                return built(OwnLossBody(options, hooks, own_loss))
             return built((TrainStepBody if own_step else CompiledBody)(options, hooks))
         except Exception as error:  # If the fault is the model's, Keras raises it again.
             if isinstance(error, Refused) or not may_fall_back:
@@ -92,6 +96,18 @@ def continue_from(trainer: Trainer, earlier: Trainer) -> None:
             average.assign(known[id(variable)].read_value())
 
 
+def _own_loss(
+    model: CompiledModel, feed: Feed, placement: Placement, options: TrainerOptions
+) -> OwnLossObjective | None:
+    """Returns the objective that runs the model's own loss, if a split step needs it and can."""
+    is_split = placement.num_replicas * options.accumulation_steps > 1 or options.memory_limit
+    keeps_numbers = is_split and options.loss_scope == "batch"
+    if not (keeps_numbers and own_code.has_only_own_loss(model, "train_step")):
+        return None
+    objective = OwnLossObjective(model, placement, options.plan)
+    return objective if objective.prepare(feed, training=True) else None
+
+
 def _as_compiled(model: CompiledModel) -> contextlib.AbstractContextManager[object]:
     """Context manager in which layers have the `trainable` flags that they had at `compile`."""
     is_changed = trainable.changed_since_compile(model)
@@ -105,9 +121,15 @@ class CompiledBody(StepBody):
     objective: CompiledObjective
     follows_trainable = False  # As in `model.fit`, a traced step stays until the next `compile`.
 
-    def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
+    def __init__(
+        self,
+        options: TrainerOptions,
+        hooks: FitCallbacks,
+        objective: CompiledObjective | None = None,
+    ) -> None:
         model, placement = hooks.model, hooks.placement
-        super().__init__(model, model.optimizer, CompiledObjective(model, placement, options.plan))
+        objective = objective or CompiledObjective(model, placement, options.plan)
+        super().__init__(model, model.optimizer, objective)
         self.metrics = self.objective.metrics  # They accumulate until an epoch resets them.
         self._placement, self._options, self._hooks = placement, options, hooks
         self._optimizers: list[Optimizer] = []
@@ -166,13 +188,21 @@ class CompiledBody(StepBody):
         loop.run(steps)
 
 
+class OwnLossBody(CompiledBody):
+    """Minimizes the model's own `compute_loss`, where a step is split."""
+
+    def parts(self) -> Mapping[str, object]:
+        # The path that `TrainStepBody` gives it, so that a run can go on with another split.
+        return {"used_optimizers/0": self.model.optimizer}
+
+
 class TrainStepBody(CompiledBody):
     """Runs the model's own `train_step`, and sends its updates through the engine."""
 
     def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
         super().__init__(options, hooks)
         self._interceptor = TrainStepInterceptor(self.model, self._placement, options)
-        self._own_step = OwnStep(self.model, "train_step", self._placement)
+        self._own_step = OwnStep(self.model, "train_step", self._placement, options.loss_scope)
         self.custom_step = self._train_step
 
     @tf.autograph.experimental.do_not_convert

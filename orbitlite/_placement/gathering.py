@@ -6,7 +6,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._compat.patches import PerThread
+from orbitlite._compat.patches import PerThread, overridden_properties
 from orbitlite._placement.placement import Placement, placement_of
 
 T = TypeVar("T")
@@ -44,9 +44,10 @@ def all_gather(tensor: T) -> T:
             )
     is_called.value = True
     context = tf.distribute.get_replica_context()  # None while a model is built in the scope.
-    if context is None or context.num_replicas_in_sync == 1:
-        return tensor
-    gathered = gather_rows(placement_of(context.strategy), [*map(tf.convert_to_tensor, leaves)])
+    with overridden_properties.set_to({}):  # A Keras model's `compute_loss` is told of one replica.
+        if context is None or context.num_replicas_in_sync == 1:
+            return tensor
+        gathered = gather_rows(placement_of(context.strategy), [*map(tf.convert_to_tensor, leaves)])
     return tf.nest.pack_sequence_as(tensor, gathered)
 
 

@@ -150,6 +150,8 @@ class CouplingCheck:
 
     def _what_cannot_be_gathered(self, coupling: Coupling, in_turn: bool) -> str | None:
         what = "the loss" if coupling.in_loss else "a metric"
+        if self.objective.is_chunked:
+            return f"{what}, which beside a ChunkedCrossentropy cannot get the whole batch,"
         if not coupling.can_gather:
             return f"{what}, whose outputs or labels are sparse or have no row for each example,"
         if self.placement.static_shapes and not self.placement.is_mesh:
@@ -180,26 +182,13 @@ class CouplingCheck:
         found: list[str] = []
 
         def measure(shard: shards.Shard) -> None:
-            with _noting_collectives(found):
+            with noting_collectives(found):
                 self.objective.measure(shard, self.training)
 
         # BatchNorm may be synchronized, and a loss that is made for whole batches may fail.
         with sandbox.without_batch_statistics(self.parts()), contextlib.suppress(Exception):
-            self.trace(measure)
+            trace_on_replicas(measure, self.feed, self.placement)
         return bool(found)
-
-    def trace(self, function: Callable[[shards.Shard], object]) -> None:
-        """Traces `function` on each replica's first shard, which creates the variables it needs."""
-        feed = self.feed
-
-        def on_replica(local: list[shards.Shard]) -> None:
-            with sandbox.inlining_functions():
-                function(feed.window(local).shard(0))
-
-        def run(iterator: tf.data.Iterator) -> None:
-            self.placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
-
-        graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
 
     def _probe(self, rows: int | None) -> Coupling | None:
         answer, failure = None, None
@@ -247,8 +236,23 @@ class CouplingCheck:
             return sandbox.on_one_device(self.placement, everything, probe)
 
 
+def trace_on_replicas(
+    function: Callable[[shards.Shard], object], feed: Feed, placement: Placement
+) -> None:
+    """Traces `function` on each replica's first shard, which creates the variables it needs."""
+
+    def on_replica(local: list[shards.Shard]) -> None:
+        with sandbox.inlining_functions():
+            function(feed.window(local).shard(0))
+
+    def run(iterator: tf.data.Iterator) -> None:
+        placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
+
+    graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
+
+
 @contextlib.contextmanager
-def _noting_collectives(found: list[str]) -> Iterator[None]:
+def noting_collectives(found: list[str]) -> Iterator[None]:
     """Context manager that adds to `found` each way in which this replica exchanges tensors."""
     context = tf.distribute.get_replica_context()
 

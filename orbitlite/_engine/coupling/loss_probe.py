@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from orbitlite._base.types import Nest
 from orbitlite._engine.coupling import samples
 from orbitlite._engine.coupling.additivity import Totals, are_close, ways_to_add
 from orbitlite._engine.coupling.comparison import Comparison
@@ -16,6 +17,8 @@ from orbitlite._placement.gathering import padded_to
 
 # What a metric's variables hold at first. From 0, a maximum of negative numbers would add up.
 _STARTS = (64, -64)
+
+Update = Callable[[Nest], object]
 
 
 @dataclasses.dataclass
@@ -63,14 +66,23 @@ class LossProbe:
             return self._changes_add_up([sample, *_parts_of(sample)], _STARTS[1])
         return True
 
-    def metric_changes(self, in_turn: Sequence[Comparison], start: int) -> list[np.ndarray]:
+    def updates_add_up(self, pieces: Sequence[Nest], update: Update) -> bool:
+        """Is `metrics_add_up` for batches, which `update` runs the model and the metrics on."""
+        return all(self._changes_add_up(pieces, start, update) for start in _STARTS)
+
+    def metric_changes(
+        self, in_turn: Sequence[Nest], start: int, update: Update | None = None
+    ) -> list[np.ndarray]:
         """Returns how updating the metrics with each of `in_turn` changes their variables."""
         variables = [v for v in self.objective.metrics.variables() if v.dtype.is_numeric]
         with self.isolated():
             for variable in variables:
                 variable.assign(tf.cast(tf.fill(tf.shape(variable), start), variable.dtype))
-            for comparison in in_turn:
-                self.objective.update_metrics(comparison.outputs, comparison.shard)
+            for piece in in_turn:
+                if update:
+                    update(piece)
+                else:
+                    self.objective.update_metrics(piece.outputs, piece.shard)
             return [variable.numpy().astype(np.float64) - start for variable in variables]
 
     def ignores_padding(self, real: Comparison, lengths: set[int]) -> bool:
@@ -106,10 +118,12 @@ class LossProbe:
             [[totals(t, rows) for t in terms] for rows, terms in pieces], self.rounding
         )
 
-    def _changes_add_up(self, pieces: Sequence[Comparison], start: int) -> bool:
+    def _changes_add_up(
+        self, pieces: Sequence[Nest], start: int, update: Update | None = None
+    ) -> bool:
         whole, *parts = pieces
         runs = [[part] for part in parts] if self.is_parallel else [parts]
-        changes = [self.metric_changes(run, start) for run in ([whole], *runs)]
+        changes = [self.metric_changes(run, start, update) for run in ([whole], *runs)]
         return all(are_close(a, sum(b), self.rounding, 1.0) for a, *b in zip(*changes, strict=True))
 
 

@@ -111,9 +111,10 @@ class Probe:
             in_loss = own is None or not all(own)
             # If a loss adds up by itself, but not on the parts' own outputs, the model is to blame.
             ways[:losses] = [{MEAN}] * losses if in_loss else map(set.intersection, ways, own or ())
+        in_metrics = self._couples_metrics(comparisons)
         found = Coupling(
-            in_loss=in_loss,
-            in_metrics=not self.objective.is_chunked and self._couples_metrics(comparisons),
+            in_loss=in_loss or (in_metrics and self.objective.loss_updates_metrics),
+            in_metrics=in_metrics,
             can_gather=can_gather,
             summed_terms=tuple(i - len(ways) for i, way in enumerate(ways) if way == {SUM}),
             has_batch_scalars=self._has_batch_scalars(results),
@@ -158,7 +159,11 @@ class Probe:
         def run(batch: Nest) -> Nest:
             objective, shard = self.objective, shards.split(batch, 0, 1)
             outputs = objective.forward(batch, self.training)
-            terms = objective.loss_terms(outputs, shard, self.training, update_metrics=False)
+            # A metric of chunked logits is a mean over tokens. One of another output may not be.
+            self._has_others = len(tf.nest.flatten(outputs.predictions)) > 1
+            terms = objective.loss_terms(
+                outputs, shard, self.training, update_metrics=self._has_others
+            )
             hidden = ModelOutputs([call.hidden for call in outputs.head_calls or ()])
             traced.append(Comparison.of(objective, hidden, shard).columns())
             return traced[-1].tensors, terms
@@ -212,6 +217,10 @@ class Probe:
         return not all(are_close(a, b, 1e-6) for a, b in zip(*means, strict=False))
 
     def _couples_metrics(self, comparisons: Sequence[Comparison]) -> bool:
+        if self.objective.is_chunked:
+            if not self._has_others or self.sizes.fills:
+                return False
+            return not self._losses.updates_add_up(self._pieces(self._sample), self._traced[0])
         try:
             return not self._losses.metrics_add_up(comparisons)
         except Exception:

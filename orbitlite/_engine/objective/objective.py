@@ -65,6 +65,7 @@ class Objective(abc.ABC):
 
     metrics: Metrics
     has_custom_forward = False  # Whether the user's code, and not the objective, calls the model.
+    loss_updates_metrics = False  # Whether the user's loss may update metrics by itself.
     sees_whole_batch = False  # Whether every replica now passes the same whole batch.
     defers_metrics = False  # Whether `loss_terms` now leaves the metrics to `update_metrics`.
     summed_terms: tuple[int, ...] = ()  # The scalar terms that are sums, as indices from the end.
@@ -94,12 +95,13 @@ class Objective(abc.ABC):
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
     ) -> list[Term]:
         """Returns a sum and a divisor for each output's loss, regularizer and `add_loss` loss."""
+        # Before a loss that gathers lets another replica run, which replaces these in Keras 3.
+        added = self.added_losses() if outputs.added is None else outputs.added
         output_losses = self._output_losses(outputs, shard.batch)
         # First, as a chunked loss computes its metrics while it is reduced.
         if update_metrics and not self.defers_metrics:
             chunked = [one.values for one in output_losses if isinstance(one.values, ChunkedOutput)]
             self.update_metrics(outputs, shard, chunked)
-        added = self.added_losses() if outputs.added is None else outputs.added
         summed = () if self.sees_whole_batch else self.summed_terms
         is_sum = (index in summed for index in range(-len(output_losses) - len(added), 0))
         output_losses = [one._replace(is_sum=next(is_sum)) for one in output_losses]
