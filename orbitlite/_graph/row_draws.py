@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
 from tensorflow.python.ops import gen_stateless_random_ops as seeded_ops
 from tensorflow.python.ops import gen_stateless_random_ops_v2 as keyed_ops
 from tensorflow.python.ops import while_loop
@@ -42,30 +43,32 @@ class ShardSeed:
         position: The shard's first row in the batch and its number of rows, or None if it is whole.
         may_share: Whether a draw that has no axis for the rows is meant for the whole batch. In a
             loop it may be one example's.
-        shapes: The static shape of each draw from `whole`.
+        shapes: The shape of each draw from `whole`. None for a scalar that is the shard's own.
     """
 
     seed: tf.Tensor
     whole: tf.Tensor
     position: tf.Tensor | None
     may_share: bool
-    shapes: list[tf.TensorShape | None] = dataclasses.field(default_factory=list)
+    shapes: list[tf.Tensor | None] = dataclasses.field(default_factory=list)
 
     def traced_shapes(self) -> list[tf.TensorShape | None]:
-        """Returns `shapes`, with None for a draw that is known to differ from one device's."""
+        """Returns the values of `shapes`, with None for each draw that no split would keep."""
+        known = (None if shape is None else try_evaluate_constant(shape) for shape in self.shapes)
+        shapes = [None if sizes is None else tf.TensorShape(sizes) for sizes in known]
         # An op that draws from `whole` leaves the key that was made of `seed` unread.
         others = (
             op
             for op in _readers(self.seed)
             if op.type != "StatelessRandomGetKeyCounter" or _readers(op.outputs[0])
         )
-        return [*self.shapes, *(None for _ in others)]
+        return [*shapes, *(None for _ in others)]
 
     def skipped(self, shape: tf.Tensor) -> tf.Tensor | None:
         """Records a draw of `shape`, and returns how many values of the stream come before it."""
         known = philox.static_shape(shape)
         is_shared = self.may_share and known.rank == 0
-        self.shapes.append(known if known.rank or is_shared else None)
+        self.shapes.append(shape if known.rank != 0 or is_shared else None)
         if self.position is None or is_shared:
             return None
         start, rows = tf.unstack(tf.cast(self.position, tf.int64))

@@ -259,6 +259,7 @@ def test_the_draws_that_microbatches_would_change_are_found(keras, trainer_of):
     kept = {
         "none": lambda x: x,
         "rows": lambda x: dropout(x, training=True) * uniform([]) * uniform(tf.shape(x)),
+        "sliced_shape": lambda x: uniform([tf.shape(x)[0], WIDTH]),
         "branch": lambda x: tf.cond(x[0, 0] > 0, lambda: dropout(x, training=True), lambda: x),
         "function": in_function,
         "negatives": lambda x: x * tf.cast(sample([[0]], 1, WIDTH, True, 99)[0], tf.float32),
