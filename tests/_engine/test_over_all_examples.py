@@ -180,6 +180,17 @@ def test_an_example_counts_once_where_every_replica_sees_the_whole_batch(strateg
     np.testing.assert_array_equal(results["rows"], 2 * X)
 
 
+@pytest.mark.thorough
+def test_an_example_counts_once_beside_a_metric_that_needs_the_whole_batch(strategy_of):
+    def top(labels, predictions):
+        return tf.reduce_max(predictions)
+
+    metrics = [top, OverAllExamples(lambda labels, _: labels, "labels")]
+    data, strategy = ArraySource((X, Y), 4), strategy_of(2)
+    evaluator = orbitlite.Evaluator(Doubling(), no_loss, data, metrics=metrics, strategy=strategy)
+    np.testing.assert_array_equal(evaluator.evaluate()["labels"], Y)
+
+
 def test_a_controller_writes_an_array_as_a_histogram(tmp_path):
     data, metrics = ArraySource((X, Y), 9), [OverAllExamples(lambda _, p: p[0], "row")]
     evaluator = orbitlite.Evaluator(Doubling(), no_loss, data, metrics=metrics, plan="eager")

@@ -64,14 +64,15 @@ def uneven(batches, input_context):
 def all_examples(keras, strategy, folder):
     """Returns what an `OverAllExamples` gets of several kinds of data, on this worker."""
 
-    def seen(data):
+    def seen(data, loss=lambda _, y_pred: y_pred):
         calls = []
         metric = orbitlite.metrics.OverAllExamples(lambda y, _: calls.append(y) or len(y), "count")
         evaluator = orbitlite.Evaluator(model, loss, data, strategy=strategy, metrics=[metric])
         return evaluator.evaluate()["count"], [[row.tolist() for row in y] for y in calls]
 
     with strategy.scope():
-        model, loss = Tally(), lambda _, y_pred: y_pred
+        model = Tally()
+        model.counts.assign(np.arange(24.0, dtype="float32"))
         compiled = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Identity()])
         compiled.compile(loss="mse", metrics=[orbitlite.metrics.OverAllExamples(np.dot)])
     texts = tf.ragged.constant([[b"a" * i] * (i % 3) for i in range(9)])
@@ -80,6 +81,7 @@ def all_examples(keras, strategy, folder):
         "arrays": seen(orbitlite.data.ArraySource((np.arange(9),) * 2, 4)),
         "texts": seen(tf.data.Dataset.from_tensor_slices((np.arange(9), texts)).batch(4)),
         "uneven": seen(functools.partial(uneven, (1, 3))),
+        "coupled": seen(functools.partial(uneven, (1, 3)), lambda _, p: p / tf.reduce_sum(p)),
         "one has none": seen(functools.partial(uneven, (0, 2)))[0],
         "files": seen(records),
         "compiled": orbitlite.evaluate(compiled, records, verbose=0)[1],

@@ -77,7 +77,7 @@ def test_a_metric_over_all_examples_gets_those_of_every_worker(results):
     seen = results[0]["all examples"]
     assert seen["arrays"] == (9, [[*range(9)]])
     assert seen["texts"] == (9, [[[b"a" * i] * (i % 3) for i in range(9)]])
-    assert seen["uneven"] == (8, [[0, 1, 10, 11, 12, 13, 14, 15]])
+    assert seen["uneven"] == seen["coupled"] == (8, [[0, 1, 10, 11, 12, 13, 14, 15]])
     assert seen["one has none"] == 4
     assert sorted(*seen["files"][1]) == [*range(24)]
     assert seen["compiled"] == np.arange(24) @ np.arange(24)

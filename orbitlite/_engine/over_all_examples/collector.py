@@ -35,7 +35,7 @@ class Collector:
         by_name, exchange = self._gathered(), self._placement.workers.exchange
         results: dict[str, Json] = {}
         try:
-            for name in self._structures:  # A worker that has had no example has none.
+            for name in self._structures:  # A worker that has run no step has none.
                 for key, value in self._scores(name, by_name.pop(name)).items():
                     if key in results or key in taken_names:
                         raise ValueError(
@@ -60,8 +60,8 @@ class Collector:
         self._steps.append(step := [])
         for recorded in of_replicas:
             for name, updates in recorded.items():
+                self._structures[name] = updates[0].arguments
                 for rows in filter(lambda rows: np.any(rows.is_real), updates):
-                    self._structures[name] = rows.arguments
                     step.append((name, arrays.real_rows(name, rows)))
 
     def _gathered(self) -> dict[str, list[list[np.ndarray | None]]]:

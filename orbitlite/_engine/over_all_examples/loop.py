@@ -27,9 +27,10 @@ class CollectingLoop:
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         read, step = (self._read, self._step) if self.plan == "eager" else self._traced
+        ends_together = self.program.gathers or self.program.feed.source.has_worker_batches
         for done in range(steps):
             has_data, shards = read(iterator)
-            if self.program.feed.source.has_worker_batches:  # A collective needs every worker.
+            if ends_together:  # A collective needs every worker.
                 has_data = any(self.program.placement.workers.exchange(bool(has_data)))
             if not has_data:
                 return done
@@ -52,9 +53,9 @@ class CollectingLoop:
 
     def _step(self, shards: list[list[Shard]]) -> list[recording.Recorded]:
         def on_replica(own: list[Shard]) -> recording.Recorded:
-            with recording.recording(own[0], self.metrics):
+            with recording.recording(own[0], self.metrics) as rows:
                 self.program.plain_step(own, compiles_parts=self.plan.startswith("xla"))
-                return recording.take()
+            return rows
 
         placement = self.program.placement
         rows = placement.run(on_replica, shards)

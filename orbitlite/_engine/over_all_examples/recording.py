@@ -32,26 +32,29 @@ Recorded: TypeAlias = dict[str, list[Rows]]  # By the name of the metric's resul
 @dataclasses.dataclass
 class _Recording:
     metrics: dict[str, OverAllExamples]
-    rows: Recorded = dataclasses.field(default_factory=dict)
+    step_graph: tf.Graph
+    rows: Recorded
     is_real: tf.Tensor | None = None
-    graph: tf.Graph | None = None
+    graph: tf.Graph | None = None  # In which the metrics are updated.
 
 
 _current = PerThread[_Recording | None](None)  # Each replica is traced in a thread of its own.
 
 
 @contextlib.contextmanager
-def recording(shard: Shard, metrics: dict[str, OverAllExamples]) -> Iterator[None]:
-    """Context manager for a replica's step. Adds each recorded metric to `metrics`, by name."""
-    with _current.set_to(_Recording(metrics)):
+def recording(shard: Shard, metrics: dict[str, OverAllExamples]) -> Iterator[Recorded]:
+    """Context manager for a replica's step. Fills the dict that it yields, and `metrics`."""
+    rows: Recorded = {}
+    with _current.set_to(_Recording(metrics, tf.compat.v1.get_default_graph(), rows)):
         start(shard)
-        yield
+        yield rows
 
 
 def start(shard: Shard, is_on_all_replicas: bool = False) -> None:
     """Says that the metrics are about to see `shard`. If all replicas do, only the first counts."""
     if current := _current.value:
-        current.rows, current.graph = {}, tf.compat.v1.get_default_graph()
+        current.rows.clear()  # Of a trace that was abandoned.
+        current.graph = tf.compat.v1.get_default_graph()
         current.is_real = tf.range(count_rows(shard.batch)) < shard.rows
         if is_on_all_replicas:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -75,17 +78,22 @@ def record(name: str, metric: OverAllExamples, labels: Nest, output: Nest, weigh
 
 
 def take() -> Recorded:
-    """Removes and returns what has been recorded, for a traced function or a branch to return."""
-    if (current := _current.value) is None:
+    """Removes and returns what a traced function or a branch has recorded, for it to return.
+
+    In the step's own graph the rows stay. They may be those of the whole batch, which must not be
+    zeroed with the results of an empty shard.
+    """
+    if (current := _current.value) is None or current.graph is current.step_graph:
         return {}
-    taken, current.rows = current.rows, {}
+    taken = dict(current.rows)
+    current.rows.clear()
     return taken
 
 
 def put_back(rows: Recorded) -> None:
     """Undoes `take`, outside the function or branch that has returned `rows`."""
     if current := _current.value:
-        current.rows = rows
+        current.rows.update(rows)
 
 
 def _read(leaf: Nest) -> Nest:
