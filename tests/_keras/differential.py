@@ -14,6 +14,7 @@ import numpy as np
 from absl import logging
 
 import orbitlite
+from tests._keras.models import masked_losses_as_in_keras
 from tests._keras.programs import Program, draw
 
 _TOLERANCE = 2e-4
@@ -31,7 +32,8 @@ def compare(choices):
             expected = program.run(lambda model, **arguments: model.fit(**arguments))
         except Exception as error:
             raise KerasFails(repr(error)[:200]) from error
-        found = Program(choices, second).run(orbitlite.fit)
+        with masked_losses_as_in_keras(program.task == "ignored"):
+            found = Program(choices, second).run(orbitlite.fit)
     _assert_close(*(_but_for_listed_differences(each, program) for each in (found, expected)), "")
 
 

@@ -1,5 +1,8 @@
 """Small models and data for the tests of `fit` and of the callbacks, in either Keras."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 
 _rng = np.random.default_rng(0)
@@ -81,6 +84,12 @@ def with_own_step(keras, decorate=lambda method: method):
     model(X[:1].astype("float32"))
     model.compile(keras.optimizers.SGD(0.05, momentum=0.9))
     return seeded(model)
+
+
+def masked_losses_as_in_keras(is_masked=True):
+    """Has `fit` report its trackers' means over rows, and not the means over tokens."""
+    by_rows = mock.patch("orbitlite._keras.loss_log.LossLog.results", return_value={})
+    return by_rows if is_masked else contextlib.nullcontext()
 
 
 def assert_same_weights(model, other, tolerance=2e-5):

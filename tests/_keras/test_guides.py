@@ -263,7 +263,8 @@ def test_a_pattern_of_the_keras_guides_trains_on_the_engine_as_in_keras(keras, p
         return pattern(keras, fit)
 
     expected, theirs = trained_by(lambda model, *args, **settings: model.fit(*args, **settings))
-    history, ours = trained_by(orbitlite.fit)
+    with models.masked_losses_as_in_keras(pattern is sequence_to_sequence):
+        history, ours = trained_by(orbitlite.fit)
     assert "own train function" not in caplog.text and "own test function" not in caplog.text
     models.assert_same_history(history, expected, 2e-4)
     for found, weight in itertools.zip_longest(*map(numbers, (ours, theirs))):

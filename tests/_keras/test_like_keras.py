@@ -102,7 +102,8 @@ def test_fit_matches_keras_with_masks_an_endless_dataset_and_an_unbuilt_model(ke
         return model
 
     data = tf.data.Dataset.from_tensor_slices((tokens, tokens[:, ::-1])).batch(6).repeat()
-    both(build, data, steps_per_epoch=3, validation_data=data, validation_steps=4)
+    with models.masked_losses_as_in_keras():
+        both(build, data, steps_per_epoch=3, validation_data=data, validation_steps=4)
 
 
 @pytest.mark.costly
@@ -136,18 +137,18 @@ def test_fit_calls_the_epoch_hooks_of_a_sequence(keras):
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.sampled
 def test_fit_matches_keras_with_an_overridden_train_step(keras, mirrored, replicas):
-    def build():
+    def build(decorate=tf.function):
         with (mirrored if replicas == 2 else tf.distribute.get_strategy()).scope():
-            return models.with_own_step(keras, tf.function)
+            return models.with_own_step(keras, decorate)
 
     plan = "xla_step" if replicas == 2 else "xla_loop"
     model = both(
         build,
-        X[:33],
-        VALUES[:33],
+        X[:34],
+        VALUES[:34],
         batch_size=8,
         validation_data=(X, VALUES),
-        reference=lambda: models.with_own_step(keras),
+        reference=lambda: build(decorate=lambda method: method),
         ours={"options": orbitlite.TrainerOptions(plan=plan)},
     )
     assert not {"apply", "apply_gradients"} & vars(model.optimizer).keys()

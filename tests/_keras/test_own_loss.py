@@ -138,7 +138,7 @@ def largest_error(keras):
     return Largest()
 
 
-@pytest.mark.costly
+@thorough
 def test_an_own_step_on_replicas_refuses_only_a_metric_that_does_not_add_up(keras, strategy_of):
     class Halved(keras.metrics.Mean):
         def update_state(self, y_true, y_pred, sample_weight=None):

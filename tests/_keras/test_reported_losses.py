@@ -94,8 +94,8 @@ def test_a_summed_loss_is_that_of_the_whole_step(
     assert logs == [as_one_batch(tagger(keras, masks=False, reduction="sum"))] * 2
 
 
-@pytest.mark.costly
-@pytest.mark.parametrize("has_sums", [True, pytest.param(False, marks=thorough)])
+@thorough
+@pytest.mark.parametrize("has_sums", [True, False])
 def test_a_masked_loss_resumes_in_mid_epoch(keras, has_sums, tmp_path, monkeypatch):
     def run(**settings):
         model = tagger(keras)

@@ -10,6 +10,7 @@ import orbitlite
 from orbitlite.losses import ChunkedCrossentropy
 from tests._engine import small_models as small
 from tests._engine.small_models import LABELS, ROUNDING, TOKENS, VOCABULARY, WEIGHTS
+from tests._keras.models import masked_losses_as_in_keras
 
 
 def metrics_of(keras):
@@ -198,7 +199,8 @@ def test_fit_gives_the_history_of_keras_and_the_model_saves(keras, tmp_path):
     arguments = {"sample_weight": WEIGHTS, "batch_size": 11, "shuffle": False, "verbose": 0}
     arguments |= {"x": TOKENS, "y": LABELS, "validation_data": (TOKENS, LABELS)}
     ours, theirs = compiled(ChunkedCrossentropy(chunk_size=9)), compiled(small.whole_loss(keras))
-    actual, wanted = orbitlite.fit(ours, **arguments).history, theirs.fit(**arguments).history
+    with masked_losses_as_in_keras():
+        actual, wanted = orbitlite.fit(ours, **arguments).history, theirs.fit(**arguments).history
     assert actual == {name: pytest.approx(values, rel=1e-4) for name, values in wanted.items()}
 
     ours.compile("sgd", ChunkedCrossentropy(ours.layers[-1], ignore_class=3))
