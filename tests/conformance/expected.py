@@ -11,12 +11,19 @@ from tests.conformance.scenarios import ACTIVITY_L1, FEATURES, L2, LEARNING_RATE
 ROUNDING = {"rtol": 2e-5, "atol": 2e-6}
 
 
+@functools.cache
+def masks_of_one_device(keras):
+    return scenarios.dropped(keras, tf.distribute.get_strategy(), "graph")["masks"]
+
+
 def check(scenario, keras, results):
     """Raises unless `results` are what that scenario must give."""
     if scenario is scenarios.dropped:
         # No two examples, whatever their step and replica, drew the same 64 coins.
         assert len(np.unique(results["masks"], axis=0)) == 8
         assert 0.4 < np.mean(results["masks"]) < 0.6
+        if not tf.config.list_logical_devices("TPU"):  # Which derives other keys from a seed.
+            np.testing.assert_array_equal(results["masks"], masks_of_one_device(keras))
         np.testing.assert_allclose(results["mean"], [1 / 16] * 4 + [1 / 8] * 4, **ROUNDING)
         return
     values, tolerance = {
