@@ -171,7 +171,8 @@ class Evaluator(runner.AbstractEvaluator):
     def _keep_numbers_when_split(self) -> None:
         """Adapts the step to its replicas if it is no sum over examples."""
         check, objective = self._coupling, self._objective
-        if self._placement.num_replicas > 1 and not check.coupling and not objective.is_built():
+        is_probed = self._placement.num_replicas > 1 or self._feed.may_pad
+        if is_probed and not check.coupling and not objective.is_built():
             measure = functools.partial(objective.measure, training=False)
             trace_on_replicas(measure, self._feed, self._placement)
         if check.settle():

@@ -10,8 +10,8 @@ from orbitlite._compat import models
 from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
+from orbitlite._engine.coupling import gradient_cache, on_mesh
 from orbitlite._engine.coupling.check import Split
-from orbitlite._engine.coupling.gradient_cache import coupled_sums
 from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.seeds import RunSeed
@@ -204,6 +204,7 @@ class Step:
         """Differentiates the loss `measure(shard)`, updates `variables`, and returns the loss."""
         backward = self._backward(measure, optimizer, variables)
         if whole_batch := self._learner.split.whole_batch:
+            coupled_sums = (on_mesh if self.placement.is_mesh else gradient_cache).coupled_sums
             sums = coupled_sums(whole_batch, backward, self.window, self._seed_table)
         else:
             sums = backward.on_window(self.window, self._seed_table)

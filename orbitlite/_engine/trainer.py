@@ -97,7 +97,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
             )
         checks.check_model(model)
         body = loss if isinstance(loss, StepBody) else None  # `fit` brings a body and a Feed.
-        if optimizer is not None or not (body.is_custom if body else has_own_step):
+        if optimizer is not None or not (body or has_own_step):
             checks.check_optimizer(optimizer, model)
         self.model = model
         self.optimizer = cast(Optimizer, optimizer)  # None only with a custom `step`.
@@ -447,7 +447,9 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
     def _keep_numbers_when_split(self) -> None:
         """Adapts the step if it is no sum over examples. One of the user's own is left as it is."""
         learner = self._learner
-        if not self._step_body.is_custom and self._coupling.settle(learner.num_microbatches):
+        if self._step_body.is_custom:
+            self._coupling.refuse_padding("your own step")
+        elif self._coupling.settle(learner.num_microbatches):
             learner.split = self._coupling.split
             self._loop.retrace(self._program())
 

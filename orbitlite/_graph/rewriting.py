@@ -36,7 +36,7 @@ def scope(**settings: Any) -> Iterator[None]:
             _rewrite_graph(graph)
 
 
-def mesh_layouts() -> MeshLayouts | None:
+def mesh_layouts() -> MeshLayouts:
     """Returns the mesh's layouts if this thread is tracing a step on a mesh, else None."""
     return current.value.layouts if current.value else None
 

@@ -32,8 +32,8 @@ class Feed(BatchStream):
     Shards are padded on a TPU, to one size, and on a mesh, to divide over its batch axis.
 
     Attributes:
-        tolerates_padding: Tells whether masking keeps padded rows out of all of the step's results.
-            It is called only if there is padding. If it says no, a mesh runs the batch unsplit.
+        tolerates_padding: Whether masking is known to keep padded rows out of all of the step's
+            results. If not, a mesh runs a batch that does not divide whole, on each device.
     """
 
     def __init__(self, data: object, placement: Placement, window: int = 1) -> None:
@@ -49,7 +49,7 @@ class Feed(BatchStream):
         self._own_parts = local if self.is_global else range(len(local) if self._is_split else 1)
         self._parts = placement.num_replicas if self.is_global else len(self._own_parts)
         self._waits_for_steps = False
-        self.tolerates_padding: Callable[[], bool] = lambda: False
+        self.tolerates_padding = False
 
     # On the host.
 
@@ -89,11 +89,16 @@ class Feed(BatchStream):
         return source.max_rows if source.has_full_batches else shards.static_rows(self.element_spec)
 
     @property
+    def may_pad(self) -> bool:
+        """Whether shapes are static, and a batch may come that does not fill them."""
+        rows, multiple = self.fixed_rows(), self._parts * self._placement.rows_multiple
+        is_uneven = multiple > 1 or not self._placement.is_mesh if rows is None else rows % multiple
+        return self._placement.static_shapes and bool(is_uneven)
+
+    @property
     def must_pad(self) -> bool:
         """Whether a step may get padding even if it does not tolerate that, as on a TPU."""
-        if not self._placement.static_shapes or self._placement.is_mesh:
-            return False
-        return (rows := self.fixed_rows()) is None or rows % self._parts > 0
+        return self.may_pad and not self._placement.is_mesh
 
     @property
     def fits_one_program(self) -> bool:

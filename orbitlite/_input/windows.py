@@ -20,6 +20,7 @@ class Window(NamedTuple):
     origin: Callable[[int | tf.Tensor], tuple[int | tf.Tensor, tf.Tensor]] | None = None
     num_microbatches: int = 1  # Into how many shards each batch has been cut.
     totals: tf.Tensor | None = None  # Each batch's rows on all replicas, if batches are global.
+    uncut: "Window | None" = None  # The batches, if these shards are their micro-batches.
 
     @classmethod
     def of(cls, shards: Sequence[Shard], is_global: bool = False) -> "Window":
@@ -63,7 +64,7 @@ class Window(NamedTuple):
         loops = may_loop and (self.is_packed or self.size == 1)
         # On a mesh, the rows of a micro-batch are not contiguous.
         origin = (lambda index: cut(index)[::2]) if groups == 1 else None
-        return Window(size, self.rows, lambda i: cut(i)[1], loops, origin, count, self.totals)
+        return Window(size, self.rows, lambda i: cut(i)[1], loops, origin, count, self.totals, self)
 
     def _filled_microbatches(self, count: int, groups: int) -> Iterator[tuple[int, int]]:
         """Yields each `(batch, micro-batch)` that gets a row, as DTensor fails on empty arrays."""

@@ -33,6 +33,7 @@ class Placement:
     plans: tuple[str, ...] = ("graph", "xla_loop", "xla_step", "eager")
     tunable = True  # Whether `plan="auto"` may time the plans, or has to take the first.
     static_shapes = False  # Whether a replica's batch must be padded to one fixed shape.
+    pads = True  # With static shapes, whether the shards that are being traced may have padding.
     rows_multiple = 1  # What the length of a padded batch must divide by.
     # Whether DTensor splits one program over the devices, as a single replica. Its graphs cannot
     # hold an iterator, so the host feeds them through `launcher`.
@@ -100,6 +101,10 @@ class Placement:
         """Sets all copies of each variable, such as a batch norm's moving mean, to their mean."""
         if self.num_replicas > 1:
             replicas.average(self.strategy, statistics)
+
+    def call_alone(self, function: Callable[[], T], summed: Sequence[tf.Variable]) -> T:
+        """Calls `function` eagerly as on one device. It sees the first copy of `summed`."""
+        return replicas.call_alone(function, [(v, self.copies(v)[0]) for v in summed])
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         """Wraps `function` in a `tf.function`. On a mesh, arguments are sharded on `row_axis`."""

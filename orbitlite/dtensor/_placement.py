@@ -49,6 +49,7 @@ class MeshPlacement(Placement):
     plans = ("graph",)
     tunable = False
     static_shapes = True
+    pads = False  # Except in the trace for padded batches.
     is_mesh = True
 
     def __init__(self, owner: Strategy, mesh: dtensor.Mesh, rules: MeshRules, strict: bool) -> None:
@@ -188,6 +189,13 @@ class MeshPlacement(Placement):
     def holds(self, variable: tf.Variable) -> bool:
         variable = stored_variable(variable)
         return isinstance(variable, MeshVariable) and variable.layout.mesh == self._mesh
+
+    def call_alone(self, function: Callable[[], T], summed: Sequence[tf.Variable]) -> T:
+        """Calls `function` on plain tensors, gathering each weight only while it is in use."""
+        self.initialize_deferred()
+        reading = _private.reading_through_python(MeshVariable)
+        with self.scope(), _variables.reads_plain.set_to(True), reading:
+            return function()
 
     def launcher(self, function: Callable[..., Nest], row_axis: int = 0) -> Callable[..., Nest]:
         def on_mesh(*args: Nest) -> Nest:

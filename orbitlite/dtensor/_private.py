@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
 from orbitlite._compat.detect import Flavour, flavour_of
@@ -49,6 +50,21 @@ def _diverted(rnn: Callable[..., Any], loop: Callable[..., Any]) -> Callable[...
         return loop(rnn, **inspect.signature(rnn).bind(*args, **kwargs).arguments)
 
     return diverted
+
+
+def reading_through_python(kind: type[tf.Variable]) -> contextlib.AbstractContextManager[None]:
+    """Context manager: eager ops get a variable of class `kind` as the result of its `value()`.
+
+    TensorFlow would read it in C++, past the methods that the class overrides.
+    """
+    execute = pywrap_tfe.TFE_Py_FastPathExecute
+
+    def read(argument: Any) -> Any:
+        if type(argument) in (list, tuple):
+            return type(argument)(map(read, argument))
+        return argument.value() if isinstance(argument, kind) else argument
+
+    return patched(pywrap_tfe, TFE_Py_FastPathExecute=lambda *given: execute(*map(read, given)))
 
 
 def dividing_slices_statically() -> contextlib.AbstractContextManager[None]:

@@ -22,6 +22,8 @@ from orbitlite.dtensor._layouts import TensorLayouts, gather, packed, regions_of
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
 reads_as_stored = PerThread(False)
+# Whether an eager read gathers a variable into a plain tensor. All processes must read alike then.
+reads_plain = PerThread(False)
 # While this is a dict, a graph gathers each weight whole and only once, and caches it here by id.
 whole_reads: PerThread[dict[int, tf.Tensor] | None] = PerThread(None)
 # Values that were read before a loop, by their variable's id. Reads inside the loop reuse them.
@@ -120,7 +122,8 @@ class MeshVariable(dtensor.DVariable):
         return self.layout.mesh.host_mesh().local_devices()[0]
 
     def numpy(self) -> np.ndarray:
-        return gather(self.read_value())
+        with reads_plain.set_to(False):
+            return gather(self.read_value())
 
     def value(self) -> tf.Tensor:
         """Returns a DTensor, but a plain tensor for a non-trainable scalar that is read eagerly."""
@@ -140,13 +143,16 @@ class MeshVariable(dtensor.DVariable):
         self.initializers.deferred.pop(id(self), None)
         return result
 
-    def assign_add(self, *args: object, **kwargs: object) -> tf.Variable:
-        self._ensure_initialized()
-        return super().assign_add(*args, **kwargs)
+    def assign_add(self, delta: tf.Tensor, *args: object, **kwargs: object) -> tf.Variable:
+        return super().assign_add(self._as_operand(delta), *args, **kwargs)
 
-    def assign_sub(self, *args: object, **kwargs: object) -> tf.Variable:
+    def assign_sub(self, delta: tf.Tensor, *args: object, **kwargs: object) -> tf.Variable:
+        return super().assign_sub(self._as_operand(delta), *args, **kwargs)
+
+    def _as_operand(self, delta: tf.Tensor) -> tf.Tensor:
         self._ensure_initialized()
-        return super().assign_sub(*args, **kwargs)
+        is_plain = reads_plain.value and tf.executing_eagerly()
+        return scatter(tf.convert_to_tensor(delta, self.dtype), self.layout) if is_plain else delta
 
     def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
         """Reads the whole variable, then gathers rows, since DTensor has no op for both."""
@@ -186,8 +192,10 @@ class MeshVariable(dtensor.DVariable):
     def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
         read = super()._read_variable_op
         self._ensure_initialized()
-        if (earlier := earlier_reads.value.get(id(self))) is not None:
-            return tf_private.with_gradients(earlier, [self.handle], lambda gradient: [gradient])
+        is_plain = reads_plain.value and tf.executing_eagerly()
+        value = tf.constant(self.numpy()) if is_plain else earlier_reads.value.get(id(self))
+        if value is not None:
+            return tf_private.with_gradients(value, [self.handle], lambda gradient: [gradient])
         if not self.trainable or tf.executing_eagerly():
             return read()
         if (reads := whole_reads.value) is not None:

@@ -89,6 +89,25 @@ def test_a_tpu_gets_static_shapes(keras, plan, settings):
         assert inspection.dynamic_shapes(loop_of(runner)) == []
 
 
+@pytest.mark.parametrize(
+    ("layer", "culprit"),
+    [
+        (lambda layers: layers.BatchNormalization(), "the statistics of '.*batch_normalization"),
+        thorough(lambda layers: layers.ActivityRegularization(l2=1.0), "a scalar loss"),
+    ],
+    ids=["BatchNorm", "add_loss"],
+)
+def test_a_tpu_stops_before_padding_reaches_a_result(layer, culprit):
+    strategy, layers = stand_ins.tpu(), keras_3.layers
+    with strategy.scope():
+        model = keras_3.Sequential([keras_3.Input((2,)), layers.Dense(2), layer(layers)])
+        optimizer = keras_3.optimizers.SGD()
+    data = orbitlite.data.ArraySource((TOKENS.astype(np.float32), TARGETS), 4)
+    trainer = orbitlite.Trainer(model, optimizer, keras_3.losses.Huber(), data, strategy=strategy)
+    with pytest.raises(ValueError, match=f"{culprit}.*`drop_remainder=True`"):
+        trainer.train(1)
+
+
 def test_inspection_finds_conditional_collectives_and_dynamic_shapes():
     def on_core(x):
         total = tf.distribute.get_replica_context().all_reduce("sum", x)

@@ -77,6 +77,11 @@ def one_cpu():
     return tf.distribute.OneDeviceStrategy("CPU:0")
 
 
+def in_uneven_batches(keras, strategy, plan):
+    """With no penalty on the activations, which a TPU's padding would enter."""
+    return scenarios.uneven_batches(keras, strategy, plan, activity_l1=0.0)
+
+
 def in_uneven_windows(keras, strategy, plan):
     """The first batch is the longest, as static shapes need."""
     return scenarios.accumulated(keras, strategy, plan, (7, 1, 4, 4, 4, 4, 4, 1))
@@ -93,15 +98,14 @@ def rows_by_keras_own_update(keras, strategy, plan):
     return {"weights": scenarios.weights_of(strategy, model)}
 
 
-def synchronized(keras, strategy, plan, sizes=(8, 8)):
+def synchronized(keras, strategy, plan, sizes=None):
     with strategy.scope():
         norm = keras.layers.BatchNormalization(synchronized=True)
         layers = [keras.Input((3,)), keras.layers.Dense(2, "tanh"), norm]
         model, optimizer = scenarios.seeded(keras.Sequential(layers)), keras.optimizers.SGD(0.1)
-    data, options = (
-        scenarios.batches((FEATURES, TARGETS), sizes),
-        orbitlite.TrainerOptions(plan=plan),
-    )
+    full = orbitlite.data.ArraySource((FEATURES[:16], TARGETS[:16]), 8)  # As a TPU needs here.
+    data = scenarios.batches((FEATURES, TARGETS), sizes) if sizes else full
+    options = orbitlite.TrainerOptions(plan=plan)
     loss = keras.losses.MeanSquaredError()
     orbitlite.Trainer(model, optimizer, loss, data, strategy=strategy, options=options).train(-1)
     return {"weights": np.hstack([v.numpy().ravel() for v in model.trainable_variables])}
@@ -110,7 +114,7 @@ def synchronized(keras, strategy, plan, sizes=(8, 8)):
 @everywhere
 @pytest.mark.parametrize(
     "scenario",
-    [scenarios.uneven_batches, in_uneven_windows, rows_by_keras_own_update, synchronized],
+    [in_uneven_batches, in_uneven_windows, rows_by_keras_own_update, synchronized],
 )
 def test_an_accelerator_gives_the_numbers_of_one_cpu(keras, place, scenario):
     wanted = scenario(keras, one_cpu(), "graph")

@@ -58,14 +58,14 @@ def mlp(keras, dtype="float32"):
     return seeded(keras.Sequential([keras.Input((3,)), *layers]))
 
 
-def uneven_batches(keras, strategy, plan):
+def uneven_batches(keras, strategy, plan, activity_l1=ACTIVITY_L1):
     """Sparse gradients, regularisers, zero weights, and replicas that get no example."""
     data = tf.data.Dataset.from_tensor_slices((TOKENS, TARGETS[:17], WEIGHTS)).batch(8)
     with strategy.scope():
         dense = keras.layers.Dense(
             2,
             kernel_regularizer=keras.regularizers.L2(L2),
-            activity_regularizer=keras.regularizers.L1(ACTIVITY_L1),
+            activity_regularizer=keras.regularizers.L1(activity_l1),
         )
         layers = [keras.layers.Embedding(6, 3), keras.layers.GlobalAveragePooling1D(), dense]
         model = seeded(keras.Sequential([keras.Input((2,), dtype="int32"), *layers]))

@@ -18,7 +18,7 @@ class Coupling:
         can_gather: Whether the outputs and labels have a row for each example, to be joined.
         ignores_padding: Whether zeros after a sequence's end leave losses and metrics unchanged.
         summed_terms: The scalar loss terms that are sums and not means, as indices from the end.
-        has_batch_scalars: Whether a scalar loss term depends on the examples, so cannot be masked.
+        masks_padded_rows: Whether padded rows reach no result. Only static shapes ask.
         has_custom_gradient: Whether the user's code defines a gradient, which may not be linear.
         has_fixed_rows: Whether the model runs only on its usual number of rows.
         output_bytes: The size of one example's outputs and labels, if they must be gathered.
@@ -31,7 +31,7 @@ class Coupling:
     can_gather: bool = True
     ignores_padding: bool = False
     summed_terms: tuple[int, ...] = ()
-    has_batch_scalars: bool = False
+    masks_padded_rows: bool = False
     has_custom_gradient: bool = False
     has_fixed_rows: bool = False
     output_bytes: int = 0
@@ -57,5 +57,6 @@ class Coupling:
             found = {key: value or vars(other)[key] for key, value in vars(first).items()}
             found["can_gather"] = first.can_gather and other.can_gather
             found["ignores_padding"] = first.ignores_padding and other.ignores_padding
+            found["masks_padded_rows"] = first.masks_padded_rows and other.masks_padded_rows
             first = cls(**found)
         return first

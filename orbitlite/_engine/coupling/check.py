@@ -12,6 +12,7 @@ from absl import logging
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Json, Nest
+from orbitlite._compat import models
 from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.coupling import samples, sandbox
 from orbitlite._engine.coupling.answer import Coupling
@@ -20,12 +21,14 @@ from orbitlite._engine.coupling.probe import Probe, run_probe
 from orbitlite._engine.coupling.whole_batch import WholeBatch
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import Objective
+from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.feed import Feed
 from orbitlite._placement import gathering
 from orbitlite._placement.placement import Placement
 
 _ACCEPT = 'accept other numbers than one device gives, with `loss_scope="shard"`'
+_UNMASKED = "a scalar loss, a metric that ignores sample weights, or code that compares examples"
 
 
 class CouplingError(ValueError):
@@ -69,6 +72,7 @@ class CouplingCheck:
     split: Split = dataclasses.field(default_factory=Split)
     _saved: Coupling | None = None
     _settled_for: object = None
+    _padding_checked_for: list[bool] | None = None  # Each layer's `trainable`.
 
     def get_state(self) -> Json:
         return (answer := self.coupling or self._saved) and answer.to_json()
@@ -95,6 +99,7 @@ class CouplingCheck:
         is_split = replicas * batches * num_microbatches > 1
         if is_split and self.find() is None:
             return False
+        self._check_padding()
         coupling, before = self.coupling if is_split and self.coupling else Coupling(), self.split
         if (key := (coupling, in_turn := batches * num_microbatches > 1)) != self._settled_for:
             whole_batch = self._whole_batch(coupling, in_turn)
@@ -105,6 +110,47 @@ class CouplingCheck:
             self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
         return self.split != before
 
+    def refuse_padding(self, culprit: str) -> None:
+        """Raises CouplingError if batches must be padded, which `culprit` would take for data."""
+        if self.feed.must_pad and self.loss_scope != "shard":
+            raise CouplingError(
+                f"A TPU pads batches to one size that divides by {self.placement.num_replicas}, "
+                f"and {culprit} would take the padding for examples. Use such a size, with "
+                f"`drop_remainder=True` or arrays whose length divides by it. Or {_ACCEPT}."
+            )
+
+    def _check_padding(self) -> None:
+        """Tells the feed whether the step tolerates padded rows, or stops if it must get them."""
+        feed = self.feed
+        if not (feed.may_pad or (self.placement.is_mesh and self.coupling)):
+            return
+        trainable = [layer.trainable for layer in models.all_layers(*self.parts())]
+        if trainable == self._padding_checked_for:  # A frozen BatchNorm keeps its statistics.
+            return
+        try:
+            if (coupling := self.find()) is None:
+                return
+            is_masked = coupling.is_sum and coupling.masks_padded_rows
+            culprit = self._written_statistic() if is_masked else _UNMASKED
+        except Exception:
+            if feed.must_pad:
+                raise
+            culprit = _UNMASKED  # A mesh can do without padding.
+        if culprit:
+            self.refuse_padding(culprit)
+        feed.tolerates_padding, self._padding_checked_for = not culprit, trainable
+
+    def _written_statistic(self) -> str:
+        """Names where the forward pass writes a float variable, as in BatchNorm, or returns ""."""
+
+        def forward(shard: shards.Shard) -> None:
+            self.objective.forward(shard.batch, self.training)
+
+        ops = graphs.ops_in(trace_on_replicas(forward, self.feed, self.placement).graph)
+        writes = (op for op in ops if op.type.startswith(graphs.WRITING_OPS))
+        scopes = (op.name.rpartition("/")[0] for op in writes if op.inputs[-1].dtype.is_floating)
+        return next((f"the statistics of {scope or 'a layer'!r}" for scope in scopes), "")
+
     def obstacle_to_microbatches(self, rows: int) -> str | None:
         """Returns why micro-batches of `rows` rows would change the numbers, or None."""
         coupling = self.find(rows) or Coupling()
@@ -114,7 +160,7 @@ class CouplingCheck:
             return None
         if culprit := coupling.in_model or self._what_cannot_be_gathered(coupling, in_turn=True):
             return f"{culprit} couples the examples of a batch"
-        if self.placement.is_mesh or self._gathers_by_itself:
+        if self._gathers_by_itself:
             return "the loss or a metric compares the examples of a batch"
         return None
 
@@ -203,7 +249,7 @@ class CouplingCheck:
         ]
         failures, answers = zip(*self.placement.workers.exchange(own), strict=True)
         if any(failures) and self.loss_scope == "shard":
-            return Coupling(has_custom_gradient=True, has_batch_scalars=True)
+            return Coupling(has_custom_gradient=True)
         if any(failures):
             failure = failure or CouplingError(
                 f"Another worker failed: {max(filter(None, failures))}"
@@ -230,7 +276,9 @@ class CouplingCheck:
         make = functools.partial(
             Probe, self.objective, self.placement, parts, self.training, batch, lengths
         )
-        probe = functools.partial(run_probe, make, usual, rows or usual, self._saved)
+        probe = functools.partial(
+            run_probe, make, usual, rows or usual // self.placement.rows_multiple, self._saved
+        )
         with override_attributes(self.objective, summed_terms=()):
             everything = [*parts, *self.objective.metrics.variables()]
             return sandbox.on_one_device(self.placement, everything, probe)
@@ -238,7 +286,7 @@ class CouplingCheck:
 
 def trace_on_replicas(
     function: Callable[[shards.Shard], object], feed: Feed, placement: Placement
-) -> None:
+) -> tf.types.experimental.ConcreteFunction:
     """Traces `function` on each replica's first shard, which creates the variables it needs."""
 
     def on_replica(local: list[shards.Shard]) -> None:
@@ -246,9 +294,10 @@ def trace_on_replicas(
             function(feed.window(local).shard(0))
 
     def run(iterator: tf.data.Iterator) -> None:
-        placement.run(on_replica, feed.shards(feed.pull(iterator), has_data=True))
+        placement.run(on_replica, feed.shards_to_inspect(iterator))
 
-    graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
+    with placement.scope() if placement.is_mesh else contextlib.nullcontext():
+        return graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
 
 
 @contextlib.contextmanager

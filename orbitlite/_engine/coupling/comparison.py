@@ -36,6 +36,7 @@ class Comparison:
         losses: Those that the user's `compute_loss` has computed already, or None.
         added: The model's regularizers and `add_loss` losses, which are scalars.
         sums: For each of `added`, whether it is a sum over the examples, and not their mean.
+        padded_rows: How many of the last rows are padding.
     """
 
     predictions: Nest
@@ -45,6 +46,7 @@ class Comparison:
     weights: Nest
     rows: Any
     sums: Sequence[bool] = ()
+    padded_rows: int = 0
 
     @classmethod
     def of(cls, objective: Objective, outputs: ModelOutputs, shard: Shard) -> Self:
@@ -62,7 +64,10 @@ class Comparison:
     def shard(self) -> Shard:
         """The batch for `Objective.loss_terms`, with an empty array in place of the inputs."""
         batch = tf.zeros([self.rows, 0]), self.y, self.weights
-        return Shard(batch, tf.convert_to_tensor(self.rows))
+        return Shard(
+            batch,
+            tf.convert_to_tensor(self.rows - self.padded_rows if self.padded_rows else self.rows),
+        )
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -77,7 +77,7 @@ class GradientCache:
         of_loss, cache = self._differentiate_loss(gathered)
 
         def with_cache(index: int | tf.Tensor) -> Shard:
-            shard, rows = window.shard(index), tf.where(own.shards == index)[:, 0]
+            shard, rows = window.shard(index), self._rows_in(own, index)
             return Shard((shard.batch, [tf.gather(each, rows) for each in cache]), shard.rows)
 
         second_pass = self._with_measure(self._surrogate)
@@ -131,7 +131,19 @@ class GradientCache:
             with after(parts[-1:]):
                 given = shard if self.backward.placement.static_shapes else trimmed(shard)
                 parts.append(self._forward(given, tf.constant(index), self.seed_table(index)))
+        return self._join(parts)
+
+    def _join(self, parts: list[Rows]) -> Rows:
         return _joined(*parts)
+
+    def _own_rows(self, gathered: Rows, tensor: tf.Tensor) -> tf.Tensor:
+        """Returns this replica's rows of a `tensor` that has one for each of `gathered`."""
+        is_own = gathered.replicas == self.whole.placement.replica_id()
+        return tf.gather(tensor, tf.where(is_own)[:, 0])
+
+    def _rows_in(self, own: Rows, index: int | tf.Tensor) -> tf.Tensor:
+        """Returns the indices among this replica's rows of those that shard `index` gave."""
+        return tf.where(own.shards == index)[:, 0]
 
     @contextlib.contextmanager
     def _undoing(self, traced: tf.types.experimental.ConcreteFunction | None) -> Iterator[None]:
@@ -181,9 +193,9 @@ class GradientCache:
         by_column, by_weight = tape.gradient(loss, [columns, weights], scale)
         self._is_used = [gradient is not None for gradient in by_column]
 
-        own = tf.where(gathered.replicas == whole.placement.replica_id())[:, 0]
         used = (tf.convert_to_tensor(gradient) for gradient in by_column if gradient is not None)
-        cache = [divided(tf.cast(tf.gather(each, own), _wide(each.dtype)), scale) for each in used]
+        own = (self._own_rows(gathered, gradient) for gradient in used)
+        cache = [divided(tf.cast(each, _wide(each.dtype)), scale) for each in own]
         by_weight = gradients.divide(gradients.canonical(by_weight, backward.variables), scale)
         counts = whole.reports_loss(gathered)
         sums = GradientSums(loss, None, by_weight)

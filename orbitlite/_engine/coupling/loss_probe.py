@@ -92,16 +92,35 @@ class LossProbe:
             widths = [size + 2 * (size in lengths) for size in column.shape[1:]]
             return padded_to(column, tf.constant([column.shape[0], *widths]))
 
+        with contextlib.suppress(Exception):
+            padded = real.edited(lambda columns: [*map(longer, columns)], real.rows)
+            return bool(lengths) and self._give_the_same(real, padded)
+        return False
+
+    def masks_padded_rows(self, real: Comparison) -> bool:
+        """Whether rows that are marked as padding change no result, as sample weights of 0 do."""
+
+        def masks(whole: Comparison) -> bool:
+            kept = whole.rows // 2
+            part = whole.edited(lambda columns: [column[:kept] for column in columns], kept)
+            return self._give_the_same(part, whole.replace(padded_rows=whole.rows - kept))
+
+        try:
+            is_masked = masks(real)
+        except Exception:  # The mask does not fit a loss that has no row for each example.
+            return False
+        with contextlib.suppress(Exception):
+            return is_masked and masks(_made_up(_sample_of(real)))
+        return is_masked
+
+    def _give_the_same(self, *comparisons: Comparison) -> bool:
         def results(comparison: Comparison) -> list[np.ndarray]:
             with self.isolated():
                 losses = [divided(term.total, term.divisor) for term in self.terms(comparison)]
             return [*losses, *self.metric_changes([comparison], 0)]
 
-        with contextlib.suppress(Exception):
-            padded = real.edited(lambda columns: [*map(longer, columns)], real.rows)
-            pairs = zip(results(real), results(padded), strict=True)
-            return bool(lengths) and all(are_close(*pair, self.rounding) for pair in pairs)
-        return False
+        pairs = zip(*map(results, comparisons), strict=True)
+        return all(are_close(one, other, self.rounding) for one, other in pairs)
 
     def _ways_to_add(self, whole: Comparison) -> list[set[str]]:
         columns = whole.replace(y=None, weights=None).columns().tensors

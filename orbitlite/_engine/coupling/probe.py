@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
 from orbitlite._compat import layer_calls, models, tf_private
+from orbitlite._compat.patches import override_attributes
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.coupling import samples, sandbox
 from orbitlite._engine.coupling.additivity import MEAN, SUM, Totals, are_close, ways_to_add
@@ -69,12 +70,14 @@ class Probe:
     sizes: Sizes
 
     def __post_init__(self) -> None:
+        self._custom_gradients: list[str] = []
         self._sample = samples.spread(self.batch, self.sizes.whole)
         # Whether the losses are a function of the outputs and labels, which can run by itself.
         self._is_separate = not (self.objective.has_custom_forward or self.objective.is_chunked)
         layers = models.all_layers(*self.parts)
         is_narrow = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
-        self._precise = _ROUNDING if self.placement.is_on_cpu else _ROUNDING_TF32
+        is_on_cpu = self.placement.is_on_cpu or self.placement.host_devices
+        self._precise = _ROUNDING if is_on_cpu else _ROUNDING_TF32
         self._rounding = _ROUNDING_16_BIT if is_narrow else self._precise
 
     def fingerprint(self) -> str:
@@ -88,12 +91,12 @@ class Probe:
             comparison = self._run(self._pieces(self._sample)[1]).comparison
             with contextlib.suppress(Exception):
                 self._losses.metric_changes([comparison], 0)
-        return f"{zlib.crc32(repr([self.placement.num_replicas > 1, *sorted(ops)]).encode()):08x}"
+        questions = [self.placement.num_replicas > 1, *["padding"] * self.placement.static_shapes]
+        return f"{zlib.crc32(repr([*questions, *sorted(ops)]).encode()):08x}"
 
     def run_model(self) -> None:
         """Runs the model on the rows and on their parts. Raises if it cannot take these sizes."""
-        with tf_private.finding_custom_gradients() as self._custom_gradients:
-            self._results = [*map(self._run, self._pieces(self._sample))]
+        self._results = [*map(self._run, self._pieces(self._sample))]
 
     def answer(self) -> Coupling:
         """Judges what `run_model` has found."""
@@ -117,7 +120,7 @@ class Probe:
             in_metrics=in_metrics,
             can_gather=can_gather,
             summed_terms=tuple(i - len(ways) for i, way in enumerate(ways) if way == {SUM}),
-            has_batch_scalars=self._has_batch_scalars(results),
+            masks_padded_rows=self.placement.static_shapes and self._masks_padded_rows(results),
             has_custom_gradient=bool(custom_gradients),
             has_fixed_rows=bool(self.sizes.fills),
         )
@@ -147,14 +150,14 @@ class Probe:
         if not self.objective.is_chunked:
             outputs = self.objective.forward(batch, self.training)
             return Comparison.of(self.objective, outputs, shards.split(batch, 0, 1)), None
-        function, columns = self._traced
+        function, traces = self._traced
         tensors, terms = function(batch)
-        return columns.decode(tensors, shards.count_rows(batch)), terms
+        return traces[-1].decode(tensors, shards.count_rows(batch)), terms
 
     @functools.cached_property
-    def _traced(self) -> tuple[tf.types.experimental.ConcreteFunction, Columns]:
+    def _traced(self) -> tuple[Callable[[Nest], Nest], list[Columns]]:
         """The step of a chunked loss, whose logits must not exist. The head's input stands in."""
-        traced = []
+        traced: list[Columns] = []
 
         def run(batch: Nest) -> Nest:
             objective, shard = self.objective, shards.split(batch, 0, 1)
@@ -168,13 +171,19 @@ class Probe:
             traced.append(Comparison.of(objective, hidden, shard).columns())
             return traced[-1].tensors, terms
 
+        return self._as_graph(run), traced
+
+    def _as_graph(self, function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+        """Traces a function of a batch. On a mesh it runs there, as the weights must stay split."""
+        if self.placement.is_mesh:
+            return self.placement.launcher(lambda batch: self.placement.run(function, [batch]))
         spec = samples.spec_of(self._sample, self.sizes.fills or None)
-        return graph_function(run).get_concrete_function(spec), traced[-1]
+        return graph_function(function).get_concrete_function(spec)
 
     def _run(self, piece: Nest) -> _Result:
         rows, fills = shards.count_rows(piece), self.sizes.fills
         given = samples.taken(piece, np.arange(fills) % rows) if fills else piece
-        with sandbox.isolated(self.parts):
+        with sandbox.isolated(self.parts), self._noting_custom_gradients():
             comparison, terms = self._forward(given)
             if fills:
                 comparison = comparison.edited(lambda columns: [c[:rows] for c in columns], rows)
@@ -188,6 +197,13 @@ class Probe:
                 if not (self._is_separate and size) or comparison.size() < size:
                     raise
                 return _Result(comparison, None, size)
+
+    @contextlib.contextmanager
+    def _noting_custom_gradients(self) -> Iterator[None]:
+        """Wraps every call, since a traced step shows them only in its first."""
+        with tf_private.finding_custom_gradients() as names:
+            yield
+        self._custom_gradients += names
 
     def _relabelled(self) -> list[_Result] | None:
         x, y, *weights = self._sample if unpacked(self._sample)[1] is not None else (None, None)
@@ -211,10 +227,15 @@ class Probe:
             ]
         return ways
 
-    def _has_batch_scalars(self, results: Sequence[_Result]) -> bool:
+    def _masks_padded_rows(self, results: Sequence[_Result]) -> bool:
         first, second = ([t for t in r.terms or () if t.was_scalar] for r in results[1:])
         means = [[t.total / (t.divisor or 1) for t in terms] for terms in (first, second)]
-        return not all(are_close(a, b, 1e-6) for a, b in zip(*means, strict=False))
+        if not all(are_close(a, b, 1e-6) for a, b in zip(*means, strict=False)):
+            return False  # A scalar that depends on the examples, as from `add_loss`, has no mask.
+        if self.objective.is_chunked:  # It pads its chunks, so its metrics take a mask anyway.
+            return not self._has_others
+        with override_attributes(self.placement, pads=True):
+            return self._losses.masks_padded_rows(results[0].comparison)
 
     def _couples_metrics(self, comparisons: Sequence[Comparison]) -> bool:
         if self.objective.is_chunked:
@@ -268,7 +289,7 @@ class Probe:
                 calls[-1].append((call.layer, size))
             return result
 
-        if self.sizes.fills or self.objective.is_chunked or self.placement.is_mesh:
+        if self.sizes.fills or self.objective.is_chunked:
             return ""
         with contextlib.ExitStack() as stack:
             for layer in models.all_layers(*self.parts):
@@ -284,16 +305,23 @@ class Probe:
 
     def _gradients_add_up(self, found: Coupling) -> bool:
         """Whether the parts' gradients give the whole's, though the user's code defines some."""
-        if self.sizes.fills or self.objective.is_chunked or self.placement.is_mesh:
+        if self.sizes.fills:
             return True
         trainable = (v for part in self.parts for v in variables_of(part, trainable_only=True))
         weights = [*map(backing_variable, trainable)]
 
-        def sketch(piece: Nest) -> list[np.ndarray]:
-            with sandbox.isolated(self.parts), tf.GradientTape() as tape:
+        def project(piece: Nest) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
                 total = _LARGE_GRADIENT * self._additive_total(shards.split(piece, 0, 1), found)
             gradients = tape.gradient(total, weights)
             return [_projection(gradient) for gradient in gradients if gradient is not None]
+
+        with sandbox.isolated(self.parts):
+            run = self._as_graph(project) if self.objective.is_chunked else project
+
+        def sketch(piece: Nest) -> list[np.ndarray]:
+            with sandbox.isolated(self.parts):
+                return [projection.numpy() for projection in run(piece)]
 
         whole, first, second = map(sketch, self._pieces(self._sample))
         if not len(whole) == len(first) == len(second):  # The rows took different branches.
@@ -312,14 +340,16 @@ class Probe:
         terms = self.objective.loss_terms(outputs, shard, self.training, update_metrics=False)
         totals = [tf.cast(term.total, tf.float32) for term in terms]
         for index in found.summed_terms:
-            totals[index] /= float(shard.rows)
+            totals[index] /= tf.cast(shard.rows, tf.float32)
         return tf.add_n(totals)
 
 
-def _projection(gradient: Nest) -> np.ndarray:
+def _projection(gradient: Nest) -> tf.Tensor:
     """Sums a gradient over all but its last axis, which is linear and takes little memory."""
     values = tf.cast(getattr(gradient, "values", gradient), tf.float32)
-    return values.numpy().sum(axis=tuple(range(values.shape.rank - 1)))
+    return (
+        tf.reduce_sum(values, [*range(values.shape.rank - 1)]) if values.shape.rank > 1 else values
+    )
 
 
 def run_probe(

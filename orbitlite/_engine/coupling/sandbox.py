@@ -14,7 +14,6 @@ from orbitlite._engine.coupling._private import inlining_functions
 from orbitlite._graph import graphs, traced_step
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.host import host_random
-from orbitlite._placement import replicas
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ def on_one_device(placement: Placement, parts: Sequence[object], function: Calla
             _open_gates([v for v in variables if v.trainable], placement)
             return function()
 
-    return replicas.call_alone(call, [(v, placement.copies(v)[0]) for v in on_read])
+    return placement.call_alone(call, on_read)
 
 
 @contextlib.contextmanager

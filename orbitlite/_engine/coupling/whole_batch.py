@@ -17,7 +17,7 @@ from orbitlite._placement.gathering import gather_rows, padded_to
 from orbitlite._placement.placement import Placement
 from orbitlite._variables.queries import is_metric_state
 
-_UNEQUAL_LENGTHS = (
+UNEQUAL_LENGTHS = (
     "The loss or a metric compares the examples of a batch, so it gets the outputs of all of a "
     "step's batches at once. But their lengths differ, and zeros as padding would change its "
     'result. Pad all batches to one length, or let it see each alone, with `loss_scope="shard"`.'
@@ -117,8 +117,12 @@ class WholeBatch:
         # Once the data has ended on all workers, a row of zeros keeps the user's code working.
         rows = self.fixed_rows or tf.maximum(count, 1)
         tensors = [_with_rows(tf.gather(tensor, order), rows) for tensor in gathered.tensors]
-        whole, objective = columns.decode(tensors, rows), self.objective
-        with self._counted_once(count > 0), override_attributes(objective, sees_whole_batch=True):
+        with self._counted_once(count > 0):
+            return self._run(columns.decode(tensors, rows))
+
+    def _run(self, whole: Comparison) -> list[Term]:
+        objective = self.objective
+        with override_attributes(objective, sees_whole_batch=True):
             if self.coupling.in_loss:
                 outputs, shard = whole.outputs, whole.shard
                 return objective.loss_terms(outputs, shard, self.training, update_metrics=True)
@@ -131,7 +135,7 @@ class WholeBatch:
         if self.coupling.ignores_padding or not (may_vary or tf.executing_eagerly()):
             return []
         widths = gathered.origins[:, 3:]
-        check = tf.debugging.Assert(tf.reduce_all(widths == widths[:1]), [_UNEQUAL_LENGTHS])
+        check = tf.debugging.Assert(tf.reduce_all(widths == widths[:1]), [UNEQUAL_LENGTHS])
         return [] if check is None else [check]
 
     @contextlib.contextmanager

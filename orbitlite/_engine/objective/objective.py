@@ -123,8 +123,8 @@ class Objective(abc.ABC):
         return models.is_built(self._model) and not self.has_custom_forward
 
     def padding_mask(self, shard: Shard) -> tf.Tensor | None:
-        """Returns which rows of a shard are real, or None where shards are never padded."""
-        is_padded = self._placement.static_shapes
+        """Returns which rows of a shard are real, or None if all of them must be."""
+        is_padded = self._placement.static_shapes and self._placement.pads
         return tf.range(count_rows(shard.batch)) < shard.rows if is_padded else None
 
     def _head_layers(self) -> list[Model]:

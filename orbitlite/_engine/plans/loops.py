@@ -13,6 +13,7 @@ from absl import logging
 from orbitlite._base import timing
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
+from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.plans.blocks import Blocks, for_each_step, without_padding
 from orbitlite._engine.plans.input_wait import InputTimer
 from orbitlite._engine.plans.shapes import SeenShapes, are_fixed, leaves, packed_like
@@ -248,11 +249,14 @@ class HostFedLoop:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-        def step(shards: list[Shard]) -> None:
-            program.placement.run(program.plain_step, [shards])
+        def launcher(pads: bool) -> Callable[..., tf.Tensor]:
+            def step(shards: list[Shard]) -> None:
+                with override_attributes(program.placement, pads=pads):
+                    program.placement.run(program.plain_step, [shards])
 
-        run = functools.partial(for_each_step, step)
-        self._launch = program.placement.launcher(run, row_axis=1)
+            return program.placement.launcher(functools.partial(for_each_step, step), row_axis=1)
+
+        self._launch, self._launch_padded = launcher(pads=False), launcher(pads=True)
 
     def __call__(self, iterator: tf.data.Iterator, steps: int) -> int:
         done, held, blocks = 0, None, self._program.blocks
@@ -263,11 +267,12 @@ class HostFedLoop:
             if not count:
                 break
             exact = without_padding(block)
-            if exact is not block and not self._program.feed.tolerates_padding():
-                block = exact
-                if count > 1 and any(int(shard.rows[0]) % multiple for shard in block):
-                    logging.log_first_n(logging.WARNING, _UNSPLIT, 1, multiple)
-            done += int(self._launch(block, tf.constant(count)))
+            if exact is not block and self._program.feed.tolerates_padding:
+                done += int(self._launch_padded(block, tf.constant(count)))
+                continue
+            if count > 1 and any(int(shard.rows[0]) % multiple for shard in exact):
+                logging.log_first_n(logging.WARNING, _UNSPLIT, 1, multiple)
+            done += int(self._launch(exact, tf.constant(count)))
         return done
 
 

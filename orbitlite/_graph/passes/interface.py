@@ -69,6 +69,7 @@ class Context:
         layouts: The mesh's layouts, if the step runs on a mesh.
         microbatch: The rows of the current forward pass, if the batch is split into micro-batches.
         layer_spans: The calls so far of layers that are to be recomputed. None outside training.
+        repeats_draws: Whether the model runs twice on a shard, and must draw the same numbers.
     """
 
     graph: tf.Graph
@@ -76,3 +77,4 @@ class Context:
     layouts: MeshLayouts | None = None
     microbatch: Microbatch | None = None
     layer_spans: list[LayerSpan] | None = None
+    repeats_draws: bool = False

@@ -9,6 +9,7 @@ import tensorflow as tf
 from orbitlite._graph import graphs
 from orbitlite._graph.passes.interface import Context, MeshLayouts, Pass
 
+_DRAWS = ("StatelessRandom", "StatelessTruncatedNormal")
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "shrink_axis_mask")
 
 
@@ -16,7 +17,14 @@ class MeshOps(Pass):
     """Replaces ops that DTensor mishandles, in a step on a mesh and in its inner graphs."""
 
     def rewrite_op(self, op: tf.Operation, context: Context) -> tf.Tensor | None:
-        if context.layouts is None or op.type not in _RULES:
+        if context.layouts is None:
+            return None
+        if context.repeats_draws and op.type.startswith(_DRAWS) and not context.microbatch:
+            # The numbers depend on the layout, which DTensor infers anew for each pass.
+            return (
+                context.layouts.by_rows(op.outputs[0]) if op.outputs[0].dtype.is_floating else None
+            )
+        if op.type not in _RULES:
             return None
         has_ranks = all(tensor.shape.rank is not None for tensor in op.inputs)
         return _RULES[op.type](op, context.layouts) if has_ranks else None

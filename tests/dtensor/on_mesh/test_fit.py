@@ -37,3 +37,19 @@ def test_a_models_own_train_step_runs_on_a_mesh(keras):
 
 def test_labels_meet_an_output_that_is_split_by_columns(keras):
     assert_fits_alike(keras, keras.Sequential, {"head/kernel": (None, "model")})
+
+
+@pytest.mark.thorough
+def test_a_metric_of_a_whole_batch_gets_no_mask(keras):
+    def spread(_, outputs):
+        return tf.reduce_max(outputs) - tf.reduce_min(outputs)
+
+    def history(strategy):
+        model = scenarios.seeded(keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]))
+        model.compile(keras.optimizers.SGD(0.1), "mse", metrics=[spread, "mae"])
+        data = scenarios.FEATURES[:11], scenarios.TARGETS[:11]
+        settings = {"shuffle": False, "verbose": 0, "validation_data": data, "strategy": strategy}
+        return orbitlite.fit(model, *data, 8, **settings).history
+
+    found, expected = history(Sharding(create_mesh({"batch": 2}))), history(None)
+    assert found == {name: pytest.approx(values, rel=1e-5) for name, values in expected.items()}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import orbitlite
 from orbitlite._engine.memory.budget import Budget, MemoryPlan
-from orbitlite.dtensor import Sharding, create_mesh
+from orbitlite.dtensor import Sharding, _placement, create_mesh
 
 pytestmark = [pytest.mark.costly, pytest.mark.xdist_group("dtensor")]
 
@@ -81,3 +81,57 @@ def test_short_batches_have_fewer_micro_batches(keras, monkeypatch):
     monkeypatch.setattr(Budget, "_candidates", lambda *_: [MemoryPlan(3)])
     run = functools.partial(results, keras, layers=lambda: [penalty(keras)], sizes=(12, 7, 1))
     assert_close(run(on_two_devices(), memory_limit="1TiB"), run(None))
+
+
+def row_counter(keras):
+    class Rows(keras.metrics.Sum):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(tf.ones_like(y_true[:, 0]))
+
+    return Rows(name="rows")
+
+
+@pytest.mark.parametrize(
+    ("layer", "metric", "is_padded"),
+    [
+        (None, lambda keras: keras.metrics.MeanAbsoluteError(), True),
+        thorough(None, row_counter, False),
+        thorough(penalty, None, False),
+        thorough(lambda keras: keras.layers.BatchNormalization(trainable=False), None, True),
+    ],
+    ids=["a sum", "a metric without weights", "add_loss", "a frozen BatchNorm"],
+)
+def test_batches_that_do_not_divide_stay_split_if_padding_is_harmless(
+    keras, layer, metric, is_padded, monkeypatch
+):
+    sent, scatter = [], _placement.scatter
+
+    def noting(whole, layout):
+        sent.append((whole.shape.rank, "batch" in layout.sharding_specs))
+        return scatter(whole, layout)
+
+    def run(sharding):
+        layers, metrics = (
+            lambda make=make: [make(keras)] if make else [] for make in (layer, metric)
+        )
+        return results(keras, sharding, layers, (5, 5, 5), metrics=metrics)
+
+    monkeypatch.setattr(_placement, "scatter", noting)
+    assert_close(run(on_two_devices()), run(None))
+    assert {is_split for rank, is_split in sent if rank == 3} == {is_padded}
+
+
+@pytest.mark.thorough
+def test_padding_ends_when_a_batch_norm_is_unfrozen(keras):
+    def weights(sharding):
+        keras.utils.set_random_seed(0)
+        norm = keras.layers.BatchNormalization(momentum=0.5, trainable=False)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), norm])
+        given = keras.optimizers.SGD(0.1), keras.losses.MeanSquaredError(), batches(5, 5)
+        trainer = orbitlite.Trainer(model, *given, strategy=sharding)
+        trainer.train(1)
+        trainer.set_trainable(norm, True)
+        trainer.train(1)
+        return model.get_weights()
+
+    assert_close(weights(on_two_devices()), weights(None))
