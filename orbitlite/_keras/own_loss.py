@@ -118,7 +118,8 @@ class OwnLossObjective(CompiledObjective):
         """Adds `compute_loss` less `model.losses`, which stay terms of their own, to `outputs`."""
         model, (x, y, weights) = self._model, unpacked(batch)
         with contextlib.ExitStack() as stack:
-            if (strategy := self._placement.strategy).num_replicas_in_sync > 1:
+            if self._placement.num_replicas > 1:
+                strategy = self._placement.strategy
                 stack.enter_context(override_property(strategy, "num_replicas_in_sync", 1))
             if outputs.added is not None:
                 given = [*outputs.added] or [tf.constant(0.0)] * self._num_added

@@ -45,7 +45,8 @@ def trainer_of(
     model, placement, strategy = hooks.model, hooks.placement, hooks.placement.strategy
 
     def built(body: CompiledBody) -> tuple[Trainer, CompiledBody]:
-        optimizer = None if body.is_custom else model.optimizer
+        # The other bodies list their optimizers among their `parts`.
+        optimizer = model.optimizer if type(body) is CompiledBody else None
         trainer = Trainer(model, optimizer, body, feed, strategy=strategy, options=options)
         body.place_metrics()
         trainer.build()
