@@ -12,8 +12,10 @@ import os
 import pathlib
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from benchmarks.contenders import Contender, Entry, Job, engine
 from benchmarks.race import race, require_success
 from benchmarks.tables import print_table
 from benchmarks.workloads import REAL, TOYS, Workload
+from orbitlite._engine.coupling.check import CouplingCheck
 
 _ROOT = pathlib.Path(__file__).parents[1]
 # Each with the steps of a loop.
@@ -53,7 +56,13 @@ def _minilm(_: Any) -> Any:
 
 
 def _keeping_the_first_step(job: Job, folder: pathlib.Path, memory_limit: str | None) -> None:
-    """Trains, and writes the weights before and after the first step, and Adam's first moments."""
+    """Trains, and writes down the first step: its weights, Adam's moments and the check's time."""
+    find, check_secs = CouplingCheck.find, [0.0]
+
+    def timed_find(*args: Any) -> Any:
+        start, answer = time.perf_counter(), find(*args)
+        check_secs.append(time.perf_counter() - start)
+        return answer
 
     def write(name: str, variables: Sequence[Any]) -> None:
         with (folder / name).open("wb") as file:
@@ -64,11 +73,13 @@ def _keeping_the_first_step(job: Job, folder: pathlib.Path, memory_limit: str | 
         if not (folder / "after").exists():
             write("after", job.model.trainable_variables)
             write("moments", [one for one in job.optimizer.variables if "momentum" in one.name])
+            (folder / "check").write_text(str(sum(check_secs)))
         job.pause(*report)
 
     folder.mkdir()
     write("before", job.model.trainable_variables)
-    engine(dataclasses.replace(job, pause=pause), memory_limit=memory_limit, seed=0)
+    with mock.patch.object(CouplingCheck, "find", timed_find):
+        engine(dataclasses.replace(job, pause=pause), memory_limit=memory_limit, seed=0)
 
 
 def contrastive(loops: int, batch_size: int, memory_limit: str) -> None:
@@ -87,6 +98,7 @@ def contrastive(loops: int, batch_size: int, memory_limit: str) -> None:
             np.stack([np.fromfile(pathlib.Path(root, name, kind), np.float32) for name in limits])
             for kind in ("before", "after", "moments")
         )
+        check_secs = float(pathlib.Path(root, memory_limit, "check").read_text())
     plain = results["No limit"]
     rows = [
         [
@@ -101,6 +113,8 @@ def contrastive(loops: int, batch_size: int, memory_limit: str) -> None:
     ]
     header = ["", "Peak MiB", "Seconds a step", "To the first step", "First loss", "Last loss"]
     print_table(f"**MiniLM with in-batch negatives, {batch_size} pairs a step**", header, rows)
+    steps = check_secs / plain.step_secs
+    print(f"\nThe start-up check took {check_secs:.2f} s, or {steps:.2f} of a plain step.")
     # After one step, Adam's first moment is a tenth of the gradient.
     rows = [
         [
