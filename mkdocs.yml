@@ -52,6 +52,7 @@ nav:
       - fine-tuning.md
       - performance.md
       - memory.md
+      - same-numbers.md
       - clusters.md
       - meshes.md
       - monitoring.md

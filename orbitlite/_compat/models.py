@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -52,6 +52,32 @@ def added_losses(model: Any) -> list[tf.Tensor]:
     return [loss for layer in outermost_layers(model) for loss in layer.losses]
 
 
+@contextlib.contextmanager
+def keeping_added_losses(*models: Any) -> Iterator[None]:
+    """Context manager for a replica's step, in which no other replica replaces its added losses.
+
+    Keras 3 keeps them in one list on each layer, and a collective lets another replica's thread
+    run, whose call of the layer clears that list. tf_keras has a list for each thread.
+    """
+    context = tf.distribute.get_replica_context()
+    is_shared = context is not None and context.num_replicas_in_sync > 1
+    layers = (
+        [x for x in all_layers(*models) if flavour_of(x) is Flavour.KERAS_3] if is_shared else []
+    )
+    merge_call = context and context.merge_call
+
+    @tf.autograph.experimental.do_not_convert
+    def keeping(*args: Any, **kwargs: Any) -> Any:
+        kept = [[*layer._losses] for layer in layers]
+        result = merge_call(*args, **kwargs)
+        for layer, losses in zip(layers, kept, strict=True):
+            layer._losses[:] = losses
+        return result
+
+    with patched(context, merge_call=keeping) if layers else contextlib.nullcontext():
+        yield
+
+
 def unfuse_normalization(*models: Any) -> None:
     """Switches tf_keras's built normalization layers from fused ops to plain ones."""
     for layer in all_layers(*models):
@@ -86,11 +112,12 @@ def computes_in_float16(*models: Any) -> bool:
     return any(layer.compute_dtype == "float16" for layer in all_layers(*models))
 
 
-def running_statistics(*models: Any) -> list[tf.Variable]:
+def running_statistics(*models: Any, only_synchronized: bool = False) -> list[tf.Variable]:
     """Returns BatchNorm's moving means and variances, which each replica updates by itself."""
     return [
         backing_variable(statistic)
         for layer in all_layers(*models)
+        if not only_synchronized or getattr(layer, "synchronized", False)
         for name in ("moving_mean", "moving_variance")
         if (statistic := getattr(layer, name, None)) is not None
     ]

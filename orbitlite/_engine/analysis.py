@@ -20,6 +20,7 @@ from orbitlite._input.feed import Feed
 from orbitlite._input.windows import Window
 from orbitlite._update import gradients
 from orbitlite._update.intercept import ApplyCall
+from orbitlite._variables.queries import is_metric_state
 
 
 class Analysis(NamedTuple):
@@ -43,6 +44,7 @@ class StepAnalyzer:
     run_body: Body  # Calls `body` as a training step does.
     cached: tuple[object, Analysis] | None = None
     _drawn: dict[int, DrawnShapes] = dataclasses.field(default_factory=dict)  # By a batch's rows.
+    _as_trained: TracedStep | None = None  # The latest of `trace_gradients`.
 
     def analysis(self) -> Analysis:
         if self.cached and self.cached[0] == self._cache_key():
@@ -98,8 +100,17 @@ class StepAnalyzer:
                     raise
                 function = trace(len(placement.local_replicas))  # As for a synchronized BatchNorm.
         self._drawn.setdefault(int(shards.count_rows(batch)), drawn)
-        traced = TracedStep.of(function, results=steps[0].gradients)
+        self._as_trained = traced = TracedStep.of(function, results=steps[0].gradients)
         return self._remember(traced, steps[0].trained).step, steps[0]
+
+    def state_written_by_forward(self, batch: Nest) -> list[tf.Variable]:
+        """Returns what a forward pass writes, such as statistics, apart from seeds and metrics."""
+        step, learner = self._as_trained or self.trace_gradients(batch)[0], self.learner
+        seeds = {
+            id(copy) for v in learner.layer_seeds.written for copy in learner.placement.copies(v)
+        }
+        written = filter(step.writes, step.variables)
+        return [v for v in written if id(v) not in seeds and not is_metric_state(v)]
 
     def microbatches_change_draws(self, batch: Nest) -> bool:
         """Whether cutting one replica's `batch` into micro-batches would change a random number.

@@ -41,20 +41,22 @@ class Backward:
 
     Attributes:
         updater: Supplies the placement and any loss scale. The gradients come back unscaled.
-        statistics: The BatchNorm variables that the forward pass may write.
+        statistics: Has the BatchNorm variables that the forward pass may write.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
         has_custom_gradient: Whether the user's code defines a gradient. A trace may show that too.
         has_collective: Whether `measure` is known to run one, which saves a trace.
+        may_be_constant: Whether it is no error if `measure` depends on none of `variables`.
     """
 
     measure: Measure
     variables: Sequence[Variable]
     updater: Updater
     seeds: LayerSeeds
-    statistics: Sequence[tf.Variable]
+    statistics: tracing.StatisticsRollback
     jit_compile: bool
     has_custom_gradient: bool = False
     has_collective: bool = False
+    may_be_constant: bool = False
 
     def __post_init__(self) -> None:
         self.placement = self.updater.placement
@@ -81,9 +83,10 @@ class Backward:
             def at(index: int | tf.Tensor) -> Nest:
                 shard, table = window.shard(index), seed_table(index)
                 if has_collective:
-                    return tracing.call_even_if_empty(
-                        lambda shard: function(shard, table, *args), shard, self.statistics
-                    )
+                    with self.statistics.if_empty(shard):
+                        return tracing.call_even_if_empty(
+                            lambda s: function(s, table, *args), shard
+                        )
                 return tracing.unless_empty(shard, lambda: function(shard, table, *args))
 
             return sum_over_window(at, like, window)
@@ -117,9 +120,8 @@ class Backward:
 
     def _divides_last(self, terms: Sequence[Term]) -> bool:
         share_a_count = len(terms) == 1 or all(t.by_rows for t in terms)
-        is_linear = not (
-            self.has_custom_gradient or any(map(gradients.is_replaced, self.variables))
-        )
+        has_float8 = any(map(gradients.is_replaced, self.variables))
+        is_linear = not (self.has_custom_gradient or has_float8)
         return (share_a_count and is_linear) or all(t.divisor is None for t in terms)
 
     def _traced(self, shard: Shard, table: SeedTable) -> tf.types.experimental.ConcreteFunction:
@@ -138,7 +140,7 @@ class Backward:
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
-            with after(totals), tracing.rollback_unless(shard.rows > 0, self.statistics):
+            with after(totals), self.statistics.if_empty(shard):
                 given = shard if self.placement.static_shapes else trimmed(shard)
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
@@ -190,7 +192,7 @@ class Backward:
                 factors = [tf.constant(1.0)]
             found = tape.gradient(targets, self._weights, factors)
             rewriting.after_backward()
-        if all(gradient is None for gradient in found):
+        if all(gradient is None for gradient in found) and not self.may_be_constant:
             raise ValueError(
                 f"The loss depends on none of the {len(found)} variables to train. Check that the "
                 "model is not frozen, and that TensorFlow ops compute the loss from its output."

@@ -14,7 +14,8 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
-from orbitlite._engine.coupling.check import CouplingCheck, trace_on_replicas
+from orbitlite._engine.coupling.check import CouplingCheck
+from orbitlite._engine.coupling.replica_traces import trace_on_replicas
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.objective.objective import ModelObjective, Objective
 from orbitlite._engine.options import LOSS_SCOPES
@@ -217,7 +218,7 @@ class Evaluator(runner.AbstractEvaluator):
 
     def _measure(self, shard: Shard) -> Nest:
         """Returns each loss's sum and divisor, and the rows for any `OverAllExamples` metric."""
-        with rewriting.scope():
+        with rewriting.scope(), models.keeping_added_losses(self.model):
             whole = self._coupling.split.whole_batch
             terms = (
                 whole.measure(shard) if whole else self._objective.measure(shard, training=False)

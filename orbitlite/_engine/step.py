@@ -16,7 +16,7 @@ from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.seeds import RunSeed
 from orbitlite._engine.options import TrainerOptions, update_options
-from orbitlite._engine.tracing import call_user_code
+from orbitlite._engine.tracing import StatisticsRollback, call_user_code
 from orbitlite._graph import rewriting
 from orbitlite._graph.recomputation import Recomputation
 from orbitlite._input.shards import trimmed
@@ -45,10 +45,11 @@ class Learner:
         means: The running means of the scalars that steps return.
         updaters: Each optimizer's `Updater`, by the optimizer's id, in the order of first use.
         split: How the step keeps one device's numbers on several shards.
-        is_prepared: Whether `prepare` has set `layer_seeds`, `recomputation` and the three below.
+        is_prepared: Whether `prepare` has set `layer_seeds`, `recomputation` and the four below.
         averages: The moving averages of the weights, if `ema_decay` is set.
         own_metrics: The metrics that a subclass of the Trainer holds, by name.
         statistics: The moving statistics of BatchNorm layers.
+        rollback: Keeps an empty shard out of those.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Learner:
         self._models = list(self._named_models.values())
         self.own_metrics: dict[str, Metric] = {p.name: p for p in self._models if is_metric(p)}
         self.statistics = models.running_statistics(*self._models)
+        self.rollback = StatisticsRollback(self._models, self.placement)
         self._group_of = members_of(self._update_options.groups, self._named_models)
         self.recompute(self._options.recompute)
         with self.placement.scope():
@@ -133,7 +135,11 @@ class Learner:
         microbatches = window.in_microbatches(self.num_microbatches, multiple, may_loop)
         step = Step(self, microbatches, jit_compile)
         is_split = microbatches.size * self.placement.num_replicas > 1
-        with self.recomputation.step(), lookups.tracking(window, is_split):
+        with (
+            models.keeping_added_losses(*self._models),
+            self.recomputation.step(),
+            lookups.tracking(window, is_split),
+        ):
             scalars = step.run(body)
         rows = tf.cast(window.rows, tf.float32)
         if step.results:
@@ -242,7 +248,7 @@ class Step:
     ) -> Backward:
         learner = self._learner
         updater, seeds = learner.updater(optimizer, variables), learner.layer_seeds
-        settings = learner.statistics, self._jit_compile, learner.split.has_custom_gradient
+        settings = learner.rollback, self._jit_compile, learner.split.has_custom_gradient
         return Backward(measure, variables, updater, seeds, *settings)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:

@@ -12,6 +12,7 @@ from orbitlite._compat import models, tf_private
 from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
+from orbitlite._placement.placement import Placement
 from orbitlite._update import gradients
 
 T = TypeVar("T")
@@ -102,15 +103,11 @@ def unless_empty(shard: Shard, function: Callable[[], Nest]) -> Nest:
     return tf.cond(shard.rows > 0, run, zeros)
 
 
-def call_even_if_empty(
-    function: Callable[[Shard], Nest], shard: Shard, written: Sequence[tf.Variable] = ()
-) -> Nest:
-    """Calls `function(shard)`. An empty shard gives zeros and leaves `written` variables intact."""
-    with rollback_unless(shard.rows > 0, written):
-        # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
-        return zero_if_empty(
-            shard, function(shard if tf_private.is_in_xla() else shards.trimmed(shard))
-        )
+def call_even_if_empty(function: Callable[[Shard], Nest], shard: Shard) -> Nest:
+    """Calls `function(shard)`, and returns zeros in place of its result if `shard` is empty."""
+    # Replicas meet inside XLA only on a TPU, where shapes are static and padding is masked.
+    given = shard if tf_private.is_in_xla() else shards.trimmed(shard)
+    return zero_if_empty(shard, function(given))
 
 
 @contextlib.contextmanager
@@ -120,6 +117,29 @@ def rollback_unless(keeps: tf.Tensor | bool, variables: Sequence[tf.Variable]) -
     yield
     for variable, value in zip(variables, before, strict=True):
         variable.assign(tf.where(keeps, variable.read_value(), value))
+
+
+class StatisticsRollback:
+    """Undoes what BatchNorm has learned from a shard that has no rows, such as NaN."""
+
+    def __init__(self, owners: Sequence[object], placement: Placement) -> None:
+        self.variables, self._placement = models.running_statistics(*owners), placement
+        self._synchronized = models.running_statistics(*owners, only_synchronized=True)
+        self._own = [v for v in self.variables if not any(v is s for s in self._synchronized)]
+
+    @contextlib.contextmanager
+    def if_empty(self, shard: Shard) -> Iterator[None]:
+        """Context manager for a forward pass. A synchronized layer learns from the other shards."""
+        before = [variable.read_value() for variable in self._synchronized]
+        with rollback_unless(shard.rows > 0, self._own):
+            yield
+        if not self._synchronized:
+            return
+        own = zero_if_empty(shard, [variable.read_value() for variable in self._synchronized])
+        count, totals = self._placement.all_sum((tf.cast(shard.rows > 0, tf.float32), own))
+        for variable, old, new, total in zip(self._synchronized, before, own, totals, strict=True):
+            of_others = tf.where(count > 0, total / tf.cast(count, total.dtype), old)
+            variable.assign(tf.where(shard.rows > 0, new, of_others))
 
 
 def zero_if_empty(shard: Shard, result: Nest) -> Nest:

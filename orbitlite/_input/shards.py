@@ -181,6 +181,19 @@ def blank(spec: Nest) -> Nest:
     return tf.nest.map_structure(zeros, spec)
 
 
+def one_blank_row(batch: Nest) -> Nest:
+    """Returns one row of zeros for a `batch` that has none, with the same sizes on other axes."""
+
+    def zeros(leaf: Nest) -> Nest:
+        if not _is_array(leaf):
+            return leaf
+        if isinstance(leaf, tf.Tensor):
+            return tf.zeros(tf.concat([[1], tf.shape(leaf)[1:]], axis=0), leaf.dtype)
+        return padded(Shard(leaf, tf.constant(0)), 1, blank(tf.type_spec_from_value(leaf))).batch
+
+    return tf.nest.map_structure(zeros, batch)
+
+
 def between(batch: Nest, start: int | tf.Tensor, stop: int | tf.Tensor) -> Nest:
     """Returns the rows of `batch` from `start` to `stop`."""
 

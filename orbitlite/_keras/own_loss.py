@@ -16,8 +16,8 @@ from orbitlite._base.types import Metric, Nest
 from orbitlite._compat import compiled
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import override_property, patched
-from orbitlite._engine.coupling.check import noting_collectives, trace_on_replicas
 from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.coupling.replica_traces import noting_collectives, trace_on_replicas
 from orbitlite._engine.objective.chunks import ChunkedOutput
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, OutputLosses

@@ -9,7 +9,7 @@ import tensorflow as tf
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._callbacks.logs import unnested
-from orbitlite._compat import compiled, models, optimizers
+from orbitlite._compat import compiled, optimizers
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
@@ -18,7 +18,13 @@ from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._engine.step import BuildOnlyStep, Step
-from orbitlite._engine.tracing import call_user_code, rollback_unless, unless_empty, zero_if_empty
+from orbitlite._engine.tracing import (
+    StatisticsRollback,
+    call_user_code,
+    rollback_unless,
+    unless_empty,
+    zero_if_empty,
+)
 from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
@@ -73,7 +79,8 @@ class OwnStep:
             logs, had_data = self._logs_of(shard), tf.constant(True)
         else:
             kept = [backing_variable(v) for metric in model.metrics for v in variables_of(metric)]
-            with rollback_unless(shard.rows > 0, kept + models.running_statistics(model)):
+            statistics = StatisticsRollback([model], placement)
+            with rollback_unless(shard.rows > 0, kept), statistics.if_empty(shard):
                 logs = zero_if_empty(shard, self._logs_of(trimmed(shard) if is_trimmed else shard))
             had_data = placement.all_sum(tf.cast(shard.rows, tf.float32)) > 0
         rows = tf.cast(shard.rows, tf.float32)

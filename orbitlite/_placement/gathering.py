@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 # Set when this thread calls `all_gather`, so that the engine can tell that the user's code does.
 is_called: PerThread[bool] = PerThread(False)
+# Set while this thread runs a loss on a batch that the engine has gathered already.
+is_whole: PerThread[bool] = PerThread(False)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -45,7 +47,7 @@ def all_gather(tensor: T) -> T:
     is_called.value = True
     context = tf.distribute.get_replica_context()  # None while a model is built in the scope.
     with overridden_properties.set_to({}):  # A Keras model's `compute_loss` is told of one replica.
-        if context is None or context.num_replicas_in_sync == 1:
+        if is_whole.value or context is None or context.num_replicas_in_sync == 1:
             return tensor
         gathered = gather_rows(placement_of(context.strategy), [*map(tf.convert_to_tensor, leaves)])
     return tf.nest.pack_sequence_as(tensor, gathered)

@@ -13,6 +13,7 @@ from orbitlite._engine.objective.losses import Term
 # a scalar is taken as their sum.
 MEAN, SUM = "mean", "sum"
 
+ROUNDING = 2e-4  # How far, relative to its size, float32 rounding may move a result.
 _NEGLIGIBLE = 1e-6  # A total this small may be all rounding, as where positive and negative cancel.
 
 

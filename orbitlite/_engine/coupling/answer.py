@@ -21,6 +21,7 @@ class Coupling:
         masks_padded_rows: Whether padded rows reach no result. Only static shapes ask.
         has_custom_gradient: Whether the user's code defines a gradient, which may not be linear.
         has_fixed_rows: Whether the model runs only on its usual number of rows.
+        leading_calls: If not 0, the rest is about a `SplitForward` after so many layer calls.
         output_bytes: The size of one example's outputs and labels, if they must be gathered.
         fingerprint: A hash of the step's kinds of ops, by which a resumed run notices an edit.
     """
@@ -34,6 +35,7 @@ class Coupling:
     masks_padded_rows: bool = False
     has_custom_gradient: bool = False
     has_fixed_rows: bool = False
+    leading_calls: int = 0
     output_bytes: int = 0
     fingerprint: str = ""
 

@@ -3,28 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
 
 from orbitlite._base import timing
-from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Json, Nest
 from orbitlite._compat import models
 from orbitlite._compat.patches import override_attributes
-from orbitlite._engine.coupling import samples, sandbox
+from orbitlite._engine.coupling import replica_traces, samples, sandbox
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Comparison
-from orbitlite._engine.coupling.probe import Probe, run_probe
+from orbitlite._engine.coupling.probe import probe
+from orbitlite._engine.coupling.split_forward import SplitForward
+from orbitlite._engine.coupling.trial import Trial
 from orbitlite._engine.coupling.whole_batch import WholeBatch
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import Objective
-from orbitlite._graph import graphs
 from orbitlite._input import shards
 from orbitlite._input.feed import Feed
-from orbitlite._placement import gathering
+from orbitlite._input.shards import Shard
 from orbitlite._placement.placement import Placement
 
 _ACCEPT = 'accept other numbers than one device gives, with `loss_scope="shard"`'
@@ -103,7 +103,7 @@ class CouplingCheck:
         coupling, before = self.coupling if is_split and self.coupling else Coupling(), self.split
         if (key := (coupling, in_turn := batches * num_microbatches > 1)) != self._settled_for:
             whole_batch = self._whole_batch(coupling, in_turn)
-            exchanges = bool(whole_batch) or (not coupling.is_sum and self._gathers_by_itself)
+            exchanges = bool(whole_batch) or (not coupling.is_sum and bool(self._exchanges))
             self.split = Split(
                 whole_batch, coupling.summed_terms, coupling.has_custom_gradient, exchanges
             )
@@ -131,7 +131,9 @@ class CouplingCheck:
             if (coupling := self.find()) is None:
                 return
             is_masked = coupling.is_sum and coupling.masks_padded_rows
-            culprit = self._written_statistic() if is_masked else _UNMASKED
+            forward = functools.partial(self._forward, self.objective)
+            written = functools.partial(replica_traces.written_statistic, forward, feed)
+            culprit = written(self.placement) if is_masked else _UNMASKED
         except Exception:
             if feed.must_pad:
                 raise
@@ -140,17 +142,6 @@ class CouplingCheck:
             self.refuse_padding(culprit)
         feed.tolerates_padding, self._padding_checked_for = not culprit, trainable
 
-    def _written_statistic(self) -> str:
-        """Names where the forward pass writes a float variable, as in BatchNorm, or returns ""."""
-
-        def forward(shard: shards.Shard) -> None:
-            self.objective.forward(shard.batch, self.training)
-
-        ops = graphs.ops_in(trace_on_replicas(forward, self.feed, self.placement).graph)
-        writes = (op for op in ops if op.type.startswith(graphs.WRITING_OPS))
-        scopes = (op.name.rpartition("/")[0] for op in writes if op.inputs[-1].dtype.is_floating)
-        return next((f"the statistics of {scope or 'a layer'!r}" for scope in scopes), "")
-
     def obstacle_to_microbatches(self, rows: int) -> str | None:
         """Returns why micro-batches of `rows` rows would change the numbers, or None."""
         coupling = self.find(rows) or Coupling()
@@ -158,41 +149,72 @@ class CouplingCheck:
             return "the model takes only one batch size"
         if self.loss_scope == "shard" or coupling.is_sum:
             return None
-        if culprit := coupling.in_model or self._what_cannot_be_gathered(coupling, in_turn=True):
-            return f"{culprit} couples the examples of a batch"
-        if self._gathers_by_itself:
-            return "the loss or a metric compares the examples of a batch"
-        return None
+        culprit = self._culprit(coupling, in_turn=True)
+        return culprit and f"{culprit} couples the examples of a batch"
+
+    def gathered_bytes(self) -> int:
+        """Returns the size of one example's outputs, if a split step has to gather them."""
+        return self.coupling.output_bytes if self.coupling and self.loss_scope == "batch" else 0
 
     def without_loss(self) -> contextlib.AbstractContextManager[None]:
         """Context manager for measuring a micro-batch, on which a coupled loss never runs."""
-
-        def measure(shard: shards.Shard, training: bool) -> list[Term]:
-            outputs = self.objective.forward(shard.batch, training)
-            columns = Comparison.of(self.objective, outputs, shard).columns().tensors
-            return [Term(tf.reduce_sum(c * c), None) for c in columns if c.dtype.is_floating]
-
         if self.loss_scope == "shard" or not (self.coupling and self.coupling.in_loss):
             return contextlib.nullcontext()
+        objective = self._two_phases(self.coupling)
+
+        def measure(shard: Shard, training: bool) -> list[Term]:
+            outputs = objective.forward(shard.batch, training)
+            columns = Comparison.of(objective, outputs, shard).columns().tensors
+            return [Term(tf.reduce_sum(c * c), None) for c in columns if c.dtype.is_floating]
+
         return override_attributes(self.objective, measure=measure)
 
     def _whole_batch(self, coupling: Coupling, in_turn: bool) -> WholeBatch | None:
         """Decides how to run a step. `in_turn` is whether a replica has several shards of it."""
-        if coupling.is_sum or self.loss_scope == "shard":
+        if self.loss_scope == "shard":
             return None
-        if (coupling.in_model or coupling.in_loss) and self._gathers_by_itself:
-            if in_turn:
-                self._stop(coupling.in_model or "the loss", in_turn)
-            coupling = dataclasses.replace(coupling, in_model="", in_loss=False)
-            if coupling.is_sum:
-                return None
-        if culprit := coupling.in_model or self._what_cannot_be_gathered(coupling, in_turn):
+        if (coupling.in_model or coupling.in_loss) and not in_turn and self._exchanges:
+            # The user's code gathers what it needs. Its metrics may still need the whole batch.
+            coupling = dataclasses.replace(coupling, in_model="", in_loss=False, leading_calls=0)
+        if coupling.is_sum:
+            return None
+        if culprit := self._culprit(coupling, in_turn):
             self._stop(culprit, in_turn)
         what = "The loss" if coupling.in_loss else "A metric"
         logging.info("%s compares examples, so it gets the outputs of the whole batch.", what)
         is_one_batch = self.feed.is_global and self.feed.window_size == 1
         rows = shards.static_rows(self.feed.element_spec) if is_one_batch else None
-        return WholeBatch(self.objective, self.placement, coupling, self.training, rows)
+        objective = self._two_phases(coupling)
+        return WholeBatch(
+            objective,
+            self.placement,
+            coupling,
+            self.training,
+            rows,
+            self.parts(),
+            bool(self._exchanges),
+        )
+
+    def _two_phases(self, coupling: Coupling) -> Objective:
+        """Returns the objective whose forward pass runs on shards, and whose loss on all."""
+        if not coupling.leading_calls:
+            return self.objective
+        split = SplitForward(self.objective, self.parts(), coupling.leading_calls)
+        split.summed_terms = coupling.summed_terms
+        return split
+
+    def _culprit(self, coupling: Coupling, in_turn: bool) -> str | None:
+        """Names what keeps the loss and the metrics from getting the whole batch, if anything."""
+        if coupling.in_model:
+            return coupling.in_model
+        # On the whole batch, our own gather is the identity. No other exchange can be left out.
+        if coupling.in_loss and self._exchanges:
+            in_forward = self._exchanges_in(
+                functools.partial(self._forward, self._two_phases(coupling))
+            )
+            if in_forward or self._exchanges != {replica_traces.OWN_GATHER}:
+                return "the model" if in_forward else "the loss, which is written for replicas,"
+        return self._what_cannot_be_gathered(coupling, in_turn)
 
     def _what_cannot_be_gathered(self, coupling: Coupling, in_turn: bool) -> str | None:
         what = "the loss" if coupling.in_loss else "a metric"
@@ -221,20 +243,16 @@ class CouplingCheck:
         )
 
     @functools.cached_property
-    def _gathers_by_itself(self) -> bool:
-        """Whether the user's code exchanges tensors among replicas, which the probe cannot see."""
-        if self.placement.num_replicas == 1:
-            return False
-        found: list[str] = []
+    def _exchanges(self) -> set[str]:
+        """How the user's code exchanges tensors among replicas, which the probe cannot see."""
+        return self._exchanges_in(functools.partial(self.objective.measure, training=self.training))
 
-        def measure(shard: shards.Shard) -> None:
-            with noting_collectives(found):
-                self.objective.measure(shard, self.training)
+    def _forward(self, objective: Objective, shard: Shard) -> None:
+        objective.forward(shard.batch, self.training)
 
-        # BatchNorm may be synchronized, and a loss that is made for whole batches may fail.
-        with sandbox.without_batch_statistics(self.parts()), contextlib.suppress(Exception):
-            trace_on_replicas(measure, self.feed, self.placement)
-        return bool(found)
+    def _exchanges_in(self, run: Callable[[Shard], object]) -> set[str]:
+        with sandbox.without_batch_statistics(self.parts()):  # BatchNorm may be synchronized.
+            return replica_traces.exchanges_in(run, self.feed, self.placement)
 
     def _probe(self, rows: int | None) -> Coupling | None:
         answer, failure = None, None
@@ -273,51 +291,11 @@ class CouplingCheck:
             if static is None
         }
         usual = feed.shard_rows(feed.look_ahead(1)[0])
-        make = functools.partial(
-            Probe, self.objective, self.placement, parts, self.training, batch, lengths
+        most = rows or usual // self.placement.rows_multiple
+        trial_of = functools.partial(
+            Trial, self.objective, self.placement, parts, self.training, batch
         )
-        probe = functools.partial(
-            run_probe, make, usual, rows or usual // self.placement.rows_multiple, self._saved
-        )
+        run = functools.partial(probe, trial_of, lengths, usual, most, self._saved)
         with override_attributes(self.objective, summed_terms=()):
             everything = [*parts, *self.objective.metrics.variables()]
-            return sandbox.on_one_device(self.placement, everything, probe)
-
-
-def trace_on_replicas(
-    function: Callable[[shards.Shard], object], feed: Feed, placement: Placement
-) -> tf.types.experimental.ConcreteFunction:
-    """Traces `function` on each replica's first shard, which creates the variables it needs."""
-
-    def on_replica(local: list[shards.Shard]) -> None:
-        with sandbox.inlining_functions():
-            function(feed.window(local).shard(0))
-
-    def run(iterator: tf.data.Iterator) -> None:
-        placement.run(on_replica, feed.shards_to_inspect(iterator))
-
-    with placement.scope() if placement.is_mesh else contextlib.nullcontext():
-        return graph_function(run).get_concrete_function(tf.data.IteratorSpec(feed.element_spec))
-
-
-@contextlib.contextmanager
-def noting_collectives(found: list[str]) -> Iterator[None]:
-    """Context manager that adds to `found` each way in which this replica exchanges tensors."""
-    context = tf.distribute.get_replica_context()
-
-    def noting(name: str) -> Callable[..., Nest]:
-        own = getattr(context, name)
-
-        @tf.autograph.experimental.do_not_convert
-        def call(*args: Nest, **kwargs: Nest) -> Nest:
-            found.append(name)
-            return own(*args, **kwargs)
-
-        return call
-
-    methods = {name: noting(name) for name in ("all_gather", "all_reduce")}
-    with override_attributes(context, **methods), gathering.is_called.set_to(False):
-        try:
-            yield
-        finally:
-            found += ["all_gather"] * gathering.is_called.value
+            return sandbox.on_one_device(self.placement, everything, run)

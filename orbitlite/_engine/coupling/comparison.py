@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest
 from orbitlite._compat import layer_calls
+from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
-from orbitlite._input.conversion import unpacked
 from orbitlite._input.shards import Shard
 
 _Decode = Callable[..., Nest]  # From one leaf's columns to the leaf.
@@ -51,7 +51,8 @@ class Comparison:
     @classmethod
     def of(cls, objective: Objective, outputs: ModelOutputs, shard: Shard) -> Self:
         """Collects what the forward pass that has just run on `shard` has computed."""
-        added, (_, y, weights) = objective.added_losses(), unpacked(shard.batch)
+        added = objective.added_losses() if outputs.added is None else outputs.added
+        y, weights = objective.targets_of(shard.batch)
         sums = [index in objective.summed_terms for index in range(-len(added), 0)]
         rows = int(shard.rows) if tf.executing_eagerly() else shard.rows
         return cls(outputs.predictions, outputs.losses, added, y, weights, rows, sums)
@@ -64,10 +65,11 @@ class Comparison:
     def shard(self) -> Shard:
         """The batch for `Objective.loss_terms`, with an empty array in place of the inputs."""
         batch = tf.zeros([self.rows, 0]), self.y, self.weights
-        return Shard(
-            batch,
-            tf.convert_to_tensor(self.rows - self.padded_rows if self.padded_rows else self.rows),
-        )
+        real = self.rows - self.padded_rows if self.padded_rows else self.rows
+        return Shard(batch, tf.convert_to_tensor(real))
+
+    def terms(self, objective: Objective, training: bool) -> list[Term]:
+        return objective.loss_terms(self.outputs, self.shard, training, update_metrics=False)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -73,20 +73,22 @@ class GradientCache:
         if not whole.coupling.in_loss:
             whole.compare(gathered, self._columns)
             with after(gathered.origins):
-                return self._with_measure(self._shard_terms).on_window(window, self.seed_table)
+                by_shards = dataclasses.replace(self.backward, measure=self._shard_terms)
+                return by_shards.on_window(window, self.seed_table)
         of_loss, cache = self._differentiate_loss(gathered)
 
         def with_cache(index: int | tf.Tensor) -> Shard:
             shard, rows = window.shard(index), self._rows_in(own, index)
             return Shard((shard.batch, [tf.gather(each, rows) for each in cache]), shard.rows)
 
-        second_pass = self._with_measure(self._surrogate)
+        # The weights that are trained may all be the loss's, as a temperature is.
+        has_own = any(gradient is not None for gradient in of_loss.gradients)
+        second_pass = dataclasses.replace(
+            self.backward, measure=self._surrogate, may_be_constant=has_own
+        )
         of_model = second_pass.on_window(window._replace(shard=with_cache), self.seed_table)
         triples = zip(of_model.gradients, of_loss.gradients, self.backward.variables, strict=True)
         return of_loss._replace(gradients=[_sum_of(*each) for each in triples])
-
-    def _with_measure(self, measure: Callable[[Shard], Sequence[Term]]) -> Backward:
-        return dataclasses.replace(self.backward, measure=measure)
 
     def _first_pass(self) -> Rows:
         """Runs the model on each shard, and then puts back what it wrote, such as statistics."""
@@ -153,7 +155,7 @@ class GradientCache:
                 yield
                 self._counts = seeds.counts(self._calls)
             return
-        written = [*self.backward.statistics, *seeds.written]
+        written = [*self.backward.statistics.variables, *seeds.written]
         if traced is not None:
             step = TracedStep.of(traced)
             written = [*filter(step.writes, step.variables)]
@@ -212,7 +214,7 @@ class GradientCache:
             tf.reduce_sum(tf.cast(column, gradient.dtype) * cropped(gradient, like=column))
             for column, gradient in zip(used, cache, strict=True)
         ]
-        return [Term(product, None) for product in products]
+        return [Term(product, None) for product in products or [tf.constant(0.0)]]
 
     def _shard_terms(self, shard: Shard) -> list[Term]:
         return self.whole.shard_terms(self.whole.objective.forward(shard.batch, True), shard)

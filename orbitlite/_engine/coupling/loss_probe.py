@@ -1,7 +1,6 @@
 """Probes the second phase of a step by itself: the losses and metrics, given outputs and labels."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,10 +8,10 @@ import tensorflow as tf
 
 from orbitlite._base.types import Nest
 from orbitlite._engine.coupling import samples
-from orbitlite._engine.coupling.additivity import Totals, are_close, ways_to_add
+from orbitlite._engine.coupling.additivity import ROUNDING, Totals, are_close, ways_to_add
 from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.coupling.trial import Trial
 from orbitlite._engine.objective.losses import Term, divided
-from orbitlite._engine.objective.objective import Objective
 from orbitlite._placement.gathering import padded_to
 
 # What a metric's variables hold at first. From 0, a maximum of negative numbers would add up.
@@ -21,24 +20,20 @@ _STARTS = (64, -64)
 Update = Callable[[Nest], object]
 
 
-@dataclasses.dataclass
 class LossProbe:
-    """Tries an objective's losses and metrics on the outputs of a few rows.
+    """Tries the losses and metrics of a trial's objective on the outputs of a few rows."""
 
-    Attributes:
-        is_parallel: Whether the parts stand for replicas, and not for batches that follow in turn.
-        isolated: Returns a context in which the user's code leaves no trace.
-    """
-
-    objective: Objective
-    training: bool
-    is_parallel: bool
-    rounding: float
-    isolated: Callable[[], contextlib.AbstractContextManager[None]]
+    def __init__(self, trial: Trial) -> None:
+        self.objective, self.training, self.isolated = (
+            trial.objective,
+            trial.training,
+            trial.isolated,
+        )
+        # Whether the parts stand for replicas, and not for batches that follow in turn.
+        self._is_parallel = trial.placement.num_replicas > 1
 
     def terms(self, comparison: Comparison) -> list[Term]:
-        outputs, shard = comparison.outputs, comparison.shard
-        return self.objective.loss_terms(outputs, shard, self.training, update_metrics=False)
+        return comparison.terms(self.objective, self.training)
 
     def ways_to_add_losses(self, real: Comparison) -> list[set[str]] | None:
         """Returns the ways in which each output's loss adds up, or None if the loss fails."""
@@ -120,7 +115,7 @@ class LossProbe:
             return [*losses, *self.metric_changes([comparison], 0)]
 
         pairs = zip(*map(results, comparisons), strict=True)
-        return all(are_close(one, other, self.rounding) for one, other in pairs)
+        return all(are_close(one, other, ROUNDING) for one, other in pairs)
 
     def _ways_to_add(self, whole: Comparison) -> list[set[str]]:
         columns = whole.replace(y=None, weights=None).columns().tensors
@@ -133,17 +128,15 @@ class LossProbe:
             gradients = tape.gradient(term.total, outputs, unconnected_gradients="zero")
             return Totals.of(term, rows, [tf.convert_to_tensor(g).numpy() for g in gradients])
 
-        return ways_to_add(
-            [[totals(t, rows) for t in terms] for rows, terms in pieces], self.rounding
-        )
+        return ways_to_add([[totals(t, rows) for t in terms] for rows, terms in pieces], ROUNDING)
 
     def _changes_add_up(
         self, pieces: Sequence[Nest], start: int, update: Update | None = None
     ) -> bool:
         whole, *parts = pieces
-        runs = [[part] for part in parts] if self.is_parallel else [parts]
+        runs = [[part] for part in parts] if self._is_parallel else [parts]
         changes = [self.metric_changes(run, start, update) for run in ([whole], *runs)]
-        return all(are_close(a, sum(b), self.rounding, 1.0) for a, *b in zip(*changes, strict=True))
+        return all(are_close(a, sum(b), ROUNDING, 1.0) for a, *b in zip(*changes, strict=True))
 
 
 def _sample_of(comparison: Comparison) -> Comparison:

@@ -28,7 +28,7 @@ def on_one_device(placement: Placement, parts: Sequence[object], function: Calla
     on_read = [v for v in variables if v.synchronization == tf.VariableSynchronization.ON_READ]
 
     def call() -> T:
-        with undoing_writes():
+        with undoing_writes(), _in_full_float32():
             _open_gates([v for v in variables if v.trainable], placement)
             return function()
 
@@ -99,6 +99,18 @@ def undoing_writes() -> Iterator[None]:
     finally:
         for handle, value in saved.values():
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+@contextlib.contextmanager
+def _in_full_float32() -> Iterator[None]:
+    """Context manager without a GPU's TensorFloat-32, whose rounding would hide a weak coupling."""
+    config = tf.config.experimental
+    was_enabled = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(was_enabled)
 
 
 def _open_gates(variables: Sequence[tf.Variable], placement: Placement) -> None:

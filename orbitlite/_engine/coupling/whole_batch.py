@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._compat.patches import override_attributes
+from orbitlite._base.types import Nest
+from orbitlite._compat import models
+from orbitlite._compat.patches import override_attributes, override_property
+from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Columns, Comparison
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
-from orbitlite._input.shards import Shard
-from orbitlite._placement.gathering import gather_rows, padded_to
+from orbitlite._engine.tracing import rollback_unless
+from orbitlite._input.shards import Shard, one_blank_row
+from orbitlite._placement.gathering import gather_rows, is_whole, padded_to
 from orbitlite._placement.placement import Placement
 from orbitlite._variables.queries import is_metric_state
 
@@ -56,6 +60,8 @@ class WholeBatch:
 
     Attributes:
         fixed_rows: The number of rows that the whole batch always has, if that is known.
+        parts: The model, and whatever else holds layers and metrics of the step.
+        has_own_collective: Whether the user's code exchanges tensors among replicas.
     """
 
     objective: Objective
@@ -63,6 +69,8 @@ class WholeBatch:
     coupling: Coupling
     training: bool
     fixed_rows: int | None
+    parts: Sequence[object]
+    has_own_collective: bool
 
     def measure(
         self, shard: Shard, around_loss: Callable[[], Any] = contextlib.nullcontext
@@ -71,8 +79,12 @@ class WholeBatch:
 
         `around_loss` returns a context manager for the code that sees the whole batch.
         """
-        outputs = self.objective.forward(shard.batch, self.training)
+        with rollback_unless(shard.rows > 0, self._metric_state()):  # A layer may update one.
+            shard = shard._replace(batch=self._never_empty(shard))
+            outputs = self.objective.forward(shard.batch, self.training)
         own, columns = self.rows_of(outputs, shard)
+        if not tf.get_static_value(shard.rows) and not self.placement.static_shapes:
+            own = own._replace(tensors=[tensor[: shard.rows] for tensor in own.tensors])
         gathered = self.gather(own)
         with around_loss():
             terms = self.compare(gathered, columns)
@@ -120,9 +132,22 @@ class WholeBatch:
         with self._counted_once(count > 0):
             return self._run(columns.decode(tensors, rows))
 
+    def _never_empty(self, shard: Shard) -> Nest:
+        """Returns the shard's batch, or a row of zeros if it is empty, as a model may fail on none.
+
+        A model that communicates must get no such row, which would reach the other replicas.
+        """
+        is_synchronized = models.running_statistics(*self.parts, only_synchronized=True)
+        if tf.get_static_value(shard.rows) or is_synchronized or self.has_own_collective:
+            return shard.batch
+        return tf.cond(shard.rows > 0, lambda: shard.batch, lambda: one_blank_row(shard.batch))
+
     def _run(self, whole: Comparison) -> list[Term]:
         objective = self.objective
-        with override_attributes(objective, sees_whole_batch=True):
+        with (
+            override_attributes(objective, sees_whole_batch=True),
+            _as_only_replica(self.placement),
+        ):
             if self.coupling.in_loss:
                 outputs, shard = whole.outputs, whole.shard
                 return objective.loss_terms(outputs, shard, self.training, update_metrics=True)
@@ -158,8 +183,20 @@ class WholeBatch:
             variable.assign(tf.where(is_first, value, zeros))
 
     def _metric_state(self) -> list[tf.Variable]:
-        variables = filter(is_metric_state, self.objective.metrics.variables())
+        held = (stored_variable(v) for part in self.parts for v in variables_of(part))
+        unique = {id(v): v for v in (*self.objective.metrics.variables(), *held)}
+        variables = filter(is_metric_state, unique.values())
         return [v for v in variables if v.shape.is_fully_defined() and v.dtype.is_numeric]
+
+
+@contextlib.contextmanager
+def _as_only_replica(placement: Placement) -> Iterator[None]:
+    """Context manager in which the user's code finds one replica, and so gathers no more."""
+    if placement.num_replicas == 1:
+        yield
+        return
+    with override_property(placement.strategy, "num_replicas_in_sync", 1), is_whole.set_to(True):
+        yield
 
 
 def _with_rows(tensor: tf.Tensor, rows: int | tf.Tensor) -> tf.Tensor:

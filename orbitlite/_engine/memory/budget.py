@@ -16,7 +16,6 @@ from orbitlite._engine.memory import footprint
 from orbitlite._engine.memory.footprint import StepMemory
 from orbitlite._engine.options import TrainerOptions
 from orbitlite._input import shards
-from orbitlite._variables.queries import is_metric_state
 from orbitlite._variables.table import VariableTable
 
 # The executor's order and the allocator's gaps add to the estimate.
@@ -188,11 +187,8 @@ class Budget:
     def _obstacle_to_microbatches(self, batch: Nest, rows: int) -> str | None:
         """Returns why micro-batches of about `rows` rows would change the numbers, or None."""
         if self._options.loss_scope == "batch":
-            step, counters = self._analyzer.analysis().step, self._learner.layer_seeds.written
-            own = {id(copy) for counter in counters for copy in self._placement.copies(counter)}
-            for variable in filter(step.writes, step.variables):
-                if id(variable) not in own and not is_metric_state(variable):
-                    return f"each would update {variable.name!r}, as BatchNorm does its statistics"
+            for variable in self._analyzer.state_written_by_forward(batch):
+                return f"each would update {variable.name!r}, as BatchNorm does its statistics"
         obstacle = self._check.obstacle_to_microbatches(rows)
         if obstacle or self._options.loss_scope == "shard":
             return obstacle
@@ -235,17 +231,9 @@ class Budget:
         is_accumulated = plan.num_microbatches * self._options.accumulation_steps > 1
         held = {"gradients": memory.gradients * (2 if is_accumulated else 1)}
         held |= {"activations": memory.activations, "logits": memory.logits}
-        if (
-            is_accumulated
-            and (coupling := self._check.coupling)
-            and self._options.loss_scope == "batch"
-        ):
+        if is_accumulated and (size := self._check.gathered_bytes()):
             rows = self._rows * self._placement.num_replicas * self._options.accumulation_steps
-            held |= (
-                {"gathered outputs": _COPIES_OF_OUTPUTS * rows * coupling.output_bytes}
-                if coupling.output_bytes
-                else {}
-            )
+            held["gathered outputs"] = _COPIES_OF_OUTPUTS * rows * size
         return held | ({"runtime": memory.runtime} if self._placement.host_devices else {})
 
     def _of_variables(self) -> dict[str, int]:

@@ -95,7 +95,6 @@ class Objective(abc.ABC):
         self, outputs: ModelOutputs, shard: Shard, training: bool, *, update_metrics: bool
     ) -> list[Term]:
         """Returns a sum and a divisor for each output's loss, regularizer and `add_loss` loss."""
-        # Before a loss that gathers lets another replica run, which replaces these in Keras 3.
         added = self.added_losses() if outputs.added is None else outputs.added
         output_losses = self._output_losses(outputs, shard.batch)
         # First, as a chunked loss computes its metrics while it is reduced.
@@ -113,6 +112,10 @@ class Objective(abc.ABC):
     ) -> None:
         recording.start(shard, is_on_all_replicas=self.sees_whole_batch)
         self._update_metrics(outputs.predictions, shard, chunked)
+
+    def targets_of(self, batch: Nest) -> tuple[Nest, Nest]:
+        """Returns what `loss_terms` needs of `batch`: the labels, and the sample weights."""
+        return unpacked(batch)[1:]
 
     def added_losses(self) -> list[tf.Tensor]:
         """Returns the regularizers, and the `add_loss` losses of the latest forward pass."""

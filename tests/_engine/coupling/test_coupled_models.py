@@ -105,10 +105,15 @@ def test_a_layer_that_gathers_gives_one_devices_numbers(keras, strategy_of, one,
 
 
 class Contrastive(orbitlite.Trainer):
+    """Calls the model for each of two views, and compares them."""
+
     gather = staticmethod(tf.identity)
+    noise = 0.0
 
     def compute_loss(self, batch, training):
-        outputs = self.model(batch[0], training=training)
+        x = batch[0] + (tf.random.normal([3], stddev=self.noise) if self.noise else 0.0)
+        first, second = (self.model(view, training=training) for view in (x, x[:, ::-1]))
+        outputs = tf.concat([first[:, :2], second[:, 2:]], axis=1)
         return programs.in_batch_softmax(None, self.gather(outputs)), outputs
 
 
@@ -116,16 +121,64 @@ class Gathering(Contrastive):
     gather = staticmethod(all_gather)
 
 
-def test_a_compute_loss_that_compares_examples_needs_all_gather(keras, strategy_of, one):
-    with pytest.raises(ValueError, match="`compute_loss` makes.*all_gather"):
-        outcome(keras, strategy_of(2), None, kind=Contrastive)
-    found = outcome(keras, strategy_of(4), None, kind=Gathering)
-    assert_equal(found, outcome(keras, one, None, kind=Contrastive))
+class Noisy(Contrastive):
+    noise = 0.1
 
 
-def test_all_gather_does_not_reach_accumulated_batches(keras, strategy_of):
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("kind", "replicas", "options"),
+    [
+        (Contrastive, 3, {}),
+        (Contrastive, 2, {"accumulation_steps": 3}),
+        (Contrastive, 1, {"memory_limit": "2MiB"}),
+        (Contrastive, 2, {"plan": "eager"}),
+        (Gathering, 4, {}),
+        (Gathering, 2, {"accumulation_steps": 2}),
+    ],
+)
+def test_a_compute_loss_that_compares_examples_gets_the_whole_batch(
+    keras, strategy_of, one, kind, replicas, options
+):
+    settings = {"layers": lambda: [keras.layers.Dropout(0.2)], "metrics": lambda: [squares]}
+    found = outcome(keras, strategy_of(replicas), None, kind=kind, **settings, **options)
+    assert_equal(found, outcome(keras, one, None, kind=Contrastive, **settings))
+
+
+def test_one_that_draws_before_its_layers_cannot_be_run_twice_and_stops(keras, strategy_of):
+    with pytest.raises(ValueError, match=r"`compute_loss` makes.*all_gather"):
+        outcome(keras, strategy_of(2), None, kind=Noisy)
+
+
+def test_all_gather_in_a_layer_does_not_reach_accumulated_batches(keras, strategy_of):
+    layer = with_layer(keras, lambda _, x: x - tf.reduce_mean(all_gather(x), axis=0))
     with pytest.raises(ValueError, match="use one batch a step"):
-        outcome(keras, strategy_of(2), None, kind=Gathering, accumulation_steps=2)
+        outcome(keras, strategy_of(2), squares, accumulation_steps=2, **layer)
+
+
+def test_a_loss_that_counts_from_its_replica_is_not_given_the_whole_batch(keras, strategy_of):
+    def loss(_, outputs):
+        rows = tf.shape(outputs)[0]
+        first = tf.distribute.get_replica_context().replica_id_in_sync_group * rows
+        scores = tf.matmul(outputs[:, :2], all_gather(outputs[:, 2:]), transpose_b=True)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(first + tf.range(rows), scores)
+
+    with pytest.raises(ValueError, match="The loss, which is written for replicas"):
+        outcome(keras, strategy_of(2), loss, accumulation_steps=2)
+
+
+def test_added_losses_and_statistics_survive_a_synchronized_layer(keras, strategy_of, one):
+    def penalized(layer, x):
+        layer.add_loss(tf.reduce_mean(x**2))
+        return x
+
+    def layers():
+        norm = keras.layers.BatchNormalization(momentum=0.5, synchronized=True)
+        return [programs.layer_of(keras, penalized), norm]
+
+    settings = {"layers": layers, "data": (programs.X[:26], programs.Y[:26])}  # A shard is empty.
+    found = outcome(keras, strategy_of(3), squares, **settings)
+    assert_equal(found, outcome(keras, one, squares, **settings))
 
 
 def test_all_gather_keeps_order_types_and_structure_in_a_step_of_ones_own(strategy_of):

@@ -131,7 +131,7 @@ def test_a_resume_keeps_the_answer_and_the_bits_unless_the_loss_was_edited(
 
     unbroken = restored(programs.in_batch_softmax)
     with monkeypatch.context() as patch:
-        patch.delattr(probe.Probe, "answer")
+        patch.delattr(probe._Probe, "answer")
         resumed = restored(programs.in_batch_softmax)
     np.testing.assert_equal(resumed.model.get_weights(), unbroken.model.get_weights())
     assert not restored(squares).get_state()["coupling"]["in_loss"]

@@ -121,6 +121,14 @@ def test_a_summed_add_loss_stays_a_sum(keras, strategy_of, one, loss):
     assert_equal(found, outcome(keras, one, loss, layers=layers))
 
 
+def test_a_model_that_fails_on_no_rows_is_spared_an_empty_shard(keras, strategy_of, one):
+    def layers():
+        return [programs.layer_of(keras, lambda _, x: tf.ensure_shape(x[0] * 0 + x, x.shape))]
+
+    found = outcome(keras, strategy_of(4), programs.dice, layers=layers)
+    assert_equal(found, outcome(keras, one, programs.dice, layers=layers))
+
+
 def test_a_loss_that_takes_only_full_batches_gets_them(keras, strategy_of, one):
     def loss(_, outputs):
         scores = tf.matmul(outputs[:, :2], outputs[:, 2:], transpose_b=True)

@@ -113,11 +113,11 @@ def test_microbatches_keep_the_numbers_with_varying_lengths_and_shared_noise(ker
     np.testing.assert_allclose(weights("2MiB"), weights(None), **ROUNDING)
 
 
-def test_batch_norm_is_split_last_and_with_a_warning(keras, a_mib_a_row, caplog):
+def test_batch_norm_is_split_only_in_the_shard_scope(keras, a_mib_a_row, caplog):
     caplog.set_level(logging.INFO, "absl")
-    assert chosen(small.trainer_of(keras, memory_limit="2MiB", model={"norm": True})) == (2, True)
-    assert "2 micro-batches of 4 and recomputation, for about 2.0 MiB of the 2.0" in caplog.text
-    assert "Micro-batches can change the numbers: BatchNorm" in caplog.text
+    options = {"memory_limit": "2MiB", "model": {"norm": True}, "loss_scope": "shard"}
+    assert chosen(small.trainer_of(keras, **options)) == MemoryPlan(4)
+    assert "4 micro-batches of 2 and no recomputation, for about 2.0 MiB of the 2.0" in caplog.text
 
 
 def test_unfreezing_at_the_end_of_a_pass_is_sized_by_a_whole_batch(keras, a_mib_a_row):
@@ -127,26 +127,6 @@ def test_unfreezing_at_the_end_of_a_pass_is_sized_by_a_whole_batch(keras, a_mib_
     trainer.set_trainable(trainer.model.get_layer("tokens"), False)
     assert trainer.train(1) == {}
     assert chosen(trainer) == MemoryPlan(3)
-
-
-@pytest.mark.parametrize(
-    ("loss", "blocks", "warning"),
-    [(None, 0, None), (None, 1, "a scalar loss"), (lambda _, logits: logits, 0, "if your own")],
-)
-def test_a_loss_that_may_need_the_whole_batch_is_warned_of(
-    loss, blocks, warning, caplog, monkeypatch
-):
-    import keras
-
-    monkeypatch.setattr(budget.Budget, "_candidates", lambda *_: [MemoryPlan(2)])
-    trainer = small.trainer_of(keras, loss=loss, model={"blocks": blocks}, memory_limit="1TiB")
-    if not blocks:  # A regulariser is a scalar too, but has nothing to do with the batch.
-        trainer.model.get_layer("head").kernel.regularizer = keras.regularizers.L2()
-    assert chosen(trainer) == MemoryPlan(2)
-    warnings = re.findall(
-        "Micro-batches can change the numbers: (a scalar loss|if your own|)", caplog.text
-    )
-    assert warnings == ([warning] if warning else [])
 
 
 def test_a_custom_train_step_is_not_split_into_microbatches(keras, a_mib_a_row):

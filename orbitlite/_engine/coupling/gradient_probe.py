@@ -1,0 +1,79 @@
+"""Probes the backward pass, which only a custom gradient can couple by itself: by a norm, say."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from orbitlite._base.types import Nest
+from orbitlite._compat.variables import backing_variable, variables_of
+from orbitlite._engine.coupling.additivity import are_close
+from orbitlite._engine.coupling.answer import Coupling
+from orbitlite._engine.coupling.trial import Trial
+from orbitlite._input import shards
+from orbitlite._input.shards import Shard
+
+# A clip acts only on a large gradient, but beside large ones, a small clipped one goes unseen.
+_SCALES = (1.0, 1e3)
+_NOISE = 1e-3  # A gradient below this share of the largest may be all rounding.
+
+
+def gradients_add_up(trial: Trial, found: Coupling) -> bool:
+    """Whether the gradients of the trial's parts add up to the whole's."""
+    fills, pieces = trial.sizes.fills, trial.pieces()
+    if fills % trial.sizes.whole:  # Some rows would be repeated more often than others.
+        return True
+    trainable = (v for part in trial.parts for v in variables_of(part, trainable_only=True))
+    weights = [*map(backing_variable, trainable)]
+
+    def project(piece: Nest) -> list[list[tf.Tensor]]:
+        with tf.GradientTape(persistent=True) as tape:
+            total = _additive_total(trial, shards.split(piece, 0, 1), found)
+        gradients = (tape.gradient(total, weights, tf.constant(scale)) for scale in _SCALES)
+        return [[_projection(each) for each in own if each is not None] for own in gradients]
+
+    with trial.isolated():
+        run = trial.as_graph(project) if trial.objective.is_chunked else project
+
+    def sketch(piece: Nest) -> Nest:
+        share = shards.count_rows(piece) / fills if fills else 1
+        with trial.isolated():
+            return tf.nest.map_structure(lambda x: share * x.numpy(), run(trial.filled(piece)))
+
+    by_scale = zip(*map(sketch, pieces), strict=True)
+    return all(_add_up(whole, first, second, trial.rounding) for whole, first, second in by_scale)
+
+
+def _add_up(
+    whole: Sequence[np.ndarray],
+    first: Sequence[np.ndarray],
+    second: Sequence[np.ndarray],
+    rounding: float,
+) -> bool:
+    if not len(whole) == len(first) == len(second):  # The rows took different branches.
+        return True
+    floor = _NOISE * max((np.abs(each).max() for each in whole), default=0)
+    triples = zip(whole, first, second, strict=True)
+    return all(are_close(own, a + b, 10 * rounding, floor) for own, a, b in triples)
+
+
+def _additive_total(trial: Trial, shard: Shard, found: Coupling) -> tf.Tensor:
+    """Runs the model, and returns a function of its outputs that is a sum over the rows."""
+    objective, training = trial.objective, trial.training
+    outputs = objective.forward(shard.batch, training)
+    if found.in_loss:
+        leaves = tf.nest.flatten(outputs.predictions, expand_composites=True)
+        floats = (x for x in leaves if x is not None and x.dtype.is_floating and x.shape.rank)
+        return tf.add_n([tf.reduce_sum(tf.sin(tf.cast(x, tf.float32))) for x in floats])
+    terms = objective.loss_terms(outputs, shard, training, update_metrics=False)
+    totals = [tf.cast(term.total, tf.float32) for term in terms]
+    for index in found.summed_terms:
+        totals[index] /= tf.cast(shard.rows, tf.float32)
+    return tf.add_n(totals)
+
+
+def _projection(gradient: Nest) -> tf.Tensor:
+    """Sums a gradient over all but its last axis, which is linear and takes little memory."""
+    values = tf.cast(getattr(gradient, "values", gradient), tf.float32)
+    rank = values.shape.rank
+    return tf.reduce_sum(values, [*range(rank - 1)]) if rank > 1 else values
