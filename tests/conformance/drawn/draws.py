@@ -104,10 +104,8 @@ def describe(seed):
 
 
 def causes_to_stop(program, split):
-    """Returns the names of which a stop must give one. None is allowed if there are none."""
-    is_own = program.door == "compute_loss"
-    couples = program.uses(*programs.COUPLED_LAYERS, *programs.COUPLED_LOSSES * is_own)
-    gathers = program.uses("gathered_centre", *["gathered"] * is_own)
+    """Returns the names of which a stop must give one. No loss or metric is a cause."""
+    couples, gathers = program.uses(*programs.COUPLED_LAYERS), program.uses("gathered_centre")
     has_statistics = program.uses("batch_norm", "synced_norm")
     # `all_gather` joins the replicas' shards, but not batches that come one after another.
     is_on_replicas = training.REPLICAS[split.placement] > 1

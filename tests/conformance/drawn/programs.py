@@ -180,7 +180,6 @@ LOSS_FUNCTIONS = {
 PER_TOKEN_LOSSES = ("tokens", "chunked")
 LOSS_OBJECTS = ("stock", *PER_TOKEN_LOSSES)
 SCALAR_LOSSES = ("scalar_mean", "scalar_sum", "masked_ratio", "dice")
-COUPLED_LOSSES = ("masked_ratio", "dice", "in_batch", "pairwise", "balanced")
 
 
 def losses_of(program):
