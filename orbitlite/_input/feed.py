@@ -69,7 +69,7 @@ class Feed(BatchStream):
         if isinstance(batch, shards.OwnRows):  # This worker may have fewer rows than the first.
             own, total = shards.split(batch.batch, 0, 1), shards.count_rows(batch)
             batch = shards.padded(own, total, filler=own.batch).batch
-        return self._shards([(batch, tf.constant(bool(batches)))], 0, self.known_rows())[0]
+        return self._shards([(batch, tf.constant(bool(batches)))], 0)[0]
 
     def local_batches(self, batch: Nest) -> list[Nest]:
         """Returns each local replica's rows of a global batch."""
@@ -198,17 +198,15 @@ class Feed(BatchStream):
         whole = self._shards(batches, 0)
         return [whole[i :: len(replicas)] for i in range(len(replicas))]
 
-    def _shards(
-        self, batches: Sequence[tuple[Nest, tf.Tensor | None]], index: int, least: int = 0
-    ) -> list[Shard]:
+    def _shards(self, batches: Sequence[tuple[Nest, tf.Tensor | None]], index: int) -> list[Shard]:
         """Returns shard `index` of each `(batch, is it present?)`, padded alike if need be.
 
-        On a mesh, the size depends on these batches and on `least` alone, so a resume repeats it.
+        On a mesh, the size depends on no earlier batch, so a resume repeats it.
         """
         placement = self._placement
         cut = [shards.split(b, index, self._parts, placement.input_context) for b, _ in batches]
         if placement.is_mesh:
-            sizes = [least, *(shards.count_rows(shard.batch) for shard in cut)]
+            sizes = [self.known_rows(), *(shards.count_rows(shard.batch) for shard in cut)]
             size = tf.reduce_max(sizes) if any(map(tf.is_tensor, sizes)) else max(sizes)
             cut = [shards.padded_if_short(s, size + -size % placement.rows_multiple) for s in cut]
         elif placement.static_shapes:

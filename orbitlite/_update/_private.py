@@ -19,6 +19,7 @@ from orbitlite._compat.optimizers import (
 )
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, is_variable
+from orbitlite._graph.rewriting import mesh_layouts
 
 __all__ = ["is_deterministic"]
 
@@ -61,6 +62,9 @@ def _on_this_device(inner: Any, deduplicate: Any) -> Iterator[None]:
         count = patched(inner._iterations, assign_add=inner._iterations._value.assign_add)
     elif is_legacy(inner):
         changes["_distribution_strategy"] = None
+        if mesh_layouts():
+            by_dense_ops = functools.partial(_apply_rows_densely, inner)
+            changes["_resource_apply_sparse_duplicate_indices"] = by_dense_ops
     else:
         # Its own compiled update is cached by variable, and would serve every device from one.
         changes["jit_compile"] = False
@@ -73,6 +77,26 @@ def _on_this_device(inner: Any, deduplicate: Any) -> Iterator[None]:
             )
     with count, patched(inner, **changes):
         yield
+
+
+def _apply_rows_densely(
+    legacy: Any, values: tf.Tensor, table: tf.Variable, ids: tf.Tensor, **state: Any
+) -> tf.Operation:
+    """Is a legacy optimizer's sparse update, whose ops DTensor lacks, by its dense update."""
+    # These two leave unused rows as they are. The others that run on a mesh treat them as zeros.
+    names = {kind.__name__ for kind in type(legacy).__mro__}
+    lazy = [table] if names & {"SGD", "Nadam"} else []
+    lazy += [legacy.get_slot(table, name) for name in legacy.get_slot_names() if "SGD" in names]
+    kept = [(variable, variable.read_value()) for variable in lazy]
+    by_row = functools.partial(
+        tf.math.unsorted_segment_sum, segment_ids=ids, num_segments=table.shape[0]
+    )
+    gradient = mesh_layouts().like(table, by_row(values))  # Or DTensor crashes the process.
+    update = legacy._resource_apply_dense(gradient, table, **state)
+    is_used = tf.reshape(by_row(tf.ones_like(ids)) > 0, [-1, *[1] * (table.shape.rank - 1)])
+    for variable, old in kept:
+        variable.assign(tf.where(is_used, variable.read_value(), old))
+    return update
 
 
 def _apply_summed(inner: Any, pairs: list[tuple[Any, Any]], **no_sum: bool) -> None:

@@ -55,6 +55,10 @@ class TensorLayouts:
         is_joined = tf.is_symbolic_tensor(like) and like.op.type == "ConcatV2"
         return [*map(self.whole if is_joined else self.by_rows, tensors)]
 
+    def like(self, variable: dtensor.DVariable, tensor: tf.Tensor) -> tf.Tensor:
+        """Gives a tensor the layout in which `variable` is stored."""
+        return _moved(tensor, variable.layout)
+
     def as_rows_of(self, table: dtensor.DVariable, rows: tf.Tensor) -> tf.Tensor:
         """Like `by_rows`, but also splits the other dimensions as a step reads those of `table`."""
         first = self.row_layout(rows.shape, 0).sharding_specs[0]

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.experimental import dtensor
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import patched
@@ -50,6 +51,22 @@ def _diverted(rnn: Callable[..., Any], loop: Callable[..., Any]) -> Callable[...
         return loop(rnn, **inspect.signature(rnn).bind(*args, **kwargs).arguments)
 
     return diverted
+
+
+def relayout_keeping_slices(weight: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
+    """Like `dtensor.relayout`, but keeps a lookup's gradient sparse, as it is on one device.
+
+    A custom gradient would add an Identity, for which DTensor may choose another layout.
+    """
+
+    def gradient(upstream: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor]:
+        is_sparse = isinstance(upstream, tf.IndexedSlices)
+        return [upstream if is_sparse else dtensor.relayout_like(upstream, weight)]
+
+    with record.stop_recording():
+        moved = dtensor.relayout(weight, layout)
+    record.record_operation("RelayoutKeepingSlices", [moved], [weight], gradient)
+    return moved
 
 
 def reading_through_python(kind: type[tf.Variable]) -> contextlib.AbstractContextManager[None]:

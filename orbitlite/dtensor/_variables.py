@@ -18,6 +18,7 @@ from orbitlite._compat.variables import set_handle, stored_variable, variables_o
 from orbitlite._placement.workers import Workers
 from orbitlite._variables.layouts import HeldRegion, VariableLayout
 from orbitlite._variables.lazy import needs_no_values
+from orbitlite.dtensor import _private
 from orbitlite.dtensor._layouts import TensorLayouts, gather, packed, regions_of, scatter
 
 # Whether a graph reads weights as they are, and does not gather them along the batch axis.
@@ -209,17 +210,7 @@ class MeshVariable(dtensor.DVariable):
         # nothing, its gradient does: into the variable's own layout.
         batch_axis = self.distribute_strategy.batch_axis
         axes = [dtensor.UNSHARDED if a == batch_axis else a for a in self.layout.sharding_specs]
-        return _gathered_for_use(read(), dtensor.Layout(axes, self.layout.mesh))
-
-
-def _gathered_for_use(weight: tf.Tensor, layout: dtensor.Layout) -> tf.Tensor:
-    """Like `dtensor.relayout`, but keeps a lookup's gradient sparse, as it is on one device."""
-
-    def gradient(upstream: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor]:
-        is_sparse = isinstance(upstream, tf.IndexedSlices)
-        return [upstream if is_sparse else dtensor.relayout_like(upstream, weight)]
-
-    return tf_private.with_gradients(dtensor.relayout(weight, layout), [weight], gradient)
+        return _private.relayout_keeping_slices(read(), dtensor.Layout(axes, self.layout.mesh))
 
 
 def shard(variable: tf.Variable, value: tf.Tensor, layout: dtensor.Layout, owner: Any) -> None:

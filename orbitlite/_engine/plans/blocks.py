@@ -85,7 +85,7 @@ class Blocks:
 
 
 def without_padding(block: list[Shard]) -> list[Shard]:
-    """Drops the padded rows and missing batches of a block with `same_rows`. If none: `block`."""
+    """Drops the padded rows and missing batches of a block with `same_rows`."""
     rows = [int(shard.rows.numpy()[0]) for shard in block]
     # Axis 0 is the step, so a leaf without a second axis is a scalar of its batch.
     sizes = (leaf.shape[1] for leaf in shapes.leaves(block) if leaf.shape.rank > 1)

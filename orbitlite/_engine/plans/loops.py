@@ -242,8 +242,8 @@ class BlockLoop:
 class HostFedLoop:
     """The `graph` plan on a mesh: the host stacks many batches, and one graph runs their steps.
 
-    A batch that does not divide over the batch axis is padded if that changes no result. Else each
-    device computes all of it. DTensor compiles once for each shape.
+    Batches keep their padding only if it changes no result. Else each runs at its own size, and
+    whole on every device if that does not divide. DTensor compiles once for each shape.
     """
 
     def __init__(self, program: Program) -> None:
@@ -266,10 +266,10 @@ class HostFedLoop:
                 (block,), count, held = blocks.take(iterator, held, steps - done)
             if not count:
                 break
-            exact = without_padding(block)
-            if exact is not block and self._program.feed.tolerates_padding:
+            if self._program.feed.tolerates_padding:
                 done += int(self._launch_padded(block, tf.constant(count)))
                 continue
+            exact = without_padding(block)
             if count > 1 and any(int(shard.rows[0]) % multiple for shard in exact):
                 logging.log_first_n(logging.WARNING, _UNSPLIT, 1, multiple)
             done += int(self._launch(exact, tf.constant(count)))

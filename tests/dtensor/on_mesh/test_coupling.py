@@ -29,6 +29,10 @@ def thorough(*case):
     return pytest.param(*case, marks=pytest.mark.thorough)
 
 
+def unsquashed_dice(labels, outputs):
+    return 1 - 2 * tf.reduce_sum(labels * outputs) / (tf.reduce_sum(labels + outputs) + 1e-7)
+
+
 def centring(keras):
     return [programs.layer_of(keras, lambda _, x: x - tf.reduce_mean(x, axis=0), "centre")]
 
@@ -36,7 +40,7 @@ def centring(keras):
 @pytest.mark.parametrize(
     ("loss", "split"),
     [
-        (programs.in_batch_softmax, ACCUMULATED),
+        thorough(programs.in_batch_softmax, ACCUMULATED),
         thorough(programs.in_batch_softmax, {}),
         thorough(programs.dice, {}),
         thorough(programs.dice, ACCUMULATED),
@@ -48,6 +52,27 @@ def centring(keras):
 def test_a_loss_gets_the_whole_batch(keras, loss, split, monkeypatch):
     monkeypatch.setattr(Budget, "_candidates", lambda *_: [MemoryPlan(3)])
     assert_as_on_one_device(keras, loss, split)
+
+
+def test_accumulated_batches_of_unequal_shapes_are_joined_for_dice(keras):
+    """Zeros after a sequence's end add nothing to Dice's sums."""
+    x = np.abs(programs.X[:20]).reshape(5, 3, 4) / 3
+    x[:2, 2:] = 0
+    y = (x > 0.2).astype("float32")
+
+    def weights(sharding, batches, **options):
+        spec = (tf.TensorSpec([None, None, 4]),) * 2
+        data = tf.data.Dataset.from_generator(lambda: batches, output_signature=spec)
+        model = keras.layers.Dense(4, use_bias=False, kernel_initializer="identity")
+        given = keras.optimizers.SGD(1.0), unsquashed_dice, data
+        options = orbitlite.TrainerOptions(plan="graph", **options)
+        orbitlite.Trainer(model, *given, strategy=sharding, options=options).train(1)
+        return model.get_weights()[0]
+
+    parts = [(x[:2, :2], y[:2, :2]), (x[2:], y[2:])]
+    found = weights(on_two_devices(), parts, accumulation_steps=2)
+    expected = weights(None, [(x, y)])
+    np.testing.assert_allclose(found, expected, **programs.ROUNDING)
 
 
 @pytest.mark.thorough

@@ -64,7 +64,7 @@ def thorough(*case):
 
 @pytest.mark.parametrize(
     ("sizes", "accumulation_steps"),
-    [((32, 4, 3), 1), thorough((5, 5, 8, 1), 1), thorough((6, 4, 4, 4, 3), 2)],
+    [((32, 3), 1), thorough((32, 4, 5, 5, 1), 1), thorough((6, 4, 4, 4, 3), 2)],
 )
 def test_batch_norm_and_an_added_mean_see_no_padding(keras, sizes, accumulation_steps):
     def run(sharding):
