@@ -30,12 +30,16 @@ class MeshOps(Pass):
         return _RULES[op.type](op, context.layouts) if has_ranks else None
 
     def rewrite_graph(self, graph: tf.Graph, context: Context) -> None:
+        if graph is context.graph:  # An inner graph has yet to be differentiated.
+            self.after_backward(graph, context)
+
+    def after_backward(self, graph: tf.Graph, context: Context) -> None:
         """Bypasses each `tf.custom_gradient` IdentityN with a constant input, as `silu` has.
 
         DTensor may put the op beside that constant, before the loop of steps, and then fails.
         """
-        if context.layouts is None or graph is not context.graph:
-            return  # An inner graph has yet to be differentiated, and needs the op for that.
+        if context.layouts is None:
+            return
         for op in graph.get_operations():
             if op.type == "IdentityN" and any(
                 tf.get_static_value(t) is not None for t in op.inputs

@@ -9,7 +9,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import orbitlite
+from orbitlite._base.runtime import graph_function
 from orbitlite._engine.memory.budget import Budget, MemoryPlan
+from orbitlite._graph import rewriting
 from orbitlite._update.rules import fused
 from orbitlite.data import ArraySource
 from orbitlite.dtensor import Sharding, _refusals, create_mesh
@@ -124,7 +126,8 @@ def test_a_compiled_loop_leaves_its_name_free_for_the_next():
     assert not any(name.endswith("_body") for name in bodies)
 
 
-def test_silu_in_a_loop_with_many_constants_runs_on_a_mesh():
+@pytest.mark.parametrize("is_nested", [False, True], ids=["plain", "as under accumulation"])
+def test_silu_in_a_loop_with_many_constants_runs_on_a_mesh(is_nested):
     """As in keras-hub's Llama. DTensor moved the op of its custom gradient out of the loop."""
     placement = fully_sharded().placement
 
@@ -132,10 +135,14 @@ def test_silu_in_a_loop_with_many_constants_runs_on_a_mesh():
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = tf.nn.silu(x * 1.5)
-        return sum((i / 100 for i in range(1, 20)), y + tape.gradient(y, x))
+        gradient = tape.gradient(y, x)
+        if is_nested:
+            rewriting.after_backward()
+        return sum((i / 100 for i in range(1, 20)), y + gradient)
 
     def twice(x):
-        body, start = lambda i, x: (i + 1, placement.run(step, [x])), (tf.constant(0), x)
+        run = graph_function(step) if is_nested else step
+        body, start = lambda i, x: (i + 1, placement.run(run, [x])), (tf.constant(0), x)
         return tf.while_loop(lambda i, _: i < 2, body, start)[1]
 
     x = tf.constant(IMAGES[:2, 0, 0])
