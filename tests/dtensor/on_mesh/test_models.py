@@ -135,10 +135,10 @@ def test_silu_in_a_loop_with_many_constants_runs_on_a_mesh(is_nested):
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = tf.nn.silu(x * 1.5)
-        gradient = tape.gradient(y, x)
+        total = y + tape.gradient(y, x)
         if is_nested:
             rewriting.after_backward()
-        return sum((i / 100 for i in range(1, 20)), y + gradient)
+        return sum((i / 100 for i in range(1, 20)), total)
 
     def twice(x):
         run = graph_function(step) if is_nested else step
