@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import Nest
+from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.over_all_examples import recording
 from orbitlite._engine.over_all_examples.metric import OverAllExamples
 from orbitlite._engine.plans.loops import Program
-from orbitlite._input.shards import Shard
+from orbitlite._input.shards import Shard, trimmed
 from orbitlite._placement.replicas import spec_of
 
 
@@ -41,11 +42,24 @@ class CollectingLoop:
     def _traced(self) -> tuple[Callable[..., Nest], Callable[..., Nest]]:
         iterator = tf.data.IteratorSpec(self.program.feed.element_spec)
         read = graph_function(self._read).get_concrete_function(iterator)
+        if self.program.placement.is_mesh:
+            return read, self._on_mesh()
         step: Any = self.program.placement.launcher(self._step)
-        if self.program.placement.is_mesh:  # Its shapes are static.
-            return read, step
         specs = tf.nest.map_structure(spec_of, read.structured_outputs[1])
         return read, step.get_concrete_function(specs)
+
+    def _on_mesh(self) -> Callable[..., Nest]:
+        """Returns the step of a mesh, which masks a batch's padding or else must not get it."""
+        feed, placement = self.program.feed, self.program.placement
+
+        def masking(shards: list[list[Shard]]) -> list[recording.Recorded]:
+            with override_attributes(placement, pads=True):
+                return self._step(shards)
+
+        padded, exact = placement.launcher(masking), placement.launcher(self._step)
+        return lambda shards: (
+            padded(shards) if feed.tolerates_padding else exact([[*map(trimmed, shards[0])]])
+        )
 
     def _read(self, iterator: tf.data.Iterator) -> tuple[tf.Tensor, list[list[Shard]]]:
         pulled = self.program.feed.pull(iterator)

@@ -22,3 +22,5 @@ def test_neither_padding_rows_nor_masked_tokens_reach_the_function(keras):
     logs = orbitlite.evaluate(model, ids, ids, 3, 0, return_dict=True, strategy=sharding)
     np.testing.assert_array_equal(logs["y"], ids[ids > 0])
     np.testing.assert_allclose(logs["p"], expected, atol=1e-6)
+    losses = keras.losses.sparse_categorical_crossentropy(ids[ids > 0], expected, from_logits=True)
+    assert logs["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
