@@ -35,7 +35,8 @@ def classification_loops(
         model, optimizer, loss, data, strategy=strategy, metrics=[metric()], options=options
     )
     held_out = orbitlite.data.ArraySource(splits[1], size)
-    weights, plan = trainer.averages, "auto" if options.plan == "auto" else "graph"
+    plan = "auto" if options.plan == "auto" else "graph"
+    settings = {"weights": trainer.averages, "plan": plan, "loss_scope": options.loss_scope}
     return trainer, orbitlite.Evaluator(
-        model, loss, held_out, strategy=strategy, metrics=[metric()], weights=weights, plan=plan
+        model, loss, held_out, strategy=strategy, metrics=[metric()], **settings
     )

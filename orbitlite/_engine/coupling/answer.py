@@ -48,8 +48,14 @@ class Coupling:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Json]) -> Self:
-        defaults = vars(cls())
-        return cls(**{key: type(defaults[key])(saved[key]) for key in defaults if key in saved})
+        """Is the inverse of `to_json`. Raises ValueError if a value has another type."""
+        known = cls().to_json()
+        found = {key: saved[key] for key in known if key in saved}
+        terms = found.get("summed_terms", ())
+        for key, value in found.items():
+            if type(value) is not type(known[key]):
+                raise ValueError(f"`{key}` of `coupling` is no {type(known[key]).__name__}")
+        return cls(**{**found, "summed_terms": tuple(map(int, terms))})
 
     @classmethod
     def strictest(cls, answers: Iterable["Coupling"]) -> "Coupling":

@@ -96,6 +96,8 @@ class GradientCache:
         function = graph_function(self._forward, jit_compile=backward.jit_compile)
         first = window.shard(0), tf.constant(0), self.seed_table(0)
         traced = tracing.unless_collective(lambda: function.get_concrete_function(*first))
+        if traced is not None and self.whole.coupling.in_loss:
+            _check_draws_repeat(traced.graph)
         if traced is None or graphs.has_collective(traced.graph) or backward.placement.is_mesh:
             with self._undoing(traced):
                 return self._unrolled()
@@ -218,6 +220,16 @@ class GradientCache:
 
     def _shard_terms(self, shard: Shard) -> list[Term]:
         return self.whole.shard_terms(self.whole.objective.forward(shard.batch, True), shard)
+
+
+def _check_draws_repeat(graph: tf.Graph) -> None:
+    for op in graphs.ops_in(graph):
+        if graphs.KERNEL_RANDOM_OPS.fullmatch(op.type):
+            raise ValueError(
+                f"The loss compares examples, so the model runs twice on each shard, but "
+                f"{op.name!r} would draw other random numbers each time, as a SavedModel's dropout "
+                'does. Use one batch a step on the `"graph"` plan, or set `loss_scope="shard"`.'
+            )
 
 
 @contextlib.contextmanager

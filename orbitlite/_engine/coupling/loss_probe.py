@@ -1,7 +1,7 @@
 """Probes the second phase of a step by itself: the losses and metrics, given outputs and labels."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -24,27 +24,27 @@ class LossProbe:
     """Tries the losses and metrics of a trial's objective on the outputs of a few rows."""
 
     def __init__(self, trial: Trial) -> None:
-        self.objective, self.training, self.isolated = (
-            trial.objective,
-            trial.training,
-            trial.isolated,
-        )
+        self.objective, self.training = trial.objective, trial.training
+        self.isolated = trial.isolated
         # Whether the parts stand for replicas, and not for batches that follow in turn.
         self._is_parallel = trial.placement.num_replicas > 1
 
     def terms(self, comparison: Comparison) -> list[Term]:
-        return comparison.terms(self.objective, self.training)
+        with self.isolated():  # So that each call draws the same, as a candidate sampler does.
+            return comparison.terms(self.objective, self.training)
 
     def ways_to_add_losses(self, real: Comparison) -> list[set[str]] | None:
         """Returns the ways in which each output's loss adds up, or None if the loss fails."""
         real = _sample_of(real)
         try:
-            ways = self._ways_to_add(real)
+            ways = self._ways_to_add(real, samples.FIRST_PART)
         except Exception:
             return None
-        for variant in (_made_up(real), real.edited_outputs(samples.with_nan_row)):
+        for variant, first in self._variants(real):
             with contextlib.suppress(Exception):  # The user's loss may check its arguments.
-                ways = [a & b for a, b in zip(ways, self._ways_to_add(variant), strict=True)]
+                ways = [a & b for a, b in zip(ways, self._ways_to_add(variant, first), strict=True)]
+            if not all(ways):
+                break
         return ways
 
     def metrics_add_up(self, real: Sequence[Comparison]) -> bool:
@@ -110,19 +110,30 @@ class LossProbe:
 
     def _give_the_same(self, *comparisons: Comparison) -> bool:
         def results(comparison: Comparison) -> list[np.ndarray]:
-            with self.isolated():
-                losses = [divided(term.total, term.divisor) for term in self.terms(comparison)]
+            losses = [divided(term.total, term.divisor) for term in self.terms(comparison)]
             return [*losses, *self.metric_changes([comparison], 0)]
 
         pairs = zip(*map(results, comparisons), strict=True)
         return all(are_close(one, other, ROUNDING) for one, other in pairs)
 
-    def _ways_to_add(self, whole: Comparison) -> list[set[str]]:
+    def _variants(self, real: Comparison) -> Iterator[tuple[Comparison, int]]:
+        """Yields batches that may show a coupling which `real` hides, and where to cut each."""
+        yield _made_up(real), samples.FIRST_PART
+        yield real.edited_outputs(samples.with_nan_row), samples.FIRST_PART
+        # A mean of the hardest examples needs many. And a ratio passes for a sum if one part is 0.
+        columns = real.columns()
+        many = samples.repeated(columns.tensors)
+        yield columns.decode(many, len(many[0])), real.rows
+        if any(term.was_scalar for term in self.terms(real)):
+            for labels in samples.with_ignored_row(real.y):
+                yield real.replace(y=labels), samples.FIRST_PART
+
+    def _ways_to_add(self, whole: Comparison, first: int) -> list[set[str]]:
         columns = whole.replace(y=None, weights=None).columns().tensors
         outputs = [column for column in columns if column.dtype.is_floating]
-        with self.isolated(), tf.GradientTape(persistent=True) as tape:
+        with tf.GradientTape(persistent=True) as tape:
             tape.watch(outputs)
-            pieces = [(piece.rows, self.terms(piece)) for piece in (whole, *_parts_of(whole))]
+            pieces = [(each.rows, self.terms(each)) for each in (whole, *_parts_of(whole, first))]
 
         def totals(term: Term, rows: int) -> Totals:
             gradients = tape.gradient(term.total, outputs, unconnected_gradients="zero")
@@ -155,8 +166,7 @@ def _made_up(comparison: Comparison) -> Comparison:
     return relabelled.edited_outputs(samples.made_up_output)
 
 
-def _parts_of(whole: Comparison) -> list[Comparison]:
-    first = samples.FIRST_PART
+def _parts_of(whole: Comparison, first: int = samples.FIRST_PART) -> list[Comparison]:
     return [
         whole.edited(lambda columns: [column[:first] for column in columns], first),
         whole.edited(lambda columns: [column[first:] for column in columns], whole.rows - first),

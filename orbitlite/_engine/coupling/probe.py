@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
@@ -25,6 +26,10 @@ from orbitlite._engine.coupling.trial import Result, Sizes, Trial
 from orbitlite._engine.objective.losses import divided
 from orbitlite._graph import traced_step
 from orbitlite._input.conversion import unpacked
+
+_BY_PADDING = (
+    ", whose output is as long as the batch makes it (if by padding, mask that or fix the length),"
+)
 
 
 def probe(
@@ -128,6 +133,10 @@ class _Probe:
         ways = self._ways_to_add(self.results)
         if objective.has_custom_forward and (relabelled := self._relabelled()):
             ways = [a & b for a, b in zip(ways, self._ways_to_add(relabelled), strict=True)]
+        if {SUM} in ways and not trial.sizes.fills:  # A ratio passes for a sum if one part is 0.
+            twice = trial.run(samples.taken(trial.sample, np.tile(range(trial.sizes.whole), 2)))
+            doubled = self._ways_to_add([twice, self.results[0], self.results[0]])
+            ways = [a & b for a, b in zip(ways, doubled, strict=True)]
 
         in_loss, losses = False, len(ways) - len(whole.added)
         if can_gather and trial.is_loss_separate:
@@ -215,14 +224,14 @@ class _Probe:
 
     def _coupled_layer(self) -> str:
         """Names the first layer whose rows differ, from more calls. Only an error needs that."""
-        trial, calls = self.trial, list[list[tuple[Any, tf.Tensor]]]()
+        trial, calls = self.trial, list[list[tuple[Any, tf.Tensor, tf.TensorShape]]]()
 
         def record(call: layer_calls.Call) -> Nest:
             result = call.run()
             first = next(iter(tf.nest.flatten(result)), None)
             if isinstance(first, tf.Tensor) and first.dtype.is_floating and first.shape.rank:
-                sizes = tf.abs(tf.cast(first, tf.float32))
-                calls[-1].append((call.layer, tf.reduce_mean(sizes, range(1, first.shape.rank))))
+                sizes = tf.reduce_mean(abs(tf.cast(first, tf.float32)), range(1, first.shape.rank))
+                calls[-1].append((call.layer, sizes, first.shape[1:]))
             return result
 
         if trial.sizes.fills or self._objective.is_chunked:
@@ -234,7 +243,8 @@ class _Probe:
                 calls.append([])
                 trial.run(piece)
         for same_call in zip(*calls, strict=False):
-            layers, sizes = zip(*same_call, strict=True)
+            layers, sizes, shapes = zip(*same_call, strict=True)
             if len({*map(id, layers)}) == 1 and trial.rows_differ(*sizes):
-                return f"the layer {layers[0].name!r} ({type(layers[0]).__name__})"
+                name = f"the layer {layers[0].name!r} ({type(layers[0]).__name__})"
+                return name + _BY_PADDING * any(shape != shapes[0] for shape in shapes)
         return ""

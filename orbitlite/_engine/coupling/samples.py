@@ -1,5 +1,6 @@
 """The rows that the probe runs on: a few of the user's own, and made-up outputs and labels."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ ROWS, FIRST_PART = 6, 2  # Even, for code that pairs rows up, and unequal, as sh
 # Made-up classes, with hits and errors of both kinds, spread unevenly over the two parts.
 _LABELS = np.array([0, 1, 1, 1, 0, 1])
 _PREDICTED = np.array([1, 0, 1, 0, 0, 1])
+_IGNORED = (-100, -1, 255, np.nan)
+_MANY_ROWS = 1024
 _MAX_BYTES = 4 << 20  # Of a row of an output, for the probe of a loss.
 
 
@@ -31,6 +34,13 @@ def upcoming_rows(feed: Feed) -> Nest | None:
 def spread(batch: Nest, count: int) -> Nest:
     """Returns `count` rows from all over `batch`, in order. A short batch gives some twice."""
     return taken(batch, np.arange(count) * int(shards.count_rows(batch)) // count)
+
+
+def repeated(columns: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Repeats all rows at least twice, and if they are small, until they make a large batch."""
+    rows, size = columns[0].shape[0], 4 * sum(column.shape.num_elements() for column in columns)
+    times = np.clip(_MAX_BYTES // max(size, 1), 2, _MANY_ROWS // rows)
+    return taken([*columns], np.arange(times * rows) % rows)
 
 
 def taken(batch: Nest, rows: np.ndarray) -> Nest:
@@ -77,12 +87,23 @@ def made_up_labels(labels: Nest) -> Nest:
     """
 
     def made_up(leaf: Nest) -> Nest:
-        if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank or leaf.dtype == tf.string:
+        if not _has_numeric_rows(leaf):
             return leaf
         classes = np.resize(_LABELS, leaf.shape[0]).reshape([-1, *[1] * (leaf.shape.rank - 1)])
         return tf.cast(np.broadcast_to(classes, leaf.shape), leaf.dtype)
 
     return tf.nest.map_structure(made_up, labels)
+
+
+def with_ignored_row(labels: Nest) -> list[Nest]:
+    """Returns `labels` once for each usual mark of a missing label, with that in the first row."""
+
+    def marked(mark: float, leaf: Nest) -> Nest:
+        if not _has_numeric_rows(leaf) or (np.isnan(mark) and not leaf.dtype.is_floating):
+            return leaf
+        return tf.concat([tf.cast(tf.fill(leaf[:1].shape, mark), leaf.dtype), leaf[1:]], axis=0)
+
+    return [tf.nest.map_structure(functools.partial(marked, mark), labels) for mark in _IGNORED]
 
 
 def made_up_output(like: tf.Tensor) -> tf.Tensor:
@@ -99,6 +120,10 @@ def made_up_output(like: tf.Tensor) -> tf.Tensor:
 def with_nan_row(column: tf.Tensor) -> tf.Tensor:
     """Sets the first row to NaN, which reaches all that depends on it, even through a factor 0."""
     return tf.concat([column[:1] * np.nan, column[1:]], axis=0)
+
+
+def _has_numeric_rows(leaf: Nest) -> bool:
+    return isinstance(leaf, tf.Tensor) and bool(leaf.shape.rank) and leaf.dtype != tf.string
 
 
 def _joined(*leaves: Nest) -> Nest:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _SILENCED_OPS = ("Print", "Write", "LookupTableInsert", "LookupTableRemove")  # Prefixes.
 _LARGEST_GATE = 1 << 22  # Reading a larger variable, an embedding table, may copy it.
+_LEVEL = 0.9  # What a random op draws. With it, dropout keeps everything.
+_STEADY_DRAWS = 500  # More than a deep model has dropout layers.
 
 
 def on_one_device(placement: Placement, parts: Sequence[object], function: Callable[[], T]) -> T:
@@ -42,11 +44,12 @@ def isolated(parts: Sequence[object]) -> Iterator[None]:
     Noise is the same for every row, and BatchNorm uses its moving statistics. What is left to
     make a row's result depend on the rest of its batch is the coupling that the probe looks for.
     """
+    noise = _SteadyNoise()
     with (
         undoing_writes(),
         inlining_functions(),  # A `tf.function` would keep a trace without noise.
-        _private.around_eager_ops(_without_noise_or_output),
-        traced_step.on_each_op(_traced_without_noise),
+        _private.around_eager_ops(noise.around_eager_op),
+        traced_step.on_each_op(noise.after_traced_op),
         host_random.seeded(0),
         tf.summary.record_if(False),
         without_batch_statistics(parts),
@@ -56,7 +59,10 @@ def isolated(parts: Sequence[object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_batch_statistics(parts: Sequence[object]) -> Iterator[None]:
-    """Context manager in which BatchNorm layers run as in inference."""
+    """Context manager in which BatchNorm layers run as in inference.
+
+    So do layers that hold a loaded SavedModel, whose BatchNorm and dropout are out of reach.
+    """
 
     def infer(call: layer_calls.Call) -> Any:
         if "training" in call.kwargs:
@@ -65,7 +71,8 @@ def without_batch_statistics(parts: Sequence[object]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for layer in models.all_layers(*parts):
-            if getattr(layer, "moving_mean", None) is not None:
+            is_loaded = any(hasattr(part, "tensorflow_version") for part in vars(layer).values())
+            if is_loaded or getattr(layer, "moving_mean", None) is not None:
                 stack.enter_context(layer_calls.intercepting(layer, infer))
         yield
 
@@ -122,31 +129,51 @@ def _open_gates(variables: Sequence[tf.Variable], placement: Placement) -> None:
             copy.assign(tf.cast(values, copy.dtype))
 
 
-def _without_noise_or_output(op_type: str, arguments: Sequence[Any], run: _private.Run) -> Any:
-    if op_type.startswith(_SILENCED_OPS):
+class _SteadyNoise:
+    """Replaces what random ops draw with values that no row's position affects."""
+
+    def __init__(self) -> None:
+        self._draws = 0
+
+    def around_eager_op(self, op_type: str, arguments: Sequence[Any], run: _private.Run) -> Any:
+        if op_type.startswith(_SILENCED_OPS):
+            return None
+        result = run()
+        if op_type == "TopKV2" and _is_steady_vector(arguments[0]):
+            # Keras shuffles by sorting noise. If that left the order alone, mixup would go unseen.
+            return [result[0], tf.roll(result[1], 1, axis=0)]
+        steady = self._steady(op_type, arguments, result)
+        return result if steady is None else steady
+
+    def after_traced_op(self, op_type: str, inputs: Any, outputs: Any) -> list[tf.Tensor] | None:
+        if not outputs or not tf.is_symbolic_tensor(outputs[0]):
+            return None
+        steady = self._steady(op_type, inputs, outputs[0])
+        return None if steady is None else [steady]
+
+    def _steady(self, op_type: str, inputs: Sequence[Any], drawn: tf.Tensor) -> tf.Tensor | None:
+        """Returns a result that the op could give, or None to keep its own."""
+        kind = op_type.removeprefix("Stateless").removesuffix("V2").removesuffix("V3")
+        if kind == "RandomUniform" and drawn.dtype == tf.float64 and drawn.shape.rank == 1:
+            return None  # A candidate sampler's classes, which must differ, and serve all rows.
+        if kind in ("RandomUniform", "RandomNormal", "TruncatedNormal", "RandomGamma"):
+            return tf.zeros_like(drawn) + self._next_level()
+        if kind in ("RandomPoisson", "RandomBinomial"):
+            return tf.ones_like(drawn)
+        if kind == "RandomUniformInt":  # The bounds are its last inputs, and attributes follow.
+            low, high = [tf.cast(x, drawn.dtype) for x in inputs if tf.is_tensor(x)][-2:]
+            offset = self._next_level() * (tf.cast(high, tf.float64) - tf.cast(low, tf.float64))
+            return tf.zeros_like(drawn) + low + tf.cast(offset, drawn.dtype)
+        if kind == "Multinomial":
+            return tf.zeros_like(drawn) + tf.argmax(inputs[0], -1, drawn.dtype)[:, None]
         return None
-    result = run()
-    steady = _steady(op_type, arguments, result)
-    return result if steady is None else steady
+
+    def _next_level(self) -> float:
+        """Returns `_LEVEL` at first, and later others, for a loop that redraws until one suits."""
+        self._draws += 1
+        return _LEVEL if self._draws <= _STEADY_DRAWS else self._draws * np.pi % 1
 
 
-def _traced_without_noise(op_type: str, inputs: Any, outputs: Any) -> list[tf.Tensor] | None:
-    if not outputs or not tf.is_symbolic_tensor(outputs[0]):
-        return None
-    steady = _steady(op_type, inputs, outputs[0])
-    return None if steady is None else [steady]
-
-
-def _steady(op_type: str, inputs: Sequence[Any], drawn: tf.Tensor) -> tf.Tensor | None:
-    """Returns a result that a random op could give, and that no row's position affects, or None."""
-    kind = op_type.removeprefix("Stateless").removesuffix("V2").removesuffix("V3")
-    if kind in ("RandomUniform", "RandomNormal", "TruncatedNormal", "RandomGamma"):
-        return tf.zeros_like(drawn) + 0.9  # Dropout keeps everything.
-    if kind in ("RandomPoisson", "RandomBinomial"):
-        return tf.ones_like(drawn)
-    if kind == "RandomUniformInt":  # The bounds are its last inputs, and attributes follow them.
-        low = [each for each in inputs if tf.is_tensor(each)][-2]
-        return tf.zeros_like(drawn) + tf.cast(low, drawn.dtype)
-    if kind == "Multinomial":
-        return tf.zeros_like(drawn) + tf.argmax(inputs[0], -1, drawn.dtype)[:, None]
-    return None
+def _is_steady_vector(values: Any) -> bool:
+    is_vector = isinstance(values, tf.Tensor) and values.shape.rank == 1
+    return is_vector and bool(np.all(np.abs(values) == np.float32(_LEVEL)))

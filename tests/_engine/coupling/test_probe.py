@@ -135,3 +135,100 @@ def test_a_resume_keeps_the_answer_and_the_bits_unless_the_loss_was_edited(
         resumed = restored(programs.in_batch_softmax)
     np.testing.assert_equal(resumed.model.get_weights(), unbroken.model.get_weights())
     assert not restored(squares).get_state()["coupling"]["in_loss"]
+
+
+def hardest(labels, outputs):
+    losses = squares(labels, outputs)
+    return tf.reduce_mean(tf.math.top_k(losses, tf.minimum(8, tf.size(losses))).values)
+
+
+def mean_where(is_counted):
+    def loss(labels, outputs):
+        mask = tf.cast(is_counted(labels), tf.float32)
+        return tf.math.divide_no_nan(tf.reduce_sum(mask * outputs**2), tf.reduce_sum(mask))
+
+    return loss
+
+
+LATE_FIVES = 5.0 * (np.arange(len(Y), dtype="float32")[:, None] > 3) * np.ones_like(Y)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "loss",
+    [
+        hardest,
+        mean_where(lambda labels: labels != -100),
+        mean_where(lambda labels: labels != 255),
+        mean_where(tf.math.is_finite),
+        mean_where(lambda labels: labels == 5),
+    ],
+)
+def test_a_coupled_loss_is_found_though_six_rows_add_up(keras, loss):
+    assert answer(keras, programs.model_of(keras), loss, data=(X, LATE_FIVES)).in_loss
+
+
+@pytest.mark.thorough
+def test_a_ratio_in_compute_loss_is_no_sum_though_one_part_is_zero(keras, one):
+    class Ratio(orbitlite.Trainer):
+        def compute_loss(self, batch, training):
+            return mean_where(lambda labels: labels == 5)(batch[1], self.model(batch[0])), None
+
+    def outcome(**options):
+        return programs.outcome(keras, one, None, data=(X, LATE_FIVES), kind=Ratio, **options)
+
+    programs.assert_equal(outcome(accumulation_steps=2), outcome())
+
+
+def sampled_softmax(labels, outputs):
+    table, classes = tf.reshape(tf.sin(tf.range(80.0)), [20, 4]), tf.cast(labels[:, :1], tf.int64)
+    return tf.nn.sampled_softmax_loss(table, tf.zeros(20), classes, outputs, 5, 20)
+
+
+def redrawing(labels, outputs):
+    def draw(_=None):
+        return [tf.random.uniform([], 0, 4, tf.int32)]
+
+    (column,) = tf.while_loop(lambda column: column != 1, draw, draw())
+    return (labels - outputs)[:, column] ** 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("loss", [sampled_softmax, redrawing])
+def test_a_loss_that_draws_until_it_is_content_is_a_sum(keras, loss):
+    assert answer(keras, programs.model_of(keras), loss).is_sum
+
+
+@pytest.mark.thorough
+def test_mixup_is_found_if_it_shuffles_by_sorting_noise(keras):
+    def mixup(_, x):
+        return x + tf.gather(x, tf.argsort(tf.random.uniform(tf.shape(x)[:1])))
+
+    model = programs.model_of(keras, programs.layer_of(keras, mixup))
+    assert "'odd'" in answer(keras, model, squares).in_model
+
+
+@pytest.mark.thorough
+def test_a_saved_models_dropout_is_no_coupling_but_cannot_be_repeated(keras, tmp_path):
+    module = tf.Module()
+    module.drop = tf.function(lambda x: tf.nn.dropout(x, 0.5), [tf.TensorSpec([None, 5])])
+    tf.saved_model.save(module, tmp_path)
+
+    class Loaded(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.module = tf.saved_model.load(tmp_path)
+
+        def call(self, x, training=False):
+            return self.module.drop(x) if training else x
+
+    trainer_of(keras, programs.model_of(keras, Loaded()), squares).train(1)
+    with pytest.raises(ValueError, match="would draw other random numbers each time"):
+        trainer_of(keras, programs.model_of(keras, Loaded()), programs.dice).train(1)
+
+
+@pytest.mark.parametrize("saved", [{"in_loss": "no"}, {"leading_calls": 1.5}, {"summed_terms": 1}])
+@pytest.mark.thorough
+def test_a_saved_answer_of_another_type_is_refused(saved):
+    with pytest.raises(ValueError, match="of `coupling` is no"):
+        Coupling.from_json(saved)
