@@ -36,7 +36,13 @@ def classification_loops(
     )
     held_out = orbitlite.data.ArraySource(splits[1], size)
     plan = "auto" if options.plan == "auto" else "graph"
-    settings = {"weights": trainer.averages, "plan": plan, "loss_scope": options.loss_scope}
     return trainer, orbitlite.Evaluator(
-        model, loss, held_out, strategy=strategy, metrics=[metric()], **settings
+        model,
+        loss,
+        held_out,
+        strategy=strategy,
+        metrics=[metric()],
+        weights=trainer.averages,
+        plan=plan,
+        loss_scope=options.loss_scope,
     )

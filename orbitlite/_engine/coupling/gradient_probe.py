@@ -1,4 +1,4 @@
-"""Probes the backward pass, which only a custom gradient can couple by itself: by a norm, say."""
+"""Probes the backward pass, for a coupling that the values of the forward pass do not show."""
 
 from collections.abc import Sequence
 
@@ -15,46 +15,43 @@ from orbitlite._input.shards import Shard
 
 # A clip acts only on a large gradient, but beside large ones, a small clipped one goes unseen.
 _SCALES = (1.0, 1e3)
+_ROUGHLY = 5e-3
 _NOISE = 1e-3  # A gradient below this share of the largest may be all rounding.
 
 
-def gradients_add_up(trial: Trial, found: Coupling) -> bool:
-    """Whether the gradients of the trial's parts add up to the whole's."""
+def gradients_add_up(trial: Trial, found: Coupling, roughly: bool = False) -> bool:
+    """Whether the parts' gradients add up to the whole's. `roughly` overlooks small ones."""
     fills, pieces = trial.sizes.fills, trial.pieces()
     if fills % trial.sizes.whole:  # Some rows would be repeated more often than others.
         return True
+    scales = _SCALES[:1] if roughly else _SCALES
     trainable = (v for part in trial.parts for v in variables_of(part, trainable_only=True))
     weights = [*map(backing_variable, trainable)]
 
     def project(piece: Nest) -> list[list[tf.Tensor]]:
         with tf.GradientTape(persistent=True) as tape:
             total = _additive_total(trial, shards.split(piece, 0, 1), found)
-        gradients = (tape.gradient(total, weights, tf.constant(scale)) for scale in _SCALES)
+        gradients = (tape.gradient(total, weights, tf.constant(scale)) for scale in scales)
         return [[_projection(each) for each in own if each is not None] for own in gradients]
 
     with trial.isolated():
-        run = trial.as_graph(project) if trial.objective.is_chunked else project
+        run = trial.as_graph(project) if trial.is_traced else project
 
     def sketch(piece: Nest) -> Nest:
         share = shards.count_rows(piece) / fills if fills else 1
         with trial.isolated():
             return tf.nest.map_structure(lambda x: share * x.numpy(), run(trial.filled(piece)))
 
-    by_scale = zip(*map(sketch, pieces), strict=True)
-    return all(_add_up(whole, first, second, trial.rounding) for whole, first, second in by_scale)
+    def add_up(whole: Sequence[np.ndarray], *parts: Sequence[np.ndarray]) -> bool:
+        if any(len(part) != len(whole) for part in parts):  # The rows took different branches.
+            return True
+        largest = max((np.abs(each).max() for each in whole), default=0)
+        limits = 10 * trial.rounding, _NOISE * largest
+        if roughly:
+            limits = max(2 * trial.rounding, _ROUGHLY), largest
+        return all(are_close(own, a + b, *limits) for own, a, b in zip(whole, *parts, strict=True))
 
-
-def _add_up(
-    whole: Sequence[np.ndarray],
-    first: Sequence[np.ndarray],
-    second: Sequence[np.ndarray],
-    rounding: float,
-) -> bool:
-    if not len(whole) == len(first) == len(second):  # The rows took different branches.
-        return True
-    floor = _NOISE * max((np.abs(each).max() for each in whole), default=0)
-    triples = zip(whole, first, second, strict=True)
-    return all(are_close(own, a + b, 10 * rounding, floor) for own, a, b in triples)
+    return all(map(add_up, *map(sketch, pieces)))
 
 
 def _additive_total(trial: Trial, shard: Shard, found: Coupling) -> tf.Tensor:

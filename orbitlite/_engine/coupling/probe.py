@@ -27,6 +27,7 @@ from orbitlite._engine.objective.losses import divided
 from orbitlite._graph import traced_step
 from orbitlite._input.conversion import unpacked
 
+_ADDED_LOSS = "a loss that the model adds with `add_loss`"
 _BY_PADDING = (
     ", whose output is as long as the batch makes it (if by padding, mask that or fix the length),"
 )
@@ -49,6 +50,7 @@ def probe(
     six, two = Sizes(samples.FIRST_PART, samples.ROWS), Sizes(1, 2)
     attempts = [two] if most_rows < samples.ROWS else []
     attempts += [six, six._replace(thins=False), two._replace(fills=max(usual_rows, 2))]
+    attempts += [attempts[0]._replace(traces=True)]
     errors = []
     for trial in map(trial_of, attempts):
         try:
@@ -159,6 +161,8 @@ class _Probe:
         if found.has_custom_gradient and not (found.in_model or gradients_add_up(trial, found)):
             culprit = f"the custom gradient of `{trial.custom_gradients[0]}`"
             return dataclasses.replace(found, in_model=culprit)
+        if not (found.in_model or found.in_loss) and self._scalars_mislead(found):
+            return dataclasses.replace(found, in_model=self._own_code() or _ADDED_LOSS)
         if found.is_sum or not can_gather:
             return found
         return dataclasses.replace(
@@ -166,6 +170,21 @@ class _Probe:
             ignores_padding=self._losses.ignores_padding(whole, self.lengths),
             output_bytes=4 * self.results[0].size // trial.sizes.whole,
         )
+
+    def _scalars_mislead(self, found: Coupling) -> bool:
+        """Whether the scalar losses of the forward pass add up, but their gradients do not.
+
+        All tokens of a new language model have about one loss, so any weighting gives that value.
+        """
+        if not self.trial.training or self._objective.is_chunked:
+            return False
+        _, *parts = ([*tf.nest.flatten(c.losses), *c.added] for c in self._comparisons)
+        pairs = ((a, b) for a, b in zip(*parts, strict=False) if a is not None and not a.shape.rank)
+        if all(a == b for a, b in pairs):  # None depends on the examples.
+            return False
+        with contextlib.suppress(Exception):  # The step itself will report what has no gradient.
+            return not gradients_add_up(self.trial, found, roughly=True)
+        return False
 
     def _relabelled(self) -> list[Result] | None:
         trial = self.trial
@@ -202,7 +221,7 @@ class _Probe:
         trial = self.trial
         if self._objective.is_chunked:
             is_probed = trial.has_other_outputs and not trial.sizes.fills
-            return is_probed and not self._losses.updates_add_up(trial.pieces(), trial.chunked_step)
+            return is_probed and not self._losses.updates_add_up(trial.pieces(), trial.traced_step)
         try:
             return not self._losses.metrics_add_up(self._comparisons)
         except Exception:
@@ -212,15 +231,18 @@ class _Probe:
 
     def _culprit(self, ways: list[set[str]], losses: int) -> str:
         """Names what couples examples inside the forward pass, or returns ""."""
-        own_code = "`compute_loss`" if self._objective.has_custom_forward else ""
+        own_code = self._own_code()
         leaves = [tf.nest.flatten([c.predictions, c.losses]) for c in self._comparisons]
         if any(self.trial.rows_differ(*each) for each in zip(*leaves, strict=True)):
             return self._coupled_layer() or own_code or "the model"
         if not all(ways[losses:]):
-            return self._coupled_layer() or "a loss that the model adds with `add_loss`"
+            return self._coupled_layer() or _ADDED_LOSS
         if all(ways):
             return ""
         return self._coupled_layer() or own_code or "the loss, whose inputs cannot be gathered,"
+
+    def _own_code(self) -> str:
+        return "`compute_loss`" if self._objective.has_custom_forward else ""
 
     def _coupled_layer(self) -> str:
         """Names the first layer whose rows differ, from more calls. Only an error needs that."""
@@ -234,7 +256,7 @@ class _Probe:
                 calls[-1].append((call.layer, sizes, first.shape[1:]))
             return result
 
-        if trial.sizes.fills or self._objective.is_chunked:
+        if trial.sizes.fills or trial.is_traced:
             return ""
         with contextlib.ExitStack() as stack:
             for layer in models.all_layers(*trial.parts):

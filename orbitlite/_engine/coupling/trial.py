@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     whole: int
     thins: bool = True  # Whether the loss may be tried on only some positions of a long sequence.
     fills: int = 0  # If set, rows are repeated up to this number, the only one the model takes.
+    traces: bool = False  # Whether the model runs only in a graph, as `tf.gradients` does.
 
 
 class Result(NamedTuple):
@@ -66,6 +67,10 @@ class Trial:
     def is_loss_separate(self) -> bool:
         """Whether the loss is a function of the outputs and labels, which can run by itself."""
         return not (self.objective.has_custom_forward or self.objective.is_chunked)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.objective.is_chunked or self.sizes.traces
 
     @functools.cached_property
     def rounding(self) -> float:
@@ -133,8 +138,8 @@ class Trial:
         return graph_function(function).get_concrete_function(spec)
 
     @functools.cached_property
-    def chunked_step(self) -> Callable[[Nest], Nest]:
-        """A chunked loss's step, traced so that no logits exist. Their head's input stands in."""
+    def traced_step(self) -> Callable[[Nest], Nest]:
+        """The step as a graph. A chunked loss has no logits, so their head's input stands in."""
 
         def run(batch: Nest) -> Nest:
             objective, shard = self.objective, shards.split(batch, 0, 1)
@@ -142,16 +147,17 @@ class Trial:
             # A metric of chunked logits is a mean over tokens. One of another output may not be.
             updates = self.has_other_outputs = len(tf.nest.flatten(outputs.predictions)) > 1
             terms = objective.loss_terms(outputs, shard, self.training, update_metrics=updates)
-            hidden = ModelOutputs([call.hidden for call in outputs.head_calls or ()])
-            self._columns: Columns = Comparison.of(objective, hidden, shard).columns()
+            if objective.is_chunked:
+                outputs = ModelOutputs([call.hidden for call in outputs.head_calls or ()])
+            self._columns: Columns = Comparison.of(objective, outputs, shard).columns()
             return self._columns.tensors, terms
 
         return self.as_graph(run)
 
     def _forward(self, batch: Nest) -> tuple[Comparison, list[Term] | None]:
         """Runs the model. Also returns the loss terms if they cannot be computed afterwards."""
-        if self.objective.is_chunked:
-            tensors, terms = self.chunked_step(batch)
+        if self.is_traced:
+            tensors, terms = self.traced_step(batch)
             return self._columns.decode(tensors, shards.count_rows(batch)), terms
         outputs = self.objective.forward(batch, self.training)
         return Comparison.of(self.objective, outputs, shards.split(batch, 0, 1)), None

@@ -232,3 +232,26 @@ def test_a_saved_models_dropout_is_no_coupling_but_cannot_be_repeated(keras, tmp
 def test_a_saved_answer_of_another_type_is_refused(saved):
     with pytest.raises(ValueError, match="of `coupling` is no"):
         Coupling.from_json(saved)
+
+
+@pytest.mark.thorough
+def test_a_masked_mean_is_found_though_all_its_losses_are_alike(keras, one):
+    class Alike(orbitlite.Trainer):
+        def compute_loss(self, batch, training):
+            outputs, mask = self.model(batch[0]), tf.cast(batch[0][:, :1] < Y[0] + 0.1, tf.float32)
+            losses = 1 + outputs - tf.stop_gradient(outputs * 0.9999)
+            return tf.reduce_sum(mask * losses) / (tf.reduce_sum(mask) + 1e-9), None
+
+    found = programs.outcome(keras, one, None, kind=Alike, accumulation_steps=2)
+    programs.assert_equal(found, programs.outcome(keras, one, None, kind=Alike))
+
+
+@pytest.mark.thorough
+def test_a_step_that_runs_only_in_a_graph_is_probed_in_one(keras, one):
+    class Penalised(orbitlite.Trainer):
+        def compute_loss(self, batch, training):
+            (slopes,) = tf.gradients(self.model(batch[0]), batch[0])
+            return slopes**2, None
+
+    found = programs.outcome(keras, one, None, kind=Penalised, accumulation_steps=2)
+    programs.assert_equal(found, programs.outcome(keras, one, None, kind=Penalised))
