@@ -23,6 +23,7 @@ from orbitlite._engine.tracing import call_model, call_user_code
 from orbitlite._graph import rewriting
 from orbitlite._input import conversion, kinds, shards
 from orbitlite._input.source import ReadOptions
+from orbitlite._placement import gathering
 from orbitlite._placement.placement import Placement, placement_of
 from orbitlite.data._array_source import ArraySource
 
@@ -122,12 +123,18 @@ def _compiled(
     check_plan(plan, placement, spec)
     has_own_step = is_keras(model, "models.Model") and not compiled.is_stock(model.predict_step)
 
+    gathers = False  # Whether a trace has shown that the model calls `all_gather` on replicas.
+
     def on_replica(x: Nest) -> Nest:
-        with rewriting.scope(is_on_cpu=placement.is_on_cpu):
-            if has_own_step:
-                outputs = call_user_code(model.predict_step, x)
-            else:
-                outputs = call_model(model, x, training=False)
+        nonlocal gathers
+        with rewriting.scope(is_on_cpu=placement.is_on_cpu), gathering.is_called.set_to(False):
+            try:
+                if has_own_step:
+                    outputs = call_user_code(model.predict_step, x)
+                else:
+                    outputs = call_model(model, x, training=False)
+            finally:
+                gathers |= gathering.is_called.value and parts > 1 and not placement.static_shapes
             # A pass replaces a tensor for the ops that read it, so each output needs a reader.
             return tf.nest.map_structure(tf.identity, outputs)
 
@@ -138,7 +145,11 @@ def _compiled(
         whole = batch._replace(batch=x) if isinstance(batch, shards.OwnRows) else x
         rows, worker = shards.count_rows(whole), placement.input_context
         local = [shards.split(whole, index, parts, worker) for index in placement.local_replicas]
-        if parts > 1:  # Rows are independent here, so padding is the simple way to fill replicas.
+        if gathers:  # Padding would reach the other rows, and XLA cannot compile the gather.
+            own = [shards.trimmed(shard).batch for shard in local]
+            joined = placement.run(lambda x: gathering.all_gather(on_replica(x)), own)
+            return placement.first(joined)
+        if parts > 1:  # Padding is the simple way to fill the replicas.
             local = [shards.padded(shard, (rows + parts - 1) // parts, x) for shard in local]
         call = graph_function(on_replica, jit_compile=True) if jit_compile else on_replica
         outputs = placement.run(lambda x: call(x), [shard.batch for shard in local])
@@ -152,9 +163,15 @@ def _compiled(
 
     def trace(jit_compile: bool) -> Callable[[Nest], Nest]:
         function = functools.partial(forward, jit_compile)
-        if not placement.is_mesh:
-            return graph_function(function).get_concrete_function(spec)
-        return functools.partial(on_mesh, placement.launcher(function))
+        if placement.is_mesh:
+            return functools.partial(on_mesh, placement.launcher(function))
+        was_known = gathers
+        try:
+            traced = graph_function(function).get_concrete_function(spec)
+        except RuntimeError:
+            if gathers == was_known:
+                raise
+        return traced if gathers == was_known else trace(jit_compile)
 
     is_tuned = plan == "auto" and placement.tunable and placement.workers.count == 1
     is_tuned = is_tuned and not obstacles.in_input(spec)

@@ -199,3 +199,14 @@ def test_all_gather_keeps_order_types_and_structure_in_a_step_of_ones_own(strate
     )
     assert [whole["is_large"].numpy().tolist() for whole, _ in results] == [[False, True, True]] * 3
     assert [own.numpy().tolist() for _, own in results] == [[2, 20], [], [200]]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("plan", ["graph", "xla_step"])
+def test_predict_gives_a_layer_that_gathers_no_padding(keras, strategy_of, plan):
+    layer = programs.layer_of(keras, lambda _, x: x - tf.reduce_mean(all_gather(x), axis=0))
+    with strategy_of(3).scope():
+        model = keras.Sequential([keras.Input((3,)), layer])
+        found = orbitlite.predict(model, programs.X[:6], batch_size=4, plan=plan)
+    expected = [part - part.mean(axis=0) for part in (programs.X[:4], programs.X[4:6])]
+    assert_equal({"rows": found}, {"rows": tf.concat(expected, axis=0)})
