@@ -41,7 +41,8 @@ class _Pairs(Workload):
     """The example's model, data and loss."""
 
     def dataset(self, model: Any) -> Any:
-        tokens = _example().tokenize(_example().read_pairs("training_data"))
+        pairs = _example().read_pairs()
+        tokens = _example().tokenize(pairs[: len(pairs) - len(pairs) % self.batch_size])
         arrays = tokens, np.zeros(len(tokens))
         return orbitlite.data.ArraySource(arrays, self.batch_size, repeat=True)
 
