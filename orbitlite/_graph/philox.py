@@ -27,7 +27,7 @@ def draw(
     if skip is None:
         return kernel(shape=shape, key=key, counter=counter, alg=ALGORITHM)
     group, known = 2 if dtype.size == 8 else 4, static_shape(shape)
-    counter = tf.bitcast(tf.bitcast(counter, tf.int64) + skip // group * [1, 0], tf.uint64)
+    counter += tf.bitcast(skip // [group, tf.int64.max], tf.uint64)  # Adds 0 to its high half.
     # Whole rows are skipped. If those fill whole counts, nothing has to be cut off.
     if known.rank and math.prod(filter(None, known[1:])) % group == 0:
         return draw(kernel, shape, key, counter, dtype)

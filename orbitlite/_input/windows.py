@@ -31,8 +31,10 @@ class Window(NamedTuple):
 
     def first_row(self, batch: int | tf.Tensor, replica: tf.Tensor, replicas: int) -> tf.Tensor:
         """Returns the row among all the step's examples at which a replica's shard starts."""
-        earlier = tf.gather(tf.cumsum(self.totals, exclusive=True), batch)
-        return earlier + replica * ((tf.gather(self.totals, batch) + replicas - 1) // replicas)
+        offset = replica * ((tf.gather(self.totals, batch) + (replicas - 1)) // replicas)
+        if self.size == self.num_microbatches:
+            return offset
+        return offset + tf.gather(tf.cumsum(self.totals, exclusive=True), batch)
 
     def differs_from_first(self, index: int | tf.Tensor) -> int | tf.Tensor:
         """Returns 1 if the examples of shard `index` have another shape than shard 0's, else 0."""
