@@ -1,5 +1,6 @@
 """Runs one training step on one replica: the loss, its gradients, and the weight update."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,7 +12,8 @@ from orbitlite._compat.patches import PerThread
 from orbitlite._compat.variables import variables_of
 from orbitlite._engine.backward import Backward, Measure
 from orbitlite._engine.coupling import gradient_cache, on_mesh
-from orbitlite._engine.coupling.check import Split
+from orbitlite._engine.coupling.check import CouplingError, Split
+from orbitlite._engine.coupling.own_metrics import checking_metrics
 from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.metrics import Means, is_metric
 from orbitlite._engine.objective.seeds import RunSeed
@@ -68,6 +70,7 @@ class Learner:
         self.num_microbatches = 1
         self.split = Split()
         self.is_prepared = False
+        self._has_checked_metrics = placement.num_replicas == 1 or options.loss_scope == "shard"
         self.averages: Averages | None = None
 
     # On the host.
@@ -158,6 +161,22 @@ class Learner:
         compiles = jit_compile and bool(self.averages)  # Two counters are not worth a launch.
         self.placement.update(self._finish, all_rows, applied, variables=state, jit=compiles)
         return all_rows > 0
+
+    @contextlib.contextmanager
+    def checking_own_metrics(self) -> Iterator[None]:
+        """Context manager for the user's step. The first stops if `own_metrics` do not add up."""
+
+        def error(name: str) -> Exception:
+            return CouplingError(
+                f"Your `step` updates the metric {name!r}, whose state does not add up over "
+                "replicas, as with a running maximum. Pass it in `metrics` and drop the "
+                'override, or accept the sum of the replicas\' states with `loss_scope="shard"`.'
+            )
+
+        unchecked = [] if self._has_checked_metrics else [*self.own_metrics.values()]
+        with checking_metrics(unchecked, self.placement, error):
+            yield
+        self._has_checked_metrics = True
 
     def _finish(self, rows: tf.Tensor, applied: tf.Tensor) -> None:
         self.loop_counter.advance(rows)
@@ -253,7 +272,8 @@ class Step:
 
     def _with_seeds(self, function: Callable[[], object]) -> object:
         """Calls the user's step `function`, with random layers using this step's seeds."""
-        return self._learner.layer_seeds.repeatable(function)(self._seed_table(0))
+        with self._learner.checking_own_metrics():
+            return self._learner.layer_seeds.repeatable(function)(self._seed_table(0))
 
     def _seed_table(self, index: int | tf.Tensor) -> tf.Tensor | None:
         return self._learner.layer_seeds.for_shard(self.window, index)

@@ -24,7 +24,7 @@ from orbitlite._keras import arguments, inputs, over_all_examples, own_code, own
 from orbitlite._keras.callbacks import KEEP_METRICS, FitCallbacks
 from orbitlite._keras.inputs import Batching, Input
 from orbitlite._keras.objective import CompiledObjective
-from orbitlite._keras.own_loss import OwnLossObjective
+from orbitlite._keras.own_loss import OwnLossObjective, refuse_coupling
 from orbitlite._keras.own_step import OwnStep, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._keras.trainers import CompiledBody, TrainFunctionBody
@@ -127,6 +127,7 @@ class CompiledEvaluator(Evaluator):
             check_own_step(reason, model, self._feed, placement)
             if not (own_loss and own_loss.prepare(self._feed, training=False)):
                 self._own_step = OwnStep(model, "test_step", placement, loss_scope)
+        self._needs_probe = is_split and self._own_step is not None
 
     def length(self, steps: int) -> int | None:
         counts = [n for n in (self._input.count_batches(), steps) if n and 0 < n < math.inf]
@@ -179,7 +180,10 @@ class CompiledEvaluator(Evaluator):
         return self._function.run(steps)
 
     def _keep_numbers_when_split(self) -> None:
-        if not (self._function or self._own_step):  # Those keep Keras's meaning.
+        if self._needs_probe:
+            refuse_coupling(self.model, self._feed, self._placement, training=False)
+            self._needs_probe = False
+        elif not (self._function or self._own_step):  # Those keep Keras's meaning.
             super()._keep_numbers_when_split()
 
     def _loop_result(self) -> Output:

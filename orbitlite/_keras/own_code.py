@@ -15,15 +15,16 @@ def reason_for_own_function(model: CompiledModel, kind: str) -> str | None:
 
 def reason_for_own_step(model: CompiledModel, step: str) -> str | None:
     """Describes the customization that `CompiledObjective` cannot run, or returns None."""
-    return _reason_in_step(model, step) or _reason_in_loss(model)
+    return reason_in_step(model, step) or _reason_in_loss(model)
 
 
 def has_only_own_loss(model: CompiledModel, step: str) -> bool:
     """Whether `model.<step>` is Keras's, but the model computes its loss or metrics by itself."""
-    return not _reason_in_step(model, step) and bool(_reason_in_loss(model))
+    return not reason_in_step(model, step) and bool(_reason_in_loss(model))
 
 
-def _reason_in_step(model: CompiledModel, step: str) -> str | None:
+def reason_in_step(model: CompiledModel, step: str) -> str | None:
+    """Describes what makes `model.<step>` itself necessary, whatever its loss, or returns None."""
     if not compiled.is_stock(getattr(model, step)):
         return f"the model overrides `{step}`"
     for name in compiled.GRADIENT_METHODS if step == "train_step" else ():

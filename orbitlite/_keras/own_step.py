@@ -10,10 +10,12 @@ from orbitlite._base.runtime import graph_function
 from orbitlite._base.types import CompiledModel, Nest
 from orbitlite._callbacks.logs import unnested
 from orbitlite._compat import compiled, optimizers
+from orbitlite._compat import metrics as keras_metrics
 from orbitlite._compat.detect import Flavour, flavour_of
 from orbitlite._compat.patches import patched
 from orbitlite._compat.variables import backing_variable, variables_of
 from orbitlite._engine.backward import sum_over_window
+from orbitlite._engine.coupling.own_metrics import checking_metrics
 from orbitlite._engine.objective.crossentropy import ChunkedCrossentropy
 from orbitlite._engine.objective.metrics import Means
 from orbitlite._engine.options import TrainerOptions
@@ -28,7 +30,6 @@ from orbitlite._engine.tracing import (
 from orbitlite._graph import rewriting
 from orbitlite._input.feed import Feed
 from orbitlite._input.shards import Shard, trimmed
-from orbitlite._keras.own_metrics import checking_metrics
 from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
 from orbitlite._update.gradients import GradientSums
@@ -103,7 +104,8 @@ class OwnStep:
     def _logs_of(self, shard: Shard) -> dict[str, tf.Tensor]:
         with contextlib.ExitStack() as stack:
             if self._checks_metrics:
-                stack.enter_context(checking_metrics(self._model, self._placement))
+                held = [compiled.all_metrics(self._model), keras_metrics.as_compiled(self._model)]
+                stack.enter_context(checking_metrics(held, self._placement, _metric_error))
             merged = stack.enter_context(_merged_tensors()) if self._adds else None
             logs = call_user_code(self._method, shard.batch)
         self._checks_metrics = False
@@ -122,6 +124,10 @@ class OwnStep:
                 "results of its `metrics`. Reduce them to scalars."
             )
         return scalars
+
+
+def _metric_error(name: str) -> Exception:
+    return Refusal.METRIC_STATE.error(f"The model's step updates the metric {name!r}")
 
 
 @contextlib.contextmanager

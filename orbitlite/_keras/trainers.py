@@ -28,7 +28,7 @@ from orbitlite._keras import over_all_examples, own_code, own_function, trainabl
 from orbitlite._keras.callbacks import FitCallbacks
 from orbitlite._keras.objective import CompiledObjective
 from orbitlite._keras.own_function import OwnFunction
-from orbitlite._keras.own_loss import OwnLossObjective
+from orbitlite._keras.own_loss import OwnLossObjective, refuse_coupling
 from orbitlite._keras.own_step import OwnStep, TrainStepInterceptor, check_own_step
 from orbitlite._keras.refusals import Refusal, Refused
 from orbitlite._placement.placement import Placement
@@ -67,7 +67,8 @@ def trainer_of(
         try:
             if own_loss := _own_loss(model, feed, placement, options):
                 return built(OwnLossBody(options, hooks, own_loss))
-            return built((TrainStepBody if own_step else CompiledBody)(options, hooks))
+            body = TrainStepBody(options, hooks, feed) if own_step else CompiledBody(options, hooks)
+            return built(body)
         except Exception as error:  # If the fault is the model's, Keras raises it again.
             if isinstance(error, Refused) or not may_fall_back:
                 raise
@@ -200,11 +201,19 @@ class OwnLossBody(CompiledBody):
 class TrainStepBody(CompiledBody):
     """Runs the model's own `train_step`, and sends its updates through the engine."""
 
-    def __init__(self, options: TrainerOptions, hooks: FitCallbacks) -> None:
+    def __init__(self, options: TrainerOptions, hooks: FitCallbacks, feed: Feed) -> None:
         super().__init__(options, hooks)
+        is_split = self._placement.num_replicas * options.accumulation_steps > 1
+        self._feed, self._needs_probe = feed, is_split and options.loss_scope == "batch"
         self._interceptor = TrainStepInterceptor(self.model, self._placement, options)
         self._own_step = OwnStep(self.model, "train_step", self._placement, options.loss_scope)
         self.custom_step = self._train_step
+
+    def train(self, loop: TrainingLoop, steps: int) -> Output:
+        if self._needs_probe:
+            refuse_coupling(self.model, self._feed, self._placement, training=True)
+            self._needs_probe = False
+        return super().train(loop, steps)
 
     @tf.autograph.experimental.do_not_convert
     def _train_step(self, batch: Nest) -> None:

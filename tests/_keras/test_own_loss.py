@@ -47,6 +47,16 @@ def contrastive_with_inputs(model, stock, x, y, y_pred):
     return in_batch_softmax(x[:, :2], y_pred)
 
 
+def masked_by_inputs(model, stock, x, y, y_pred):
+    """As in a new language model, all tokens have nearly the same loss."""
+    mask = tf.cast(x[:, :2] > 0, tf.float32)
+    return tf.reduce_sum(mask * (1000 + y_pred)) / (tf.reduce_sum(mask) + 1e-9)
+
+
+def contrastive_with_a_layer(model, stock, x, y, y_pred):
+    return stock() + in_batch_softmax(model.dense(-x), y_pred)
+
+
 def contrastive_with_a_kept_tensor(model, stock, x, y, y_pred):
     return in_batch_softmax(model.kept(), y_pred)
 
@@ -87,6 +97,9 @@ def build(keras, loss):
         pytest.param(summed, 2, 2, marks=thorough),
         pytest.param(mean_with_inputs, 2, 2, marks=thorough),
         pytest.param(gathered_with_inputs, 2, 1, marks=thorough),
+        pytest.param(contrastive_with_inputs, 2, 2, marks=thorough),
+        pytest.param(masked_by_inputs, 2, 1, marks=thorough),
+        pytest.param(contrastive_with_a_layer, 2, 1, marks=thorough),
     ],
 )
 def test_an_own_loss_gives_the_numbers_of_keras_on_one_device(
@@ -102,13 +115,50 @@ def test_an_own_loss_gives_the_numbers_of_keras_on_one_device(
 
 
 @thorough
-@pytest.mark.parametrize("loss", [contrastive_with_inputs, contrastive_with_a_kept_tensor])
-def test_a_coupled_loss_that_needs_more_than_the_outputs_stops(keras, strategy_of, loss):
+def test_a_coupled_loss_that_needs_a_kept_tensor_stops(keras, strategy_of):
+    loss = contrastive_with_a_kept_tensor
     with strategy_of(2).scope():
         model = build(keras, loss)
     with pytest.raises(ValueError, match="`compute_loss` makes .*all_gather.*loss_scope"):
         orbitlite.fit(model, X, Y, 6, verbose=0)
     models.assert_same_weights(model, build(keras, loss), 0)
+
+
+@thorough
+@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_summed_compiled_loss_is_logged_whole(keras, strategy_of, is_kept):
+    def loss(model, stock, x, y, y_pred):
+        return stock() + tf.reduce_sum((model.kept() if is_kept else x[:, :2]) * y_pred) * 1e-2
+
+    def compiled():
+        model = build(keras, loss)
+        model.compile(keras.optimizers.SGD(0.01), keras.losses.MeanSquaredError("sum"))
+        return model
+
+    with strategy_of(2).scope():
+        model = compiled()
+    data, given = (X[:12], Y[:12], 6), {"verbose": 0, "shuffle": False}
+    history = orbitlite.fit(model, *data, **given)
+    models.assert_same_history(history, compiled().fit(*data, **given), 2e-5)
+
+
+@thorough
+def test_keras_step_stops_only_for_a_loss_that_compares_examples(keras, strategy_of):
+    class Own(keras.Sequential):
+        def compute_metrics(self, x, y, y_pred, sample_weight):
+            return super().compute_metrics(x, y, y_pred, sample_weight) | {"x": tf.reduce_mean(x)}
+
+    def compiled(loss):
+        with strategy_of(2).scope():
+            model = Own([keras.Input((4,)), keras.layers.Dense(2)])
+            model.compile("sgd", loss)
+        return model
+
+    assert "x" in orbitlite.fit(compiled("mse"), X, Y, 6, verbose=0).history
+    for run in (orbitlite.fit, orbitlite.evaluate):
+        with pytest.raises(ValueError, match="needs the whole batch.*loss_scope"):
+            run(compiled(in_batch_softmax), X, Y, 6, verbose=0)
 
 
 @thorough
@@ -153,6 +203,20 @@ def test_an_own_step_on_replicas_refuses_only_a_metric_that_does_not_add_up(kera
 
 
 @thorough
+def test_a_trainers_own_step_refuses_a_metric_that_does_not_add_up(keras, strategy_of):
+    class Own(orbitlite.Trainer):
+        def step(self, batch):
+            self.largest.update_state(batch[1], self.model(batch[0]))
+
+    with (strategy := strategy_of(2)).scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        trainer = Own(model, None, None, orbitlite.data.ArraySource((X, Y), 6), strategy=strategy)
+        trainer.largest = largest_error(keras)
+    with pytest.raises(ValueError, match="updates the metric 'largest'.*loss_scope"):
+        trainer.train(1)
+
+
+@thorough
 def test_a_metric_that_does_not_add_up_stops_beside_a_chunked_loss(keras, strategy_of):
     def evaluate(metric):
         with strategy_of(2).scope():
@@ -175,7 +239,7 @@ def test_own_metrics_and_a_loss_with_its_own_call_see_the_whole_batch(keras, str
 
     class Own(keras.Sequential):
         def compute_metrics(self, x, y, y_pred, sample_weight):
-            return super().compute_metrics(x, 2 * y, y_pred, sample_weight)
+            return super().compute_metrics(x, y + x[:, :2], y_pred, sample_weight)
 
     def compiled():
         model = Own([keras.Input((4,)), keras.layers.Dense(2)])

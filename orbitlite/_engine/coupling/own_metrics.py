@@ -1,31 +1,30 @@
-"""Stops a model's own step if it updates, on replicas, a metric whose state does not add up."""
+"""Stops the user's own step if it updates, on replicas, a metric whose state does not add up."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from orbitlite._base.types import CompiledModel, Metric, Nest
+from orbitlite._base.types import Metric, Nest
 from orbitlite._compat import compiled
-from orbitlite._compat import metrics as keras_metrics
 from orbitlite._compat.patches import patched
 from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.coupling.additivity import are_close
 from orbitlite._engine.objective.metrics import is_metric, state_of
 from orbitlite._engine.tracing import call_user_code
-from orbitlite._keras.refusals import Refusal
 from orbitlite._placement.placement import Placement
 from orbitlite._variables.queries import is_metric_state
 
 
 @contextlib.contextmanager
-def checking_metrics(model: CompiledModel, placement: Placement) -> Iterator[None]:
+def checking_metrics(
+    metrics: Nest, placement: Placement, error: Callable[[str], Exception]
+) -> Iterator[None]:
     """Context manager that on exit tries each custom metric that a replica has updated in it.
 
-    Raises:
-        Refused: If the sum of the replicas' states would not be the metric's state.
+    Raises `error(name)` for a metric whose state would not be the sum of the replicas' states.
     """
     calls: dict[int, tuple[Metric, Nest]] = {}
 
@@ -34,16 +33,15 @@ def checking_metrics(model: CompiledModel, placement: Placement) -> Iterator[Non
         calls[id(metric)] = metric, (args, kwargs)
         return call_user_code(functools.partial(update, *args, **kwargs))
 
-    held = [*compiled.all_metrics(model), *tf.nest.flatten(keras_metrics.as_compiled(model))]
     with contextlib.ExitStack() as stack:
-        for metric in filter(is_metric, held):
+        for metric in filter(is_metric, tf.nest.flatten(metrics)):
             if not compiled.is_stock(type(metric).update_state):
                 noting = functools.partial(note, metric, metric.update_state)
                 stack.enter_context(patched(metric, update_state=noting))
         yield
     for metric, call in list(calls.values()):
         if not sandbox.on_one_device(placement, [metric], functools.partial(_adds, metric, call)):
-            raise Refusal.METRIC_STATE.error(f"The model's step updates the metric {metric.name!r}")
+            raise error(metric.name)
 
 
 def _adds(metric: Metric, call: Nest) -> bool:
