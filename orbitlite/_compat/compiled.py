@@ -133,6 +133,11 @@ def loss_tracker(model: Any) -> Any:
     return model._loss_tracker if _is_keras_3(model) else model.compiled_loss._total_loss_mean
 
 
+def passes_training(model: Any) -> bool:
+    """Whether Keras's step passes `training`. Keras 3 does only if `call` has that parameter."""
+    return not _is_keras_3(model) or bool(model._call_has_training_arg)
+
+
 def own_loss_function(model: Any, training: bool) -> Callable[[Any, Any, Any, Any], Any]:
     """Returns `compute_loss` as Keras's step calls it: a function of `x, y, y_pred, weights`."""
     if _is_keras_3(model) and model._compute_loss_has_training_arg:

@@ -93,8 +93,9 @@ def finding_custom_gradients() -> Iterator[list[str]]:
 
 def _noting(decorator: Callable[..., Any]) -> Callable[..., Any]:
     def note(function: Any, *args: Any) -> Any:
-        # The gradients that TensorFlow and orbitlite define are linear, like those of their ops.
-        if not str(getattr(function, "__module__", "")).startswith(("tensorflow.", "orbitlite.")):
+        # The gradients that these define are linear, except float8's, which the engine knows.
+        package = str(getattr(function, "__module__", "")).partition(".")[0]
+        if package not in ("tensorflow", "keras", "orbitlite"):
             for found in _custom_gradients.value:
                 found.append(getattr(function, "__name__", "a layer"))
         return decorator(function, *args)

@@ -189,17 +189,17 @@ class Evaluator(runner.AbstractEvaluator):
         return {"loss": np.float32(loss), **self._objective.metrics.results()}
 
     def _step(self, window: Window, jit_compile: bool) -> tf.Tensor | None:
-        shard = window.shard(0)
+        shard, split = window.shard(0), self._coupling.split
         measure = graph_function(self._measure, jit_compile=True) if jit_compile else self._measure
         if self._placement.num_replicas == 1:
             measured = measure(shard)
         else:
             in_branch = functools.partial(tracing.unless_empty, shard, lambda: measure(shard))
-            measured = None if self._program.gathers else tracing.unless_collective(in_branch)
-            measured = measured or tracing.call_even_if_empty(self._measure, shard)
+            with split.step(shard.rows):
+                measured = None if split.whole_batch else tracing.unless_collective(in_branch)
+                measured = measured or tracing.call_even_if_empty(self._measure, shard)
         terms, rows = measured
         recording.put_back(rows)
-        split = self._coupling.split
         if not (split.whole_batch and split.whole_batch.coupling.in_loss) and split.summed_terms:
             # As on one device, where a scalar counts as its batch's mean.
             everyone = self._placement.all_sum(own := tf.cast(shard.rows, tf.float32))
@@ -218,11 +218,9 @@ class Evaluator(runner.AbstractEvaluator):
 
     def _measure(self, shard: Shard) -> Nest:
         """Returns each loss's sum and divisor, and the rows for any `OverAllExamples` metric."""
+        whole = self._coupling.split.whole_batch
         with rewriting.scope(), models.keeping_added_losses(self.model):
-            whole = self._coupling.split.whole_batch
-            terms = (
-                whole.measure(shard) if whole else self._objective.measure(shard, training=False)
-            )
+            terms = whole.measure(shard) if whole else self._objective.measure(shard, False)
         if self._objective.has_custom_forward and not tf.executing_eagerly():
             preprocessing.check_unused_in(tf.compat.v1.get_default_graph(), self.model)
         return [(term.total, term.divisor) for term in terms], recording.take()

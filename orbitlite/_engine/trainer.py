@@ -466,7 +466,7 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
 
     def _run_body(self, step: Step) -> Mapping[str, tf.Tensor]:
         try:
-            with self._captures.recording():
+            with self._captures.recording(), self._learner.split.step(step.window.rows):
                 return self._step_body(step)
         finally:
             self._freezing.accept_flags()  # A flag that the step sets, as in a GAN, is no change.

@@ -82,7 +82,7 @@ class OwnLossObjective(CompiledObjective):
         return _InputsAndLabels(x, y) if is_added else y, weights
 
     def forward(self, batch: Nest, training: bool) -> ModelOutputs:
-        outputs = super().forward(batch, training)
+        outputs = self._call_model(batch, training)
         if not self.has_custom_forward:
             return outputs
         if not self._gathers:
@@ -106,8 +106,12 @@ class OwnLossObjective(CompiledObjective):
             self._with_loss(outputs, self._arguments(shard), self._training)
         super().update_metrics(outputs, shard)
 
+    def _call_model(self, batch: Nest, training: bool) -> ModelOutputs:
+        """Calls the model as Keras's step does on one device."""
+        return super().forward(batch, training and compiled.passes_training(self._model))
+
     def _inspect(self, shard: Shard, training: bool) -> bool:
-        self._training, outputs = training, super().forward(shard.batch, training)
+        self._training, outputs = training, self._call_model(shard.batch, training)
         self._num_added = len(self.added_losses())
         outputs = outputs._replace(added=self.added_losses())
         found: list[str] = []

@@ -20,6 +20,18 @@ def test_every_name_in_tf_private_has_a_test():
     assert [name for name in names if name.lower().replace("_", "") not in tests] == []
 
 
+def test_finding_custom_gradients_and_its_noting_see_only_the_users_eagerly_and_traced():
+    @tf.custom_gradient
+    def doubled(x):
+        return tf.nn.silu(x), lambda upstream: 2 * upstream
+
+    with tf_private.finding_custom_gradients() as names:
+        doubled(tf.constant(1.0))
+        tf.function(doubled, autograph=False).get_concrete_function(tf.TensorSpec([]))
+    doubled(tf.constant(1.0))
+    assert names == ["doubled", "doubled"]
+
+
 def test_resource_variable_is_what_tf_variable_makes_but_passes_creators_by():
     assert type(tf.Variable(1.0)) is tf_private.ResourceVariable
     with tf.variable_creator_scope(lambda *_, **__: "intercepted"):
@@ -113,7 +125,7 @@ def test_evaluated_gives_a_value_in_the_middle_of_a_trace():
         (
             MeshVariable,
             tf.experimental.dtensor.DVariable,
-            {"_ensure_initialized", "_save_as_bf16"},
+            {"_as_operand", "_by_row", "_ensure_initialized", "_save_as_bf16"},
         ),
         (_stand_in.StandIn, tf_private.ResourceVariable, {"_converted", "_refuse", "_write"}),
         (_private.TrackableContainer, _private.Trackable, {"_named_items", "_restore_late_items"}),

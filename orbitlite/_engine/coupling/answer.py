@@ -18,6 +18,7 @@ class Coupling:
         can_gather: Whether the outputs and labels have a row for each example, to be joined.
         ignores_padding: Whether zeros after a sequence's end leave losses and metrics unchanged.
         summed_terms: The scalar loss terms that are sums and not means, as indices from the end.
+        mean_updates: The metric variables to which a forward pass adds a mean; see `layer_metrics`.
         masks_padded_rows: Whether padded rows reach no result. Only static shapes ask.
         has_custom_gradient: Whether the user's code defines a gradient, which may not be linear.
         has_fixed_rows: Whether the model runs only on its usual number of rows.
@@ -32,6 +33,7 @@ class Coupling:
     can_gather: bool = True
     ignores_padding: bool = False
     summed_terms: tuple[int, ...] = ()
+    mean_updates: tuple[int, ...] = ()
     masks_padded_rows: bool = False
     has_custom_gradient: bool = False
     has_fixed_rows: bool = False
@@ -44,18 +46,19 @@ class Coupling:
         return not (self.in_model or self.in_loss or self.in_metrics)
 
     def to_json(self) -> dict[str, Json]:
-        return {**vars(self), "summed_terms": [*self.summed_terms]}
+        return {key: [*x] if isinstance(x, tuple) else x for key, x in vars(self).items()}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Json]) -> Self:
         """Is the inverse of `to_json`. Raises ValueError if a value has another type."""
         known = cls().to_json()
-        found = {key: saved[key] for key in known if key in saved}
-        terms = found.get("summed_terms", ())
+        found: dict[str, Json] = {key: saved[key] for key in known if key in saved}
         for key, value in found.items():
             if type(value) is not type(known[key]):
                 raise ValueError(f"`{key}` of `coupling` is no {type(known[key]).__name__}")
-        return cls(**{**found, "summed_terms": tuple(map(int, terms))})
+        indices = {key: tuple(map(int, x)) for key, x in found.items() if isinstance(x, list)}
+        found |= indices
+        return cls(**found)
 
     @classmethod
     def strictest(cls, answers: Iterable["Coupling"]) -> "Coupling":

@@ -16,6 +16,7 @@ from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.coupling import replica_traces, samples, sandbox
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.coupling.layer_metrics import WeightedUpdates, held_state
 from orbitlite._engine.coupling.probe import probe
 from orbitlite._engine.coupling.split_forward import SplitForward
 from orbitlite._engine.coupling.trial import Trial
@@ -43,12 +44,18 @@ class Split(NamedTuple):
         summed_terms: See `Coupling`.
         has_custom_gradient: Whether the loss must be divided before its backward pass.
         exchanges: Whether the objective runs collectives, so that replicas must keep in step.
+        updates: Weights the metrics that the model updates by itself, if they need that.
     """
 
     whole_batch: WholeBatch | None = None
     summed_terms: tuple[int, ...] = ()
     has_custom_gradient: bool = False
     exchanges: bool = False
+    updates: WeightedUpdates | None = None
+
+    def step(self, rows: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+        """Context manager for a replica's step of `rows` rows."""
+        return self.updates.step(rows) if self.updates else contextlib.nullcontext()
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,10 +110,13 @@ class CouplingCheck:
         coupling, before = self.coupling if is_split and self.coupling else Coupling(), self.split
         if (key := (coupling, in_turn := batches * num_microbatches > 1)) != self._settled_for:
             whole_batch = self._whole_batch(coupling, in_turn)
-            exchanges = bool(whole_batch) or (not coupling.is_sum and bool(self._exchanges))
-            self.split = Split(
-                whole_batch, coupling.summed_terms, coupling.has_custom_gradient, exchanges
-            )
+            means = [
+                v for i, v in enumerate(held_state(self.parts())) if i in coupling.mean_updates
+            ]
+            updates = WeightedUpdates(means, self.objective, self.placement) if means else None
+            exchanges = bool(whole_batch or updates or (not coupling.is_sum and self._exchanges))
+            found = coupling.summed_terms, coupling.has_custom_gradient
+            self.split = Split(whole_batch, *found, exchanges, updates)
             self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
         return self.split != before
 

@@ -1,6 +1,7 @@
 """Probes the backward pass, for a coupling that the values of the forward pass do not show."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.trial import Trial
 from orbitlite._input import shards
 from orbitlite._input.shards import Shard
+from orbitlite._update import gradients
 
 # A clip acts only on a large gradient, but beside large ones, a small clipped one goes unseen.
 _SCALES = (1.0, 1e3)
@@ -25,19 +27,18 @@ def gradients_add_up(trial: Trial, found: Coupling, roughly: bool = False) -> bo
     if fills % trial.sizes.whole:  # Some rows would be repeated more often than others.
         return True
     scales = _SCALES[:1] if roughly else _SCALES
-    trainable = (v for part in trial.parts for v in variables_of(part, trainable_only=True))
+    trainable = [v for part in trial.parts for v in variables_of(part, trainable_only=True)]
+    if any(map(gradients.is_replaced, trainable)):  # float8's rounding would hide any answer.
+        return True
     weights = [*map(backing_variable, trainable)]
 
     def project(piece: Nest) -> list[list[tf.Tensor]]:
         with tf.GradientTape(persistent=True) as tape:
             total = _additive_total(trial, shards.split(piece, 0, 1), found)
-        gradients = (tape.gradient(total, weights, tf.constant(scale)) for scale in scales)
-        return [[_projection(each) for each in own if each is not None] for own in gradients]
+        by_scale = (tape.gradient(total, weights, tf.constant(scale)) for scale in scales)
+        return [[_projection(each) for each in own if each is not None] for own in by_scale]
 
-    with trial.isolated():
-        run = trial.as_graph(project) if trial.is_traced else project
-
-    def sketch(piece: Nest) -> Nest:
+    def sketch(run: Callable[[Nest], Nest], piece: Nest) -> Nest:
         share = shards.count_rows(piece) / fills if fills else 1
         with trial.isolated():
             return tf.nest.map_structure(lambda x: share * x.numpy(), run(trial.filled(piece)))
@@ -51,7 +52,12 @@ def gradients_add_up(trial: Trial, found: Coupling, roughly: bool = False) -> bo
             limits = max(2 * trial.rounding, _ROUGHLY), largest
         return all(are_close(own, a + b, *limits) for own, a, b in zip(whole, *parts, strict=True))
 
-    return all(map(add_up, *map(sketch, pieces)))
+    if not trial.is_traced:
+        with contextlib.suppress(Exception):  # A custom gradient may work only in a graph.
+            return all(map(add_up, *(sketch(project, piece) for piece in pieces)))
+    with trial.isolated():
+        traced = trial.as_graph(project)
+    return all(map(add_up, *(sketch(traced, piece) for piece in pieces)))
 
 
 def _additive_total(trial: Trial, shard: Shard, found: Coupling) -> tf.Tensor:

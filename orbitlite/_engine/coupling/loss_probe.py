@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from orbitlite._base.types import Nest
-from orbitlite._engine.coupling import samples
+from orbitlite._engine.coupling import loss_graph, samples
 from orbitlite._engine.coupling.additivity import ROUNDING, Totals, are_close, ways_to_add
 from orbitlite._engine.coupling.comparison import Comparison
 from orbitlite._engine.coupling.trial import Trial
@@ -34,7 +34,7 @@ class LossProbe:
             return comparison.terms(self.objective, self.training)
 
     def ways_to_add_losses(self, real: Comparison) -> list[set[str]] | None:
-        """Returns the ways in which each output's loss adds up, or None if the loss fails."""
+        """Returns the ways in which each output's loss adds up, or None if some loss cannot."""
         real = _sample_of(real)
         try:
             ways = self._ways_to_add(real, samples.FIRST_PART)
@@ -44,8 +44,12 @@ class LossProbe:
             with contextlib.suppress(Exception):  # The user's loss may check its arguments.
                 ways = [a & b for a, b in zip(ways, self._ways_to_add(variant, first), strict=True)]
             if not all(ways):
-                break
-        return ways
+                return ways
+
+        def totals(whole: Comparison) -> list[tf.Tensor]:
+            return [term.total for term in whole.terms(self.objective, self.training)]
+
+        return None if self._graph_mixes_rows(totals, real) else ways
 
     def metrics_add_up(self, real: Sequence[Comparison]) -> bool:
         """Whether the metrics' state is the same after `real[0]` and after its parts, the rest."""
@@ -57,9 +61,15 @@ class LossProbe:
         if not self._changes_add_up([sample, *_parts_of(sample)], _STARTS[0]):
             return False
         with contextlib.suppress(Exception):
-            sample = _made_up(sample)
-            return self._changes_add_up([sample, *_parts_of(sample)], _STARTS[1])
-        return True
+            made_up = _made_up(sample)
+            if not self._changes_add_up([made_up, *_parts_of(made_up)], _STARTS[1]):
+                return False
+
+        def update(whole: Comparison) -> list[tf.Tensor]:
+            self.objective.update_metrics(whole.outputs, whole.shard)
+            return []
+
+        return not self._graph_mixes_rows(update, sample)
 
     def updates_add_up(self, pieces: Sequence[Nest], update: Update) -> bool:
         """Is `metrics_add_up` for batches, which `update` runs the model and the metrics on."""
@@ -107,6 +117,13 @@ class LossProbe:
         with contextlib.suppress(Exception):
             return is_masked and masks(_made_up(_sample_of(real)))
         return is_masked
+
+    def _graph_mixes_rows(
+        self, function: Callable[[Comparison], list[tf.Tensor]], sample: Comparison
+    ) -> bool:
+        with contextlib.suppress(Exception), self.isolated():  # The code may run only eagerly.
+            return loss_graph.mixes_rows(function, sample)
+        return False
 
     def _give_the_same(self, *comparisons: Comparison) -> bool:
         def results(comparison: Comparison) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ outputs and labels, as the first batch of an untrained model may not show what t
 import contextlib
 import dataclasses
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import tensorflow as tf
 from orbitlite._base.types import Nest
 from orbitlite._compat import layer_calls, models
 from orbitlite._compat.patches import override_attributes
-from orbitlite._engine.coupling import samples
+from orbitlite._engine.coupling import layer_metrics, samples
 from orbitlite._engine.coupling.additivity import MEAN, SUM, Totals, are_close, ways_to_add
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.gradient_probe import gradients_add_up
@@ -62,8 +62,10 @@ def probe(
             errors.append(error)
             continue
         found = _Probe(trial, results, lengths).answer()
-        if found.in_model and trial.objective.has_custom_forward and not trial.sizes.fills:
-            found = _with_split_forward(trial, results[0], lengths) or found
+        # A `compute_loss` that reduces by itself has to pass the probe of losses, too.
+        reduces = any(not trial.has_rows(*each) for each in _losses_in(results))
+        if trial.objective.has_custom_forward and (found.in_model or reduces):
+            found = _with_split_forward(trial, results[0], lengths, bool(found.in_model)) or found
         return dataclasses.replace(found, fingerprint=fingerprint)
     if usual_rows > 1:
         raise errors[0]
@@ -76,7 +78,8 @@ def _fingerprint(trial: Trial) -> str:
     ops, placement = set(), trial.placement
 
     def note(op_type: str, _: object, outputs: Sequence[tf.Tensor] | None) -> None:
-        ops.add((op_type, *(output.shape.rank for output in outputs or ())))
+        if not op_type.startswith("__"):  # A traced function's name differs in each process.
+            ops.add((op_type, *(output.shape.rank for output in outputs or ())))
 
     with traced_step.on_each_op(note):
         comparison = trial.run(trial.pieces()[1]).comparison
@@ -86,8 +89,18 @@ def _fingerprint(trial: Trial) -> str:
     return f"{zlib.crc32(repr([questions, *sorted(ops)]).encode()):08x}"
 
 
-def _with_split_forward(trial: Trial, whole: Result, lengths: set[int]) -> Coupling | None:
-    """Returns the answer for a `SplitForward` of a coupled `compute_loss`, if one can run it."""
+def _losses_in(results: Sequence[Result]) -> Iterator[tuple[Nest, ...]]:
+    """Yields each loss that a `compute_loss` returned, for the whole and for each part."""
+    losses = (tf.nest.flatten(result.comparison.losses) for result in results)
+    return (each for each in zip(*losses, strict=False) if each[0] is not None)
+
+
+def _with_split_forward(
+    trial: Trial, whole: Result, lengths: set[int], is_coupled: bool
+) -> Coupling | None:
+    """Returns the answer for a `SplitForward` of a `compute_loss` that needs one and allows it."""
+    if trial.sizes.fills:
+        return None
 
     def outputs_on(piece: Nest) -> list[Nest]:
         with trial.isolated():
@@ -101,7 +114,7 @@ def _with_split_forward(trial: Trial, whole: Result, lengths: set[int]) -> Coupl
         return [divided(term.total, term.divisor) for term in result.terms or ()]
 
     objective = trial.objective
-    with contextlib.suppress(Exception):  # Then `compute_loss` stays a coupled model.
+    with contextlib.suppress(Exception):  # Then the first answer stands.
         calls = zip(*map(outputs_on, trial.pieces()), strict=False)
         if count := [*map(is_by_rows, calls), False].index(False):
             forward = SplitForward(objective, trial.parts, count)
@@ -109,9 +122,9 @@ def _with_split_forward(trial: Trial, whole: Result, lengths: set[int]) -> Coupl
                 trial, objective=forward, sizes=trial.sizes._replace(thins=False)
             )
             results = [*map(split.run, split.pieces())]
-            found = _Probe(split, results, lengths).answer(is_coupled=True)
+            found = _Probe(split, results, lengths).answer(is_coupled)
             is_same = are_close(losses_of(results[0]), losses_of(whole), trial.rounding)
-            if is_same and found.can_gather and not found.in_model:
+            if is_same and found.in_loss and not found.in_model:
                 return dataclasses.replace(found, leading_calls=count)
     return None
 
@@ -148,8 +161,10 @@ class _Probe:
             # If a loss adds up by itself, but not on the parts' own outputs, the model is to blame.
             ways[:losses] = [{MEAN}] * losses if in_loss else map(set.intersection, ways, own or ())
         in_metrics = self._couples_metrics()
+        mean_updates, spoiled = layer_metrics.probe(trial)
         found = Coupling(
-            in_model=self._culprit(ways, losses),
+            in_model=self._culprit(ways, losses) or spoiled,
+            mean_updates=mean_updates,
             in_loss=in_loss or (in_metrics and objective.loss_updates_metrics),
             in_metrics=in_metrics,
             can_gather=can_gather,

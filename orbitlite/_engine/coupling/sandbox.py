@@ -24,9 +24,17 @@ _LEVEL = 0.9  # What a random op draws. With it, dropout keeps everything.
 _STEADY_DRAWS = 500  # More than a deep model has dropout layers.
 
 
+def variables_in(parts: Sequence[object]) -> list[tf.Variable]:
+    """Returns each variable of `parts` once, also of their layers' metrics, which Keras 3 omits."""
+    layers = (layer for part in parts for layer in models.outermost_layers(part))
+    metrics = [metric for layer in layers for metric in layer.metrics]
+    found = (stored_variable(v) for owner in (*parts, *metrics) for v in variables_of(owner))
+    return [*{id(variable): variable for variable in found}.values()]
+
+
 def on_one_device(placement: Placement, parts: Sequence[object], function: Callable[[], T]) -> T:
     """Calls `function` with no strategy, on the first replica's variables of `parts`."""
-    variables = [stored_variable(variable) for part in parts for variable in variables_of(part)]
+    variables = variables_in(parts)
     on_read = [v for v in variables if v.synchronization == tf.VariableSynchronization.ON_READ]
 
     def call() -> T:

@@ -10,9 +10,9 @@ import tensorflow as tf
 from orbitlite._base.types import Nest
 from orbitlite._compat import models
 from orbitlite._compat.patches import override_attributes, override_property
-from orbitlite._compat.variables import stored_variable, variables_of
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Columns, Comparison
+from orbitlite._engine.coupling.sandbox import variables_in
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
 from orbitlite._engine.tracing import rollback_unless
@@ -183,9 +183,8 @@ class WholeBatch:
             variable.assign(tf.where(is_first, value, zeros))
 
     def _metric_state(self) -> list[tf.Variable]:
-        held = (stored_variable(v) for part in self.parts for v in variables_of(part))
-        unique = {id(v): v for v in (*self.objective.metrics.variables(), *held)}
-        variables = filter(is_metric_state, unique.values())
+        owners = [*self.parts, *self.objective.metrics.variables()]
+        variables = filter(is_metric_state, variables_in(owners))
         return [v for v in variables if v.shape.is_fully_defined() and v.dtype.is_numeric]
 
 

@@ -27,7 +27,7 @@ _MICROBATCH_COST = 0.02
 _ROOM_FOR_XLA = 2
 # The whole batch's outputs are held as collected, in order, by the loss, and as their gradient.
 _COPIES_OF_OUTPUTS = 6
-_ALLOW = '`loss_scope="shard"` allows that.'
+_ALLOW = '`loss_scope="shard"` allows that. '
 
 
 class MemoryPlan(NamedTuple):
@@ -157,15 +157,14 @@ class Budget:
                 message = "Memory: %s, for about %s of the %s allowed."
                 logging.info(message, self._in_words(plan), in_units(need), in_units(limit))
                 return plan, _ROOM_FOR_XLA * need <= limit
-        unsplit = f"Micro-batches would change the numbers, since {obstacle}. {_ALLOW} " * bool(
-            obstacle
-        )
         best = min(needs, key=needs.__getitem__)
         whose = "the process" if placement.host_devices else "a device"
+        unsplit = obstacle and f"Micro-batches would change the numbers, since {obstacle}. {_ALLOW}"
         raise ValueError(
             f"`memory_limit` is {in_units(limit)}, but {whose} needs at least "
-            f"{in_units(needs[best])}, with {self._in_words(best)}. {unsplit}Raise the limit. "
-            f"{self.advice()} Training then takes, on a device:\n"
+            f"{in_units(needs[best])}, with {self._in_words(best)}, of which it holds "
+            f"{in_units(base)} already. {unsplit or ''}Raise the limit. {self.advice()} "
+            "Training then takes, on a device:\n"
             + footprint.table(self._of_variables() | estimated(best))
         )
 

@@ -61,6 +61,11 @@ def noisy(_, x):
     )
 
 
+def counted(layer, x):
+    layer.gate.assign_add(1.0)  # As spectral normalization writes its weight.
+    return x
+
+
 ORDINARY = {
     "noise": lambda keras: [
         keras.layers.Dropout(0.5),
@@ -70,7 +75,8 @@ ORDINARY = {
     ],
     "statistics": lambda keras: [
         keras.layers.BatchNormalization(),
-        keras.layers.SpectralNormalization(keras.layers.Dense(5, activation="swish")),
+        keras.layers.Dense(5, activation="swish"),
+        programs.layer_of(keras, counted),
     ],
     "bfloat16": lambda keras: [keras.layers.Dense(64, dtype="mixed_bfloat16") for _ in range(4)],
     "recurrent": lambda keras: [

@@ -192,3 +192,56 @@ def test_fit_gives_a_coupled_loss_the_whole_batch(keras, strategy_of, split):
     size, options = 12 // options.get("accumulation_steps", 1), orbitlite.TrainerOptions(**options)
     found = run(orbitlite.fit, strategy_of(replicas), size, options=options)
     assert_equal(found, run(keras.Model.fit, strategy_of(1), 12))
+
+
+def known_only(labels, outputs):
+    """Masks a label that neither the first batch nor any made-up one has."""
+    is_known = labels < 7
+    return tf.reduce_mean(tf.boolean_mask(labels - outputs, is_known) ** 2)
+
+
+class KnownOnly(orbitlite.Trainer):
+    def compute_loss(self, batch, training):
+        outputs = self.model(batch[0], training=training)
+        return known_only(batch[1], outputs), outputs
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss": known_only},
+        {"loss": None, "kind": KnownOnly},
+        {"loss": programs.squares, "metrics": lambda: [known_only]},
+    ],
+    ids=["loss", "compute_loss", "metric"],
+)
+def test_a_mask_that_hides_nothing_in_the_first_batch_is_found(keras, one, settings):
+    labels = programs.Y.copy()
+    labels[[13, 14, 15, 25], :3] = 9
+    data = programs.X, labels
+    found = outcome(keras, one, data=data, accumulation_steps=3, **settings)
+    assert_equal(found, outcome(keras, one, data=data, **settings))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("loss", [programs.squares, programs.dice])
+def test_a_mean_that_a_layer_tracks_has_one_devices_value(keras, strategy_of, one, loss):
+    def run(strategy, size, **options):
+        def track(layer, x):
+            layer.size.update_state(tf.reduce_mean(x**2))
+            return x
+
+        with strategy.scope():
+            layer = programs.layer_of(keras, track)
+            layer.size = keras.metrics.Mean(name="size")
+            head = keras.layers.Dense(4, kernel_initializer=keras.initializers.GlorotUniform(1))
+            first = keras.layers.Dense(5, kernel_initializer=keras.initializers.GlorotUniform(2))
+            model = keras.Sequential([first, layer, head])
+            model.compile(keras.optimizers.SGD(0.3), loss)
+        data, options = (programs.X, programs.Y), orbitlite.TrainerOptions(**options)
+        settings = {"shuffle": False, "verbose": 0, "validation_batch_size": 14, "options": options}
+        return orbitlite.fit(model, *data, size, validation_data=data, **settings).history
+
+    assert_equal(run(strategy_of(2), 4, accumulation_steps=3), expected := run(one, 12))
+    assert "val_size" in expected

@@ -50,6 +50,9 @@ def test_a_new_adapter_trains_and_evaluates_as_the_same_keras_loss(keras, strate
         def reset(self):
             self.count += 1
 
+        def variables(self):
+            return []
+
         def results(self):
             return {"resets": self.count}
 
