@@ -145,13 +145,9 @@ class _Probe:
         """Returns what the trial shows. `is_coupled` says that the loss is known to be."""
         trial, objective, whole = self.trial, self._objective, self._comparisons[0]
         can_gather = not objective.is_chunked and all(c.has_rows() for c in self._comparisons)
-        ways = self._ways_to_add(self.results)
-        if objective.has_custom_forward and (relabelled := self._relabelled()):
-            ways = [a & b for a, b in zip(ways, self._ways_to_add(relabelled), strict=True)]
-        if {SUM} in ways and not trial.sizes.fills:  # A ratio passes for a sum if one part is 0.
-            twice = trial.run(samples.taken(trial.sample, np.tile(range(trial.sizes.whole), 2)))
-            doubled = self._ways_to_add([twice, self.results[0], self.results[0]])
-            ways = [a & b for a, b in zip(ways, doubled, strict=True)]
+        ways = self._confirmed_ways(trial.sample, self.results)
+        if objective.has_custom_forward and (relabelled := self._relabelled_ways()):
+            ways = [a & b for a, b in zip(ways, relabelled, strict=True)]
 
         in_loss, losses = False, len(ways) - len(whole.added)
         if can_gather and trial.is_loss_separate:
@@ -201,13 +197,23 @@ class _Probe:
             return not gradients_add_up(self.trial, found, roughly=True)
         return False
 
-    def _relabelled(self) -> list[Result] | None:
+    def _relabelled_ways(self) -> list[set[str]] | None:
         trial = self.trial
         if unpacked(trial.sample)[1] is not None:
             x, y, *weights = trial.sample
             with contextlib.suppress(Exception):  # The user's code may check its labels.
-                return [*map(trial.run, trial.pieces((x, samples.made_up_labels(y), *weights)))]
+                sample = x, samples.made_up_labels(y), *weights
+                return self._confirmed_ways(sample, [*map(trial.run, trial.pieces(sample))])
         return None
+
+    def _confirmed_ways(self, sample: Nest, results: Sequence[Result]) -> list[set[str]]:
+        """Is `_ways_to_add`, but a sum must also double with the rows, as a ratio does not."""
+        trial, ways = self.trial, self._ways_to_add(results)
+        if {SUM} not in ways or trial.sizes.fills:
+            return ways
+        twice = trial.run(samples.taken(sample, np.tile(range(trial.sizes.whole), 2)))
+        doubled = self._ways_to_add([twice, results[0], results[0]])
+        return [a & b for a, b in zip(ways, doubled, strict=True)]
 
     def _ways_to_add(self, results: Sequence[Result]) -> list[set[str]]:
         """Returns, for each loss term, the ways in which those of the parts give the whole's."""
