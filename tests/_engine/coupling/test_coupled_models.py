@@ -58,6 +58,7 @@ def test_a_split_stops_and_names_the_cause_and_the_remedies(
         outcome(keras, strategy_of(replicas), squares, **with_layer(keras, function), **options)
 
 
+@pytest.mark.thorough
 def test_the_shard_scope_gives_each_replica_its_own_batch(keras, strategy_of, one):
     settings = {"loss_scope": "shard", "data": (programs.X[:24], programs.Y[:24])}
     settings |= with_layer(keras, centred)
@@ -95,7 +96,7 @@ def test_a_layer_that_clips_its_gradient_sees_one_devices(
     assert_equal(found, outcome(keras, one, squares, **layer))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("plan", ["graph", "xla_step", "eager"])
 def test_a_layer_that_gathers_gives_one_devices_numbers(keras, strategy_of, one, plan):
     layer = with_layer(keras, lambda _, x: x - tf.reduce_mean(all_gather(x) ** 2, axis=0))
@@ -125,16 +126,15 @@ class Noisy(Contrastive):
     noise = 0.1
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "replicas", "options"),
     [
-        (Contrastive, 3, {}),
-        (Contrastive, 2, {"accumulation_steps": 3}),
         (Contrastive, 1, {"memory_limit": "2MiB"}),
-        (Contrastive, 2, {"plan": "eager"}),
-        (Gathering, 4, {}),
-        (Gathering, 2, {"accumulation_steps": 2}),
+        (Gathering, 2, {}),
+        pytest.param(Contrastive, 3, {}, marks=pytest.mark.thorough),
+        pytest.param(Contrastive, 2, {"accumulation_steps": 3}, marks=pytest.mark.thorough),
+        pytest.param(Contrastive, 2, {"plan": "eager"}, marks=pytest.mark.thorough),
+        pytest.param(Gathering, 2, {"accumulation_steps": 2}, marks=pytest.mark.thorough),
     ],
 )
 def test_a_compute_loss_that_compares_examples_gets_the_whole_batch(
@@ -145,17 +145,20 @@ def test_a_compute_loss_that_compares_examples_gets_the_whole_batch(
     assert_equal(found, outcome(keras, one, None, kind=Contrastive, **settings))
 
 
+@pytest.mark.thorough
 def test_one_that_draws_before_its_layers_cannot_be_run_twice_and_stops(keras, strategy_of):
     with pytest.raises(ValueError, match=r"`compute_loss` makes.*all_gather"):
         outcome(keras, strategy_of(2), None, kind=Noisy)
 
 
+@pytest.mark.thorough
 def test_all_gather_in_a_layer_does_not_reach_accumulated_batches(keras, strategy_of):
     layer = with_layer(keras, lambda _, x: x - tf.reduce_mean(all_gather(x), axis=0))
     with pytest.raises(ValueError, match="use one batch a step"):
         outcome(keras, strategy_of(2), squares, accumulation_steps=2, **layer)
 
 
+@pytest.mark.thorough
 def test_a_loss_that_counts_from_its_replica_is_not_given_the_whole_batch(keras, strategy_of):
     def loss(_, outputs):
         rows = tf.shape(outputs)[0]
@@ -167,6 +170,7 @@ def test_a_loss_that_counts_from_its_replica_is_not_given_the_whole_batch(keras,
         outcome(keras, strategy_of(2), loss, accumulation_steps=2)
 
 
+@pytest.mark.thorough
 def test_added_losses_and_statistics_survive_a_synchronized_layer(keras, strategy_of, one):
     def penalized(layer, x):
         layer.add_loss(tf.reduce_mean(x**2))

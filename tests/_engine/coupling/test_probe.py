@@ -101,6 +101,7 @@ def test_an_ordinary_step_is_a_sum_and_the_probe_leaves_no_trace(keras, name):
     np.testing.assert_equal([np.array(variable) for variable in variables], before)
 
 
+@pytest.mark.thorough
 def test_a_function_of_the_models_keeps_its_noise(keras):
     dropout = tf.function(lambda x: tf.nn.dropout(x, 0.5))
     answer(
@@ -109,6 +110,7 @@ def test_a_function_of_the_models_keeps_its_noise(keras):
     assert not np.all(dropout(tf.ones([6, 5])))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("loss", [squares, programs.dice])
 def test_a_model_of_one_batch_size_is_probed_at_that_size(keras, loss):
     fixed = programs.layer_of(keras, lambda _, x: tf.reshape(x, [8, 5]))

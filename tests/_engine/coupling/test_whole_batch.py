@@ -22,15 +22,19 @@ SPLITS = {
 }
 
 
-@pytest.mark.sampled
+def thorough(*case):
+    return pytest.param(*case, marks=pytest.mark.thorough)
+
+
 @pytest.mark.parametrize(
     ("loss", "split"),
     [
-        *((programs.in_batch_softmax, split) for split in SPLITS),
+        (programs.in_batch_softmax, "replicas"),
+        *(thorough(programs.in_batch_softmax, split) for split in [*SPLITS][1:]),
         (programs.next_row, "all"),
-        (programs.dice, "replicas"),
-        (programs.masked_mean, "both"),
-        (programs.summed, "both"),
+        thorough(programs.dice, "replicas"),
+        thorough(programs.masked_mean, "both"),
+        thorough(programs.summed, "both"),
     ],
 )
 def test_a_coupled_loss_gives_one_devices_numbers(keras, strategy_of, one, loss, split):
@@ -39,9 +43,8 @@ def test_a_coupled_loss_gives_one_devices_numbers(keras, strategy_of, one, loss,
     assert_equal(found, outcome(keras, one, loss))
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("split", ["replicas", "all", "limit"])
-@pytest.mark.parametrize("loss", [programs.squares, programs.dice])
+@pytest.mark.parametrize("split", ["replicas", thorough("all"), thorough("limit")])
+@pytest.mark.parametrize("loss", [programs.squares, thorough(programs.dice)])
 def test_a_metric_that_does_not_add_up_has_one_devices_value(keras, strategy_of, one, loss, split):
     def metrics():
         stock = keras.metrics.MeanAbsoluteError(name="error")
@@ -72,7 +75,7 @@ def test_the_gradient_cache_repeats_dropout(keras, one):
     assert_equal(found, outcome(keras, one, programs.in_batch_softmax, layers=layers))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("plan", ["graph", "eager"])
 def test_the_gradient_cache_updates_batch_norm_once_for_each_batch(keras, one, plan):
     def statistics(loss):
@@ -86,7 +89,7 @@ def test_the_gradient_cache_updates_batch_norm_once_for_each_batch(keras, one, p
     np.testing.assert_allclose(*map(statistics, (programs.dice, programs.squares)), rtol=1e-6)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("split", ["replicas", "both"])
 def test_a_weight_that_only_the_loss_uses_is_trained(keras, strategy_of, one, split):
     def run(strategy, **options):
@@ -106,7 +109,7 @@ def test_a_weight_that_only_the_loss_uses_is_trained(keras, strategy_of, one, sp
     assert expected["weight_2"] != 0
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("loss", [programs.squares, programs.dice])
 def test_a_summed_add_loss_stays_a_sum(keras, strategy_of, one, loss):
     def penalized(layer, x):
@@ -121,6 +124,7 @@ def test_a_summed_add_loss_stays_a_sum(keras, strategy_of, one, loss):
     assert_equal(found, outcome(keras, one, loss, layers=layers))
 
 
+@pytest.mark.thorough
 def test_a_model_that_fails_on_no_rows_is_spared_an_empty_shard(keras, strategy_of, one):
     def layers():
         return [programs.layer_of(keras, lambda _, x: tf.ensure_shape(x[0] * 0 + x, x.shape))]
@@ -129,6 +133,7 @@ def test_a_model_that_fails_on_no_rows_is_spared_an_empty_shard(keras, strategy_
     assert_equal(found, outcome(keras, one, programs.dice, layers=layers))
 
 
+@pytest.mark.thorough
 def test_a_loss_that_takes_only_full_batches_gets_them(keras, strategy_of, one):
     def loss(_, outputs):
         scores = tf.matmul(outputs[:, :2], outputs[:, 2:], transpose_b=True)
@@ -167,6 +172,7 @@ def test_accumulated_batches_of_other_lengths_are_padded_if_the_loss_masks_that(
     assert_equal(found, _uneven_lengths(keras, loss, 6))
 
 
+@pytest.mark.thorough
 def test_they_stop_the_step_if_padding_would_change_the_loss(keras):
     def loss(labels, logits):
         return tf.sqrt(tf.reduce_mean((logits - 1) ** 2))
@@ -175,7 +181,7 @@ def test_they_stop_the_step_if_padding_would_change_the_loss(keras):
         _uneven_lengths(keras, loss, 2, accumulation_steps=3)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("split", ["replicas", "both"])
 def test_fit_gives_a_coupled_loss_the_whole_batch(keras, strategy_of, split):
     def run(fit, strategy, size, **options):
@@ -224,7 +230,7 @@ def test_a_mask_that_hides_nothing_in_the_first_batch_is_found(keras, one, setti
     assert_equal(found, outcome(keras, one, data=data, **settings))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("loss", [programs.squares, programs.dice])
 def test_a_mean_that_a_layer_tracks_has_one_devices_value(keras, strategy_of, one, loss):
     def run(strategy, size, **options):
