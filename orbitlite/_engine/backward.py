@@ -19,10 +19,11 @@ from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
+from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.losses import Term, divided
 from orbitlite._graph import graphs, rewriting
-from orbitlite._input.shards import Shard, trimmed
+from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement import gathering
 from orbitlite._update import gradients
@@ -44,6 +45,7 @@ class Backward:
         statistics: Has the BatchNorm variables that the forward pass may write.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
         has_custom_gradient: Whether the user's code defines a gradient. A trace may show that too.
+        may_fill: Whether an empty shard may run on a row of zeros.
         has_collective: Whether `measure` is known to run one, which saves a trace.
         may_be_constant: Whether it is no error if `measure` depends on none of `variables`.
     """
@@ -55,6 +57,7 @@ class Backward:
     statistics: tracing.StatisticsRollback
     jit_compile: bool
     has_custom_gradient: bool = False
+    may_fill: bool = False
     has_collective: bool = False
     may_be_constant: bool = False
 
@@ -140,8 +143,7 @@ class Backward:
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
-            with after(totals), self.statistics.if_empty(shard):
-                given = shard if self.placement.static_shapes else trimmed(shard)
+            with after(totals), self.statistics.if_empty(shard), self.unpadded(shard) as given:
                 tape, terms = self._forward(given, table)
             if self._divides_last(terms):
                 sums = self._backward(tape, terms, None)
@@ -155,6 +157,12 @@ class Backward:
             sums = self._backward(tape, terms, _divisors(terms, counts))
             totals = [gradients.add(*totals, tracing.zero_if_empty(shard, sums))]
         return totals[0]
+
+    def unpadded(self, shard: Shard) -> contextlib.AbstractContextManager[Shard]:
+        """Context manager that yields what the model gets of `shard` outside a graph's branch."""
+        if self.placement.static_shapes:
+            return contextlib.nullcontext(shard)
+        return sandbox.filling_if_empty(shard, self.may_fill)
 
     def _forward(self, shard: Shard, table: SeedTable) -> tuple[tf.GradientTape, Sequence[Term]]:
         with (

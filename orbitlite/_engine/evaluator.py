@@ -14,6 +14,7 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
+from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.coupling.check import CouplingCheck
 from orbitlite._engine.coupling.replica_traces import trace_on_replicas
 from orbitlite._engine.objective.metrics import Means
@@ -197,7 +198,7 @@ class Evaluator(runner.AbstractEvaluator):
             in_branch = functools.partial(tracing.unless_empty, shard, lambda: measure(shard))
             with split.step(shard.rows):
                 measured = None if split.whole_batch else tracing.unless_collective(in_branch)
-                measured = measured or tracing.call_even_if_empty(self._measure, shard)
+                measured = measured or self._measure_even_if_empty(shard)
         terms, rows = measured
         recording.put_back(rows)
         if not (split.whole_batch and split.whole_batch.coupling.in_loss) and split.summed_terms:
@@ -208,6 +209,13 @@ class Evaluator(runner.AbstractEvaluator):
         for index, (total, count) in enumerate(terms):
             self._terms.add(str(index), total, 0.0 if count is None else count)
         return self._had_data(shard)
+
+    def _measure_even_if_empty(self, shard: Shard) -> Nest:
+        split = self._coupling.split
+        if not (tf.executing_eagerly() and split.may_fill and not split.whole_batch):
+            return tracing.call_even_if_empty(self._measure, shard)
+        with sandbox.filling_if_empty(shard, may_fill=True) as given:
+            return tracing.zero_if_empty(shard, self._measure(given))
 
     def _had_data(self, shard: Shard) -> tf.Tensor | None:
         """Returns whether any replica has rows, if workers must end together, and else None."""

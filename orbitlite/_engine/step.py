@@ -267,7 +267,8 @@ class Step:
     ) -> Backward:
         learner = self._learner
         updater, seeds = learner.updater(optimizer, variables), learner.layer_seeds
-        settings = learner.rollback, self._jit_compile, learner.split.has_custom_gradient
+        split = learner.split
+        settings = learner.rollback, self._jit_compile, split.has_custom_gradient, split.may_fill
         return Backward(measure, variables, updater, seeds, *settings)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:

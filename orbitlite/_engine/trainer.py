@@ -449,8 +449,10 @@ class Trainer(CheckpointedByName, runner.AbstractTrainer):
         learner = self._learner
         if self._step_body.is_custom:
             self._coupling.refuse_padding("your own step")
-        elif self._coupling.settle(learner.num_microbatches):
-            learner.split = self._coupling.split
+            return
+        has_changed = self._coupling.settle(learner.num_microbatches)
+        learner.split = self._coupling.split
+        if has_changed:
             self._loop.retrace(self._program())
 
     def _follow_trainable(self) -> None:

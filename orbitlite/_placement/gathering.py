@@ -1,6 +1,6 @@
 """Joins the rows of all replicas, differentiably, whether or not their shards are equally long."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
@@ -15,6 +15,8 @@ T = TypeVar("T")
 is_called: PerThread[bool] = PerThread(False)
 # Set while this thread runs a loss on a batch that the engine has gathered already.
 is_whole: PerThread[bool] = PerThread(False)
+# What the probe, which runs on one device, has `all_gather` do in place of the replicas.
+stand_in: PerThread[Callable[[Nest], Nest] | None] = PerThread(None)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -45,6 +47,8 @@ def all_gather(tensor: T) -> T:
                 f"`all_gather` got {leaf!r}. Pass a dense tensor with a row for each example."
             )
     is_called.value = True
+    if stand_in.value:
+        return stand_in.value(tensor)
     context = tf.distribute.get_replica_context()  # None while a model is built in the scope.
     with overridden_properties.set_to({}):  # A Keras model's `compute_loss` is told of one replica.
         if is_whole.value or context is None or context.num_replicas_in_sync == 1:

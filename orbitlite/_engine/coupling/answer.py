@@ -15,6 +15,8 @@ class Coupling:
         in_model: What couples examples before the model's outputs exist, in words, or "".
         in_loss: Whether a loss must see the outputs of the whole batch.
         in_metrics: Whether a metric must.
+        in_model_after_gathers: Is `in_model` for replicas, where `all_gather` gets all rows.
+        in_loss_after_gathers: Is `in_loss` for those.
         can_gather: Whether the outputs and labels have a row for each example, to be joined.
         ignores_padding: Whether zeros after a sequence's end leave losses and metrics unchanged.
         summed_terms: The scalar loss terms that are sums and not means, as indices from the end.
@@ -30,6 +32,8 @@ class Coupling:
     in_model: str = ""
     in_loss: bool = False
     in_metrics: bool = False
+    in_model_after_gathers: str = ""
+    in_loss_after_gathers: bool = False
     can_gather: bool = True
     ignores_padding: bool = False
     summed_terms: tuple[int, ...] = ()

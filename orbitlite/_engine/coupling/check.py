@@ -44,6 +44,7 @@ class Split(NamedTuple):
         summed_terms: See `Coupling`.
         has_custom_gradient: Whether the loss must be divided before its backward pass.
         exchanges: Whether the objective runs collectives, so that replicas must keep in step.
+        may_fill: Whether an empty shard may run on a row of zeros, which no other replica sees.
         updates: Weights the metrics that the model updates by itself, if they need that.
     """
 
@@ -51,6 +52,7 @@ class Split(NamedTuple):
     summed_terms: tuple[int, ...] = ()
     has_custom_gradient: bool = False
     exchanges: bool = False
+    may_fill: bool = False
     updates: WeightedUpdates | None = None
 
     def step(self, rows: tf.Tensor) -> contextlib.AbstractContextManager[None]:
@@ -116,9 +118,13 @@ class CouplingCheck:
             updates = WeightedUpdates(means, self.objective, self.placement) if means else None
             exchanges = bool(whole_batch or updates or (not coupling.is_sum and self._exchanges))
             found = coupling.summed_terms, coupling.has_custom_gradient
-            self.split = Split(whole_batch, *found, exchanges, updates)
+            is_synchronized = models.running_statistics(*self.parts(), only_synchronized=True)
+            talks = replicas > 1 and (is_synchronized or (not coupling.is_sum and self._exchanges))
+            self.split = Split(whole_batch, *found, exchanges, is_split and not talks, updates)
             self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
-        return self.split != before
+        return self.split._replace(may_fill=False) != before._replace(
+            may_fill=False
+        )  # No trace reads it.
 
     def refuse_padding(self, culprit: str) -> None:
         """Raises CouplingError if batches must be padded, which `culprit` would take for data."""
@@ -184,8 +190,13 @@ class CouplingCheck:
         if self.loss_scope == "shard":
             return None
         if (coupling.in_model or coupling.in_loss) and not in_turn and self._exchanges:
-            # The user's code gathers what it needs. Its metrics may still need the whole batch.
-            coupling = dataclasses.replace(coupling, in_model="", in_loss=False, leading_calls=0)
+            # The probe can play only our own gather. Code that does more is trusted.
+            is_known = self._exchanges == {replica_traces.OWN_GATHER}
+            in_model = coupling.in_model_after_gathers if is_known else ""
+            in_loss = is_known and coupling.in_loss_after_gathers
+            coupling = dataclasses.replace(
+                coupling, in_model=in_model, in_loss=in_loss, leading_calls=0
+            )
         if coupling.is_sum:
             return None
         if culprit := self._culprit(coupling, in_turn):
@@ -218,7 +229,7 @@ class CouplingCheck:
         if coupling.in_model:
             return coupling.in_model
         # On the whole batch, our own gather is the identity. No other exchange can be left out.
-        if coupling.in_loss and self._exchanges:
+        if in_turn and coupling.in_loss and self._exchanges:
             in_forward = self._exchanges_in(
                 functools.partial(self._forward, self._two_phases(coupling))
             )

@@ -25,7 +25,7 @@ from orbitlite._engine.objective.layer_seeds import Calls
 from orbitlite._engine.objective.losses import Term, divided
 from orbitlite._graph import graphs, rewriting
 from orbitlite._graph.traced_step import TracedStep
-from orbitlite._input.shards import Shard, trimmed
+from orbitlite._input.shards import Shard
 from orbitlite._input.windows import Window
 from orbitlite._placement.gathering import concat_padded, cropped
 from orbitlite._update import gradients
@@ -42,7 +42,9 @@ def coupled_sums(
         # XLA cannot compile a gather, but it can the two passes on either side of it.
         return GradientCache(whole, backward, window, seed_table).sums()
     measure = functools.partial(whole.measure, around_loss=backward.seeds.on_whole_batch)
-    in_one_pass = dataclasses.replace(backward, measure=measure, has_collective=True)
+    in_one_pass = dataclasses.replace(
+        backward, measure=measure, has_collective=True, may_fill=False
+    )
     return in_one_pass.on_window(window, seed_table)
 
 
@@ -132,8 +134,7 @@ class GradientCache:
         parts: list[Rows] = []
         for index in range(self.window.size):
             shard = self.window.shard(index)
-            with after(parts[-1:]):
-                given = shard if self.backward.placement.static_shapes else trimmed(shard)
+            with after(parts[-1:]), self.backward.unpadded(shard) as given:
                 parts.append(self._forward(given, tf.constant(index), self.seed_table(index)))
         return self._join(parts)
 

@@ -26,6 +26,7 @@ from orbitlite._engine.coupling.trial import Result, Sizes, Trial
 from orbitlite._engine.objective.losses import divided
 from orbitlite._graph import traced_step
 from orbitlite._input.conversion import unpacked
+from orbitlite._placement import gathering
 
 _ADDED_LOSS = "a loss that the model adds with `add_loss`"
 _BY_PADDING = (
@@ -62,11 +63,17 @@ def probe(
             errors.append(error)
             continue
         found = _Probe(trial, results, lengths).answer()
+        in_model, in_loss = _after_gathers(trial, found)
         # A `compute_loss` that reduces by itself has to pass the probe of losses, too.
         reduces = any(not trial.has_rows(*each) for each in _losses_in(results))
         if trial.objective.has_custom_forward and (found.in_model or reduces):
             found = _with_split_forward(trial, results[0], lengths, bool(found.in_model)) or found
-        return dataclasses.replace(found, fingerprint=fingerprint)
+        return dataclasses.replace(
+            found,
+            in_model_after_gathers=in_model,
+            in_loss_after_gathers=in_loss,
+            fingerprint=fingerprint,
+        )
     if usual_rows > 1:
         raise errors[0]
     # A model that takes only one row has none to compare it with.
@@ -87,6 +94,27 @@ def _fingerprint(trial: Trial) -> str:
             LossProbe(trial).metric_changes([comparison], 0)
     questions = placement.num_replicas > 1, placement.static_shapes
     return f"{zlib.crc32(repr([questions, *sorted(ops)]).encode()):08x}"
+
+
+def _after_gathers(trial: Trial, found: Coupling) -> tuple[str, bool]:
+    """Returns the `in_model` and `in_loss` that are left if `all_gather` gets the whole batch."""
+    is_coupled = found.in_model or found.in_loss
+    if not is_coupled or trial.placement.num_replicas == 1 or trial.is_traced or trial.sizes.fills:
+        return "", False
+    gathered: list[Nest] = []
+
+    def record(tensor: Nest) -> Nest:
+        gathered.append(tensor)
+        return tensor
+
+    trial = dataclasses.replace(trial, sizes=trial.sizes._replace(thins=False))
+    with gathering.stand_in.set_to(record):
+        trial.run(trial.sample)
+    if gathered:
+        trial = dataclasses.replace(trial, gathered=gathered)
+        with contextlib.suppress(Exception):  # Code that counts from its replica cannot run here.
+            return _Probe(trial, [*map(trial.run, trial.pieces())], set()).left_over(found)
+    return "", False
 
 
 def _losses_in(results: Sequence[Result]) -> Iterator[tuple[Nest, ...]]:
@@ -181,6 +209,25 @@ class _Probe:
             ignores_padding=self._losses.ignores_padding(whole, self.lengths),
             output_bytes=4 * self.results[0].size // trial.sizes.whole,
         )
+
+    def left_over(self, found: Coupling) -> tuple[str, bool]:
+        """Is `_after_gathers`, for a trial in which each part gathers the whole's tensors."""
+        trial, ways = self.trial, self._ways_to_add(self.results)
+        losses = len(ways) - len(self._comparisons[0].added)
+        has_rows = trial.is_loss_separate and all(c.has_rows() for c in self._comparisons)
+        for index, terms in enumerate(zip(*(r.terms or () for r in self.results), strict=False)):
+            # Each part may return the losses of all rows, which leaves their mean as it is.
+            whole, *parts = (divided(term.total, term.divisor) for term in terms)
+            if terms[0].divisor is not None and all(
+                are_close(whole, x, trial.rounding) for x in parts
+            ):
+                ways[index] |= {MEAN}
+        in_loss = has_rows and (found.in_loss or not all(ways[:losses]))
+        culprit = self._culprit([{MEAN}] * losses + ways[losses:] if in_loss else ways, losses)
+        by_outputs = dataclasses.replace(found, in_loss=True)
+        if trial.custom_gradients and not (culprit or gradients_add_up(trial, by_outputs)):
+            culprit = f"the custom gradient of `{trial.custom_gradients[0]}`"
+        return culprit, in_loss
 
     def _scalars_mislead(self, found: Coupling) -> bool:
         """Whether the scalar losses of the forward pass add up, but their gradients do not.

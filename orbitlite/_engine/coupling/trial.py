@@ -18,6 +18,7 @@ from orbitlite._engine.coupling.comparison import Columns, Comparison
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
 from orbitlite._input import shards
+from orbitlite._placement import gathering
 from orbitlite._placement.placement import Placement
 
 # An accelerator may choose another algorithm for another batch size, and 16 bits round sooner.
@@ -48,6 +49,7 @@ class Trial:
 
     Attributes:
         parts: The model, and whatever else holds layers that the step may call.
+        gathered: What the calls of `all_gather` return, in turn. By default, their arguments.
         custom_gradients: The names of the user's custom gradients that the calls have met.
     """
 
@@ -57,6 +59,7 @@ class Trial:
     training: bool
     batch: Nest
     sizes: Sizes
+    gathered: Sequence[Nest] | None = None
 
     def __post_init__(self) -> None:
         self.sample = samples.spread(self.batch, self.sizes.whole)
@@ -91,8 +94,15 @@ class Trial:
         rows, fills = shards.count_rows(piece), self.sizes.fills
         return samples.taken(piece, np.arange(fills) % rows) if fills else piece
 
-    def isolated(self) -> contextlib.AbstractContextManager[None]:
-        return sandbox.isolated(self.parts)
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Context manager for one call of the step; see `sandbox.isolated`."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(sandbox.isolated(self.parts))
+            if self.gathered is not None:
+                known = iter(self.gathered)
+                stack.enter_context(gathering.stand_in.set_to(lambda _: next(known)))
+            yield
 
     def run(self, piece: Nest) -> Result:
         """Runs the model and the loss. Raises if the model cannot take this number of rows."""

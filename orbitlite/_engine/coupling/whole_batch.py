@@ -83,8 +83,6 @@ class WholeBatch:
             shard = shard._replace(batch=self._never_empty(shard))
             outputs = self.objective.forward(shard.batch, self.training)
         own, columns = self.rows_of(outputs, shard)
-        if not tf.get_static_value(shard.rows) and not self.placement.static_shapes:
-            own = own._replace(tensors=[tensor[: shard.rows] for tensor in own.tensors])
         gathered = self.gather(own)
         with around_loss():
             terms = self.compare(gathered, columns)
@@ -111,7 +109,10 @@ class WholeBatch:
         pairs = zip(columns.tensors, columns.is_ragged, strict=True)
         widths = [tf.shape(tensor)[1:] for tensor, is_ragged in pairs if not is_ragged]
         origin = tf.concat([tf.stack([self.placement.replica_id(), batch, index]), *widths], 0)
-        return Rows(columns.tensors, tf.tile(origin[None], [shard.rows, 1])), columns
+        tensors = columns.tensors
+        if not tf.get_static_value(shard.rows) and not self.placement.static_shapes:
+            tensors = [tensor[: shard.rows] for tensor in tensors]  # Without any row of zeros.
+        return Rows(tensors, tf.tile(origin[None], [shard.rows, 1])), columns
 
     def gather(self, own: Rows) -> Rows:
         *tensors, origins = gather_rows(self.placement, [*own.tensors, own.origins])

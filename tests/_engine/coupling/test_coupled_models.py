@@ -105,6 +105,21 @@ def test_a_layer_that_gathers_gives_one_devices_numbers(keras, strategy_of, one,
     assert_equal(found, outcome(keras, one, squares, **settings))
 
 
+@pytest.mark.thorough
+def test_a_gather_in_a_layer_does_not_excuse_the_loss_from_the_whole_batch(keras, strategy_of, one):
+    layer = with_layer(keras, lambda _, x: x - tf.reduce_mean(all_gather(x), axis=0))
+    found = outcome(keras, strategy_of(2), programs.in_batch_softmax, **layer)
+    assert_equal(found, outcome(keras, one, programs.in_batch_softmax, **layer))
+
+
+def test_nor_does_a_gather_in_the_loss_excuse_a_layer(keras, strategy_of):
+    def loss(labels, outputs):
+        return programs.in_batch_softmax(labels, all_gather(outputs))
+
+    with pytest.raises(ValueError, match="The layer 'odd'"):
+        outcome(keras, strategy_of(2), loss, **with_layer(keras, centred))
+
+
 class Contrastive(orbitlite.Trainer):
     """Calls the model for each of two views, and compares them."""
 

@@ -125,12 +125,16 @@ def test_a_summed_add_loss_stays_a_sum(keras, strategy_of, one, loss):
 
 
 @pytest.mark.thorough
-def test_a_model_that_fails_on_no_rows_is_spared_an_empty_shard(keras, strategy_of, one):
+@pytest.mark.parametrize("loss", [programs.dice, programs.squares])
+@pytest.mark.parametrize("options", [{}, SPLITS["eager"][1]], ids=["graph", "eager"])
+def test_a_model_that_fails_on_no_rows_is_spared_an_empty_shard(
+    keras, strategy_of, one, loss, options
+):
     def layers():
         return [programs.layer_of(keras, lambda _, x: tf.ensure_shape(x[0] * 0 + x, x.shape))]
 
-    found = outcome(keras, strategy_of(4), programs.dice, layers=layers)
-    assert_equal(found, outcome(keras, one, programs.dice, layers=layers))
+    found = outcome(keras, strategy_of(4), loss, layers=layers, **options)
+    assert_equal(found, outcome(keras, one, loss, layers=layers))
 
 
 @pytest.mark.thorough

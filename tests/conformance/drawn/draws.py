@@ -17,7 +17,8 @@ from tests.conformance.drawn import programs, training
 from tests.conformance.drawn.programs import Program
 from tests.conformance.drawn.training import Outcome, Split
 
-_ROUNDING = {"rtol": 2e-4, "atol": 2e-5}
+# A bias before BatchNorm has no gradient but rounding, which an optimizer scales up.
+_ROUNDING = {"rtol": 2e-4, "atol": 6e-5}
 _DRAWS_PER_PROCESS = 15  # A process keeps every graph that it has traced.
 # Shares of the plain step's memory. Recomputation halves it, which is enough only for the second.
 _TIGHT, _ROOMY = 0.4, 0.7

@@ -207,9 +207,9 @@ def batch_f1(y, p):
     return 1 - _dice(y, tf.sigmoid(p))
 
 
-def drift(y, p):
+def drift(y, p, sample_weight=1.0):
     """A NumPy function that changes if an example is lost, repeated or out of order."""
-    return np.mean(np.cumsum(np.sum(y * p, axis=-1)))
+    return np.mean(np.cumsum(sample_weight * np.sum(y * p, axis=-1)))
 
 
 def _running_maximum(keras):
