@@ -19,7 +19,7 @@ from orbitlite._base.types import Nest, Variable
 from orbitlite._compat import tf_private
 from orbitlite._compat.variables import backing_variable
 from orbitlite._engine import tracing
-from orbitlite._engine.coupling import sandbox
+from orbitlite._engine.coupling.empty_shards import EmptyShards
 from orbitlite._engine.objective.layer_seeds import LayerSeeds
 from orbitlite._engine.objective.losses import Term, divided
 from orbitlite._graph import graphs, rewriting
@@ -45,7 +45,6 @@ class Backward:
         statistics: Has the BatchNorm variables that the forward pass may write.
         jit_compile: Whether XLA compiles the forward and backward pass of a batch.
         has_custom_gradient: Whether the user's code defines a gradient. A trace may show that too.
-        may_fill: Whether an empty shard may run on a row of zeros.
         has_collective: Whether `measure` is known to run one, which saves a trace.
         may_be_constant: Whether it is no error if `measure` depends on none of `variables`.
     """
@@ -57,7 +56,7 @@ class Backward:
     statistics: tracing.StatisticsRollback
     jit_compile: bool
     has_custom_gradient: bool = False
-    may_fill: bool = False
+    empty_shards: EmptyShards = dataclasses.field(default_factory=EmptyShards)
     has_collective: bool = False
     may_be_constant: bool = False
 
@@ -140,6 +139,8 @@ class Backward:
         If the loss terms must be divided before the backward pass, all forward passes run first,
         and their tapes are kept until the divisors have been all-reduced.
         """
+        if tf.executing_eagerly() and self.placement.num_replicas == 1:  # Nothing waits for them.
+            batches = [each for each in batches if each[0].rows] or batches
         totals: list[GradientSums] = []
         waiting = []
         for shard, table in batches:
@@ -162,7 +163,7 @@ class Backward:
         """Context manager that yields what the model gets of `shard` outside a graph's branch."""
         if self.placement.static_shapes:
             return contextlib.nullcontext(shard)
-        return sandbox.filling_if_empty(shard, self.may_fill)
+        return self.empty_shards.filling(shard)
 
     def _forward(self, shard: Shard, table: SeedTable) -> tuple[tf.GradientTape, Sequence[Term]]:
         with (

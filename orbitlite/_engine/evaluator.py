@@ -14,7 +14,6 @@ from orbitlite._base.types import Model, Nest, Strategy, Variable
 from orbitlite._compat import models
 from orbitlite._compat.variables import parts_of
 from orbitlite._engine import checks, tracing
-from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.coupling.check import CouplingCheck
 from orbitlite._engine.coupling.replica_traces import trace_on_replicas
 from orbitlite._engine.objective.metrics import Means
@@ -212,9 +211,9 @@ class Evaluator(runner.AbstractEvaluator):
 
     def _measure_even_if_empty(self, shard: Shard) -> Nest:
         split = self._coupling.split
-        if not (tf.executing_eagerly() and split.may_fill and not split.whole_batch):
+        if split.whole_batch or self._placement.static_shapes:  # The first fills it by itself.
             return tracing.call_even_if_empty(self._measure, shard)
-        with sandbox.filling_if_empty(shard, may_fill=True) as given:
+        with split.empty_shards.filling(shard) as given:
             return tracing.zero_if_empty(shard, self._measure(given))
 
     def _had_data(self, shard: Shard) -> tf.Tensor | None:

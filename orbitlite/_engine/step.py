@@ -268,7 +268,12 @@ class Step:
         learner = self._learner
         updater, seeds = learner.updater(optimizer, variables), learner.layer_seeds
         split = learner.split
-        settings = learner.rollback, self._jit_compile, split.has_custom_gradient, split.may_fill
+        settings = (
+            learner.rollback,
+            self._jit_compile,
+            split.has_custom_gradient,
+            split.empty_shards,
+        )
         return Backward(measure, variables, updater, seeds, *settings)
 
     def _with_seeds(self, function: Callable[[], object]) -> object:

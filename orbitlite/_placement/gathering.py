@@ -15,6 +15,8 @@ T = TypeVar("T")
 is_called: PerThread[bool] = PerThread(False)
 # Set while this thread runs a loss on a batch that the engine has gathered already.
 is_whole: PerThread[bool] = PerThread(False)
+# False while this thread runs an empty shard on a row of zeros, which must not be gathered.
+has_rows: PerThread[tf.Tensor | None] = PerThread(None)
 # What the probe, which runs on one device, has `all_gather` do in place of the replicas.
 stand_in: PerThread[Callable[[Nest], Nest] | None] = PerThread(None)
 
@@ -53,7 +55,10 @@ def all_gather(tensor: T) -> T:
     with overridden_properties.set_to({}):  # A Keras model's `compute_loss` is told of one replica.
         if is_whole.value or context is None or context.num_replicas_in_sync == 1:
             return tensor
-        gathered = gather_rows(placement_of(context.strategy), [*map(tf.convert_to_tensor, leaves)])
+        own = [*map(tf.convert_to_tensor, leaves)]
+        if has_rows.value is not None:
+            own = [each[: tf.where(has_rows.value, tf.shape(each)[0], 0)] for each in own]
+        gathered = gather_rows(placement_of(context.strategy), own)
     return tf.nest.pack_sequence_as(tensor, gathered)
 
 

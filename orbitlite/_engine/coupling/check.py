@@ -16,11 +16,12 @@ from orbitlite._compat.patches import override_attributes
 from orbitlite._engine.coupling import replica_traces, samples, sandbox
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Comparison
+from orbitlite._engine.coupling.empty_shards import EmptyShards
 from orbitlite._engine.coupling.layer_metrics import WeightedUpdates, held_state
 from orbitlite._engine.coupling.probe import probe
 from orbitlite._engine.coupling.split_forward import SplitForward
 from orbitlite._engine.coupling.trial import Trial
-from orbitlite._engine.coupling.whole_batch import WholeBatch
+from orbitlite._engine.coupling.whole_batch import WholeBatch, metric_state_of
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import Objective
 from orbitlite._input import shards
@@ -44,7 +45,7 @@ class Split(NamedTuple):
         summed_terms: See `Coupling`.
         has_custom_gradient: Whether the loss must be divided before its backward pass.
         exchanges: Whether the objective runs collectives, so that replicas must keep in step.
-        may_fill: Whether an empty shard may run on a row of zeros, which no other replica sees.
+        empty_shards: How the model runs on a shard that has no rows.
         updates: Weights the metrics that the model updates by itself, if they need that.
     """
 
@@ -52,7 +53,7 @@ class Split(NamedTuple):
     summed_terms: tuple[int, ...] = ()
     has_custom_gradient: bool = False
     exchanges: bool = False
-    may_fill: bool = False
+    empty_shards: EmptyShards = EmptyShards()
     updates: WeightedUpdates | None = None
 
     def step(self, rows: tf.Tensor) -> contextlib.AbstractContextManager[None]:
@@ -118,13 +119,21 @@ class CouplingCheck:
             updates = WeightedUpdates(means, self.objective, self.placement) if means else None
             exchanges = bool(whole_batch or updates or (not coupling.is_sum and self._exchanges))
             found = coupling.summed_terms, coupling.has_custom_gradient
-            is_synchronized = models.running_statistics(*self.parts(), only_synchronized=True)
-            talks = replicas > 1 and (is_synchronized or (not coupling.is_sum and self._exchanges))
-            self.split = Split(whole_batch, *found, exchanges, is_split and not talks, updates)
+            empty = self._empty_shards(coupling) if is_split else EmptyShards()
+            self.split = Split(whole_batch, *found, exchanges, empty, updates)
             self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
-        return self.split._replace(may_fill=False) != before._replace(
-            may_fill=False
-        )  # No trace reads it.
+        # No trace depends on `empty_shards` alone.
+        return self.split._replace(empty_shards=before.empty_shards) != before
+
+    def _empty_shards(self, coupling: Coupling) -> EmptyShards:
+        parts, own = self.parts(), {replica_traces.OWN_GATHER}
+        is_synchronized = models.running_statistics(*parts, only_synchronized=True)
+        exchanges = set() if coupling.is_sum else self._exchanges
+        if self.placement.num_replicas > 1 and (is_synchronized or not exchanges <= own):
+            return EmptyShards()
+        state = functools.partial(metric_state_of, self.objective, parts)
+        is_static = self.placement.static_shapes
+        return EmptyShards(True, not (coupling.is_sum or is_static), state)
 
     def refuse_padding(self, culprit: str) -> None:
         """Raises CouplingError if batches must be padded, which `culprit` would take for data."""
@@ -213,7 +222,7 @@ class CouplingCheck:
             self.training,
             rows,
             self.parts(),
-            bool(self._exchanges),
+            self._empty_shards(self.coupling or coupling),
         )
 
     def _two_phases(self, coupling: Coupling) -> Objective:

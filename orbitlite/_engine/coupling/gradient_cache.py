@@ -20,6 +20,7 @@ from orbitlite._engine import tracing
 from orbitlite._engine.backward import Backward, SeedTable, after
 from orbitlite._engine.coupling import sandbox
 from orbitlite._engine.coupling.comparison import Columns
+from orbitlite._engine.coupling.empty_shards import EmptyShards
 from orbitlite._engine.coupling.whole_batch import Rows, WholeBatch
 from orbitlite._engine.objective.layer_seeds import Calls
 from orbitlite._engine.objective.losses import Term, divided
@@ -43,7 +44,7 @@ def coupled_sums(
         return GradientCache(whole, backward, window, seed_table).sums()
     measure = functools.partial(whole.measure, around_loss=backward.seeds.on_whole_batch)
     in_one_pass = dataclasses.replace(
-        backward, measure=measure, has_collective=True, may_fill=False
+        backward, measure=measure, has_collective=True, empty_shards=EmptyShards()
     )
     return in_one_pass.on_window(window, seed_table)
 

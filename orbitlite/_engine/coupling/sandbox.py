@@ -14,7 +14,6 @@ from orbitlite._engine.coupling._private import inlining_functions
 from orbitlite._graph import graphs, traced_step
 from orbitlite._graph.traced_step import TracedStep
 from orbitlite._input.host import host_random
-from orbitlite._input.shards import Shard, one_blank_row, trimmed
 from orbitlite._placement.placement import Placement
 
 T = TypeVar("T")
@@ -127,19 +126,6 @@ def _in_full_float32() -> Iterator[None]:
         yield
     finally:
         config.enable_tensor_float_32_execution(was_enabled)
-
-
-@contextlib.contextmanager
-def filling_if_empty(shard: Shard, may_fill: bool) -> Iterator[Shard]:
-    """Yields `shard` trimmed, or, if it is empty and eager, a row of zeros that leaves no trace.
-
-    A model may fail on no rows. A graph skips them in a branch.
-    """
-    if not (may_fill and tf.executing_eagerly()) or shard.rows:
-        yield trimmed(shard)
-        return
-    with undoing_writes():
-        yield shard._replace(batch=one_blank_row(shard.batch))
 
 
 def _open_gates(variables: Sequence[tf.Variable], placement: Placement) -> None:

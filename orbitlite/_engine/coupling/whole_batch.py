@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from orbitlite._base.types import Nest
-from orbitlite._compat import models
 from orbitlite._compat.patches import override_attributes, override_property
 from orbitlite._engine.coupling.answer import Coupling
 from orbitlite._engine.coupling.comparison import Columns, Comparison
+from orbitlite._engine.coupling.empty_shards import EmptyShards
 from orbitlite._engine.coupling.sandbox import variables_in
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
-from orbitlite._engine.tracing import rollback_unless
-from orbitlite._input.shards import Shard, one_blank_row
+from orbitlite._input.shards import Shard
 from orbitlite._placement.gathering import gather_rows, is_whole, padded_to
 from orbitlite._placement.placement import Placement
 from orbitlite._variables.queries import is_metric_state
@@ -61,7 +59,6 @@ class WholeBatch:
     Attributes:
         fixed_rows: The number of rows that the whole batch always has, if that is known.
         parts: The model, and whatever else holds layers and metrics of the step.
-        has_own_collective: Whether the user's code exchanges tensors among replicas.
     """
 
     objective: Objective
@@ -70,7 +67,7 @@ class WholeBatch:
     training: bool
     fixed_rows: int | None
     parts: Sequence[object]
-    has_own_collective: bool
+    empty_shards: EmptyShards
 
     def measure(
         self, shard: Shard, around_loss: Callable[[], Any] = contextlib.nullcontext
@@ -79,21 +76,25 @@ class WholeBatch:
 
         `around_loss` returns a context manager for the code that sees the whole batch.
         """
-        with rollback_unless(shard.rows > 0, self._metric_state()):  # A layer may update one.
-            shard = shard._replace(batch=self._never_empty(shard))
-            outputs = self.objective.forward(shard.batch, self.training)
-        own, columns = self.rows_of(outputs, shard)
+        with self._filling(shard) as given:
+            outputs = self.objective.forward(given.batch, self.training)
+            own, columns = self.rows_of(outputs, given)
+            terms = [] if self.coupling.in_loss else self.shard_terms(outputs, given)
         gathered = self.gather(own)
         with around_loss():
-            terms = self.compare(gathered, columns)
+            whole = self.compare(gathered, columns)
         if not self.coupling.in_loss:
-            return self.shard_terms(outputs, shard)
+            return terms
         share = tf.cast(self.reports_loss(gathered), tf.float32)
 
         def shared(value: tf.Tensor | None) -> tf.Tensor | None:
             return None if value is None else value * tf.cast(share, value.dtype)
 
-        return [Term(shared(term.total), shared(term.divisor)) for term in terms]
+        return [Term(shared(term.total), shared(term.divisor)) for term in whole]
+
+    def _filling(self, shard: Shard) -> contextlib.AbstractContextManager[Shard]:
+        is_static = self.placement.static_shapes
+        return contextlib.nullcontext(shard) if is_static else self.empty_shards.filling(shard)
 
     def shard_terms(self, outputs: ModelOutputs, shard: Shard) -> list[Term]:
         """Returns a shard's own loss terms, for a step in which only the metrics need it whole."""
@@ -133,16 +134,6 @@ class WholeBatch:
         with self._counted_once(count > 0):
             return self._run(columns.decode(tensors, rows))
 
-    def _never_empty(self, shard: Shard) -> Nest:
-        """Returns the shard's batch, or a row of zeros if it is empty, as a model may fail on none.
-
-        A model that communicates must get no such row, which would reach the other replicas.
-        """
-        is_synchronized = models.running_statistics(*self.parts, only_synchronized=True)
-        if tf.get_static_value(shard.rows) or is_synchronized or self.has_own_collective:
-            return shard.batch
-        return tf.cond(shard.rows > 0, lambda: shard.batch, lambda: one_blank_row(shard.batch))
-
     def _run(self, whole: Comparison) -> list[Term]:
         objective = self.objective
         with (
@@ -171,22 +162,26 @@ class WholeBatch:
         A metric's variable is read as the sum of its copies. So each replica starts from that sum,
         and afterwards only the first keeps its value, which suits a state that does not add up.
         """
-        variables = self._metric_state()
+        variables = metric_state_of(self.objective, self.parts)
         totals = self.placement.all_sum([variable.read_value() for variable in variables])
         before = {id(v): total for v, total in zip(variables, totals, strict=True)}
         for variable in variables:
             variable.assign(before[id(variable)])
         yield
         is_first = self.placement.replica_id() == 0
-        for variable in self._metric_state():  # The update may have created more.
+        for variable in metric_state_of(
+            self.objective, self.parts
+        ):  # The update may have created more.
             zeros = tf.zeros(variable.shape, variable.dtype)
             value = tf.where(has_rows, variable.read_value(), before.get(id(variable), zeros))
             variable.assign(tf.where(is_first, value, zeros))
 
-    def _metric_state(self) -> list[tf.Variable]:
-        owners = [*self.parts, *self.objective.metrics.variables()]
-        variables = filter(is_metric_state, variables_in(owners))
-        return [v for v in variables if v.shape.is_fully_defined() and v.dtype.is_numeric]
+
+def metric_state_of(objective: Objective, parts: Sequence[object]) -> list[tf.Variable]:
+    """Returns the variables of all metrics that a step may update, of which replicas have own."""
+    owners = [*parts, *objective.metrics.variables()]
+    variables = filter(is_metric_state, variables_in(owners))
+    return [v for v in variables if v.shape.is_fully_defined() and v.dtype.is_numeric]
 
 
 @contextlib.contextmanager

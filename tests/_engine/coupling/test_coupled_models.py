@@ -99,7 +99,9 @@ def test_a_layer_that_clips_its_gradient_sees_one_devices(
 @pytest.mark.thorough
 @pytest.mark.parametrize("plan", ["graph", "xla_step", "eager"])
 def test_a_layer_that_gathers_gives_one_devices_numbers(keras, strategy_of, one, plan):
-    layer = with_layer(keras, lambda _, x: x - tf.reduce_mean(all_gather(x) ** 2, axis=0))
+    layer = with_layer(
+        keras, lambda _, x: x + 0 * x[0] - tf.reduce_mean(all_gather(x) ** 2, axis=0)
+    )
     settings = {"metrics": lambda: [programs.running_maximum(keras)], **layer}
     found = outcome(keras, strategy_of(4), squares, plan=plan, **settings)
     assert_equal(found, outcome(keras, one, squares, **settings))
