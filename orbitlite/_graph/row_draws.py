@@ -74,13 +74,10 @@ class ShardSeed:
         start, rows = tf.unstack(tf.cast(self.position, tf.int64))
         if known.rank == 0:
             return start * _FAR
-        sizes, rows = tf.cast(shape, tf.int64), tf.maximum(rows, 1)
-        per_row = tf.reduce_prod(sizes) // rows
-        if not self.may_share:  # It may be one example's, and smaller than the number of rows.
-            per_row = tf.where(sizes[0] % rows == 0, per_row, _FAR)
-        elif (known.rank or 0) > 1 and known[0] == 1:  # As with a `noise_shape`.
-            per_row *= tf.cast(tf.reduce_any(sizes == rows), tf.int64)
-        return start * per_row
+        sizes, rows, stride = tf.cast(shape, tf.int64), tf.maximum(rows, 1), _FAR
+        if self.may_share and (known.rank or 0) > 1 and known[0] == 1:  # As with a `noise_shape`.
+            stride = tf.cast(tf.reduce_any(sizes == rows), tf.int64) * _FAR
+        return start * tf.where(sizes[0] % rows == 0, tf.reduce_prod(sizes) // rows, stride)
 
 
 def _readers(tensor: tf.Tensor) -> list[tf.Operation]:
