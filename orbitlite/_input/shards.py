@@ -189,7 +189,11 @@ def one_blank_row(batch: Nest) -> Nest:
             return leaf
         if isinstance(leaf, tf.Tensor):
             return tf.zeros(tf.concat([[1], tf.shape(leaf)[1:]], axis=0), leaf.dtype)
-        return padded(Shard(leaf, tf.constant(0)), 1, blank(tf.type_spec_from_value(leaf))).batch
+        if isinstance(leaf, tf.RaggedTensor):
+            return tf.RaggedTensor.from_row_splits(
+                leaf.values, tf.zeros([2], leaf.row_splits.dtype)
+            )
+        return tf.SparseTensor(leaf.indices, leaf.values, tf.concat([[1], leaf.dense_shape[1:]], 0))
 
     return tf.nest.map_structure(zeros, batch)
 
