@@ -112,14 +112,14 @@ class CouplingCheck:
         self._check_padding()
         coupling, before = self.coupling if is_split and self.coupling else Coupling(), self.split
         if (key := (coupling, in_turn := batches * num_microbatches > 1)) != self._settled_for:
-            whole_batch = self._whole_batch(coupling, in_turn)
+            empty = self._empty_shards(coupling) if is_split else EmptyShards()
+            whole_batch = self._whole_batch(coupling, in_turn, empty)
             means = [
                 v for i, v in enumerate(held_state(self.parts())) if i in coupling.mean_updates
             ]
             updates = WeightedUpdates(means, self.objective, self.placement) if means else None
             exchanges = bool(whole_batch or updates or (not coupling.is_sum and self._exchanges))
             found = coupling.summed_terms, coupling.has_custom_gradient
-            empty = self._empty_shards(coupling) if is_split else EmptyShards()
             self.split = Split(whole_batch, *found, exchanges, empty, updates)
             self.objective.summed_terms, self._settled_for = coupling.summed_terms, key
         # No trace depends on `empty_shards` alone.
@@ -194,7 +194,9 @@ class CouplingCheck:
 
         return override_attributes(self.objective, measure=measure)
 
-    def _whole_batch(self, coupling: Coupling, in_turn: bool) -> WholeBatch | None:
+    def _whole_batch(
+        self, coupling: Coupling, in_turn: bool, empty: EmptyShards
+    ) -> WholeBatch | None:
         """Decides how to run a step. `in_turn` is whether a replica has several shards of it."""
         if self.loss_scope == "shard":
             return None
@@ -216,13 +218,7 @@ class CouplingCheck:
         rows = shards.static_rows(self.feed.element_spec) if is_one_batch else None
         objective = self._two_phases(coupling)
         return WholeBatch(
-            objective,
-            self.placement,
-            coupling,
-            self.training,
-            rows,
-            self.parts(),
-            self._empty_shards(self.coupling or coupling),
+            objective, self.placement, coupling, self.training, rows, self.parts(), empty
         )
 
     def _two_phases(self, coupling: Coupling) -> Objective:

@@ -11,6 +11,7 @@ from orbitlite._compat import layer_calls
 from orbitlite._engine.objective.losses import Term
 from orbitlite._engine.objective.objective import ModelOutputs, Objective
 from orbitlite._input.shards import Shard
+from orbitlite._update.precision import widened
 
 _Decode = Callable[..., Nest]  # From one leaf's columns to the leaf.
 
@@ -142,7 +143,7 @@ def _encode_scalar(
     dtype = scalar.dtype
     if not dtype.is_floating:
         return [tf.fill([rows], scalar)], lambda column: column[0]
-    wide = tf.cast(scalar, tf.float64 if dtype == tf.float64 else tf.float32)
+    wide = widened(scalar)
     each = tf.math.divide_no_nan(wide, tf.cast(rows, wide.dtype)) if is_sum else wide
     reduce = tf.reduce_sum if is_sum else tf.reduce_mean
     return [each * tf.ones([rows], wide.dtype)], lambda column: tf.cast(reduce(column), dtype)

@@ -31,6 +31,7 @@ from orbitlite._input.windows import Window
 from orbitlite._placement.gathering import concat_padded, cropped
 from orbitlite._update import gradients
 from orbitlite._update.gradients import GradientSums
+from orbitlite._update.precision import widened
 
 Tables = Callable[[int | tf.Tensor], SeedTable]
 
@@ -201,7 +202,7 @@ class GradientCache:
 
         used = (tf.convert_to_tensor(gradient) for gradient in by_column if gradient is not None)
         own = (self._own_rows(gathered, gradient) for gradient in used)
-        cache = [divided(tf.cast(each, _wide(each.dtype)), scale) for each in own]
+        cache = [divided(widened(each), scale) for each in own]
         by_weight = gradients.divide(gradients.canonical(by_weight, backward.variables), scale)
         counts = whole.reports_loss(gathered)
         sums = GradientSums(loss, None, by_weight)
@@ -255,10 +256,6 @@ def _shaped(rows: Rows, shapes: Rows) -> Rows:
 
 def _known(shape: tf.TensorShape) -> list[int]:
     return [size or 0 for size in shape]
-
-
-def _wide(dtype: tf.DType) -> tf.DType:
-    return tf.float64 if dtype == tf.float64 else tf.float32
 
 
 def _sum_of(first: Nest, second: Nest, variable: Nest) -> Nest:
